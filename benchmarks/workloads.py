@@ -1,34 +1,94 @@
-"""The work that every side of the speed benchmark does. It imports nothing, for peers' sake."""
+"""The work that every side of a benchmark does. Peers import it, so it needs no package."""
 
-CONTROL = {
-    "small": {"env": "CartPole-v1", "envs": 4, "epochs": 4, "minibatches": 4, "iterations": 200},
-    "wide": {"env": "CartPole-v1", "envs": 64, "epochs": 4, "minibatches": 4, "iterations": 50},
-    "host": {
-        "env": "HalfCheetah-v5",
-        "envs": 16,
-        "epochs": 10,
-        "minibatches": 32,
-        "iterations": 20,
-    },
-}
-ROLLOUT_STEPS = 128
-LEARNING_RATE = 3e-4
+import dataclasses
+import json
+import sys
 
-RLHF = {
-    "model": "distilbert/distilgpt2",
-    "reward_model": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    # Eight GPT-2 tokens each.
-    "prompts": [
+
+@dataclasses.dataclass(frozen=True)
+class Control:
+    """Separate actor and critic, without normalisers, annealing or a KL stop."""
+
+    env: str
+    envs: int
+    iterations: int
+    rollout_steps: int = 128
+    epochs: int = 4
+    minibatches: int = 4
+    learning_rate: float = 3e-4
+    gamma: float = 0.99
+    gae_lambda: float = 0.95
+    initial_log_std: float = 0.0
+    hidden: tuple[int, ...] = (64, 64)
+    seed: int = 0
+
+    warm_up = 2
+    """Iterations that hold the compilation, and are left out of the steady state."""
+
+    @property
+    def steps(self):
+        return self.envs * self.rollout_steps
+
+
+@dataclasses.dataclass(frozen=True)
+class RLHF:
+    """All weights are trained in float32, with a value head on the policy's trunk."""
+
+    batch_size: int = 32
+    new_tokens: int = 16
+    iterations: int = 4
+    epochs: int = 2
+    minibatches: int = 2
+
+    model = "distilbert/distilgpt2"
+    reward_model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    prompt_tokens = 8
+    prompts = (
         "I went to see this film and it",
         "The first thing to say about it is",
         "After two hours in the cinema I felt",
         "The acting in this movie is, well",
-    ],
-    "batch_size": 32,
-    "new_tokens": 16,
-    "epochs": 2,
-    "minibatches": 2,
-    "learning_rate": 3e-5,
-    "kl_coef": 0.05,
-    "iterations": 6,
+    )
+    learning_rate = 3e-5
+    kl_coef = 0.05
+    warm_up = 1
+
+    @property
+    def steps(self):
+        return self.batch_size * self.new_tokens
+
+
+WORKLOADS = {
+    "small": Control("CartPole-v1", envs=4, iterations=200),
+    "wide": Control("CartPole-v1", envs=64, iterations=50),
+    "host": Control("HalfCheetah-v5", envs=16, iterations=20, epochs=10, minibatches=32),
+    "rlhf": RLHF(),
 }
+LARGE_WORKLOADS = {
+    "wide-large": Control("CartPole-v1", envs=4096, iterations=10, hidden=(256, 256)),
+    "rlhf-large": RLHF(batch_size=256, new_tokens=128, iterations=6, minibatches=8),
+}
+"""Added on an accelerator."""
+
+
+def flops_per_step(work):
+    """Of the products with weights that the algorithm needs: 2 forwards, and 4 more backwards."""
+    passes = 1 + 3 * work.epochs
+    if isinstance(work, Control):
+        inputs, outputs = {"CartPole-v1": (4, 2), "HalfCheetah-v5": (17, 6)}[work.env]
+        trunk = sum(a * b for a, b in zip((inputs, *work.hidden), work.hidden, strict=False))
+        return 2 * passes * (2 * trunk + work.hidden[-1] * (outputs + 1))
+    # Both models have 6 layers of width 768. The reference adds a pass, and the reward reads all.
+    body, head, tokens = 6 * 12 * 768**2, 50_257 * 768, work.prompt_tokens + work.new_tokens
+    policy = body * (tokens - 1) + head * work.new_tokens
+    return 2 * ((passes + 1) * policy + body * tokens) / work.new_tokens
+
+
+def to_argument(work, **setting):
+    return json.dumps([type(work).__name__, dataclasses.asdict(work), setting])
+
+
+def from_argument():
+    """Returns the work that a side's process was given, and the side's own setting."""
+    kind, fields, setting = json.loads(sys.argv[1])
+    return {"Control": Control, "RLHF": RLHF}[kind](**fields), setting

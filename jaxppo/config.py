@@ -10,7 +10,7 @@ import gymnasium
 import jax
 from gymnasium.vector import VectorEnv
 
-from jaxppo import _processes, _sharding, losses
+from jaxppo import _compiler, _processes, _sharding, losses
 from jaxppo._evaluation import Scores, Trial, open_evaluator
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Limit, setting
 from jaxppo._host import spaces
@@ -163,7 +163,7 @@ class Config(Settings):
                     "observation_space": spaces.to_json(env.observation_space),
                     "action_space": spaces.to_json(env.action_space),
                 },
-                initial_variables=jax.jit(policy.init),
+                initial_variables=jax.jit(policy.init, compiler_options=_compiler.for_one_call()),
                 shapes=functools.partial(_shapes, policy, rows, time),
                 pretrain=_pretraining(self.imitation, policy, env) if self.imitation else None,
                 make_agent=functools.partial(

@@ -4,7 +4,9 @@
 of its noise before the first step, which on a CPU is much faster than a draw for each step.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import chex
 import jax
@@ -18,6 +20,8 @@ MAX_LOG_STD = 2.0
 
 # Its exp is exactly 0, but unlike -inf it gives no NaN when multiplied by that.
 _IMPOSSIBLE = -1e30
+# Over so few choices a CPU is faster with a sum written out, which XLA fuses with its neighbours.
+_FEW_CHOICES = 4
 _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
 
@@ -60,14 +64,14 @@ class Categorical(Distribution):
     mask: Array | None = None
 
     def _allowed_logits(self) -> Array:
-        logits = jnp.maximum(self.logits, _IMPOSSIBLE)
+        logits = jnp.where(self.logits < _IMPOSSIBLE, _IMPOSSIBLE, self.logits)
         if self.mask is None:
             return logits
         chex.assert_equal_shape_suffix([logits, self.mask], 1)
         return jnp.where(self.mask, logits, _IMPOSSIBLE)
 
     def noise(self, key: Array) -> Array:
-        return jax.random.gumbel(key, self.logits.shape)
+        return _draw(jax.random.gumbel, key, self.logits)
 
     def transform(self, noise: Array) -> Array:
         return jnp.argmax(self._allowed_logits() + noise, axis=-1)
@@ -80,12 +84,12 @@ class Categorical(Distribution):
         chex.assert_shape(action, self.logits.shape[:-1])
         # A select, because the gradient of a gather is a slow scatter.
         chosen = action[..., None] == jnp.arange(self.logits.shape[-1])
-        return jnp.where(chosen, jax.nn.log_softmax(self._allowed_logits()), 0).sum(-1)
+        return _sum(jnp.where(chosen, _log_softmax(self._allowed_logits()), 0))
 
     def entropy(self) -> Array:
-        log_p = jax.nn.log_softmax(self._allowed_logits())
+        log_p = _log_softmax(self._allowed_logits())
         p = jnp.exp(log_p)
-        return -jnp.sum(p * jnp.where(p > 0, log_p, 0), axis=-1)
+        return -_sum(p * jnp.where(p > 0, log_p, 0))
 
 
 @_pytree
@@ -116,7 +120,7 @@ class Bernoulli(Distribution):
         return self.logits if self.mask is None else jnp.where(self.mask, self.logits, _IMPOSSIBLE)
 
     def noise(self, key: Array) -> Array:
-        return jax.random.logistic(key, self.logits.shape)
+        return _draw(jax.random.logistic, key, self.logits)
 
     def transform(self, noise: Array) -> Array:
         return self._allowed_logits() + noise > 0
@@ -175,7 +179,7 @@ class Gaussian(Distribution):
         return bound_log_std(jnp.broadcast_to(self.log_std, self.mean.shape))
 
     def noise(self, key: Array) -> Array:
-        return jax.random.normal(key, self.mean.shape)
+        return _draw(jax.random.normal, key, self.mean)
 
     def transform(self, noise: Array) -> Array:
         return self.mean + jnp.exp(self.bounded_log_std()) * noise
@@ -209,6 +213,24 @@ class SquashedGaussian(Gaussian):
         points = self.mean[..., None] + jnp.exp(self.bounded_log_std())[..., None] * nodes
         slope = jnp.sum(_log_tanh_slope(points) * (weights / weights.sum()), axis=(-2, -1))
         return super().entropy() + slope
+
+
+def _draw(sampler: Callable[..., Array], key: Array, like: Array) -> Array:
+    # Flat, because a CPU vectorises along the last axis, which here is short.
+    return sampler(key, (like.size,)).reshape(like.shape)
+
+
+def _sum(x: Array) -> Array:
+    few = x.shape[-1] <= _FEW_CHOICES
+    return functools.reduce(jnp.add, jnp.unstack(x, axis=-1)) if few else x.sum(-1)
+
+
+def _log_softmax(x: Array) -> Array:
+    if x.shape[-1] > _FEW_CHOICES:
+        return jax.nn.log_softmax(x)
+    peak = functools.reduce(jnp.maximum, jnp.unstack(jax.lax.stop_gradient(x), axis=-1))
+    shifted = x - peak[..., None]
+    return shifted - jnp.log(_sum(jnp.exp(shifted)))[..., None]
 
 
 def _log_tanh_slope(u: Array) -> Array:

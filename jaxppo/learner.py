@@ -30,6 +30,7 @@ __all__ = ["Learner", "LearnerState"]
 # whose KL is a small share of the limit; otherwise the run would settle just below the brake.
 _CALM = 0.1
 _BACK_OFF, _RECOVERY, _LEAST_THROTTLE = 0.5, 1.05, 1 / 64
+_COUNTS = ("update/gradient_steps", "update/skipped", "update/braked")
 
 
 @_pytree
@@ -110,7 +111,6 @@ class Learner:
         metrics["update/throttle"] = state.throttle
         if self.target_kl is not None:
             state = state.replace(throttle=_next_throttle(metrics, self.target_kl))
-        metrics["update/weight_norm"] = optax.tree.norm(state.params)
         faults = jnp.sum(batch.mask & ~jnp.isfinite(batch.advantage + batch.value_target))
         metrics["nonfinite/advantage"] = _or_nan(faults)
         # Only now may the statistics move: the ratio must start each update at 1.
@@ -142,6 +142,8 @@ class Learner:
         for name, term in self.terms.items():
             per_step[f"loss/{name}"] = term.function(now, batch)
             _check_per_step(f"The loss term {name!r}", per_step[f"loss/{name}"], batch.mask)
+            if isinstance(term.weight, float | int) and not term.weight:  # Only logged.
+                per_step[f"loss/{name}"] = jax.lax.stop_gradient(per_step[f"loss/{name}"])
         per_step["loss/total"] = sum(
             term.weight * per_step[f"loss/{name}"] for name, term in self.terms.items()
         )
@@ -153,9 +155,12 @@ class Learner:
             "clamp/log_ratio": jnp.abs(log_ratio) >= losses.MAX_LOG_RATIO,
         }
         count = jnp.maximum(batch.mask.sum() if count is None else count, 1)
-        # One sum for all metrics, which on a CPU is faster than one for each.
-        table = jnp.where(batch.mask, jnp.stack(list(per_step.values()), dtype=jnp.float32), 0.0)
-        means = dict(zip(per_step, table.sum((1, 2)) / count, strict=True))
+        # One sum for all metrics, in the order of the loop's table, is faster than one for each.
+        names = sorted(per_step)
+        table = jnp.where(
+            batch.mask, jnp.stack([per_step[n] for n in names], dtype=jnp.float32), 0.0
+        )
+        means = dict(zip(names, table.sum((1, 2)) / count, strict=True))
         return jnp.where(batch.mask, per_step["loss/total"], 0.0).sum() / count, means
 
     def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
@@ -211,7 +216,9 @@ class Learner:
         names = list(step.eval_shape(state, zero)[1])
         start = state, zero, jnp.zeros((planned, len(names)), jnp.float32), jnp.zeros((), bool)
         state, _, table, _ = jax.lax.while_loop(lambda c: (c[1] < planned) & ~c[3], record, start)
-        return state, _summarize(dict(zip(names, table.T, strict=True)))
+        return state, _summarize(names, table) | {
+            "update/weight_norm": optax.tree.norm(state.params)
+        }
 
     def _step(
         self, state: LearnerState, minibatch: Batch, step: Array, frozen: Tree
@@ -241,7 +248,7 @@ class Learner:
 
         finite = jnp.isfinite(norm)
         braked = finite & (self.target_kl is not None and metrics["policy/kl"] > self.target_kl)
-        applied = finite & ~braked & minibatch.mask.any()
+        applied = finite & ~braked & (minibatch.mask.sum() > 0)
         # A select would keep a copy of the old optimiser state, twice the size of the model.
         params, optimizer = jax.lax.cond(applied, descend, lambda: (state.params, state.optimizer))
         return state.replace(params=params, optimizer=optimizer), metrics | {
@@ -252,18 +259,20 @@ class Learner:
         }
 
 
-def _summarize(steps: Metrics) -> Metrics:
+def _summarize(names: list[str], table: Array) -> Metrics:
     """Adds up the counts, and averages the rest over the steps whose gradient was finite."""
-    counts = ("update/gradient_steps", "update/skipped", "update/braked")
+
+    def named(columns: Array) -> Metrics:
+        return dict(zip(names, columns, strict=True))
+
+    steps, sums = named(table.T), named(table.sum(0))
     finite = steps["update/gradient_steps"] + steps["update/braked"] > 0
-    summary = {
-        name: column.sum() if name in counts else column.mean(where=finite)
-        for name, column in steps.items()
-    }
-    for name, column in steps.items():
-        if name.startswith("loss/") and name != "loss/total":
-            summary[f"nonfinite/{name}"] = _or_nan(jnp.sum(~jnp.isfinite(column)))
-    summary["nonfinite/gradient"] = _or_nan(jnp.sum(~jnp.isfinite(steps["update/gradient_norm"])))
+    summary = named(table.mean(0, where=finite[:, None]))
+    summary |= {name: sums[name] for name in names if name in _COUNTS}
+    faults = named(_or_nan(jnp.sum(~jnp.isfinite(table), 0)))
+    terms = [name for name in names if name.startswith("loss/") and name != "loss/total"]
+    summary |= {f"nonfinite/{name}": faults[name] for name in terms}
+    summary["nonfinite/gradient"] = faults["update/gradient_norm"]
     return summary | {"policy/initial_kl": steps["policy/kl"][0]}
 
 

@@ -25,7 +25,7 @@ def log_ratio(log_prob: Array, old_log_prob: Array) -> Array:
     The clamp has to come before any `exp`: after it, the gradient is `0 * inf`.
     """
     log_prob, old_log_prob = _same_shape(log_prob, old_log_prob)
-    return jnp.clip(log_prob - old_log_prob, -MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return _clip(log_prob - old_log_prob, -MAX_LOG_RATIO, MAX_LOG_RATIO)
 
 
 def clipped_surrogate(
@@ -45,10 +45,10 @@ def clipped_surrogate(
     """
     log_prob, advantage = _same_shape(log_prob, advantage)
     ratio = jnp.exp(log_ratio(log_prob, old_log_prob))
-    loss = -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, 1 + clip) * advantage)
+    loss = -_minimum(ratio * advantage, _clip(ratio, 1 - clip, 1 + clip) * advantage)
     if dual_clip is None:
         return loss
-    return jnp.where(advantage < 0, jnp.minimum(loss, -dual_clip * advantage), loss)
+    return jnp.where(advantage < 0, _minimum(loss, -dual_clip * advantage), loss)
 
 
 def value_loss(value: Array, target: Array) -> Array:
@@ -144,6 +144,15 @@ def reference_term(weight: Scalar, estimator: KLEstimator = "k3") -> Term:
         return kl_penalty(now.log_prob, batch.extras["reference_log_prob"], estimator)
 
     return Term(reference, weight)
+
+
+def _minimum(x: Array, limit: Scalar) -> Array:
+    # `jnp.minimum` and `jnp.clip` share a tie's gradient by divisions, which XLA does not fuse.
+    return jnp.where(limit < x, limit, x)
+
+
+def _clip(x: Array, low: Scalar, high: Scalar) -> Array:
+    return jnp.where(x < low, low, _minimum(x, high))
 
 
 def _same_shape(first: Array, second: Array) -> tuple[Array, Array]:

@@ -1,54 +1,57 @@
 """A workload on jaxppo, through `train`, with its logs and checkpoints on as usual."""
 
-import json
-import sys
-import tempfile
 import time
 
 import numpy as np
 
-from benchmarks.workloads import CONTROL, LEARNING_RATE, RLHF, ROLLOUT_STEPS
-from jaxppo import Config, train
+from benchmarks.peers.report import report
+from benchmarks.workloads import RLHF, from_argument
+from jaxppo import Config, networks, sweep, train
 
 
-def control(name):
-    work = CONTROL[name]
+def control(work, prefix=""):
+    same_name = "rollout_steps", "epochs", "minibatches", "learning_rate", "gamma", "gae_lambda"
     return Config(
-        env=work["env"],
-        num_envs=work["envs"],
-        rollout_steps=ROLLOUT_STEPS,
-        total_steps=work["iterations"] * work["envs"] * ROLLOUT_STEPS,
-        epochs=work["epochs"],
-        minibatches=work["minibatches"],
-        learning_rate=LEARNING_RATE,
+        **{name: getattr(work, name) for name in (*same_name, "initial_log_std", "seed")},
+        env=prefix + work.env,
+        num_envs=work.envs,
+        total_steps=work.iterations * work.steps,
+        network=networks.MLP(tuple(work.hidden)),
         normalize_observations=False,
         normalize_rewards=False,
+        target_kl=None,
     )
 
 
-def rlhf():
+def rlhf(work):
     from jaxppo import lm
 
-    same_name = ("model", "prompts", "batch_size", "epochs", "minibatches", "iterations")
+    same_name = "model", "prompts", "batch_size", "epochs", "minibatches", "iterations"
     return lm.RLHFConfig(
-        **{name: RLHF[name] for name in (*same_name, "learning_rate", "kl_coef")},
-        reward=lm.RewardModel(RLHF["reward_model"], "POSITIVE"),
-        max_new_tokens=RLHF["new_tokens"],
+        **{name: getattr(work, name) for name in (*same_name, "learning_rate", "kl_coef")},
+        reward=lm.RewardModel(work.reward_model, "POSITIVE"),
+        max_new_tokens=work.new_tokens,
         ignore_eos=True,
         value_clip=0.2,  # TRL's default.
+        target_kl=None,
     )
 
 
-config = rlhf() if sys.argv[1] == "rlhf" else control(sys.argv[1])
-with tempfile.TemporaryDirectory() as folder:
-    start = time.perf_counter()
-    history = train(config.replace(target_kl=None, run_dir=folder, quiet=True)).history
+def main(work, prefix="", members=None):
+    config = (rlhf(work) if isinstance(work, RLHF) else control(work, prefix)).replace(quiet=True)
+    packages = ["jax", *["gymnax"] * (prefix == "gymnax:")]
+    start = time.time()
+    if members:
+        sweep(config, {"seed": range(members)})
+        return report(start, [time.time()], packages)
+    history = train(config).history
     # Whatever the iterations' own clock did not see, the last save too, counts as start-up.
-    ends = history["time/seconds"] - history["time/seconds"][-1] + time.perf_counter() - start
+    ends = history["time/seconds"] - history["time/seconds"][-1] + time.time()
+    counts = history["episode/count"]
+    returns = np.stack([np.nan_to_num(history["episode/return"]) * counts, counts], axis=1)
+    return report(start, ends, packages, returns.tolist())
 
-ended = history["episode/count"] > 0
-last = np.repeat(history["episode/return"][ended], history["episode/count"][ended].astype(int))[
-    -30:
-]
-steps = int(history["steps"][0])
-print(json.dumps({"iteration_ends": ends.tolist(), "steps": steps, "final_return": last.mean()}))
+
+if __name__ == "__main__":
+    work, setting = from_argument()
+    main(work, **setting)

@@ -1,34 +1,39 @@
-"""A control workload on Stable-Baselines3, with the one torch thread that suits it best."""
+"""A control workload on Stable-Baselines3, or on SBX, which has the same interface."""
 
-import json
-import sys
+import importlib
 import time
 
-import numpy as np
 import torch
-from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
-from benchmarks.workloads import CONTROL, LEARNING_RATE, ROLLOUT_STEPS
+from benchmarks.peers.report import report
+from benchmarks.workloads import from_argument
 
-work = CONTROL[sys.argv[1]]
-steps = work["envs"] * ROLLOUT_STEPS
-torch.set_num_threads(1)
-start = time.perf_counter()
-model = PPO(
+work, setting = from_argument()
+on_jax = setting.get("library") == "sbx"
+library = importlib.import_module("sbx" if on_jax else "stable_baselines3")
+torch.set_num_threads(setting.get("torch_threads", 1))
+start = time.time()
+model = library.PPO(
     "MlpPolicy",
-    make_vec_env(work["env"], work["envs"]),
-    n_steps=ROLLOUT_STEPS,
-    batch_size=steps // work["minibatches"],
-    n_epochs=work["epochs"],
-    learning_rate=LEARNING_RATE,
-    stats_window_size=30,
-    seed=0,
-    device="cpu",
+    make_vec_env(work.env, work.envs),
+    n_steps=work.rollout_steps,
+    batch_size=work.steps // work.minibatches,
+    n_epochs=work.epochs,
+    learning_rate=work.learning_rate,
+    gamma=work.gamma,
+    gae_lambda=work.gae_lambda,
+    policy_kwargs={"net_arch": work.hidden, "log_std_init": work.initial_log_std},
+    seed=work.seed,
+    device=setting.get("device", "cpu"),
+    **({} if on_jax else {"stats_window_size": work.steps}),
 )
-ends = []
-for _ in range(work["iterations"]):
-    model.learn(steps, reset_num_timesteps=False)
-    ends.append(time.perf_counter() - start)
-final_return = float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
-print(json.dumps({"iteration_ends": ends, "steps": steps, "final_return": final_return}))
+ends, returns = [], []
+for _ in range(work.iterations):
+    model.learn(work.steps, reset_num_timesteps=False)
+    ends.append(time.time())
+    episodes = model.ep_info_buffer
+    returns.append([float(sum(episode["r"] for episode in episodes)), len(episodes)])
+    episodes.clear()
+packages = ["sbx-rl", "jax"] if on_jax else ["stable-baselines3", "torch"]
+report(start, ends, [*packages, "gymnasium"], returns)

@@ -74,7 +74,8 @@ class Stack:
         self._placement = _sharding.by_row(mesh) if self.devices > 1 else mesh.devices.item()
         self.load([example])
         counts = np.zeros(self.width // self._lanes, np.int32)
-        self._compiled = jax.jit(many).lower(self._inputs[0], counts).compile()
+        options = _program.compiler_options(task, example.state, len(counts) // self.devices)
+        self._compiled = jax.jit(many).lower(self._inputs[0], counts).compile(options)
 
     def load(self, members: Sequence[Inputs]) -> None:
         """Puts a chunk on the devices, padded with copies whose results are never read."""
@@ -89,20 +90,22 @@ class Stack:
         padded = np.pad(np.array(counts, np.int32), (0, self.width - len(counts)))
 
         def run(lane: int) -> Tree:
-            states, columns = self._compiled(self._inputs[lane], padded[lane :: self._lanes])
+            states, tables = self._compiled(self._inputs[lane], padded[lane :: self._lanes])
             self._inputs[lane] = self._inputs[lane]._replace(state=states)
-            return _to_host((states, columns))
+            return _to_host((states, tables))
 
         with ThreadPoolExecutor(self._lanes) as threads:
             lanes = list(threads.map(run, range(self._lanes)))
         results = []
         for index, count in enumerate(counts):
-            state, columns = _take(lanes[index % self._lanes], index // self._lanes)
-            results.append((state, _program.as_rows(columns, count)))
+            state, table = _take(lanes[index % self._lanes], index // self._lanes)
+            results.append((state, table.rows(count)))
         return results
 
 
-def _advance(config: Config, task: Task, inputs: Inputs, count: Array) -> tuple[Tree, Metrics]:
+def _advance(
+    config: Config, task: Task, inputs: Inputs, count: Array
+) -> tuple[Tree, _program.Table]:
     traced, model = changed(config, inputs.coefficients, _replace_unchecked), task.learner
     discount = None if model.reward_discount is None else traced.gamma
     learner = traced._learner(model.policy, task.iterations, model.shards, discount)

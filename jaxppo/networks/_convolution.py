@@ -1,8 +1,6 @@
 """Convolutions that are also fast on a CPU."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +8,25 @@ import jax.numpy as jnp
 from jaxppo.types import Array
 
 
-def convolve(x: Array, kernel: Array, strides: Sequence[int], *rest: Any, **options: Any) -> Array:
-    """`lax.conv_general_dilated`, for unpadded images with their channels last.
+def convolve(x: Array, kernel: Array, stride: int) -> Array:
+    """Convolves unpadded images, channels last, with a kernel `[height, width, inputs, outputs]`.
 
     On a CPU, XLA's gradient of a convolution inside a loop is many times slower than a product.
     """
 
     def native(x: Array, kernel: Array) -> Array:
-        return jax.lax.conv_general_dilated(x, kernel, strides, *rest, **options)
+        layout = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(
+            x, kernel, (stride, stride), "VALID", dimension_numbers=layout
+        )
 
-    by_patches = functools.partial(_by_patches, strides=strides)
+    by_patches = functools.partial(_by_patches, stride=stride)
     return jax.lax.platform_dependent(x, kernel, cpu=by_patches, default=native)
 
 
-def _by_patches(x: Array, kernel: Array, strides: Sequence[int]) -> Array:
+def _by_patches(x: Array, kernel: Array, stride: int) -> Array:
     for axis in (2, 1):
-        size, stride = kernel.shape[axis - 1], strides[axis - 1]
+        size = kernel.shape[axis - 1]
         span = (x.shape[axis] - size) // stride * stride + 1
         shifts = [jax.lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)]
         x = jnp.concatenate(shifts, axis=-1)

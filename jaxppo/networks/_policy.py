@@ -12,8 +12,9 @@ from gymnasium import spaces
 
 from jaxppo import masked
 from jaxppo.distributions import Distribution
-from jaxppo.networks import _observations
+from jaxppo.networks import _observations, _orthogonal
 from jaxppo.networks._actions import make_head
+from jaxppo.networks._dense import dense
 from jaxppo.networks._specs import Network, Recurrent
 from jaxppo.networks._trunks import Trunk
 from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables
@@ -70,15 +71,12 @@ class ActorCritic:
         # A small gain makes the first policy nearly the same in every state.
         heads = {"actor": (self.head.init(), 0.01), "critic": ({"bias": jnp.zeros(1, "f")}, 1.0)}
         params = {}
-        for (role, (head, gain)), keys in zip(
-            heads.items(), jax.random.split(key, (2, 2)), strict=True
-        ):
-            # On a CPU, a narrow kernel's gradient is far faster as [outputs, features].
+        kernel_key, *trunk_keys = jax.random.split(key, 3)
+        for (role, (head, gain)), trunk_key in zip(heads.items(), trunk_keys, strict=True):
             shape = len(head["bias"]), self._trunks.get(role, self._trunks["actor"]).size
-            kernel = jax.nn.initializers.orthogonal(gain)(keys[0], shape, jnp.float32)
-            trunk = self._trunks[role].init(keys[1]) if role in self._trunks else {}
-            params[role] = trunk | {"head": head | {"kernel": kernel}}
-        return Variables(params, self._init_stats())
+            trunk = self._trunks[role].init(trunk_key) if role in self._trunks else {}
+            params[role] = trunk | {"head": head | {"kernel": _orthogonal.Orthogonal(shape, gain)}}
+        return Variables(_orthogonal.draw(params, kernel_key), self._init_stats())
 
     def blank_memory(self, rows: int) -> Tree:
         """Returns the memory at an episode's start, or None for a feed-forward network."""
@@ -180,6 +178,6 @@ class ActorCritic:
         self, params: Tree, features: dict[str, Array], action_mask: Any
     ) -> tuple[Distribution, Array]:
         actor, critic = params["actor"]["head"], params["critic"]["head"]
-        outputs = features["actor"] @ actor["kernel"].T + actor["bias"]
-        value = features.get("critic", features["actor"]) @ critic["kernel"].T + critic["bias"]
+        outputs = dense(features["actor"], actor["kernel"].T, actor["bias"])
+        value = dense(features.get("critic", features["actor"]), critic["kernel"].T, critic["bias"])
         return self.head.distribution(actor, outputs, action_mask), value[:, 0]

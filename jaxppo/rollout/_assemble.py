@@ -21,7 +21,8 @@ class Choice(NamedTuple):
     """The policy's side of a step."""
 
     action: Array
-    log_prob: Array
+    distribution: distributions.Distribution
+    """It scores the action after the rollout, which is cheaper than at each step."""
     memory: Tree
     """After the step, and before any clearing."""
 
@@ -38,9 +39,7 @@ def choose(
     distribution, _, memory = policy.decide(variables, observation, memory, action_mask)
     action = distribution.transform(noise)
     # A NaN observation must not come back to the env as an action, or its cause would be hidden.
-    return policy.head.to_env(jnp.nan_to_num(action)), Choice(
-        action, distribution.log_prob(action), memory
-    )
+    return policy.head.to_env(jnp.nan_to_num(action)), Choice(action, distribution, memory)
 
 
 def draw_noise(
@@ -69,7 +68,7 @@ def assemble(
     trajectory = Trajectory(
         observation=steps.observation,
         action=steps.extras.action,
-        log_prob=steps.extras.log_prob,
+        log_prob=steps.extras.distribution.log_prob(steps.extras.action),
         value=unknown,
         reward=steps.reward,
         next_value=unknown,

@@ -40,9 +40,9 @@ class CompiledCollector:
         self, variables: Variables, state: State, key: Array
     ) -> tuple[State, Trajectory, Metrics]:
         # Drawn for all envs at once, so that no two share a stream, on whichever devices.
-        noise_key, env_key = jax.random.split(key)
-        noise = draw_noise(self.policy, variables, noise_key, self.time, self.rows)
-        keys = jax.random.split(env_key, (self.time, self.rows, 2))
+        keys = jax.random.split(key, self.time * self.rows * 2 + 1)
+        noise = draw_noise(self.policy, variables, keys[-1], self.time, self.rows)
+        keys = keys[:-1].reshape(self.time, self.rows, 2)
         scan = self._scan
         if self.mesh.size > 1:
             # Each device steps its own envs, and waits for no other until the rollout is over.

@@ -9,14 +9,14 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from jaxppo import _processes, _sharding
+from jaxppo import _compiler, _processes, _sharding
 from jaxppo._settings import Settings
 from jaxppo._task import Task, TrainState, Weights
 from jaxppo.masked import Moments
 from jaxppo.run import _program
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._journal import Counts, restore
-from jaxppo.types import Array, Metrics, Tree, Variables
+from jaxppo.types import Metrics, Tree, Variables
 
 _IMITATION_SALT = 0x5EED5EED
 
@@ -34,7 +34,9 @@ class Starter:
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.state = jax.jit(functools.partial(_first_state, task), donate_argnums=0)
+        jit = functools.partial(jax.jit, compiler_options=_compiler.for_one_call())
+        self.keys = jit(_program.keys_of, out_shardings=_sharding.replicated(task.mesh))
+        self.state = jit(functools.partial(_first_state, task), donate_argnums=0)
 
 
 def begin(
@@ -46,9 +48,8 @@ def begin(
     source = RunFolder(config.init_from) if config.init_from and not resumable else None
     if source:
         source.read()
-    everywhere = _sharding.replicated(task.mesh)
-    keys = jax.jit(_program.keys_of, out_shardings=everywhere)(np.uint32(config.seed))
-    variables = task.initial_variables(keys[0])
+    keys = starter.keys(np.uint32(config.seed))
+    variables = task.initial_variables(keys.weights)
     weights = _placed(Weights(variables.params, variables.stats, Moments.empty()), task.mesh)
     imitated = None
     if source:
@@ -78,6 +79,6 @@ def _placed(weights: Weights, mesh: Mesh) -> Weights:
     )
 
 
-def _first_state(task: Task, weights: Weights, frozen: Tree, keys: Array) -> TrainState:
+def _first_state(task: Task, weights: Weights, frozen: Tree, keys: _program.Keys) -> TrainState:
     state = _program.start(task, Variables(weights.params, weights.stats, frozen), keys)
     return state._replace(learner=state.learner.replace(return_moments=weights.return_moments))

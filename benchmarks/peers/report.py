@@ -1,0 +1,15 @@
+"""What a side's process prints last."""
+
+import importlib.metadata
+import json
+
+
+def report(start, ends, packages, returns=()):
+    """Times are `time.time()`: once the imports were done, and as each iteration ended.
+
+    `returns` holds, for each iteration, the sum of the returns of the episodes that ended in it,
+    and their number.
+    """
+    versions = {name: importlib.metadata.version(name) for name in packages}
+    record = {"start": start, "ends": list(ends), "returns": list(returns), "versions": versions}
+    print(json.dumps(record))

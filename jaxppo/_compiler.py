@@ -1,0 +1,31 @@
+"""XLA's options for our programs on a CPU. They go with each program, and change no setting."""
+
+import os
+from typing import Any
+
+import jax
+
+from jaxppo.types import Tree
+
+# Below this many multiplications in a forward pass, waking a thread costs more than it saves.
+_SMALL = 30_000_000
+
+
+def for_one_call() -> dict[str, Any]:
+    """For a program that takes longer to compile than to run."""
+    return _on_cpu(xla_backend_optimization_level=0)
+
+
+def for_many_calls(params: Tree, batch: int) -> dict[str, Any]:
+    """For a program that applies `params` to `batch` steps at a time."""
+    # Level 1 gives the speed of the default in three quarters of its compile time.
+    options = _on_cpu(xla_backend_optimization_level=1, xla_cpu_prefer_vector_width=512)
+    if batch * sum(x.size for x in jax.tree.leaves(params)) < _SMALL:
+        options |= _on_cpu(xla_disable_hlo_passes="cpu-parallel-task-assigner")
+    return options
+
+
+def _on_cpu(**options: Any) -> dict[str, Any]:
+    """Leaves out those that the user has set."""
+    flags, on_cpu = os.environ.get("XLA_FLAGS", ""), jax.default_backend() == "cpu"
+    return {name: value for name, value in options.items() if on_cpu and name not in flags}

@@ -1,0 +1,48 @@
+"""Dense layers, written so that a small network is also fast on a CPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo.types import Array
+
+# A product over so few terms is cheaper written out, and fused with its neighbours, than called.
+_FEW_TERMS = 8
+_FEW_INPUTS = 32
+
+
+def dense(x: Array, kernel: Array, bias: Array) -> Array:
+    """Returns `x @ kernel + bias`, for `x` of `[batch, inputs]`."""
+    return _on_cpu(x, kernel, bias) if jax.default_backend() == "cpu" else x @ kernel + bias
+
+
+@jax.custom_vjp
+def _on_cpu(x: Array, kernel: Array, bias: Array) -> Array:
+    return _product(x, kernel) + bias
+
+
+def _gradients(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array, Array]:
+    x, kernel = operands
+    inputs, outputs = kernel.shape
+    d_x = _product(cotangent, kernel.T)
+    # Left to itself, XLA folds a transpose into the product, which its fast kernels then refuse.
+    hold = jax.lax.optimization_barrier
+    if outputs < inputs:
+        return d_x, (hold(cotangent.T) @ x).T, cotangent.sum(0)
+    if inputs > _FEW_INPUTS:
+        return d_x, hold(x.T) @ cotangent, cotangent.sum(0)
+    # The bias is the kernel of a constant input, which spares a pass over the cotangent.
+    both = hold(jnp.concatenate([x.T, jnp.ones((1, len(x)), x.dtype)])) @ cotangent
+    return d_x, both[:-1], both[-1]
+
+
+_on_cpu.defvjp(lambda x, kernel, bias: (_product(x, kernel) + bias, (x, kernel)), _gradients)
+
+
+def _product(a: Array, b: Array) -> Array:
+    if not 1 < len(b) <= _FEW_TERMS:
+        return a @ b
+    return functools.reduce(
+        jnp.add, map(jnp.multiply, jnp.hsplit(a, len(b)), jnp.vsplit(b, len(b)))
+    )

@@ -1,0 +1,70 @@
+"""The built-in MLP and CNN, as functions of a flat dict of parameters."""
+
+import itertools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo.networks._convolution import convolve
+from jaxppo.networks._dense import dense
+from jaxppo.networks._orthogonal import Orthogonal
+from jaxppo.networks._specs import CNN, MLP
+from jaxppo.types import Array, Tree
+
+_GAIN = math.sqrt(2)
+_DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
+_DQN_SMALLEST_SIDE = 36
+
+
+class FeedForward:
+    def __init__(self, spec: MLP | CNN, example: Tree) -> None:
+        shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(example)]
+        images = [shape for shape in shapes if len(shape) == 3]
+        if isinstance(spec, CNN) and not images:
+            raise ValueError(
+                "network is a CNN, but the observation holds no image. Use an MLP, or a Box of "
+                "(height, width, channels), at least 5 by 5, with bounds from 0 to 1 or 255."
+            )
+        self._activation = getattr(jax.nn, spec.activation)
+        self._kernels: dict[str, tuple[int, ...]] = {}
+        self._strides: list[dict[str, int]] = []
+        size = sum(shape[0] for shape in shapes if len(shape) == 1)
+        size += sum(self._add_image(getattr(spec, "convolutions", None), s) for s in images)
+        widths = itertools.pairwise((size, *spec.hidden))
+        self._layers = {f"layers/{index}": shape for index, shape in enumerate(widths)}
+
+    def init(self) -> dict[str, Any]:
+        params: dict[str, Any] = {}
+        for name, shape in (self._kernels | self._layers).items():
+            params[f"{name}/kernel"] = Orthogonal(shape, _GAIN)
+            params[f"{name}/bias"] = jnp.zeros(shape[-1], jnp.float32)
+        return params
+
+    def apply(self, params: dict[str, Array], inputs: Tree) -> Array:
+        images, parts = iter(self._strides), []
+        for x in jax.tree.leaves(inputs):
+            for name, stride in next(images).items() if x.ndim == 4 else ():
+                convolved = convolve(x, params[f"{name}/kernel"], stride)
+                x = jax.nn.relu(convolved + params[f"{name}/bias"])
+            parts.append(x.reshape(len(x), -1))
+        x = jnp.concatenate(parts, axis=1)
+        for name in self._layers:
+            x = self._activation(dense(x, params[f"{name}/kernel"], params[f"{name}/bias"]))
+        return x
+
+    def _add_image(self, layers: Any, shape: tuple[int, ...]) -> int:
+        """Plans an image's convolutions, and returns how many features they give."""
+        *sides, channels = shape
+        if layers is None:
+            layers = _DQN_CONVOLUTIONS if min(sides) >= _DQN_SMALLEST_SIDE else ((16, 3, 1),)
+        strides = {}
+        for index, (width, kernel, stride) in enumerate(layers):
+            if min(sides) < kernel:
+                raise ValueError(f"convolutions {layers} leave nothing of an image of {shape}.")
+            name = f"images/{len(self._strides)}/layers/{index}"
+            self._kernels[name], strides[name] = (kernel, kernel, channels, width), stride
+            sides, channels = [(side - kernel) // stride + 1 for side in sides], width
+        self._strides.append(strides)
+        return math.prod(sides) * channels
