@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.workloads import to_argument
+from benchmarks.workloads import RLHF, to_argument
 
 ROOT = Path(__file__).parents[1]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -84,11 +86,14 @@ def run(side, work, on_gpu=False, **setting):
 
 def steady(work, report):
     """Returns a run's figures, with the compilation apart from the speed."""
-    ends = report["ends"][work.warm_up - 1 :]
-    each = (ends[-1] - ends[0]) / (len(ends) - 1)
+    warm_up = max(work.iterations // 4, 1)
+    ends = report["ends"][warm_up - 1 :]
+    seconds = [after - before for before, after in itertools.pairwise(ends)]
+    # A language model compiles again whenever texts of a new length turn up.
+    each = (statistics.median if isinstance(work, RLHF) else statistics.fmean)(seconds)
     return {
         "steps_per_second": work.steps / each,
-        "compile_seconds": ends[0] - report["start"] - work.warm_up * each,
+        "compile_seconds": ends[0] - report["start"] - warm_up * each,
         "whole_seconds": report["whole"],
         "peak_mb": report["peak_mb"],
     }

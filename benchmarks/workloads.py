@@ -22,9 +22,6 @@ class Control:
     hidden: tuple[int, ...] = (64, 64)
     seed: int = 0
 
-    warm_up = 2
-    """Iterations that hold the compilation, and are left out of the steady state."""
-
     @property
     def steps(self):
         return self.envs * self.rollout_steps
@@ -51,7 +48,6 @@ class RLHF:
     )
     learning_rate = 3e-5
     kl_coef = 0.05
-    warm_up = 1
 
     @property
     def steps(self):

@@ -44,9 +44,10 @@ def main(work, prefix="", members=None):
     if members:
         sweep(config, {"seed": range(members)})
         return report(start, [time.time()], packages)
-    history = train(config).history
-    # Whatever the iterations' own clock did not see, the last save too, counts as start-up.
-    ends = history["time/seconds"] - history["time/seconds"][-1] + time.time()
+    result = train(config)
+    # A run makes its folder as the first iteration ends. A callback would change the run's pace.
+    history, first_end = result.history, (result.run_dir / "run.json").stat().st_mtime
+    ends = history["time/seconds"] - history["time/seconds"][0] + first_end
     counts = history["episode/count"]
     returns = np.stack([np.nan_to_num(history["episode/return"]) * counts, counts], axis=1)
     return report(start, ends, packages, returns.tolist())

@@ -86,7 +86,7 @@ class EnvList(HostEnvs):
         shown = true_next = spaces.stack(self.observation_space, observations)
         outcome = Outcome(
             true_next,
-            np.array([float(np.squeeze(reward)) for reward in rewards], np.float32),
+            np.array([_number(reward) for reward in rewards], np.float32),
             np.array(terminated, bool).reshape(self.count),
             np.array(truncated, bool).reshape(self.count),
             np.ones(self.count, bool),
@@ -109,6 +109,10 @@ class EnvList(HostEnvs):
         if 0 < len(masks) < self.count:
             raise ValueError(MISSING_MASK)
         return stack_masks(masks) if masks else None
+
+
+def _number(reward: Any) -> float:
+    return reward if isinstance(reward, float) else float(np.squeeze(reward))
 
 
 MISSING_MASK = (

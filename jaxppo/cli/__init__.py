@@ -1,5 +1,6 @@
 """The `jaxppo` command."""
 
+import gc
 import importlib
 import os
 import sys
@@ -40,10 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in _COMMANDS:
             raise ValueError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
-        _use_compilation_cache()
+        command = _load(name)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            importlib.import_module(f"jaxppo.cli._{name}").run(rest)
+            command.run(rest)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
@@ -54,6 +55,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {printable(message)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _load(name: str) -> Any:
+    """Imports make many objects and no garbage, and collecting meanwhile slows them by a sixth."""
+    gc.disable()
+    try:
+        _use_compilation_cache()
+        return importlib.import_module(f"jaxppo.cli._{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _use_compilation_cache() -> None:

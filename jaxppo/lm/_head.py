@@ -90,7 +90,9 @@ def _forward(
         column = jnp.clip(tokens - ids[0], 0, len(ids) - 1)
         chosen = jnp.take_along_axis(scores, column[:, None], axis=1)[:, 0]
         chosen = jnp.where(new[column] & (ids[column] == tokens), chosen, 0.0)
-        return (peak, weights.sum(axis=1), (weights * shifted).sum(axis=1), chosen), scores
+        # The select keeps XLA from a CPU kernel for sums of products that takes twice as long.
+        moment = jnp.where(weights > 0, weights * shifted, 0.0).sum(axis=1)
+        return (peak, weights.sum(axis=1), moment, chosen), scores
 
     if keep:
         summary, kept = summarise(0)

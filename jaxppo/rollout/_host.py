@@ -7,30 +7,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo import _processes, _sharding
+from jaxppo import _compiler, _processes, _sharding
 from jaxppo._host.batch import MISSING_MASK, HostEnvs, View
 from jaxppo._host.spaces import as_actions
 from jaxppo.networks._policy import ActorCritic
 from jaxppo.rollout._assemble import assemble, choose, draw_noise
+from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
-from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
+from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 
 def env_seeds(key: Array, count: int) -> list[int]:
     """Returns unrelated seeds: with `seed + index`, runs 0 and 1 would share all envs but one."""
     sequence = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
     return (sequence.generate_state(count) >> 2).tolist()
-
-
-def _stay_on_this_thread(noise: Array) -> Array:
-    """Adds a host callback that is never reached, because noise is finite.
-
-    JAX runs a CPU program that holds one on the calling thread. Any other goes to a sleeping
-    thread, and waking that takes several times as long as a small policy.
-    """
-    zero = np.float32(0)
-    unreached = functools.partial(jax.pure_callback, lambda: zero, zero)
-    return jax.lax.cond(noise.ravel()[0] > np.finfo(np.float32).max, unreached, lambda: zero)
 
 
 class HostCollector:
@@ -44,16 +34,13 @@ class HostCollector:
         self._memory = jax.device_get(policy.blank_memory(envs.count))
         self._tally: Any = None
         self._rows = envs.count * _processes.count()
-        self._noise = jax.jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
-        self._assemble = jax.jit(functools.partial(assemble, policy))
-
-        @jax.jit
-        def act(variables: Variables, view: View, memory: Tree, noise: Array) -> Any:
-            chosen = choose(policy, variables, view.observation, memory, noise, view.action_mask)
-            on_cpu = mesh.local_devices[0].platform == "cpu"
-            return chosen, _stay_on_this_thread(noise) if on_cpu else None
-
-        self._act = act
+        params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
+        options = _compiler.for_many_calls(params, envs.count * time)
+        jit = functools.partial(jax.jit, compiler_options=options)
+        self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
+        self._assemble = jit(functools.partial(assemble, policy))
+        options = _compiler.for_many_calls(params, envs.count)
+        self._choose = quick_call(functools.partial(choose, policy), options)
 
     def init(self, variables: Variables, key: Array) -> None:
         return None
@@ -94,8 +81,9 @@ class HostCollector:
         records = []
         for noise in np.asarray(self._noise(local, key))[:, own]:
             self._policy.check_choice(*view, envs.resetting)
-            chosen, _ = self._act(local, view, self._memory, noise)
-            action, choice = jax.tree.map(np.asarray, chosen)
+            action, choice = self._choose(
+                local, view.observation, self._memory, noise, view.action_mask
+            )
             after, outcome = envs.step(as_actions(envs.action_space, action))
             if (after.action_mask is None) != (view.action_mask is None):
                 raise ValueError(MISSING_MASK)

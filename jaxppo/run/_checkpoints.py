@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from orbax.checkpoint import v1 as orbax
 
 from jaxppo import _processes
 from jaxppo.run import _checksums
@@ -34,13 +33,13 @@ class Checkpoints:
         """
         draft = self.folder / f"{iteration}{_DRAFT}"
         arrays = {name: _flatten(tree) for name, tree in parts.items()}
-        context = orbax.Context()
+        context = _orbax().Context()
         # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
         context.array.saving.use_compression = False
         try:
             _processes.by_first(self._clear_drafts)
             with context:
-                orbax.save_checkpointables(draft, arrays, custom_metadata=dict(notes))
+                _orbax().save_checkpointables(draft, arrays, custom_metadata=dict(notes))
             _processes.by_first(lambda: self._commit(draft, iteration))
         except (OSError, ValueError) as error:  # orbax reports a full disk as either.
             if _processes.is_first():
@@ -76,7 +75,7 @@ class Checkpoints:
             self._path(old).rename(self.folder / f"{old}{_DRAFT}-old")
 
     def notes(self, iteration: int) -> dict[str, Any]:
-        return self._read(iteration, orbax.checkpointables_metadata).custom_metadata
+        return self._read(iteration, _orbax().checkpointables_metadata).custom_metadata
 
     def restore(self, iteration: int, part: str, like: Tree, prefix: str = "") -> Tree:
         """Reads one part into the structure, shapes, types and shardings of `like`.
@@ -85,7 +84,7 @@ class Checkpoints:
         """
         targets = jax.tree.map(_stored_form, like)
         wanted = _flatten(targets)
-        found = self._read(iteration, orbax.metadata, checkpointable_name=part).metadata
+        found = self._read(iteration, _orbax().metadata, checkpointable_name=part).metadata
         found = {name: array for name, array in found.items() if name.startswith(prefix)}
         # orbax would cast a wrong type without a word.
         for name in sorted(wanted.keys() | found.keys()):
@@ -95,10 +94,10 @@ class Checkpoints:
                     f"The checkpoint {self._path(iteration)} does not fit: {name} is {theirs} "
                     f"there, and {ours} here."
                 )
-        context = orbax.Context()
+        context = _orbax().Context()
         context.pytree.loading.partial_load = bool(prefix)
         with context:
-            arrays = self._read(iteration, orbax.load, wanted, checkpointable_name=part)
+            arrays = self._read(iteration, _orbax().load, wanted, checkpointable_name=part)
 
         def rebuild(path: Any, old: Any) -> Any:
             if not old.size:
@@ -117,6 +116,13 @@ class Checkpoints:
         except Exception as error:  # orbax reports damage under many types.
             message = f"The checkpoint {self._path(iteration)} is damaged: {_cause(error)}"
             raise OSError(message) from error
+
+
+def _orbax() -> Any:
+    """Imported on first use, so that a new run reaches its first iteration sooner."""
+    from orbax.checkpoint import v1
+
+    return v1
 
 
 def _cause(error: Exception) -> str:

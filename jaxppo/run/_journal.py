@@ -13,7 +13,6 @@ from jaxppo._task import TrainState
 from jaxppo.run import _wandb
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._logs import JsonLines, Logger
-from jaxppo.run._tensorboard import TensorBoard
 from jaxppo.types import Metrics, Tree
 
 # The recent return is an average over about this many episodes.
@@ -75,6 +74,8 @@ class Journal:
             self._open_loggers(config)
 
     def _open_loggers(self, config: Settings) -> None:
+        from jaxppo.run._tensorboard import TensorBoard  # Slow, and not needed before now.
+
         folder, counts = self.folder, self.counts
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
