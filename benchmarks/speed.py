@@ -1,108 +1,134 @@
-"""Runs jaxppo and its PyTorch peer in turn, each in a process of its own.
+"""Times jaxppo and its peers in turn, on whichever device JAX finds.
 
 python -m benchmarks.speed [WORKLOAD ...] [--repeats N]
 """
 
-import argparse
-import contextlib
-import json
-import os
+import dataclasses
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
 
-import psutil
-from rich.console import Console
-from rich.table import Table
+from matplotlib.figure import Figure
 
-from benchmarks.workloads import CONTROL
+from benchmarks import results, sides
+from benchmarks.results import number
+from benchmarks.sides import OURS, OURS_ON_GYMNAX, REJAX, SB3, SBX, TRL
+from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, flops_per_step
 
-ROOT = Path(__file__).parents[1]
-PACKAGES = {
-    "sb3": ["torch==2.13.0", "stable-baselines3", "gymnasium[mujoco]"],
-    "trl_rlhf": ["torch==2.13.0", "trl==0.11.4", "transformers==4.45.2", "accelerate<1.2", "rich"],
-}
-PEER_OF = dict.fromkeys(CONTROL, "sb3") | {"rlhf": "trl_rlhf"}
-NAMES = {"ours": "jaxppo", "sb3": "Stable-Baselines3", "trl_rlhf": "TRL"}
-# The first iterations hold the compilation.
-WARM_UP_ITERATIONS = 2
+ALL = WORKLOADS | LARGE_WORKLOADS
+COMPILED = OURS, OURS_ON_GYMNAX, REJAX, SB3
+SIDES = {"small": COMPILED, "wide": COMPILED, "host": (OURS, SBX, SB3), "rlhf": (OURS, TRL)}
 
 
-def python_for(side):
-    """Installs a peer into its own venv the first time."""
-    if side == "ours":
-        return sys.executable
-    venv = ROOT / f".venv-{side}"
-    python, installed = venv / "bin" / "python", venv / ".installed"
-    if not installed.exists():
-        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *PACKAGES[side]], check=True)
-        installed.touch()
-    return python
+def measure(names, repeats):
+    machine = sides.machine()
+    on_gpu = machine["platform"] == "gpu"
+    entries = [
+        {"workload": name, "side": side, "runs": []}
+        for name in names or (WORKLOADS if machine["platform"] == "cpu" else ALL)
+        for side in SIDES[name.partition("-")[0]]
+    ]
+    for entry in entries:
+        entry["side"].python(on_gpu)
+    for _ in range(repeats):
+        for entry in entries:
+            # The first round tries each setting, and the fastest run stands for its side.
+            settings = [entry["setting"]] if entry["runs"] else entry["side"].settings(on_gpu)
+            trials = [one_run(entry, setting, on_gpu) for setting in settings]
+            run, entry["setting"], entry["versions"] = max(trials, key=lambda x: speed(x[0]))
+            entry["runs"].append(run)
+        machine["flops"] = max(machine["flops"], sides.machine()["flops"])
+    for entry in entries:
+        work = ALL[entry["workload"]]
+        entry |= {"side": entry["side"].name, "work": dataclasses.asdict(work)}
+        entry["flops_per_step"] = flops_per_step(work)
+    return {"machine": machine, "entries": entries}
 
 
-def measure(side, workload):
-    command = [python_for(side), "-m", f"benchmarks.peers.{side}", workload]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        start, peak = time.perf_counter(), 0
-        process = psutil.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.1)
-        whole = time.perf_counter() - start
-        output.seek(0)
-        lines = output.read().splitlines()
-    if process.returncode:
-        sys.exit("\n".join([*lines[-20:], f"{NAMES[side]} failed on {workload}."]))
-    report = json.loads(next(line for line in reversed(lines) if line.startswith("{")))
-    steady = report["iteration_ends"][WARM_UP_ITERATIONS - 1 :]
-    seconds_each = (steady[-1] - steady[0]) / (len(steady) - 1)
-    return {
-        "steps/s": report["steps"] / seconds_each,
-        "set-up and compile, s": steady[0] - WARM_UP_ITERATIONS * seconds_each,
-        "whole process, s": whole,
-        "peak MB": peak / 1e6,
-        "final return": report["final_return"],
-    }
+def one_run(entry, setting, on_gpu):
+    name, side = entry["workload"], entry["side"]
+    report = sides.run(side, ALL[name], on_gpu, **setting)
+    run = sides.steady(ALL[name], report)
+    print(f"{name}, {side.name} {setting or ''}: {number(speed(run))} steps/s", file=sys.stderr)
+    return run, setting, report["versions"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(PEER_OF))
-    parser.add_argument(
-        "--repeats", type=int, default=3, help="runs of each side; medians are shown"
+def speed(run):
+    return run["steps_per_second"]
+
+
+def median(entry, figure="steps_per_second"):
+    return statistics.median(run[figure] for run in entry["runs"])
+
+
+def by_workload(record):
+    groups = {}
+    for entry in record["entries"]:
+        groups.setdefault(entry["workload"], []).append(entry)
+    return groups
+
+
+def tables(record):
+    machine, rows, shares = record["machine"], [], []
+    for name, (ours, *others) in by_workload(record).items():
+        for entry in (ours, *others):
+            speeds = sorted(map(speed, entry["runs"]))
+            setting = ", ".join(f"{k.replace('_', ' ')}: {v}" for k, v in entry["setting"].items())
+            is_peer = not entry["side"].startswith("jaxppo")
+            rows.append(
+                [
+                    f"`{name}`" if entry is ours else "",
+                    entry["side"] + (f" ({setting})" if setting else ""),
+                    number(median(entry)),
+                    f"{number(speeds[0])} to {number(speeds[-1])}",
+                    f"{number(median(ours) / median(entry))}x" if is_peer else "",
+                    *(f"{median(entry, x):.1f}" for x in ("compile_seconds", "whole_seconds")),
+                    number(median(entry, "peak_mb")),
+                ]
+            )
+        if name.startswith(("wide", "rlhf")):
+            shares.append(
+                f"`{name}` {median(ours) * ours['flops_per_step'] / machine['flops']:.0%}"
+            )
+    header = ["Workload", "Library", "Steps/s", "Range", "jaxppo's speed-up"]
+    yield results.table([*header, "Compile, s", "Process, s", "Peak MB"], rows, labels=2)
+    versions = {f"{k} {v}" for entry in record["entries"] for k, v in entry["versions"].items()}
+    yield (
+        f"Medians of {len(ours['runs'])} runs on {results.hardware(machine)}, with Python "
+        f"{machine['python']}, {', '.join(sorted(versions))}."
     )
-    flags = parser.parse_args()
-    if flags.repeats < 1 or not set(flags.workloads) <= set(PEER_OF):
-        parser.error(f"give workloads from {list(PEER_OF)}, and at least one repeat")
+    if shares:
+        yield (
+            f"The machine multiplies large float32 matrices at {number(machine['flops'] / 1e9)} "
+            f"GFLOP/s. Of that rate, jaxppo's whole iterations reach: {', '.join(shares)}."
+        )
 
-    table = Table("workload", "library")
-    for workload in flags.workloads or PEER_OF:
-        runs = {"ours": [], PEER_OF[workload]: []}
-        for _ in range(flags.repeats):
-            for side, results in runs.items():
-                results.append(measure(side, workload))
-                speed = results[-1]["steps/s"]
-                print(f"{workload}, {NAMES[side]}: {speed:,.1f} steps/s", file=sys.stderr)
-        medians = {
-            side: {name: statistics.median(run[name] for run in results) for name in results[0]}
-            for side, results in runs.items()
-        }
-        if not table.rows:
-            for name in [*medians["ours"], "speed-up"]:
-                table.add_column(name, justify="right")
-        for side, row in medians.items():
-            cells = [f"{x:,.0f}" if abs(x) >= 100 else f"{x:.3g}" for x in row.values()]
-            ratio = row["steps/s"] / medians[PEER_OF[workload]]["steps/s"]
-            table.add_row(workload, NAMES[side], *cells, f"{ratio:.1f}x")
-    Console(width=120).print(table)
+
+def chart(record):
+    groups = by_workload(record)
+    lines = -(-len(groups) // 2)
+    figure = Figure(figsize=(9, 0.4 + 1.9 * lines), layout="constrained")
+    figure.suptitle(f"Steps a second once compiled, on {results.hardware(record['machine'])}")
+    for place, (name, entries) in enumerate(groups.items(), 1):
+        axes = figure.add_subplot(lines, 2, place)
+        for row, entry in enumerate(entries):
+            speeds, middle = sorted(map(speed, entry["runs"])), median(entry)
+            axes.barh(row, middle, color=results.COLOURS[entry["side"]])
+            axes.plot([speeds[0], speeds[-1]], [row, row], color="black", linewidth=1)
+            axes.text(speeds[-1], row, f"  {number(middle)}", va="center")
+        work = entries[0]["work"]
+        what = f"{work['env']}, {work['envs']} envs" if "env" in work else "distilgpt2"
+        axes.set_title(f"{name}: {what}", loc="left", fontsize=11)
+        axes.set_yticks(range(len(entries)), [entry["side"] for entry in entries])
+        axes.set(xticks=[], xlim=(0, 1.25 * axes.get_xlim()[1]), ylim=(len(entries) - 0.4, -0.6))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    parser = results.parser(__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(ALL))
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
+    flags = parser.parse_args()
+    if flags.repeats < 1 or not set(flags.workloads) <= set(ALL):
+        parser.error(f"give workloads from {list(ALL)}, and at least one repeat")
+    results.deliver("speed", flags, lambda: measure(flags.workloads, flags.repeats), tables, chart)

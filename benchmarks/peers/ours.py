@@ -1,5 +1,6 @@
 """A workload on jaxppo, through `train`, with its logs and checkpoints on as usual."""
 
+import math
 import time
 
 import numpy as np
@@ -12,7 +13,9 @@ from jaxppo import Config, networks, sweep, train
 def control(work, prefix=""):
     same_name = "rollout_steps", "epochs", "minibatches", "learning_rate", "gamma", "gae_lambda"
     return Config(
-        **{name: getattr(work, name) for name in (*same_name, "initial_log_std", "seed")},
+        **{name: getattr(work, name) for name in (*same_name, "seed")},
+        # Peers count it in the env's units, and jaxppo in those of the action's bounds.
+        initial_log_std=work.initial_log_std - math.log(2 if work.env == "Pendulum-v1" else 1),
         env=prefix + work.env,
         num_envs=work.envs,
         total_steps=work.iterations * work.steps,

@@ -1,0 +1,52 @@
+"""How speed and peak memory grow with envs, sweep members and the length of completions.
+
+python -m benchmarks.growth [envs] [members] [tokens]
+"""
+
+import sys
+
+from benchmarks import results, sides
+from benchmarks.results import number
+from benchmarks.workloads import RLHF, Control
+
+MEMBER = Control("CartPole-v1", envs=16, iterations=50)
+SIZES = {"envs": (4, 16, 64, 256, 1024, 4096), "members": (1, 4, 16, 64, 256)}
+SIZES["tokens"] = 16, 64, 256
+
+
+def one_size(kind, size):
+    if kind == "members":
+        report = sides.run(sides.OURS, MEMBER, members=size)
+        seconds = report["ends"][0] - report["start"]
+        speed = size * MEMBER.iterations * MEMBER.steps / seconds
+        figures = {"steps_per_second": speed, "peak_mb": report["peak_mb"]}
+    else:
+        work = RLHF(batch_size=8, new_tokens=size, iterations=3)
+        if kind == "envs":
+            work = Control("CartPole-v1", envs=size, iterations=max(min(8192 // size, 800), 4))
+        figures = sides.steady(work, sides.run(sides.OURS, work))
+    print(f"{size} {kind}: {number(figures['steps_per_second'])} steps/s", file=sys.stderr)
+    return {"size": size} | figures
+
+
+def measure(kinds):
+    rows = {kind: [one_size(kind, size) for size in SIZES[kind]] for kind in kinds}
+    return {"machine": sides.machine(), "growth": rows}
+
+
+def tables(record):
+    for kind, rows in record["growth"].items():
+        figures = {"Steps/s": "steps_per_second", "Peak MB": "peak_mb"}
+        yield results.table(
+            [kind.capitalize(), *(f"{row['size']:,}" for row in rows)],
+            [[label, *(number(row[name]) for row in rows)] for label, name in figures.items()],
+        )
+
+
+if __name__ == "__main__":
+    parser = results.parser(__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(SIZES))
+    flags = parser.parse_args()
+    if not set(flags.kinds) <= set(SIZES):
+        parser.error(f"choose from {list(SIZES)}")
+    results.deliver("growth", flags, lambda: measure(flags.kinds or SIZES), tables)

@@ -1,0 +1,59 @@
+"""Where a benchmark's record, tables and chart go."""
+
+import argparse
+import json
+import re
+
+from benchmarks.sides import ROOT
+
+_PAGE = ROOT / "docs" / "speed.md"
+COLOURS = {"jaxppo": "#0072b2", "jaxppo on gymnax": "#56b4e9", "Stable-Baselines3": "#d55e00"}
+COLOURS |= {"TRL": "#d55e00", "rejax": "#009e73", "SBX": "#009e73"}
+
+
+def parser(description):
+    flags = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    flags.add_argument("--publish", action="store_true", help="write into docs/, not runs/")
+    flags.add_argument("--redraw", action="store_true", help="measure nothing; use the last record")
+    return flags
+
+
+def deliver(name, flags, measure, tables, chart=None):
+    """Writes `NAME.json`, then what `tables` and `chart` make of it."""
+    folder = ROOT / ("docs/results" if flags.publish else "runs/benchmarks")
+    path = folder / f"{name}.json"
+    if not flags.redraw:
+        folder.mkdir(parents=True, exist_ok=True)
+        rounded = json.loads(json.dumps(measure()), parse_float=lambda x: float(f"{float(x):.5g}"))
+        path.write_text(_compact(json.dumps(rounded, indent=1)) + "\n")
+    record = json.loads(path.read_text())
+    text = "\n\n".join(tables(record))
+    if chart:
+        chart(record).savefig(path.with_suffix(".png"), dpi=120)
+    if flags.publish:
+        place = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)"
+        _PAGE.write_text(re.sub(place, lambda _: f"\n{text}\n\n", _PAGE.read_text()))
+    print(f"\n{text}\n\nThe record is {path.relative_to(ROOT)}.")
+
+
+def table(header, rows, labels=1):
+    """Markdown, with the first `labels` columns to the left and the others to the right."""
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
+
+
+def number(x):
+    """Three digits, which is more than a timing can be trusted for."""
+    return f"{float(f'{x:.3g}'):,.0f}" if abs(x) >= 100 else f"{x:.3g}"
+
+
+def hardware(machine):
+    device = "" if machine["platform"] == "cpu" else f"{machine['devices']} x {machine['device']}, "
+    return f"{device}{machine['cores']} cores of {machine['processor']}"
+
+
+def _compact(text):
+    """Puts each list of numbers on one line."""
+    return re.sub(r"\[[-+\d.e,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text)
