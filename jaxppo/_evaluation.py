@@ -70,6 +70,11 @@ def evaluate(
     Each parallel env plays a fixed share, so short episodes are not over-counted. An episode is
     cut short after `max_steps` steps.
     """
+    if not isinstance(agent, Agent):
+        raise TypeError(
+            f"evaluate takes an Agent, not a {type(agent).__name__}: use result.agent or "
+            "jaxppo.load(run_dir). A language model has its own agent.evaluate(prompts)."
+        )
     trial = Trial(episodes, seed, deterministic, max_steps)
     with open_evaluator(agent._policy, env, trial) as score:
         return score(agent)

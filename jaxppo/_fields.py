@@ -48,11 +48,11 @@ class Checked:
     __dataclass_fields__: typing.ClassVar[dict[str, Any]]
 
     def __new__(cls, *_: Any, **fields: Any) -> Self:
-        cls.check_names(fields)
+        cls._check_names(fields)
         return super().__new__(cls)
 
     @classmethod
-    def check_names(cls, names: Iterable[str]) -> None:
+    def _check_names(cls, names: Iterable[str]) -> None:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in names:
             if name not in known:

@@ -29,7 +29,7 @@ def load(
 
     Args:
         run_dir: the run's folder.
-        checkpoint: "latest" or "best".
+        checkpoint: "latest", "best" or "imitation".
         network: only for a run with your own module, whose code is not stored: that module,
             as the config had it. A GRU or LSTM around it is rebuilt for you.
         model: only for an RLHF run whose starting model has moved: its folder or hub name.

@@ -163,6 +163,10 @@ class Settings(Checked):
                 f"num_processes={self.num_processes}."
             )
 
+    @property
+    def _iterations(self) -> int:
+        raise NotImplementedError
+
     def _build(self) -> contextlib.AbstractContextManager[Task]:
         """Opens what the run needs, such as envs, for as long as the context lasts."""
         raise NotImplementedError

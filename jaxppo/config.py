@@ -120,6 +120,10 @@ class Config(Settings):
         return self.num_envs or _DEFAULT_ENVS
 
     @property
+    def _iterations(self) -> int:
+        return -(-self.total_steps // (self._rows * self.rollout_steps))
+
+    @property
     def _shuffled(self) -> tuple[int, str]:
         if isinstance(self.network, Recurrent):
             return self._rows, "rows (num_envs; a recurrent network learns from whole rows)"
@@ -149,13 +153,12 @@ class Config(Settings):
             )
             if self.imitation and self.imitation.kl_coef:
                 collector = WithReference(collector, policy, rows)
-            iterations = -(-self.total_steps // (rows * time))
             yield Task(
-                learner=self._learner(policy, iterations, mesh.size, discount),
+                learner=self._learner(policy, self._iterations, mesh.size, discount),
                 collector=collector,
                 mesh=mesh,
                 rows=rows,
-                iterations=iterations,
+                iterations=self._iterations,
                 steps_per_iteration=rows * time,
                 overview={"env": describe(self.env, env), "rollout": f"{rows} envs x {time} steps"},
                 stored=lambda: {
@@ -195,13 +198,15 @@ def _shapes(policy: ActorCritic, rows: int, time: int) -> Shapes:
 def _pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs) -> Pretrain:
     # Arrays are checked at once; an expert plays only if the run turns out to be new.
     given = None if imitation.expert is not None else demonstrations.from_arrays(imitation, policy)
+    envs = expert.on_host(env)
+    programs = functools.cache(functools.partial(fit.compile_fit, imitation, policy))
 
     def pretrain(
         variables: Variables, key: Array, say: Callable[[str], None]
     ) -> tuple[Variables, Metrics]:
         play_key, fit_key = jax.random.split(key)
-        shown = given or expert.record(imitation.expert, env, imitation.steps, play_key)
-        return fit.fit(imitation, policy, shown, variables, fit_key, say)
+        shown = given or expert.record(imitation.expert, envs, imitation.steps, play_key)
+        return fit.fit(imitation, policy, programs, shown, variables, fit_key, say)
 
     return pretrain
 

@@ -11,15 +11,13 @@ def test_patches_give_xlas_own_convolution_and_gradients(size, stride):
     random = np.random.default_rng(0)
     inputs = [random.normal(size=s).astype("f") for s in ((2, 9, 11, 3), (size, size, 3, 5))]
 
-    def results(function):
-        def apply(x, kernel):
-            layout = "NHWC", "HWIO", "NHWC"
-            return function(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
+    def native(x, kernel, stride):
+        layout = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, kernel, [stride] * 2, "VALID", None, None, layout)
 
-        output, pull_back = jax.vjp(apply, *inputs)
+    def results(function):
+        output, pull_back = jax.vjp(lambda x, kernel: function(x, kernel, stride), *inputs)
         return output, pull_back(output)
 
-    ours, theirs = (
-        jax.jit(results, static_argnums=0)(f) for f in (convolve, jax.lax.conv_general_dilated)
-    )
+    ours, theirs = (jax.jit(results, static_argnums=0)(f) for f in (convolve, native))
     assert_trees_close(ours, theirs, atol=1e-3)

@@ -66,7 +66,7 @@ def test_every_coefficient_is_traced_and_a_member_is_its_single_run():
     coefficients = {
         "critic_learning_rate": 0.02,
         "max_grad_norm": 2.0,
-        "target_kl": 0.01,
+        "target_kl": 0.002,
         "gae_lambda": 0.5,
         "clip": 0.05,
         "dual_clip": 1.05,
@@ -174,6 +174,21 @@ class OtherKind(Settings):
 
     def _build(self):
         return tiny(env=lambda: HostCounter(self.length), total_steps=64)._build()
+
+
+def test_a_member_whose_weights_overflow_is_marked_and_the_others_finish():
+    config = tiny(target_kl=None, max_grad_norm=None)
+    with pytest.warns(jaxppo.TrainingWarning, match="stopped being finite"):
+        result = jaxppo.sweep(config, {"learning_rate": [1e30, 1e-3]})
+    assert [(member.finished, member.steps) for member in result] == [(False, 0), (True, 256)]
+    assert "1 unfinished" in str(result)
+
+
+def test_a_callback_that_raises_leaves_its_member_saved():
+    config = tiny(callbacks=[lambda progress: {1: None}[progress.iteration]], run_dir="sweep")
+    with pytest.raises(KeyError):
+        jaxppo.sweep(config, {"seed": [0, 1]})
+    assert Path("sweep/seed=0/checkpoints/latest/2").is_dir()
 
 
 def test_host_envs_and_other_kinds_of_config_run_in_turn():

@@ -136,7 +136,11 @@ def test_a_mistake_gives_one_line(flags, message, capsys):
 
 def result_of(grid, histories):
     members = [
-        jaxppo.Member(point.values, 0, 0, Path(), point.config, history, point.labels, Path())
+        jaxppo.Member(
+            **{"values": point.values, "config": point.config, "_labels": point.labels},
+            **{"steps": 0, "iterations": 0, "finished": True, "history": history},
+            **{"run_dir": Path(), "_absolute_dir": Path()},
+        )
         for point, history in zip(expand(tiny(), grid), histories, strict=True)
     ]
     return jaxppo.SweepResult(Path(), tuple(members))

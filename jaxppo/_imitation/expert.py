@@ -20,8 +20,11 @@ from jaxppo.types import Array, Tree
 _COMPILED_ROWS = 16
 
 
-def record(expert: Any, env: Env | HostEnvs, steps: int, key: Array) -> Demonstrations:
-    envs = env if isinstance(env, HostEnvs) else _Stepped(env)
+def on_host(env: Env | HostEnvs) -> HostEnvs:
+    return env if isinstance(env, HostEnvs) else _Stepped(env)
+
+
+def record(expert: Any, envs: HostEnvs, steps: int, key: Array) -> Demonstrations:
     act = _batched(expert, envs.count)
     view, memory = envs.reset(env_seeds(key, envs.count)), None
     ended = np.zeros(envs.count, bool)

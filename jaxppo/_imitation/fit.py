@@ -1,6 +1,7 @@
 """Behaviour cloning: PPO's own learner, with one supervised term."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,16 +38,10 @@ def cloning_terms(on_weight: float, log_std: float) -> dict[str, losses.Term]:
     }
 
 
-def fit(
-    settings: Imitation,
-    policy: ActorCritic,
-    shown: Demonstrations,
-    variables: Variables,
-    key: Array,
-    say: Callable[[str], None],
-) -> tuple[Variables, Metrics]:
-    """Returns the variables after all epochs, with the normaliser set by the demonstrations."""
-    rows, minibatches = as_rows(shown, policy, settings.batch_size)
+def compile_fit(
+    settings: Imitation, policy: ActorCritic, minibatches: int
+) -> tuple[Callable[..., LearnerState], Callable[..., tuple[LearnerState, Metrics]]]:
+    """Returns the functions that start the learner, and that run one epoch."""
     rate = optax.linear_schedule(settings.learning_rate, 0, settings.epochs * minibatches)
     learner = Learner(
         policy=policy,
@@ -69,6 +64,24 @@ def fit(
     def epoch(state: LearnerState, rows: Trajectory, key: Array) -> tuple[LearnerState, Metrics]:
         return learner.update(state, rows, jax.random.fold_in(key, state.iteration))
 
+    return start, epoch
+
+
+def fit(
+    settings: Imitation,
+    policy: ActorCritic,
+    programs: Callable[[int], Any],
+    shown: Demonstrations,
+    variables: Variables,
+    key: Array,
+    say: Callable[[str], None],
+) -> tuple[Variables, Metrics]:
+    """Returns the variables after all epochs, with the normaliser set by the demonstrations.
+
+    `programs` is `compile_fit` by the number of minibatches, which a sweep's members share.
+    """
+    rows, minibatches = as_rows(shown, policy, settings.batch_size)
+    start, epoch = programs(minibatches)
     rows = jax.device_put(rows)
     state, history = start(variables, rows), []
     for _ in range(settings.epochs):

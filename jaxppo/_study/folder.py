@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo._study.grid import Point
-from jaxppo.run._folder import RunFolder
+from jaxppo.run._folder import RunFolder, write_json
 
 _FORMAT_VERSION = 1
 
@@ -53,6 +53,9 @@ class SweepFolder:
         for point in points:
             RunFolder(self.path / point.name).check_usable(point.config)
 
+    def write(self, path: Path, content: dict[str, Any]) -> None:
+        write_json(path, {"format_version": _FORMAT_VERSION} | content)
+
     @contextlib.contextmanager
     def claimed(self, points: Sequence[Point]) -> Iterator[None]:
         """Locks the folder and lists the members. If none ever starts, the list is removed."""
@@ -60,15 +63,9 @@ class SweepFolder:
             is_new = not self.record.exists()
             self.summary.unlink(missing_ok=True)
             members = {point.name: point.labels for point in points}
-            write_json(self.record, {"format_version": _FORMAT_VERSION, "members": members})
+            self.write(self.record, {"members": members})
             try:
                 yield
             finally:
                 if is_new and not any((self.path / name).exists() for name in members):
                     self.record.unlink()
-
-
-def write_json(path: Path, content: Any) -> None:
-    draft = path.with_suffix(".json.tmp")
-    draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    draft.replace(path)

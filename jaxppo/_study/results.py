@@ -17,7 +17,7 @@ from jaxppo._study.statistics import final_score, mean_and_margin
 from jaxppo._text import printable
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Member:
     """One run of a sweep. It has what a `Result` has, and says where in the grid it stands."""
 
@@ -25,6 +25,8 @@ class Member:
     """The swept fields."""
     steps: int
     iterations: int
+    finished: bool
+    """False if it diverged, or a callback stopped it."""
     run_dir: Path
     config: Settings = dataclasses.field(repr=False)
     """`train(member.config)` resumes this member alone."""
@@ -53,6 +55,8 @@ class SummaryRow:
     """How many seeds have a score."""
     scores: tuple[float, ...]
     """Each seed's, in the grid's order; NaN if it never logged the metric."""
+    unfinished: int
+    """How many seeds stopped before their budget. The score that they had by then counts."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +76,7 @@ class SweepResult:
         return self.members[index]
 
     def __str__(self) -> str:
-        return self.table()
+        return self.text()
 
     def select(self, where: Mapping[str, Any] | None = None, /, **values: Any) -> list[Member]:
         """Returns the members with these values, as in `select(learning_rate=1e-3, seed=0)`."""
@@ -105,18 +109,20 @@ class SweepResult:
             scores = np.array([final_score(member.history, metric) for member in members])
             mean, margin = map(float, mean_and_margin(scores, confidence))
             values, seeds = without_seed(members[0].values), int(np.isfinite(scores).sum())
-            interval = mean - margin, mean + margin
-            rows.append(SummaryRow(values, metric, mean, *interval, seeds, tuple(scores.tolist())))
+            low, high, each = mean - margin, mean + margin, tuple(scores.tolist())
+            unfinished = sum(not member.finished for member in members)
+            rows.append(SummaryRow(values, metric, mean, low, high, seeds, each, unfinished))
         return rows
 
-    def table(self, metric: str | None = None, confidence: float = 0.95) -> str:
+    def text(self, metric: str | None = None, confidence: float = 0.95) -> str:
         """Returns the summary as text."""
         rows = self.summary(metric, confidence)
         cells = [[*rows[0].values, "seeds", rows[0].metric, f"{confidence * 100:g}% interval"]]
         for members, row in zip(self._settings(), rows, strict=True):
             interval = "-" if math.isnan(row.low) else f"{_number(row.low)} to {_number(row.high)}"
             labels = without_seed(members[0]._labels).values()
-            cells.append([*labels, str(row.seeds), _number(row.mean), interval])
+            seeds = f"{row.seeds}" + f" ({row.unfinished} unfinished)" * bool(row.unfinished)
+            cells.append([*labels, seeds, _number(row.mean), interval])
         cells = [[printable(cell).replace("\n", r"\n") for cell in line] for line in cells]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
@@ -130,6 +136,7 @@ class SweepResult:
             {
                 "labels": without_seed(members[0]._labels),
                 **{name: plain(getattr(row, name)) for name in ("mean", "low", "high", "seeds")},
+                "unfinished": row.unfinished,
                 "scores": {
                     m.run_dir.name: plain(x) for m, x in zip(members, row.scores, strict=True)
                 },

@@ -20,7 +20,7 @@ from jaxppo._study.grid import MAX_MEMBERS, changed
 from jaxppo._task import Task, TrainState
 from jaxppo.config import Config
 from jaxppo.run import _program
-from jaxppo.run._checkpoints import _is_key
+from jaxppo.run._checkpoints import is_key
 from jaxppo.types import Array, Metrics, Tree
 
 # A core gains no speed from more, and smaller chunks give finished members sooner.
@@ -124,7 +124,7 @@ def _to_host(tree: Tree) -> Tree:
     """NumPy has no type for keys, so they go to the default device."""
 
     def fetch(x: Any) -> Any:
-        if not _is_key(x):
+        if not is_key(x):
             return np.asarray(x)
         return jax.random.wrap_key_data(jax.device_get(jax.random.key_data(x)), dtype=x.dtype)
 
@@ -132,7 +132,7 @@ def _to_host(tree: Tree) -> Tree:
 
 
 def _stack(*arrays: Any) -> Any:
-    return jnp.stack(arrays) if _is_key(arrays[0]) else np.stack(arrays)
+    return jnp.stack(arrays) if is_key(arrays[0]) else np.stack(arrays)
 
 
 def _take(tree: Tree, index: int) -> Tree:

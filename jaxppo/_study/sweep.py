@@ -6,7 +6,7 @@ from jaxppo import _processes, _sharding
 from jaxppo._fields import POSITIVE, Checked, setting
 from jaxppo._settings import Settings
 from jaxppo._study import together
-from jaxppo._study.folder import SweepFolder, write_json
+from jaxppo._study.folder import SweepFolder
 from jaxppo._study.grid import Grid, Point, caption, expand
 from jaxppo._study.results import Member, SweepResult
 from jaxppo.run._display import Display
@@ -54,7 +54,7 @@ def sweep(config: Settings, grid: Grid, *, chunk_size: int | None = None) -> Swe
                 display.say({f"{number}/{len(batches)}": caption(_common_labels(batch))})
             trained |= {point.name: point for point in _train(batch, folder, chunk_size)}
         result = SweepResult(folder.path, tuple(_member(trained[p.name]) for p in points))
-        write_json(folder.summary, result._as_json())
+        folder.write(folder.summary, result._as_json())
     display.say({"done": f"{len(points)} members, saved in {folder.path}"})
     if not config.quiet:
         print(f"\n{result}", flush=True)
@@ -75,13 +75,13 @@ def _batches(points: list[Point]) -> list[list[Point]]:
 def _train(batch: list[Point], folder: SweepFolder, chunk_size: int | None) -> list[Point]:
     """Returns the members with the configs that they ran with."""
     batch = [p._replace(config=p.config.replace(run_dir=folder.path / p.name)) for p in batch]
+    devices = _sharding.make_mesh(batch[0].config.devices).size
+    batch = [point._replace(config=together.runnable_alone(point.config)) for point in batch]
     if len(batch) == 1:
         with together.outliving_divergence():
             train(batch[0].config)
-        return batch
-    devices = _sharding.make_mesh(batch[0].config.devices).size
-    batch = [point._replace(config=together.runnable_alone(point.config)) for point in batch]
-    together.train_together(batch, devices, chunk_size)
+    else:
+        together.train_together(batch, devices, chunk_size)
     return batch
 
 
@@ -94,7 +94,17 @@ def _common_labels(batch: list[Point]) -> dict[str, str]:
 
 def _member(point: Point) -> Member:
     folder = RunFolder(str(point.config.run_dir))
-    history = read_history(folder.metrics)
-    counts = int(history["steps"][-1]), int(history["iteration"][-1])
-    absolute = folder.path.absolute()
-    return Member(point.values, *counts, folder.path, point.config, history, point.labels, absolute)
+    # A member that diverged at once has no folder.
+    history = read_history(folder.metrics) if folder.metrics.exists() else {}
+    steps, iterations = (int(max(history.get(n, []), default=0)) for n in ("steps", "iteration"))
+    return Member(
+        values=point.values,
+        steps=steps,
+        iterations=iterations,
+        finished=iterations >= point.config._iterations,
+        run_dir=folder.path,
+        config=point.config,
+        history=history,
+        _labels=point.labels,
+        _absolute_dir=folder.path.absolute(),
+    )

@@ -54,6 +54,8 @@ def can_share(config: Any) -> bool:
 
 def runnable_alone(config: Any) -> Any:
     """A sweep spreads whole members, so it can use devices that a single run could not."""
+    if not isinstance(config, Config) or config.model_shards > 1:
+        return config
     mesh = _sharding.make_mesh(config.devices)
     try:
         _sharding.check_rows("num_envs", config._rows, mesh)

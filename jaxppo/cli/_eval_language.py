@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import sys
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import jaxppo
 from jaxppo._fields import setting, with_default
@@ -11,7 +12,8 @@ from jaxppo.cli._flags import parse
 from jaxppo.lm._agent import Sampling
 from jaxppo.lm._evaluation import evaluation_seed
 from jaxppo.lm._reward_model import RewardModel
-from jaxppo.lm._stored import reward_from_table
+from jaxppo.lm._reward_tables import reward_from_table
+from jaxppo.lm._stored import eval_prompts_file
 from jaxppo.run._folder import RunFolder
 
 
@@ -31,18 +33,23 @@ class _EvalFlags(Sampling):
 def run(run_dir: str, arguments: list[str]) -> None:
     record = RunFolder(run_dir).read()
     config, stored = record["config"], record["agent"]
+    mix: Any = stored["reward"] and reward_from_table(stored["reward"])
+    lone = mix["score"] if mix and list(mix) == ["score"] else None
     # With no flags, this repeats the run's own evaluation.
     own = _EvalFlags(
         seed=evaluation_seed(config["seed"]),
         samples=config["eval_samples"],
-        prompts=stored["eval_prompts"],
+        prompts=eval_prompts_file(stored),
+        reward=lone if isinstance(lone, RewardModel) else None,
         prompt_column=config["prompt_column"],
     )
     flags = parse(own, arguments, "jaxppo eval DIR", "Scores a language model's completions.")
     prompts = flags.prompts or config["eval_prompts"]  # A short list is stored whole.
     if not isinstance(prompts, str | list):
         raise ValueError("The run stored no held-out prompts, so name a file with --prompts.")
-    reward = flags.reward or (stored["reward"] and reward_from_table(stored["reward"]))
+    if prompts == own.prompts and not Path(str(prompts)).exists():
+        raise FileNotFoundError(f"The run's eval_prompts, {prompts}, are gone. Use --prompts.")
+    reward = flags.reward or mix
     if reward is None:
         print(
             "note: the run's reward is Python code, which is not stored, so there is no return. "

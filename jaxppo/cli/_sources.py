@@ -57,7 +57,7 @@ def _from_table(table: dict[str, Any]) -> Settings:
     elif "env" not in table and table.keys() & set(_LANGUAGE_FIELDS):
         base = _language_config(table)
     else:
-        Config.check_names(key.replace("-", "_") for key in table)
+        Config._check_names(key.replace("-", "_") for key in table)
         if "env" not in table:
             raise ValueError('it must set env, as in env = "CartPole-v1", or model, or preset.')
         base = Config(env=table["env"])
@@ -68,7 +68,7 @@ def _language_config(table: dict[str, Any]) -> Settings:
     """Takes the fields that have no default out of the table."""
     from jaxppo.lm import RLHFConfig
 
-    RLHFConfig.check_names(key.replace("-", "_") for key in table)
+    RLHFConfig._check_names(key.replace("-", "_") for key in table)
     if missing := [name for name in _LANGUAGE_FIELDS if name not in table]:
         raise ValueError(f"an RLHF run needs model, prompts and reward; set {missing[0]} too.")
     required = {name: table.pop(name) for name in _LANGUAGE_FIELDS}
@@ -77,7 +77,7 @@ def _language_config(table: dict[str, Any]) -> Settings:
 
 def _reward(value: Any, old: Any) -> Any:
     from jaxppo.lm import RewardModel
-    from jaxppo.lm._stored import reward_from_table
+    from jaxppo.lm._reward_tables import reward_from_table
 
     if not isinstance(value, dict):
         raise ValueError(f"reward is {value!r}, but must be a table: reward = {{model = ...}}.")

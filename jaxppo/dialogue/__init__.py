@@ -3,7 +3,7 @@
 from jaxppo.dialogue._acts import Act
 from jaxppo.dialogue._analysis import analyze, compare
 from jaxppo.dialogue._domains import Domain
-from jaxppo.dialogue._report import Comparison, Report
+from jaxppo.dialogue._report import Comparison, Measures, Report
 from jaxppo.dialogue._rule import RulePolicy
 from jaxppo.dialogue._simulator import Simulator
 from jaxppo.dialogue._transcripts import Dialogue
@@ -13,6 +13,7 @@ __all__ = [
     "Comparison",
     "Dialogue",
     "Domain",
+    "Measures",
     "Report",
     "RulePolicy",
     "Simulator",

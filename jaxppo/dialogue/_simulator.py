@@ -32,7 +32,9 @@ class Simulator(Checked):
     """A simulated user, a tracker and a database. An action is a bit for each of `acts`."""
 
     database: str | os.PathLike[str] | None = setting(
-        None, "A folder with a <domain>_db.json for each domain. None: a generated town."
+        None,
+        "A folder with a <domain>_db.json for each domain. None: a generated town.",
+        free_on_resume=True,
     )
     # The second type is the one that can be typed as a flag.
     domains: tuple[Any, ...] | tuple[str, ...] = setting(
@@ -41,8 +43,10 @@ class Simulator(Checked):
     error_rate: float = setting(0.0, "The chance that a user's act is misheard.", FRACTION)
     patience: int = setting(3, "The user leaves at this many annoying turns.", _TURNS)
     max_turns: int = setting(20, "The user leaves after this many turns.", _TURNS)
-    # Always computed. It is a field so that a run stores it, and a changed database is noticed.
-    _digest: str | None = dataclasses.field(default=None, repr=False)
+    # A run stores this, so a database may move, but not change.
+    _digest: str | None = dataclasses.field(
+        default=None, init=False, repr=False, metadata={"stored_as": "digest"}
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,7 +12,7 @@ def is_stored_simulator(env: Any) -> bool:
 
 
 def from_stored(stored: Mapping[str, Any], **changes: Any) -> Simulator:
-    fields = {name: value for name, value in stored.items() if name != "type"}
+    fields = {name: value for name, value in stored.items() if name not in ("type", "digest")}
     try:
         simulator = Simulator(**fields | changes)
     except FileNotFoundError as error:
@@ -22,7 +22,7 @@ def from_stored(stored: Mapping[str, Any], **changes: Any) -> Simulator:
             f"The run's database cannot be read: {error} If it has moved, name its folder with "
             "`jaxppo analyze --database`, or pass analyze a Simulator."
         ) from None
-    if simulator._digest != stored.get("_digest"):
+    if simulator._digest != stored.get("digest"):
         warnings.warn(
             f"The records in {simulator.database} differ from those that the run trained on, and "
             "so do the test goals.",

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
+from jaxppo._fields import POSITIVE, Checked, setting
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array
 
@@ -34,10 +35,10 @@ def _wrap(angle: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class CartPole:
+class CartPole(Checked):
     """CartPole-v1: push a cart left or right to keep its pole up (Barto et al. 1983)."""
 
-    max_steps: int = 500
+    max_steps: int = setting(500, "The time limit.", POSITIVE)
 
     _TRACK = 2.4
     _TILT = math.radians(12)
@@ -62,10 +63,10 @@ class CartPole:
 
 
 @dataclasses.dataclass(frozen=True)
-class Pendulum:
+class Pendulum(Checked):
     """Pendulum-v1: swing a pendulum upright with a weak motor, and hold it there."""
 
-    max_steps: int = 200
+    max_steps: int = setting(200, "The time limit.", POSITIVE)
 
     observation_space = _symmetric_box(1, 1, 8)
     action_space = _symmetric_box(2)
@@ -89,10 +90,10 @@ class Pendulum:
 
 
 @dataclasses.dataclass(frozen=True)
-class Acrobot:
+class Acrobot(Checked):
     """Acrobot-v1: swing a two-link chain above a line by its middle joint (Sutton 1996)."""
 
-    max_steps: int = 500
+    max_steps: int = setting(500, "The time limit.", POSITIVE)
 
     observation_space = _symmetric_box(1, 1, 1, 1, 4 * math.pi, 9 * math.pi)
     action_space = spaces.Discrete(3)

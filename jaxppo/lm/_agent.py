@@ -7,12 +7,13 @@ import secrets
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 
 from jaxppo import _sharding
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
+from jaxppo.lm import _hub
 from jaxppo.lm._architecture import Params
 from jaxppo.lm._evaluation import Report, sample_and_score
 from jaxppo.lm._export import save_pretrained
@@ -34,13 +35,34 @@ class Sampling(Checked):
     samples: int = setting(1, "Completions of each prompt.", POSITIVE)
 
 
+class Origin(NamedTuple):
+    """What an agent keeps of its run, besides the sampler."""
+
+    digest: str
+    """Of the model that training started from."""
+    prompt_column: str | None
+
+    def check(self, source: str) -> None:
+        if _hub.digest(source) != self.digest:
+            raise ValueError(
+                f"The weights of '{source}' are not those that the run started from. Name the "
+                "original with load(..., model=...) or --model."
+            )
+
+
 class LanguageAgent:
     """Completes prompts. It comes from `train` or `load`."""
 
     def __init__(
-        self, sampler: Sampler, actor: Params, base: Params | None = None, *, copy: bool = True
+        self,
+        sampler: Sampler,
+        origin: Origin,
+        actor: Params,
+        base: Params | None = None,
+        *,
+        copy: bool = True,
     ) -> None:
-        policy = dataclasses.replace(sampler.policy, critic=None)
+        self._origin, policy = origin, dataclasses.replace(sampler.policy, critic=None)
         self._sampler = dataclasses.replace(sampler, policy=policy, mesh=None)
         # A copy, because training goes on to overwrite its own arrays; but not the base's.
         self._actor, self._base = _for_one_process(actor, copy), _for_one_process(base, False)
@@ -54,9 +76,11 @@ class LanguageAgent:
     def reference(self) -> "LanguageAgent":
         """The model that training started from, to compare with."""
         policy = self._sampler.policy
+        if not self._base:
+            self._origin.check(policy.source)
         base = self._base or load_params(policy.source, policy.model)
         sampler = dataclasses.replace(self._sampler, policy=dataclasses.replace(policy, lora=None))
-        return LanguageAgent(sampler, base, base, copy=False)
+        return LanguageAgent(sampler, self._origin, base, base, copy=False)
 
     def generate(
         self,
@@ -79,7 +103,9 @@ class LanguageAgent:
         single = _is_one_prompt(prompts)
         if isinstance(prompts, list | tuple) and not prompts:
             return []
-        rows = load_prompts([prompts] if single else prompts, keep_rows=True)
+        rows = load_prompts(
+            [prompts] if single else prompts, self._origin.prompt_column, keep_rows=True
+        )
         sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
         samples = sampler(variables, rows.prompts, _key(sampling), scored=False)
@@ -106,7 +132,8 @@ class LanguageAgent:
         `prompts` and `reward` take the forms that `RLHFConfig` takes, so a string is a file.
         """
         sampling = Sampling(max_new_tokens, temperature, seed, samples)
-        rows = load_prompts(prompts, prompt_column).repeat(sampling.samples)
+        column = prompt_column or self._origin.prompt_column
+        rows = load_prompts(prompts, column).repeat(sampling.samples)
         sampler = self._sampler_for(sampling, rows, self._sampler.max_prompt_tokens)
         scorer = None if reward is None else Scorer(reward, rows.columns)
         variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})

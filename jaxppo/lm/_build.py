@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from jaxppo import _sharding
 from jaxppo._task import Shapes, Task, Weights
 from jaxppo.lm import _hub, _stored
-from jaxppo.lm._agent import LanguageAgent
+from jaxppo.lm._agent import LanguageAgent, Origin
 from jaxppo.lm._architecture import Architecture, read_architecture
 from jaxppo.lm._collector import RLHFCollector
 from jaxppo.lm._decoder import empty_cache
@@ -72,6 +71,12 @@ def build_task(config: "RLHFConfig") -> Task:
             base.update(variables.frozen["reference"])
         return variables
 
+    stored = functools.cache(lambda: _stored.record(config, sampler, prompts))
+
+    def make_agent(weights: Weights) -> LanguageAgent:
+        origin = Origin(stored()["digests"]["model"], config.prompt_column)
+        return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
+
     def evaluate(weights: Weights, frozen: Tree) -> Metrics:
         assert held_out and held_out_scorer
         make_key = jax.jit(jax.random.key, out_shardings=_sharding.replicated(mesh))
@@ -101,10 +106,10 @@ def build_task(config: "RLHFConfig") -> Task:
         steps_per_iteration=config.batch_size * config.max_new_tokens,
         exact_steps=False,
         overview=overview,
-        stored=lambda: _stored.record(sampler, prompts, config.reward, _file(config.eval_prompts)),
+        stored=stored,
         initial_variables=initial_variables,
         shapes=functools.partial(_shapes, collector),
-        make_agent=lambda weights: LanguageAgent(sampler, weights.params["actor"], base or None),
+        make_agent=make_agent,
         evaluate=evaluate if held_out else None,
     )
 
@@ -192,7 +197,3 @@ def _notes(sampler: Sampler, prompts: Prompts, used: np.ndarray) -> str:
         f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
     }
     return "".join(note for note, count in notes.items() if count)
-
-
-def _file(prompts: object) -> str | None:
-    return str(Path(prompts).expanduser().absolute()) if isinstance(prompts, str) else None

@@ -54,7 +54,7 @@ class RLHFCollector:
             "rollout/kl_coef": state.shaping.kl_coef,
             "rollout/prompt_passes": (drawn + count) / size,
         }
-        arrays = samples.context, samples.completions, report.scores, report.kl, groups
+        arrays = samples.context, samples.completions, report.returns, report.kl, groups
         arrays = jax.device_put(arrays, _sharding.by_row(self.mesh))
         state, trajectory = assemble(self.shaping, state, *arrays)
         state = jax.device_put(state, _sharding.replicated(self.mesh))

@@ -30,10 +30,12 @@ _CRITIC_FIELDS = (
 class RLHFConfig(Settings):
     """What `train` needs to fine-tune a language model. Nothing is read until the run starts."""
 
+    # A resumed run compares the weights and the prompts themselves, so their files may move.
     model: str | os.PathLike[str] = setting(
-        dataclasses.MISSING, "A hub name or a folder: the first policy, and the reference."
+        dataclasses.MISSING,
+        "A hub name or a folder: the first policy, and the reference.",
+        free_on_resume=True,
     )
-    # A resumed run compares the prompts themselves, so their file may move.
     prompts: str | os.PathLike[str] | Any = setting(
         dataclasses.MISSING,
         "A .txt, .jsonl, .json, .csv or .tsv file, or a sequence of texts, chats or rows.",
@@ -117,14 +119,14 @@ class RLHFConfig(Settings):
     )
 
     @classmethod
-    def check_names(cls, names: Iterable[str]) -> None:
+    def _check_names(cls, names: Iterable[str]) -> None:
         names = list(names)
         if cut := next((name for name in names if name in ("top_k", "top_p", "min_p")), None):
             raise TypeError(
                 f"{cut} is not supported: training samples from the whole distribution, so that "
                 "PPO's ratio and the KL are right. Lower temperature instead."
             )
-        super().check_names(names)
+        super()._check_names(names)
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_tokens, str):
@@ -178,6 +180,10 @@ class RLHFConfig(Settings):
                 f"adaptive_kl_horizon is {self.adaptive_kl_horizon}, but counts completions, and "
                 f"so must be at least batch_size={self.batch_size}."
             )
+
+    @property
+    def _iterations(self) -> int:
+        return self.iterations
 
     @contextlib.contextmanager
     def _build(self) -> Iterator[Task]:

@@ -18,7 +18,7 @@ class Report:
 
     prompts: list[Prompt]
     completions: list[str]
-    scores: np.ndarray | None
+    returns: np.ndarray | None
     """The reward as it was given, before any penalty or scaling; None without a reward."""
     parts: dict[str, np.ndarray]
     """Each part of the reward, before weighting."""
@@ -35,7 +35,7 @@ class Report:
 
     @property
     def mean_return(self) -> float | None:
-        return None if self.scores is None else float(self.scores.mean())
+        return None if self.returns is None else float(self.returns.mean())
 
     @property
     def mean_kl(self) -> float:
@@ -46,7 +46,7 @@ class Report:
         return float(self.lengths.mean())
 
     def __repr__(self) -> str:
-        score = "" if self.scores is None else f"return {self.mean_return:.3f}, "
+        score = "" if self.returns is None else f"return {self.mean_return:.3f}, "
         counts = {
             "unfinished": ~self.finished,
             "with a cut prompt": self.truncated_prompts,
@@ -56,7 +56,7 @@ class Report:
         return (
             f"{score}KL {self.mean_kl:.2f}, length {self.mean_length:.1f}, over "
             f"{len(self.prompts)} completions{notes}\n"
-            + show(self.prompts, self.completions, self.scores)
+            + show(self.prompts, self.completions, self.returns)
         )
 
 
@@ -70,7 +70,7 @@ def sample_and_score(
     return samples, Report(
         prompts=rows.prompts,
         completions=samples.texts,
-        scores=scores.total if scores else None,
+        returns=scores.total if scores else None,
         parts=scores.parts if scores else {},
         kl=np.where(done.mask, done.log_prob - np.asarray(done.reference_log_prob), 0).sum(axis=1),
         lengths=np.sum(done.mask, axis=1),
@@ -107,7 +107,7 @@ def metrics_of(report: Report, prefix: str) -> Metrics:
         "truncated_prompts": int(report.truncated_prompts.sum()),
         "truncated_reward_inputs": int(report.truncated_reward_inputs.sum()),
         **{f"reward/{name}": float(part.mean()) for name, part in report.parts.items()},
-        "samples": show(report.prompts, report.completions, report.scores),
+        "samples": show(report.prompts, report.completions, report.returns),
     }
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from jaxppo.lm._prompts import Prompt
 
-_DATA = Path(__file__).parent / "data"
-FILM_REVIEWS = _DATA / "film_reviews_train.txt"
-FILM_REVIEWS_HELD_OUT = _DATA / "film_reviews_held_out.txt"
-CHAT_REQUESTS = _DATA / "chat_requests_train.jsonl"
-CHAT_REQUESTS_HELD_OUT = _DATA / "chat_requests_held_out.jsonl"
+DATA = Path(__file__).parent / "data"
+FILM_REVIEWS = DATA / "film_reviews_train.txt"
+FILM_REVIEWS_HELD_OUT = DATA / "film_reviews_held_out.txt"
+CHAT_REQUESTS = DATA / "chat_requests_train.jsonl"
+CHAT_REQUESTS_HELD_OUT = DATA / "chat_requests_held_out.jsonl"
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s|$)")
 _FEWEST_WORDS, _MOST_WORDS, _WORDS_TO_ZERO = 4, 12, 16

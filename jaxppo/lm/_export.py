@@ -16,6 +16,8 @@ from jaxppo.lm._lora import merged_on_host
 from jaxppo.lm._tensor_names import stored_tensor
 from jaxppo.lm._tokenizer import Tokenizer
 
+_METADATA = {"format": "pt", "exported_by": "jaxppo"}
+
 
 def save_pretrained(
     folder: str | os.PathLike[str],
@@ -42,6 +44,8 @@ def save_pretrained(
         raise ValueError(f"{folder} is a file; give a folder to export to.")
     if folder.resolve() == Path(source).expanduser().resolve():
         raise ValueError(f"{folder} holds the model that training started from; choose another.")
+    if not all(map(_is_export, [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")])):
+        raise ValueError(f"{folder} holds a model that jaxppo did not export; choose another.")
 
     # The stored config is copied, not rewritten, so whichever transformers read it still does.
     config = _hub.read_json(_hub.require_file(source, "config.json"))
@@ -57,7 +61,7 @@ def save_pretrained(
 
     folder.mkdir(parents=True, exist_ok=True)
     tensors = checkpoint_tensors(model, params, dtype)
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata=_METADATA)
     tokenizer.pretrained.save_pretrained(folder)
     _write_json(folder / "generation_config.json", generation)
     _write_json(folder / "config.json", config)
@@ -79,6 +83,14 @@ def checkpoint_tensors(
         name: parts[0] if len(parts) == 1 else np.concatenate([parts[i] for i in range(3)], -1)
         for name, parts in pieces.items()
     }
+
+
+def _is_export(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata() == _METADATA
+    except safetensors.SafetensorError:
+        return False
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ def log_prob_and_entropy(
     temperature: float | jax.Array = 1.0,
     *,
     chunk_logits: int = CHUNK_LOGITS,
+    least_columns: int = 1024,
 ) -> tuple[jax.Array, jax.Array]:
     """log p(token) and the entropy of p, where p = softmax(logits / temperature).
 
@@ -39,12 +40,14 @@ def log_prob_and_entropy(
         tokens: [...].
         temperature: above 0.
         chunk_logits: the most logits to hold at once, over all positions.
+        least_columns: a floor under that. Each chunk costs a pass over all positions, so ever
+            narrower ones would make time and memory grow with the square of their number.
 
     Returns:
         Two float32 arrays shaped like `tokens`.
     """
     chex.assert_shape(hidden, (*tokens.shape, model.width))
-    columns = max(chunk_logits // tokens.size, 1)
+    columns = max(chunk_logits // tokens.size, least_columns)
     keep = columns >= model.vocab_size
     if jax.default_backend() == "cpu":
         columns = min(columns, _CPU_CACHE_COLUMNS)

@@ -19,6 +19,7 @@ class LoRA(Checked):
     """Trains W + (alpha / rank) up @ down in place of each targeted matrix W, which is frozen."""
 
     rank: int = setting(16, "The adapters' rank.", POSITIVE)
+    _: dataclasses.KW_ONLY
     alpha: float = setting(32.0, "The adapters are scaled by alpha / rank.", POSITIVE)
     targets: tuple[str, ...] = setting(
         TARGETS, "Of attention: query, key, value, output. Of the MLP: gate, up, down."

@@ -31,17 +31,20 @@ class RewardModel(Checked):
     a run needs it.
     """
 
-    model: str | os.PathLike[str] = setting(dataclasses.MISSING, "A hub name or a folder.")
+    model: str | os.PathLike[str] = setting(
+        dataclasses.MISSING, "A hub name or a folder.", free_on_resume=True
+    )
     label: str | int | None = setting(
         None, "The class to reward, by name or index. A model with a single output needs none."
     )
+    _: dataclasses.KW_ONLY
     output: Literal["probability", "logit"] | None = setting(
         None, "None: the probability if a label is given, else the raw output."
     )
     max_length: int | None = setting(
         None, "Longer input keeps its end. None: as many tokens as the model takes.", POSITIVE
     )
-    batch_size: int = setting(32, "The most rows scored at once.", POSITIVE)
+    batch_size: int = setting(32, "The most rows scored at once.", POSITIVE, free_on_resume=True)
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32", "The type of its weights and products."
     )

@@ -1,41 +1,59 @@
-"""What an RLHF run stores as JSON, and how an agent and a reward are made from that."""
+"""What an RLHF run stores as JSON, and how an agent is made from that."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from jaxppo.lm import _hub
-from jaxppo.lm._agent import LanguageAgent
+from jaxppo.lm._agent import LanguageAgent, Origin
 from jaxppo.lm._architecture import Params, read_architecture
-from jaxppo.lm._example_tasks import one_short_sentence
+from jaxppo.lm._example_tasks import DATA
 from jaxppo.lm._lora import LoRA, init_adapters
 from jaxppo.lm._policy import LanguagePolicy
 from jaxppo.lm._prompts import Prompts
 from jaxppo.lm._reward_model import RewardModel
-from jaxppo.lm._rewards import Reward, Weighted, reward_parts
+from jaxppo.lm._reward_tables import reward_to_table
+from jaxppo.lm._rewards import reward_parts
 from jaxppo.lm._sampler import Sampler
 from jaxppo.lm._tokenizer import Tokenizer
 from jaxppo.lm._weights import load_params, parameter_shapes
 
-# A name in a file can stand for these alone, so reading one runs nobody else's code.
-_BUILT_IN_REWARDS = {"one_short_sentence": one_short_sentence}
+if TYPE_CHECKING:
+    from jaxppo.lm._config import RLHFConfig
 
 
-def record(
-    sampler: Sampler, prompts: Prompts, reward: Reward, eval_prompts: str | None
-) -> dict[str, Any]:
+def record(config: "RLHFConfig", sampler: Sampler, prompts: Prompts) -> dict[str, Any]:
+    judges = {f"reward.{name}": x.reward for name, x in reward_parts(config.reward).items()}
+    models = {
+        name: judge.model
+        for name, judge in (judges | {"critic": config.critic}).items()
+        if isinstance(judge, RewardModel)
+    }
+    digests = {name: _hub.digest(x) for name, x in (models | {"model": config.model}).items()}
     return {
         "kind": "rlhf",
         "model": sampler.policy.source,
         "stop_tokens": sampler.stop_tokens,
         "max_prompt_tokens": sampler.max_prompt_tokens,
-        "reward": _reward_table(reward),
-        "eval_prompts": eval_prompts,
-        "digests": {"model": _hub.digest(sampler.policy.source), "prompts": prompts.fingerprint},
+        "reward": reward_to_table(config.reward),
+        "eval_prompts": _file_name(config.eval_prompts),
+        "digests": digests | {"prompts": prompts.fingerprint},
     }
+
+
+def eval_prompts_file(stored: Mapping[str, Any]) -> str | None:
+    return stored["eval_prompts"] and str(DATA / stored["eval_prompts"])
+
+
+def _file_name(prompts: object) -> str | None:
+    """Absolute, but for the presets' files, which are wherever jaxppo is installed."""
+    if not isinstance(prompts, str):
+        return None
+    path = Path(prompts).expanduser().absolute()
+    return path.name if path.parent == DATA else str(path)
 
 
 def load_agent(
@@ -53,12 +71,9 @@ def load_agent(
         ) from None
     lora = config["lora"] and LoRA(**{k: v for k, v in config["lora"].items() if k != "type"})
     shapes, base = parameter_shapes(architecture), None
+    origin = Origin(stored["digests"]["model"], config["prompt_column"])
     if lora:
-        if _hub.digest(source) != stored["digests"]["model"]:
-            raise ValueError(
-                f"The weights of '{source}' are not those that the run's adapters were trained "
-                "on. Name the original with load(..., model=...) or --model."
-            )
+        origin.check(source)
         new_adapters = functools.partial(init_adapters, lora, architecture)
         shapes = jax.eval_shape(new_adapters, jax.random.key(0))
         base = load_params(source, architecture)
@@ -72,41 +87,4 @@ def load_agent(
         stop_tokens=tuple(stored["stop_tokens"]),
         batch_size=config["generation_batch_size"] or config["batch_size"],
     )
-    return LanguageAgent(sampler, restore(shapes), base, copy=False)
-
-
-def reward_from_table(table: Mapping[str, Any]) -> Reward:
-    """One part, or a table of them by name. A part has a `model` or a built-in `function`."""
-    if table and all(isinstance(part, Mapping) for part in table.values()):
-        return {name: _part_from_table(part) for name, part in table.items()}
-    return _part_from_table(table)
-
-
-def _part_from_table(table: Mapping[str, Any]) -> Any:
-    fields = {key.replace("-", "_"): value for key, value in table.items()}
-    weight = fields.pop("weight", 1.0)
-    if "function" not in fields:
-        RewardModel.check_names(fields)
-        if "model" not in fields:
-            raise ValueError('a reward needs a model, as in model = "a hub name or a folder".')
-        reward: Any = RewardModel(**fields)
-    elif (reward := _BUILT_IN_REWARDS.get(str(fields["function"]))) is None or len(fields) > 1:
-        raise ValueError(
-            f"the reward is {dict(table)}, but a file can name only a function from "
-            f"{list(_BUILT_IN_REWARDS)}, and a weight. Train from Python to use your own."
-        )
-    return reward if weight == 1 else Weighted(reward, weight)
-
-
-def _reward_table(reward: Reward) -> dict[str, Any] | None:
-    """None if a part is the user's own function, which cannot be stored."""
-    table = {}
-    for name, part in reward_parts(reward).items():
-        if isinstance(part.reward, RewardModel):
-            fields = dataclasses.asdict(part.reward) | {"model": _hub.absolute(part.reward.model)}
-        elif part.reward in _BUILT_IN_REWARDS.values():
-            fields = {"function": part.reward.__name__}
-        else:
-            return None
-        table[name] = fields | {"weight": float(part.weight)}
-    return table
+    return LanguageAgent(sampler, origin, restore(shapes), base, copy=False)

@@ -79,20 +79,16 @@ class Tokenizer:
             stops.add(ids[0])
         return tuple(sorted(stops - {None}))
 
-    def encode_prompts(
-        self, prompts: Sequence[Prompt], max_length: int, *, length: int | None = None
-    ) -> TokenBatch:
-        """Prompts ready for `generate`, padded on the left.
+    def encode_prompts(self, prompts: Sequence[Prompt], max_length: int) -> TokenBatch:
+        """Prompts ready for `generate`, padded on the left to a bucket, so that few shapes occur.
 
         Args:
             prompts: texts, or lists of chat messages, which get the assistant's opening.
             max_length: longer prompts keep their last `max_length` tokens.
-            length: pad to exactly this; by default to a bucket, so that few shapes occur.
         """
-        max_length = min(max_length, length or max_length)
         encoded = [self.encode_prompt(prompt, max_length) for prompt in prompts]
         rows, truncated = [ids for ids, _ in encoded], [cut for _, cut in encoded]
-        length = length or min(bucket(max(map(len, rows), default=1)), max_length)
+        length = min(bucket(max(map(len, rows), default=1)), max_length)
         return TokenBatch(*pad(rows, length, left=True), np.array(truncated, bool))
 
     def encode_prompt(self, prompt: Prompt, max_length: int) -> tuple[list[int], bool]:

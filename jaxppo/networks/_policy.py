@@ -11,11 +11,12 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo import masked
+from jaxppo._host.spaces import to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
 from jaxppo.networks._actions import make_head
 from jaxppo.networks._dense import dense
-from jaxppo.networks._specs import Network, Recurrent
+from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
 from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables
 
@@ -66,6 +67,22 @@ class ActorCritic:
         )
         roles = ["actor"] if blueprint.shared_trunk else ["actor", "critic"]
         self._trunks = {role: Trunk(blueprint.network, example[role]) for role in roles}
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal policies share their compiled programs, as the agents of a sweep should."""
+        return isinstance(other, ActorCritic) and self._identity == other._identity
+
+    @functools.cached_property
+    def _identity(self) -> object:
+        network = self.blueprint.network
+        if not isinstance(
+            network.encoder if isinstance(network, Recurrent) else network, MLP | CNN
+        ):
+            return object()
+        return repr((to_json(self.observation_space), to_json(self.action_space), self.blueprint))
 
     def init(self, key: Array) -> Variables:
         # A small gain makes the first policy nearly the same in every state.

@@ -103,7 +103,7 @@ class Checkpoints:
             if not old.size:
                 return jax.numpy.zeros(old.shape, old.dtype, device=old.sharding)
             array = arrays[_name(path)]
-            return jax.random.wrap_key_data(array, dtype=old.dtype) if _is_key(old) else array
+            return jax.random.wrap_key_data(array, dtype=old.dtype) if is_key(old) else array
 
         return jax.tree.map_with_path(rebuild, like)
 
@@ -134,7 +134,7 @@ def _cause(error: Exception) -> str:
 def _flatten(tree: Tree) -> dict[str, Any]:
     """Names each array by its path. orbax refuses empty arrays, and they hold nothing anyway."""
     return {
-        _name(path): jax.random.key_data(x) if _is_key(x) else x
+        _name(path): jax.random.key_data(x) if is_key(x) else x
         for path, x in jax.tree.leaves_with_path(tree)
         if x.size
     }
@@ -144,13 +144,13 @@ def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/").replace("/", ".")
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _stored_form(x: Any) -> jax.ShapeDtypeStruct:
-    stored = jax.eval_shape(jax.random.key_data, x) if _is_key(x) else x
-    sharding = x.sharding or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    stored = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
+    sharding = x.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
 
 

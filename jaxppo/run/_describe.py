@@ -6,20 +6,16 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import optax
 
-from jaxppo import _processes
 from jaxppo._settings import Settings
 
 # Longer lists, such as prompts, are stored as a digest.
 _MAX_ITEMS = 64
-_FREE_BUT_SHARED = (
-    *("total_steps", "iterations", "micro_batches", "model_shards", "remat"),
-    *("generation_batch_size", "eval_every", "eval_samples"),
-)
 
 
 def describe(value: Any) -> Any:
@@ -34,9 +30,11 @@ def describe(value: Any) -> Any:
         return describe(value.func)
     if hasattr(value, "__name__"):
         return {"callable": value.__name__}
+    if isinstance(value, optax.GradientTransformation):
+        return {"type": "optimizer"}
     if dataclasses.is_dataclass(value):
-        fields = [field.name for field in dataclasses.fields(value) if field.init]
-        return {"type": _type_name(value)} | {n: describe(getattr(value, n)) for n in fields}
+        parts = {name: getattr(value, field.name) for name, field in _stored_fields(value).items()}
+        return {"type": _type_name(value)} | describe(parts)
     if isinstance(value, Mapping):
         return {str(key): describe(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -55,28 +53,47 @@ def differences(
     stored: Mapping[str, Any], config: Settings, also: Collection[str] = ()
 ) -> list[str]:
     """Lists the fields that a resumed run must keep, or that are in `also`, and that differ."""
-    current = describe(config)
-    if stored["type"] != current["type"]:
-        return [f"the config was a {stored['type']}, and is now a {current['type']}"]
-    lines = []
-    for field in dataclasses.fields(config):
+    if stored["type"] != _type_name(config):
+        return [f"the config was a {stored['type']}, and is now a {_type_name(config)}"]
+    show = functools.partial(json.dumps, ensure_ascii=False)
+    return [
+        f"{name} was {show(before)}, and is now {show(describe(now))}"
+        for name, before, now in _changed_fields(stored, config, also)
+    ]
+
+
+def _changed_fields(
+    stored: Mapping[str, Any], value: Any, also: Collection[str]
+) -> Iterator[tuple[str, Any, Any]]:
+    for name, field in _stored_fields(value).items():
         # A field that is newer than the run had its default there.
-        before = stored[field.name] if field.name in stored else describe(field.default)
-        free = field.metadata.get("free_on_resume") and field.name not in also
-        if before != current[field.name] and not free:
-            was, now = (json.dumps(x, ensure_ascii=False) for x in (before, current[field.name]))
-            lines.append(f"{field.name} was {was}, and is now {now}")
-    return lines
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        before, now = stored.get(name, describe(default)), getattr(value, field.name)
+        free = field.metadata.get("free_on_resume") and name not in also
+        if not (free or _same(before, now, also)):
+            yield name, before, now
 
 
-def check_same_everywhere(config: Settings) -> None:
-    """Processes that disagree would wait for each other for ever, or mix different updates."""
-    if _processes.count() > 1:
-        first = _processes.gather(describe(config))[0]
-        with _processes.together():
-            changed = differences(first, config, also=_FREE_BUT_SHARED)
-            if changed:
-                raise ValueError(f"This process's config is not process 0's: {'; '.join(changed)}.")
+def _same(stored: Any, value: Any, also: Collection[str]) -> bool:
+    if stored == describe(value):
+        return True
+    if isinstance(stored, dict) and dataclasses.is_dataclass(value):
+        same_type = stored.get("type") == _type_name(value)
+        return same_type and not any(_changed_fields(stored, value, also))
+    if isinstance(stored, dict) and isinstance(value, Mapping) and stored.keys() == value.keys():
+        return all(_same(stored[key], item, also) for key, item in value.items())
+    if isinstance(stored, list) and isinstance(value, list | tuple) and len(stored) == len(value):
+        return all(_same(old, item, also) for old, item in zip(stored, value, strict=True))
+    return False
+
+
+def _stored_fields(value: Any) -> dict[str, dataclasses.Field]:
+    """Leaves out what a class hides from `repr` or `==`, such as a secret or a counter."""
+    return {
+        field.metadata.get("stored_as", field.name): field
+        for field in dataclasses.fields(value)
+        if (field.init and field.repr and field.compare) or "stored_as" in field.metadata
+    }
 
 
 def _type_name(value: Any) -> str:

@@ -14,14 +14,14 @@ from typing import Any
 
 import filelock
 
-from jaxppo import _processes
+from jaxppo import __version__, _processes
 from jaxppo._settings import Settings
 from jaxppo.run._checkpoints import Checkpoints
-from jaxppo.run._describe import describe, differences
+from jaxppo.run._describe import differences
 from jaxppo.run._health import TrainingWarning
 
 FORMAT_VERSION = 1
-_PACKAGES = ("jaxppo", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
 
 class RunFolder:
@@ -66,16 +66,14 @@ class RunFolder:
             )
         return record
 
-    def write(self, config: Settings, agent: Mapping[str, Any]) -> None:
+    def write(self, config: Mapping[str, Any], agent: Mapping[str, Any]) -> None:
         record = {
             "format_version": FORMAT_VERSION,
-            "config": describe(config),
+            "config": config,
             "agent": agent,
-            "versions": {name: _version(name) for name in _PACKAGES},
+            "versions": {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES},
         }
-        draft = self.record.with_suffix(".tmp")
-        draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.record)
+        write_json(self.record, record)
 
     def check_usable(self, config: Settings) -> None:
         """Refuses a folder in which training would destroy something."""
@@ -169,6 +167,12 @@ class Claim(contextlib.ExitStack):
         if folder.record.exists():
             raise RuntimeError(f"Another run has just started in {folder.path}.")
         return str(folder.path)
+
+
+def write_json(path: Path, content: Any) -> None:
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)
 
 
 def _version(package: str) -> str | None:

@@ -38,7 +38,7 @@ class TrainingWarning(UserWarning):
 
 
 class Diverged(RuntimeError):
-    """The run has been saved, but can make no more progress."""
+    """The run can make no more progress."""
 
 
 class Health:
@@ -67,7 +67,7 @@ class Health:
 
     def _check_finite(self, iteration: int, metrics: Metrics) -> None:
         if not math.isfinite(metrics["update/weight_norm"]):
-            raise RuntimeError(
+            raise Diverged(
                 f"In iteration {iteration} the weights stopped being finite, and were not saved. "
                 "The gradients were finite, so look at optimizer and learning_rate."
             )

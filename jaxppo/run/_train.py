@@ -15,7 +15,8 @@ from jaxppo import _processes
 from jaxppo._settings import Settings
 from jaxppo._task import TrainState
 from jaxppo.run import _program
-from jaxppo.run._describe import check_same_everywhere
+from jaxppo.run._agreement import check_same_everywhere
+from jaxppo.run._describe import describe
 from jaxppo.run._display import Display, plan
 from jaxppo.run._folder import Claim
 from jaxppo.run._health import Diverged, Health
@@ -84,6 +85,7 @@ class Run:
         self, config: Settings, resources: contextlib.ExitStack, starter: Starter | None = None
     ) -> None:
         self._config, self._resources = config, resources
+        self._described = describe(config)  # Now, because a reward or an env may change itself.
         check_loggers(config)
         self._claim = resources.enter_context(Claim(config))
         starter = starter or Starter(resources.enter_context(config._build()))
@@ -110,7 +112,7 @@ class Run:
     def _journal(self) -> Journal:
         """Opened after the first iteration, so that a faulty env or loss leaves no files."""
         folder = self._claim.folder
-        _processes.by_first(lambda: folder.write(self._config, self.task.stored()))
+        _processes.by_first(lambda: folder.write(self._described, self.task.stored()))
         self._display.say({"folder": folder.path})
         journal = Journal(folder, self.counts, self._config)
         return self._resources.enter_context(contextlib.closing(journal))
@@ -159,7 +161,9 @@ class Run:
         try:
             yield
         except Exception as error:
-            donated = any(x.is_deleted() for x in jax.tree.leaves(self.state))
+            donated = any(
+                isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(self.state)
+            )
             usable = not (donated or isinstance(error, jax.errors.JaxRuntimeError))
             if usable and self.counts.iteration > self._saved:
                 self._save()

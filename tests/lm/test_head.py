@@ -27,7 +27,9 @@ def test_chunks_give_the_values_and_gradients_of_the_whole_softmax(tiny, columns
 
     def chunked(matrix, hidden):
         params = {"embedding": matrix}
-        return log_prob_and_entropy(model, params, hidden, tokens, 0.7, chunk_logits=33 * columns)
+        return log_prob_and_entropy(
+            model, params, hidden, tokens, 0.7, chunk_logits=1, least_columns=columns
+        )
 
     def whole(matrix, hidden):
         log_p = jax.nn.log_softmax(hidden @ matrix.T / 0.7)

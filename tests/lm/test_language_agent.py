@@ -91,7 +91,7 @@ def test_a_whole_model_with_a_reward_in_python(model, capsys):
     agent = jaxppo.load("run")
     jax.tree.map(np.testing.assert_array_equal, agent.params, trained.params)
     report = agent.evaluate(TEXTS, vowels, samples=2)
-    assert report.scores.tolist() == pytest.approx(vowels(None, report.completions))
+    assert report.returns.tolist() == pytest.approx(vowels(None, report.completions))
     assert abs(report.mean_kl) > 0.01
 
     assert main(["eval", "run"]) == 1
@@ -102,6 +102,21 @@ def test_a_whole_model_with_a_reward_in_python(model, capsys):
     assert printed.out.startswith("KL ") and "Python code" in printed.err
 
 
+def test_an_agent_keeps_its_prompt_column_and_refuses_another_reference(model):
+    rows = [{"q": "go", "text": "not this"}]
+    jaxppo.train(tiny_rlhf(model, prompts=rows, prompt_column="q", run_dir="run"))
+    assert jaxppo.load("run").evaluate(rows).prompts == ["go"]
+    other = jaxppo.load("run", model=write_model("other", num_hidden_layers=1, seed=1))
+    with pytest.raises(ValueError, match="not those that the run started from"):
+        other.evaluate(rows)
+
+
+def test_an_export_replaces_only_an_export(run, judge):
+    assert run.agent.save_pretrained("out") == run.agent.save_pretrained("out")
+    with pytest.raises(ValueError, match="jaxppo did not export"):
+        run.agent.save_pretrained(shutil.copytree(judge, "judge"))
+
+
 def test_a_model_that_moved_can_be_named_but_no_other(run, model):
     record = Path(shutil.copytree(run.run_dir, "copy"), "run.json")
     record.write_text(record.read_text().replace("elsewhere", "gone"))
@@ -109,7 +124,7 @@ def test_a_model_that_moved_can_be_named_but_no_other(run, model):
         jaxppo.load("copy")
     moved = jaxppo.load("copy", model=model)
     assert moved.generate(TEXTS, temperature=0) == run.agent.generate(TEXTS, temperature=0)
-    with pytest.raises(ValueError, match="not those that the run's adapters"):
+    with pytest.raises(ValueError, match="not those that the run started from"):
         jaxppo.load("copy", model=write_model("other", num_hidden_layers=1, seed=1))
 
 

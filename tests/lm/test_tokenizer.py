@@ -24,7 +24,6 @@ def test_prompts_are_padded_on_the_left_and_long_ones_keep_their_end(tokenizer):
     assert batch.mask.astype(int).tolist() == [[0, 0, 1, 1], [0, 0, 1, 1], [1, 1, 1, 1]]
     assert batch.truncated.tolist() == [False, False, True]
     assert tokenizer.encode_prompts(["a" * 9], max_length=100).tokens.shape == (1, 16)
-    assert tokenizer.encode_prompts(["a"], max_length=100, length=20).tokens.shape == (1, 20)
 
 
 def test_chats_go_through_the_template(tokenizer, tmp_path):

@@ -91,6 +91,16 @@ def test_a_run_resumes_only_on_the_same_prompts_and_weights(model):
         jaxppo.train(config.replace(prompts=PROMPTS))
 
 
+def test_a_reward_model_may_move_and_be_batched_otherwise_but_not_change(model, judge):
+    config = tiny_rlhf(model, reward={"tone": lm.RewardModel(judge)}, run_dir="run")
+    jaxppo.train(config)
+    moved = {"tone": lm.RewardModel(shutil.copytree(judge, "judge"), batch_size=4)}
+    assert jaxppo.train(config.replace(reward=moved)).iterations == 2
+    write_model("judge", "gpt2", labels=["score"], seed=2, n_layer=1)
+    with pytest.raises(ValueError, match=r"content of reward\.tone has changed"):
+        jaxppo.train(config.replace(reward=moved))
+
+
 def test_during_warm_up_only_the_critic_learns(model):
     actors = []
     config = tiny_rlhf(model, critic="separate", critic_warmup=2, iterations=3)

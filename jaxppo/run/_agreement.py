@@ -1,0 +1,19 @@
+"""Refuses processes that disagree: they would wait for ever, or mix different updates."""
+
+from jaxppo import _processes
+from jaxppo._settings import Settings
+from jaxppo.run._describe import describe, differences
+
+_FREE_BUT_SHARED = (
+    *("total_steps", "iterations", "micro_batches", "model_shards", "remat"),
+    *("generation_batch_size", "eval_every", "eval_samples", "model"),
+)
+
+
+def check_same_everywhere(config: Settings) -> None:
+    if _processes.count() > 1:
+        first = _processes.gather(describe(config))[0]
+        with _processes.together():
+            changed = differences(first, config, also=_FREE_BUT_SHARED)
+            if changed:
+                raise ValueError(f"This process's config is not process 0's: {'; '.join(changed)}.")

@@ -1,0 +1,30 @@
+"""What a run stores of its config, and what counts as a change."""
+
+import dataclasses
+
+from probes import tiny
+
+from jaxppo import losses, networks
+from jaxppo.run._describe import describe, differences
+
+
+def test_a_field_that_is_newer_than_the_run_had_its_default():
+    config = tiny(network=networks.GRU(8))
+    stored = describe(config)
+    del stored["loss_terms"], stored["network"]["encoder"]["activation"]
+    assert differences(stored, config) == []
+    other = networks.GRU(8, networks.MLP((64,), "relu"))
+    (line,) = differences(stored, config.replace(network=other))
+    assert line.startswith("network was")
+
+
+def test_a_field_that_a_class_hides_is_not_stored():
+    @dataclasses.dataclass
+    class Remote:
+        scale: float
+        password: str = dataclasses.field(repr=False)
+
+        def __call__(self, evaluation, batch): ...
+
+    stored = describe(tiny(loss_terms={"remote": losses.Term(Remote(2.0, "secret"))}))
+    assert stored["loss_terms"]["remote"]["function"] == {"type": "<Remote>", "scale": 2.0}
