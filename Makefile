@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extras lint parity benchmark
+.PHONY: demo test test-extras test-newest test-wheel lint parity benchmark
 
 demo: .venv/.core
 	$(BIN)/jaxppo train cartpole
@@ -14,6 +14,16 @@ EXTRAS := box2d,envpool,gymnax,mujoco,playground,plots,video,wandb
 
 test-extras: .venv-extras/.installed
 	.venv-extras/bin/pytest -q -n 2 --dist worksteal tests/extras
+
+# The newest Python that has all the dependencies, with their newest versions.
+NEWEST ?= python3.15
+
+test-newest: .venv-newest/.installed
+	.venv-newest/bin/python -c "import sys, jax; print(sys.version, 'with JAX', jax.__version__)"
+	.venv-newest/bin/pytest -q -n 2 --dist worksteal
+
+test-wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 lint: .venv/.lint
 	$(BIN)/ruff check
@@ -47,4 +57,9 @@ $(BIN)/python:
 .venv-extras/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-extras
 	.venv-extras/bin/python -m pip install -q -e ".[test,$(EXTRAS)]"
+	touch $@
+
+.venv-newest/.installed: pyproject.toml
+	$(NEWEST) -m venv .venv-newest
+	.venv-newest/bin/python -m pip install -q -e ".[test]"
 	touch $@

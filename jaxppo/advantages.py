@@ -7,6 +7,8 @@ from jax.typing import ArrayLike
 
 from jaxppo.types import AdvantageFunction, Array, Scalar, Trajectory
 
+__all__ = ["discounted_returns", "gae", "gae_targets", "running_returns"]
+
 
 def gae(
     rewards: ArrayLike,

@@ -15,6 +15,18 @@ import numpy as np
 
 from jaxppo.types import Array, _pytree
 
+__all__ = [
+    "MAX_LOG_STD",
+    "MIN_LOG_STD",
+    "Bernoulli",
+    "Categorical",
+    "Distribution",
+    "Gaussian",
+    "MultiCategorical",
+    "SquashedGaussian",
+    "bound_log_std",
+]
+
 MIN_LOG_STD = -5.0
 MAX_LOG_STD = 2.0
 

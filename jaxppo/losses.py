@@ -13,6 +13,23 @@ import jax.numpy as jnp
 
 from jaxppo.types import Array, Batch, Evaluation, Scalar
 
+__all__ = [
+    "MAX_LOG_RATIO",
+    "KLEstimator",
+    "Term",
+    "clipped_surrogate",
+    "clipped_value_loss",
+    "entropy_loss",
+    "k1",
+    "k2",
+    "k3",
+    "kl_penalty",
+    "log_ratio",
+    "ppo_terms",
+    "reference_term",
+    "value_loss",
+]
+
 MAX_LOG_RATIO = 20.0
 """exp(20) is 5e8, whose square still fits in float32."""
 

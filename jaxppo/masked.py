@@ -8,6 +8,8 @@ import jax.numpy as jnp
 
 from jaxppo.types import Array, Tree
 
+__all__ = ["Moments", "explained_variance", "mean", "normalize", "variance", "zero_out"]
+
 _EPSILON = 1e-8
 
 

@@ -6,6 +6,20 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 
+__all__ = [
+    "AdvantageFunction",
+    "Array",
+    "Batch",
+    "Collector",
+    "Evaluation",
+    "Metrics",
+    "Policy",
+    "Scalar",
+    "Trajectory",
+    "Tree",
+    "Variables",
+]
+
 Array: TypeAlias = jax.Array
 Scalar: TypeAlias = float | jax.Array
 """A coefficient. It may be traced, so that one program serves many values."""

@@ -1,0 +1,80 @@
+"""Runs the docs' Python, commands and TOML in order, on short budgets and tiny language models."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from tiny_models import write_model
+
+import jaxppo
+from jaxppo import lm
+from jaxppo.cli import _sweep, main
+from jaxppo.lm import _hub
+from tests.dialogue.baselines import write_town
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.M | re.S)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ONE_PROCESS = dict.fromkeys(["coordinator", "num_processes", "process_id"]) | {"devices": 1}
+
+
+def shortened(config):
+    config = config.replace(**ONE_PROCESS, model_shards=1, epochs=1)
+    if config.run_dir:
+        config = config.replace(run_dir=config.run_dir.lstrip("/"))
+    if isinstance(config, lm.RLHFConfig):
+        return config.replace(iterations=1)
+    if config.imitation:
+        config = config.replace(imitation=config.imitation.replace(steps=256, epochs=1))
+    return config.replace(total_steps=min(config.total_steps, 2048))
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch):
+    train, sweep, dry_run, locate = jaxppo.train, jaxppo.sweep, jaxppo.dry_run, _hub.locate
+    monkeypatch.setattr(jaxppo, "train", lambda config: train(shortened(config)))
+    monkeypatch.setattr(jaxppo, "dry_run", lambda config: dry_run(shortened(config)))
+    for module in (jaxppo, _sweep):
+        monkeypatch.setattr(module, "sweep", lambda c, *a, **k: sweep(shortened(c), *a, **k))
+    policy = write_model("policy", "llama", num_hidden_layers=1)
+    judge = write_model("judge", "distilbert", labels=["NEGATIVE", "POSITIVE"], n_layers=1)
+    presets = jaxppo.presets
+    hub = {presets.sentiment.model: policy, presets.smollm2.model: policy}
+    hub[presets.sentiment.reward.model] = judge
+    monkeypatch.setattr(_hub, "locate", lambda source: locate(hub.get(source, source)))
+
+    Path("multiwoz").mkdir()
+    write_town(Path("multiwoz/db"))
+    Path("requests.jsonl").write_text('{"prompt": "tell me more"}\n')
+    Path("my.toml").write_text('preset = "cartpole"')
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(Path("wandb-home").absolute()))
+
+
+def commands(language, code):
+    if language == "toml":
+        Path("block.toml").write_text(code)
+        return [f"jaxppo {'sweep' if '[grid]' in code else 'train'} block.toml"]
+    return re.findall(r"^(?:\w+=\S+ )*jaxppo .*", code, re.M)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
+)
+def test_a_pages_code_runs(page, monkeypatch, capsys):
+    names = {"__name__": "page"}
+    for language, code in BLOCK.findall(page.read_text("utf-8")):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+            continue
+        for command in commands(language, code):
+            words = shlex.split(command, comments=True)
+            while "=" in words[0]:
+                monkeypatch.setenv(*words.pop(0).split("="))
+            try:
+                status = main(words[1:])
+            except SystemExit as stop:  # After --help.
+                status = stop.code
+            assert status == 0, f"{command}: {capsys.readouterr().err}"

@@ -1,0 +1,150 @@
+"""A tiny run of each kind, as a release stored it. Every later release must open and resume them.
+
+When the format's version rises, `python tests/stored_runs.py` adds a set to `tests/stored/`.
+The older sets stay as they are.
+"""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import gymnasium
+import jax
+import numpy as np
+import optax
+from flax import linen
+from tiny_models import write_model
+
+import jaxppo
+from jaxppo import advantages, dialogue, lm, losses, networks
+from jaxppo.run import _checksums
+from jaxppo.run._folder import FORMAT_VERSION
+
+FOLDER = Path(__file__).parent / "stored"
+TEXTS = ["k", "the end", "me"]
+GYM = dialogue.Domain("gym", constraints=["area"], requests=["fee"], booking={"people": [1, 2]})
+GRID = {"seed": [0, 1], "network": [networks.MLP((4,))], "clip": [0.1]}
+SHARED = {"epochs": 1, "minibatches": 2, "devices": 1, "quiet": True, "run_dir": "run"}
+
+
+class Pixels(gymnasium.Env):
+    observation_space = gymnasium.spaces.Dict(
+        image=gymnasium.spaces.Box(0, 255, (5, 5, 1), np.uint8), turn=gymnasium.spaces.Discrete(3)
+    )
+    action_space = gymnasium.spaces.MultiDiscrete([2, 3])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return {"image": self.np_random.integers(255, size=(5, 5, 1), dtype="u1"), "turn": 1}, {}
+
+    def step(self, action):
+        return self.reset()[0], float(action.sum()), bool(action[0]), False, {}
+
+
+class Own(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(4)(x)
+
+
+def vowels(prompts, completions):
+    return [sum(map(text.count, "aeiou")) for text in completions]
+
+
+def control(iterations, **fields):
+    sizes = {"num_envs": 2, "rollout_steps": 16, "total_steps": 32 * iterations}
+    return jaxppo.Config(**SHARED | sizes | {"network": networks.MLP((4,))} | fields)
+
+
+def language(iterations, **fields):
+    write_model("model", "llama", num_hidden_layers=1)
+    sizes = {"iterations": iterations, "batch_size": 4, "max_new_tokens": 4}
+    return lm.RLHFConfig(
+        **SHARED | sizes | fields, model="model", prompts=TEXTS, learning_rate=0.02
+    )
+
+
+def with_database(iterations):
+    gyms = [{"name": f"gym {i}", "area": f"zone {i % 3}", "fee": i} for i in range(6)]
+    Path("gym_db.json").write_text(json.dumps(gyms))
+    return control(iterations, env=dialogue.Simulator(database=".", domains=[GYM]))
+
+
+def with_judge(iterations):
+    judge = lm.RewardModel(write_model("judge", "gpt2", labels=["score"], seed=1, n_layer=1))
+    return language(
+        iterations,
+        reward=judge,
+        critic=judge,
+        lora=lm.LoRA(2),
+        adaptive_kl_target=1,
+        eval_prompts=TEXTS,
+    )
+
+
+# Each gives the config for so many iterations, and writes its inputs to the working directory.
+KINDS = {
+    "compiled": lambda n: control(n, env="CartPole-v1", eval_every=1, eval_episodes=1),
+    "recurrent": lambda n: control(n, env="Pendulum-v1", network=networks.LSTM(4, Own())),
+    "host": lambda n: control(
+        n,
+        env=Pixels,
+        network=networks.GRU(4, networks.CNN((4,), convolutions=((2, 3, 1),))),
+        optimizer=optax.rmsprop(1e-2),
+        advantage=advantages.gae_targets(0.9, 0.9),
+        loss_terms={"value": losses.ppo_terms(value_clip=1.0)["value"]},
+    ),
+    "imitation": lambda n: control(
+        n,
+        env=dialogue.Simulator(domains=["attraction"]),
+        imitation=jaxppo.Imitation(expert=dialogue.RulePolicy(), steps=64, epochs=1, kl_coef=0.1),
+    ),
+    "dialogue": with_database,
+    "rlhf": lambda n: language(n, reward=vowels, algorithm="grpo", group_size=2),
+    "lora": with_judge,
+    "sweep": lambda n: control(n, env="Acrobot-v1"),
+}
+
+
+def train(kind, iterations):
+    config = KINDS[kind](iterations)
+    return jaxppo.sweep(config, GRID)[1] if kind == "sweep" else jaxppo.train(config)
+
+
+def behaviour(agent):
+    """What an agent does with fixed inputs, as numbers."""
+    if isinstance(agent, lm.LanguageAgent):
+        report = agent.evaluate(TEXTS, temperature=0.0)
+        return [*report.kl.tolist(), *map(ord, "".join(report.completions))]
+    space = agent.observation_space
+    ramp = np.linspace(0.25, 1, gymnasium.spaces.flatdim(space))
+    observation = gymnasium.spaces.unflatten(space, ramp.round() if space.dtype is None else ramp)
+    action, memory = agent.step(observation)
+    results = action, memory, agent.value(observation, memory)
+    return np.concatenate(jax.tree.leaves(results), axis=None).tolist()
+
+
+def store(kind, archive):
+    result = train(kind, 2)
+    expected = {"folder": str(result.run_dir), "behaviour": behaviour(result.agent)}
+    expected["losses"] = result.history["loss/total"].tolist()
+    Path("expected.json").write_text(json.dumps(expected))
+    # As if the run had come from another machine.
+    for record in [*Path().rglob("run.json"), *Path().rglob("commit_success.txt")]:
+        record.write_text(record.read_text().replace(str(Path.cwd()), "/elsewhere"))
+    for sums in Path().rglob("checksums.json"):
+        _checksums.write(sums.parent)
+    for events in list(Path().rglob("events.out.*")):
+        events.rename(events.with_name("events.out.tfevents.0"))
+    shutil.make_archive(str(archive), "zip")
+
+
+if __name__ == "__main__":
+    version = FOLDER / f"format-{FORMAT_VERSION}"
+    version.mkdir(parents=True, exist_ok=True)
+    for kind in KINDS:
+        if not (version / f"{kind}.zip").exists():
+            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+                store(kind, version / kind)

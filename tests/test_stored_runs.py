@@ -1,0 +1,45 @@
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stored_runs import FOLDER, KINDS, Own, behaviour, train
+
+import jaxppo
+from jaxppo.dialogue._town import town
+from jaxppo.run._folder import FORMAT_VERSION
+
+ARCHIVES = sorted(FOLDER.glob("*/*.zip"))
+
+
+def test_the_current_format_has_a_stored_run_of_each_kind():
+    assert {path.stem for path in FOLDER.glob(f"format-{FORMAT_VERSION}/*.zip")} == set(KINDS)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_stored_run_opens_and_resumes(archive):
+    shutil.unpack_archive(archive)
+    kind, expected = archive.stem, json.loads(Path("expected.json").read_text())
+    needs = {"model": "model"} if Path("model").exists() else {}
+    needs |= {"network": Own()} if kind == "recurrent" else {}
+    for checkpoint in Path(expected["folder"], "checkpoints").iterdir():
+        agent = jaxppo.load(expected["folder"], checkpoint.name, **needs)
+        if checkpoint.name == "latest":
+            np.testing.assert_allclose(behaviour(agent), expected["behaviour"], atol=1e-4)
+
+    stored = Path(expected["folder"], "metrics.jsonl").read_text()
+    resumed = train(kind, 3)
+    assert Path(expected["folder"], "metrics.jsonl").read_text().startswith(stored)
+    assert resumed.history["iteration"].tolist() == [1, 2, 3]
+    assert resumed.history["loss/total"][:2].tolist() == expected["losses"]
+    assert resumed.history["update/gradient_steps"][-1] > 0
+    # One more iteration moves the stored weights, and not far.
+    *_, before, after = resumed.history["update/weight_norm"]
+    assert before != after == pytest.approx(before, rel=0.1)
+
+
+def test_the_generated_town_is_the_one_that_stored_runs_trained_in():
+    digest = hashlib.sha256(json.dumps(town(), sort_keys=True).encode()).hexdigest()
+    assert digest[:16] == "935f4ba6d1558c47"
