@@ -8,7 +8,7 @@ import jax
 from jaxppo.types import Tree
 
 # Below this many multiplications in a forward pass, waking a thread costs more than it saves.
-_SMALL = 30_000_000
+_SMALL = 10_000_000
 
 
 def for_one_call() -> dict[str, Any]:
