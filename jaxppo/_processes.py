@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 
 _SECONDS_OF_SILENCE = 30
 _SMALLEST_MESSAGE = 256
@@ -17,8 +18,15 @@ _Value = TypeVar("_Value")
 
 def connect(coordinator: str | None, count: int | None, index: int | None) -> None:
     """Joins the other processes, unless the script or an earlier run already has."""
-    if coordinator is None or jax.distributed.is_initialized():
-        return
+    if coordinator is not None and not jax.distributed.is_initialized():
+        _initialize(coordinator, count, index)
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        # In JAX 0.12.1, CPU processes hang in a collective of a program that came from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
+
+
+def _initialize(coordinator: str, count: int | None, index: int | None) -> None:
     options: dict[str, Any] = {}
     if coordinator != "auto":
         is_loopback = coordinator.rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")

@@ -13,13 +13,14 @@ from jaxppo import networks
 from jaxppo._study.curves import find_groups, resample
 from jaxppo._study.plot import PlotOptions, draw_page
 from jaxppo.cli import main
+from jaxppo.run._describe import describe
 from jaxppo.run._folder import RunFolder
 
 
 def write_run(path, returns, extra=None, **fields):
     folder = RunFolder(path)
     folder.path.mkdir(parents=True)
-    folder.write(tiny(**fields), {"kind": "control"})
+    folder.write(describe(tiny(**fields)), {"kind": "control"})
     rows = [
         {"steps": 10 * i, "iteration": i, "time/seconds": i / 2, "policy/kl": 0.1, "text": "a"}
         | ({} if value is None else {"episode/return": value, "episode/count": 1})

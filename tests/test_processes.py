@@ -32,7 +32,7 @@ def launch(scene):
                         [*command, str(index)], env=environment, stdout=file, stderr=file
                     )
                 )
-        return [process.wait(timeout=600) for process in pair], [log.read_text() for log in logs]
+        return [process.wait(timeout=400) for process in pair], [log.read_text() for log in logs]
     finally:
         for process in pair:
             process.kill()

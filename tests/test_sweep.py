@@ -172,6 +172,8 @@ def test_callbacks_see_one_member_after_another_and_init_from_can_be_swept():
 class OtherKind(Settings):
     length: int = 3
 
+    _iterations = 1
+
     def _build(self):
         return tiny(env=lambda: HostCounter(self.length), total_steps=64)._build()
 

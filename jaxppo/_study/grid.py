@@ -88,7 +88,7 @@ def label(value: Any) -> str:
             return f"{len(value)} items"
         value = np.asarray(value).tolist()
     if isinstance(value, float):
-        if value.is_integer():
+        if value.is_integer() and abs(value) < 1e16:
             return str(int(value))
         return str(float(str(np.float32(value))))  # Training sees no more digits than these.
     if value is None or isinstance(value, int | str | os.PathLike):

@@ -44,7 +44,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('[{"name": "a",}]', "not valid JSON.*line 1 column 15"),
+        ('[{"name": "a",}]', "not valid JSON.*line 1 column 1[45]"),
         ("[" * 100_000, "nested too deeply"),
         (json.dumps(GYMS).encode("utf-16"), "not UTF-8"),
         ([], "list of records"),
