@@ -35,8 +35,10 @@ lint: .venv/.lint
 parity: .venv-parity/.installed
 	.venv-parity/bin/pytest -q tests/parity
 
+WHAT ?= speed
+
 benchmark: .venv/.benchmark
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	$(BIN)/python -m benchmarks.$(WHAT) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
