@@ -8,6 +8,7 @@ each, and they exit when their pipe closes, however the parent ended.
 import contextlib
 import os
 import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -22,6 +23,8 @@ import gymnasium
 import numpy as np
 
 from jaxppo._host.batch import MISSING_MASK, EnvList, HostEnvs, Outcome, View
+
+_SECONDS_AWAKE = 0.002
 
 
 class WorkerPool(HostEnvs):
@@ -102,6 +105,14 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)
             _send(replies, getattr(envs, method)(argument))
+            _stay_awake(requests)
+
+
+def _stay_awake(requests: IO[bytes]) -> None:
+    """Polls briefly for the next request: waking an idle core takes as long as several steps."""
+    end = time.monotonic() + _SECONDS_AWAKE * (os.name == "posix")
+    while time.monotonic() < end and not select.select([requests], [], [], 0)[0]:
+        os.sched_yield()
 
 
 def _exit_with_parent(parent: int) -> None:
