@@ -77,6 +77,7 @@ def tables(record):
         rows.append([task["work"]["env"], len(means[0]), both, difference, *last])
     header = ["Task", "Seeds", "Mean return over the run", "Difference, 95%", "Last return"]
     yield results.table([*header, "Seconds"], rows)
+    yield f"On {results.hardware(record['machine'])}."
 
 
 def chart(record):

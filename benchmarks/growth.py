@@ -41,6 +41,7 @@ def tables(record):
             [kind.capitalize(), *(f"{row['size']:,}" for row in rows)],
             [[label, *(number(row[name]) for row in rows)] for label, name in figures.items()],
         )
+    yield f"One run of each size, on {results.hardware(record['machine'])}."
 
 
 if __name__ == "__main__":

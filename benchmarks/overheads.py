@@ -70,6 +70,7 @@ def tables(record):
             ],
         ],
     )
+    yield f"On {results.hardware(record['machine'])}."
 
 
 if __name__ == "__main__":
