@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jax
 import pytest
@@ -10,6 +11,8 @@ if jax.__version_info__ < (0, 11):
 os.environ["JAX_PLATFORMS"] = "cpu"
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+# A shell's background job inherits an ignored Ctrl-C, which jaxppo would leave ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
