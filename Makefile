@@ -15,7 +15,7 @@ EXTRAS := box2d,envpool,gymnax,mujoco,playground,plots,video,wandb
 test-extras: .venv-extras/.installed
 	.venv-extras/bin/pytest -q -n 2 --dist worksteal tests/extras
 
-# The newest Python that has all the dependencies, with their newest versions.
+# The newest Python that has all the dependencies, with the newest versions that pyproject.toml allows.
 NEWEST ?= python3.15
 
 test-newest: .venv-newest/.installed
