@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
+from jaxppo import _backend
 from jaxppo.lm._architecture import Architecture, Params
 from jaxppo.lm._layers import project
 
@@ -49,7 +50,7 @@ def log_prob_and_entropy(
     chex.assert_shape(hidden, (*tokens.shape, model.width))
     columns = max(chunk_logits // tokens.size, least_columns)
     keep = columns >= model.vocab_size
-    if jax.default_backend() == "cpu":
+    if _backend.on_cpu():
         columns = min(columns, _CPU_CACHE_COLUMNS)
     chunks = -(-model.vocab_size // columns)
     scaled = (hidden / temperature).reshape(-1, model.width).astype(model.compute_dtype)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxppo import _backend
 from jaxppo.lm._architecture import Architecture
 from jaxppo.lm._attention import attend
 
@@ -31,7 +32,7 @@ class LayerCache(NamedTuple):
 def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """x [..., inputs] times the transpose of matrix [outputs, inputs], computed in x's type."""
     flat, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
-    if len(flat) <= _FEW_ROWS and jax.default_backend() == "cpu":
+    if len(flat) <= _FEW_ROWS and _backend.on_cpu():
         # The CPU's kernels repack their right operand at every call, which for a decoding step
         # costs as much as the product. The barrier stops XLA from swapping the operands back.
         y = jnp.einsum("oi,ni->on", matrix, flat, preferred_element_type=dtype)

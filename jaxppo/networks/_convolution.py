@@ -1,10 +1,9 @@
 """Convolutions that are also fast on a CPU."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
+from jaxppo import _backend
 from jaxppo.types import Array
 
 
@@ -13,15 +12,10 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
 
     On a CPU, XLA's gradient of a convolution inside a loop is many times slower than a product.
     """
-
-    def native(x: Array, kernel: Array) -> Array:
-        layout = "NHWC", "HWIO", "NHWC"
-        return jax.lax.conv_general_dilated(
-            x, kernel, (stride, stride), "VALID", dimension_numbers=layout
-        )
-
-    by_patches = functools.partial(_by_patches, stride=stride)
-    return jax.lax.platform_dependent(x, kernel, cpu=by_patches, default=native)
+    if _backend.on_cpu():
+        return _by_patches(x, kernel, stride)
+    strides, layout = (stride, stride), ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)
 
 
 def _by_patches(x: Array, kernel: Array, stride: int) -> Array:

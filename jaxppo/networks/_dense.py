@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxppo import _backend
 from jaxppo.types import Array
 
 # A product over so few terms is cheaper written out, and fused with its neighbours, than called.
@@ -14,7 +15,7 @@ _FEW_INPUTS = 32
 
 def dense(x: Array, kernel: Array, bias: Array) -> Array:
     """Returns `x @ kernel + bias`, for `x` of `[batch, inputs]`."""
-    return _on_cpu(x, kernel, bias) if jax.default_backend() == "cpu" else x @ kernel + bias
+    return _on_cpu(x, kernel, bias) if _backend.on_cpu() else x @ kernel + bias
 
 
 @jax.custom_vjp

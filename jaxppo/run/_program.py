@@ -98,19 +98,21 @@ def compiler_options(task: Task, state: TrainState, members: int = 1) -> dict[st
     return _compiler.for_many_calls(state.learner.params, members * minibatch)
 
 
-def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
-    """The runner's one branch: many iterations a call if the collector can be traced, else one."""
-    placement = jax.tree.map(lambda x: x.sharding, state), _sharding.replicated(task.mesh)
-    jit = functools.partial(
-        jax.jit,
+def main_program(task: Task, state: TrainState) -> Any:
+    """Returns `repeat` under `jit` if the collector can be traced, and else `_learn`."""
+    many = functools.partial(repeat, functools.partial(iterate, task))
+    return jax.jit(
+        many if task.collector.traceable else functools.partial(_learn, task),
         donate_argnums=0,
-        out_shardings=placement,
+        out_shardings=(jax.tree.map(lambda x: x.sharding, state), _sharding.replicated(task.mesh)),
         compiler_options=compiler_options(task, state),
     )
 
+
+def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
+    """The runner's one branch: many iterations a call if the collector can be traced, else one."""
     if task.collector.traceable:
-        many = functools.partial(repeat, functools.partial(iterate, task))
-        compiled = jit(many).lower(state, frozen, 1).compile()
+        compiled = main_program(task, state).lower(state, frozen, 1).compile()
 
         def advance(state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
             state, table = compiled(state, frozen, count)
@@ -118,7 +120,7 @@ def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
 
         return advance
 
-    learn = jit(functools.partial(_learn, task))
+    learn = main_program(task, state)
     keys = jax.jit(_keys, compiler_options=_compiler.for_one_call())
 
     def advance_once(state: TrainState, _: int) -> tuple[TrainState, list[Metrics]]:

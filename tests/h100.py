@@ -1,0 +1,94 @@
+"""Builds a run's programs with XLA's GPU compiler, for H100s that need not exist. Nothing runs."""
+
+import contextlib
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+from jaxppo import _sharding
+from jaxppo._task import Weights
+from jaxppo.masked import Moments
+from jaxppo.run import _program, _start
+
+MEMORY = 84_942_979_072
+# NVIDIA's figures for the H100 SXM, under the names of XLA's GpuDeviceInfoProto.
+_CARD = {
+    "device_memory_size": MEMORY,
+    "memory_bandwidth": 3_352 * 10**9,
+    "l2_cache_size": 50 << 20,
+    "clock_rate_ghz": 1.98,
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "registers_per_core_limit": 1 << 16,
+    "registers_per_block_limit": 1 << 16,
+    "shared_memory_per_core": 228 << 10,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "threads_per_core_limit": 2048,
+    "threads_per_block_limit": 1024,
+    "threads_per_warp": 32,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "cuda_compute_capability": "{major: 9}",
+}
+_TARGET = (
+    'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
+    "dnn_version_info {major: 9 minor: 12} "
+    f"gpu_device_info {{{' '.join(f'{name}: {value}' for name, value in _CARD.items())}}}"
+)
+
+
+@contextlib.contextmanager
+def machine(cards):
+    """Makes jaxppo see that many H100s, and so trace the code that it has for them."""
+    jax.devices()  # The plugin registers itself when the first backend starts.
+    layout = topologies.get_topology_desc(
+        "", "cuda", target_config=_TARGET, topology=f"1x1x{cards}"
+    )
+    with (
+        mock.patch("jax.devices", return_value=list(layout.devices)),
+        mock.patch("jax.default_backend", return_value="gpu"),
+    ):
+        yield
+
+
+def placed(shapes, shardings):
+    """Gives shapes one sharding for all, or one each."""
+    return jax.tree.map(
+        lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place),
+        shapes,
+        jax.tree.broadcast(shardings, shapes),
+    )
+
+
+def first_state(task):
+    """Returns the shapes and places of a run's state and frozen weights, as `train` makes them."""
+    everywhere, variables = _sharding.replicated(task.mesh), task.shapes().variables
+    params, frozen = (
+        placed(tree, _sharding.by_parameter(tree, task.mesh))
+        for tree in (variables.params, variables.frozen)
+    )
+    rest = variables.stats, jax.eval_shape(Moments.empty), jax.eval_shape(_program.keys_of, 0)
+    stats, moments, keys = placed(rest, everywhere)
+    start = _start.Starter(task).state.lower(Weights(params, stats, moments), frozen, keys)
+    return placed(start.out_info, start.compile().output_shardings), frozen
+
+
+def main_program(config, cards):
+    """Compiles whole iterations for a JAX env, and otherwise the update."""
+    with machine(cards), config._build() as task:
+        state, frozen = first_state(task)
+        program = _program.main_program(task, state)
+        if task.collector.traceable:
+            return program.lower(state, frozen, 1).compile()
+        rollout = placed(task.shapes().trajectory, _sharding.by_row(task.mesh))
+        return program.lower(state, rollout, state.key, frozen).compile()
+
+
+def bytes_needed(compiled):
+    """On each card: arguments, results that reuse no argument's place, and scratch."""
+    memory = compiled.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
