@@ -4,7 +4,9 @@ Rows are spread over both axes, so every device works on rows of its own. Parame
 `model` and copied over `data`, and the compiler gathers each where it is used.
 """
 
+import collections
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,17 +22,49 @@ def make_mesh(devices: int | None, model_shards: int = 1) -> Mesh:
     visible = jax.devices()
     if devices is not None and devices > len(visible):
         raise ValueError(f"devices is {devices}, but JAX sees {len(visible)}: {visible}.")
+    check_equal_processes(visible)
     chosen = visible[:devices]
     if len(chosen) < len(visible) and jax.process_count() > 1:
         raise ValueError(
-            f"devices is {devices}, but a run in several processes uses all {len(visible)}."
+            f"devices is {devices}, but a run in several processes uses all {len(visible)}. "
+            "Leave devices unset, and hide the others, as CUDA_VISIBLE_DEVICES does."
         )
     if len(chosen) % model_shards:
         raise ValueError(
             f"model_shards is {model_shards}, but must divide the number of devices, {len(chosen)}."
         )
-    shape = len(chosen) // model_shards, model_shards
-    return jax.make_mesh(shape, ROWS, (AxisType.Auto,) * 2, devices=chosen)
+    ordered = [device for group in _slices(chosen) for device in _in_order(group, model_shards)]
+    return Mesh(np.array(ordered).reshape(-1, model_shards), ROWS, (AxisType.Auto,) * 2)
+
+
+def check_equal_processes(devices: Sequence[Any]) -> None:
+    """Each process makes an equal share of the rows, and JAX's own gathers assume the same."""
+    counts = collections.Counter(device.process_index for device in devices)
+    fewest, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if counts[fewest] != counts[most]:
+        raise ValueError(
+            f"Process {most} has {counts[most]} devices and process {fewest} has {counts[fewest]}, "
+            "but all need the same number. Start one process for each device, or show each "
+            f"process {counts[fewest]}, as CUDA_VISIBLE_DEVICES does."
+        )
+
+
+def _slices(devices: Sequence[Any]) -> list[list[Any]]:
+    """Groups the devices that fast links join: a host's GPUs, or a slice of TPUs."""
+    groups = collections.defaultdict(list)
+    for device in sorted(devices, key=lambda device: (device.process_index, device.id)):
+        groups[getattr(device, "slice_index", None)].append(device)
+    return list(groups.values())
+
+
+def _in_order(group: list[Any], model_shards: int) -> list[Any]:
+    """A TPU's links join only its neighbours. Other devices stay in their processes' order."""
+    if group[0].platform != "tpu":
+        return group
+    shards = math.gcd(len(group), model_shards)
+    # It knows each TPU's topology, but refuses devices of more than one slice.
+    mesh = jax.make_mesh((len(group) // shards, shards), ROWS, (AxisType.Auto,) * 2, devices=group)
+    return list(mesh.devices.flat)
 
 
 def local_mesh(mesh: Mesh) -> Mesh:
@@ -88,7 +122,7 @@ def split_parameters(tree: Any, mesh: Mesh) -> Any:
 
 
 def join_rows(tree: Any, mesh: Mesh) -> Any:
-    """Makes whole arrays of the rows that each process holds."""
+    """Makes whole arrays of the rows that each process holds, which stay on its own devices."""
     if jax.process_count() == 1:
         return jax.device_put(tree, by_row(mesh))
     return jax.make_array_from_process_local_data(by_row(mesh), tree)

@@ -1,6 +1,8 @@
 """Refuses processes that disagree: they would wait for ever, or mix different updates."""
 
-from jaxppo import _processes
+import jax
+
+from jaxppo import _processes, _sharding
 from jaxppo._settings import Settings
 from jaxppo.run._describe import describe, differences
 
@@ -12,6 +14,7 @@ _FREE_BUT_SHARED = (
 
 def check_same_everywhere(config: Settings) -> None:
     if _processes.count() > 1:
+        _sharding.check_equal_processes(jax.devices())  # Without it, nothing can be gathered.
         first = _processes.gather(describe(config))[0]
         with _processes.together():
             changed = differences(first, config, also=_FREE_BUT_SHARED)
