@@ -7,8 +7,6 @@ import jax
 from jax.experimental import topologies
 
 from jaxppo import _sharding
-from jaxppo._task import Weights
-from jaxppo.masked import Moments
 from jaxppo.run import _program, _start
 
 MEMORY = 84_942_979_072
@@ -65,15 +63,8 @@ def placed(shapes, shardings):
 
 def first_state(task):
     """Returns the shapes and places of a run's state and frozen weights, as `train` makes them."""
-    everywhere, variables = _sharding.replicated(task.mesh), task.shapes().variables
-    params, frozen = (
-        placed(tree, _sharding.by_parameter(tree, task.mesh))
-        for tree in (variables.params, variables.frozen)
-    )
-    rest = variables.stats, jax.eval_shape(Moments.empty), jax.eval_shape(_program.keys_of, 0)
-    stats, moments, keys = placed(rest, everywhere)
-    start = _start.Starter(task).state.lower(Weights(params, stats, moments), frozen, keys)
-    return placed(start.out_info, start.compile().output_shardings), frozen
+    starter = _start.Starter(task)
+    return starter.state_shapes, starter.input_shapes[1]
 
 
 def main_program(config, cards):

@@ -38,24 +38,48 @@ class Starter:
         self.keys = jit(_program.keys_of, out_shardings=_sharding.replicated(task.mesh))
         self.state = jit(functools.partial(_first_state, task), donate_argnums=0)
 
+    @functools.cached_property
+    def input_shapes(self) -> tuple[Weights, Tree]:
+        """The weights and the frozen weights, as shapes with shardings."""
+        mesh, variables = self.task.mesh, self.task.shapes().variables
+        weights = Weights(variables.params, variables.stats, jax.eval_shape(Moments.empty))
+        return (
+            _with_shardings(weights, _places(weights, mesh)),
+            _with_shardings(variables.frozen, _sharding.by_parameter(variables.frozen, mesh)),
+        )
+
+    @functools.cached_property
+    def state_shapes(self) -> TrainState:
+        """The state, as shapes with shardings. Only the compiler knows some of those."""
+        keys = jax.eval_shape(_program.keys_of, 0)
+        keys = _with_shardings(keys, _sharding.replicated(self.task.mesh))
+        program = self.state.lower(*self.input_shapes, keys)
+        return _with_shardings(program.out_info, program.compile().output_shardings)
+
 
 def begin(
     config: Settings, starter: Starter, own: RunFolder | None, say: Callable[[str], None] = print
 ) -> Start:
-    """Returns all that the next iteration needs."""
+    """Returns all that the next iteration needs.
+
+    A checkpoint is read into shapes, so that a device never holds new arrays beside stored ones.
+    """
     task = starter.task
-    resumable = own if own and own.latest.iterations() else None
-    source = RunFolder(config.init_from) if config.init_from and not resumable else None
-    if source:
-        source.read()
+    if own and own.latest.iterations():
+        frozen = _frozen(starter, config.seed)
+        state, counts = restore(own, starter.state_shapes)
+        return Start(state, frozen, counts, None)
     keys = starter.keys(np.uint32(config.seed))
-    variables = task.initial_variables(keys.weights)
-    weights = _placed(Weights(variables.params, variables.stats, Moments.empty()), task.mesh)
-    imitated = None
-    if source:
+    if config.init_from:
+        source = RunFolder(config.init_from)
+        source.read()
         checkpoints, iteration = source.newest()
-        weights = checkpoints.restore(iteration, "weights", weights)
-    if task.pretrain and not resumable:
+        frozen = _frozen(starter, config.seed)
+        weights = checkpoints.restore(iteration, "weights", starter.input_shapes[0])
+    else:
+        weights, frozen = _new_weights(task, keys)
+    imitated = None
+    if task.pretrain:
         # On one device, so that the result does not depend on how many there are.
         local = _sharding.to_host(Variables(weights.params, weights.stats))
         fitted, metrics = task.pretrain(local, jax.random.key(config.seed ^ _IMITATION_SALT), say)
@@ -65,17 +89,37 @@ def begin(
             weights = multihost_utils.broadcast_one_to_all(weights)
         imitated = _placed(jax.tree.map(np.array, weights), task.mesh), metrics
         weights = _placed(weights, task.mesh)
-    state, counts = starter.state(weights, variables.frozen, keys), Counts()
-    if resumable:
-        state, counts = restore(resumable, state)
-    return Start(state, variables.frozen, counts, imitated)
+    return Start(starter.state(weights, frozen, keys), frozen, Counts(), imitated)
+
+
+def _new_weights(task: Task, keys: _program.Keys) -> tuple[Weights, Tree]:
+    variables = task.initial_variables(keys.weights)
+    weights = Weights(variables.params, variables.stats, Moments.empty())
+    return _placed(weights, task.mesh), variables.frozen
+
+
+def _frozen(starter: Starter, seed: int) -> Tree:
+    """No checkpoint holds these. The new weights that come with them are freed on return."""
+    shapes = starter.input_shapes[1]
+    if not jax.tree.leaves(shapes):
+        return shapes
+    return starter.task.initial_variables(starter.keys(np.uint32(seed)).weights).frozen
+
+
+def _places(weights: Weights, mesh: Mesh) -> Weights:
+    places = jax.tree.map(lambda _: _sharding.replicated(mesh), weights)
+    return places._replace(params=_sharding.by_parameter(weights.params, mesh))
 
 
 def _placed(weights: Weights, mesh: Mesh) -> Weights:
-    everywhere = _sharding.replicated(mesh)
-    places = jax.tree.map(lambda _: everywhere, weights)
-    return jax.device_put(
-        weights, places._replace(params=_sharding.by_parameter(weights.params, mesh))
+    return jax.device_put(weights, _places(weights, mesh))
+
+
+def _with_shardings(shapes: Tree, shardings: Tree) -> Tree:
+    return jax.tree.map(
+        lambda x, sharding: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+        shapes,
+        jax.tree.broadcast(shardings, shapes),
     )
 
 

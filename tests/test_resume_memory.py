@@ -1,0 +1,84 @@
+"""While a checkpoint is read, the devices hold nothing that it replaces."""
+
+import gc
+
+import jax
+import pytest
+from probes import Aim, tiny
+from rlhf_runs import tiny_rlhf
+from tiny_models import write_model
+
+import jaxppo
+from jaxppo.run import _start
+from jaxppo.run._checkpoints import Checkpoints
+from jaxppo.run._folder import RunFolder
+from jaxppo.run._journal import _parts
+
+SMALL_CHANGE = 256  # Bytes, for keys and counters.
+
+
+class Drift(Aim):
+    """Keeps a key in its state. A checkpoint holds keys as numbers, with one more axis."""
+
+    def reset(self, key):
+        return key, super().reset(key)[1]
+
+    def step(self, state, action, key):
+        return state, action, 0.0, False, False
+
+
+def size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@pytest.fixture
+def held_beside(monkeypatch):
+    """Calls a function. Returns its result, and the new bytes alive as each part was first read."""
+    restore = Checkpoints.restore
+
+    def held_beside(function):
+        gc.collect()
+        before, held = jax.live_arrays(), []
+
+        def watched(*arguments):
+            old = set(map(id, before))
+            held.append(size([x for x in jax.live_arrays() if id(x) not in old]))
+            return restore(*arguments)
+
+        monkeypatch.setattr(Checkpoints, "restore", watched)
+        return function(), held
+
+    return held_beside
+
+
+@pytest.mark.parametrize("kind", ["control", "language"])
+def test_a_run_is_restored_into_shapes(kind, held_beside, tmp_path):
+    config = tiny(env=Drift(), network=jaxppo.networks.MLP((64,)))
+    if kind == "language":
+        config = tiny_rlhf(write_model(tmp_path / "model", "llama", num_hidden_layers=1))
+    config, folder = config.replace(devices=4, model_shards=2), RunFolder("run")
+    with config._build() as task:
+        starter = _start.Starter(task)
+        new, frozen, counts, _ = _start.begin(config, starter, None)
+        folder.latest.save(1, _parts(new), vars(counts))
+        folder.write({"type": "Config"}, {"kind": kind})
+        assert size(new.weights) > 10 * SMALL_CHANGE
+
+        for own, fields in ((folder, {}), (None, {"init_from": "run"})):
+            start, held = held_beside(
+                lambda own=own, fields=fields: _start.begin(config.replace(**fields), starter, own)
+            )
+            assert size(frozen) <= held[0] < size(frozen) + SMALL_CHANGE
+            assert held[-1] < size((frozen, new.weights)) + SMALL_CHANGE
+            pairs = zip(jax.tree.leaves(start[:2]), jax.tree.leaves((new, frozen)), strict=True)
+            for ours, expected in pairs:
+                assert ours.sharding.is_equivalent_to(expected.sharding, ours.ndim)
+                assert ours.dtype == expected.dtype
+
+
+def test_a_sweep_resumes_without_new_states(held_beside):
+    config = tiny(run_dir="sweep", total_steps=128)
+    jaxppo.sweep(config.replace(callbacks=[lambda _: True]), {"seed": [0, 1]})
+    result, held = held_beside(lambda: jaxppo.sweep(config, {"seed": [0, 1]}))
+    assert [member.iterations for member in result] == [2, 2]
+    assert held[0] < SMALL_CHANGE
