@@ -19,6 +19,7 @@ def test_a_script_trains_and_reports(name, monkeypatch, capsys):
     assert "return:" in capsys.readouterr().out
 
 
+@pytest.mark.four_cpus
 def test_the_pmap_loop_learns_and_its_replicas_stay_equal(monkeypatch):
     names = run("pmap_loop.py", 100_000, monkeypatch)
     assert names["falls"].sum() < 40  # A random policy falls about 180 times.

@@ -61,6 +61,7 @@ def test_nan_rewards_reach_no_weight():
 
 
 @pytest.mark.parametrize("env", ["Pendulum-v1", "gymnasium:Pendulum-v1"])
+@pytest.mark.four_cpus
 def test_four_devices_take_the_same_steps_as_one(env):
     # Plain SGD without clipping, which hides no error in the gradient's scale.
     config = tiny(env=env, optimizer=optax.sgd(0.05), max_grad_norm=None, minibatches=1)

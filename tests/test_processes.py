@@ -38,6 +38,7 @@ def launch(scene):
             process.kill()
 
 
+@pytest.mark.four_cpus
 def test_two_processes_survive_a_death_and_train_as_one_does(monkeypatch):
     write_model(Path("model"), "llama", num_hidden_layers=1)
     codes, printed = launch("one_dies")

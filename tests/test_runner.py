@@ -4,6 +4,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -28,7 +29,7 @@ def test_the_run_does_what_its_plan_says(capsys):
     printed = capsys.readouterr().out
     assert "320 steps, 5 iterations, 10 epochs, 20 gradient steps" in printed
     assert "built-in JAX env" in printed
-    assert "1 x cpu" in printed
+    assert f"1 x {jax.devices()[0].device_kind}" in printed
     assert "\x1b" not in printed
     assert (result.steps, result.iterations) == (320, 5)
     assert result.history["steps"].tolist() == [64, 128, 192, 256, 320]

@@ -90,6 +90,7 @@ def test_every_coefficient_is_traced_and_a_member_is_its_single_run():
     assert differ(result[4].agent.params, result[5].agent.params)
 
 
+@pytest.mark.four_cpus
 def test_members_spread_over_devices_match_runs_on_those_devices(capsys):
     """With memory, imitation and a KL term, none of which the sweep has code for."""
     observations = np.random.default_rng(0).normal(size=(32, 4))
@@ -200,6 +201,7 @@ def test_host_envs_and_other_kinds_of_config_run_in_turn():
     assert [row.mean for row in other.summary()] == [2, 5]
 
 
+@pytest.mark.four_cpus
 def test_the_command_groups_members_by_program_and_prints_a_summary(capsys):
     Path("sweep.toml").write_text(
         'env = "CartPole-v1"\nnum_envs = 2\nrollout_steps = 32\ntotal_steps = 64\n'

@@ -1,6 +1,5 @@
 import functools
 
-import jax
 import pytest
 from tiny_models import load, write_model
 
@@ -15,15 +14,6 @@ def tiny_folder(tmp_path_factory):
 def tiny(tiny_folder):
     """family -> (architecture, params)."""
     return functools.cache(lambda family: load(tiny_folder(family)))
-
-
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """Tiny models spend their time compiling, not running."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(scope="session")

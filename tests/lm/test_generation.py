@@ -137,7 +137,7 @@ np.testing.assert_allclose(many.log_prob, one.log_prob, atol=1e-5)
 
 
 def test_sharded_weights_and_rows_give_the_same_samples_and_no_notices(tiny_folder):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     command, root = [sys.executable, "-c", SHARDED, tiny_folder("llama")], Path(__file__).parents[2]
     run = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
