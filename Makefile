@@ -1,28 +1,52 @@
 PYTHON ?= python3
+# The newest Python that has all the dependencies.
+NEWEST ?= python3.15
 BIN := .venv/bin
+PARALLEL := -q -n 2 --dist worksteal
 
-.PHONY: demo test test-extras test-newest test-wheel lint parity benchmark
+# Python compiles the few modules that are imported, once. pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Installs into the target's venv. With INSTALLER=uv that takes seconds, and venvs share their files.
+INSTALLER ?= pip
+INSTALL = $(install-with-$(INSTALLER))
+install-with-pip = $(@D)/bin/python -m pip install -q --no-compile
+install-with-uv = .venv-uv/bin/uv pip install -q --python $(@D)/bin/python \
+	$(addprefix --find-links ,$(PIP_FIND_LINKS))
+TOOLS := $(if $(filter uv,$(INSTALLER)),.venv-uv/.installed)
+
+.PHONY: demo test test-gpu test-gpu-compile test-extras test-newest test-wheel lint parity benchmark
 
 demo: .venv/.core
 	$(BIN)/jaxppo train cartpole
 
 test: .venv/.test
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
+
+# The same tests on one NVIDIA card. With the platforms named, JAX does not fall back to the CPU.
+test-gpu: .venv-gpu/.installed
+	JAX_PLATFORMS=cuda,cpu CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} \
+		.venv-gpu/bin/pytest $(PARALLEL) -rfEs
+
+# XLA's GPU compiler needs no card. It has a folder of its own, so that no other test sees it.
+test-gpu-compile: export PYTHONPATH := $(CURDIR)/.venv-gpu-compiler
+test-gpu-compile: export JAX_PLATFORMS := cpu
+test-gpu-compile: .venv/.gpu-compiler
+	$(BIN)/python -c "import jax_plugins.xla_cuda13"
+	$(BIN)/pytest $(PARALLEL) tests/gpu_compile
 
 # gymnax holds JAX and Gymnasium back, so the extras get a venv of their own.
 EXTRAS := box2d,envpool,gymnax,mujoco,playground,plots,video,wandb
 
 test-extras: .venv-extras/.installed
-	.venv-extras/bin/pytest -q -n 2 --dist worksteal tests/extras
+	.venv-extras/bin/pytest $(PARALLEL) tests/extras
 
-# The newest Python that has all the dependencies, with the newest versions that pyproject.toml allows.
-NEWEST ?= python3.15
-
+# The newest versions that pyproject.toml allows.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -c "import sys, jax; print(sys.version, 'with JAX', jax.__version__)"
-	.venv-newest/bin/pytest -q -n 2 --dist worksteal
+	.venv-newest/bin/pytest $(PARALLEL)
 
-test-wheel:
+test-wheel: .venv-uv/.installed
 	PYTHON=$(PYTHON) .ci/wheel
 
 lint: .venv/.lint
@@ -43,25 +67,44 @@ benchmark: .venv/.benchmark
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+.venv/.core: pyproject.toml | $(BIN)/python $(TOOLS)
+	$(INSTALL) -e .
 	touch $@
 
-.venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+.venv/.%: pyproject.toml | $(BIN)/python $(TOOLS)
+	$(INSTALL) -e ".[$*]"
 	touch $@
 
-.venv-parity/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-parity
-	.venv-parity/bin/python -m pip install -q -e . pytest torch==2.13.0 stable-baselines3 datasets
+# Without their dependencies, which are the libraries that only a card needs.
+.venv/.gpu-compiler: .venv/.test Makefile
+	rm -rf .venv-gpu-compiler
+	version=$$($(BIN)/python -c "import jaxlib.version as v; print(v.__version__)") && \
+	$(INSTALL) --no-deps --target .venv-gpu-compiler \
+		jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version \
+		nvidia-cuda-nvcc nvidia-nvvm nvidia-cuda-runtime
 	touch $@
 
-.venv-extras/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-extras
-	.venv-extras/bin/python -m pip install -q -e ".[test,$(EXTRAS)]"
+.venv-uv/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(install-with-pip) uv
 	touch $@
 
-.venv-newest/.installed: pyproject.toml
-	$(NEWEST) -m venv .venv-newest
-	.venv-newest/bin/python -m pip install -q -e ".[test]"
+.venv-gpu/.installed: pyproject.toml | $(TOOLS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) -e ".[test,cuda]"
+	touch $@
+
+.venv-parity/.installed: pyproject.toml | $(TOOLS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets
+	touch $@
+
+.venv-extras/.installed: pyproject.toml | $(TOOLS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) -e ".[test,$(EXTRAS)]"
+	touch $@
+
+.venv-newest/.installed: pyproject.toml | $(TOOLS)
+	$(NEWEST) -m venv $(@D)
+	$(INSTALL) -e ".[test]"
 	touch $@
