@@ -1,7 +1,9 @@
 """Several processes that run one script. With a single process, all of this does nothing."""
 
+import atexit
 import contextlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,16 +12,23 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.experimental.compilation_cache import compilation_cache
 
+from jaxppo._launchers import own_gpus
+from jaxppo._roll_call import RollCall
+
 _SECONDS_OF_SILENCE = 30
 _SMALLEST_MESSAGE = 256
 
 _Value = TypeVar("_Value")
+
+_roll_call: RollCall | None = None
+"""Only of a connection that jaxppo made. A script that makes its own also decides how it ends."""
 
 
 def connect(coordinator: str | None, count: int | None, index: int | None) -> None:
     """Joins the other processes, unless the script or an earlier run already has."""
     if coordinator is not None and not jax.distributed.is_initialized():
         _initialize(coordinator, count, index)
+        _start_roll_call()
     if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
         # In JAX 0.12.1, CPU processes hang in a collective of a program that came from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
@@ -27,8 +36,10 @@ def connect(coordinator: str | None, count: int | None, index: int | None) -> No
 
 
 def _initialize(coordinator: str, count: int | None, index: int | None) -> None:
-    options: dict[str, Any] = {}
-    if coordinator != "auto":
+    options: dict[str, Any]
+    if coordinator == "auto":
+        options = {"local_device_ids": own_gpus(os.environ)}
+    else:
         is_loopback = coordinator.rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")
         options = {
             "coordinator_address": coordinator,
@@ -48,8 +59,32 @@ def _initialize(coordinator: str, count: int | None, index: int | None) -> None:
     except (ValueError, RuntimeError) as error:
         raise RuntimeError(
             f"coordinator is {coordinator!r}, but the processes could not join: {error} Outside "
-            "Slurm or a TPU pod, give 'host:port'. Call train before anything else uses JAX."
+            "Slurm, Open MPI or a TPU pod, give 'host:port'. Call train before anything else "
+            "uses JAX."
         ) from None
+
+
+def _start_roll_call() -> None:
+    from jax._src.distributed import global_state as state  # No public name gives the store.
+
+    global _roll_call
+    if state.num_processes > 1:
+        _roll_call = RollCall(
+            state.client, state.num_processes, state.process_id, _SECONDS_OF_SILENCE
+        )
+
+
+@atexit.register  # Later than JAX's own shutdown, and so run before it.
+def _leave() -> None:
+    if _roll_call and jax.distributed.is_initialized():
+        _roll_call.leave()
+
+
+def attending() -> contextlib.AbstractContextManager[None]:
+    """For a whole run. Before and after one, a process may work alone for any time."""
+    if _roll_call and jax.distributed.is_initialized():
+        return _roll_call.attending()
+    return contextlib.nullcontext()
 
 
 def count() -> int:

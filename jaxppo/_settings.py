@@ -93,7 +93,7 @@ class Settings(Checked):
     )
     coordinator: str | None = setting(
         None,
-        "For several processes: process 0's host:port, or auto on Slurm or a TPU pod.",
+        "For several processes: process 0's host:port, or auto on Slurm, Open MPI or a TPU pod.",
         free_on_resume=True,
     )
     num_processes: int | None = setting(

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import gymnasium
@@ -15,6 +16,7 @@ from rlhf_runs import tiny_rlhf, vowels
 import jaxppo
 
 ENV_SEEDS, SCORED = [], []
+SECONDS_TO_SHUT_DOWN = 6
 
 
 class Seeded(gymnasium.Wrapper):
@@ -50,8 +52,15 @@ def all_kinds(index, place):
             "loss": result.history["loss/total"].tolist(),
             "weights": [np.asarray(x).sum().item() for x in jax.tree.leaves(result.agent.params)],
         }
+        if index == 0:
+            loaded = jaxppo.load(name)  # Alone, and with more runs to come.
     report |= {"seeds": ENV_SEEDS, "scored": SCORED, "text": result.agent.generate("a", 3, 0.0)}
     Path(f"report{index}.json").write_text(json.dumps(report))
+    if index == 0:
+        while not Path("report1.json").exists():
+            time.sleep(0.1)
+        time.sleep(SECONDS_TO_SHUT_DOWN + 2)
+        loaded.save_pretrained("export")
 
 
 def one_dies(index, place):
@@ -62,7 +71,12 @@ def one_dies(index, place):
     jaxppo.train(configs(checkpoint_every=2, callbacks=[die], **place)["compiled"])
 
 
+def initialize_with_a_short_shutdown(initialize=jax.distributed.initialize, **options):
+    initialize(**options | {"shutdown_timeout_seconds": SECONDS_TO_SHUT_DOWN})
+
+
 if __name__ == "__main__":
+    jax.distributed.initialize = initialize_with_a_short_shutdown
     scene, port, index = sys.argv[1], sys.argv[2], int(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", 2)
     place = {"coordinator": f"127.0.0.1:{port}", "num_processes": 2, "process_id": index}

@@ -25,6 +25,14 @@ import numpy as np
 from jaxppo._host.batch import MISSING_MASK, EnvList, HostEnvs, Outcome, View
 
 _SECONDS_AWAKE = 0.002
+# JAX and TensorFlow each claim most of a card on first use. CUDA_VISIBLE_DEVICES stays as it is,
+# because envs that render with EGL choose their card by it.
+_OFF_THE_ACCELERATOR = {
+    "JAX_PLATFORMS": "cpu",
+    "JAX_PLATFORM_NAME": "cpu",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # For an env that sets JAX's platform itself.
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+}
 
 
 class WorkerPool(HostEnvs):
@@ -37,7 +45,8 @@ class WorkerPool(HostEnvs):
         except (TypeError, pickle.PicklingError) as error:
             raise ValueError(f"The env cannot go to workers ({error}); use workers=0.") from error
         command = [sys.executable, "-P", "-m", __name__]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(p or "." for p in sys.path)}
+        environment = os.environ | _OFF_THE_ACCELERATOR
+        environment["PYTHONPATH"] = os.pathsep.join(p or "." for p in sys.path)
         self._workers: list[Any] = [
             subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment

@@ -36,6 +36,7 @@ class Checkpoints:
         context = _orbax().Context()
         # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
         context.array.saving.use_compression = False
+        _level_operation_ids()
         try:
             _processes.by_first(self._clear_drafts)
             with context:
@@ -96,6 +97,10 @@ class Checkpoints:
                 )
         context = _orbax().Context()
         context.pytree.loading.partial_load = bool(prefix)
+        if _processes.count() > 1:
+            # Each process reads its own shards and waits for no other, so one may `load` alone.
+            context.multiprocessing.primary_host = jax.process_index()
+            context.multiprocessing.active_processes = {jax.process_index()}
         with context:
             arrays = self._read(iteration, _orbax().load, wanted, checkpointable_name=part)
 
@@ -123,6 +128,16 @@ def _orbax() -> Any:
     from orbax.checkpoint import v1
 
     return v1
+
+
+def _level_operation_ids() -> None:
+    """orbax names its barriers by a count of operations, which a lone `load` puts out of step."""
+    if _processes.count() > 1:
+        from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
+
+        own = int(OperationIdGenerator.get_current_operation_id())
+        for _ in range(own, max(_processes.gather(own))):
+            OperationIdGenerator.next_operation_id()
 
 
 def _cause(error: Exception) -> str:

@@ -64,7 +64,7 @@ def train(config: Settings) -> Result:
         raise TypeError(f"train takes a config, not a {type(config).__name__}.")
     _processes.connect(config.coordinator, config.num_processes, config.process_id)
     # Outermost, so that a held signal is raised only after the envs and logs have closed.
-    with DeferredSignals() as signals, contextlib.ExitStack() as resources:
+    with DeferredSignals() as signals, contextlib.ExitStack() as resources, _processes.attending():
         resources.enter_context(_processes.naming_a_lost_process())
         check_same_everywhere(config)
         run = Run(config, resources)
