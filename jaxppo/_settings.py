@@ -13,6 +13,7 @@ import optax
 from jaxppo import advantages, losses
 from jaxppo._fields import FRACTION, NON_NEGATIVE, POSITIVE, Checked, Limit, setting
 from jaxppo._packing import PackingLearner
+from jaxppo._paths import check_local
 from jaxppo._task import Task
 from jaxppo.learner import Learner
 from jaxppo.types import AdvantageFunction, Array, Policy, Scalar
@@ -130,6 +131,8 @@ class Settings(Checked):
     quiet: bool = setting(False, "Print no plan and no progress.", free_on_resume=True)
 
     def __post_init__(self) -> None:
+        for name in ("run_dir", "init_from"):
+            check_local(getattr(self, name), name)
         super().__post_init__()
         for name, term in self.loss_terms.items():
             _check_term(name, term)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxppo._paths import local_path
 from jaxppo._study.folder import SweepFolder
 from jaxppo._study.grid import caption, label
 from jaxppo._study.results import without_seed
@@ -34,7 +35,8 @@ class _Found(NamedTuple):
 
 def find_groups(paths: Iterable[str | os.PathLike[str]]) -> dict[str, list[History]]:
     """Returns the histories of each setting's seeds, under a name that tells it from the others."""
-    runs = {run.folder.path.resolve(): run for path in paths for run in _runs_in(Path(path))}
+    folders = [local_path(path, "A folder to plot") for path in paths]
+    runs = {run.folder.path.resolve(): run for folder in folders for run in _runs_in(folder)}
     differing = _telling_fields(list(runs.values()))
     settings = collections.defaultdict(list)
     for run in runs.values():
@@ -109,7 +111,6 @@ def _telling_fields(runs: list[_Found]) -> list[str]:
 
 
 def _runs_in(path: Path) -> list[_Found]:
-    path = path.expanduser()
     if not path.is_dir():
         reason = "is not a folder" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {reason}; give the folder of a run or a sweep.")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxppo._extras import require
+from jaxppo._paths import local_path
 
 _MIN_PIXELS = 256
 _ENCODINGS = {
@@ -29,7 +30,7 @@ class Film:
     """It starts ffmpeg itself: imageio's writer would fork, which JAX's threads do not allow."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._target = Path(path).expanduser()
+        self._target = local_path(path, "The video's path")
         self._suffix = self._target.suffix.lower()
         if self._suffix not in _ENCODINGS or self._target.is_dir():
             raise ValueError(f"The video's path is {str(path)!r}; give an .mp4 or .gif file.")

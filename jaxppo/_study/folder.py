@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxppo._paths import local_path
 from jaxppo._study.grid import Point
 from jaxppo.run._folder import RunFolder, write_json
 
@@ -15,7 +16,7 @@ _FORMAT_VERSION = 1
 
 class SweepFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path, "run_dir")
         self.record = self.path / "sweep.json"
         self.summary = self.path / "summary.json"
 

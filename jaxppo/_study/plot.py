@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxppo._extras import require
 from jaxppo._fields import Checked, Limit, setting, suggest
+from jaxppo._paths import check_local, local_path
 from jaxppo._study.curves import History, find_groups, resample
 from jaxppo._study.statistics import mean_and_margin
 from jaxppo._text import printable
@@ -65,6 +66,7 @@ def plot(
         points: how many points a curve has, each a mean over its stretch.
         format: the kind of file.
     """
+    check_local(output, "output")
     options = PlotOptions(output, metrics, x, points, format)  # type: ignore[arg-type]
     if not folders or not all(isinstance(folder, str | os.PathLike) for folder in folders):
         raise ValueError("Give one or more folders, as in plot('runs/a', result.run_dir).")
@@ -90,7 +92,7 @@ def plot(
             n: title for n, title in _HEALTH.items() if n in logged or n != "policy/log_std"
         },
     }
-    folder = Path(options.output or (folders[0] if len(folders) == 1 else ".")).expanduser()
+    folder = local_path(options.output or (folders[0] if len(folders) == 1 else "."), "output")
     if folder.suffix[1:].lower() in ("png", "svg", "pdf") and not folder.is_dir():
         raise ValueError(f"output is {folder}, but must be a folder: there are two pictures.")
     folder.mkdir(parents=True, exist_ok=True)

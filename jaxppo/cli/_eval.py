@@ -10,6 +10,7 @@ from typing import Any, Literal
 import jaxppo
 from jaxppo._evaluation import Trial
 from jaxppo._fields import POSITIVE, setting, with_default
+from jaxppo._paths import check_local
 from jaxppo._text import printable
 from jaxppo.cli._flags import parse, subject
 from jaxppo.envs._open import env_name, module_in
@@ -31,6 +32,7 @@ class _EvalFlags(Trial):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_local(self.video, "video")
         if self.video is None:
             self._refuse_unused("there is no --video", "video_episodes")
 
@@ -41,7 +43,7 @@ def run(arguments: list[str]) -> None:
         from jaxppo.cli import _eval_language
 
         return _eval_language.run(run_dir, rest)
-    rest = _with_video_path(rest, Path(run_dir, "video.mp4"))
+    rest = _with_video_path(rest, RunFolder(run_dir).path / "video.mp4")
     flags = parse(_EvalFlags(), rest, "jaxppo eval DIR", "Scores a run's agent.")
     if Path(run_dir, "sweep.json").expanduser().exists():
         raise ValueError(f"{run_dir} is a sweep. Name one of the members' folders inside it.")

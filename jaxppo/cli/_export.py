@@ -6,6 +6,7 @@ from typing import Literal
 
 import jaxppo
 from jaxppo._fields import Checked, setting
+from jaxppo._paths import check_local
 from jaxppo._text import printable
 from jaxppo.cli._flags import parse, subject
 from jaxppo.run._folder import RunFolder
@@ -27,6 +28,7 @@ def run(arguments: list[str]) -> None:
         rest = ["--out", *rest]
     description = "Writes a language model, LoRA merged, as a folder that transformers opens."
     flags = parse(_ExportFlags(), rest, "jaxppo export DIR [OUT]", description)
+    check_local(flags.out, "out")  # Now, because loading a model is slow.
     folder = RunFolder(run_dir)
     if (kind := folder.read()["agent"]["kind"]) != "rlhf":
         raise ValueError(

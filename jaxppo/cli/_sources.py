@@ -3,11 +3,11 @@
 import dataclasses
 import tomllib
 import types
-from pathlib import Path
 from typing import Any
 
 from jaxppo import presets
 from jaxppo._fields import alternatives, suggest
+from jaxppo._paths import local_path
 from jaxppo._settings import Settings
 from jaxppo.cli._flags import blank, optional_part
 from jaxppo.config import Config
@@ -26,7 +26,7 @@ def find_config(source: str) -> Settings:
 
 
 def find_config_and_grid(source: str) -> tuple[Settings, Any]:
-    path = Path(source).expanduser()
+    path = local_path(source, "The config")
     if path.suffix.lower() != ".toml":
         return _preset(source), {}
     if not path.is_file():

@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo._fields import FRACTION, Checked, Limit, setting, suggest
+from jaxppo._paths import local_path
 from jaxppo.dialogue import _tracker
 from jaxppo.dialogue._acts import Act, Layout, all_acts
 from jaxppo.dialogue._database import Record, clean_records, read_records
@@ -148,7 +149,7 @@ def _folder(given: str) -> str:
     """Absolute, so that a stored run finds it from any working directory."""
     if not given:
         raise ValueError("database is empty; give a folder, or None for the generated town.")
-    path = Path(given).expanduser().resolve()
+    path = local_path(given, "database").resolve()
     if not path.exists():
         raise FileNotFoundError(f"database is {given!r}, but the folder {path} does not exist.")
     if not path.is_dir():

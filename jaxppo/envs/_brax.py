@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -89,11 +89,11 @@ class Brax(Checked):
     # Under jit the physics is traced once, and a step that edits its state's dicts edits copies.
     @functools.cached_property
     def _reset(self) -> Any:
-        return jax.jit(self.env.reset)
+        return jax.jit(_precise(self.env.reset))
 
     @functools.cached_property
     def _step(self) -> Any:
-        return jax.jit(self.env.step)
+        return jax.jit(_precise(self.env.step))
 
     @functools.cached_property
     def _shapes(self) -> Any:
@@ -115,6 +115,16 @@ def by_name(name: str) -> Brax:
         raise ValueError(f"Playground has no env {name!r}. {suggest(name, registry.ALL_ENVS)}")
     # Playground's default, Warp, is built for NVIDIA GPUs. MJX's own physics runs anywhere.
     return Brax(registry.load(name, config_overrides={"impl": "jax"}))
+
+
+def _precise(physics: Callable[..., Any]) -> Callable[..., Any]:
+    """From Ampere on, GPUs round a product's inputs to 10 bits, which Playground warns against."""
+
+    def precise(*arguments: Any) -> Any:
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
+            return physics(*arguments)
+
+    return precise
 
 
 def _wrapper_names(env: Any) -> Iterator[str]:

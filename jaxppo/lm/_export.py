@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from jaxppo._paths import local_path
 from jaxppo.lm import _hub
 from jaxppo.lm._architecture import COMPUTE_DTYPES, DECODERS, Architecture, Params
 from jaxppo.lm._lora import merged_on_host
@@ -37,7 +38,7 @@ def save_pretrained(
         stop_tokens: those used in training, if not the model's own.
         dtype: "bfloat16" halves the size, and rounds away the smallest of the learned changes.
     """
-    folder = Path(folder).expanduser()
+    folder = local_path(folder, "folder")
     if dtype not in COMPUTE_DTYPES:
         raise ValueError(f"dtype is {dtype!r}; use one of {COMPUTE_DTYPES}.")
     if folder.is_file():

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxppo._paths import local_path
+
 Source = str | os.PathLike[str]
 """A hub name, such as "distilbert/distilgpt2", or a folder."""
 
@@ -31,7 +33,7 @@ def import_transformers() -> ModuleType:
 
 def locate(source: Source) -> str:
     """The name under which transformers finds `source`."""
-    folder = Path(source).expanduser()
+    folder = local_path(source, "model")
     if folder.is_file():
         raise ValueError(f"The model '{source}' is a file; give the folder that holds config.json.")
     return str(folder) if folder.is_dir() else str(source)

@@ -6,11 +6,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxppo._paths import local_path
 from jaxppo.lm._prompt_files import column_key, read_rows
 
 Prompt = str | list[dict[str, Any]]
@@ -73,7 +73,7 @@ def load_prompts(
     """
     candidates = PROMPT_COLUMNS if column is None else (column_key(column),)
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = local_path(source, origin)
         origin, unit, rows = str(path), "line", read_rows(path, candidates)
     else:
         _check_is_rows(source, origin)

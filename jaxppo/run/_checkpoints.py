@@ -3,7 +3,8 @@
 import contextlib
 import re
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,8 @@ class Checkpoints:
         _level_operation_ids()
         try:
             _processes.by_first(self._clear_drafts)
-            with context:
-                _orbax().save_checkpointables(draft, arrays, custom_metadata=dict(notes))
+            with context, _name_for_orbax(draft) as name:
+                _orbax().save_checkpointables(name, arrays, custom_metadata=dict(notes))
             _processes.by_first(lambda: self._commit(draft, iteration))
         except (OSError, ValueError) as error:  # orbax reports a full disk as either.
             if _processes.is_first():
@@ -117,7 +118,8 @@ class Checkpoints:
 
     def _read(self, iteration: int, reader: Any, *arguments: Any, **options: Any) -> Any:
         try:
-            return reader(self._path(iteration), *arguments, **options)
+            with _name_for_orbax(self._path(iteration)) as name:
+                return reader(name, *arguments, **options)
         except Exception as error:  # orbax reports damage under many types.
             message = f"The checkpoint {self._path(iteration)} is damaged: {_cause(error)}"
             raise OSError(message) from error
@@ -128,6 +130,18 @@ def _orbax() -> Any:
     from orbax.checkpoint import v1
 
     return v1
+
+
+@contextlib.contextmanager
+def _name_for_orbax(path: Path) -> Iterator[Path]:
+    """orbax turns "gs:/" into "gs://" anywhere in a path, so such a folder goes by a link."""
+    if "gs:/" not in str(path):
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch, "checkpoints")
+        link.symlink_to(path.parent)
+        yield link / path.name
 
 
 def _level_operation_ids() -> None:

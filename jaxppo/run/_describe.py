@@ -7,11 +7,13 @@ import json
 import math
 import os
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import optax
 
+from jaxppo._paths import is_url
 from jaxppo._settings import Settings
 
 # Longer lists, such as prompts, are stored as a digest.
@@ -77,6 +79,9 @@ def _changed_fields(
 def _same(stored: Any, value: Any, also: Collection[str]) -> bool:
     if stored == describe(value):
         return True
+    if is_url(stored) and isinstance(value, str):
+        # A run may have taken a URL for a local path, which can now be named only another way.
+        return Path(stored).absolute() == Path(value).absolute()
     if isinstance(stored, dict) and dataclasses.is_dataclass(value):
         same_type = stored.get("type") == _type_name(value)
         return same_type and not any(_changed_fields(stored, value, also))

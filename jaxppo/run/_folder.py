@@ -8,14 +8,14 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jaxppo import __version__, _processes
+from jaxppo._paths import local_path
 from jaxppo._settings import Settings
+from jaxppo.run import _lock
 from jaxppo.run._checkpoints import Checkpoints
 from jaxppo.run._describe import differences
 from jaxppo.run._health import TrainingWarning
@@ -26,7 +26,7 @@ _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path, "run_dir")
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
@@ -102,16 +102,9 @@ class RunFolder:
                     "weights over."
                 )
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system frees the lock when the process ends, however it ends."""
+    def locked(self) -> contextlib.AbstractContextManager[None]:
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise RuntimeError(f"Another run is already training in {self.path}.") from None
-        with lock:
-            yield
+        return _lock.locked(self.path)
 
     def newest(self, which: str = "latest", *, whole: bool = False) -> tuple[Checkpoints, int]:
         """Finds the newest undamaged checkpoint: in its weights, or in all of it if `whole`."""

@@ -1,0 +1,73 @@
+"""Keeps two runs out of one folder."""
+
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+_NAME = ".lock"
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees a `flock` however its process ends.
+
+    Where there is none, as on some Lustre and NFS mounts, the lock is a file that names its holder,
+    and a kill leaves it behind. A host that does have `flock` must respect such a file too.
+    """
+    path = folder / _NAME
+    by_file = bool(_record(path)) or not _has_flock(folder)
+    try:
+        lock = (filelock.SoftFileLock if by_file else filelock.FileLock)(path).acquire(timeout=0)
+    except filelock.Timeout:
+        if by_file:
+            raise RuntimeError(_way_out(path)) from None
+        raise RuntimeError(f"Another run is already training in {folder}.") from None
+    with lock:
+        if by_file and not _record(path):  # Before 3.22, filelock does not write this itself.
+            path.write_text(f"{os.getpid()}\n{socket.gethostname()}\n", encoding="utf-8")
+        yield
+
+
+def _has_flock(folder: Path) -> bool:
+    if sys.platform == "win32":
+        return True  # filelock uses its equal there.
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:  # ENOSYS, ENOLCK or ENOTSUP, by file system.
+            return False
+    return True
+
+
+def _record(path: Path) -> list[str]:
+    """The holder's process id and host. The file of a `flock` is empty."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace").split()[:2]
+    except OSError:
+        return []
+
+
+def _way_out(path: Path) -> str:
+    folder, holder = path.parent, "a run that left no name"
+    if len(record := _record(path)) == 2:
+        # filelock marks a container's host name with a suffix.
+        holder = f"process {record[0]} on {record[1].partition('?')[0]}"
+    with contextlib.suppress(OSError):
+        holder += time.strftime(", since %Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))
+    files = str(path.absolute())
+    if any(map(_record, folder.glob(f"*/{_NAME}"))):
+        files += f" and the members' {folder.absolute() / '*' / _NAME}"
+    return (
+        f"{folder} is locked by {holder}. It is already training there, or it was killed: a lock "
+        f"taken without flock outlives its process. If that run has ended, delete {files}, and "
+        "start again."
+    )
