@@ -27,8 +27,14 @@ class Drift(Aim):
         return state, action, 0.0, False, False
 
 
+def buffers(arrays):
+    """Those of the first device, by address, because several arrays may share one."""
+    shards = [s for x in arrays for s in x.addressable_shards if s.device == jax.devices()[0]]
+    return {shard.data.unsafe_buffer_pointer(): shard.data.nbytes for shard in shards}
+
+
 def size(tree):
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return sum(buffers(jax.tree.leaves(tree)).values())
 
 
 @pytest.fixture
@@ -41,8 +47,8 @@ def held_beside(monkeypatch):
         before, held = jax.live_arrays(), []
 
         def watched(*arguments):
-            old = set(map(id, before))
-            held.append(size([x for x in jax.live_arrays() if id(x) not in old]))
+            now = buffers(jax.live_arrays())
+            held.append(sum(now[address] for address in now.keys() - buffers(before).keys()))
             return restore(*arguments)
 
         monkeypatch.setattr(Checkpoints, "restore", watched)
