@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxppo import _backend
 from jaxppo.types import Array
 
 # Two indices keep their distance only if they make the same choice in every round: 1 in 2^24.
@@ -26,5 +27,7 @@ def permutations(key: Array, count: int, size: int) -> Array:
 
     bits = jax.random.bits(key, (_ROUNDS, 2, count, 1), jnp.uint32)
     identity = jnp.broadcast_to(jnp.arange(size, dtype=jnp.uint32), (count, size))
-    shuffled, _ = jax.lax.scan(one_round, identity, bits.at[:, 0].set(bits[:, 0] % size))
+    rounds = bits.at[:, 0].set(bits[:, 0] % size)
+    # Written out, all rounds are one kernel on a GPU.
+    shuffled, _ = jax.lax.scan(one_round, identity, rounds, unroll=not _backend.on_cpu())
     return shuffled.astype(jnp.int32)

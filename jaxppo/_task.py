@@ -44,10 +44,21 @@ class Shapes(NamedTuple):
     """Bytes on each device that only the collector knows of."""
 
 
+class Guess(NamedTuple):
+    """A size that a traceable collector has to fix before the data show what is needed."""
+
+    size: int
+    metric: str
+    """The collector reports the need under this name. It is not logged."""
+    larger: Callable[[int], tuple[Collector, "Guess | None"]]
+    """Gives a collector that meets a need, with the same state and the same results."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
     learner: Learner
     collector: Collector
+    guess: Guess | None = None
     mesh: Mesh
     rows: int
     iterations: int
@@ -64,3 +75,16 @@ class Task:
     make_agent: Callable[[Weights], Any]
     evaluate: Callable[[Weights, Tree], Metrics] | None
     """Takes the frozen weights too, and returns metrics that include `eval/return`."""
+
+    def outgrown(self, rows: list[Metrics]) -> "Task | None":
+        """Takes the needs out of some iterations' metrics, and holds the guess to them.
+
+        If it was too small, the iterations are void, and must run again with the returned task.
+        """
+        if self.guess is None:
+            return None
+        needed = max((int(row.pop(self.guess.metric)) for row in rows), default=0)
+        if needed <= self.guess.size:
+            return None
+        collector, guess = self.guess.larger(needed)
+        return dataclasses.replace(self, collector=collector, guess=guess)

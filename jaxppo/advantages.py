@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxppo import _backend
 from jaxppo.types import AdvantageFunction, Array, Scalar, Trajectory
 
 __all__ = ["discounted_returns", "gae", "gae_targets", "running_returns"]
@@ -97,12 +98,27 @@ def gae_targets(gamma: Scalar, gae_lambda: Scalar) -> AdvantageFunction:
 
 
 def _discounted_sums(x: Array, restart: Array, discount: Scalar, *, reverse: bool) -> Array:
+    """Returns `sum[t] = x[t] + discount * (0 if restart[t] else sum[t - 1])`, or with `t + 1`."""
+    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    add_up = _step_by_step if _backend.on_cpu() else _by_doubling
+    sums = add_up(jnp.moveaxis(x, -1, 0), jnp.moveaxis(restart, -1, 0), discount, reverse)
+    return jnp.moveaxis(sums, 0, -1)
+
+
+def _step_by_step(x: Array, restart: Array, discount: Scalar, reverse: bool) -> Array:
     def step(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         value, starts_again = inputs
         total = value + discount * jnp.where(starts_again, 0, total)
         return total, total
 
-    x = jnp.moveaxis(x.astype(jnp.promote_types(x.dtype, jnp.float32)), -1, 0)
-    steps = x, jnp.moveaxis(restart, -1, 0)
-    _, sums = jax.lax.scan(step, jnp.zeros_like(x[0]), steps, reverse=reverse)
-    return jnp.moveaxis(sums, 0, -1)
+    return jax.lax.scan(step, jnp.zeros_like(x[0]), (x, restart), reverse=reverse)[1]
+
+
+def _by_doubling(x: Array, restart: Array, discount: Scalar, reverse: bool) -> Array:
+    """Each pass doubles the steps that a sum covers, so an accelerator makes log2(time) of them."""
+    restart = restart.astype(bool).at[-1 if reverse else 0].set(True)
+    for power in range((len(x) - 1).bit_length()):
+        shift = -(1 << power) if reverse else 1 << power
+        x += discount * jnp.where(restart, 0, jnp.roll(x, shift, axis=0))
+        restart, discount = restart | jnp.roll(restart, shift, axis=0), discount * discount
+    return x

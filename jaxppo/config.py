@@ -9,8 +9,9 @@ from typing import Any
 import gymnasium
 import jax
 from gymnasium.vector import VectorEnv
+from jax.sharding import Mesh
 
-from jaxppo import _compiler, _processes, _sharding, losses
+from jaxppo import _backend, _compiler, _processes, _sharding, losses
 from jaxppo._evaluation import Scores, Trial, open_evaluator
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Limit, setting
 from jaxppo._host import spaces
@@ -19,7 +20,7 @@ from jaxppo._imitation import demonstrations, expert, fit
 from jaxppo._imitation.reference import WithReference
 from jaxppo._imitation.settings import Imitation
 from jaxppo._settings import Settings
-from jaxppo._task import Pretrain, Shapes, Task, Weights
+from jaxppo._task import Guess, Pretrain, Shapes, Task, Weights
 from jaxppo.agent import Agent
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.envs._open import check_env, describe, open_env
@@ -27,8 +28,9 @@ from jaxppo.envs._protocol import Env
 from jaxppo.networks._policy import ActorCritic, Blueprint
 from jaxppo.networks._specs import MLP, Network, Recurrent
 from jaxppo.rollout._assemble import trajectory_shapes
-from jaxppo.rollout._compiled import CompiledCollector
+from jaxppo.rollout._compiled import MOST_ENDS, CompiledCollector
 from jaxppo.rollout._host import HostCollector
+from jaxppo.rollout._restarts import Spares
 from jaxppo.types import Array, Collector, Metrics, Variables
 
 __all__ = ["Config"]
@@ -146,16 +148,12 @@ class Config(Settings):
                 score = stack.enter_context(open_evaluator(policy, eval_env, trial))
                 evaluate = functools.partial(_evaluation_metrics, score, policy)
             discount = self.gamma if self.normalize_rewards else None
-            collector: Collector = (
-                HostCollector(env, policy, time, mesh)
-                if isinstance(env, HostEnvs)
-                else CompiledCollector(env, policy, rows, time, mesh)
-            )
-            if self.imitation and self.imitation.kl_coef:
-                collector = WithReference(collector, policy, rows)
+            spares = _first_spares(env, policy, rows // mesh.size, time)
+            collector, guess = self._collector(env, policy, mesh, spares)
             yield Task(
                 learner=self._learner(policy, self._iterations, mesh.size, discount),
                 collector=collector,
+                guess=guess,
                 mesh=mesh,
                 rows=rows,
                 iterations=self._iterations,
@@ -167,13 +165,30 @@ class Config(Settings):
                     "action_space": spaces.to_json(env.action_space),
                 },
                 initial_variables=jax.jit(policy.init, compiler_options=_compiler.for_one_call()),
-                shapes=functools.partial(_shapes, policy, rows, time),
+                shapes=functools.partial(_shapes, policy, rows, time, spares),
                 pretrain=_pretraining(self.imitation, policy, env) if self.imitation else None,
                 make_agent=functools.partial(
                     Agent, policy, env=None if isinstance(env, HostEnvs) else env
                 ),
                 evaluate=evaluate,
             )
+
+    def _collector(
+        self, env: Env | HostEnvs, policy: ActorCritic, mesh: Mesh, spares: Spares | None
+    ) -> tuple[Collector, Guess | None]:
+        rows, time = self._rows, self.rollout_steps
+        collector: Collector = (
+            HostCollector(env, policy, time, mesh)
+            if isinstance(env, HostEnvs)
+            else CompiledCollector(env, policy, rows, time, mesh, spares.count if spares else None)
+        )
+        if self.imitation and self.imitation.kl_coef:
+            collector = WithReference(collector, policy, rows)
+        if spares is None:
+            return collector, None
+        return collector, Guess(
+            spares.count, MOST_ENDS, lambda n: self._collector(env, policy, mesh, spares.grown(n))
+        )
 
     def _terms(self) -> dict[str, losses.Term]:
         weight = self.imitation.kl_coef if self.imitation else 0
@@ -190,9 +205,20 @@ class Config(Settings):
         return ActorCritic(env.observation_space, env.action_space, Blueprint(**fields))
 
 
-def _shapes(policy: ActorCritic, rows: int, time: int) -> Shapes:
-    variables = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
-    return Shapes(variables, trajectory_shapes(policy, variables, rows, time), {})
+def _first_spares(env: Env | HostEnvs, policy: ActorCritic, rows: int, time: int) -> Spares | None:
+    if isinstance(env, HostEnvs) or not _backend.branches_on_host():
+        return None
+    return Spares.first(env, rows, time) if _backend.straight_line(_variables(policy)) else None
+
+
+def _variables(policy: ActorCritic) -> Variables:
+    return jax.eval_shape(lambda: policy.init(jax.random.key(0)))
+
+
+def _shapes(policy: ActorCritic, rows: int, time: int, spares: Spares | None) -> Shapes:
+    variables = _variables(policy)
+    others = {"spare starts of episodes": spares.count * spares.bytes_each} if spares else {}
+    return Shapes(variables, trajectory_shapes(policy, variables, rows, time), others)
 
 
 def _pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs) -> Pretrain:

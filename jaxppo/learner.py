@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo import losses, masked
+from jaxppo import _backend, losses, masked
+from jaxppo._control_flow import branch, loop, select
 from jaxppo._shuffle import permutations
 from jaxppo.advantages import running_returns
 from jaxppo.types import (
@@ -115,7 +116,7 @@ class Learner:
         metrics["nonfinite/advantage"] = _or_nan(faults)
         # Only now may the statistics move: the ratio must start each update at 1.
         stats = self.policy.update_stats(state.stats, trajectory)
-        stats = _select(state.iteration >= self.frozen_stats_iterations, stats, state.stats)
+        stats = select(state.iteration >= self.frozen_stats_iterations, stats, state.stats)
         return state.replace(stats=stats, iteration=state.iteration + 1), metrics
 
     def prepare(self, trajectory: Trajectory) -> Batch:
@@ -206,16 +207,15 @@ class Learner:
             )
             return self._step(state, minibatch, state.iteration * planned + index, frozen)
 
-        def record(carry: Tree) -> Tree:
-            state, index, table, _ = carry
-            state, metrics = step(state, index)
+        def record(index: Array, carry: Tree) -> tuple[Tree, Array]:
+            state, metrics = step(carry[0], index)
             row = jnp.stack([metrics[name] for name in names]).astype(jnp.float32)
-            return state, index + 1, table.at[index].set(row), metrics["update/braked"]
+            return (state, carry[1].at[index].set(row)), metrics["update/braked"]
 
-        zero = jnp.zeros((), jnp.int32)
-        names = list(step.eval_shape(state, zero)[1])
-        start = state, zero, jnp.zeros((planned, len(names)), jnp.float32), jnp.zeros((), bool)
-        state, _, table, _ = jax.lax.while_loop(lambda c: (c[1] < planned) & ~c[3], record, start)
+        names = list(step.eval_shape(state, jnp.zeros((), jnp.int32))[1])
+        table = jnp.zeros((planned, len(names)), jnp.float32)
+        straight = _backend.straight_line(state.variables(frozen))
+        state, table = loop(record, (state, table), planned, straight=straight)
         return state, _summarize(names, table) | {
             "update/weight_norm": optax.tree.norm(state.params)
         }
@@ -249,8 +249,8 @@ class Learner:
         finite = jnp.isfinite(norm)
         braked = finite & (self.target_kl is not None and metrics["policy/kl"] > self.target_kl)
         applied = finite & ~braked & (minibatch.mask.sum() > 0)
-        # A select would keep a copy of the old optimiser state, twice the size of the model.
-        params, optimizer = jax.lax.cond(applied, descend, lambda: (state.params, state.optimizer))
+        old, straight = (state.params, state.optimizer), _backend.straight_line(variables)
+        params, optimizer = branch(applied, descend, old, straight=straight)
         return state.replace(params=params, optimizer=optimizer), metrics | {
             "update/gradient_norm": norm,
             "update/gradient_steps": applied,
@@ -300,10 +300,6 @@ def _normalize_rewards(
 
 def _without_padding(rows: Tree) -> Tree:
     return masked.zero_out(rows.replace(context=None), rows.mask).replace(context=rows.context)
-
-
-def _select(condition: Array, new: Tree, old: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
 def _check_per_step(source: str, result: Array, mask: Array) -> None:

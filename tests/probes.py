@@ -82,6 +82,48 @@ class Sign:
         return Step(state, state + self.offset, (action == 1) == (state[0] > 0), True, False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Bulky:
+    """A large state. It shows a number drawn at the reset, and ends at random in either way."""
+
+    end_rate: float = 0.2
+    size: int = 100
+
+    observation_space = box(2, limit=1000)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, key):
+        state = jax.random.uniform(key, (self.size,)).at[1].set(0)
+        return state, state[:2]
+
+    def step(self, state, action, key):
+        state, luck = state.at[1].add(1), jax.random.uniform(key) / self.end_rate
+        return Step(state, state[:2], action * state[-1], luck < 0.5, (luck >= 0.5) & (luck < 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Glimpse:
+    """Two steps: action 1 pays for a bright image, and action 0 for a dark one."""
+
+    side: int = 6
+    action_space = spaces.Discrete(2)
+
+    @property
+    def observation_space(self):
+        return spaces.Box(0, 255, (self.side, self.side, 3), np.uint8)
+
+    def reset(self, key):
+        shade = jax.random.randint(key, (), 0, 256)
+        return (shade, 0), self._image(shade)
+
+    def step(self, state, action, key):
+        shade, time = state[0], state[1] + 1
+        return Step((shade, time), self._image(shade), action == shade // 128, False, time == 2)
+
+    def _image(self, shade):
+        return jnp.full(self.observation_space.shape, shade, jnp.uint8)
+
+
 class HostCounter(gymnasium.Env):
     """`Counter` for Gymnasium. Like some real envs, it can reuse its observation's memory."""
 
@@ -135,6 +177,16 @@ def first_rollout(config):
 
 def assert_trees_close(ours, theirs, atol=0.0, rtol=0.0):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol, atol, False), ours, theirs)
+
+
+def assert_same_run(ours, theirs, tolerance=1e-4):
+    assert ours.history.keys() == theirs.history.keys()
+    for name, column in theirs.history.items():
+        if not name.startswith("time/"):
+            np.testing.assert_allclose(
+                ours.history[name], column, tolerance, tolerance, err_msg=name
+            )
+    assert_trees_close(ours.agent.params, theirs.agent.params, tolerance)
 
 
 def all_finite(tree):

@@ -3,7 +3,14 @@ import numpy as np
 import pytest
 
 import jaxppo
+from jaxppo import _backend
 from jaxppo.advantages import running_returns
+
+
+@pytest.fixture(autouse=True, params=["cpu", "gpu"])
+def each_way_to_sum(request):
+    with _backend.assume(request.param):
+        yield
 
 
 def random_steps(seed, shape=(4, 3, 9)):
@@ -43,6 +50,13 @@ def test_gae_matches_its_definition(transform):
     steps = random_steps(0)
     ours = transform(lambda *x: jaxppo.gae(*x, gamma=0.9, gae_lambda=0.8))(*steps)
     np.testing.assert_allclose(ours, looped_gae(*steps, 0.9, 0.8), atol=1e-5)
+
+
+@pytest.mark.parametrize("time", [1, 2, 8, 33])
+def test_sums_reach_the_far_end_of_an_unbroken_row(time):
+    rewards, never = np.arange(1.0, time + 1, dtype="f"), np.zeros(time, bool)
+    ours = jax.jit(jaxppo.discounted_returns)(rewards, 0 * rewards, never, never, gamma=1.0)
+    np.testing.assert_array_equal(ours, rewards[::-1].cumsum()[::-1])
 
 
 def test_discounted_returns_bootstrap_at_truncation_and_at_the_end():

@@ -4,12 +4,12 @@ import re
 import jax
 import numpy as np
 import pytest
-from probes import assert_trees_close, tiny
+from probes import Glimpse, assert_trees_close, tiny
 from rlhf_runs import first_rollout, tiny_rlhf
 from tiny_models import write_model
 
 import jaxppo
-from jaxppo import _sharding, lm, networks
+from jaxppo import _backend, _sharding, lm, networks
 from jaxppo.cli import main
 from jaxppo.run import _program, _start
 
@@ -84,22 +84,26 @@ def test_no_step_of_a_rollout_waits_for_another_device():
     assert re.search(collective, program)  # The metrics are global.
 
 
-@pytest.mark.parametrize("kind", ["control", "language"])
-def test_the_update_lowers_for_cuda_and_tpu(kind, model):
-    if kind == "control":
-        config = tiny(env="Pendulum-v1", network=networks.GRU(8), num_envs=8, devices=4)
-        task, *inputs = started(config)
-        function = functools.partial(_program.iterate, task)
-    else:
+@pytest.mark.parametrize(("platform", "target"), [("gpu", "cuda"), ("tpu", "tpu")])
+def test_an_accelerators_own_code_lowers_for_it(platform, target, model):
+    def lowered(function, *inputs):
+        return jax.jit(function).trace(*inputs).lower(lowering_platforms=(target,)).as_text()
+
+    with _backend.assume(platform):
+        network = networks.GRU(8, networks.CNN((8,)))
+        task, *inputs = started(tiny(env=Glimpse(), network=network, num_envs=8, devices=4))
+        control = lowered(functools.partial(_program.iterate, task), *inputs)
         config = tiny_rlhf(model, dtype="bfloat16", remat=True, devices=4, model_shards=2)
         task, state, frozen = started(config)
-        function = task.learner.update
         inputs = state.learner, task.shapes().trajectory, state.key, frozen
-    traced = jax.jit(function).trace(*inputs)
-    for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        language = lowered(task.learner.update, *inputs)
+    # A CPU's code has products in place of convolutions, and barriers in its dense layers.
+    assert "stablehlo.convolution" in control
+    assert "optimization_barrier" not in control
+    for text in (control, language):
         assert "dot_general" in text
         assert "callback" not in text
+        assert ("stablehlo.case" in text) == (platform == "tpu")
 
 
 def test_a_dry_run_reads_no_weights_and_writes_nothing(model, capsys, monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from probes import Counter, HostCounter, assert_trees_close, differ, tiny
+from probes import Counter, HostCounter, assert_same_run, assert_trees_close, differ, tiny
 
 import jaxppo
 from jaxppo import losses, networks
@@ -21,16 +21,6 @@ from jaxppo.run import _train
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
     monkeypatch.setattr(stack, "_cores", lambda: 2)
-
-
-def assert_same_run(ours, theirs, tolerance=1e-4):
-    assert ours.history.keys() == theirs.history.keys()
-    for name, column in theirs.history.items():
-        if not name.startswith("time/"):
-            np.testing.assert_allclose(
-                ours.history[name], column, tolerance, tolerance, err_msg=name
-            )
-    assert_trees_close(ours.agent.params, theirs.agent.params, tolerance)
 
 
 def alone(member):

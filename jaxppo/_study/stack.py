@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxppo import _sharding
+from jaxppo import _backend, _sharding
+from jaxppo._control_flow import select
 from jaxppo._study.grid import MAX_MEMBERS, changed
 from jaxppo._task import Task, TrainState
 from jaxppo.config import Config
@@ -50,13 +51,14 @@ class Stack:
         devices: int,
         chunk_size: int | None,
     ) -> None:
+        self._config, self._task = config, task
         # Traced once, for its size and for the program.
         one = jax.jit(functools.partial(_advance, config, task))
         most = min(chunk_size or MAX_MEMBERS, _open_file_limit() // _FILES_PER_MEMBER)
         self.devices = min(devices, members, most)
         # XLA cannot spread such small operations over a CPU's cores, but threads can each run the
         # program on a part of the chunk.
-        on_one_cpu = self.devices == 1 and jax.default_backend() == "cpu"
+        on_one_cpu = self.devices == 1 and _backend.on_cpu()
         self._lanes = min(_cores(), members, most) if on_one_cpu else 1
         if chunk_size is None:
             each = _bytes_bound(one.trace(_to_host(example), np.int32(0)).jaxpr.jaxpr)
@@ -67,15 +69,20 @@ class Stack:
         chunks = math.ceil(members / (most // places * places))
         self.width = math.ceil(members / (chunks * places)) * places
 
-        mesh, many = _sharding.make_mesh(self.devices), jax.vmap(one)
-        if self.devices > 1:
-            split = PartitionSpec(_sharding.ROWS)
-            many = jax.shard_map(many, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+        self._mesh = mesh = _sharding.make_mesh(self.devices)
         self._placement = _sharding.by_row(mesh) if self.devices > 1 else mesh.devices.item()
         self.load([example])
+        self._options = _program.compiler_options(task, example.state, self.width // places)
+        self.program = self._compile(one)
+
+    def _compile(self, one: Callable[..., Any]) -> jax.stages.Compiled:
+        many, split = jax.vmap(one), PartitionSpec(_sharding.ROWS)
+        if self.devices > 1:
+            many = jax.shard_map(
+                many, mesh=self._mesh, in_specs=split, out_specs=split, check_vma=False
+            )
         counts = np.zeros(self.width // self._lanes, np.int32)
-        options = _program.compiler_options(task, example.state, len(counts) // self.devices)
-        self._compiled = jax.jit(many).lower(self._inputs[0], counts).compile(options)
+        return jax.jit(many).lower(self._inputs[0], counts).compile(self._options)
 
     def load(self, members: Sequence[Inputs]) -> None:
         """Puts a chunk on the devices, padded with copies whose results are never read."""
@@ -89,17 +96,26 @@ class Stack:
         """Runs each member for its own number of iterations, and returns its state and metrics."""
         padded = np.pad(np.array(counts, np.int32), (0, self.width - len(counts)))
 
-        def run(lane: int) -> Tree:
-            states, tables = self._compiled(self._inputs[lane], padded[lane :: self._lanes])
-            self._inputs[lane] = self._inputs[lane]._replace(state=states)
-            return _to_host((states, tables))
+        def run(lane: int) -> tuple[Inputs, Tree]:
+            inputs = self._inputs[lane]
+            states, tables = _program.queue(
+                lambda state, left: self.program(inputs._replace(state=state), left),
+                inputs.state,
+                padded[lane :: self._lanes],
+            )
+            return inputs._replace(state=states), _to_host((states, tables))
 
         with ThreadPoolExecutor(self._lanes) as threads:
-            lanes = list(threads.map(run, range(self._lanes)))
+            inputs, lanes = zip(*threads.map(run, range(self._lanes)), strict=True)
         results = []
         for index, count in enumerate(counts):
             state, table = _take(lanes[index % self._lanes], index // self._lanes)
             results.append((state, table.rows(count)))
+        if larger := self._task.outgrown([row for _, rows in results for row in rows]):
+            self._task = larger
+            self.program = self._compile(functools.partial(_advance, self._config, larger))
+            return self.advance(counts)
+        self._inputs = list(inputs)
         return results
 
 
@@ -110,7 +126,9 @@ def _advance(
     discount = None if model.reward_discount is None else traced.gamma
     learner = traced._learner(model.policy, task.iterations, model.shards, discount)
     iterate = functools.partial(_program.iterate, dataclasses.replace(task, learner=learner))
-    return _program.repeat(iterate, inputs.state, inputs.frozen, count)
+    state, table = _program.repeat(iterate, inputs.state, inputs.frozen, count)
+    # A GPU's program is one iteration, which a member with none left must not keep.
+    return select(count > 0, state, inputs.state) if _backend.branches_on_host() else state, table
 
 
 def _replace_unchecked(base: Any, **fields: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo import masked
+from jaxppo import _backend, masked
 from jaxppo._host.spaces import to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
@@ -188,7 +188,7 @@ class ActorCritic:
 
         continues = batch.mask & ~batch.terminated & ~batch.truncated
         by_time = features.reshape(*batch.mask.shape, -1).swapaxes(0, 1), continues.T
-        _, outputs = jax.lax.scan(step, batch.context[role], by_time)
+        _, outputs = jax.lax.scan(step, batch.context[role], by_time, unroll=_backend.unroll())
         return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
     def _heads(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxppo import distributions, masked
+from jaxppo import _backend, distributions, masked
 from jaxppo.advantages import running_returns
 from jaxppo.networks._observations import blank
 from jaxppo.networks._policy import MASK_KEY, ActorCritic
@@ -105,24 +105,28 @@ def trajectory_shapes(policy: ActorCritic, variables: Variables, rows: int, time
 def _next_values(
     policy: ActorCritic, variables: Variables, trajectory: Trajectory, steps: Steps
 ) -> Array:
-    """Takes the next step's value, and runs the critic again only where that is the wrong one."""
+    """Takes the next step's value, or asks the critic where that step does not follow on."""
     times = jnp.arange(trajectory.mask.shape[1])
     pending = (
         trajectory.mask & ~trajectory.terminated & (trajectory.truncated | (times == times[-1]))
     )
+    shifted = jnp.where(trajectory.terminated, 0, jnp.roll(trajectory.value, -1, axis=1))
+    successors = steps.next_observation, steps.extras.memory
+    if _backend.straight_line(variables):
+        flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), successors)
+        values = policy.decide(variables, *flat).value.reshape(pending.shape)
+        return jnp.where(pending, values, shifted)
 
     def fill_one_per_row(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         values, pending = carry
         time = jnp.argmax(pending, axis=1)
         observation, memory = jax.tree.map(
-            lambda x: jax.vmap(lambda row, t: row[t])(x, time),
-            (steps.next_observation, steps.extras.memory),
+            lambda x: jax.vmap(lambda row, t: row[t])(x, time), successors
         )
         filled = pending & (times == time[:, None])
         value = policy.decide(variables, observation, memory).value
         return jnp.where(filled, value[:, None], values), pending & ~filled
 
-    shifted = jnp.where(trajectory.terminated, 0, jnp.roll(trajectory.value, -1, axis=1))
     return jax.lax.while_loop(lambda c: c[1].any(), fill_one_per_row, (shifted, pending))[0]
 
 

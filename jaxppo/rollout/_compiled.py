@@ -14,6 +14,8 @@ from jaxppo.rollout._assemble import Choice, assemble, choose, draw_noise
 from jaxppo.rollout._scan import Envs, Steps, reset, scan_with_memory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
+MOST_ENDS = "rollout/most_ends"
+
 
 class State(NamedTuple):
     envs: Envs
@@ -28,6 +30,8 @@ class CompiledCollector:
     rows: int
     time: int
     mesh: Mesh
+    spares: int | None = None
+    """Starts to draw in advance for each row. A rollout is void if `MOST_ENDS` is above it."""
 
     traceable = True
 
@@ -56,6 +60,8 @@ class CompiledCollector:
         tally, trajectory, metrics = assemble(
             self.policy, variables, steps, mask, state.memory, state.tally
         )
+        if self.spares:
+            metrics[MOST_ENDS] = (steps.terminated | steps.truncated).sum(1).max()
         return State(envs, memory, tally), trajectory, metrics
 
     def _scan(
@@ -65,4 +71,4 @@ class CompiledCollector:
             action, choice = choose(self.policy, variables, observation, memory, noise)
             return action, choice, choice.memory
 
-        return scan_with_memory(self.env, act, state.envs, state.memory, noise, keys)
+        return scan_with_memory(self.env, act, state.envs, state.memory, noise, keys, self.spares)

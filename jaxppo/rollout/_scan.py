@@ -1,19 +1,15 @@
 """A rollout of JAX envs as one scan."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxppo import masked
+from jaxppo import _backend, masked
 from jaxppo.envs._protocol import Env, reset_batch, step_batch, typed_like
+from jaxppo.rollout._restarts import is_small, restarter
 from jaxppo.types import Array, Tree
-
-# Random draws inside a scan are slow on a CPU, so for an env with at most this many numbers of
-# state, a reset is drawn in advance for every step. Larger envs reset only when they must.
-_MAX_PREDRAWN_SIZE = 64
 
 
 class Envs(NamedTuple):
@@ -76,38 +72,29 @@ def scan_with_memory(
     memory: Tree,
     noise: Tree,
     keys: Array,
+    spares: int | None = None,
 ) -> tuple[Envs, Tree, Steps]:
     """Like `scan`, for `act(observation, memory, noise) -> action, extras, memory`.
 
-    `noise` is `[time, ...]`, and `keys`, for steps and resets, is `[time, rows, 2]`.
+    `noise` is `[time, ...]`, and `keys`, for steps and resets, is `[time, rows, 2]`. `restarter`
+    explains `spares`.
     """
-    size = sum(x.size for x in jax.tree.leaves(envs)) / keys.shape[1]
-    predrawn = size <= _MAX_PREDRAWN_SIZE
-    restart = functools.partial(reset_batch, env)
+    restart = restarter(env, envs, keys[..., 1], spares)
 
-    def one_step(carry: tuple[Envs, Tree], inputs: Tree) -> tuple[tuple[Envs, Tree], Steps]:
-        (state, observation), memory = carry
-        noise, step_keys, starts = inputs
+    def one_step(carry: Tree, inputs: Tree) -> tuple[Tree, Steps]:
+        (state, observation), memory, index, earlier_ends = carry
+        noise, step_keys = inputs
         action, extras, memory = act(observation, memory, noise)
         step = step_batch(env, state, action, step_keys)
         ended = jnp.logical_or(step.terminated, step.truncated)
         shown = typed_like(step.observation, observation)
-        going = step.state, shown
-
-        def restarted() -> Tree:
-            return _where(ended, starts if predrawn else restart(starts), going)
-
-        after = restarted() if predrawn else jax.lax.cond(ended.any(), restarted, lambda: going)
+        after = Envs(*restart((step.state, shown), ended, index, earlier_ends))
         ends = step.terminated, step.truncated
         record = Steps(observation, action, step.reward, shown, *ends, step.info, extras)  # type: ignore[arg-type]
-        return (Envs(*after), masked.zero_out(memory, ~ended)), record
+        return (after, masked.zero_out(memory, ~ended), index + 1, earlier_ends + ended), record
 
-    starts = jax.vmap(restart)(keys[..., 1]) if predrawn else keys[..., 1]
-    (envs, memory), steps = jax.lax.scan(one_step, (envs, memory), (noise, keys[..., 0], starts))
+    start: Tree = envs, memory, 0, jnp.zeros(keys.shape[1], jnp.int32)
+    # A large env's step has many kernels of its own, and copies of it would be slow to compile.
+    unroll = _backend.unroll() if is_small(envs) else 1
+    (envs, memory, *_), steps = jax.lax.scan(one_step, start, (noise, keys[..., 0]), unroll=unroll)
     return envs, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), steps)
-
-
-def _where(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
-    return jax.vmap(lambda c, *trees: jax.tree.map(functools.partial(jnp.where, c), *trees))(
-        condition, chosen, otherwise
-    )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo import _compiler, _sharding
+from jaxppo import _backend, _compiler, _sharding
 from jaxppo._task import Task, TrainState
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
@@ -32,7 +32,7 @@ class Table:
     """The metrics of some iterations, as one array, which is quicker to compile and to fetch."""
 
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    values: Array
+    values: Array | np.ndarray
     """`[iterations, names]`."""
 
     def rows(self, count: int) -> list[Metrics]:
@@ -70,22 +70,42 @@ def iterate(task: Task, state: TrainState, frozen: Tree) -> tuple[TrainState, Me
 def repeat(
     iteration: Callable[..., tuple[Tree, Metrics]], state: Tree, frozen: Tree, count: Array
 ) -> tuple[Tree, Table]:
-    """Runs `count` iterations, and returns their metrics in a table of a fixed length.
+    """Runs up to `count` iterations, and returns their metrics in a table of a fixed length.
 
     The count is traced, so one program serves any, and a run's result does not depend on how
-    its iterations were grouped.
+    its iterations were grouped. Such a loop would stop a GPU for the host at each turn, so there
+    the program is a single iteration whatever the count, and `queue` does the repeating.
     """
     iteration = jax.jit(iteration)  # Traced once, for its shapes and for the loop.
     names = tuple(iteration.eval_shape(state, frozen)[1])
 
+    def once(state: Tree) -> tuple[Tree, Array]:
+        state, metrics = iteration(state, frozen)
+        return state, jnp.stack([metrics[name].astype(jnp.float32) for name in names])
+
+    if _backend.branches_on_host():
+        state, row = once(state)
+        return state, Table(names, row[None])
+
     def record(index: Array, carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
-        state, metrics = iteration(carry[0], frozen)
-        row = jnp.stack([metrics[name].astype(jnp.float32) for name in names])
+        state, row = once(carry[0])
         return state, carry[1].at[index].set(row)
 
     table = jnp.zeros((_MAX_ITERATIONS_PER_CALL, len(names)), jnp.float32)
     state, table = jax.lax.fori_loop(0, count, record, (state, table))
     return state, Table(names, table)
+
+
+def queue(
+    call: Callable[[Tree, Any], tuple[Tree, Table]], state: Tree, count: int | np.ndarray
+) -> tuple[Tree, Table]:
+    """Calls a compiled `repeat` until `count` iterations have run, and only then waits for them."""
+    tables, done = [], 0
+    while not done or done < np.max(count):
+        state, table = call(state, count - done)
+        tables.append(table.values)
+        done += table.values.shape[-2]
+    return state, Table(table.names, np.concatenate(jax.device_get(tables), axis=-2))
 
 
 def iterations_per_call(seconds_each: float) -> int:
@@ -103,7 +123,8 @@ def main_program(task: Task, state: TrainState) -> Any:
     many = functools.partial(repeat, functools.partial(iterate, task))
     return jax.jit(
         many if task.collector.traceable else functools.partial(_learn, task),
-        donate_argnums=0,
+        # After a wrong guess, the state is needed again.
+        donate_argnums=() if task.guess else 0,
         out_shardings=(jax.tree.map(lambda x: x.sharding, state), _sharding.replicated(task.mesh)),
         compiler_options=compiler_options(task, state),
     )
@@ -112,13 +133,7 @@ def main_program(task: Task, state: TrainState) -> Any:
 def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
     """The runner's one branch: many iterations a call if the collector can be traced, else one."""
     if task.collector.traceable:
-        compiled = main_program(task, state).lower(state, frozen, 1).compile()
-
-        def advance(state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
-            state, table = compiled(state, frozen, count)
-            return state, table.rows(count)
-
-        return advance
+        return _compile_whole(task, state, frozen)
 
     learn = main_program(task, state)
     keys = jax.jit(_keys, compiler_options=_compiler.for_one_call())
@@ -132,6 +147,22 @@ def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
         return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
 
     return advance_once
+
+
+def _compile_whole(task: Task, state: TrainState, frozen: Tree) -> Advance:
+    compiled = main_program(task, state).lower(state, frozen, 1).compile()
+
+    def advance(state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
+        nonlocal task, compiled
+        after, table = queue(lambda state, left: compiled(state, frozen, left), state, count)
+        rows = table.rows(count)
+        if not (larger := task.outgrown(rows)):
+            return after, rows
+        del after
+        task, compiled = larger, main_program(larger, state).lower(state, frozen, 1).compile()
+        return advance(state, count)
+
+    return advance
 
 
 def _learn(

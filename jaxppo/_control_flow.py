@@ -1,0 +1,41 @@
+"""Branches and loops that can also be `straight`: all is computed, and the result is selected.
+
+The two forms give the same result. A straight one never stops a GPU to ask the host which way to
+go, but it saves no work, and may hold both outcomes in memory.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo.types import Array, Tree
+
+
+def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
+
+
+def branch(condition: Array, change: Callable[[], Tree], old: Tree, *, straight: bool) -> Tree:
+    """Returns `change()` if the condition holds, and else `old`."""
+    if straight:
+        return select(condition, change(), old)
+    return jax.lax.cond(condition, change, lambda: old)
+
+
+def loop(
+    step: Callable[[Array, Tree], tuple[Tree, Array]], carry: Tree, most: int, *, straight: bool
+) -> Tree:
+    """Repeats `carry, stop = step(index, carry)` until it says stop, `most` times at most."""
+
+    def is_going(state: Tree) -> Array:
+        index, _, stopped = state
+        return index < most if straight else (index < most) & ~stopped
+
+    def advance(state: Tree) -> Tree:
+        index, carry, stopped = state
+        after = step(index, carry)
+        return index + 1, *(select(stopped, (carry, stopped), after) if straight else after)
+
+    start = jnp.zeros((), jnp.int32), carry, jnp.zeros((), bool)
+    return jax.lax.while_loop(is_going, advance, start)[1]

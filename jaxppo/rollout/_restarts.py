@@ -1,0 +1,107 @@
+"""Gives a new start to each env whose episode has ended, and pays for few others.
+
+Random draws inside a loop are slow, so an env with a small state has a start drawn in advance for
+every step. In a larger env, a row's n-th end in a rollout takes the row's n-th key. Its start is
+then the same whether it is drawn on demand, which takes a loop that the data decide, or in advance
+as one of a few spares, which takes none.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo._control_flow import select
+from jaxppo.envs._protocol import Env, reset_batch
+from jaxppo.types import Array, Tree
+
+_MOST_NUMBERS_OF_SMALL_ENV = 64
+_STEPS_PER_SPARE = 16
+_FEWEST_SPARES = 2
+_BYTES_FOR_SPARES = 1 << 30
+_TURNS_TO_RESET_ALL = 8
+
+
+class Restart(Protocol):
+    def __call__(self, envs: Tree, ended: Array, step: Array, earlier_ends: Array) -> Tree:
+        """Returns `envs` with a new state and observation in the rows that `ended`."""
+
+
+def is_small(envs: Tree) -> bool:
+    numbers = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(envs))
+    return numbers <= _MOST_NUMBERS_OF_SMALL_ENV
+
+
+def restarter(env: Env, envs: Tree, keys: Array, spares: int | None) -> Restart:
+    """`keys` is `[time, rows]`. With `spares`, a row that ends more often gets wrong starts."""
+    draw = jax.vmap(functools.partial(reset_batch, env))
+    if is_small(envs):
+        return functools.partial(_from_this_step, draw(keys))
+    if spares:
+        return functools.partial(_from_spares, draw(keys[:spares]))
+    return functools.partial(_on_demand, env, keys)
+
+
+def _from_this_step(starts: Tree, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
+    take = functools.partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
+    return jax.vmap(select)(ended, jax.tree.map(take, starts), envs)
+
+
+def _from_spares(starts: Tree, envs: Tree, ended: Array, _: Array, earlier_ends: Array) -> Tree:
+    place = earlier_ends, jnp.arange(len(ended))
+    return jax.vmap(select)(
+        ended, jax.tree.map(lambda x: x.at[place].get(mode="clip"), starts), envs
+    )
+
+
+def _on_demand(
+    env: Env, keys: Array, envs: Tree, ended: Array, _: Array, earlier_ends: Array
+) -> Tree:
+    count = len(ended)
+
+    def reset_some(carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        envs, waiting = carry
+        # Places to spare point past the last row, so nothing is written for them.
+        (rows,) = jnp.nonzero(waiting, size=-(-count // _TURNS_TO_RESET_ALL), fill_value=count)
+        real = jnp.minimum(rows, count - 1)
+        starts = reset_batch(env, keys[earlier_ends[real], real])
+        return jax.tree.map(
+            lambda x, new: x.at[rows].set(new, mode="drop"), (envs, waiting), (starts, False)
+        )
+
+    return jax.lax.while_loop(lambda carry: carry[1].any(), reset_some, (envs, ended))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spares:
+    """How many starts to draw in advance for each row of an env with a large state."""
+
+    count: int
+    most: int
+    """What memory allows, or the rollout's length, which is always enough."""
+    bytes_each: int
+    """Of one start for each row of a device."""
+
+    @classmethod
+    def first(cls, env: Env, rows: int, time: int) -> "Spares | None":
+        """For the rows of one device. None if they need no spares, or none fit."""
+        envs = jax.eval_shape(lambda: reset_batch(env, jax.random.split(jax.random.key(0), rows)))
+        if is_small(envs):
+            return None
+        # A device that holds a rollout of images can hold as many again.
+        room = _BYTES_FOR_SPARES + time * _bytes(envs[1])
+        most = min(time, room // _bytes(envs))
+        count = min(max(_FEWEST_SPARES, time // _STEPS_PER_SPARE), most)
+        return cls(count, most, _bytes(envs)) if count else None
+
+    def grown(self, needed: int) -> "Spares | None":
+        """Leaves room above what was needed, because each growth compiles again."""
+        count = min(2 * needed, self.most)
+        return dataclasses.replace(self, count=count) if count >= needed else None
+
+
+def _bytes(tree: Tree) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -1,0 +1,145 @@
+"""Runs the code that is meant for a GPU on this machine, and holds it to the CPU's code."""
+
+import dataclasses
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from probes import Bulky, Glimpse, assert_same_run, assert_trees_close, first_rollout, tiny
+from rlhf_runs import tiny_rlhf
+from tiny_models import write_model
+
+import jaxppo
+from jaxppo import _backend, losses, networks, rollout
+from jaxppo.rollout import _restarts
+from jaxppo.run import _program
+
+
+def on_both(function, *inputs):
+    results = []
+    for platform in ("gpu", "cpu"):
+        with _backend.assume(platform):
+            results.append(function(*inputs))
+    return results
+
+
+def same_history(config):
+    on_gpu, on_cpu = on_both(jaxppo.train, config)
+    assert_same_run(on_gpu, on_cpu)
+    return on_gpu.history
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Lists the spares of each program that a run compiles."""
+    sizes, original = [], _program.main_program
+
+    def recording(task, state):
+        sizes.append(task.guess and task.guess.size)
+        return original(task, state)
+
+    monkeypatch.setattr(_program, "main_program", recording)
+    return sizes
+
+
+@pytest.mark.filterwarnings("ignore::jaxppo.TrainingWarning")
+def test_the_brake_and_skipped_steps_leave_the_same_weights():
+    def sometimes_nan(now, batch):
+        return now.value * jnp.where(batch.advantage.max() == batch.advantage[:8].max(), jnp.nan, 0)
+
+    terms = {"sometimes_nan": losses.Term(sometimes_nan)}
+    config = tiny(epochs=4, learning_rate=0.02, target_kl=0.003, loss_terms=terms)
+    history = same_history(config.replace(total_steps=640, anneal_learning_rate=True))
+    steps, skipped, braked = (
+        history[f"update/{name}"] for name in ("gradient_steps", "skipped", "braked")
+    )
+    assert steps.any()
+    assert skipped.any()
+    assert set(braked) == {0, 1}
+    assert (steps + skipped + braked < 8).any()
+
+
+def test_memory_images_and_time_limits_on_two_devices(programs):
+    network = networks.LSTM(4, networks.CNN((4,)))
+    # Neither a multiple of the unrolled steps nor of the episodes' length.
+    config = tiny(env=Glimpse(), network=network, rollout_steps=3, total_steps=36, devices=2)
+    assert (same_history(config)["episode/length"] == 2).all()
+    assert programs == [2, None]
+
+
+def test_too_few_spares_change_nothing_but_the_program(programs):
+    same_history(tiny(env=Bulky(), rollout_steps=11))
+    first, *grown, on_cpu = programs
+    assert (first, on_cpu) == (2, None)
+    assert min(grown) > first
+
+
+def test_spares_that_do_not_fit_give_way_to_resets_on_demand(programs, monkeypatch):
+    monkeypatch.setattr(_restarts, "_BYTES_FOR_SPARES", 4000)
+    same_history(tiny(env=Bulky(), rollout_steps=11))
+    assert programs == [2, None, None]
+
+
+def test_a_sweeps_members_grow_their_spares_and_stop_on_their_own():
+    config, grid = tiny(env=Bulky(), rollout_steps=11, run_dir="sweep"), {"seed": [0, 1]}
+    with _backend.assume("gpu"):
+        ahead, behind = jaxppo.sweep(config.replace(total_steps=88), grid).members
+        shutil.rmtree(behind.run_dir)
+        ahead, behind = jaxppo.sweep(config, grid).members
+    assert ahead.iterations == behind.iterations == 6
+    assert_same_run(ahead, jaxppo.train(config.replace(run_dir=None)))
+
+
+def test_a_language_model_learns_the_same(tmp_path):
+    same_history(tiny_rlhf(write_model(tmp_path / "policy", "llama", num_hidden_layers=1)))
+
+
+@pytest.mark.parametrize("weights", [1 << 24, (1 << 24) + 1])
+def test_only_a_large_model_keeps_its_branches(weights):
+    rows, _, _, variables = first_rollout(tiny())
+    own = sum(x.size for x in jax.tree.leaves(variables))
+    frozen = jax.ShapeDtypeStruct((weights - own,), jnp.float32)
+    with _backend.assume("gpu"), tiny()._build() as task:
+        inputs = task.learner.init(variables, 4), rows, jax.random.key(0), frozen
+        program = str(jax.make_jaxpr(task.learner.update)(*inputs))
+    assert ("cond[" in program) == (weights > 1 << 24)
+
+
+@dataclasses.dataclass(frozen=True)
+class CountingResets(Bulky):
+    resets: list = dataclasses.field(default_factory=list)
+
+    def reset(self, key):
+        jax.debug.callback(self.resets.append, jax.random.key_data(key))
+        return super().reset(key)
+
+
+@pytest.mark.parametrize("end_rate", [0.01, 1.0])
+def test_a_large_env_pays_for_few_resets_and_never_starts_alike(end_rate):
+    env, rows, time = CountingResets(end_rate), 32, 16
+    envs = rollout.reset(Bulky(), jax.random.key(0), rows)
+
+    def act(observation, key):
+        return jnp.zeros(rows, int), None
+
+    _, steps = jax.device_get(rollout.scan(env, act, envs, jax.random.key(1), time))
+    jax.effects_barrier()
+    ended = steps.terminated | steps.truncated
+    # Four at a time, which is an eighth of the rows.
+    assert len(env.resets) == 4 * np.ceil(ended.sum(0) / 4).sum() > 0
+    drawn, age = np.moveaxis(steps.observation, -1, 0)
+    np.testing.assert_array_equal(age[:, 1:], np.where(ended, 0, age + 1)[:, :-1])
+    assert len(np.unique(drawn)) == rows + ended[:, :-1].sum()
+
+
+def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
+    env = CountingResets(0.005)
+    config = tiny(env=env, num_envs=32, rollout_steps=32)
+    with _backend.assume("gpu"):
+        rows, metrics, *_ = first_rollout(config)
+    jax.effects_barrier()
+    assert 0 < metrics["rollout/most_ends"] <= 2
+    assert len(env.resets) == 32 * (1 + 2)
+    assert_trees_close(rows, first_rollout(config)[0], atol=1e-5)
