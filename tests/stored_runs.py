@@ -1,7 +1,7 @@
 """A tiny run of each kind, as a release stored it. Every later release must open and resume them.
 
-When the format's version rises, `python tests/stored_runs.py` adds a set to `tests/stored/`.
-The older sets stay as they are.
+When the format's version rises, `python tests/stored_runs.py` adds to `tests/stored/` the kinds
+that are now written in it. The older ones stay as they are.
 """
 
 import contextlib
@@ -20,7 +20,6 @@ from tiny_models import write_model
 import jaxppo
 from jaxppo import advantages, dialogue, lm, losses, networks
 from jaxppo.run import _checksums
-from jaxppo.run._folder import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent / "stored"
 TEXTS = ["k", "the end", "me"]
@@ -126,8 +125,12 @@ def behaviour(agent):
     return np.concatenate(jax.tree.leaves(results), axis=None).tolist()
 
 
-def store(kind, archive):
-    result = train(kind, 2)
+def archive_for(kind, result):
+    version = json.loads((result.run_dir / "run.json").read_text())["format_version"]
+    return FOLDER / f"format-{version}" / f"{kind}.zip"
+
+
+def store(result, archive):
     expected = {"folder": str(result.run_dir), "behaviour": behaviour(result.agent)}
     expected["losses"] = result.history["loss/total"].tolist()
     Path("expected.json").write_text(json.dumps(expected))
@@ -138,13 +141,12 @@ def store(kind, archive):
         _checksums.write(sums.parent)
     for events in list(Path().rglob("events.out.*")):
         events.rename(events.with_name("events.out.tfevents.0"))
-    shutil.make_archive(str(archive), "zip")
+    shutil.make_archive(str(archive.with_suffix("")), "zip")
 
 
 if __name__ == "__main__":
-    version = FOLDER / f"format-{FORMAT_VERSION}"
-    version.mkdir(parents=True, exist_ok=True)
     for kind in KINDS:
-        if not (version / f"{kind}.zip").exists():
-            with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-                store(kind, version / kind)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            result = train(kind, 2)
+            if not archive_for(kind, result).exists():
+                store(result, archive_for(kind, result))

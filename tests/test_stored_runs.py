@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stored_runs import FOLDER, KINDS, Own, behaviour, train
+from stored_runs import FOLDER, KINDS, Own, archive_for, behaviour, train
 
 import jaxppo
 from jaxppo.dialogue._town import town
@@ -14,8 +14,10 @@ from jaxppo.run._folder import FORMAT_VERSION
 ARCHIVES = sorted(FOLDER.glob("*/*.zip"))
 
 
-def test_the_current_format_has_a_stored_run_of_each_kind():
-    assert {path.stem for path in FOLDER.glob(f"format-{FORMAT_VERSION}/*.zip")} == set(KINDS)
+def test_each_kind_of_run_is_stored_and_so_is_each_format():
+    assert {path.stem for path in ARCHIVES} == set(KINDS)
+    formats = {f"format-{version + 1}" for version in range(FORMAT_VERSION)}
+    assert {path.parent.name for path in ARCHIVES} == formats
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -31,6 +33,7 @@ def test_a_stored_run_opens_and_resumes(archive):
 
     stored = Path(expected["folder"], "metrics.jsonl").read_text()
     resumed = train(kind, 3)
+    assert archive_for(kind, resumed).exists(), "Store this kind in the format that it now has."
     assert Path(expected["folder"], "metrics.jsonl").read_text().startswith(stored)
     assert resumed.history["iteration"].tolist() == [1, 2, 3]
     assert resumed.history["loss/total"][:2].tolist() == expected["losses"]

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.extend
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
@@ -61,7 +60,8 @@ class Stack:
         on_one_cpu = self.devices == 1 and _backend.on_cpu()
         self._lanes = min(_cores(), members, most) if on_one_cpu else 1
         if chunk_size is None:
-            each = _bytes_bound(one.trace(_to_host(example), np.int32(0)).jaxpr.jaxpr)
+            unplaced = _with_keys(_to_host(example), example)
+            each = _bytes_bound(one.trace(unplaced, np.int32(0)).jaxpr.jaxpr)
             fitting = _fitting(each, self.devices * self._lanes)
             self._lanes, most = min(self._lanes, fitting), min(most, max(fitting, self.devices))
         # Equal chunks, so that the last is not mostly padding.
@@ -86,14 +86,16 @@ class Stack:
 
     def load(self, members: Sequence[Inputs]) -> None:
         """Puts a chunk on the devices, padded with copies whose results are never read."""
-        padded = _to_host([*members, *[members[0]] * (self.width - len(members))])
-        self._inputs = [
-            jax.device_put(jax.tree.map(_stack, *padded[lane :: self._lanes]), self._placement)
-            for lane in range(self._lanes)
-        ]
+        padded = _to_host(list(members))
+        padded += padded[:1] * (self.width - len(members))
+        lanes = [_stack(padded[lane :: self._lanes]) for lane in range(self._lanes)]
+        self._inputs = jax.device_put([_with_keys(x, members[0]) for x in lanes], self._placement)
 
     def advance(self, counts: Sequence[int]) -> list[tuple[TrainState, list[Metrics]]]:
-        """Runs each member for its own number of iterations, and returns its state and metrics."""
+        """Runs each member for its own number of iterations, and returns its state and metrics.
+
+        The state is on the host, with its keys as bits, which is how a checkpoint holds them.
+        """
         padded = np.pad(np.array(counts, np.int32), (0, self.width - len(counts)))
 
         def run(lane: int) -> tuple[Inputs, Tree]:
@@ -139,18 +141,19 @@ def _replace_unchecked(base: Any, **fields: Any) -> Any:
 
 
 def _to_host(tree: Tree) -> Tree:
-    """NumPy has no type for keys, so they go to the default device."""
-
-    def fetch(x: Any) -> Any:
-        if not is_key(x):
-            return np.asarray(x)
-        return jax.random.wrap_key_data(jax.device_get(jax.random.key_data(x)), dtype=x.dtype)
-
-    return jax.tree.map(fetch, tree)
+    """Keys become their bits. As keys, each member's would cost a call to the device."""
+    return jax.device_get(jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree))
 
 
-def _stack(*arrays: Any) -> Any:
-    return jnp.stack(arrays) if is_key(arrays[0]) else np.stack(arrays)
+def _with_keys(tree: Tree, like: Tree) -> Tree:
+    def wrap(x: Any, old: Any) -> Any:
+        return jax.random.wrap_key_data(x, dtype=old.dtype) if is_key(old) else x
+
+    return jax.tree.map(wrap, tree, like)
+
+
+def _stack(trees: Sequence[Tree]) -> Tree:
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *trees)
 
 
 def _take(tree: Tree, index: int) -> Tree:

@@ -36,6 +36,7 @@ _COEFFICIENT = re.compile(
 _ONLY_AT_THE_START = ("seed", "init_from")
 # Between calls every member's state comes to the host, so calls are longer than a single run's.
 _PATIENCE = 4
+_PATIENCE_PER_MEMBER = 1 / 64  # A call costs the host nearly half a millisecond for each.
 
 
 def program_of(point: Point) -> tuple[str | None, ...]:
@@ -130,6 +131,7 @@ class _Group:
 
     def _loop(self, stack: Stack, chunk: list[tuple[Point, Run]], signals: DeferredSignals) -> None:
         going, clock = [True] * len(chunk), time.monotonic()
+        patience = max(_PATIENCE, _PATIENCE_PER_MEMBER * len(chunk))
         while any(going):
             counts = [
                 run.next_count(self._pace) if goes else 0
@@ -144,7 +146,7 @@ class _Group:
                         going[index] = run.take(state, rows, seconds, signals)
                     self._done[point.name] = run.counts.iteration
             self._show([run for _, run in chunk], seconds * max(counts) / sum(counts))
-            self._pace = _program.iterations_per_call(seconds / _PATIENCE)
+            self._pace = _program.iterations_per_call(seconds / patience)
 
     def _show(self, runs: list[Run], seconds_each: float) -> None:
         done, steps = sum(self._done.values()), self._task.steps_per_iteration

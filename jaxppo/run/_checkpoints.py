@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxppo import _processes
-from jaxppo.run import _checksums
+from jaxppo.run import _checksums, _compact
 from jaxppo.types import Tree
 
 _DRAFT = ".draft"
@@ -27,21 +27,22 @@ class Checkpoints:
         """Oldest first. A checkpoint gets its final name only once it is whole."""
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
-    def save(self, iteration: int, parts: Mapping[str, Tree], notes: Mapping[str, Any]) -> None:
+    def save(
+        self,
+        iteration: int,
+        parts: Mapping[str, Tree],
+        notes: Mapping[str, Any],
+        compact: bool = False,
+    ) -> None:
         """Returns once the checkpoint is on disk, and only then removes others.
 
         Those are the oldest, and any from here on, which a killed run may have left.
         """
         draft = self.folder / f"{iteration}{_DRAFT}"
         arrays = {name: _flatten(tree) for name, tree in parts.items()}
-        context = _orbax().Context()
-        # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
-        context.array.saving.use_compression = False
-        _level_operation_ids()
         try:
             _processes.by_first(self._clear_drafts)
-            with context, _name_for_orbax(draft) as name:
-                _orbax().save_checkpointables(name, arrays, custom_metadata=dict(notes))
+            (_compact.save if compact else _save_with_orbax)(draft, arrays, notes)
             _processes.by_first(lambda: self._commit(draft, iteration))
         except (OSError, ValueError) as error:  # orbax reports a full disk as either.
             if _processes.is_first():
@@ -77,6 +78,8 @@ class Checkpoints:
             self._path(old).rename(self.folder / f"{old}{_DRAFT}-old")
 
     def notes(self, iteration: int) -> dict[str, Any]:
+        if _compact.holds(self._path(iteration)):
+            return self._read(iteration, _compact.notes)
         return self._read(iteration, _orbax().checkpointables_metadata).custom_metadata
 
     def restore(self, iteration: int, part: str, like: Tree, prefix: str = "") -> Tree:
@@ -86,7 +89,10 @@ class Checkpoints:
         """
         targets = jax.tree.map(_stored_form, like)
         wanted = _flatten(targets)
-        found = self._read(iteration, _orbax().metadata, checkpointable_name=part).metadata
+        if compact := _compact.holds(self._path(iteration)):
+            found = self._read(iteration, _compact.arrays, part)
+        else:
+            found = self._read(iteration, _orbax().metadata, checkpointable_name=part).metadata
         found = {name: array for name, array in found.items() if name.startswith(prefix)}
         # orbax would cast a wrong type without a word.
         for name in sorted(wanted.keys() | found.keys()):
@@ -96,14 +102,10 @@ class Checkpoints:
                     f"The checkpoint {self._path(iteration)} does not fit: {name} is {theirs} "
                     f"there, and {ours} here."
                 )
-        context = _orbax().Context()
-        context.pytree.loading.partial_load = bool(prefix)
-        if _processes.count() > 1:
-            # Each process reads its own shards and waits for no other, so one may `load` alone.
-            context.multiprocessing.primary_host = jax.process_index()
-            context.multiprocessing.active_processes = {jax.process_index()}
-        with context:
-            arrays = self._read(iteration, _orbax().load, wanted, checkpointable_name=part)
+        if compact:
+            arrays = {name: _compact.place(found[name], wanted[name]) for name in wanted}
+        else:
+            arrays = self._read(iteration, _load_with_orbax, part, wanted, partial=bool(prefix))
 
         def rebuild(path: Any, old: Any) -> Any:
             if not old.size:
@@ -130,6 +132,28 @@ def _orbax() -> Any:
     from orbax.checkpoint import v1
 
     return v1
+
+
+def _save_with_orbax(
+    folder: Path, parts: Mapping[str, Mapping[str, Any]], notes: Mapping[str, Any]
+) -> None:
+    context = _orbax().Context()
+    # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
+    context.array.saving.use_compression = False
+    _level_operation_ids()
+    with context, _name_for_orbax(folder) as name:
+        _orbax().save_checkpointables(name, parts, custom_metadata=dict(notes))
+
+
+def _load_with_orbax(folder: Path, part: str, wanted: Tree, partial: bool) -> dict[str, Any]:
+    context = _orbax().Context()
+    context.pytree.loading.partial_load = partial
+    if _processes.count() > 1:
+        # Each process reads its own shards and waits for no other, so one may `load` alone.
+        context.multiprocessing.primary_host = jax.process_index()
+        context.multiprocessing.active_processes = {jax.process_index()}
+    with context:
+        return _orbax().load(folder, wanted, checkpointable_name=part)
 
 
 @contextlib.contextmanager

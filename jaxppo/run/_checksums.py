@@ -20,9 +20,8 @@ def damage(folder: Path, unneeded: tuple[str, ...] = ()) -> str | None:
     try:
         for name, expected in json.loads((folder / _NAME).read_bytes()).items():
             path = folder / name
-            if name.partition("/")[0] not in unneeded and (
-                not path.is_file() or _crc(path) != expected
-            ):
+            part = Path(name.partition("/")[0]).stem
+            if part not in unneeded and (not path.is_file() or _crc(path) != expected):
                 return f"{name} is {'changed' if path.exists() else 'missing'}"
     except (FileNotFoundError, ValueError, AttributeError):
         return f"{name} is missing or changed"

@@ -20,7 +20,8 @@ from jaxppo.run._checkpoints import Checkpoints
 from jaxppo.run._describe import differences
 from jaxppo.run._health import TrainingWarning
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 added compact checkpoints. A run that has none is still stored as version 1."""
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
 
@@ -66,9 +67,12 @@ class RunFolder:
             )
         return record
 
-    def write(self, config: Mapping[str, Any], agent: Mapping[str, Any]) -> None:
+    def write(
+        self, config: Mapping[str, Any], agent: Mapping[str, Any], compact: bool = False
+    ) -> None:
+        before = self.read()["format_version"] if self.record.exists() else 1
         record = {
-            "format_version": FORMAT_VERSION,
+            "format_version": max(before, 2 if compact else 1),
             "config": config,
             "agent": agent,
             "versions": {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES},
@@ -168,6 +172,7 @@ def write_json(path: Path, content: Any) -> None:
     draft.replace(path)
 
 
+@functools.cache
 def _version(package: str) -> str | None:
     found = importlib.metadata.distributions(name=package)
     return next((distribution.version for distribution in found), None)

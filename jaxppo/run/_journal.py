@@ -62,8 +62,8 @@ def check_loggers(config: Settings) -> None:
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, counts: Counts, config: Settings) -> None:
-        self.folder, self.counts = folder, counts
+    def __init__(self, folder: RunFolder, counts: Counts, config: Settings, compact: bool) -> None:
+        self.folder, self.counts, self._compact = folder, counts, compact
         self._best: dict[str, Any] = {}
         for saved in folder.best.iterations():
             if not _processes.by_first(functools.partial(folder.best.damage, saved)):
@@ -110,14 +110,17 @@ class Journal:
     def save_latest(self, state: TrainState) -> None:
         # The logs go first, so that they never end before the checkpoint.
         _processes.by_first(self._flush)
-        self.folder.latest.save(self.counts.iteration, _parts(state), vars(self.counts))
+        self.folder.latest.save(
+            self.counts.iteration, _parts(state), vars(self.counts), self._compact
+        )
 
     def offer_best(self, state: TrainState, metric: str, score: float | None) -> None:
         """Keeps the weights if they have the highest score yet."""
         if score is None or (self._best.get("metric") == metric and score <= self._best["score"]):
             return
         self._best = {"metric": metric, "score": score, "steps": self.counts.steps}
-        self.folder.best.save(self.counts.iteration, {"weights": state.weights}, self._best)
+        parts = {"weights": state.weights}
+        self.folder.best.save(self.counts.iteration, parts, self._best, self._compact)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:

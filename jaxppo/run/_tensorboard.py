@@ -1,13 +1,15 @@
 """TensorBoard events. This is the only file that knows tensorboardX."""
 
+import socket
+import struct
 import textwrap
 import time
 import uuid
 from pathlib import Path
 
 from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.record_writer import masked_crc32c
 
 from jaxppo.types import Metrics
 
@@ -16,17 +18,20 @@ class TensorBoard:
     """Writes one event for each iteration, without a queue.
 
     `SummaryWriter` makes an event of each number, which is slower than a small run's training,
-    and cannot be made to drain its queue before a checkpoint.
+    and cannot be made to drain its queue before a checkpoint. `EventsWriter` waits for the disk
+    at every flush, which a sweep would do thousands of times a second.
     """
 
     def __init__(self, folder: Path, steps: int) -> None:
         folder.mkdir(exist_ok=True)
         # Files are read in the order of their names, and two may start in the same second.
         suffix = f".{len(list(folder.iterdir())):06}.{uuid.uuid4().hex[:8]}"
-        self._writer = EventsWriter(str(folder.absolute() / "events"), suffix)
+        name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}{suffix}"
+        self._file = (folder / name).open("wb")
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
         # This hides whatever an interrupted run logged after its last checkpoint.
         start = SessionLog(status=SessionLog.START)
-        self._writer.write_event(Event(step=steps and steps + 1, session_log=start))
+        self._write(Event(step=steps and steps + 1, session_log=start))
 
     def log(self, steps: int, metrics: Metrics) -> None:
         event = Event(step=steps, wall_time=time.time())
@@ -38,10 +43,16 @@ class TensorBoard:
                 event.summary.MergeFrom(summary.text(name, verbatim))
             else:
                 add(tag=name, simple_value=value)
-        self._writer.write_event(event)
+        self._write(event)
 
     def flush(self) -> None:
-        self._writer.flush()
+        self._file.flush()
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
+
+    def _write(self, event: Event) -> None:
+        """As a TFRecord: the length and then the bytes, each followed by its checksum."""
+        data = event.SerializeToString()
+        for part in (struct.pack("<Q", len(data)), data):
+            self._file.write(part + struct.pack("<I", masked_crc32c(part)))

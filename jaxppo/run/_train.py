@@ -111,10 +111,10 @@ class Run:
     @functools.cached_property
     def _journal(self) -> Journal:
         """Opened after the first iteration, so that a faulty env or loss leaves no files."""
-        folder = self._claim.folder
-        _processes.by_first(lambda: folder.write(self._described, self.task.stored()))
+        folder, compact = self._claim.folder, self.company > 1
+        _processes.by_first(lambda: folder.write(self._described, self.task.stored(), compact))
         self._display.say({"folder": folder.path})
-        journal = Journal(folder, self.counts, self._config)
+        journal = Journal(folder, self.counts, self._config, compact)
         return self._resources.enter_context(contextlib.closing(journal))
 
     def loop(self, advance: _program.Advance, signals: DeferredSignals) -> None:
