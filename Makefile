@@ -64,6 +64,17 @@ WHAT ?= speed
 benchmark: .venv/.benchmark
 	$(BIN)/python -m benchmarks.$(WHAT) $(ARGS)
 
+# Installs nothing if PYTHON has the dependencies, as on a GPU image that has no network.
+.PHONY: accelerator
+ifneq ($(filter accelerator,$(MAKECMDGOALS)),)
+ifneq ($(shell $(PYTHON) -m benchmarks.accelerator.needs && echo ready),ready)
+ACCELERATOR_VENV := $(if $(wildcard /dev/nvidia[0-9]* /dev/dxg),.venv-gpu/.installed,.venv/.core)
+endif
+endif
+
+accelerator: $(ACCELERATOR_VENV)
+	$(if $^,$(<D)/bin/python,$(PYTHON)) -m benchmarks.accelerator $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 

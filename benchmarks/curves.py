@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from benchmarks import results, sides
-from benchmarks.results import number
+from benchmarks.tables import number, table
 from benchmarks.workloads import Control
 
 LONG_ROLLOUTS = {"envs": 8, "rollout_steps": 256, "epochs": 10}
@@ -76,7 +76,7 @@ def tables(record):
         difference = f"{number(low)} to {number(high)}"
         rows.append([task["work"]["env"], len(means[0]), both, difference, *last])
     header = ["Task", "Seeds", "Mean return over the run", "Difference, 95%", "Last return"]
-    yield results.table([*header, "Seconds"], rows)
+    yield table([*header, "Seconds"], rows)
     yield f"On {results.hardware(record['machine'])}."
 
 

@@ -6,7 +6,7 @@ python -m benchmarks.growth [envs] [members] [tokens]
 import sys
 
 from benchmarks import results, sides
-from benchmarks.results import number
+from benchmarks.tables import number, table
 from benchmarks.workloads import RLHF, Control
 
 MEMBER = Control("CartPole-v1", envs=16, iterations=50)
@@ -37,7 +37,7 @@ def measure(kinds):
 def tables(record):
     for kind, rows in record["growth"].items():
         figures = {"Steps/s": "steps_per_second", "Peak MB": "peak_mb"}
-        yield results.table(
+        yield table(
             [kind.capitalize(), *(f"{row['size']:,}" for row in rows)],
             [[label, *(number(row[name]) for row in rows)] for label, name in figures.items()],
         )

@@ -15,6 +15,7 @@ from unittest import mock
 import jaxppo
 from benchmarks import results, sides
 from benchmarks.peers.ours import control
+from benchmarks.tables import table
 from benchmarks.workloads import WORKLOADS
 from jaxppo.run._train import Run
 
@@ -56,7 +57,7 @@ def measure():
 
 def tables(record):
     (cold, *warm), spent = record["starts"], record["bookkeeping"]
-    yield results.table(
+    yield table(
         ["", "Measured"],
         [
             ["`jaxppo train cartpole`, from launch to the end of iteration 1", f"{cold:.1f} s"],

@@ -38,17 +38,6 @@ def deliver(name, flags, measure, tables, chart=None):
     print(f"\n{text}\n\nThe record is {path.relative_to(ROOT)}.")
 
 
-def table(header, rows, labels=1):
-    """Markdown, with the first `labels` columns to the left and the others to the right."""
-    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, rule, *rows))
-
-
-def number(x):
-    """Three digits, which is more than a timing can be trusted for."""
-    return f"{float(f'{x:.3g}'):,.0f}" if abs(x) >= 100 else f"{x:.3g}"
-
-
 def hardware(machine):
     device = "" if machine["platform"] == "cpu" else f"{machine['devices']} x {machine['device']}, "
     return f"{device}{machine['cores']} cores of {machine['processor']}"

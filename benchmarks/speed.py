@@ -10,8 +10,8 @@ import sys
 from matplotlib.figure import Figure
 
 from benchmarks import results, sides
-from benchmarks.results import number
 from benchmarks.sides import OURS, OURS_ON_GYMNAX, REJAX, SB3, SBX, TRL
+from benchmarks.tables import number, table
 from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS, flops_per_step
 
 ALL = WORKLOADS | LARGE_WORKLOADS
@@ -90,7 +90,7 @@ def tables(record):
                 f"`{name}` {median(ours) * ours['flops_per_step'] / machine['flops']:.0%}"
             )
     header = ["Workload", "Library", "Steps/s", "Range", "jaxppo's speed-up"]
-    yield results.table([*header, "Compile, s", "Process, s", "Peak MB"], rows, labels=2)
+    yield table([*header, "Compile, s", "Process, s", "Peak MB"], rows, labels=2)
     versions = {f"{k} {v}" for entry in record["entries"] for k, v in entry["versions"].items()}
     yield (
         f"Medians of {len(ours['runs'])} runs on {results.hardware(machine)}, with Python "

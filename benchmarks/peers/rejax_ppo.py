@@ -9,7 +9,7 @@ import rejax
 from benchmarks.peers.report import report
 from benchmarks.workloads import from_argument
 
-work, _ = from_argument()
+work, setting = from_argument()
 start = time.time()
 algorithm = rejax.PPO.create(
     env=work.env,
@@ -27,10 +27,12 @@ algorithm = rejax.PPO.create(
     eval_freq=work.iterations * work.steps,
     skip_initial_evaluation=True,
 ).replace(eval_callback=lambda *_: ())
-key = jax.random.PRNGKey(work.seed)
-run = jax.jit(algorithm.train).lower(key).compile()
+key, train = jax.random.PRNGKey(work.seed), algorithm.train
+if members := setting.get("members"):
+    key, train = jax.random.split(key, members), jax.vmap(train)
+run = jax.jit(train).lower(key).compile()
 compiled = time.time()
 state, _ = jax.block_until_ready(run(key))
 ends = np.linspace(compiled, time.time(), work.iterations + 1)[1:]
-assert state.global_step == work.iterations * work.steps
+assert np.all(state.global_step == work.iterations * work.steps)
 report(start, ends, ["rejax", "gymnax", "jax"])

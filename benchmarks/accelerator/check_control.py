@@ -1,0 +1,82 @@
+"""Trains each kind of task that has an env."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+import jaxppo
+from benchmarks.accelerator import expect, findings
+from jaxppo import networks, presets
+from jaxppo.envs import Step
+
+
+def sized(config, iterations=3, envs_on_card=256, **changes):
+    config = config.replace(num_envs=envs_on_card if findings.on_card() else 8, **changes)
+    steps = iterations * config.num_envs * config.rollout_steps
+    return config.replace(total_steps=steps, devices=1, run_dir="run", quiet=True)
+
+
+def compiled():
+    config = sized(presets.cartpole, iterations=30, checkpoint_every=15)
+    result = jaxppo.train(config)
+    expect.trained(result)
+    returns = result.history["episode/return"]
+    first, last = returns[0], np.nanmean(returns[-5:])
+    findings.check("CartPole's return triples", last > 3 * first, f"{first:.0f} to {last:.0f}")
+    expect.resumes([result], lambda: [jaxppo.train(config)])
+
+
+def sweep():
+    config = sized(presets.cartpole, iterations=2, checkpoint_every=1, rollout_steps=16)
+    grid = {"learning_rate": [3e-4, 1e-3], "seed": [0, 1]}
+    members = jaxppo.sweep(config, grid)
+    expect.trained(*members)
+    expect.resumes(members, lambda: jaxppo.sweep(config, grid))
+
+
+def host():
+    """Continuous actions, and worker processes that must leave the card alone."""
+    config = jaxppo.Config(env="gymnasium:Pendulum-v1", workers=2)
+    expect.trained(jaxppo.train(sized(config, envs_on_card=16)))
+
+
+def recurrent():
+    expect.trained(jaxppo.train(sized(presets.recall)))
+
+
+def images():
+    screen = Screen(84 if findings.on_card() else 8)
+    config = jaxppo.Config(env=screen, network=networks.CNN(), rollout_steps=16, shared_trunk=True)
+    expect.trained(jaxppo.train(sized(config, envs_on_card=64)))
+
+
+def dialogue_after_imitation():
+    imitation = presets.dialogue.imitation.replace(steps=1024, epochs=20)
+    result = jaxppo.train(sized(presets.dialogue, imitation=imitation, critic_warmup=1))
+    expect.trained(result)
+    loss, guessing = result.history["imitation/loss"][0], result.agent.action_space.n * np.log(2)
+    findings.at_most("imitation's loss is under half that of guessing", loss, round(guessing / 2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Screen:
+    """Four frames of noise, as Atari's are stacked. The reward is for naming the brighter frame."""
+
+    side: int
+    action_space = spaces.Discrete(4)
+
+    @property
+    def observation_space(self):
+        return spaces.Box(0, 255, (self.side, self.side, 4), np.uint8)
+
+    def reset(self, key):
+        bright = jax.random.randint(key, (), 0, 4)
+        noise = jax.random.bits(jax.random.fold_in(key, 1), self.observation_space.shape, jnp.uint8)
+        return bright, jnp.where(jnp.arange(4) == bright, noise, noise // 2)
+
+    def step(self, state, action, key):
+        blank = jnp.zeros(self.observation_space.shape, jnp.uint8)
+        return Step(state, blank, action == state, True, False)

@@ -1,0 +1,138 @@
+"""Writes `report.md`, `report.json` and `output.txt`."""
+
+import json
+import time
+
+from benchmarks.accelerator import sizes
+from benchmarks.tables import number, table
+
+_SHOWN_LINES = 20
+
+
+def write(folder, machine, results, seconds):
+    """Replaces each file in one step, and returns the Markdown."""
+    record = {
+        "passed": not any(result.is_fault for result in results),
+        "date": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
+        "seconds": round(seconds, 1),
+        "machine": machine,
+        "verdicts": {name: _verdict(sides) for name, sides in _by_workload(results).items()},
+        "stages": [
+            {name: getattr(result.stage, name) for name in ("name", "workload", "side")}
+            | {name: getattr(result, name) for name in ("status", "reason", "seconds", "findings")}
+            for result in results
+        ],
+    }
+    files = {
+        "report.json": json.dumps(record, indent=1) + "\n",
+        "report.md": "\n\n".join(_sections(record, results)) + "\n",
+        "output.txt": "".join(f"==== {r.stage.name}\n{r.output}\n" for r in results if r.output),
+    }
+    for name, text in files.items():
+        draft = folder / f"{name}.draft"
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(folder / name)
+    return files["report.md"]
+
+
+def status(result):
+    return result.status + f" ({result.reason})" * bool(result.reason)
+
+
+def _sections(record, results):
+    machine, faults = record["machine"], [result for result in results if result.is_fault]
+    on_card = machine.get("platform", "cpu") != "cpu"
+    yield (
+        f"# jaxppo on {machine['device'] if on_card else 'a CPU'}"
+        if "device" in machine
+        else "# jaxppo"
+    )
+    yield (
+        f"**Not passed:** {'; '.join(f'{r.stage.name}: {status(r)}' for r in faults)}."
+        if faults
+        else "**Passed.**" + " No card was used, and the sizes were small." * (not on_card)
+    )
+    yield _setting(record)
+    for result in results:
+        if result.status in ("failed", "crashed", "timed out") and result.output.strip():
+            lines = result.output.strip().splitlines()[-_SHOWN_LINES:]
+            yield f"## {result.stage.name}: {result.status}"
+            yield "\n".join(f"    {line[:300]}" for line in lines)
+    if rows := list(_check_rows(results)):
+        yield "## Checks"
+        yield table(["Stage", "Check", "Outcome", "Measured"], rows, labels=4)
+    for workload, sides in _by_workload(results).items():
+        yield f"## Timing: {workload}"
+        yield f"{sizes.caption(workload, on_card)} **{record['verdicts'][workload]}**"
+        header = [
+            "Side",
+            "Notes",
+            "Steps/s",
+            "Iterations",
+            "Start and end, s",
+            "Whole, s",
+            "Return",
+        ]
+        yield table(header, map(_timing_row, sides), labels=2)
+
+
+def _setting(record):
+    machine = record["machine"]
+    lines = [
+        *(
+            f"{card['name']}, {card.get('memory.total')}, driver {card.get('driver_version')}"
+            for card in machine["cards"]
+        ),
+        f"{machine['cores']} cores of {machine['processor']}",
+        ", ".join(f"{name} {version}" for name, version in machine["versions"].items()),
+        *[f"XLA_FLAGS={machine['XLA_FLAGS']}"] * bool(machine["XLA_FLAGS"]),
+        f"Commit {machine['commit']}, {record['date']}, {record['seconds']:.0f} s",
+    ]
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _check_rows(results):
+    for result in results:
+        checks = [found for found in result.findings if found["kind"] == "check"]
+        for found in checks if result.stage.side == "jaxppo" else ():
+            yield result.stage.name, found["what"], found["outcome"], found["detail"]
+        if not result.stage.workload and result.status not in ("done", "left out"):
+            yield result.stage.name, "the stage as a whole", result.status, result.reason
+
+
+def _by_workload(results):
+    groups = {}
+    for result in results:
+        if result.stage.workload:
+            groups.setdefault(result.stage.workload, []).append(result)
+    return groups
+
+
+def _timing(result):
+    return next((found for found in result.findings if found["kind"] == "timing"), None)
+
+
+def _timing_row(result):
+    if not (timing := _timing(result)):
+        return result.stage.side, status(result), *[""] * 5
+    return (
+        result.stage.side,
+        timing["note"] if result.status == "done" else status(result),
+        number(timing["steps_per_second"]),
+        timing["iterations"],
+        f"{timing['fixed_seconds']:.1f}",
+        f"{timing['whole_seconds']:.1f}",
+        "" if timing["last_return"] is None else number(timing["last_return"]),
+    )
+
+
+def _verdict(results):
+    speeds = {r.stage.side: _timing(r)["steps_per_second"] for r in results if _timing(r)}
+    ours = speeds.pop("jaxppo", None)
+    if not ours or not speeds:
+        return f"Nobody is ahead: {'no peer was' if ours else 'jaxppo was not'} timed."
+    standings = [
+        f"{'ahead of' if ours > speed else 'behind'} {side} ({ours / speed:.2f} times its speed)"
+        for side, speed in speeds.items()
+    ]
+    return f"Once compiled, jaxppo is {', and '.join(standings)}."
