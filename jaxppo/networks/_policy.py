@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo import _backend, masked
+from jaxppo._control_flow import scan_in_groups
 from jaxppo._host.spaces import to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
@@ -188,7 +189,7 @@ class ActorCritic:
 
         continues = batch.mask & ~batch.terminated & ~batch.truncated
         by_time = features.reshape(*batch.mask.shape, -1).swapaxes(0, 1), continues.T
-        _, outputs = jax.lax.scan(step, batch.context[role], by_time, unroll=_backend.unroll())
+        _, outputs = scan_in_groups(step, batch.context[role], by_time, _backend.unroll())
         return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
     def _heads(
