@@ -1,12 +1,14 @@
 """Builds a run's programs with XLA's GPU compiler, for H100s that need not exist. Nothing runs."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
 
 from jaxppo import _sharding
+from jaxppo._study import stack
 from jaxppo.run import _program, _start
 
 MEMORY = 84_942_979_072
@@ -76,6 +78,19 @@ def main_program(config, cards):
             return program.lower(state, frozen, 1).compile()
         rollout = placed(task.shapes().trajectory, _sharding.by_row(task.mesh))
         return program.lower(state, rollout, state.key, frozen).compile()
+
+
+def sweep_program(config, cards, members, coefficients):
+    """Compiles an iteration of members that differ in their seeds and the named coefficients."""
+    with machine(cards), config.replace(devices=1)._build() as task:
+        mesh, number = _sharding.make_mesh(cards), jax.ShapeDtypeStruct((), "float32")
+        inputs = stack.Inputs(*first_state(task), dict.fromkeys(coefficients, number))
+        stacked = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype),
+            (inputs, jax.ShapeDtypeStruct((), "int32")),
+        )
+        program = stack.for_all(functools.partial(stack.advance_member, config, task), mesh)
+        return program.lower(*placed(stacked, _sharding.by_row(mesh))).compile()
 
 
 def bytes_needed(compiled):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.extend
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo import _backend, _sharding
 from jaxppo._control_flow import select
@@ -52,7 +52,7 @@ class Stack:
     ) -> None:
         self._config, self._task = config, task
         # Traced once, for its size and for the program.
-        one = jax.jit(functools.partial(_advance, config, task))
+        one = jax.jit(functools.partial(advance_member, config, task))
         most = min(chunk_size or MAX_MEMBERS, _open_file_limit() // _FILES_PER_MEMBER)
         self.devices = min(devices, members, most)
         # XLA cannot spread such small operations over a CPU's cores, but threads can each run the
@@ -73,16 +73,11 @@ class Stack:
         self._placement = _sharding.by_row(mesh) if self.devices > 1 else mesh.devices.item()
         self.load([example])
         self._options = _program.compiler_options(task, example.state, self.width // places)
-        self.program = self._compile(one)
+        self._compiled = self._compile(one)
 
     def _compile(self, one: Callable[..., Any]) -> jax.stages.Compiled:
-        many, split = jax.vmap(one), PartitionSpec(_sharding.ROWS)
-        if self.devices > 1:
-            many = jax.shard_map(
-                many, mesh=self._mesh, in_specs=split, out_specs=split, check_vma=False
-            )
         counts = np.zeros(self.width // self._lanes, np.int32)
-        return jax.jit(many).lower(self._inputs[0], counts).compile(self._options)
+        return for_all(one, self._mesh).lower(self._inputs[0], counts).compile(self._options)
 
     def load(self, members: Sequence[Inputs]) -> None:
         """Puts a chunk on the devices, padded with copies whose results are never read."""
@@ -101,7 +96,7 @@ class Stack:
         def run(lane: int) -> tuple[Inputs, Tree]:
             inputs = self._inputs[lane]
             states, tables = _program.queue(
-                lambda state, left: self.program(inputs._replace(state=state), left),
+                lambda state, left: self._compiled(inputs._replace(state=state), left),
                 inputs.state,
                 padded[lane :: self._lanes],
             )
@@ -115,13 +110,21 @@ class Stack:
             results.append((state, table.rows(count)))
         if larger := self._task.outgrown([row for _, rows in results for row in rows]):
             self._task = larger
-            self.program = self._compile(functools.partial(_advance, self._config, larger))
+            self._compiled = self._compile(functools.partial(advance_member, self._config, larger))
             return self.advance(counts)
         self._inputs = list(inputs)
         return results
 
 
-def _advance(
+def for_all(one: Callable[..., Any], mesh: Mesh) -> Any:
+    """Returns `advance_member`, for a chunk of members, under `jit`."""
+    many, split = jax.vmap(one), PartitionSpec(_sharding.ROWS)
+    if mesh.size > 1:
+        many = jax.shard_map(many, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    return jax.jit(many)
+
+
+def advance_member(
     config: Config, task: Task, inputs: Inputs, count: Array
 ) -> tuple[Tree, _program.Table]:
     traced, model = changed(config, inputs.coefficients, _replace_unchecked), task.learner

@@ -1,0 +1,73 @@
+"""The programs that `train` and `sweep` run for envs, as XLA builds them for H100s."""
+
+import math
+
+import h100
+import hlo
+import jax
+import pytest
+from probes import Glimpse
+
+import jaxppo
+from jaxppo import networks, presets
+
+CONFIGS = {
+    "control": jaxppo.Config(env="CartPole-v1", num_envs=4096, target_kl=0.02),
+    "recurrent": jaxppo.Config(
+        env="Pendulum-v1", network=networks.GRU(), num_envs=1024, rollout_steps=32
+    ),
+    "images": jaxppo.Config(env=Glimpse(84), network=networks.CNN(), num_envs=256),
+    "dialogue": presets.dialogue.replace(num_envs=1024),
+}
+MOST_KERNELS = {"control": 2_600, "recurrent": 16_000, "images": 5_500, "dialogue": 2_300}
+MOST_MEGABYTES = {
+    "control": {1: 400, 8: 100},
+    "recurrent": {1: 100, 8: 20},
+    "images": {1: 7000, 8: 1300},
+    "dialogue": {1: 50, 8: 8},
+}
+
+
+def weights_of(config):
+    with config.replace(devices=1)._build() as task:
+        return sum(x.size for x in jax.tree.leaves(task.shapes().variables.params))
+
+
+def numbers_moved(operation):
+    return max(math.prod(shape) for _, shape in operation.shapes)
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_an_iteration(kind, cards):
+    config = CONFIGS[kind].replace(quiet=True)
+    compiled = h100.main_program(config, cards)
+    operations = hlo.operations(compiled)
+    assert not hlo.waits(operations)
+    assert hlo.kernels(operations) <= MOST_KERNELS[kind]
+
+    collectives = hlo.collectives(operations)
+    if cards == 1:
+        assert not collectives
+    else:
+        # In the loops, only the gradient and the step's count and metrics cross between cards.
+        in_loops = [x for x in collectives if x.loops]
+        assert {x.loops for x in in_loops} == {(config.epochs * config.minibatches,)}
+        assert len(in_loops) <= 2
+        assert 0 <= sum(map(numbers_moved, in_loops)) - weights_of(config) < 20
+        # No rows travel: the most is a flag for each step, to place the first NaN.
+        others = [numbers_moved(x) for x in collectives if not x.loops]
+        assert max(others) <= config.num_envs * config.rollout_steps
+
+    assert h100.bytes_needed(compiled) < MOST_MEGABYTES[kind][cards] * 1e6
+
+
+@pytest.mark.parametrize("cards", [1, 8])
+def test_a_sweep_launches_no_more_for_its_members_and_shares_nothing(cards):
+    config, members = jaxppo.Config(env="CartPole-v1", num_envs=4, target_kl=0.02), 2048
+    compiled = h100.sweep_program(config, cards, members, ["learning_rate", "target_kl"])
+    operations = hlo.operations(compiled)
+    assert not hlo.waits(operations)
+    assert not hlo.collectives(operations)
+    assert hlo.kernels(operations) <= 2_600
+    assert h100.bytes_needed(compiled) < 1e6 * members / cards
