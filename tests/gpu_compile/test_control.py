@@ -43,6 +43,7 @@ def test_an_iteration(kind, cards):
     config = CONFIGS[kind].replace(quiet=True)
     compiled = h100.main_program(config, cards)
     operations = hlo.operations(compiled)
+    print(hlo.kernels(operations), "kernels")
     assert not hlo.waits(operations)
     assert hlo.kernels(operations) <= MOST_KERNELS[kind]
 
@@ -67,6 +68,7 @@ def test_a_sweep_launches_no_more_for_its_members_and_shares_nothing(cards):
     config, members = jaxppo.Config(env="CartPole-v1", num_envs=4, target_kl=0.02), 2048
     compiled = h100.sweep_program(config, cards, members, ["learning_rate", "target_kl"])
     operations = hlo.operations(compiled)
+    print(hlo.kernels(operations), "kernels")
     assert not hlo.waits(operations)
     assert not hlo.collectives(operations)
     assert hlo.kernels(operations) <= 2_600
