@@ -64,16 +64,16 @@ WHAT ?= speed
 benchmark: .venv/.benchmark
 	$(BIN)/python -m benchmarks.$(WHAT) $(ARGS)
 
-# Installs nothing if PYTHON has the dependencies, as on a GPU image that has no network.
+# Installs nothing if PYTHON or the venv has the dependencies: a GPU's image may have no network.
 .PHONY: accelerator
+OWN := $(if $(wildcard /dev/nvidia[0-9]* /dev/dxg),.venv-gpu/.installed,.venv/.core)
+if-ready = $(shell $(1) -m benchmarks.accelerator.needs && echo $(1))
 ifneq ($(filter accelerator,$(MAKECMDGOALS)),)
-ifneq ($(shell $(PYTHON) -m benchmarks.accelerator.needs && echo ready),ready)
-ACCELERATOR_VENV := $(if $(wildcard /dev/nvidia[0-9]* /dev/dxg),.venv-gpu/.installed,.venv/.core)
-endif
+READY := $(or $(call if-ready,$(PYTHON)),$(foreach p,$(wildcard $(dir $(OWN))bin/python),$(call if-ready,$(p))))
 endif
 
-accelerator: $(ACCELERATOR_VENV)
-	$(if $^,$(<D)/bin/python,$(PYTHON)) -m benchmarks.accelerator $(ARGS)
+accelerator: $(if $(READY),,$(OWN))
+	$(or $(READY),$(dir $(OWN))bin/python) -m benchmarks.accelerator $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

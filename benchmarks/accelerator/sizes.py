@@ -85,7 +85,7 @@ def caption(workload, on_card):
     match work := (_ON_CARD if on_card else _ON_CPU).get(workload):
         case GRPO(shape=shape):
             return (
-                f"Qwen2 with {shape.layers} layers of width {shape.width} and "
+                f"Qwen2 of depth {shape.layers} and width {shape.width}, with "
                 f"{shape.vocabulary:,} tokens; {work.prompts} x {work.group_size} completions of "
                 f"{work.prompt_tokens} + {work.new_tokens} tokens. A step is a new token."
             )

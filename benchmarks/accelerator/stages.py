@@ -9,10 +9,11 @@ _OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
-_TIMED = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+# No compiler finds what an earlier run left: a relative path is in the stage's own folder.
+_TIMED = {"JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_CACHE_DIR": "compiled"}
 _CHECKED = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Checks share the card.
-    # In the stage's own folder. A resumed run then reuses the programs of the unbroken one.
+    # A resumed run reuses the programs of the unbroken one.
     "JAX_ENABLE_COMPILATION_CACHE": "true",
     "JAX_COMPILATION_CACHE_DIR": "compiled",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

@@ -15,7 +15,7 @@ from benchmarks.accelerator import models, sizes, torch_qwen, torch_tools
 def main(workload, option=None):
     work, device = sizes.of(workload), torch_tools.open_device()
     folder, start = models.write("model", work.shape), time.perf_counter()
-    grpo = GRPO(work, folder, device, torch.compile if option == "compile" else lambda f: f)
+    grpo = GRPO(work, folder, device, torch_tools.compiler(option))
     torch_tools.time_iterations(grpo.iterate, work.iterations, work.steps, start, device)
 
 

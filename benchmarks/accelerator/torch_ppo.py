@@ -16,7 +16,7 @@ from benchmarks.accelerator import sizes, torch_tools
 def main(workload, option=None):
     work, device = sizes.of(workload), torch_tools.open_device()
     members, start = getattr(work, "members", 1), time.perf_counter()
-    ppo = PPO(work, members, device, torch.compile if option == "compile" else lambda f: f)
+    ppo = PPO(work, members, device, torch_tools.compiler(option))
     iterate = torch_tools.replayed(ppo.iterate, device)
 
     def iterate_and_wait():

@@ -1,5 +1,6 @@
 """What the plain-PyTorch peers share."""
 
+import functools
 import itertools
 import sys
 import time
@@ -20,6 +21,11 @@ def open_device():
         sys.exit()
     torch.set_float32_matmul_precision("high")  # TF32, which is JAX's default.
     return torch.zeros(1, device="cuda").device
+
+
+def compiler(option):
+    """Returns what is applied to each function that torch.compile could fuse."""
+    return functools.partial(torch.compile, dynamic=False) if option == "compile" else lambda f: f
 
 
 def replayed(function, device):
