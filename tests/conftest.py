@@ -10,6 +10,8 @@ from pathlib import Path
 import jax
 import pytest
 
+UNOPTIMISED = "--xla_backend_optimization_level=0"
+
 
 def set_option(name, value):
     """For this process and its subprocesses, unless the user has set it."""
@@ -39,7 +41,7 @@ if may_use_an_accelerator():
 else:
     # The tests' time goes to compiling small programs, so optimise them little.
     add_xla_flags(
-        "--xla_backend_optimization_level=0",
+        UNOPTIMISED,
         "--xla_llvm_disable_expensive_passes=true",
         "--xla_cpu_parallel_codegen_split_count=1",
         *["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11)),
@@ -80,6 +82,12 @@ def pytest_runtest_call():
         if shortage and jax.device_count() < 4:
             pytest.skip(shortage[0])
         raise
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """For a test that runs for longer than it compiles: jaxppo's own optimisation level applies."""
+    monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(UNOPTIMISED, ""))
 
 
 @pytest.fixture(autouse=True)

@@ -5,44 +5,14 @@ import functools
 import math
 from typing import Any
 
-import gymnasium
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import linen, nnx
-from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
+from host_envs import LENGTH, HostMenu, is_legal, masks, with_mask
 
 from jaxppo._host.spaces import map_leaves, storage_dtype
 from jaxppo.envs import Step
-
-LENGTH = 3
-"""An episode's steps. It divides no rollout, so rows start in the middle of episodes."""
-
-
-def masks(action_space):
-    """The mask at each step. That of the last observation allows nothing, as in board games."""
-    if isinstance(action_space, spaces.MultiBinary):
-        rows = np.arange(np.prod(action_space.shape)) % LENGTH != np.arange(LENGTH)[:, None]
-    else:
-        sizes = np.ravel(getattr(action_space, "nvec", getattr(action_space, "n", None)))
-        rows = [np.concatenate([np.arange(n) != t % n for n in sizes]) for t in range(LENGTH)]
-    return np.array([*rows, np.zeros_like(rows[0])], np.int8)
-
-
-def is_legal(space, action, mask, xp=np):
-    """Whether an action lies in its space and obeys the mask."""
-    assert action.shape == space.shape
-    if isinstance(space, spaces.Box):
-        return xp.all((action >= space.low) & (action <= space.high))
-    if isinstance(space, spaces.MultiBinary):
-        return xp.all(
-            (action >= 0) & (action <= (1 if mask is None else mask.reshape(space.shape)))
-        )
-    sizes = np.ravel(getattr(space, "nvec", getattr(space, "n", None)))
-    index = xp.ravel(action - space.start)
-    inside = xp.all((index >= 0) & (index < sizes))
-    return inside if mask is None else inside & xp.all(mask[sizes.cumsum() - sizes + index] == 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +25,7 @@ class Menu:
 
     @property
     def observation_space(self):
-        if not self.masked:
-            return self.seen
-        mask = spaces.MultiBinary(masks(self.action_space).shape[1])
-        return spaces.Dict({"action_mask": mask, "seen": self.seen})
+        return with_mask(self.seen, self.action_space) if self.masked else self.seen
 
     def reset(self, key):
         return (0, key), self._observe(0, key)
@@ -79,40 +46,6 @@ class Menu:
             lambda leaf, *xs: jnp.array(xs, storage_dtype(leaf))[pick], self.seen, *samples
         )
         return {"action_mask": self._mask(time), "seen": seen} if self.masked else seen
-
-
-class HostMenu(gymnasium.Env):
-    """`Menu` for Gymnasium. `masked` is "key", "info", "method" or None."""
-
-    def __init__(self, seen, action_space, masked=None):
-        self.seen, self.action_space, self.masked = seen, action_space, masked
-        self.observation_space = Menu(seen, action_space, masked == "key").observation_space
-        if masked == "method":
-            self.action_masks = self.mask
-
-    def mask(self):
-        return masks(self.action_space)[self.time] if self.masked else None
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        if seed is not None:
-            self.seen.seed(seed)
-        self.time = 0
-        return self._observe()
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        legal = is_legal(self.action_space, np.asarray(action), self.mask())
-        self.time += 1
-        over, cut = self.time == LENGTH, self.np_random.random() < 0.5
-        observation, info = self._observe()
-        return observation, float(legal), over and not cut, over and cut, info
-
-    def _observe(self):
-        seen = self.seen.sample()
-        if self.masked == "key":
-            return {"action_mask": self.mask(), "seen": seen}, {}
-        return seen, {"action_mask": self.mask()} if self.masked == "info" else {}
 
 
 class Flat(nnx.Module):

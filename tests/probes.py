@@ -2,11 +2,11 @@
 
 import dataclasses
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
+from host_envs import HostCounter as HostCounter
 
 import jaxppo
 from jaxppo.envs import Step
@@ -122,30 +122,6 @@ class Glimpse:
 
     def _image(self, shade):
         return jnp.full(self.observation_space.shape, shade, jnp.uint8)
-
-
-class HostCounter(gymnasium.Env):
-    """`Counter` for Gymnasium. Like some real envs, it can reuse its observation's memory."""
-
-    observation_space = spaces.Box(-1000, 1000, (1,), np.float64)
-    action_space = spaces.Discrete(2)
-
-    def __init__(self, length=3, reward=1.0, truncates=False, reuses=False):
-        self.reuses = reuses
-        self.length, self.reward, self.truncates = length, reward, truncates
-        self.count = np.zeros(1)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.count = self.count if self.reuses else np.zeros(1)
-        self.count[:] = 0
-        return self.count, {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        self.count += 1
-        over = bool(self.count[0] >= self.length)
-        return self.count, self.reward, over and not self.truncates, over and self.truncates, {}
 
 
 def tiny(**fields):

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.interpreters import partial_eval
 from probes import tiny
 
 import jaxppo
@@ -57,7 +59,7 @@ ELSEWHERE = {
 
 
 def program(config):
-    """The whole computation of a first iteration, as text."""
+    """A first iteration, less any work that is not used, as text and constants."""
     with config._build() as task:
 
         def run():
@@ -65,7 +67,10 @@ def program(config):
             state = _program.start(task, task.initial_variables(keys[0]), keys)
             return _program.iterate(task, state, None)
 
-        return jax.jit(run).lower().as_text()
+        traced = jax.make_jaxpr(run)()
+    used, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+    text = re.sub("0x[0-9a-f]+", "", used.pretty_print(use_color=False))
+    return text, [np.asarray(x).tobytes() for x in traced.consts]
 
 
 @pytest.fixture(scope="module")

@@ -27,8 +27,8 @@ def test_built_in_envs_follow_gymnasium_step_for_step(name):
         if name == "Acrobot-v1" and time > 500:
             action = 2 * int(observation[5] > 0)  # Pumping reaches the goal, and high speeds.
         # The tasks are chaotic, so each step starts from the same physics.
-        state = state._replace(physics=jnp.array(theirs.unwrapped.state, jnp.float32))
-        state, *result, _ = step(state, action, key)
+        state = state._replace(physics=np.float32(theirs.unwrapped.state))
+        state, *result, _ = jax.device_get(step(state, action, key))
         observation, reward, *end, _ = theirs.step(action)
         np.testing.assert_allclose(result[0], observation, atol=2e-4)
         assert result[1] == pytest.approx(reward, abs=1e-4)

@@ -12,10 +12,11 @@ import pytest
 from probes import HostCounter, assert_trees_close, tiny
 
 import jaxppo
+from jaxppo.cli import main
 
 TINY = [
     *("cartpole", "--num-envs", "4", "--rollout-steps", "16", "--network.hidden", "8"),
-    *("--total-steps", str(64 * 24), "--checkpoint-every", "2"),
+    *("--total-steps", str(64 * 24), "--checkpoint-every", "2", "--devices", "1"),
 ]
 
 
@@ -28,7 +29,9 @@ def test_kills_and_sigterm_change_nothing():
     ]
     assert cut_saves[0]
     assert not cut_saves[2]
-    assert kills.finish(TINY, "killed") == kills.finish(TINY, "whole")
+    assert main(["train", *TINY, "--run-dir", "killed"]) == 0
+    assert main(["train", *TINY, "--run-dir", "whole", "--checkpoint-every", "None"]) == 0
+    assert kills.outcome("killed") == kills.outcome("whole")
 
 
 @pytest.fixture(scope="module")

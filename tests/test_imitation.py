@@ -14,6 +14,7 @@ from jaxppo import Imitation, distributions, networks
 from jaxppo._imitation import expert
 from jaxppo._imitation.fit import cloning_terms
 from jaxppo.envs import Step
+from jaxppo.run import _start
 from jaxppo.types import Evaluation
 
 QUICK = {"epochs": 20, "batch_size": 32, "learning_rate": 0.03}
@@ -45,7 +46,10 @@ class Acts(Sign):
 )
 def test_arrays_are_imitated_for_every_action_space(space, answers, fields):
     imitation = Imitation(observations=SIGNS, actions=answers * 50, **QUICK)
-    agent, _ = imitate(Acts(action_space=space), imitation, **fields)
+    config = tiny(env=Acts(action_space=space), imitation=imitation, **fields)
+    with config._build() as task:
+        weights, _ = _start.begin(config, _start.Starter(task), None).imitated
+        agent = task.make_agent(weights)
     np.testing.assert_allclose(agent.act(SIGNS[:2]), answers, atol=0.2)
     assert (agent.params["actor"]["head"].get("log_std", np.zeros(1)) == 0).all()
 

@@ -35,13 +35,13 @@ def test_the_best_action_is_found_and_the_normaliser_is_saved():
 
 
 @pytest.mark.filterwarnings("ignore::jaxppo.TrainingWarning")
-def test_a_high_rate_does_not_collapse():
+def test_a_high_rate_does_not_collapse(optimised):
     history = jaxppo.train(aim_config(256, learning_rate=3e-3, devices=1, quiet=True)).history
     assert history["update/braked"].any()
     assert history["episode/return"][-1] > -0.6
 
 
-def test_a_large_entropy_bonus_stays_finite_and_is_named():
+def test_a_large_entropy_bonus_stays_finite_and_is_named(optimised):
     config = aim_config(64, learning_rate=1e-2, entropy_coef=0.5, devices=1, quiet=True)
     with pytest.warns(jaxppo.TrainingWarning) as caught:
         result = jaxppo.train(config)

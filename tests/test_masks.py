@@ -94,7 +94,8 @@ def test_a_loaded_agent_obeys_masks(start_with):
 
 @pytest.mark.parametrize("masked", ["compiled", "key", "info", "method"])
 def test_an_env_that_allows_no_action_is_a_clear_error(masked, monkeypatch):
-    monkeypatch.setattr("menu.masks", lambda _: np.zeros((4, 3), np.int8))
+    for module in ("menu", "host_envs"):
+        monkeypatch.setattr(f"{module}.masks", lambda _: np.zeros((4, 3), np.int8))
     arguments = box(3), spaces.Discrete(3)
     config = tiny(env=Menu(*arguments, True) if masked == "compiled" else host(*arguments, masked))
     with pytest.raises(ValueError, match="allows no action"):

@@ -24,6 +24,12 @@ def stop_at(iteration):
     return [lambda progress: progress.iteration == iteration]
 
 
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """Tests that change its folder copy it first."""
+    return jaxppo.train(tiny(run_dir=tmp_path_factory.mktemp("finished")))
+
+
 def test_the_run_does_what_its_plan_says(capsys):
     result = jaxppo.train(tiny(total_steps=300, quiet=False))
     printed = capsys.readouterr().out
@@ -39,18 +45,17 @@ def test_the_run_does_what_its_plan_says(capsys):
         assert list(curve(result.run_dir, name)[0].values()) == result.history[name].tolist()
 
 
-def test_a_resumed_run_equals_an_unbroken_one_and_has_one_curve():
+def test_a_resumed_run_equals_an_unbroken_one_and_has_one_curve(finished):
     config = tiny(run_dir="run", checkpoint_every=2)
-    whole = jaxppo.train(config.replace(run_dir="whole", checkpoint_every=None))
     assert jaxppo.train(config.replace(callbacks=stop_at(3))).iterations == 3
     shutil.rmtree("run/checkpoints/latest/3")  # As if killed before that save.
     with Path("run/metrics.jsonl").open("a") as log:
         log.write('{"steps": 2')
     resumed = jaxppo.train(config)
-    assert_trees_close(resumed.agent.params, whole.agent.params)
+    assert_trees_close(resumed.agent.params, finished.agent.params)
     for name in ("steps", "loss/total", "episode/return"):
-        np.testing.assert_array_equal(resumed.history[name], whole.history[name])
-    assert curve("run") == curve("whole")
+        np.testing.assert_array_equal(resumed.history[name], finished.history[name])
+    assert curve("run") == curve(finished.run_dir)
 
 
 def test_a_finished_run_is_returned_and_can_be_extended():
@@ -62,22 +67,20 @@ def test_a_finished_run_is_returned_and_can_be_extended():
     assert differ(longer.agent.params, first.agent.params)
 
 
-def test_step_counts_pass_two_to_the_31():
-    config = tiny(run_dir="run", total_steps=64)
-    jaxppo.train(config)
-    notes = Path("run/checkpoints/latest/1/_CHECKPOINT_METADATA")
+def test_step_counts_pass_two_to_the_31(finished):
+    config = tiny(run_dir=shutil.copytree(finished.run_dir, "run"))
+    notes = Path("run/checkpoints/latest/4/_CHECKPOINT_METADATA")
     stored = json.loads(notes.read_text())
     stored["custom_metadata"]["steps"] = 2**31 - 10
     notes.write_text(json.dumps(stored))
     _checksums.write(notes.parent)
-    result = jaxppo.train(config.replace(total_steps=192))
+    result = jaxppo.train(config.replace(total_steps=384))
     assert result.steps == result.history["steps"][-1] == max(curve("run")[0]) == 2_147_483_766
     assert jaxppo.train(config).steps == 2_147_483_766
 
 
-def test_other_settings_are_refused_and_the_run_is_unharmed():
-    config = tiny(run_dir="run")
-    jaxppo.train(config)
+def test_other_settings_are_refused_and_the_run_is_unharmed(finished):
+    config = tiny(run_dir=shutil.copytree(finished.run_dir, "run"))
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     with pytest.raises(ValueError, match=r"gamma was 0.99, and is now 0.5; seed was 0"):
         jaxppo.train(config.replace(gamma=0.5, seed=1))
@@ -136,12 +139,11 @@ def test_evaluation_can_use_another_env():
     assert history["episode/final_count"][-1] == 3
 
 
-def test_init_from_takes_weights_and_nothing_else():
-    source = jaxppo.train(tiny())
-    config = tiny(init_from=source.run_dir, learning_rate=0, seed=5, total_steps=64)
+def test_init_from_takes_weights_and_nothing_else(finished):
+    config = tiny(init_from=finished.run_dir, learning_rate=0, seed=5, total_steps=64)
     result = jaxppo.train(config)
     assert result.steps == 64
-    assert_trees_close(result.agent.params, source.agent.params)
+    assert_trees_close(result.agent.params, finished.agent.params)
     assert result.agent._weights.stats.samples == 256 + 64
     with pytest.raises(ValueError, match=r"does not fit.*float32\[8\] there.*float32\[9\] here"):
         jaxppo.train(config.replace(network=jaxppo.networks.MLP((9,))))

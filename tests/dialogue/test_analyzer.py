@@ -21,6 +21,7 @@ CONFIG = """
 preset = "dialogue"
 total_steps = 8192
 critic_warmup = 1
+devices = 1
 quiet = true
 imitation.steps = 8000
 
@@ -165,7 +166,7 @@ def test_misuse_is_explained(home, report):
         dialogue.analyze(other)
 
 
-def test_the_experiment_plots_all_four(monkeypatch):
+def test_the_experiment_plots_all_four(monkeypatch, optimised):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(sys, "argv", ["dialogue.py", "4096"])
     names = runpy.run_path(str(ROOT / "experiments" / "dialogue.py"), run_name="__main__")
