@@ -15,7 +15,8 @@ install-with-uv = .venv-uv/bin/uv pip install -q --python $(@D)/bin/python \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS))
 TOOLS := $(if $(filter uv,$(INSTALLER)),.venv-uv/.installed)
 
-.PHONY: demo test test-gpu test-gpu-compile test-extras test-newest test-wheel lint parity benchmark
+.PHONY: demo lint parity benchmark
+.PHONY: test test-gpu test-gpu-compile test-extras test-newest test-lowest test-wheel
 
 demo: .venv/.core
 	$(BIN)/jaxppo train cartpole
@@ -41,10 +42,17 @@ EXTRAS := box2d,envpool,gymnax,mujoco,playground,plots,video,wandb
 test-extras: .venv-extras/.installed
 	.venv-extras/bin/pytest $(PARALLEL) tests/extras
 
-# The newest versions that pyproject.toml allows.
+# The newest versions that pyproject.toml allows compile three times as slowly, so they get the tests
+# that touch each dependency and each kind of run. `make test-newest TESTS=tests` runs them all.
+TESTS ?= @tests/newest.txt
+
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -c "import sys, jax; print(sys.version, 'with JAX', jax.__version__)"
-	.venv-newest/bin/pytest $(PARALLEL)
+	.venv-newest/bin/pytest $(PARALLEL) $(TESTS)
+
+# The lowest versions that pyproject.toml allows, with PyTorch as the peer.
+test-lowest: .venv-lowest/.installed
+	$(MAKE) accelerator PYTHON=.venv-lowest/bin/python
 
 test-wheel: .venv-uv/.installed
 	PYTHON=$(PYTHON) .ci/wheel
@@ -118,4 +126,9 @@ $(BIN)/python:
 .venv-newest/.installed: pyproject.toml | $(TOOLS)
 	$(NEWEST) -m venv $(@D)
 	$(INSTALL) -e ".[test]"
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml | .venv-uv/.installed
+	$(PYTHON) -m venv $(@D)
+	$(install-with-uv) --resolution lowest-direct -e . torch==2.13.0
 	touch $@

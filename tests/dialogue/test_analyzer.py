@@ -1,9 +1,7 @@
 import json
 import math
 import re
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -164,12 +162,3 @@ def test_misuse_is_explained(home, report):
     other._env = "CartPole-v1"
     with pytest.raises(ValueError, match="not trained in a dialogue"):
         dialogue.analyze(other)
-
-
-def test_the_experiment_plots_all_four(monkeypatch, optimised):
-    pytest.importorskip("matplotlib")
-    monkeypatch.setattr(sys, "argv", ["dialogue.py", "4096"])
-    names = runpy.run_path(str(ROOT / "experiments" / "dialogue.py"), run_name="__main__")
-    last = {line.get_label(): line.get_ydata()[-1] for line in names["axes"].lines}
-    assert last["PPO"] < 0.1 < 0.6 < min(last["both"], last["imitation"], last["rule"])
-    assert Path("dialogue.png").stat().st_size

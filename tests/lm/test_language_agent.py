@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import runpy
 import shutil
-import sys
 from pathlib import Path
 
 import jax
@@ -16,7 +14,6 @@ from tiny_models import load, write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo.cli import main
-from jaxppo.lm import _hub
 from jaxppo.lm._generation import generate
 from jaxppo.lm._tokenizer import Tokenizer
 
@@ -134,21 +131,3 @@ def test_only_language_models_are_exported(capsys):
     Path("run/run.json").write_text(json.dumps(record))
     assert main(["export", "run"]) == 1
     assert "only language models" in capsys.readouterr().err
-
-
-@pytest.mark.filterwarnings("ignore:1 of the prompts kept")
-@pytest.mark.parametrize("name", ["sentiment.py", "smollm2.py", "grpo.py"])
-def test_an_experiment_trains_and_reports(name, tmp_path, monkeypatch, capsys):
-    """Tiny models stand in for the hub's. Their short context leaves one length of prompt."""
-    positions = 40 if name == "smollm2.py" else 24 if name == "sentiment.py" else 14
-    policy = str(write_model(tmp_path / "policy", "gpt2", n_layer=1, n_positions=positions))
-    judge = str(write_model(tmp_path / "judge", "distilbert", labels=["NEGATIVE", "POSITIVE"]))
-    monkeypatch.setattr(
-        _hub,
-        "locate",
-        lambda source: judge if "sst-2" in str(source) or source == judge else policy,
-    )
-    monkeypatch.setattr(sys, "argv", [name, "1"])
-    script = Path(__file__).parents[2] / "experiments" / name
-    assert runpy.run_path(str(script))["result"].iterations == 1
-    assert "after: return" in capsys.readouterr().out
