@@ -8,6 +8,7 @@ import jax
 import pytest
 from tiny_models import write_model
 
+from jaxppo import presets
 from jaxppo.lm import _hub
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
@@ -36,7 +37,11 @@ def test_the_pmap_loop_learns_and_its_replicas_stay_equal(monkeypatch):
 @pytest.mark.parametrize(
     "name", ["breakout", "cartpole_balance", "hopper", "lunarlander", "pong", "recall", "walker2d"]
 )
-def test_a_presets_script_trains_and_reports(name, monkeypatch, capsys):
+def test_a_presets_script_trains_and_reports(name, monkeypatch, capsys, request):
+    """The scripts above run on several devices and for several epochs."""
+    monkeypatch.setattr(presets, name, getattr(presets, name).replace(devices=1, epochs=1))
+    if name == "pong":
+        request.getfixturevalue("optimised")
     assert run(f"{name}.py", 1, monkeypatch)["result"].iterations == 1
     assert "return:" in capsys.readouterr().out
 
