@@ -10,6 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxppo import _backend
 from jaxppo.types import Array, Tree
 
 
@@ -17,11 +18,15 @@ def select(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, otherwise)
 
 
-def branch(condition: Array, change: Callable[[], Tree], old: Tree, *, straight: bool) -> Tree:
-    """Returns `change()` if the condition holds, and else `old`."""
+def branch(condition: Array, change: Callable[[Tree], Tree], old: Tree, *, straight: bool) -> Tree:
+    """Returns `change(old)` if the condition holds, and else `old`."""
     if straight:
-        return select(condition, change(), old)
-    return jax.lax.cond(condition, change, lambda: old)
+        return select(condition, change(old), old)
+    if _backend.on_cpu():
+        return jax.lax.cond(condition, lambda: change(old), lambda: old)
+    # A loop of one turn or none works in place. For a `cond`, XLA's GPU compiler copies `old`.
+    start = condition, old
+    return jax.lax.while_loop(lambda x: x[0], lambda x: (~x[0], change(x[1])), start)[1]
 
 
 def loop(

@@ -227,15 +227,15 @@ class Learner:
         gradient, metrics = self.gradient(variables, minibatch)
         norm = optax.tree.norm(gradient)
 
-        def descend() -> tuple[Tree, optax.OptState]:
-            clipped = gradient
+        def descend(old: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
+            (params, optimizer), clipped = old, gradient
             if self.max_grad_norm is not None:
                 clipped = optax.tree.scale(jnp.minimum(self.max_grad_norm / norm, 1), gradient)
             updates: Tree
             updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
                 clipped,
-                state.optimizer,
-                state.params,
+                optimizer,
+                params,
                 # Line searches and plateau schedules ask for these three.
                 value=metrics["loss/total"],
                 grad=clipped,
@@ -244,7 +244,7 @@ class Learner:
             for group in updates:
                 size = self.step_size(step, group) * (1 if group == "critic" else state.throttle)
                 updates = updates | {group: optax.tree.scale(size, updates[group])}
-            return optax.apply_updates(state.params, updates), optimizer
+            return optax.apply_updates(params, updates), optimizer
 
         finite = jnp.isfinite(norm)
         braked = finite & (self.target_kl is not None and metrics["policy/kl"] > self.target_kl)

@@ -2,6 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxppo import _backend
+
+CHUNK_SCORES = 2**24
+"""Scores that an accelerator holds at once without the fused kernel: 64 MiB of float32."""
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
@@ -15,16 +21,59 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Arra
     Returns:
         [rows, queries, heads, head_size].
     """
-    rows, queries, _, head_size = query.shape
-    kernel_fits = query.dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= 128
-    if kernel_fits and queries > 1 and _has_cudnn_attention():
+    if query.shape[1] == 1:
+        return _products(query, key, value, visible)
+    if kernel_fits(query.dtype, query.shape[3]) and _has_cudnn_attention():
         return _fused(query, key, value, visible)
+    if _backend.on_cpu():
+        return _products(query, key, value, visible)
+    key, value = (_apart(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (key, value))
+    return _apart(_in_chunks(_apart(query), key, value, visible))
 
+
+def kernel_fits(dtype: DTypeLike, head_size: int) -> bool:
+    return jnp.dtype(dtype) == jnp.bfloat16 and head_size % 8 == 0 and head_size <= 128
+
+
+def groups_at_once(groups: int, scores_each: int) -> int:
+    """How many fit in a chunk. A group is the heads of one row that share their keys."""
+    most = max(CHUNK_SCORES // scores_each, 1)
+    return next(count for count in range(min(most, groups), 0, -1) if groups % count == 0)
+
+
+def _products(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
+    rows, queries, _, head_size = query.shape
     grouped = query.reshape(rows, queries, key.shape[1], -1, head_size)
     scores = jnp.einsum("bqkgh,bksh->bkgqs", grouped, key, preferred_element_type=jnp.float32)
     scores = jnp.where(visible[:, None, None], scores * head_size**-0.5, -jnp.inf)
     weights = jax.nn.softmax(scores).astype(value.dtype)
     return jnp.einsum("bkgqs,bksh->bqkgh", weights, value).reshape(query.shape)
+
+
+def _in_chunks(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
+    """Like the fused kernel, holds few scores at once and keeps none for the backward pass."""
+    (rows, queries, heads, head_size), (_, kv_heads, keys, _) = query.shape, key.shape
+    count = groups_at_once(rows * kv_heads, heads // kv_heads * queries * keys)
+    if count == rows * kv_heads:
+        return jax.checkpoint(_products)(query, key, value, visible)
+
+    @jax.checkpoint
+    def of_chunk(chunk: list[jax.Array]) -> jax.Array:
+        query, key, value, row = chunk
+        return _products(query, key[:, None], value[:, None], visible[row])
+
+    grouped = query.reshape(rows, queries, kv_heads, -1, head_size).swapaxes(1, 2)
+    row = jnp.broadcast_to(jnp.arange(rows)[:, None], (rows, kv_heads))
+    mixed = jax.lax.map(
+        of_chunk, [x.reshape(-1, count, *x.shape[2:]) for x in (grouped, key, value, row)]
+    )
+    return mixed.reshape(grouped.shape).swapaxes(1, 2).reshape(query.shape)
+
+
+def _apart(x: jax.Array) -> jax.Array:
+    """Or XLA fuses the heads' transpose into a projection, which it cannot tile at odd lengths."""
+    rows, time = x.shape[:2]
+    return jax.lax.optimization_barrier(x.reshape(rows * time, -1)).reshape(x.shape)
 
 
 def _has_cudnn_attention() -> bool:

@@ -6,9 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxppo.lm import _parallel
 from jaxppo.lm._architecture import Architecture, Params
 from jaxppo.lm._decoder import hidden_states
-from jaxppo.lm._layers import FeedForward, SelfAttention, norm, project
+from jaxppo.lm._layers import FeedForward, SelfAttention, look_up, norm, project
 
 
 class EncoderLayer(nn.Module):
@@ -43,13 +44,21 @@ def _encode(model: Architecture, params: Params, tokens: jax.Array, mask: jax.Ar
     """The first position's final hidden state."""
     rows, time = tokens.shape
     positions = jnp.broadcast_to(model.first_position + jnp.arange(time), (rows, time))
-    x = params["embedding"][tokens].astype(jnp.float32) + params["positions"][positions]
+    x = look_up(params["embedding"], tokens).astype(jnp.float32)
+    x += look_up(params["positions"], positions)
     if model.token_types:
         x += params["token_types"][0]
     x = jnp.asarray(norm(model).apply({"params": params["norm"]}, x))
     visible = (mask[:, None] | jnp.eye(time, dtype=bool)).astype(bool)
     for index in range(model.layers):
         wanted = slice(1) if index == model.layers - 1 else slice(None)
-        variables = {"params": params["layers"][str(index)]}
-        x = jnp.asarray(EncoderLayer(model).apply(variables, x, positions, visible, wanted))
+        apply = functools.partial(_encoder_layer, model, wanted)
+        layer = _parallel.with_whole_weights(apply, model.compute_dtype)
+        x = layer(*_parallel.just_in_time(params["layers"][str(index)], x), positions, visible)
     return x[:, 0]
+
+
+def _encoder_layer(
+    model: Architecture, wanted: slice, weights: Params, *rows: jax.Array
+) -> jax.Array:
+    return jnp.asarray(EncoderLayer(model).apply({"params": weights}, *rows, wanted))

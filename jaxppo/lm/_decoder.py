@@ -1,17 +1,21 @@
 """GPT-2 and the Llama family as pure functions: one forward pass for scoring and decoding."""
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxppo import _backend
+from jaxppo.lm import _parallel
 from jaxppo.lm._architecture import Architecture, Params
-from jaxppo.lm._layers import FeedForward, LayerCache, SelfAttention, norm
+from jaxppo.lm._layers import PROJECTION, FeedForward, LayerCache, SelfAttention, look_up, norm
 
 Cache = list[LayerCache | None]
+
+_KEEP_PROJECTIONS = jax.checkpoint_policies.save_only_these_names(PROJECTION)
 
 
 class DecoderLayer(nn.Module):
@@ -105,9 +109,9 @@ def extend(
     # Padding sees itself, because a softmax over nothing is NaN.
     visible = (mask[:, None] & (key_slot < query_slot)) | (key_slot == query_slot)
 
-    x = jnp.asarray(params["embedding"])[tokens].astype(jnp.float32)
+    x = look_up(params["embedding"], tokens).astype(jnp.float32)
     if model.rope is None:
-        x += jnp.asarray(params["positions"])[positions]
+        x += look_up(params["positions"], positions)
     new_cache = []
     for index, layer_cache in enumerate(cache):
         skip = time - last if last and index == model.layers - 1 else 0
@@ -130,9 +134,22 @@ def _layer(
     cache: LayerCache | None,
     slot: jax.Array | int,
 ) -> tuple[jax.Array, LayerCache | None]:
-    apply: Callable = functools.partial(
-        DecoderLayer(model).apply, wanted=slice(skip, None), cache=cache, slot=slot
-    )
-    return (jax.checkpoint(apply) if model.remat else apply)(
-        {"params": weights}, x, positions, visible
-    )
+    def apply(weights: Params, *rows: Any) -> Any:
+        x, positions, visible, cache, slot = rows
+        wanted = slice(skip, None)
+        return DecoderLayer(model).apply(
+            {"params": weights}, x, positions, visible, wanted, cache, slot
+        )
+
+    rest = positions, visible, cache, slot
+    if cache is not None and x.shape[1] == 1:
+        # A decoding step has far fewer numbers than the weights, so those stay where they are.
+        return _parallel.on_own_rows(apply(weights, x, *rest), weights)
+    weights, x = _parallel.just_in_time(weights, x)
+    layer = _parallel.with_whole_weights(apply, model.compute_dtype)
+    if model.remat:
+        layer = jax.checkpoint(layer)
+    elif _parallel.are_split(weights) or not _backend.on_cpu():
+        # Cast or gathered weights, if kept for the backward pass, would add up to the whole model.
+        layer = jax.checkpoint(layer, policy=_KEEP_PROJECTIONS)
+    return layer(weights, x, *rest)

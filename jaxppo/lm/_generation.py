@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxppo.lm import _decoder, _head
+from jaxppo.lm import _decoder, _head, _parallel
 from jaxppo.lm._architecture import Architecture, Params
 
 _BLOCK = 256
@@ -58,7 +58,9 @@ def generate(
 
     rows, prompt_length = prompt_tokens.shape
     keys = key if key.ndim else jax.random.split(key, rows)
-    params = _cast_matrices(params, model.compute_dtype)
+    # Cast once, rather than at every step.
+    params = params | {"layers": _parallel.cast_matrices(params["layers"], model.compute_dtype)}
+    head = _head.cast(model, params)
     slot_mask = jnp.pad(
         prompt_mask.astype(bool), [(0, 0), (0, max_new_tokens - 1)], constant_values=True
     )
@@ -74,7 +76,7 @@ def generate(
         step, previous, cache, so_far = state
         slot = prompt_length - 1 + step
         hidden, cache = _decoder.extend(model, params, previous[:, None], slot_mask, cache, slot)
-        logits = _head.logits(model, params, hidden[:, 0] / (temperature or 1.0))
+        logits = _head.logits(model, head, hidden[:, 0] / (temperature or 1.0))
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
         token, log_prob = sample(logits, step_keys if temperature else None)
         live = ~so_far.finished
@@ -118,9 +120,3 @@ def sample(logits: jax.Array, keys: jax.Array | None) -> tuple[jax.Array, jax.Ar
         token = block * _BLOCK + draw(pairs[:, 1], within)
     chosen = jnp.take_along_axis(logits, token[:, None], axis=1) - peak
     return token.astype(jnp.int32), chosen[:, 0] - jnp.log(masses.sum(axis=1))
-
-
-def _cast_matrices(params: Params, dtype: str) -> Params:
-    """Casts the layers' matrices once, rather than at every step."""
-    layers = jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 2 else x, params["layers"])
-    return params | {"layers": layers}

@@ -7,18 +7,28 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import _backend
+from jaxppo.lm import _parallel
 from jaxppo.lm._architecture import Architecture, Params
 from jaxppo.lm._layers import project
 
 CHUNK_LOGITS = 2**24
 """Logits held at once by default: 64 MiB of float32."""
 
+LEAST_COLUMNS = 1024
+
 _CPU_CACHE_COLUMNS = 4096
 
 
 def logits(model: Architecture, params: Params, hidden: jax.Array) -> jax.Array:
     """All logits, float32 [..., vocab_size]. For a few positions only: this is the large array."""
-    return project(hidden.astype(model.compute_dtype), _matrix(model, params), jnp.float32)
+    matrix = _matrix(model, params)
+    scores = project(hidden.astype(model.compute_dtype), matrix, jnp.float32)
+    return _parallel.on_own_rows(scores, matrix)
+
+
+def cast(model: Architecture, params: Params) -> Params:
+    """All that `logits` needs of the parameters, in the type of its product."""
+    return {_name(model): _matrix(model, params).astype(model.compute_dtype)}
 
 
 def log_prob_and_entropy(
@@ -29,18 +39,18 @@ def log_prob_and_entropy(
     temperature: float | jax.Array = 1.0,
     *,
     chunk_logits: int = CHUNK_LOGITS,
-    least_columns: int = 1024,
+    least_columns: int = LEAST_COLUMNS,
 ) -> tuple[jax.Array, jax.Array]:
     """log p(token) and the entropy of p, where p = softmax(logits / temperature).
 
-    The vocabulary is visited in chunks, in the backward pass too. Chunks of positions would cut
-    across rows that lie on different devices, and add up a whole head gradient for each chunk.
+    The vocabulary is visited in chunks, in the backward pass too. Chunks of positions would add up
+    a whole head gradient for each chunk. A split head is gathered once, before the first chunk.
 
     Args:
         hidden: [..., width], the states from which `tokens` were chosen.
         tokens: [...].
         temperature: above 0.
-        chunk_logits: the most logits to hold at once, over all positions.
+        chunk_logits: the most logits that a device holds at once, over all its positions.
         least_columns: a floor under that. Each chunk costs a pass over all positions, so ever
             narrower ones would make time and memory grow with the square of their number.
 
@@ -48,20 +58,28 @@ def log_prob_and_entropy(
         Two float32 arrays shaped like `tokens`.
     """
     chex.assert_shape(hidden, (*tokens.shape, model.width))
-    columns = max(chunk_logits // tokens.size, least_columns)
-    keep = columns >= model.vocab_size
-    if _backend.on_cpu():
-        columns = min(columns, _CPU_CACHE_COLUMNS)
-    chunks = -(-model.vocab_size // columns)
-    scaled = (hidden / temperature).reshape(-1, model.width).astype(model.compute_dtype)
-    log_prob, entropy = _statistics(
-        chunks, keep, scaled, _matrix(model, params), tokens.reshape(-1)
-    )
-    return log_prob.reshape(tokens.shape), entropy.reshape(tokens.shape)
+
+    def on_rows(matrix: jax.Array, scaled: jax.Array, tokens: jax.Array) -> tuple[jax.Array, ...]:
+        columns = max(chunk_logits // tokens.size, least_columns)
+        keep = columns >= model.vocab_size
+        if _backend.on_cpu():
+            columns = min(columns, _CPU_CACHE_COLUMNS)
+        chunks = -(-model.vocab_size // columns)
+        flat = scaled.reshape(-1, model.width).astype(model.compute_dtype)
+        statistics = _statistics(chunks, keep, flat, matrix, tokens.reshape(-1))
+        return tuple(x.reshape(tokens.shape) for x in statistics)
+
+    spread = _parallel.with_whole_weights(on_rows, model.compute_dtype)
+    matrix, hidden = _parallel.just_in_time(_matrix(model, params), hidden)
+    return spread(matrix, hidden / temperature, tokens)
 
 
 def _matrix(model: Architecture, params: Params) -> jax.Array:
-    return params["embedding" if model.tied_head else "unembedding"]
+    return params[_name(model)]
+
+
+def _name(model: Architecture) -> str:
+    return "embedding" if model.tied_head else "unembedding"
 
 
 def _chunk(matrix: jax.Array, chunks: int, index: jax.Array | int) -> tuple[jax.Array, ...]:

@@ -7,11 +7,16 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jaxppo import _backend
+from jaxppo.lm import _parallel
 from jaxppo.lm._architecture import Architecture
 from jaxppo.lm._attention import attend
+
+PROJECTION = "projection"
+"""The name of every `Linear`'s result, for `jax.checkpoint`."""
 
 _FEW_ROWS = 128
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -32,7 +37,9 @@ class LayerCache(NamedTuple):
 def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     """x [..., inputs] times the transpose of matrix [outputs, inputs], computed in x's type."""
     flat, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
-    if len(flat) <= _FEW_ROWS and _backend.on_cpu():
+    if _parallel.are_split(matrix):
+        y = _parallel.product_in_place(flat, matrix, dtype or x.dtype)
+    elif len(flat) <= _FEW_ROWS and _backend.on_cpu():
         # The CPU's kernels repack their right operand at every call, which for a decoding step
         # costs as much as the product. The barrier stops XLA from swapping the operands back.
         y = jnp.einsum("oi,ni->on", matrix, flat, preferred_element_type=dtype)
@@ -40,6 +47,13 @@ def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike | None = None) -> 
     else:
         y = jnp.einsum("ni,oi->no", flat, matrix, preferred_element_type=dtype)
     return y.reshape(*x.shape[:-1], len(matrix))
+
+
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows of `table` [entries, width] for `ids` [rows, time]."""
+    if _parallel.are_split(table):
+        return _parallel.on_own_rows(_parallel.look_up_in_place(table, ids), table)
+    return jnp.asarray(table)[ids]
 
 
 class Linear(nn.Module):
@@ -58,7 +72,7 @@ class Linear(nn.Module):
             y += project(project(x, adapter["lora_down"]), adapter["lora_up"])
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
-        return y
+        return checkpoint_name(y, PROJECTION)
 
 
 def norm(model: Architecture, name: str | None = None) -> nn.Module:
@@ -107,6 +121,7 @@ class SelfAttention(nn.Module):
 
         query = split_heads("query", x[:, wanted], model.heads)
         key, value = split_heads("key", x, model.kv_heads), split_heads("value", x, model.kv_heads)
+        query, key, value = _parallel.on_own_rows((query, key, value), self.variables)
         if model.query_key_norm:
             query = norm(model, "query_norm")(query).astype(dtype)
             key = norm(model, "key_norm")(key).astype(dtype)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxppo import _sharding
 from jaxppo._text import printable
 from jaxppo.lm._generation import generate
+from jaxppo.lm._parallel import just_in_time
 from jaxppo.lm._policy import Context, LanguagePolicy
 from jaxppo.lm._prompts import Prompt
 from jaxppo.lm._tokenizer import Tokenizer, bucket
@@ -101,11 +102,16 @@ def _complete(
     )
     if not scored:
         return Completions(tokens, mask, finished, log_prob)
+    # Each pass waits for the one before it, so that their activations are not held together.
+    inputs = context, tokens, mask
     if policy.model.compute_dtype != "float32":
         # Cached decoding rounds differently from the learner's pass, and the ratio must start at 1.
-        hidden, log_prob, _ = policy.read(actor, context, tokens, mask)
-    reference = policy.read(variables.frozen["reference"], context, tokens, mask)[1]
-    value = policy.value(variables, hidden, context, tokens, mask)
+        inputs, log_prob = just_in_time(inputs, log_prob)
+        hidden, log_prob, _ = policy.read(actor, *inputs)
+    inputs, log_prob = just_in_time(inputs, log_prob)
+    value = policy.value(variables, hidden, *inputs)
+    inputs, value = just_in_time(inputs, value)
+    reference = policy.read(variables.frozen["reference"], *inputs)[1]
     return Completions(tokens, mask, finished, log_prob, reference, value)
 
 
