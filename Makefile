@@ -32,6 +32,8 @@ test-gpu: .venv-gpu/.installed
 # XLA's GPU compiler needs no card. It has a folder of its own, so that no other test sees it.
 test-gpu-compile: export PYTHONPATH := $(CURDIR)/.venv-gpu-compiler
 test-gpu-compile: export JAX_PLATFORMS := cpu
+# JAX cannot read a GPU's program back without a card.
+test-gpu-compile: export JAX_ENABLE_COMPILATION_CACHE := false
 test-gpu-compile: .venv/.gpu-compiler
 	$(BIN)/python -c "import jax_plugins.xla_cuda13"
 	$(BIN)/pytest $(PARALLEL) tests/gpu_compile

@@ -1,6 +1,9 @@
 """Holds memory to what it should be. Each measurement runs in a process of its own.
 
-python -m benchmarks.memory estimates | flat | prompts | table
+python -m benchmarks.memory estimates | flat | prompts | table | others
+
+The last two need XLA's GPU compiler, which `make test-gpu-compile` installs, and no card:
+PYTHONPATH=.venv-gpu-compiler JAX_PLATFORMS=cpu python -m benchmarks.memory table
 """
 
 import json
@@ -16,10 +19,22 @@ import psutil
 
 import jaxppo
 
-# The public sizes of Llama 3.2 1B and Llama 3.1 8B.
-LLAMAS = {
-    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+# Beside the runs of the table: other shapes, batches and lengths, at six layers.
+OTHERS = {
+    "Qwen2.5-0.5B, 2 x 4 cards, no remat, 128 x (128 + 384) tokens": (
+        *("Qwen2.5-0.5B", 8, 128),
+        {"model_shards": 4, "remat": False, "batch_size": 128, "max_new_tokens": 384},
+    ),
+    "Qwen3-0.6B, LoRA, float32, no remat, 32 x (64 + 128) tokens": (
+        *("Qwen3-0.6B", 1, 64),
+        {"lora": jaxppo.lm.LoRA(), "dtype": "float32", "remat": False, "micro_batches": 2}
+        | {"batch_size": 32, "max_new_tokens": 128},
+    ),
+    "Qwen3-0.6B, GRPO, 8 whole copies, 256 x (512 + 1,024) tokens": (
+        *("Qwen3-0.6B", 8, 512),
+        {"algorithm": "grpo", "group_size": 8, "model_shards": 1, "micro_batches": 2}
+        | {"batch_size": 256, "max_new_tokens": 1024},
+    ),
 }
 
 
@@ -96,31 +111,39 @@ def prompts():
             print(f"{lines:,} lines, {size:.0f} MB: {seconds:.1f} s, {memory:.0f} MB")
 
 
-def table():
-    from tests.tiny_models import letter_tokenizer
+def estimated_and_compiled(shape, cards, prompt_tokens, fields, changes):
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from h100_language import programs
+    from language_shapes import large_run, write_shape
 
-    jax.config.update("jax_num_cpu_devices", 8)
-    for name, sizes in LLAMAS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            letter_tokenizer().save_pretrained(folder)
-            shared = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256}
-            kind = {"model_type": "llama", "tie_word_embeddings": name == "1B"}
-            Path(folder, "config.json").write_text(json.dumps(sizes | shared | kind))
-            for lora in (None, jaxppo.lm.LoRA(rank=16)):
-                for devices in (1, 8):
-                    config = jaxppo.lm.RLHFConfig(
-                        **{"model": folder, "prompts": ["a"], "reward": length, "lora": lora},
-                        **{"batch_size": 64, "max_prompt_tokens": 256, "max_new_tokens": 256},
-                        **{"devices": devices, "model_shards": devices, "dtype": "bfloat16"},
-                        **{"micro_batches": 8 // devices, "remat": True, "quiet": True},
-                    )
-                    total = sum(jaxppo.dry_run(config).values()) / 1e9
-                    trained = "LoRA" if lora else "all weights"
-                    print(f"{name}, {trained}, {devices} devices: {total:.1f} GB each", flush=True)
+    jax.config.update("jax_num_cpu_devices", cards)
+    with tempfile.TemporaryDirectory() as folder:
+        config = large_run(write_shape(folder, shape, **changes), cards, prompt_tokens, **fields)
+        estimate, built = sum(jaxppo.dry_run(config).values()), programs(config)
+    sampling, update = (built.bytes_needed(x) / 1e9 for x in (built.sampling, built.update))
+    return (
+        f"{estimate / 1e9:.2f} GB estimated, {estimate / built.peak:.3f} times the compiler's "
+        f"{sampling:.2f} to generate and score or {update:.2f} to update"
+    )
+
+
+def table():
+    for shape in ("Llama-3.2-1B", "Llama-3.1-8B"):
+        for lora in (None, jaxppo.lm.LoRA(rank=16)):
+            for cards in (1, 8):
+                figures = alone(estimated_and_compiled, shape, cards, 256, {"lora": lora}, {})
+                trained = "LoRA" if lora else "all weights"
+                print(f"{shape}, {trained}, {cards} cards: {figures}", flush=True)
+
+
+def others():
+    for name, run in OTHERS.items():
+        figures = alone(estimated_and_compiled, *run, {"num_hidden_layers": 6})
+        print(f"{name}: {figures}", flush=True)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (estimates, flat, prompts, table)}
+    parts = {part.__name__: part for part in (estimates, flat, prompts, table, others)}
     if len(sys.argv) != 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]]()

@@ -41,7 +41,9 @@ class Shapes(NamedTuple):
     trajectory: Trajectory
     """The largest that a rollout can be."""
     others: Mapping[str, int]
-    """Bytes on each device that only the collector knows of."""
+    """Bytes on each device, all the time, that only the collector knows of."""
+    cache: int = 0
+    """Bytes of keys and values on each device, while it generates."""
 
 
 class Guess(NamedTuple):
@@ -52,6 +54,17 @@ class Guess(NamedTuple):
     """The collector reports the need under this name. It is not logged."""
     larger: Callable[[int], tuple[Collector, "Guess | None"]]
     """Gives a collector that meets a need, with the same state and the same results."""
+
+
+class Need(NamedTuple):
+    """The bytes that one phase of an iteration takes on a device, beside the run's state."""
+
+    held: int
+    """Whatever a compiler does."""
+    scratch: int
+    """On top of that, at most, on a GPU."""
+    advice: str
+    """Names the fields that would lower it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,6 +84,8 @@ class Task:
     """Gives the JSON from which `load` rebuilds the agent. A dry run does not ask for it."""
     initial_variables: Callable[[Array], Variables]
     shapes: Callable[[], Shapes]
+    needs: Callable[[Shapes], Mapping[str, Need]] | None = None
+    """By phase. None: tracing the policy and its gradient tells."""
     pretrain: Pretrain | None = None
     make_agent: Callable[[Weights], Any]
     evaluate: Callable[[Weights, Tree], Metrics] | None

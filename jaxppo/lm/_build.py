@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxppo import _sharding
 from jaxppo._task import Shapes, Task, Weights
-from jaxppo.lm import _hub, _stored
+from jaxppo.lm import _footprint, _hub, _stored
 from jaxppo.lm._agent import LanguageAgent, Origin
 from jaxppo.lm._architecture import Architecture, read_architecture
 from jaxppo.lm._collector import RLHFCollector
-from jaxppo.lm._decoder import empty_cache
 from jaxppo.lm._evaluation import evaluation_seed, metrics_of, sample_and_score
 from jaxppo.lm._policy import LanguagePolicy
 from jaxppo.lm._prompts import Prompts, load_prompts, stream_indices
@@ -22,7 +21,7 @@ from jaxppo.lm._reward_model import RewardModel, critic_architecture
 from jaxppo.lm._rewards import Scorer
 from jaxppo.lm._sampler import Sampler
 from jaxppo.lm._shaping import Shaping
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm._tokenizer import Tokenizer, bucket
 from jaxppo.lm._weights import blank_params, load_sharded, parameter_shapes
 from jaxppo.types import Array, Metrics, Tree, Variables
 
@@ -58,7 +57,13 @@ def build_task(config: "RLHFConfig") -> Task:
     )
     if not sampler.stop_tokens:
         config._refuse_unused("no token stops a completion", "unfinished_penalty")
-    overview = _overview(config, sampler, prompts, held_out)
+    draws = config.iterations * config.batch_size // config.group_size
+    # Only those that the run will draw, so that a short run on much data starts quickly.
+    used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
+    surveys = [_survey(sampler, prompts, used)]
+    if held_out:
+        surveys.append(_survey(sampler, held_out, np.arange(len(held_out))))
+    lengths = _footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
     scorer = Scorer(config.reward, prompts.columns, _sharding.local_mesh(mesh))
     held_out_scorer = held_out and scorer.for_columns(held_out.columns, "eval_prompts")
     base: dict[str, Tree] = {}
@@ -105,26 +110,23 @@ def build_task(config: "RLHFConfig") -> Task:
         iterations=config.iterations,
         steps_per_iteration=config.batch_size * config.max_new_tokens,
         exact_steps=False,
-        overview=overview,
+        overview=_overview(config, policy.model, *surveys),
         stored=stored,
         initial_variables=initial_variables,
-        shapes=functools.partial(_shapes, collector),
+        shapes=functools.partial(_shapes, collector, lengths),
+        needs=functools.partial(_footprint.needs, config, collector, lengths),
         make_agent=make_agent,
         evaluate=evaluate if held_out else None,
     )
 
 
-def _shapes(collector: RLHFCollector) -> Shapes:
+def _shapes(collector: RLHFCollector, lengths: _footprint.PromptLengths) -> Shapes:
     sampler, mesh = collector.sampler, collector.mesh
-    model, slots = sampler.policy.model, sampler.max_prompt_tokens + sampler.max_new_tokens
-    cache = jax.eval_shape(lambda: empty_cache(model, sampler.batch_size // mesh.size, slots))
     judges = [judge.shapes for judge in collector.scorer.models.values()]
-    others = {
-        "reward models": _sharding.bytes_per_device(judges, _sharding.local_mesh(mesh)),
-        "KV cache": sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)),
-    }
+    others = {"reward models": _sharding.bytes_per_device(judges, _sharding.local_mesh(mesh))}
     variables = jax.eval_shape(lambda: sampler.policy.init(jax.random.key(0), blank_params))
-    return Shapes(variables, collector.trajectory_shapes(), others)
+    cache = _footprint.cache_bytes(sampler, sampler.batch_size // mesh.size, lengths.generated)
+    return Shapes(variables, collector.trajectory_shapes(lengths.learned), others, cache)
 
 
 def _policy(
@@ -164,36 +166,43 @@ def _shaping(config: "RLHFConfig") -> Shaping:
     return Shaping(**own, **{name: getattr(config, name) for name in names})
 
 
+class _Survey(NamedTuple):
+    rows: int
+    length: int
+    """Of the longest prompt used, as it is padded."""
+    notes: str
+
+
+def _survey(sampler: Sampler, prompts: Prompts, used: np.ndarray) -> _Survey:
+    """Encodes the prompts once, so that one which the tokenizer refuses stops the run now."""
+    limit, longest, cut = sampler.max_prompt_tokens, 0, 0
+    for row in used:
+        ids, was_cut = sampler.tokenizer.encode_prompt(prompts.prompts[row], limit)
+        longest, cut = max(longest, len(ids)), cut + was_cut
+    notes = {
+        f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
+        f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
+    }
+    text = "".join(note for note, count in notes.items() if count)
+    return _Survey(len(prompts), min(bucket(longest), limit), text)
+
+
 def _overview(
-    config: "RLHFConfig", sampler: Sampler, prompts: Prompts, held_out: Prompts | None
+    config: "RLHFConfig", model: Architecture, prompts: _Survey, held_out: _Survey | None = None
 ) -> dict[str, str]:
-    model, per_batch = sampler.policy.model, config.batch_size // config.group_size
+    per_batch = config.batch_size // config.group_size
     size = sum(math.prod(x.shape) for x in jax.tree.leaves(parameter_shapes(model)))
     trained = f"LoRA of rank {config.lora.rank}" if config.lora else "all weights trained"
     draws = config.iterations * per_batch
-    # Only those that the run will draw, so that a short run on much data starts quickly.
-    used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
-    passes = np.format_float_positional(draws / len(prompts), 4, fractional=False, trim="-")
+    passes = np.format_float_positional(draws / prompts.rows, 4, fractional=False, trim="-")
     lines = {
         "model": f"{config.model} ({model.family}, {size:,} parameters), {trained}, {config.dtype}",
-        "prompts": f"{len(prompts):,}, in {passes} passes{_notes(sampler, prompts, used)}",
+        "prompts": f"{prompts.rows:,}, in {passes} passes{prompts.notes}",
         "rollout": (
             f"{config.algorithm}, {config.batch_size} completions of {per_batch} prompts, up to "
             f"{config.max_new_tokens} tokens each"
         ),
     }
     if held_out:
-        notes = _notes(sampler, held_out, np.arange(len(held_out)))
-        lines["held out"] = f"{len(held_out):,} prompts{notes}"
+        lines["held out"] = f"{held_out.rows:,} prompts{held_out.notes}"
     return lines
-
-
-def _notes(sampler: Sampler, prompts: Prompts, used: np.ndarray) -> str:
-    """Encodes the prompts once, so that one which the tokenizer refuses stops the run now."""
-    limit = sampler.max_prompt_tokens
-    cut = sum(sampler.tokenizer.encode_prompt(prompts.prompts[row], limit)[1] for row in used)
-    notes = {
-        f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
-        f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
-    }
-    return "".join(note for note, count in notes.items() if count)

@@ -60,12 +60,11 @@ class RLHFCollector:
         state = jax.device_put(state, _sharding.replicated(self.mesh))
         return state, jax.device_put(trajectory, _sharding.by_row(self.mesh)), metrics
 
-    def trajectory_shapes(self) -> Trajectory:
-        """Of a rollout whose longest prompt is at the limit."""
+    def trajectory_shapes(self, prompt_tokens: int) -> Trajectory:
         rows = self.prompts_per_batch * self.group_size
 
         def blank() -> Trajectory:
-            prompt = jnp.zeros((rows, self.sampler.max_prompt_tokens), jnp.int32)
+            prompt = jnp.zeros((rows, prompt_tokens), jnp.int32)
             tokens = jnp.zeros((rows, self.sampler.max_new_tokens), jnp.int32)
             numbers, each = tokens.astype(jnp.float32), jnp.zeros(rows)
             done = Completions(tokens, tokens > 0, each > 0, numbers, numbers, numbers)

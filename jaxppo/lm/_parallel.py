@@ -77,7 +77,8 @@ def _barrier_and_tangents(trees: tuple[Tree], tangents: tuple[Tree]) -> tuple[Tr
     leaves, structure = jax.tree.flatten(tangents[0])
     moving = {i: x for i, x in enumerate(leaves) if not isinstance(x, SymbolicZero)}
     held = jax.lax.optimization_barrier(moving)
-    return _barrier(*trees), structure.unflatten(held.get(i, x) for i, x in enumerate(leaves))
+    after = [held.get(i, x) for i, x in enumerate(leaves)]
+    return _barrier(*trees), jax.tree.unflatten(structure, after)
 
 
 def product_in_place(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:

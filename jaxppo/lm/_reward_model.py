@@ -84,6 +84,12 @@ class LoadedRewardModel:
             return load_sharded(source, self._model, self._mesh, dtype)
         return load_params(source, self._model, dtype=dtype)
 
+    def largest_batch(self, rows: int, tokens: int) -> tuple[Architecture, int, int]:
+        """The model, and the shape of a batch when it scores `rows` texts of up to `tokens`."""
+        size = min(self._reward.batch_size, bucket(rows))
+        size += -size % (self._mesh.size if self._mesh else 1)  # An equal share for each device.
+        return self._model, size, min(bucket(tokens), self._max_length)
+
     def score(
         self, prompts: Sequence[Prompt], completions: Sequence[str]
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +122,7 @@ class LoadedRewardModel:
 
     def _logits(self, rows: list[list[int]]) -> np.ndarray:
         """Scores rows of similar length together, in batches of a few fixed shapes."""
-        size = min(self._reward.batch_size, bucket(len(rows)))
+        _, size, _ = self.largest_batch(len(rows), self._max_length)
         order = np.argsort([len(row) for row in rows], kind="stable")
         logits = np.empty((len(rows), len(self._model.labels)), np.float32)
         for start in range(0, len(rows), size):

@@ -1,95 +1,183 @@
-"""`dry_run`: a run's plan and its memory, from shapes alone."""
+"""A run's memory, from shapes alone: `dry_run`, and the check with which `train` starts."""
 
-import dataclasses
 import functools
-import math
-from collections.abc import Callable
-from typing import Any
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
 
 import jax
-from jax.extend import core
 
-from jaxppo import _sharding
+from jaxppo import _backend, _sharding
 from jaxppo._settings import Settings
-from jaxppo._task import Task
+from jaxppo._task import Need, Task
 from jaxppo.run._display import Display, plan
-from jaxppo.types import Trajectory, Tree, Variables
+from jaxppo.run._traced_memory import array_bytes, gradient_bytes, rollout_bytes
+
+_SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_USUAL_SHARE = 0.75
+_MEMINFO = Path("/proc/meminfo")
+
+
+class Estimate(NamedTuple):
+    """Bytes on each device."""
+
+    state: dict[str, int]
+    """What is there all the time, by purpose."""
+    phases: Mapping[str, Need]
+    cache: int
+    least: int
+    """What no compiler for this machine can get under."""
+
+    def during(self, phase: str) -> int:
+        return sum(self.state.values()) + self.phases[phase].held + self.phases[phase].scratch
+
+    @property
+    def busiest(self) -> str:
+        return max(self.phases, key=self.during)
+
+    @property
+    def most(self) -> int:
+        return self.during(self.busiest)
+
+    def by_purpose(self) -> dict[str, int]:
+        """Adds up to `most`, so the cache is taken off the busiest phase, whichever that is."""
+        rest = self.most - sum(self.state.values()) - self.cache
+        parts = self.state | {"KV cache": self.cache, "gradients and activations": rest}
+        return {name: size for name, size in parts.items() if size}
 
 
 def dry_run(config: Settings) -> dict[str, int]:
-    """Prints the plan, and returns an estimate of the bytes that each device needs, by purpose.
+    """Prints the plan, and returns an estimate of the bytes that each GPU needs, by purpose.
 
-    It reads no weights, trains nothing and writes nothing.
+    It needs no GPU, reads no weights, trains nothing and writes nothing.
     """
     with config._build() as task:
-        memory = _estimate(task)
-        rows = [
-            f"{size / 1e6:>12,.1f} MB  {name}"
-            for name, size in (memory | {"in all, on each device": sum(memory.values())}).items()
-        ]
-        Display(task.iterations, config.quiet).say(
-            plan(task) | {"memory": "an estimate, from shapes\n" + "\n".join(rows)}
-        )
+        estimate = _estimate(task)
+        memory = estimate.by_purpose()
+        rows = memory | {"in all, on each device": estimate.most}
+        if len(estimate.phases) > 1:
+            rows |= {f"  during {name}": estimate.during(name) for name in estimate.phases}
+        table = [f"{size / 1e6:>12,.1f} MB  {name}" for name, size in rows.items()]
+        lines = {
+            "memory": "\n".join(["an estimate for a GPU, from shapes", *table]),
+            "card": f"{_size(estimate.most / _share())} or more: {_about_share()}",
+        }
+        if (limit := _limit(task)) and (problem := _problem(task, estimate, limit)):
+            lines["here"] = problem
+        Display(task.iterations, config.quiet).say(plan(task) | lines)
     return memory
 
 
-def _estimate(task: Task) -> dict[str, int]:
-    variables, trajectory, others = task.shapes()
+def check_fits(task: Task) -> None:
+    """Refuses a run that cannot fit on its devices, and warns of one that may not."""
+    limit = _limit(task)
+    # Tracing for it would slow the start of every small run on a CPU.
+    if not limit or (_on_cpus(task) and not task.needs):
+        return
+    estimate = _estimate(task)
+    if problem := _problem(task, estimate, limit):
+        if estimate.least > limit:
+            raise ValueError(problem)
+        warnings.warn(problem, stacklevel=4)
+
+
+def _estimate(task: Task) -> Estimate:
+    shapes = task.shapes()
+    variables, trajectory = shapes.variables, shapes.trajectory
     stored = functools.partial(_sharding.bytes_per_device, mesh=task.mesh)
-    optimizer = jax.eval_shape(task.learner.optimizer.init, variables.params)
-    memory = {
+    rollout = sum(map(array_bytes, jax.tree.leaves(trajectory))) // task.mesh.size
+    state = {
         "trained weights": stored(variables.params),
-        "optimiser": stored(optimizer),
+        "optimiser": stored(jax.eval_shape(task.learner.optimizer.init, variables.params)),
         "frozen weights": stored(variables.frozen),
-        # As it was collected, and as the learner holds it.
-        "rollout": 2 * sum(map(_bytes, jax.tree.leaves(trajectory))) // task.mesh.size,
-        "gradients and activations": _gradient_bytes(task, variables, trajectory),
-        **others,
+        **shapes.others,
+        "rollout": 2 * rollout,  # As it was collected, and as the learner holds it.
     }
-    return {name: size for name, size in memory.items() if size}
+    if task.needs:
+        phases = task.needs(shapes)
+    else:
+        with _backend.assume("gpu" if _on_cpus(task) else _backend.platform()):
+            collecting = rollout_bytes(task, variables, trajectory)
+            learning = gradient_bytes(task, variables, trajectory)
+        gradient = min(stored(variables.params), learning)
+        phases = {
+            "the rollout": Need(0, collecting, "lower num_envs or rollout_steps"),
+            "the update": Need(gradient, learning - gradient, "raise micro_batches or minibatches"),
+        }
+    # A model's own count of its scratch is close to a GPU's. A trace knows nothing of fusion.
+    sure = 0.5 if task.needs and _backend.platform() == "gpu" else 0
+    busiest = max(need.held + int(sure * need.scratch) for need in phases.values())
+    return Estimate(state, phases, shapes.cache, sum(state.values()) - rollout + busiest)
 
 
-def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
-    """The most that one device holds at once while it differentiates its part of a minibatch."""
-    learner, mesh = task.learner, task.mesh
-    batch = jax.eval_shape(learner.prepare, trajectory)
-    parts = learner.minibatches * learner.micro_batches * mesh.size
-
-    def part(x: Any) -> jax.ShapeDtypeStruct:
-        shape = x.shape
-        if learner.policy.independent_steps:
-            shape = shape[0] * shape[1], 1, *shape[2:]
-        return jax.ShapeDtypeStruct((shape[0] // parts, *shape[1:]), x.dtype)
-
-    weights = jax.tree.leaves((variables.params, variables.frozen))
-    shapes = {shape for x in weights for shape in (x.shape, x.shape[::-1])}
-
-    def size(x: Any) -> int:
-        return _sharding.bytes_per_device(x, mesh) if x.shape in shapes else _bytes(x)
-
-    once = dataclasses.replace(learner, micro_batches=1)
-    peak = _peak(jax.make_jaxpr(once.gradient)(variables, jax.tree.map(part, batch)).jaxpr, size)
-    running_sum = sum(map(size, jax.tree.leaves(variables.params))) * (learner.micro_batches > 1)
-    # A shard's gathered weights, and their gradient before it is split.
-    gathered = 2 * max(map(_bytes, weights)) * (mesh.shape[_sharding.MODEL] > 1)
-    return peak + running_sum + gathered
+def _problem(task: Task, estimate: Estimate, limit: int) -> str | None:
+    if estimate.most <= limit:
+        return None
+    verdict = "cannot fit" if estimate.least > limit else "may not fit"
+    state = sum(estimate.state.values())
+    text = (
+        f"This run {verdict}: each device needs about {_size(estimate.most)} during "
+        f"{estimate.busiest}, and has {_size(limit)}. Weights, optimiser and rollout take "
+        f"{_size(state)} of that."
+    )
+    crowded = {x: need for x, need in estimate.phases.items() if estimate.during(x) > limit}
+    if state < limit:
+        text += "".join(f" For {name}, {need.advice}." for name, need in crowded.items())
+    text += f" For the rest, {_state_advice(task, estimate)}."
+    if _backend.platform() == "gpu" and estimate.least <= limit / _share():
+        text += f" The card has more: {_about_share()}."
+    return text
 
 
-def _peak(program: core.Jaxpr, size: Callable[[Any], int]) -> int:
-    """Walks a program in order, and holds each result until its last use."""
-    last_use = {id(x): index for index, step in enumerate(program.eqns) for x in step.invars}
-    last_use |= {id(x): len(program.eqns) for x in program.outvars}
-    freed = [0] * (len(program.eqns) + 1)
-    live = peak = 0
-    for index, step in enumerate(program.eqns):
-        inner = max((_peak(x, size) for x in core.jaxprs_in_params(step.params)), default=0)
-        made = {id(x): size(x.aval) for x in step.outvars if id(x) in last_use}
-        peak = max(peak, live + max(inner, sum(made.values())))
-        for result, taken in made.items():
-            freed[last_use[result]] += taken
-        live += sum(made.values()) - freed[index]
-    return peak
+def _state_advice(task: Task, estimate: Estimate) -> str:
+    state, shards = estimate.state, task.mesh.shape[_sharding.MODEL]
+    if state["rollout"] > sum(state.values()) / 2:
+        return f"lower {'batch_size' if task.needs else 'num_envs or rollout_steps'}"
+    ways = []
+    if task.needs and state["trained weights"] >= state["frozen weights"]:
+        ways.append("train adapters with lora=lm.LoRA()")
+    if not _on_cpus(task):
+        more = ", with more devices" * (shards == task.mesh.size)
+        ways.append(f"raise model_shards (now {shards}{more})")
+    return ", or ".join([*ways, f"choose a smaller {'model' if task.needs else 'network'}"])
 
 
-def _bytes(x: Tree) -> int:
-    return math.prod(x.shape) * x.dtype.itemsize
+def _limit(task: Task) -> int | None:
+    """The bytes that JAX can use on each device, if that is known."""
+    devices = task.mesh.local_devices
+    try:
+        limits = [(device.memory_stats() or {}).get("bytes_limit", 0) for device in devices]
+    except jax.errors.JaxRuntimeError:  # Devices that are only described, to compile for.
+        return None
+    if all(limits):
+        return min(limits)
+    if _on_cpus(task) and _MEMINFO.exists():
+        sizes = re.findall(r"(?:Mem|Swap)Total:\s+(\d+) kB", _MEMINFO.read_text())
+        # CPU devices can share the arrays that they have in common, but not their shards.
+        return 1024 * sum(map(int, sizes)) // min(task.mesh.shape[_sharding.MODEL], len(devices))
+    return None
+
+
+def _on_cpus(task: Task) -> bool:
+    return task.mesh.devices.flat[0].platform == "cpu"
+
+
+def _share() -> float:
+    for name in _SHARE_VARIABLES:
+        text = os.environ.get(name, "").strip()
+        if re.fullmatch(r"\d*\.?\d+", text) and float(text):
+            return float(text)
+    return _USUAL_SHARE
+
+
+def _about_share() -> str:
+    # JAX refuses to start with both names set.
+    name = next((x for x in _SHARE_VARIABLES if os.environ.get(x)), _SHARE_VARIABLES[0])
+    return f"JAX takes {_share():.0%} of a card, a share that {name} sets"
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

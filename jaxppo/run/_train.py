@@ -22,6 +22,7 @@ from jaxppo.run._folder import Claim
 from jaxppo.run._health import Diverged, Health
 from jaxppo.run._journal import Journal, check_loggers
 from jaxppo.run._logs import read_history
+from jaxppo.run._memory import check_fits
 from jaxppo.run._signals import DeferredSignals
 from jaxppo.run._start import Starter, begin
 from jaxppo.types import Metrics
@@ -88,7 +89,9 @@ class Run:
         self._described = describe(config)  # Now, because a reward or an env may change itself.
         check_loggers(config)
         self._claim = resources.enter_context(Claim(config))
-        starter = starter or Starter(resources.enter_context(config._build()))
+        if starter is None:
+            starter = Starter(resources.enter_context(config._build()))
+            check_fits(starter.task)
         self.task = starter.task
         if self._claim.existing:
             self._claim.existing.check_same_data(self.task.stored())

@@ -60,7 +60,10 @@ def test_an_iteration(kind, cards):
         others = [numbers_moved(x) for x in collectives if not x.loops]
         assert max(others) <= config.num_envs * config.rollout_steps
 
-    assert h100.bytes_needed(compiled) < MOST_MEGABYTES[kind][cards] * 1e6
+    needed = h100.bytes_needed(compiled)
+    assert needed < MOST_MEGABYTES[kind][cards] * 1e6
+    with h100.machine(cards):
+        assert 0.6 < sum(jaxppo.dry_run(config).values()) / needed < 1.6
 
 
 @pytest.mark.parametrize("cards", [1, 8])

@@ -1,0 +1,99 @@
+"""Each run is compiled once, so each test checks waits, collectives and memory together."""
+
+import collections
+import math
+
+import h100
+import h100_language
+import hlo
+import jax
+import pytest
+from language_shapes import large_run, write_shape
+from tiny_models import word_tokenizer, write_config
+
+import jaxppo
+from jaxppo import lm
+
+LLAMA = "Llama-3.2-1B"
+# The full depth takes a minute to compile, and the layers are all alike.
+SHALLOW = {"num_hidden_layers": 2}
+
+
+def fused_kernels(program):
+    return sum("__cudnn$fmha" in x.line for x in hlo.operations(program) if x.kind == "custom-call")
+
+
+def gathered(program, *, in_loop=False):
+    """The numbers that a device receives from gathers of matrices, by the matrix's size."""
+    counts = collections.Counter()
+    for x in hlo.collectives(hlo.operations(program)):
+        if x.kind.startswith("all-gather") and (None in x.loops or not in_loop):
+            results = x.shapes[len(x.shapes) // 2 :] if x.kind.endswith("-start") else x.shapes
+            for kind, shape in results:
+                if len(shape) == 2 and kind != "s32":
+                    counts[math.prod(shape)] += x.times
+    return counts
+
+
+def checked(config, *, fused=True):
+    built = h100_language.programs(config, fused=fused)
+    # The loop over tokens; and the loop over gradient steps, with the choice to apply each.
+    assert [x.loops for x in hlo.waits(hlo.operations(built.sampling))] == [()]
+    assert [x.loops for x in hlo.waits(hlo.operations(built.update))] == [(), (None,)]
+    assert bool(fused_kernels(built.sampling)) == bool(fused_kernels(built.update)) == fused
+    with h100_language.attention(fused=fused), h100.machine(config.devices):
+        assert 1 <= sum(jaxppo.dry_run(config).values()) / built.peak <= 1.25
+    if config.devices == 1:
+        assert not hlo.collectives(hlo.operations(built.sampling) + hlo.operations(built.update))
+    return built
+
+
+def check_gathers(built, config):
+    """A micro-batch gathers a layer's matrices forwards and backwards, and the head once."""
+    model = built.variables.frozen["reference"]
+    matrices = [x.size for x in jax.tree.leaves(model["layers"]) if x.ndim == 2]
+    expected = collections.Counter([*matrices, *matrices, model["embedding"].size])
+    large = {size: n for size, n in gathered(built.update).items() if size >= min(matrices)}
+    assert large == {size: n * config.micro_batches for size, n in expected.items()}
+
+    # A decoded token moves its rows' activations, and no matrix.
+    widest = max(max(x.shape) for x in jax.tree.leaves(model["layers"]))
+    assert max(gathered(built.sampling, in_loop=True)) <= config.batch_size * widest
+
+
+def test_all_weights_on_one_card(tmp_path):
+    checked(large_run(write_shape(tmp_path, LLAMA), 1))
+
+
+def test_all_weights_split_over_eight_cards(tmp_path):
+    config = large_run(write_shape(tmp_path, LLAMA), 8)
+    check_gathers(checked(config), config)
+
+
+def test_lora_on_one_card_without_cudnn(tmp_path):
+    checked(large_run(write_shape(tmp_path, LLAMA, **SHALLOW), 1, lora=lm.LoRA()), fused=False)
+
+
+def test_lora_with_a_frozen_untied_head_and_another_vocabulary_on_eight_cards(tmp_path):
+    changes = {"vocab_size": 50_257, "tie_word_embeddings": False, **SHALLOW}
+    config = large_run(write_shape(tmp_path, LLAMA, **changes), 8, lora=lm.LoRA())
+    check_gathers(checked(config), config)
+
+
+def test_two_copies_of_split_weights_without_remat(tmp_path):
+    model = write_shape(tmp_path, "Qwen2.5-0.5B", tie_word_embeddings=False, **SHALLOW)
+    config = large_run(model, 8, 100, model_shards=4, remat=False, micro_batches=2, batch_size=32)
+    check_gathers(checked(config), config)
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_a_split_reward_model_gets_the_fused_kernel(family, tmp_path):
+    sizes = {"hidden_size": 1024, "num_attention_heads": 16, "vocab_size": 30_522}
+    judge = write_config(tmp_path / "judge", family, ["score"], **sizes)
+    word_tokenizer().save_pretrained(judge)
+    reward = lm.RewardModel(judge, dtype="bfloat16", batch_size=12)
+    program = h100_language.reward_program(
+        large_run(write_shape(tmp_path, LLAMA), 8, reward=reward), tokens=96
+    )
+    assert fused_kernels(program) == 1  # The last of its two layers has a single query.
+    assert not hlo.waits(hlo.operations(program))

@@ -1,0 +1,74 @@
+"""The programs that `train` has for a language model, as XLA builds them for H100s."""
+
+import contextlib
+import math
+from typing import Any, NamedTuple
+from unittest import mock
+
+import h100
+import jax
+
+from jaxppo import _sharding
+from jaxppo.lm import _attention, _classifier, _sampler
+from jaxppo.run import _program
+
+# These spare work on the kernels' machine code, after all buffers are placed.
+_QUICK = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
+
+
+class Programs(NamedTuple):
+    sampling: Any
+    """Generation, and then scoring."""
+    update: Any
+    state_bytes: int
+    """Weights, optimiser and frozen weights. A program counts only those that it reads."""
+    variables: Any
+
+    def bytes_needed(self, program):
+        arguments = program.memory_analysis().argument_size_in_bytes
+        return max(self.state_bytes, arguments) + h100.bytes_needed(program) - arguments
+
+    @property
+    def peak(self):
+        return max(map(self.bytes_needed, (self.sampling, self.update)))
+
+
+@contextlib.contextmanager
+def attention(*, fused):
+    """Without a card, only JAX's check of the version wants the cuDNN library."""
+    jax.clear_caches()  # The choice is no part of a trace's key.
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    with (
+        mock.patch.object(_attention, "_has_cudnn_attention", return_value=fused),
+        mock.patch(version, return_value=91_200),
+    ):
+        yield
+
+
+def programs(config, *, fused=True):
+    with attention(fused=fused), h100.machine(config.devices), config._build() as task:
+        state, frozen = h100.first_state(task)
+        variables, by_row = state.learner.variables(frozen), _sharding.by_row(task.mesh)
+        rollout, sampler = h100.placed(task.shapes().trajectory, by_row), task.collector.sampler
+        context, rows = jax.tree.map(
+            lambda x: x.update(shape=(sampler.batch_size, *x.shape[1:])),
+            (rollout.context, rollout.action.update(shape=(task.rows,))),
+        )
+        options = sampler.policy, sampler.max_new_tokens, sampler.stop_tokens, True
+        sampling = _sampler._complete.lower(*options, variables, context, rows, state.key)
+        update = _program.main_program(task, state).lower(state, rollout, state.key, frozen)
+        held = sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+            for x in jax.tree.leaves((state, frozen))
+        )
+        return Programs(sampling.compile(_QUICK), update.compile(_QUICK), held, variables)
+
+
+def reward_program(config, tokens):
+    """The classifier of a run whose reward is one model, for texts of that many tokens."""
+    with attention(fused=True), h100.machine(config.devices), config._build() as task:
+        (judge,) = task.collector.scorer.models.values()
+        model, rows, time = judge.largest_batch(task.rows, tokens)
+        weights = h100.placed(judge.shapes, _sharding.by_parameter(judge.shapes, task.mesh))
+        text = (jax.ShapeDtypeStruct((rows, time), kind) for kind in ("int32", bool))
+        return _classifier.classify.lower(model, weights, *text).compile(_QUICK)

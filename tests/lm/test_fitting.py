@@ -1,0 +1,93 @@
+import re
+import warnings
+
+import pytest
+from language_shapes import large_run, write_shape
+from probes import tiny
+
+import jaxppo
+from jaxppo import _backend, lm
+from jaxppo.run import _memory
+
+GB = 10**9
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    """A 1B model with no weights to read."""
+    return write_shape(tmp_path_factory.mktemp("llama"), "Llama-3.2-1B")
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Gives each device that many bytes."""
+    monkeypatch.setattr(_memory, "_on_cpus", lambda task: False)
+    with _backend.assume("gpu"):
+        yield lambda size: monkeypatch.setattr(_memory, "_limit", lambda task: size)
+
+
+def test_generation_holds_a_bfloat16_copy_and_a_cache_for_the_real_prompts(llama, capsys):
+    config = large_run(llama, 1, 20, lora=lm.LoRA(), max_new_tokens=9, batch_size=16, quiet=False)
+    memory = jaxppo.dry_run(config)
+    # Keys and values of 16 layers x 16 rows x (24 + 8) slots x 512 numbers; 20 is padded to 24.
+    assert memory["KV cache"] == 2 * 16 * 16 * 32 * 512 * 2
+    copy = memory["frozen weights"] / 2
+    assert copy < memory["gradients and activations"] < 1.2 * copy
+    total = sum(memory.values())
+    assert f"{total / 1e6:,.1f} MB    during generation" in capsys.readouterr().out
+    held_out = jaxppo.dry_run(config.replace(eval_prompts=["a" * 56]))
+    assert held_out["KV cache"] == memory["KV cache"] * (64 + 8) // 32
+
+
+@pytest.mark.parametrize(("setting", "share"), [("", 0.75), (".9", 0.9)])
+def test_a_dry_run_asks_for_a_card_larger_than_the_run(setting, share, llama, capsys, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", setting)
+    total = sum(jaxppo.dry_run(large_run(llama, 1, quiet=False)).values())
+    assert f"{total / share / GB:.1f} GB or more" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("size", "fields", "advice"),
+    [
+        (18 * GB, {}, r"lora=lm.LoRA\(\), or raise model_shards \(now 1, with more devices\)"),
+        (
+            30 * GB,
+            {"remat": False, "micro_batches": 1},
+            r"raise micro_batches \(now 1\) or set remat=True",
+        ),
+        (40 * GB, {"batch_size": 2048, "micro_batches": 256}, "lower generation_batch_size"),
+    ],
+)
+def test_a_run_that_cannot_fit_is_refused_before_any_weight_is_read(
+    size, fields, advice, llama, card, tmp_path
+):
+    card(size)
+    with pytest.raises(ValueError, match=f"cannot fit.*has {size / GB:.1f} GB.*{advice}"):
+        jaxppo.train(large_run(llama, 1, run_dir="run", **fields))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_is_close_gets_a_warning_and_one_that_fits_nothing(llama, card):
+    config = large_run(llama, 1)
+    total = sum(jaxppo.dry_run(config).values())
+    with config._build() as task:
+        card(total - 1)
+        with pytest.warns(UserWarning, match="may not fit.*XLA_CLIENT_MEM_FRACTION"):
+            _memory.check_fits(task)
+        card(total)
+        with warnings.catch_warnings(action="error"):
+            _memory.check_fits(task)
+
+
+def test_a_model_larger_than_the_hosts_memory_and_swap_is_refused(llama, monkeypatch, tmp_path):
+    figures = tmp_path / "meminfo"
+    figures.write_text("MemTotal: 7000000 kB\nMemFree: 5 kB\nSwapTotal: 2000000 kB\n")
+    monkeypatch.setattr(_memory, "_MEMINFO", figures)
+    with pytest.raises(ValueError, match=re.escape("has 9.2 GB")):
+        jaxppo.train(large_run(llama, 1))
+
+
+def test_a_rollout_too_large_for_a_card_is_refused(card):
+    card(GB)
+    with pytest.raises(ValueError, match=r"cannot fit.*lower num_envs or rollout_steps"):
+        jaxppo.train(tiny(num_envs=2**16, rollout_steps=2**10, total_steps=2**26))
