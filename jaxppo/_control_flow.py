@@ -22,7 +22,7 @@ def branch(condition: Array, change: Callable[[Tree], Tree], old: Tree, *, strai
     """Returns `change(old)` if the condition holds, and else `old`."""
     if straight:
         return select(condition, change(old), old)
-    if _backend.on_cpu():
+    if not _backend.branches_on_host():
         return jax.lax.cond(condition, lambda: change(old), lambda: old)
     # A loop of one turn or none works in place. For a `cond`, XLA's GPU compiler copies `old`.
     start = condition, old

@@ -104,7 +104,9 @@ def test_only_a_large_model_keeps_its_branches(weights):
     with _backend.assume("gpu"), tiny()._build() as task:
         inputs = task.learner.init(variables, 4), rows, jax.random.key(0), frozen
         program = str(jax.make_jaxpr(task.learner.update)(*inputs))
-    assert ("cond[" in program) == (weights > 1 << 24)
+    # On a GPU the branch around a step is a loop of one turn or none, within that over steps.
+    assert "cond[" not in program
+    assert program.count("while[") == 1 + (weights > 1 << 24)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,12 +10,19 @@ from jax.extend import core
 
 from jaxppo import _sharding
 from jaxppo._task import Task
+from jaxppo.losses import Term
 from jaxppo.types import Trajectory, Tree, Variables
+
+_STAND_INS: dict[str, Any] = {
+    "terms": {"all": Term(lambda now, batch: now.log_prob + now.entropy + now.value)},
+    "advantage": lambda rows: (rows.reward, rows.value),
+}
 
 
 def gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
     """The most that one device holds at once while it differentiates its part of a minibatch."""
-    learner, mesh = task.learner, task.mesh
+    # The run's own terms and advantage are light, and may read extras that only a rollout has.
+    learner, mesh = dataclasses.replace(task.learner, **_STAND_INS), task.mesh
     batch = jax.eval_shape(learner.prepare, trajectory)
     parts = learner.minibatches * learner.micro_batches * mesh.size
 

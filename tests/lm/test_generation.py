@@ -130,7 +130,7 @@ prompts = np.arange(12).reshape(4, 3), np.ones((4, 3), bool)
 options = dict(key=jax.random.key(0), max_new_tokens=4, stop_tokens=(0, 1, 2))
 many = generate(model, params, *jax.device_put(prompts, NamedSharding(mesh, P("data"))), **options)
 one = generate(model, load_params(sys.argv[1], model), *prompts, **options)
-assert many.tokens.sharding.spec[0] == "data"
+assert many.tokens.sharding.spec[0] == ("data", "model")
 np.testing.assert_array_equal(many.tokens, one.tokens)
 np.testing.assert_allclose(many.log_prob, one.log_prob, atol=1e-5)
 """

@@ -91,3 +91,12 @@ def test_a_rollout_too_large_for_a_card_is_refused(card):
     card(GB)
     with pytest.raises(ValueError, match=r"cannot fit.*lower num_envs or rollout_steps"):
         jaxppo.train(tiny(num_envs=2**16, rollout_steps=2**10, total_steps=2**26))
+
+
+def test_the_check_runs_no_term_that_reads_what_only_a_rollout_has(card):
+    card(GB)
+    shown = jaxppo.Imitation(observations=[[0.0] * 4] * 4, actions=[0] * 4, kl_coef=0.1)
+    config = tiny(env="CartPole-v1", imitation=shown)
+    with config._build() as task:
+        _memory.check_fits(task)
+    assert jaxppo.dry_run(config) == jaxppo.dry_run(config.replace(imitation=None))
