@@ -52,7 +52,7 @@ class Guess(NamedTuple):
     size: int
     metric: str
     """The collector reports the need under this name. It is not logged."""
-    larger: Callable[[int], tuple[Collector, "Guess | None"]]
+    larger: Callable[[int, int], tuple[Collector, "Guess | None"]]
     """Gives a collector that meets a need, with the same state and the same results."""
 
 
@@ -91,15 +91,16 @@ class Task:
     evaluate: Callable[[Weights, Tree], Metrics] | None
     """Takes the frozen weights too, and returns metrics that include `eval/return`."""
 
-    def outgrown(self, rows: list[Metrics]) -> "Task | None":
+    def outgrown(self, rows: list[Metrics], runs: int = 1) -> "Task | None":
         """Takes the needs out of some iterations' metrics, and holds the guess to them.
 
         If it was too small, the iterations are void, and must run again with the returned task.
+        `runs` of them share each device's memory.
         """
         if self.guess is None:
             return None
         needed = max((int(row.pop(self.guess.metric)) for row in rows), default=0)
         if needed <= self.guess.size:
             return None
-        collector, guess = self.guess.larger(needed)
+        collector, guess = self.guess.larger(needed, runs)
         return dataclasses.replace(self, collector=collector, guess=guess)

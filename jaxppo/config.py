@@ -186,9 +186,11 @@ class Config(Settings):
             collector = WithReference(collector, policy, rows)
         if spares is None:
             return collector, None
-        return collector, Guess(
-            spares.count, MOST_ENDS, lambda n: self._collector(env, policy, mesh, spares.grown(n))
-        )
+
+        def larger(needed: int, runs: int) -> tuple[Collector, Guess | None]:
+            return self._collector(env, policy, mesh, spares.grown(needed, runs))
+
+        return collector, Guess(spares.count, MOST_ENDS, larger)
 
     def _terms(self) -> dict[str, losses.Term]:
         weight = self.imitation.kl_coef if self.imitation else 0

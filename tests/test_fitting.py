@@ -51,7 +51,7 @@ def test_a_dry_run_asks_for_a_card_larger_than_the_run(setting, share, llama, ca
     [
         (18 * GB, {}, r"lora=lm.LoRA\(\), or raise model_shards \(now 1, with more devices\)"),
         (
-            30 * GB,
+            27 * GB,
             {"remat": False, "micro_batches": 1},
             r"raise micro_batches \(now 1\) or set remat=True",
         ),

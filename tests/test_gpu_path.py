@@ -145,3 +145,16 @@ def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
     assert 0 < metrics["rollout/most_ends"] <= 2
     assert len(env.resets) == 32 * (1 + 2)
     assert_trees_close(rows, first_rollout(config)[0], atol=1e-5)
+
+
+def test_members_on_one_device_share_the_room_for_spares(monkeypatch):
+    monkeypatch.setattr(_restarts, "_BYTES_FOR_SPARES", 1000)
+    spares = _restarts.Spares(count=2, time=64, bytes_each=100, observation_bytes=200)
+    assert [spares.grown(4, runs).count for runs in (1, 2, 5)] == [8, 7, 4]
+    assert spares.grown(4, 10) is None
+
+
+def test_a_dry_run_on_a_cpu_counts_a_gpus_spares():
+    on_gpu, on_cpu = on_both(jaxppo.dry_run, tiny(env=Bulky()))
+    assert on_cpu == on_gpu
+    assert on_cpu["spare starts of episodes"] > 0

@@ -224,3 +224,20 @@ def test_memory_and_open_files_bound_a_chunk(limit, value, width, monkeypatch):
         jaxppo.sweep(tiny(env=Counter(), run_dir="sweep"), {"seed": range(256)})
     assert widths == [width]
     assert not Path("sweep/sweep.json").exists()
+
+
+class Hollow(Counter):
+    """Its state has an empty array, as MJX's have."""
+
+    def reset(self, key):
+        count, observation = super().reset(key)
+        return (count, np.zeros((0, 3), np.float32)), observation
+
+    def step(self, state, action, key):
+        step = super().step(state[0], action, key)
+        return step._replace(state=(step.state, state[1]))
+
+
+def test_a_state_with_an_empty_array_spreads_over_devices():
+    config = tiny(env=Hollow(), devices=2, checkpoint_every=2)
+    assert [x.iterations for x in jaxppo.sweep(config, {"seed": [0, 1]}).members] == [4, 4]

@@ -108,7 +108,8 @@ class Stack:
         for index, count in enumerate(counts):
             state, table = _take(lanes[index % self._lanes], index // self._lanes)
             results.append((state, table.rows(count)))
-        if larger := self._task.outgrown([row for _, rows in results for row in rows]):
+        metrics = [row for _, rows in results for row in rows]
+        if larger := self._task.outgrown(metrics, self.width // self.devices):
             self._task = larger
             self._compiled = self._compile(functools.partial(advance_member, self._config, larger))
             return self.advance(counts)
@@ -119,9 +120,11 @@ class Stack:
 def for_all(one: Callable[..., Any], mesh: Mesh) -> Any:
     """Returns `advance_member`, for a chunk of members, under `jit`."""
     many, split = jax.vmap(one), PartitionSpec(_sharding.ROWS)
-    if mesh.size > 1:
-        many = jax.shard_map(many, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
-    return jax.jit(many)
+    if mesh.size == 1:
+        return jax.jit(many)
+    many = jax.shard_map(many, mesh=mesh, in_specs=split, out_specs=split, check_vma=False)
+    # Unless told, XLA returns an empty array, as MJX's states have, as a copy on each device.
+    return jax.jit(many, out_shardings=_sharding.by_row(mesh))
 
 
 def advance_member(

@@ -58,15 +58,16 @@ def generate(
 
     rows, prompt_length = prompt_tokens.shape
     keys = key if key.ndim else jax.random.split(key, rows)
-    # Cast once, rather than at every step.
-    params = params | {"layers": _parallel.cast_matrices(params["layers"], model.compute_dtype)}
-    head = _head.cast(model, params)
     slot_mask = jnp.pad(
         prompt_mask.astype(bool), [(0, 0), (0, max_new_tokens - 1)], constant_values=True
     )
     cache = _decoder.empty_cache(model, rows, slot_mask.shape[1])
     if prompt_length > 1:  # The prompt's last token is the loop's first input.
         _, cache = _decoder.extend(model, params, prompt_tokens[:, :-1], slot_mask, cache, 0)
+    # Cast once, rather than at every step, and not while the prompts' activations are held.
+    params, cache = _parallel.just_in_time(params, cache)
+    params = params | {"layers": _parallel.cast_matrices(params["layers"], model.compute_dtype)}
+    head = _head.cast(model, params)
 
     def is_running(state: tuple) -> jax.Array:
         step, _, _, so_far = state

@@ -56,7 +56,7 @@ def with_whole_weights(function: Callable[..., Tree], dtype: str) -> Callable[..
     return spread
 
 
-def just_in_time(arrays: Tree, x: jax.Array) -> tuple[Tree, jax.Array]:
+def just_in_time(arrays: Tree, x: Tree) -> tuple[Tree, Tree]:
     """Keeps an accelerator's compiler from starting any work on `arrays` before `x` exists.
 
     It would otherwise share cast or gathered weights among passes, and so hold a whole model's.

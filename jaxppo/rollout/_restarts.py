@@ -80,10 +80,12 @@ class Spares:
     """How many starts to draw in advance for each row of an env with a large state."""
 
     count: int
-    most: int
-    """What memory allows, or the rollout's length, which is always enough."""
+    time: int
+    """The rollout's length, which is always enough."""
     bytes_each: int
     """Of one start for each row of a device."""
+    observation_bytes: int
+    """Of a device's rollout. One that holds a rollout of images can hold as many again."""
 
     @classmethod
     def first(cls, env: Env, rows: int, time: int) -> "Spares | None":
@@ -91,15 +93,16 @@ class Spares:
         envs = jax.eval_shape(lambda: reset_batch(env, jax.random.split(jax.random.key(0), rows)))
         if is_small(envs):
             return None
-        # A device that holds a rollout of images can hold as many again.
-        room = _BYTES_FOR_SPARES + time * _bytes(envs[1])
-        most = min(time, room // _bytes(envs))
-        count = min(max(_FEWEST_SPARES, time // _STEPS_PER_SPARE), most)
-        return cls(count, most, _bytes(envs)) if count else None
+        none = cls(0, time, _bytes(envs), time * _bytes(envs[1]))
+        return none._up_to(max(_FEWEST_SPARES, time // _STEPS_PER_SPARE), needed=1, runs=1)
 
-    def grown(self, needed: int) -> "Spares | None":
-        """Leaves room above what was needed, because each growth compiles again."""
-        count = min(2 * needed, self.most)
+    def grown(self, needed: int, runs: int) -> "Spares | None":
+        """For one of a device's `runs`. Leaves room, because each growth compiles again."""
+        return self._up_to(2 * needed, needed, runs)
+
+    def _up_to(self, wanted: int, needed: int, runs: int) -> "Spares | None":
+        room = _BYTES_FOR_SPARES // runs + self.observation_bytes
+        count = min(wanted, self.time, room // self.bytes_each)
         return dataclasses.replace(self, count=count) if count >= needed else None
 
 

@@ -1,5 +1,6 @@
 """A run's memory, from shapes alone: `dry_run`, and the check with which `train` starts."""
 
+import contextlib
 import functools
 import os
 import re
@@ -18,6 +19,8 @@ from jaxppo.run._traced_memory import array_bytes, gradient_bytes, rollout_bytes
 
 _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE = 0.75
+# A language model's count of its scratch has been up to three times the GPU compiler's.
+_SURE_SCRATCH = 0.2
 _MEMINFO = Path("/proc/meminfo")
 
 
@@ -29,7 +32,7 @@ class Estimate(NamedTuple):
     phases: Mapping[str, Need]
     cache: int
     least: int
-    """What no compiler for this machine can get under."""
+    """A device with less cannot hold the run."""
 
     def during(self, phase: str) -> int:
         return sum(self.state.values()) + self.phases[phase].held + self.phases[phase].scratch
@@ -54,7 +57,9 @@ def dry_run(config: Settings) -> dict[str, int]:
 
     It needs no GPU, reads no weights, trains nothing and writes nothing.
     """
-    with config._build() as task:
+    with contextlib.ExitStack() as resources:
+        with _as_accelerator():
+            task = resources.enter_context(config._build())
         estimate = _estimate(task)
         memory = estimate.by_purpose()
         rows = memory | {"in all, on each device": estimate.most}
@@ -99,7 +104,7 @@ def _estimate(task: Task) -> Estimate:
     if task.needs:
         phases = task.needs(shapes)
     else:
-        with _backend.assume("gpu" if _on_cpus(task) else _backend.platform()):
+        with _as_accelerator():
             collecting = rollout_bytes(task, variables, trajectory)
             learning = gradient_bytes(task, variables, trajectory)
         gradient = min(stored(variables.params), learning)
@@ -107,8 +112,7 @@ def _estimate(task: Task) -> Estimate:
             "the rollout": Need(0, collecting, "lower num_envs or rollout_steps"),
             "the update": Need(gradient, learning - gradient, "raise micro_batches or minibatches"),
         }
-    # A model's own count of its scratch is close to a GPU's. A trace knows nothing of fusion.
-    sure = 0.5 if task.needs and _backend.platform() == "gpu" else 0
+    sure = _SURE_SCRATCH if task.needs and _backend.platform() == "gpu" else 0
     busiest = max(need.held + int(sure * need.scratch) for need in phases.values())
     return Estimate(state, phases, shapes.cache, sum(state.values()) - rollout + busiest)
 
@@ -159,6 +163,10 @@ def _limit(task: Task) -> int | None:
         # CPU devices can share the arrays that they have in common, but not their shards.
         return 1024 * sum(map(int, sizes)) // min(task.mesh.shape[_sharding.MODEL], len(devices))
     return None
+
+
+def _as_accelerator() -> contextlib.AbstractContextManager[None]:
+    return _backend.assume("gpu" if _backend.on_cpu() else _backend.platform())
 
 
 def _on_cpus(task: Task) -> bool:
