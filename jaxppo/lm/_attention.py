@@ -64,9 +64,14 @@ def _in_chunks(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.
 
     grouped = query.reshape(rows, queries, kv_heads, -1, head_size).swapaxes(1, 2)
     row = jnp.broadcast_to(jnp.arange(rows)[:, None], (rows, kv_heads))
-    mixed = jax.lax.map(
-        of_chunk, [x.reshape(-1, count, *x.shape[2:]) for x in (grouped, key, value, row)]
-    )
+    chunks = [x.reshape(-1, count, *x.shape[2:]) for x in (grouped, key, value, row)]
+
+    def fill(mixed: jax.Array, item: tuple[jax.Array, list[jax.Array]]) -> tuple[jax.Array, None]:
+        return jax.lax.dynamic_update_index_in_dim(mixed, of_chunk(item[1]), item[0], 0), None
+
+    # `lax.map` would fill zeros, which XLA makes for all layers at the start of the program.
+    place = jax.lax.stop_gradient(chunks[0]).astype(value.dtype)
+    mixed, _ = jax.lax.scan(fill, place, (jnp.arange(len(place)), chunks))
     return mixed.reshape(grouped.shape).swapaxes(1, 2).reshape(query.shape)
 
 
