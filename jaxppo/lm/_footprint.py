@@ -164,7 +164,7 @@ class _Pass:
         width, sums = self.columns(self.model.width), 1 + self.lora
         # As projected, as rotated, and the mixed values.
         attention = (sums + 2) * self.heads + self.scores
-        mlp = sums * self.inner + self.columns(self.model.mlp_width)
+        mlp = self.inner + (self.inner if self.lora else self.columns(self.model.mlp_width))
         # XLA joins matrices that read the same input, in a copy.
         weights = self.fetched(self.layer_matrices) + self.layer_matrices
         return 2 * self.stream + width + max(attention, mlp) + weights
