@@ -49,7 +49,7 @@ else:
 if "JAX_NUM_CPU_DEVICES" not in os.environ:
     jax.config.update("jax_num_cpu_devices", 4)
 
-# Workers, subprocesses, other venvs and later sessions share each compiled program. Its key holds
+# Workers, subprocesses, other venvs and later runs share each compiled program. Its key holds
 # the program, the flags and JAX's version. `pytest --cache-clear` empties the folder.
 set_option("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".pytest_cache/d/compiled"))
 set_option("jax_persistent_cache_min_compile_time_secs", 0)

@@ -127,9 +127,11 @@ def _problem(task: Task, estimate: Estimate, limit: int) -> str | None:
         f"{estimate.busiest}, and has {_size(limit)}. Weights, optimiser and rollout take "
         f"{_size(state)} of that."
     )
-    crowded = {x: need for x, need in estimate.phases.items() if estimate.during(x) > limit}
-    if state < limit:
-        text += "".join(f" For {name}, {need.advice}." for name, need in crowded.items())
+    crowded: dict[str, list[str]] = {}
+    for name, need in estimate.phases.items():
+        if state < limit < estimate.during(name):
+            crowded.setdefault(need.advice, []).append(name)
+    text += "".join(f" For {' and '.join(names)}, {advice}." for advice, names in crowded.items())
     text += f" For the rest, {_state_advice(task, estimate)}."
     if _backend.platform() == "gpu" and estimate.least <= limit / _share():
         text += f" The card has more: {_about_share()}."
