@@ -91,7 +91,7 @@ def test_weights_that_an_optimiser_spoils_are_never_saved():
     ],
 )
 def test_each_sign_of_trouble_warns_once_and_names_a_field(metrics, field):
-    health = jaxppo.run._health.Health()
+    health = jaxppo.run._health.Health(jaxppo.Config(env="CartPole-v1"))
     sound = {"update/weight_norm": 1, "update/gradient_steps": 1}
     sound |= {"update/throttle": 1, "policy/initial_kl": 0}
     with pytest.warns(jaxppo.TrainingWarning, match=field) as seen:

@@ -4,6 +4,7 @@ import math
 import warnings
 
 from jaxppo import _processes
+from jaxppo._settings import Settings
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.run._diagnosis import first_cause
 from jaxppo.types import Metrics
@@ -42,7 +43,8 @@ class Diverged(RuntimeError):
 
 
 class Health:
-    def __init__(self) -> None:
+    def __init__(self, config: Settings) -> None:
+        self._config = config
         self._warned: set[str] = set()
         self._lost: list[str] = []
         self.verdict: str | None = None
