@@ -49,7 +49,9 @@ class RLHFCollector:
         groups = np.arange(count, dtype=np.int32).repeat(self.group_size)
         rows = self.prompts.take(stream_indices(self.seed, drawn, count, size)[groups])
         samples, report = sample_and_score(self.sampler, self.scorer, variables, rows, key)
+        assert report.returns is not None
         metrics = metrics_of(report, "episode") | {
+            **_spread(report.returns, self.group_size),
             "rollout/steps": report.lengths.sum(),
             "rollout/kl_coef": state.shaping.kl_coef,
             "rollout/prompt_passes": (drawn + count) / size,
@@ -73,6 +75,15 @@ class RLHFCollector:
             return assemble(self.shaping, state, context, done, each, each, tokens[:, 0])[1]
 
         return jax.eval_shape(blank)
+
+
+def _spread(scores: np.ndarray, group_size: int) -> Metrics:
+    """Whether the scores tell completions apart. Equal ones give exactly 0."""
+    metrics: Metrics = {"rollout/score_std": float((scores.astype(float) - scores[0]).std())}
+    if group_size > 1:
+        groups = scores.reshape(-1, group_size)
+        metrics["rollout/equal_groups"] = float((groups == groups[:, :1]).all(axis=1).mean())
+    return metrics
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -123,3 +123,16 @@ def test_grpo_has_its_kl_in_the_loss_and_rloo_in_the_reward(model):
 
     _, _, rows, _ = first_rollout(tiny_rlhf(model, algorithm="rloo", **fields), 0.1)
     assert_allclose(rows.reward.sum(axis=1), 1 - 0.5 * gap.sum(axis=1), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("scores", "std", "equal"), [([0.1] * 8, 0, 1), ([3, 3, 3, 3, 1, 5, 1, 5], 2**0.5, 0.5)]
+)
+def test_the_spread_of_scores_and_the_share_of_groups_without_one(model, scores, std, equal):
+    config = tiny_rlhf(model, reward=lambda prompts, completions: scores)
+    *_, grouped = first_rollout(config.replace(algorithm="grpo", group_size=4))
+    assert grouped["rollout/score_std"] == pytest.approx(std, abs=0, rel=1e-6)
+    assert grouped["rollout/equal_groups"] == equal
+    *_, single = first_rollout(config)
+    assert single["rollout/score_std"] == grouped["rollout/score_std"]
+    assert "rollout/equal_groups" not in single
