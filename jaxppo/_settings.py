@@ -174,6 +174,10 @@ class Settings(Checked):
         """Opens what the run needs, such as envs, for as long as the context lasts."""
         raise NotImplementedError
 
+    def _build_resumed(self, stored: Mapping[str, Any]) -> contextlib.AbstractContextManager[Task]:
+        """As `_build`, given what `Task.stored` gave when the run began."""
+        return self._build()
+
     def _terms(self) -> dict[str, losses.Term]:
         fields = {name: getattr(self, name) for names in _FIELDS_OF_TERM.values() for name in names}
         terms = {**losses.ppo_terms(**fields), **self.loss_terms}

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import sys
-from pathlib import Path
 from typing import Any, Literal
 
 import jaxppo
@@ -13,7 +12,7 @@ from jaxppo.lm._agent import Sampling
 from jaxppo.lm._evaluation import evaluation_seed
 from jaxppo.lm._reward_model import RewardModel
 from jaxppo.lm._reward_tables import reward_from_table
-from jaxppo.lm._stored import eval_prompts_file
+from jaxppo.lm._stored import eval_prompts_files
 from jaxppo.run._folder import RunFolder
 
 
@@ -39,17 +38,19 @@ def run(run_dir: str, arguments: list[str]) -> None:
     own = _EvalFlags(
         seed=evaluation_seed(config["seed"]),
         samples=config["eval_samples"],
-        prompts=eval_prompts_file(stored),
         reward=lone if isinstance(lone, RewardModel) else None,
         prompt_column=config["prompt_column"],
     )
     flags = parse(own, arguments, "jaxppo eval DIR", "Scores a language model's completions.")
-    prompts = flags.prompts or config["eval_prompts"]  # A short list is stored whole.
+    files = [] if flags.prompts else eval_prompts_files(stored)
+    prompts = flags.prompts or files or config["eval_prompts"]  # A short list is stored whole.
     if not isinstance(prompts, str | list):
         raise ValueError("The run stored no held-out prompts, so name a file with --prompts.")
-    if prompts == own.prompts and not Path(str(prompts)).exists():
-        raise FileNotFoundError(f"The run's eval_prompts, {prompts}, are gone. Use --prompts.")
+    if gone := next((path for path in files if not path.exists()), None):
+        raise FileNotFoundError(f"The run's eval_prompts, {gone}, are gone. Use --prompts.")
     reward = flags.reward or mix
+    if own.reward and reward.model != own.reward.model and reward.revision == own.reward.revision:
+        reward = reward.replace(revision=None)  # The run's commit is not the other model's.
     if reward is None:
         print(
             "note: the run's reward is Python code, which is not stored, so there is no return. "

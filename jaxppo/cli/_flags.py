@@ -1,9 +1,11 @@
 """A flag for each field that can be typed, with dots for nested ones."""
 
+import contextlib
 import dataclasses
+import json
 import types
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import tyro
@@ -55,6 +57,10 @@ def _flags_class(base: Any, description: str = "") -> Any:
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             nested = _flags_class(value)
             fields.append((field.name, nested, dataclasses.field(default=nested())))
+        elif field.type == Mapping[str, Any]:
+            text = tyro.conf.arg(help=field.metadata.get("help"), metavar="JSON")
+            shown = json.dumps(value, default=repr)
+            fields.append((field.name, Annotated[str, text], dataclasses.field(default=shown)))
         elif kind := _flag_type(field, value):
             fields.append((field.name, kind, dataclasses.field(default=value)))
     namespace = {"__doc__": description or " "}
@@ -131,9 +137,21 @@ def _apply(base: Any, defaults: Any, parsed: Any, words: Sequence[str] = ()) -> 
         elif value != default:
             if name in changes:
                 raise ValueError(f"--{name} is {value}, so leave out the --{name}.* flags.")
+            if base.__dataclass_fields__[name].type == Mapping[str, Any]:
+                value = getattr(base, name) | _json_object(name, value)
             nested = dataclasses.is_dataclass(value)
             changes[name] = _apply(getattr(base, name), default, value) if nested else value
     return dataclasses.replace(base, **changes)
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ValueError(
+        f"--{name.replace('_', '-')} is {text!r:.100}, but must be a JSON object in single quotes, "
+        """such as '{"name": false}'."""
+    )
 
 
 def subject(arguments: list[str], wanted: str) -> tuple[str, list[str]]:

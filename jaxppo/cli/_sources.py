@@ -1,12 +1,15 @@
 """Finds the config that a preset's name or a TOML file stands for."""
 
+import contextlib
 import dataclasses
+import re
 import tomllib
 import types
 from typing import Any
 
 from jaxppo import presets
 from jaxppo._fields import alternatives, suggest
+from jaxppo._nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
 from jaxppo._paths import local_path
 from jaxppo._settings import Settings
 from jaxppo.cli._flags import blank, optional_part
@@ -15,6 +18,10 @@ from jaxppo.networks._specs import from_table
 
 PRESETS = [name.replace("_", "-") for name in presets.__all__]
 _MAX_FILE_BYTES = 1 << 20
+# The parser's time and memory grow with the square of the number of a key's parts.
+_LONG_KEY = re.compile(
+    rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_DEPTH}}}""", re.M
+)
 _LANGUAGE_FIELDS = ("model", "prompts", "reward")
 
 
@@ -34,7 +41,7 @@ def find_config_and_grid(source: str) -> tuple[Settings, Any]:
     if path.stat().st_size > _MAX_FILE_BYTES:
         raise ValueError(f"{path} is over 1 MiB, too large for a config.")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = _parse(path.read_text(encoding="utf-8-sig"))
         grid = table.pop("grid", {})
         return _from_table(table), grid
     except UnicodeDecodeError:
@@ -43,6 +50,13 @@ def find_config_and_grid(source: str) -> tuple[Settings, Any]:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _parse(text: str) -> dict[str, Any]:
+    with contextlib.suppress(RecursionError):
+        if not _LONG_KEY.search(text) and not is_too_deep(table := tomllib.loads(text)):
+            return table
+    raise ValueError(TOO_DEEP)
 
 
 def _preset(name: str) -> Settings:

@@ -12,13 +12,15 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxppo import _sharding
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
-from jaxppo.lm import _hub
+from jaxppo._fields import NON_NEGATIVE, Checked, Limit, setting
+from jaxppo.lm import _digests, _hub
 from jaxppo.lm._architecture import Params
 from jaxppo.lm._evaluation import Report, sample_and_score
 from jaxppo.lm._export import save_pretrained
-from jaxppo.lm._prompts import Prompt, Prompts, load_prompts
+from jaxppo.lm._limits import ROWS, TOKENS
+from jaxppo.lm._prompts import Prompts, load_prompts
 from jaxppo.lm._rewards import Reward, Scorer
+from jaxppo.lm._rows import Prompt
 from jaxppo.lm._sampler import Sampler
 from jaxppo.lm._tokenizer import bucket
 from jaxppo.lm._weights import load_params
@@ -27,23 +29,25 @@ from jaxppo.types import Array, Variables
 
 @dataclasses.dataclass(frozen=True)
 class Sampling(Checked):
-    max_new_tokens: int | None = setting(None, "The length limit. None: the run's.", POSITIVE)
+    max_new_tokens: int | None = setting(None, "The length limit. None: the run's.", TOKENS)
     temperature: float | None = setting(None, "0 is greedy. None: the run's.", NON_NEGATIVE)
     seed: int | None = setting(
         None, "Seeds the sampling.", Limit("0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
     )
-    samples: int = setting(1, "Completions of each prompt.", POSITIVE)
+    samples: int = setting(1, "Completions of each prompt.", ROWS)
 
 
 class Origin(NamedTuple):
     """What an agent keeps of its run, besides the sampler."""
 
-    digest: str
-    """Of the model that training started from."""
+    digests: Mapping[str, str]
+    """Among them, those of the model that training started from."""
     prompt_column: str | None
 
-    def check(self, source: str) -> None:
-        if _hub.digest(source) != self.digest:
+    def check(self, source: _hub.Source) -> None:
+        whole = self.digests.get("model's weights")
+        digest = _digests.of_weights if whole else _digests.of_sample
+        if digest(source) != (whole or self.digests["model"]):
             raise ValueError(
                 f"The weights of '{source}' are not those that the run started from. Name the "
                 "original with load(..., model=...) or --model."
@@ -84,7 +88,7 @@ class LanguageAgent:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Any],
+        prompts: Prompt | Mapping[str, Any] | Sequence[Any],
         max_new_tokens: int | None = None,
         temperature: float | None = None,
         *,
@@ -103,9 +107,8 @@ class LanguageAgent:
         single = _is_one_prompt(prompts)
         if isinstance(prompts, list | tuple) and not prompts:
             return []
-        rows = load_prompts(
-            [prompts] if single else prompts, self._origin.prompt_column, keep_rows=True
-        )
+        given: Any = [prompts] if single else prompts
+        rows = load_prompts(given, self._origin.prompt_column, keep_rows=True)
         sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
         samples = sampler(variables, rows.prompts, _key(sampling), scored=False)
@@ -133,9 +136,12 @@ class LanguageAgent:
         """
         sampling = Sampling(max_new_tokens, temperature, seed, samples)
         column = prompt_column or self._origin.prompt_column
-        rows = load_prompts(prompts, column).repeat(sampling.samples)
+        rows = load_prompts(prompts, column)
+        rows.check_repeats("samples", sampling.samples)
+        rows = rows.repeat(sampling.samples)
         sampler = self._sampler_for(sampling, rows, self._sampler.max_prompt_tokens)
-        scorer = None if reward is None else Scorer(reward, rows.columns)
+        reading = sampler.tokenizer.reading
+        scorer = None if reward is None else Scorer(reward, rows.columns, reading=reading)
         variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})
         return sample_and_score(sampler, scorer, variables, rows, _key(sampling))[1]
 
@@ -180,7 +186,7 @@ def _for_one_process(params: Any, copy: bool) -> Any:
 
 def _is_one_prompt(prompts: Any) -> bool:
     first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
-    return isinstance(prompts, str) or (
+    return isinstance(prompts, str | Mapping) or (
         isinstance(first, Mapping) and {"role", "content"} <= first.keys()
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 from jaxppo.lm import _hub
+from jaxppo.lm._peft import refuse_lone_adapter
 from jaxppo.lm._rope import ROPE_TYPES, Rope, make_rope
 
 Params = dict[str, Any]
@@ -80,6 +81,7 @@ def read_config(source: _hub.Source, head: Head = "language") -> Any:
     """The transformers config of a supported model. Runs none of the model's own code."""
     from huggingface_hub.errors import StrictDataclassError
 
+    refuse_lone_adapter(source)
     stored = _hub.read_json(_hub.require_file(source, "config.json"))
     families = DECODERS | ENCODERS if head == "score" else DECODERS
     family = stored.get("model_type", "")

@@ -2,27 +2,30 @@
 
 import dataclasses
 import functools
-import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from jaxppo import _sharding
+from jaxppo import _processes, _sharding
 from jaxppo._task import Shapes, Task, Weights
-from jaxppo.lm import _footprint, _hub, _stored
+from jaxppo.lm import _commits, _footprint, _stored
 from jaxppo.lm._agent import LanguageAgent, Origin
 from jaxppo.lm._architecture import Architecture, read_architecture
 from jaxppo.lm._collector import RLHFCollector
 from jaxppo.lm._evaluation import evaluation_seed, metrics_of, sample_and_score
+from jaxppo.lm._overview import overview, survey, warn_of_unread_arguments
 from jaxppo.lm._policy import LanguagePolicy
-from jaxppo.lm._prompts import Prompts, load_prompts, stream_indices
-from jaxppo.lm._reward_model import RewardModel, critic_architecture
+from jaxppo.lm._prompts import load_prompts, stream_indices
+from jaxppo.lm._reading import Reading
+from jaxppo.lm._reward_model import RewardModel, critic_architecture, load_critic
 from jaxppo.lm._rewards import Scorer
 from jaxppo.lm._sampler import Sampler
 from jaxppo.lm._shaping import Shaping
-from jaxppo.lm._tokenizer import Tokenizer, bucket
-from jaxppo.lm._weights import blank_params, load_sharded, parameter_shapes
+from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm._weights import blank_params, load_sharded
 from jaxppo.types import Array, Metrics, Tree, Variables
 
 if TYPE_CHECKING:
@@ -31,27 +34,35 @@ if TYPE_CHECKING:
 _DEFAULT_PROMPT_TOKENS = 512
 
 
-def build_task(config: "RLHFConfig") -> Task:
-    """Does the quick checks first. The policy's weights are read only when the run starts."""
+def build_task(config: "RLHFConfig", resumed: Mapping[str, Any] | None = None) -> Task:
+    """Does the quick checks first. The policy's weights are read only when the run starts.
+
+    `resumed` is what the run has stored, if it began earlier.
+    """
     mesh = _sharding.make_mesh(config.devices, config.model_shards)
     generation_batch = config.generation_batch_size or config.batch_size
     _sharding.check_rows("batch_size", config.batch_size, mesh)
     _sharding.check_rows("generation_batch_size", generation_batch, mesh)
     config._check_split(config.batch_size, "completions (batch_size)", mesh.size)
-    prompts, held_out = load_prompts(config.prompts, config.prompt_column), None
+    reading = Reading.from_record(resumed) if resumed else Reading(config.chat_template_kwargs)
+    reading = Reading.from_record(_processes.gather(reading.to_record())[0])  # One date for all.
+    load = functools.partial(load_prompts, column=config.prompt_column, legacy=reading.legacy)
+    prompts, held_out = load(config.prompts), None
     if config.eval_prompts is not None:
-        held_out = load_prompts(config.eval_prompts, config.prompt_column, "eval_prompts")
+        held_out = load(config.eval_prompts, origin="eval_prompts")
+        held_out.check_repeats("eval_samples", config.eval_samples)
 
-    source = _hub.absolute(config.model)
+    config, commits = _commits.pin(config, (resumed or {}).get("commits", {}))
+    source = reading.open(config.model, config.revision)
     model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
-    tokenizer = Tokenizer(source, model.vocab_size)
-    policy = _policy(config, source, model, tokenizer)
+    tokenizer = Tokenizer(source, model.vocab_size, reading)
+    policy = _policy(config, model, tokenizer)
     sampler = Sampler(
         policy=policy,
         tokenizer=tokenizer,
         max_prompt_tokens=_prompt_limit(config, policy),
         max_new_tokens=config.max_new_tokens,
-        stop_tokens=tokenizer.stop_tokens(config.stop_tokens, own=not config.ignore_eos),
+        stop_tokens=_stop_tokens(config, tokenizer, resumed),
         batch_size=generation_batch,
         mesh=mesh,
     )
@@ -60,11 +71,13 @@ def build_task(config: "RLHFConfig") -> Task:
     draws = config.iterations * config.batch_size // config.group_size
     # Only those that the run will draw, so that a short run on much data starts quickly.
     used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
-    surveys = [_survey(sampler, prompts, used)]
+    surveys = [survey(sampler, prompts, used)]
     if held_out:
-        surveys.append(_survey(sampler, held_out, np.arange(len(held_out))))
+        surveys.append(survey(sampler, held_out, np.arange(len(held_out))))
     lengths = _footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
-    scorer = Scorer(config.reward, prompts.columns, _sharding.local_mesh(mesh))
+    scorer = Scorer(config.reward, prompts.columns, _sharding.local_mesh(mesh), reading)
+    tokenizers = [tokenizer, *(judge.tokenizer for judge in scorer.models.values())]
+    warn_of_unread_arguments(tokenizers, [prompts, held_out] if held_out else [prompts])
     held_out_scorer = held_out and scorer.for_columns(held_out.columns, "eval_prompts")
     base: dict[str, Tree] = {}
 
@@ -76,10 +89,10 @@ def build_task(config: "RLHFConfig") -> Task:
             base.update(variables.frozen["reference"])
         return variables
 
-    stored = functools.cache(lambda: _stored.record(config, sampler, prompts))
+    stored = functools.cache(lambda: _stored.record(config, sampler, scorer, prompts, commits))
 
     def make_agent(weights: Weights) -> LanguageAgent:
-        origin = Origin(stored()["digests"]["model"], config.prompt_column)
+        origin = Origin(stored()["digests"], config.prompt_column)
         return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
 
     def evaluate(weights: Weights, frozen: Tree) -> Metrics:
@@ -110,7 +123,7 @@ def build_task(config: "RLHFConfig") -> Task:
         iterations=config.iterations,
         steps_per_iteration=config.batch_size * config.max_new_tokens,
         exact_steps=False,
-        overview=_overview(config, policy.model, *surveys),
+        overview=overview(config, sampler, *surveys),
         stored=stored,
         initial_variables=initial_variables,
         shapes=functools.partial(_shapes, collector, lengths),
@@ -129,19 +142,29 @@ def _shapes(collector: RLHFCollector, lengths: _footprint.PromptLengths) -> Shap
     return Shapes(variables, collector.trajectory_shapes(lengths.learned), others, cache)
 
 
-def _policy(
-    config: "RLHFConfig", source: str, model: Architecture, tokenizer: Tokenizer
-) -> LanguagePolicy:
+def _policy(config: "RLHFConfig", model: Architecture, tokenizer: Tokenizer) -> LanguagePolicy:
     policy = LanguagePolicy(
-        model=model, temperature=config.temperature, lora=config.lora, source=source
+        model=model, temperature=config.temperature, lora=config.lora, source=tokenizer.source
     )
     if config.algorithm != "ppo":
         return policy
     if isinstance(config.critic, RewardModel):
         trunk = critic_architecture(config.critic, tokenizer, model)
-        return dataclasses.replace(policy, critic=trunk, critic_source=config.critic)
+        load = functools.partial(load_critic, config.critic, reading=tokenizer.reading)
+        return dataclasses.replace(policy, critic=trunk, load_critic=load)
     trunk = dataclasses.replace(model, head="none", tied_head=False)
     return dataclasses.replace(policy, critic=trunk if config.critic == "separate" else "shared")
+
+
+def _stop_tokens(
+    config: "RLHFConfig", tokenizer: Tokenizer, resumed: Mapping[str, Any] | None
+) -> tuple[int, ...]:
+    now = tokenizer.stop_tokens(config.stop_tokens, own=not config.ignore_eos)
+    kept = tuple(resumed["stop_tokens"]) if resumed else now
+    if kept != now:
+        message = f"The run keeps the stop tokens {kept} that it began with; a new one gets {now}."
+        warnings.warn(message, stacklevel=2)
+    return kept
 
 
 def _prompt_limit(config: "RLHFConfig", policy: LanguagePolicy) -> int:
@@ -164,45 +187,3 @@ def _shaping(config: "RLHFConfig") -> Shaping:
     }
     names = {field.name for field in dataclasses.fields(Shaping)} - own.keys()
     return Shaping(**own, **{name: getattr(config, name) for name in names})
-
-
-class _Survey(NamedTuple):
-    rows: int
-    length: int
-    """Of the longest prompt used, as it is padded."""
-    notes: str
-
-
-def _survey(sampler: Sampler, prompts: Prompts, used: np.ndarray) -> _Survey:
-    """Encodes the prompts once, so that one which the tokenizer refuses stops the run now."""
-    limit, longest, cut = sampler.max_prompt_tokens, 0, 0
-    for row in used:
-        ids, was_cut = sampler.tokenizer.encode_prompt(prompts.prompts[row], limit)
-        longest, cut = max(longest, len(ids)), cut + was_cut
-    notes = {
-        f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
-        f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
-    }
-    text = "".join(note for note, count in notes.items() if count)
-    return _Survey(len(prompts), min(bucket(longest), limit), text)
-
-
-def _overview(
-    config: "RLHFConfig", model: Architecture, prompts: _Survey, held_out: _Survey | None = None
-) -> dict[str, str]:
-    per_batch = config.batch_size // config.group_size
-    size = sum(math.prod(x.shape) for x in jax.tree.leaves(parameter_shapes(model)))
-    trained = f"LoRA of rank {config.lora.rank}" if config.lora else "all weights trained"
-    draws = config.iterations * per_batch
-    passes = np.format_float_positional(draws / prompts.rows, 4, fractional=False, trim="-")
-    lines = {
-        "model": f"{config.model} ({model.family}, {size:,} parameters), {trained}, {config.dtype}",
-        "prompts": f"{prompts.rows:,}, in {passes} passes{prompts.notes}",
-        "rollout": (
-            f"{config.algorithm}, {config.batch_size} completions of {per_batch} prompts, up to "
-            f"{config.max_new_tokens} tokens each"
-        ),
-    }
-    if held_out:
-        lines["held out"] = f"{held_out.rows:,} prompts{held_out.notes}"
-    return lines

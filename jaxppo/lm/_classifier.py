@@ -25,29 +25,40 @@ class EncoderLayer(nn.Module):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def classify(model: Architecture, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+def classify(
+    model: Architecture,
+    params: Params,
+    tokens: jax.Array,
+    mask: jax.Array,
+    types: jax.Array | None = None,
+) -> jax.Array:
     """Logits [rows, labels] of `tokens` [rows, time].
 
     A decoder reads its last position and takes padding on the left; an encoder reads its first and
-    takes padding on the right.
+    takes padding on the right. `types` tells the texts of a pair apart.
     """
     if model.is_decoder:
         last = hidden_states(model, params, tokens, mask, last=1)[:, 0]
         return project(last, params["score"]["kernel"])
-    pooled = project(_encode(model, params, tokens, mask), params["pooler"]["kernel"])
+    pooled = project(_encode(model, params, tokens, mask, types), params["pooler"]["kernel"])
     activation = jax.nn.relu if model.family == "distilbert" else jnp.tanh
     pooled = activation(pooled + params["pooler"]["bias"])
     return project(pooled, params["score"]["kernel"]) + params["score"]["bias"]
 
 
-def _encode(model: Architecture, params: Params, tokens: jax.Array, mask: jax.Array) -> jax.Array:
+def _encode(
+    model: Architecture, params: Params, tokens: jax.Array, mask: jax.Array, types: jax.Array | None
+) -> jax.Array:
     """The first position's final hidden state."""
     rows, time = tokens.shape
-    positions = jnp.broadcast_to(model.first_position + jnp.arange(time), (rows, time))
+    positions = jnp.broadcast_to(jnp.arange(time), (rows, time))
+    if model.family == "roberta":  # Its padding token has a place of its own, even within a text.
+        counted = tokens != model.first_position - 1
+        positions = model.first_position - 1 + counted * counted.cumsum(axis=1)
     x = look_up(params["embedding"], tokens).astype(jnp.float32)
     x += look_up(params["positions"], positions)
     if model.token_types:
-        x += params["token_types"][0]
+        x += params["token_types"][0] if types is None else look_up(params["token_types"], types)
     x = jnp.asarray(norm(model).apply({"params": params["norm"]}, x))
     visible = (mask[:, None] | jnp.eye(time, dtype=bool)).astype(bool)
     for index in range(model.layers):

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from jaxppo import losses
@@ -11,8 +12,9 @@ from jaxppo._fields import NON_NEGATIVE, POSITIVE, setting, with_default
 from jaxppo._settings import Settings
 from jaxppo._task import Task
 from jaxppo.learner import Learner
-from jaxppo.lm import _groups
+from jaxppo.lm import _chats, _groups
 from jaxppo.lm._build import build_task
+from jaxppo.lm._limits import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
 from jaxppo.lm._lora import LoRA
 from jaxppo.lm._memory import trimming_after_compilation
 from jaxppo.lm._reward_model import RewardModel
@@ -36,9 +38,14 @@ class RLHFConfig(Settings):
         "A hub name or a folder: the first policy, and the reference.",
         free_on_resume=True,
     )
+    revision: str | None = setting(
+        None,
+        "A hub model's branch, tag or commit. None: main. A run keeps the commit it began with.",
+        free_on_resume=True,
+    )
     prompts: str | os.PathLike[str] | Any = setting(
         dataclasses.MISSING,
-        "A .txt, .jsonl, .json, .csv or .tsv file, or a sequence of texts, chats or rows.",
+        "A .txt, .jsonl, .json, .csv or .tsv file, several, or a sequence of texts, chats or rows.",
         free_on_resume=True,
     )
     reward: RewardModel | Any = setting(
@@ -48,17 +55,20 @@ class RLHFConfig(Settings):
     prompt_column: str | None = setting(
         None, "The column that holds the prompt. None: prompt, messages or text."
     )
+    chat_template_kwargs: Mapping[str, Any] = setting(
+        {}, "Arguments of the chat template, such as enable_thinking. A row's own come first."
+    )
 
-    iterations: int = setting(100, "The budget, in rollouts.", POSITIVE, free_on_resume=True)
-    batch_size: int = setting(32, "Completions in each rollout, over all devices.", POSITIVE)
-    group_size: int = setting(1, "Completions of each prompt in a rollout.", POSITIVE)
+    iterations: int = setting(100, "The budget, in rollouts.", COUNT, free_on_resume=True)
+    batch_size: int = setting(32, "Completions in each rollout, over all devices.", ROWS)
+    group_size: int = setting(1, "Completions of each prompt in a rollout.", ROWS)
     generation_batch_size: int | None = setting(
-        None, "Completions generated at once. None: batch_size.", POSITIVE, free_on_resume=True
+        None, "Completions generated at once. None: batch_size.", ROWS, free_on_resume=True
     )
     max_prompt_tokens: int | None = setting(
-        None, "Longer prompts keep their end. None: 512, if the model has the room.", POSITIVE
+        None, "Longer prompts keep their end. None: 512, if the model has the room.", TOKENS
     )
-    max_new_tokens: int = setting(32, "The length limit of a completion.", POSITIVE)
+    max_new_tokens: int = setting(32, "The length limit of a completion.", TOKENS)
     temperature: float = setting(1.0, "Of the policy and the reference alike.", POSITIVE)
     stop_tokens: tuple[str | int, ...] = setting(
         (), "Tokens that end a completion, besides the model's own end tokens.", NON_NEGATIVE
@@ -98,7 +108,7 @@ class RLHFConfig(Settings):
         None, "Held-out prompts, in any form that prompts takes.", free_on_resume=True
     )
     eval_samples: int = setting(
-        1, "Completions of each held-out prompt.", POSITIVE, free_on_resume=True
+        1, "Completions of each held-out prompt.", ROWS, free_on_resume=True
     )
     eval_every: int | None = setting(
         None,
@@ -135,6 +145,14 @@ class RLHFConfig(Settings):
         reward_parts(self.reward)
         if not self.model:
             raise ValueError("model is empty; give a hub name or a folder.")
+        if self.revision == "":
+            raise ValueError("revision is empty; give a branch, a tag or a commit, or None.")
+        self._check_template_arguments()
+        if self.batch_size * self.max_new_tokens > MAX_TOKENS_PER_ROLLOUT:
+            raise ValueError(
+                f"batch_size is {self.batch_size:,} and max_new_tokens is {self.max_new_tokens:,}, "
+                f"but the limit is {MAX_TOKENS_PER_ROLLOUT:,} tokens in a rollout."
+            )
         if self.batch_size % self.group_size:
             raise ValueError(
                 f"batch_size is {self.batch_size}, but counts completions, and so must be a "
@@ -150,6 +168,16 @@ class RLHFConfig(Settings):
         self._check_kl()
         if self.eval_prompts is None:
             self._refuse_unused("eval_prompts is None", "eval_every", "eval_samples")
+
+    def _check_template_arguments(self) -> None:
+        _chats.check_arguments(self.chat_template_kwargs)
+        try:
+            json.dumps(self.chat_template_kwargs)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(
+                f"chat_template_kwargs is stored with the run, and so must be JSON data: {error}. "
+                "Give a date as text, and a tool as transformers.utils.get_json_schema(function)."
+            ) from None
 
     def _check_algorithm(self) -> None:
         if self.algorithm != "ppo":
@@ -185,10 +213,13 @@ class RLHFConfig(Settings):
     def _iterations(self) -> int:
         return self.iterations
 
+    def _build(self) -> contextlib.AbstractContextManager[Task]:
+        return self._build_resumed(None)
+
     @contextlib.contextmanager
-    def _build(self) -> Iterator[Task]:
+    def _build_resumed(self, stored: Mapping[str, Any] | None) -> Iterator[Task]:
         with trimming_after_compilation():
-            yield build_task(self)
+            yield build_task(self, stored)
 
     def _terms(self) -> dict[str, losses.Term]:
         terms = super()._terms()

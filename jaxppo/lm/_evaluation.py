@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from jaxppo import _processes
-from jaxppo.lm._prompts import Prompt, Prompts
+from jaxppo.lm._prompts import Prompts
 from jaxppo.lm._rewards import Scorer, Scores
+from jaxppo.lm._rows import Prompt
 from jaxppo.lm._sampler import Sampler, Samples, show
 from jaxppo.types import Array, Metrics, Variables
 

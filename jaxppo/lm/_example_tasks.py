@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxppo.lm._prompts import Prompt
+from jaxppo.lm._rows import Prompt
 
 DATA = Path(__file__).parent / "data"
 FILM_REVIEWS = DATA / "film_reviews_train.txt"

@@ -1,9 +1,11 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's files, in a folder or at one commit on the Hugging Face hub."""
 
-import hashlib
+import contextlib
+import dataclasses
 import json
 import logging
 import os
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,9 +13,26 @@ from typing import Any
 from jaxppo._paths import local_path
 
 Source = str | os.PathLike[str]
-"""A hub name, such as "distilbert/distilgpt2", or a folder."""
+"""A hub name, such as "distilbert/distilgpt2", a folder, or a `Snapshot`."""
 
-_DIGEST_BLOCKS, _DIGEST_BLOCK_BYTES = 256, 4096
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot(os.PathLike[str]):
+    """A model whose files all come from one place. It prints as its name."""
+
+    name: str
+    """A hub name, or an absolute folder."""
+    folder: Path
+    """For a hub model, the part of the cache that holds the files fetched so far."""
+    commit: str | None = None
+    with_adapter: bool = True
+    """Whether a PEFT adapter among its files is applied."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
 
 def import_transformers() -> ModuleType:
@@ -45,28 +64,99 @@ def absolute(source: Source) -> str:
     return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
-def find_file(source: Source, filename: str) -> Path | None:
-    """One of the model's files, downloaded if need be, or None if the model has no such file."""
-    name = locate(source)
+def snapshot(source: Source, revision: str | None = None) -> Snapshot:
+    """Settles which commit a hub name and its branch, tag or commit stand for."""
+    if isinstance(source, Snapshot):
+        return source
+    name = absolute(source)
     if Path(name).is_dir():
-        path = Path(name, filename)
-        return path if path.is_file() else None
+        if revision is not None:
+            raise ValueError(
+                f"revision is {revision!r}, but the model '{source}' is a folder, and only a hub "
+                "model has revisions. Leave it out."
+            )
+        return Snapshot(name, Path(name))
+    # The cache keeps each commit's files in a folder of that name.
+    for filename in ("config.json", "adapter_config.json"):
+        if path := _download(name, filename, revision):
+            return Snapshot(name, path.parent, path.parent.name)
+    at = "" if revision is None else f" at the revision {revision!r}"
+    where = "its cache (HF_HUB_OFFLINE is set)" if is_offline() else "the hub"
+    raise FileNotFoundError(
+        f"The model '{source}' is not a folder, and {where} has no config.json for it{at}. "
+        "Check the spelling."
+    )
 
+
+def is_offline() -> bool:
+    """Whether the user has said that the cache holds all that there is."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def find_file(source: Source, filename: str, *, warn_if_unsure: bool = False) -> Path | None:
+    """One of the model's files, downloaded if need be, or None if the model has no such file.
+
+    Offline, a file that was never fetched counts as none; `warn_if_unsure` then says so.
+
+    Raises:
+        ConnectionError: if neither the hub nor its cache can tell.
+    """
+    model = snapshot(source)
+    if (path := model.folder / filename).is_file():
+        return path
+    if model.commit is None or _is_known_to_lack(model, filename):
+        return None
+    if warn_if_unsure and is_offline():
+        warnings.warn(
+            f"HF_HUB_OFFLINE is set, and the cache does not tell whether '{model}' has a "
+            f"{filename}. Going on without one; to be sure, run `hf download {model}` online.",
+            stacklevel=2,
+        )
+    return _download(model.name, filename, model.commit)
+
+
+def _is_known_to_lack(model: Snapshot, filename: str) -> bool:
+    import huggingface_hub as hub
+
+    if hub.try_to_load_from_cache(model.name, filename, revision=model.commit) is not None:
+        return not (model.folder / filename).is_file()
+    # Later clients keep the list of a commit's files, from `hf download`.
+    if listing := getattr(hub, "get_cached_repo_tree", None):
+        with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+            return all(x.path != filename for x in listing(model.name, revision=model.commit))
+    return False
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, filename))
-    except errors.EntryNotFoundError:
-        return None
+        return Path(hf_hub_download(name, filename, revision=revision))
     except errors.HFValidationError:
         raise FileNotFoundError(
-            f"The model '{source}' is neither a folder nor a hub name like 'distilbert/distilgpt2'."
+            f"The model '{name}' is neither a folder nor a hub name like 'distilbert/distilgpt2'."
         ) from None
-    except errors.HfHubHTTPError as error:
+    except errors.RevisionNotFoundError:
         raise FileNotFoundError(
-            f"The model '{source}' is not a folder, and the hub answered "
-            f"{error.response.status_code} for its {filename}. Check the name; a private or gated "
-            "model needs `hf auth login`."
+            f"The hub has no revision {revision!r} of '{name}'. Give a branch, a tag or a commit."
+        ) from None
+    except (errors.EntryNotFoundError, errors.HTTPError) as error:
+        # The client raises one error for an outage and for a mirror's 404; the cause tells which.
+        cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status in (401, 403) or isinstance(cause, errors.RepositoryNotFoundError):
+            raise FileNotFoundError(
+                f"The model '{name}' is not a folder, and the hub answered {status} for its "
+                f"{filename}. Check the name; a private or gated model needs `hf auth login`."
+            ) from error
+        if status == 404 or is_offline():
+            return None
+        answer = f"answered {status}" if status else f"did not answer ({cause!r:.100})"
+        raise ConnectionError(
+            f"The hub {answer} for the {filename} of '{name}', and its cache cannot stand in. "
+            "Try again, or set HF_HUB_OFFLINE=1 if the cache holds the whole model."
         ) from error
 
 
@@ -83,7 +173,7 @@ def require_file(source: Source, filename: str) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
@@ -92,24 +182,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def weight_files(source: Source) -> list[Path]:
     """The model's safetensors file, or all of its shards."""
-    if single := find_file(source, "model.safetensors"):
+    model = snapshot(source)
+    if single := find_file(model, "model.safetensors"):
         return [single]
-    if index := find_file(source, "model.safetensors.index.json"):
+    if index := find_file(model, "model.safetensors.index.json"):
         shards = sorted(set(read_json(index)["weight_map"].values()))
-        return [require_file(source, shard) for shard in shards]
+        return [require_file(model, shard) for shard in shards]
     raise FileNotFoundError(
         f"Found no model.safetensors for the model '{source}'. Pickled weights (pytorch_model.bin) "
         "can run code and are not read: save the model again with transformers' save_pretrained."
     )
-
-
-def digest(source: Source) -> str:
-    """Tells one set of weights from another by blocks from all over each file, so it is quick."""
-    sampled = hashlib.sha256()
-    for path in weight_files(source):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for block in range(_DIGEST_BLOCKS):
-                file.seek(block * size // _DIGEST_BLOCKS)
-                sampled.update(file.read(_DIGEST_BLOCK_BYTES))
-    return sampled.hexdigest()

@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxppo._fields import POSITIVE, Checked, setting
 from jaxppo.lm._architecture import Architecture, Params
+from jaxppo.lm._limits import RANK
 from jaxppo.lm._weights import parameter_shapes
 
 TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
@@ -18,7 +19,7 @@ TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 class LoRA(Checked):
     """Trains W + (alpha / rank) up @ down in place of each targeted matrix W, which is frozen."""
 
-    rank: int = setting(16, "The adapters' rank.", POSITIVE)
+    rank: int = setting(16, "The adapters' rank.", RANK)
     _: dataclasses.KW_ONLY
     alpha: float = setting(32.0, "The adapters are scaled by alpha / rank.", POSITIVE)
     targets: tuple[str, ...] = setting(

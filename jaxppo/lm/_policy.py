@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
+from jaxppo.lm import _hub
 from jaxppo.lm._architecture import Architecture, Params
 from jaxppo.lm._decoder import completion_hidden_states
 from jaxppo.lm._head import log_prob_and_entropy
 from jaxppo.lm._lora import LoRA, attach, init_adapters
-from jaxppo.lm._reward_model import RewardModel, load_critic
 from jaxppo.lm._weights import Loader, load_params
 from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables
 
@@ -31,8 +32,11 @@ class LanguagePolicy:
     temperature: float
     lora: LoRA | None = None
     critic: Architecture | Literal["shared"] | None = None
-    source: str = dataclasses.field(compare=False)
-    critic_source: RewardModel | None = dataclasses.field(default=None, compare=False)
+    source: _hub.Source = dataclasses.field(compare=False)
+    load_critic: Callable[[Loader], tuple[Params, Array]] | None = dataclasses.field(
+        default=None, compare=False
+    )
+    """Reads the trunk and the head of a critic that starts as a reward model."""
 
     independent_steps = False
 
@@ -47,12 +51,12 @@ class LanguagePolicy:
 
         trunk = {name: x for name, x in reference.items() if name != "unembedding"}
         kernel = jnp.zeros(self.model.width, jnp.float32)
-        if self.critic_source:
-            trunk, kernel = load_critic(self.critic_source, load)
+        if self.load_critic:
+            trunk, kernel = self.load_critic(load)
         params["critic"] = {"head": {"kernel": kernel, "bias": jnp.zeros((), jnp.float32)}}
         if isinstance(self.critic, Architecture):
             params["critic"]["trunk"] = self._trainable(self.critic, trunk, critic_key)
-            if self.lora and self.critic_source:
+            if self.lora and self.load_critic:
                 frozen["critic"] = trunk
         return Variables(params, frozen=frozen)
 

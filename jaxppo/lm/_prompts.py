@@ -5,21 +5,24 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxppo._paths import local_path
-from jaxppo.lm._prompt_files import column_key, read_rows
-
-Prompt = str | list[dict[str, Any]]
-"""Plain text, or chat messages: [{"role": "user", "content": "..."}]."""
+from jaxppo.lm._limits import MAX_COMPLETIONS_PER_EVALUATION
+from jaxppo.lm._prompt_files import SUFFIXES, read_rows
+from jaxppo.lm._prompt_tables import column_key
+from jaxppo.lm._rows import Prompt, split_row
 
 PROMPT_COLUMNS = ("prompt", "messages", "text")
-"""The first of these that a row has is its prompt."""
+"""The first of these that a row fills is its prompt."""
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_ANSWER_COLUMNS = ("output", "response", "completion", "answer", "solution", "chosen")
+_ROWS_SEARCHED_FOR_ANSWERS = 20
+_LONGEST_END_MARK = 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,6 +32,8 @@ class Prompts:
     """The rows' other fields, aligned with `prompts`; None where a row lacks one."""
     skipped_empty: int = 0
     """How many rows were left out because their prompt was empty or only white space."""
+    prompt_columns: tuple[str, ...] = ()
+    """The columns in which the prompts were found."""
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -40,6 +45,13 @@ class Prompts:
 
     def repeat(self, times: int) -> "Prompts":
         return self.take(np.arange(len(self)).repeat(times))
+
+    def check_repeats(self, field: str, times: int) -> None:
+        if len(self) * times > MAX_COMPLETIONS_PER_EVALUATION:
+            raise ValueError(
+                f"{field} is {times:,}, which for {len(self):,} prompts passes the limit of "
+                f"{MAX_COMPLETIONS_PER_EVALUATION:,} completions in one evaluation."
+            )
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -58,40 +70,59 @@ def load_prompts(
     origin: str = "prompts",
     *,
     keep_rows: bool = False,
+    legacy: bool = False,
 ) -> Prompts:
     """Reads and checks prompts.
 
     Args:
-        source: a .txt, .jsonl, .json, .csv or .tsv file, or any sequence of rows. A row is text, a
-            list of chat messages, or a mapping of columns.
+        source: a .txt, .jsonl, .json, .csv or .tsv file, a list of files, or any sequence of
+            rows. A row is text, a list of chat messages, or a mapping of columns.
         column: the column that holds the prompt, if it is none of `PROMPT_COLUMNS`.
         origin: what to call a sequence in an error.
-        keep_rows: refuse an empty prompt instead of leaving its row out.
+        keep_rows: give one prompt for each row: refuse an empty one, and take none for a file.
+        legacy: read as runs without a stored `Reading` did, so that their prompts stay the same.
 
     Raises:
         ValueError: naming the malformed row, or if no prompt is left.
     """
     candidates = PROMPT_COLUMNS if column is None else (column_key(column),)
     if isinstance(source, str | os.PathLike):
-        path = local_path(source, origin)
-        origin, unit, rows = str(path), "line", read_rows(path, candidates)
+        files: Sequence[Any] = [source]
     else:
         _check_is_rows(source, origin)
-        unit, rows = "index", ((i, source[i]) for i in range(len(source)))
+        files = source if not (keep_rows or legacy) and names_files(source) else []
+    paths = [local_path(file, origin) for file in files]
+    rows: Iterator[tuple[str, Any]]
+    if paths:
+        origin = " + ".join(map(str, paths))
+        rows = (
+            (f"{path}, line {line}", row)
+            for path in paths
+            for line, row in read_rows(path, candidates, legacy)
+        )
+    else:
+        rows = ((f"{origin}, index {i}", source[i]) for i in range(len(source)))  # type: ignore
 
     prompts: list[Prompt] = []
     columns: dict[str, list[Any]] = {}
+    found: dict[str | None, None] = {}
+    doubts: dict[str, str] = {}
     skipped_empty = 0
-    for number, row in rows:
+    for place, row in rows:
         try:
-            prompt, fields = _split_row(row, candidates)
+            prompt, name, fields, doubt = split_row(row, candidates, legacy)
             if prompt is None and keep_rows:
                 raise ValueError("the prompt is empty; give the model some text.")
         except ValueError as error:
-            raise ValueError(f"{origin}, {unit} {number}: {error}") from None
+            raise ValueError(f"{place}: {error}") from None
         if prompt is None:
             skipped_empty += 1
             continue
+        if not (paths or keep_rows) and _is_file_name(row) and os.path.isfile(row):  # noqa: PTH113
+            doubt = "this names a file, but is taken for a prompt. List only files, or only rows."
+        if doubt:
+            doubts.setdefault(doubt, place)
+        found[name] = None
         for name, value in fields.items():
             values = columns.setdefault(name, [])
             values += [None] * (len(prompts) - len(values))
@@ -101,7 +132,45 @@ def load_prompts(
         raise ValueError(f"{origin} holds no prompt ({skipped_empty} empty); give at least one.")
     for values in columns.values():
         values += [None] * (len(prompts) - len(values))
-    return Prompts(prompts, columns, skipped_empty)
+    loaded = Prompts(prompts, columns, skipped_empty, tuple(filter(None, found)))
+    if column is None and (answer := _answer_in_text(loaded)):
+        doubts[
+            f"the prompts, from the column 'text', end with the column {answer!r}, so the model "
+            "would read the answer. Name the right column with prompt_column."
+        ] = origin
+    for doubt, place in doubts.items():
+        warnings.warn(f"{place}: {doubt}", stacklevel=2)
+    return loaded
+
+
+def names_files(source: Any) -> bool:
+    """Whether a list holds files' names. Prompts that only end like one have a space in them."""
+    if not (isinstance(source, list | tuple) and source and all(map(_is_file_name, source))):
+        return False
+    return any(
+        not isinstance(name, str) or " " not in name or os.path.isfile(name)  # noqa: PTH113
+        for name in source
+    )
+
+
+def _is_file_name(row: Any) -> bool:
+    if isinstance(row, str):
+        return row[-6:].lower().endswith(SUFFIXES) and "\n" not in row
+    return isinstance(row, os.PathLike)
+
+
+def _answer_in_text(loaded: Prompts) -> str | None:
+    """Data for supervised training, such as Alpaca's, has the whole example under `text`."""
+    if list(map(column_key, loaded.prompt_columns)) != ["text"]:
+        return None
+    texts = loaded.prompts[:_ROWS_SEARCHED_FOR_ANSWERS]
+    for name, values in loaded.columns.items():
+        answers = [x.strip() if isinstance(x, str) else "" for x in values[: len(texts)]]
+        if column_key(name) in _ANSWER_COLUMNS and any(answers):
+            pairs = zip(answers, texts, strict=True)
+            if all(x in str(text)[-len(x) - _LONGEST_END_MARK :] for x, text in pairs):
+                return name
+    return None
 
 
 def stream_indices(seed: int, drawn: int, count: int, size: int) -> np.ndarray:
@@ -135,67 +204,6 @@ def _check_is_rows(source: Any, origin: str) -> None:
         raise TypeError(f"{origin} is a {kind}; give its .to_dict('records') or .tolist().")
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(f"{origin} is a {kind}; give a file's path, or a sequence such as a list.")
-
-
-def _split_row(row: Any, candidates: Sequence[str]) -> tuple[Prompt | None, dict[str, Any]]:
-    """A row's prompt, None if that is empty, and its other columns."""
-    if not isinstance(row, Mapping):
-        return _checked_prompt(row), {}
-    names = {column_key(name): name for name in row}
-    found = next((names[key] for key in candidates if key in names), None)
-    if found is None:
-        raise ValueError(
-            f"the row has the columns {list(row)}, and needs {' or '.join(map(repr, candidates))}."
-        )
-    if column_key(found) == "messages" and isinstance(row[found], str) and row[found].strip():
-        raise ValueError(
-            "'messages' holds text, not a list of messages. Keep chats in a .jsonl file, or name "
-            "a column of plain text 'prompt'."
-        )
-    fields = {str(name): value for name, value in row.items() if name != found}
-    if clash := fields.keys() & {"prompts", "completions"}:
-        raise ValueError(f"rename the column {min(clash)!r}: reward functions use that name.")
-    return _checked_prompt(row[found]), fields
-
-
-def _checked_prompt(prompt: Any) -> Prompt | None:
-    if prompt is None:
-        return None
-    if isinstance(prompt, str):
-        return _checked_text(prompt) if prompt.strip() else None
-    if not isinstance(prompt, list | tuple):
-        raise ValueError(f"the prompt is {prompt!r:.100}; give text or a list of chat messages.")
-    messages = [_checked_message(message) for message in prompt]
-    if not any(message["content"].strip() for message in messages):
-        return None
-    if messages[-1]["role"] == "assistant":
-        raise ValueError("the chat ends with the assistant's answer; end it before that message.")
-    return messages
-
-
-def _checked_message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    ):
-        raise ValueError(
-            f"{message!r:.100} is no chat message. Each needs text for 'role' and 'content'."
-        )
-    # A chat template copies or drops a role that it does not know, without a word.
-    role = message["role"].strip().casefold()
-    if role not in _ROLES:
-        raise ValueError(f"a message has the role {message['role']!r}; use one of {_ROLES}.")
-    checked = {"role": role, "content": _checked_text(message["content"])}
-    return checked | {key: value for key, value in message.items() if key not in checked}
-
-
-def _checked_text(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"the prompt holds {text[error.start]!r}, half of a character; remove it."
-        ) from None
-    return str(text)
 
 
 def _describe(value: Any) -> Any:

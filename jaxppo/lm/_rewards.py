@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-import inspect
+import functools
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo.lm._prompts import Prompt
+from jaxppo.lm._reading import Reading
+from jaxppo.lm._reward_functions import Call, plan_call
 from jaxppo.lm._reward_model import LoadedRewardModel, RewardModel
+from jaxppo.lm._rows import Prompt
 
 RewardFunction = Callable[..., Any]
 """(prompts, completions, **columns) -> one number for each completion."""
@@ -65,26 +67,33 @@ class Scorer:
         reward: a reward model, a function, or a dict of those, each perhaps `Weighted`.
         columns: the names of the prompts' columns. A function gets those that it asks for.
         mesh: this process's devices, over which reward models are split.
+        reading: the run's, which reward models share with the policy.
     """
 
-    def __init__(self, reward: Reward, columns: Collection[str] = (), mesh: Mesh | None = None):
-        self._parts = reward_parts(reward)
-        self._columns = self._wanted(columns, "prompts")
+    def __init__(
+        self,
+        reward: Reward,
+        columns: Collection[str] = (),
+        mesh: Mesh | None = None,
+        reading: Reading | None = None,
+    ):
+        self._parts, self._columns = reward_parts(reward), list(columns)
+        self._calls = self._plan_calls(columns, "prompts")
         models = (part.reward for part in self._parts.values())
         self.models = {
-            model: LoadedRewardModel(model, mesh)
+            model: LoadedRewardModel(model, mesh, reading)
             for model in dict.fromkeys(model for model in models if isinstance(model, RewardModel))
         }
 
     def for_columns(self, columns: Collection[str], origin: str) -> "Scorer":
         """A scorer for other prompts, which shares the loaded models."""
         scorer = copy.copy(self)
-        scorer._columns = self._wanted(columns, origin)
+        scorer._calls = self._plan_calls(columns, origin)
         return scorer
 
-    def _wanted(self, columns: Collection[str], origin: str) -> dict[str, list[str]]:
+    def _plan_calls(self, columns: Collection[str], origin: str) -> dict[str, Call]:
         return {
-            name: _wanted_columns(name, part.reward, columns, origin)
+            name: plan_call(part.reward, _title(name, part.reward), columns, origin, self._columns)
             for name, part in self._parts.items()
             if not isinstance(part.reward, RewardModel)
         }
@@ -102,9 +111,8 @@ class Scorer:
                 scores, cut = self.models[part.reward].score(prompts, completions)
                 truncated |= cut
             else:
-                wanted = {key: list((columns or {})[key]) for key in self._columns[name]}
-                # A copy, because appending the completion to a chat is a natural thing to do.
-                scores = part.reward(copy.deepcopy(list(prompts)), list(completions), **wanted)
+                values = {**(columns or {}), "prompts": prompts, "completions": completions}
+                scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
             parts[name] = _checked(_title(name, part.reward), scores, prompts, completions)
             total += np.float32(part.weight) * parts[name]
         return Scores(total, parts, truncated)
@@ -116,20 +124,11 @@ def _title(name: str, reward: RewardModel | RewardFunction) -> str:
     return f"The reward {name!r} ({getattr(reward, '__name__', type(reward).__name__)})"
 
 
-def _wanted_columns(
-    name: str, function: RewardFunction, columns: Collection[str], origin: str
-) -> list[str]:
-    signature = inspect.signature(function)
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    wanted = [column for column in columns if takes_all or column in signature.parameters]
-    try:
-        signature.bind([], [], **dict.fromkeys(wanted))
-    except TypeError as error:
-        raise TypeError(
-            f"{_title(name, function)} must take (prompts, completions, **columns), where the "
-            f"{origin}' columns are {list(columns)}: {error}."
-        ) from None
-    return wanted
+def _own_copy(values: Mapping[str, Sequence[Any]], name: str) -> list[Any]:
+    """Appending the completion to a chat is a natural thing for a function to do."""
+    if name == "prompts":
+        return [x if isinstance(x, str) else copy.deepcopy(list(x)) for x in values[name]]
+    return list(values[name])
 
 
 def _checked(

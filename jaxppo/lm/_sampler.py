@@ -11,10 +11,11 @@ from jax.sharding import Mesh
 
 from jaxppo import _sharding
 from jaxppo._text import printable
+from jaxppo.lm import _chats
 from jaxppo.lm._generation import generate
 from jaxppo.lm._parallel import just_in_time
 from jaxppo.lm._policy import Context, LanguagePolicy
-from jaxppo.lm._prompts import Prompt
+from jaxppo.lm._rows import Prompt
 from jaxppo.lm._tokenizer import Tokenizer, bucket
 from jaxppo.types import Array, Variables
 
@@ -71,7 +72,7 @@ class Sampler:
             options = self.policy, self.max_new_tokens, self.stop_tokens, scored
             parts.append(_sharding.to_host(_complete(*options, variables, context, rows, key)))
         whole = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *parts)
-        texts = self.tokenizer.decode(whole.tokens, whole.mask, encoded)
+        texts = self.tokenizer.decode(whole.tokens, whole.mask, encoded, self.stop_tokens)
         context = {"tokens": encoded.tokens, "mask": encoded.mask}
         return Samples(context, whole, texts, encoded.truncated)
 
@@ -122,7 +123,7 @@ def show(
     lines = []
     for row in np.unique(np.linspace(0, len(prompts) - 1, _SHOWN_ROWS).astype(int)):
         prompt = prompts[row]
-        text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        text = prompt if isinstance(prompt, str) else _chats.as_text(prompt[-1:])
         if len(text) > _SHOWN_PROMPT_CHARACTERS:
             text = "..." + text[-_SHOWN_PROMPT_CHARACTERS:]
         score = "" if scores is None else f"[{scores[row]:.3g}] "

@@ -1,22 +1,26 @@
 """What an RLHF run stores as JSON, and how an agent is made from that."""
 
 import functools
+import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxppo.lm import _hub
+from jaxppo.lm import _digests, _hub
 from jaxppo.lm._agent import LanguageAgent, Origin
 from jaxppo.lm._architecture import Params, read_architecture
+from jaxppo.lm._commits import Commits, stored_commit
 from jaxppo.lm._example_tasks import DATA
 from jaxppo.lm._lora import LoRA, init_adapters
 from jaxppo.lm._policy import LanguagePolicy
-from jaxppo.lm._prompts import Prompts
-from jaxppo.lm._reward_model import RewardModel
+from jaxppo.lm._prompts import Prompts, names_files
+from jaxppo.lm._reading import Reading
+from jaxppo.lm._reward_model import LoadedRewardModel, RewardModel
 from jaxppo.lm._reward_tables import reward_to_table
-from jaxppo.lm._rewards import reward_parts
+from jaxppo.lm._rewards import Scorer, reward_parts
 from jaxppo.lm._sampler import Sampler
 from jaxppo.lm._tokenizer import Tokenizer
 from jaxppo.lm._weights import load_params, parameter_shapes
@@ -25,34 +29,48 @@ if TYPE_CHECKING:
     from jaxppo.lm._config import RLHFConfig
 
 
-def record(config: "RLHFConfig", sampler: Sampler, prompts: Prompts) -> dict[str, Any]:
-    judges = {f"reward.{name}": x.reward for name, x in reward_parts(config.reward).items()}
-    models = {
-        name: judge.model
-        for name, judge in (judges | {"critic": config.critic}).items()
-        if isinstance(judge, RewardModel)
+def record(
+    config: "RLHFConfig", sampler: Sampler, scorer: Scorer, prompts: Prompts, commits: Commits
+) -> dict[str, Any]:
+    tokenizer = sampler.tokenizer
+    judges = {
+        f"reward.{name}": scorer.models[part.reward]
+        for name, part in reward_parts(config.reward).items()
+        if isinstance(part.reward, RewardModel)
     }
-    digests = {name: _hub.digest(x) for name, x in (models | {"model": config.model}).items()}
+    if isinstance(config.critic, RewardModel):
+        known = scorer.models.get(config.critic)
+        judges["critic"] = known or LoadedRewardModel(config.critic, reading=tokenizer.reading)
+    digests = _digests.of_model("model", sampler.policy.model, tokenizer)
+    for role, judge in judges.items():
+        digests |= _digests.of_model(role, judge.model, judge.tokenizer)
     return {
         "kind": "rlhf",
-        "model": sampler.policy.source,
+        "model": tokenizer.source.name,
+        "commits": commits,
+        **tokenizer.reading.to_record(),
         "stop_tokens": sampler.stop_tokens,
         "max_prompt_tokens": sampler.max_prompt_tokens,
         "reward": reward_to_table(config.reward),
-        "eval_prompts": _file_name(config.eval_prompts),
+        "eval_prompts": _file_names(config.eval_prompts),
         "digests": digests | {"prompts": prompts.fingerprint},
     }
 
 
-def eval_prompts_file(stored: Mapping[str, Any]) -> str | None:
-    return stored["eval_prompts"] and str(DATA / stored["eval_prompts"])
+def eval_prompts_files(stored: Mapping[str, Any]) -> list[Path]:
+    names = stored["eval_prompts"] or []
+    return [DATA / name for name in ([names] if isinstance(names, str) else names)]
 
 
-def _file_name(prompts: object) -> str | None:
+def _file_names(prompts: Any) -> str | list[str] | None:
+    if isinstance(prompts, str):
+        return _file_name(prompts)
+    return list(map(_file_name, prompts)) if names_files(prompts) else None
+
+
+def _file_name(file: str | os.PathLike[str]) -> str:
     """Absolute, but for the presets' files, which are wherever jaxppo is installed."""
-    if not isinstance(prompts, str):
-        return None
-    path = Path(prompts).expanduser().absolute()
+    path = Path(file).expanduser().absolute()
     return path.name if path.parent == DATA else str(path)
 
 
@@ -61,8 +79,9 @@ def load_agent(
 ) -> LanguageAgent:
     """Rebuilds the agent of a `run.json`. `restore` reads the actor, given its shapes."""
     config, stored = run["config"], run["agent"]
-    source = _hub.absolute(model or stored["model"])
+    name, reading = model or stored["model"], Reading.from_record(stored)
     try:
+        source = reading.open(name, stored_commit(stored.get("commits", {}), "model", name, None))
         architecture = read_architecture(source, compute_dtype=config["dtype"])
     except FileNotFoundError as error:
         raise FileNotFoundError(
@@ -71,17 +90,26 @@ def load_agent(
         ) from None
     lora = config["lora"] and LoRA(**{k: v for k, v in config["lora"].items() if k != "type"})
     shapes, base = parameter_shapes(architecture), None
-    origin = Origin(stored["digests"]["model"], config["prompt_column"])
+    origin = Origin(stored["digests"], config["prompt_column"])
     if lora:
         origin.check(source)
         new_adapters = functools.partial(init_adapters, lora, architecture)
         shapes = jax.eval_shape(new_adapters, jax.random.key(0))
         base = load_params(source, architecture)
+    tokenizer = Tokenizer(source, architecture.vocab_size, reading)
+    if (known := origin.digests.get("model's tokenizer")) and known != _digests.of_tokenizer(
+        tokenizer
+    ):
+        warnings.warn(
+            f"The tokenizer or chat template of '{source}' has changed since the run began, so the "
+            "agent may read other tokens. Name the original with load(..., model=...) or --model.",
+            stacklevel=2,
+        )
     sampler = Sampler(
         policy=LanguagePolicy(
             model=architecture, temperature=config["temperature"], lora=lora, source=source
         ),
-        tokenizer=Tokenizer(source, architecture.vocab_size),
+        tokenizer=tokenizer,
         max_prompt_tokens=stored["max_prompt_tokens"],
         max_new_tokens=config["max_new_tokens"],
         stop_tokens=tuple(stored["stop_tokens"]),

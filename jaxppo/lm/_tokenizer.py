@@ -1,15 +1,25 @@
-"""Between text and padded token arrays, with transformers' tokenizers and chat templates."""
+"""The one way from prompts to padded tokens and back, with transformers' tokenizers."""
 
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxppo.lm import _hub
-from jaxppo.lm._prompts import Prompt
+from jaxppo.lm import _chats, _hub
+from jaxppo.lm._encoding import Framed, Input, Token, cut, take_start, tokenise
+from jaxppo.lm._reading import Reading
+from jaxppo.lm._rows import Prompt
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+_SETTINGS_FILES = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "chat_template.jinja",
+)
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_CLOSING_TAG = re.compile(r"</\w{2,}>")
 
 
 class TokenBatch(NamedTuple):
@@ -39,19 +49,12 @@ def pad(rows: Sequence[Sequence[int]], length: int, *, left: bool) -> tuple[np.n
 class Tokenizer:
     """A model's tokenizer. Text that is too long loses its beginning, never its end."""
 
-    def __init__(self, source: _hub.Source, vocab_size: int | None = None):
+    def __init__(
+        self, source: _hub.Source, vocab_size: int | None = None, reading: Reading | None = None
+    ):
         """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
-        # Without these files transformers makes an empty vocabulary and says nothing.
-        if not any(_hub.find_file(source, name) for name in _VOCABULARY_FILES):
-            raise FileNotFoundError(
-                f"Found no tokenizer.json for the model '{source}'. Save its tokenizer into the "
-                "same folder with tokenizer.save_pretrained."
-            )
-        self.source = source
-        self.pretrained: Any = _hub.import_transformers().AutoTokenizer.from_pretrained(
-            _hub.locate(source), trust_remote_code=False
-        )
-        self.pretrained.truncation_side = "left"
+        self.source, self.reading = _hub.snapshot(source), reading or Reading()
+        self.pretrained: Any = _load(self.source)
         self._vocab_size = vocab_size or len(self.pretrained)
 
     @property
@@ -60,69 +63,93 @@ class Tokenizer:
 
     def stop_tokens(self, extra: Sequence[str | int] = (), *, own: bool = True) -> tuple[int, ...]:
         """The model's `own` end tokens and `extra` ones, each an id or the text of one token."""
-        stops = {self.pretrained.eos_token_id}
-        for name in ("generation_config.json", "config.json"):
-            if path := _hub.find_file(self.source, name):
-                declared = _hub.read_json(path).get("eos_token_id")
-                if declared is not None:
-                    stops.update(declared if isinstance(declared, list) else [declared])
-                    break
-        if not own:
-            stops.clear()
+        stops = self._end_tokens() if own else set()
         for stop in [extra] if isinstance(extra, str) else extra:
-            ids = self._ids(stop, special=False) if isinstance(stop, str) else [int(stop)]
+            ids = self._spelling(stop) if isinstance(stop, str) else [int(stop)]
             if len(ids) != 1 or not 0 <= ids[0] < len(self.pretrained):
                 raise ValueError(
                     f"The stop token {stop!r} is {ids} for '{self.source}'. Give text that is "
                     f"exactly one token, or an id below {len(self.pretrained)}."
                 )
             stops.add(ids[0])
-        return tuple(sorted(stops - {None}))
+        return tuple(sorted(stops))
+
+    def _end_tokens(self) -> set[int]:
+        stops = {self.pretrained.eos_token_id}
+        for name in ("generation_config.json", "config.json"):
+            if path := _hub.find_file(self.source, name, warn_if_unsure=True):
+                declared = _hub.read_json(path).get("eos_token_id")
+                if declared is not None:
+                    stops.update(declared if isinstance(declared, list) else [declared])
+                    break
+        return stops - {None}
+
+    def _spelling(self, text: str) -> list[int]:
+        """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
+        ids = self.pretrained.encode(text, add_special_tokens=False, verbose=False)
+        for token in [*ids[-1:], self.pretrained.convert_tokens_to_ids(text)]:
+            if token is not None and self._continuation([], [token]) == text:
+                return [token]
+        return ids
 
     def encode_prompts(self, prompts: Sequence[Prompt], max_length: int) -> TokenBatch:
         """Prompts ready for `generate`, padded on the left to a bucket, so that few shapes occur.
 
         Args:
             prompts: texts, or lists of chat messages, which get the assistant's opening.
-            max_length: longer prompts keep their last `max_length` tokens.
+            max_length: longer prompts keep their BOS, and as many of their last tokens as fit.
         """
         encoded = [self.encode_prompt(prompt, max_length) for prompt in prompts]
-        rows, truncated = [ids for ids, _ in encoded], [cut for _, cut in encoded]
+        rows, truncated = [x.ids for x in encoded], [x.truncated for x in encoded]
         length = min(bucket(max(map(len, rows), default=1)), max_length)
         return TokenBatch(*pad(rows, length, left=True), np.array(truncated, bool))
 
-    def encode_prompt(self, prompt: Prompt, max_length: int) -> tuple[list[int], bool]:
-        text = prompt if isinstance(prompt, str) else self.render(prompt, reply_next=True)
-        ids, cut = self.encode(text, max_length, special=isinstance(prompt, str))
-        if not ids:
-            raise ValueError(f"The prompt {prompt!r:.200} has no tokens; give the model some text.")
-        if max(ids) >= self._vocab_size:
-            raise ValueError(
-                f"The prompt {prompt!r:.200} has the token {max(ids)}, but the model "
-                f"'{self.source}' knows only {self._vocab_size}. Remove it, or use the tokenizer "
-                "that the model was trained with."
-            )
-        return ids, cut
+    def encode_prompt(self, prompt: Prompt, max_length: int) -> Input:
+        if not isinstance(prompt, str):
+            return self._fit(self._chat(prompt, None, max_length), max_length, prompt)
+        text = self._texts([prompt], max_length)
+        # After a closing token the model would begin a new text, and not go on with this one.
+        return self._fit(
+            text if self.reading.legacy else text._replace(closing=[]), max_length, prompt
+        )
 
-    def encode(self, text: str, max_length: int, *, special: bool) -> tuple[list[int], bool]:
-        """Token ids, and whether the beginning was cut.
+    def encode_scored(
+        self, prompt: Prompt, completion: str, max_length: int, *, pair: bool, eos: bool
+    ) -> Input:
+        """What a reward model reads: as a `pair` of texts or as one, and ending in `eos` or not."""
+        if isinstance(prompt, str):
+            text = self._texts([prompt, completion] if pair else [prompt + completion], max_length)
+        elif self.has_chat_template and not pair:
+            text = self._chat(prompt, completion, max_length)
+        else:
+            parts = [_chats.as_text(prompt), completion]
+            text = self._texts(parts if pair else ["\n\n".join(parts)], max_length)
+        end, last = self.pretrained.eos_token_id, (text.closing or text.body)[-1:]
+        if eos and [token.id for token in last] != [end]:
+            text.closing.append(Token(end, last[0].type if last else 0, is_frame=True))
+        return self._fit(text, max_length, prompt, completion)
 
-        `special` adds the tokenizer's opening and closing tokens, which survive the cut. Text from
-        a chat template has them already.
-        """
-        added = self.pretrained.num_special_tokens_to_add() if special else 0
-        if max_length <= added:
-            raise ValueError(
-                f"A length limit of {max_length} leaves '{self.source}' no room for text; "
-                f"use at least {added + 1}."
-            )
-        ids = self._ids(text, special=special)
-        if len(ids) <= max_length:
-            return ids, False
-        return self._ids(text, special=special, truncation=True, max_length=max_length), True
+    def _texts(self, texts: Sequence[str], max_length: int) -> Framed:
+        """Adds the tokenizer's opening and closing, unless the text spells them out itself."""
+        opening, body, closing, shortened = tokenise(self.pretrained, texts, max_length)
+        if not self.reading.legacy:
+            opening = self._take_opening(body, opening) or opening
+            if closing and [x.id for x in body[-len(closing) :]] == [x.id for x in closing]:
+                del body[-len(closing) :]
+        return Framed(opening, body, closing, shortened)
 
-    def render(self, messages: Sequence[dict[str, Any]], *, reply_next: bool) -> str:
-        """Chat messages as the text that the model was trained on."""
+    def _chat(self, chat: Sequence[Any], answer: str | None, max_length: int) -> Framed:
+        """A template writes every token itself. Without an `answer`, it opens one."""
+        usual, body, _, shortened = tokenise(
+            self.pretrained, [self._render(chat, answer)], max_length
+        )
+        opening = [] if self.reading.legacy else self._take_opening(body, usual)
+        return Framed(opening, body, [], shortened)
+
+    def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
+        return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
+
+    def _render(self, chat: Sequence[Any], answer: str | None) -> str:
         from jinja2 import TemplateError
 
         if not self.has_chat_template:
@@ -130,35 +157,116 @@ class Tokenizer:
                 f"The prompts are chat messages, but '{self.source}' has no chat template. Give "
                 "plain text, or an instruction-tuned model."
             )
+        reading = self.reading
+        arguments = {**reading.template_arguments, **_chats.arguments_of(chat)}
+        reply = [] if answer is None else [{"role": "assistant", "content": answer}]
         try:
-            return self.pretrained.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=reply_next
+            options = _chats.template_options(
+                self.pretrained, {} if reading.legacy else arguments, reading.date
             )
-        except TemplateError as error:
+            return self.pretrained.apply_chat_template(
+                [*chat, *reply], tokenize=False, add_generation_prompt=not reply, **options
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            given = f" with {arguments!r:.200}" if arguments else ""
             raise ValueError(
-                f"The chat template of '{self.source}' refuses {messages!r:.200}: {error}"
+                f"The chat template of '{self.source}' refuses {chat!r:.200}{given}: {error}"
             ) from None
 
-    def decode(
-        self, tokens: ArrayLike, mask: ArrayLike, prompts: TokenBatch | None = None
-    ) -> list[str]:
-        """The text of each row's unmasked tokens, without special tokens.
+    def _fit(
+        self, text: Framed, max_length: int, prompt: Prompt, completion: str | None = None
+    ) -> Input:
+        tokens = [*text.opening, *text.body, *text.closing]
+        if max_length <= (frame := sum(token.is_frame for token in tokens)):
+            raise ValueError(
+                f"A length limit of {max_length} leaves '{self.source}' no room for text; "
+                f"use at least {frame + 1}."
+            )
+        fitted = cut(tokens, max_length, text.shortened)
+        if completion is None and not fitted.ids:
+            raise ValueError(f"The prompt {prompt!r:.200} has no tokens; give the model some text.")
+        if (highest := max(fitted.ids, default=0)) >= self._vocab_size:
+            scored = "" if completion is None else f" with the completion {completion!r:.200}"
+            raise ValueError(
+                f"The prompt {prompt!r:.200}{scored} has the token {highest}, but the model "
+                f"'{self.source}' knows only {self._vocab_size}. Remove "
+                f"{self.spell([highest])!r}, or use the tokenizer that the model was trained with."
+            )
+        return fitted
 
-        Give `prompts` to get completions that can be appended to them: SentencePiece tokenizers
-        drop the space before a text's first word.
+    def decode(
+        self,
+        tokens: ArrayLike,
+        mask: ArrayLike,
+        prompts: TokenBatch | None = None,
+        stop_tokens: Collection[int] = (),
+    ) -> list[str]:
+        """The text that each row's unmasked tokens add to its prompt.
+
+        Special tokens stay, but for one that stopped the row and is no tag of the text itself.
         """
+        silent = {token for token in stop_tokens if self._only_ends(token)}
         texts = []
         for index, (row, keep) in enumerate(zip(np.asarray(tokens), np.asarray(mask), strict=True)):
             ids = row[keep.astype(bool)].tolist()
             tail = prompts.tokens[index][prompts.mask[index]][-1:].tolist() if prompts else []
-            before, joined = self._text(tail), self._text(tail + ids)
-            texts.append(joined[len(before) :] if joined.startswith(before) else self._text(ids))
+            if self.reading.legacy:
+                texts.append(self._after(tail, ids, skip_special_tokens=True))
+            else:
+                texts.append(self._continuation(tail, ids[:-1] if silent & {*ids[-1:]} else ids))
         return texts
 
-    def _ids(self, text: str, *, special: bool, **options: Any) -> list[int]:
-        return self.pretrained.encode(text, add_special_tokens=special, verbose=False, **options)
+    def spell(self, ids: Sequence[int], **options: Any) -> str:
+        return self.pretrained.decode(list(ids), clean_up_tokenization_spaces=False, **options)
 
-    def _text(self, ids: list[int]) -> str:
-        return self.pretrained.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    def _continuation(self, tail: list[int], ids: list[int]) -> str:
+        """Alone, `ids` could lose a first space; after half a character, their first bytes."""
+        return self._after(tail if tail and self._is_whole(tail[0]) else self._any_whole, ids)
+
+    def _after(self, tail: list[int], ids: list[int], **options: Any) -> str:
+        before, joined = self.spell(tail, **options), self.spell(tail + ids, **options)
+        return joined[len(before) :] if joined.startswith(before) else self.spell(ids, **options)
+
+    def _is_whole(self, token: int) -> bool:
+        text, piece = self.spell([token]), self.pretrained.convert_ids_to_tokens(token)
+        return bool(text) and "\ufffd" not in text and not _BYTE_TOKEN.fullmatch(piece)
+
+    @functools.cached_property
+    def _any_whole(self) -> list[int]:
+        return next(([token] for token in range(len(self.pretrained)) if self._is_whole(token)), [])
+
+    @functools.cached_property
+    def _special(self) -> set[int]:
+        added = self.pretrained.added_tokens_decoder.items()
+        return {*self.pretrained.all_special_ids, *(id for id, token in added if token.special)}
+
+    def _only_ends(self, token: int) -> bool:
+        is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
+        return token == self.pretrained.eos_token_id or (token in self._special and not is_tag)
+
+
+def _load(model: _hub.Snapshot) -> Any:
+    # Without a vocabulary transformers makes an empty one, and it takes a file that the hub fails
+    # to deliver for one that the model lacks. So they are fetched here.
+    vocabulary = next((name for name in _VOCABULARY_FILES if _hub.find_file(model, name)), None)
+    if vocabulary is None:
+        raise FileNotFoundError(
+            f"Found no tokenizer.json for the model '{model}'. Save its tokenizer into the "
+            "same folder with tokenizer.save_pretrained."
         )
+    for name in [*_SETTINGS_FILES, *["merges.txt"] * (vocabulary == "vocab.json")]:
+        _hub.find_file(model, name)
+    try:
+        return _hub.import_transformers().AutoTokenizer.from_pretrained(
+            model.name, revision=model.commit or "main", trust_remote_code=False
+        )
+    except OSError:
+        raise
+    except Exception as error:  # The tokenizers library raises nothing narrower.
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"The tokenizer of '{model}' needs code that comes with the model, and jaxppo "
+                "runs none. Use a copy that has a tokenizer.json, and no auto_map in its "
+                "tokenizer_config.json."
+            ) from None
+        raise ValueError(f"The tokenizer of '{model}' cannot be read: {error!r:.500}") from error

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,12 +14,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from jaxppo import _sharding
-from jaxppo.lm import _hub
+from jaxppo.lm import _hub, _peft
 from jaxppo.lm._architecture import Architecture, Params
 from jaxppo.lm._classifier import EncoderLayer
 from jaxppo.lm._decoder import DecoderLayer
 from jaxppo.lm._layers import norm
-from jaxppo.lm._tensor_names import TRUNK_PREFIXES, stored_tensor
+from jaxppo.lm._tensor_names import TRUNK_PREFIXES, StoredTensor, stored_tensor
 
 _STORED_DTYPES = ("F64", "F32", "F16", "BF16")
 
@@ -80,7 +81,7 @@ def load_params(
     )
     params = {}
     with contextlib.ExitStack() as open_files:
-        checkpoint = _Checkpoint(source, model, open_files)
+        checkpoint = _Checkpoint(_hub.snapshot(source), model, open_files)
         if model.tied_head:
             checkpoint.check_tied()
         for path, shape in shapes.items():
@@ -91,6 +92,7 @@ def load_params(
                 placed = jax.make_array_from_callback(array.shape, target, array.__getitem__)
             # Waiting keeps host copies from piling up behind the transfers.
             params[path] = placed.block_until_ready()
+        checkpoint.check_adapter_is_applied()
     return unflatten_dict(params)
 
 
@@ -106,6 +108,16 @@ def blank_params(source: _hub.Source, model: Architecture) -> Params:
     return jax.tree.map(jnp.zeros_like, parameter_shapes(model))
 
 
+def _open(path: Path) -> Any:
+    try:
+        # A memory map would count every page read towards the process's peak memory.
+        return safetensors.safe_open(path, "numpy", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise ValueError(
+            f"{path} is damaged or incomplete ({error}). Download or save it again."
+        ) from None
+
+
 class _Checkpoint:
     """The tensors of all shards, looked up by our parameter paths."""
 
@@ -113,15 +125,18 @@ class _Checkpoint:
         self._source, self._model = source, model
         self._tensors: dict[str, tuple[Any, str]] = {}
         for path in _hub.weight_files(source):
-            try:
-                # A memory map would count every page read towards the process's peak memory.
-                file = stack.enter_context(safetensors.safe_open(path, "numpy", backend="pread"))
-            except safetensors.SafetensorError as error:
-                raise ValueError(
-                    f"{path} is damaged or incomplete ({error}). Download or save it again."
-                ) from None
+            file = stack.enter_context(_open(path))
             names = file.keys()
             self._tensors |= {self._plain(name): (file, name) for name in names}
+        self._adapter = _peft.find_adapter(source)
+        self._unapplied: set[str] = set()
+        if self._adapter:
+            file = stack.enter_context(_open(self._adapter.weights))
+            # Besides its factors, it may hold whole tensors, such as a head, which replace ours.
+            own = _peft.names_in_model(file.keys())
+            own_tensors = {self._plain(inner): (file, name) for inner, name in own.items()}
+            self._tensors |= own_tensors
+            self._unapplied = set(own_tensors)
 
     def _plain(self, name: str) -> str:
         """Drops what varies between checkpoints: the trunk's prefix, and old names for norms."""
@@ -150,10 +165,33 @@ class _Checkpoint:
                 f"{name} of '{self._source}' has shape {header.get_shape()}, but its config.json "
                 f"calls for {expected}."
             )
-        array = file.get_tensor(name)
+        array = self._adapted(stored, self._take(self._plain(stored.name)))
         if stored.third is not None:
             array = np.split(array, 3, axis=-1)[stored.third]
         return array.T if stored.transposed else array
+
+    def _take(self, plain: str) -> np.ndarray:
+        self._unapplied.discard(plain)
+        file, name = self._tensors[plain]
+        return file.get_tensor(name)
+
+    def _adapted(self, stored: StoredTensor, array: np.ndarray) -> np.ndarray:
+        module, _, kind = stored.name.rpartition(".")
+        factors = [self._plain(f"{module}.lora_{letter}.weight") for letter in "AB"]
+        if not (self._adapter and kind == "weight" and all(x in self._tensors for x in factors)):
+            return array
+        change = self._adapter.change(module, *map(self._take, factors))
+        change = change.T if stored.transposed else change
+        if change.shape != array.shape:
+            raise ValueError(
+                f"The PEFT adapter in '{self._source}' is for another model: it changes {module} "
+                f"by {change.shape}, and that has the shape {array.shape}."
+            )
+        return array.astype(np.float32) + change
+
+    def check_adapter_is_applied(self) -> None:
+        if self._unapplied:
+            raise _peft.unsupported(self._source, f"holds {min(self._unapplied)}")
 
     def check_tied(self) -> None:
         shape = (self._model.vocab_size, self._model.width)

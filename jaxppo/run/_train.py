@@ -90,7 +90,9 @@ class Run:
         check_loggers(config)
         self._claim = resources.enter_context(Claim(config))
         if starter is None:
-            starter = Starter(resources.enter_context(config._build()))
+            own = self._claim.existing
+            build = config._build_resumed(own.read()["agent"]) if own else config._build()
+            starter = Starter(resources.enter_context(build))
             check_fits(starter.task)
         self.task = starter.task
         if self._claim.existing:

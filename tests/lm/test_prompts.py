@@ -112,3 +112,88 @@ def test_three_prompts_fill_batches_of_four_and_none_is_an_error():
     assert np.sort(drawn.reshape(4, 3)).tolist() == [[0, 1, 2]] * 4
     with pytest.raises(ValueError, match="0 prompts"):
         stream_indices(0, 0, 4, 0)
+
+
+def test_a_list_of_files_is_read_in_order_and_other_lists_stay_prompts(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "one", "id": 1}')
+    (tmp_path / "b c.txt").write_text("two")
+    for files in (["a.jsonl", "b c.txt"], (tmp_path / "a.jsonl", tmp_path / "b c.txt")):
+        loaded = load_prompts(files)
+        assert (loaded.prompts, loaded.columns) == (["one", "two"], {"id": [1, None]})
+    with pytest.raises(FileNotFoundError, match=r"no prompt file 'typo\.jsonl'"):
+        load_prompts(["typo.jsonl"])
+    assert load_prompts(["Open notes.txt"]).prompts == ["Open notes.txt"]
+    for options in ({"keep_rows": True}, {"legacy": True}):
+        assert load_prompts(["c.jsonl"], **options).prompts == ["c.jsonl"]
+    with pytest.warns(UserWarning, match="index 1: this names a file"):
+        assert load_prompts(["one", "a.jsonl"]).prompts == ["one", "a.jsonl"]
+
+
+def test_the_prompt_is_in_the_first_column_that_the_row_fills():
+    rows = [{"prompt": x, "messages": CHAT} for x in (None, "", "a")]
+    rows += [{"prompt": None, "text": "b"}, {"prompt": "", "text": "not a prompt"}]
+    loaded = load_prompts(rows)
+    assert (loaded.prompts, loaded.skipped_empty) == ([CHAT, CHAT, "a", "b"], 1)
+    assert loaded.prompt_columns == ("messages", "prompt", "text")
+    assert load_prompts(rows, legacy=True).prompts == ["a"]
+
+
+def test_a_rows_template_arguments_come_as_data_sets_keep_them():
+    tools, call = [{"name": "f"}], {"role": "assistant", "content": None, "tool_calls": [{}]}
+    chat = [*CHAT, call, {"role": "tool", "content": "4"}]
+    row = {
+        "messages": chat,
+        "tools": json.dumps(tools),
+        "chat_template_kwargs": {"a": 1, "b": None},
+    }
+    loaded = load_prompts([row, {"messages": CHAT, "tools": np.nan, "chat_template_kwargs": ""}])
+    assert loaded.prompts == [chat, CHAT] and loaded.columns["tools"][0] == row["tools"]
+    assert [x.arguments for x in loaded.prompts] == [{"a": 1, "tools": tools}, {}]
+    with pytest.warns(UserWarning, match="index 0: 'tools' is no list of JSON schemas"):
+        assert load_prompts([{"messages": CHAT, "tools": ["search"]}]).prompts[0].arguments == {}
+    for arguments, message in [("no", "must be a dict"), ({"tokenize": True}, "sets 'tokenize'")]:
+        with pytest.raises(ValueError, match=f"index 0: chat_template_kwargs.*{message}"):
+            load_prompts([{"messages": CHAT, "chat_template_kwargs": arguments}])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.csv", 'prompt\r\nDear Sir,\r\n"Dear Madam,"\r\n', ["Dear Sir,", "Dear Madam,"]),
+        ("p.csv", "prompt,\nDear Sir,\n", ["Dear Sir"]),
+        ("p.csv", 'prompt\n"two\nlines"\n', ["two\nlines"]),
+        ("p.tsv", 'id\tprompt\n1\t"two\nlines"\n2\t5" long\n', ["two\nlines", '5" long']),
+        pytest.param("p.csv", "prompt\n" + "a" * 200_000, ["a" * 200_000], id="long"),
+    ],
+)
+def test_cells_keep_their_text(tmp_path, name, content, prompts):
+    assert load_file(tmp_path, name, content).prompts == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.tsv", 'prompt\n"a\nb\nc"\n', "line 2: a double quote opens"),
+        ("p.csv", 'prompt,id\n"a,1\nb,2\nc",3\n', "line 2: a double quote opens"),
+        ("p.csv", "id,prompt\n1,a\n2,Dear Sir,\n", "line 3: the ',' after the prompt"),
+        ("p.csv", "prompt,\nwell, then\n", "line 2: text after the last named column"),
+    ],
+)
+def test_a_row_that_can_be_read_in_two_ways_gets_a_warning(tmp_path, name, content, message):
+    with pytest.warns(UserWarning, match=f"{name}, {message}"):
+        load_file(tmp_path, name, content)
+
+
+def test_stray_quotes_merge_no_rows_but_in_a_run_that_began_so(tmp_path):
+    content = 'prompt\tid\n"Hello\t1\nthere\t2\nbye"\t3\n'
+    with pytest.raises(ValueError, match=r"p\.tsv, line 2: a double quote opens"):
+        load_file(tmp_path, "p.tsv", content)
+    assert load_file(tmp_path, "p.tsv", content, legacy=True).columns == {"id": ["3"]}
+
+
+@pytest.mark.parametrize("depth", [101, 500, 100_000])
+@pytest.mark.parametrize("name", ["p.json", "p.jsonl"])
+def test_deep_json_is_refused_with_its_file(tmp_path, name, depth):
+    with pytest.raises(ValueError, match=f"{name}, line 1: .*more than 100 deep"):
+        load_file(tmp_path, name, "[" * depth + "]" * depth)

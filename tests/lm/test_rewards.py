@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from tiny_models import load, write_model
+from tiny_tokenizers import make_tokenizer
 
 from jaxppo.lm import _decoder as decoder
 from jaxppo.lm._classifier import classify
@@ -138,3 +139,35 @@ def test_what_is_no_reward_is_refused():
         Weighted(length, float("nan"))
     with pytest.raises(ValueError, match="output is 'logits'"):
         RewardModel("some/model", output="logits")
+
+
+def test_a_decoder_scores_at_eos_unless_that_is_its_pad(tmp_path, scoring_decoder):
+    folder = write_model(tmp_path, "llama", labels=["score"], pad_token_id=None)
+    for source, ids in {folder: [2, 3, 0], scoring_decoder: [2, 3]}.items():
+        score = Scorer(RewardModel(source, append_eos=True))(["a"], ["b"]).total
+        np.testing.assert_allclose(score, logits_of(source, ids), atol=1e-5)
+    assert abs(logits_of(folder, [2, 3, 0]) - logits_of(folder, [2, 3])) > 0.01
+
+
+def test_a_pair_gives_an_encoder_its_token_types(tmp_path):
+    tokenizer = make_tokenizer("wordpiece", bos=True, eos=True)
+    marked = {"sbert_ce_default_activation_function": "torch.nn.Identity"}
+    folder = write_model(tmp_path, "bert", labels=["score"], vocab_size=len(tokenizer), **marked)
+    tokenizer.save_pretrained(folder)
+    pair = tokenizer("the film", "was good", return_tensors="np")
+    arrays = *load(folder, head="score"), pair.input_ids, pair.attention_mask > 0
+    score = Scorer(RewardModel(folder, text_pair=True))(["the film"], ["was good"]).total
+    np.testing.assert_allclose(score, classify(*arrays, pair.token_type_ids)[0], atol=1e-5)
+    assert abs(score - classify(*arrays)[0]) > 1e-3
+    with pytest.warns(UserWarning, match="cross-encoder.*text_pair=True"):
+        Scorer(RewardModel(folder))
+
+
+def test_tokens_beyond_a_reward_models_or_a_critics_embedding_are_refused(tmp_path, tiny, encoder):
+    small = RewardModel(write_model(tmp_path, "llama", labels=["score"], vocab_size=10))
+    with pytest.raises(ValueError, match=r"completion 'z' has the token 27.*only 10"):
+        Scorer(small)(["a"], ["z"])
+    with pytest.raises(ValueError, match=r"policy's 33 tokens.*only 10"):
+        critic_architecture(small, Tokenizer(tmp_path), tiny("llama")[0])
+    with pytest.raises(ValueError, match="no EOS token"):
+        Scorer(RewardModel(encoder, "good", append_eos=True))

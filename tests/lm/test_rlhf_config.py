@@ -40,6 +40,7 @@ CHANGES = {
     "prompt_column": "other",
 }
 IN_TRAINING_TESTS = {"model", "prompts", "reward", "iterations", "eval_prompts", "eval_samples"}
+IN_TRAINING_TESTS |= {"revision", "chat_template_kwargs"}
 
 
 def pieces(config):
@@ -174,3 +175,39 @@ def test_toml_files():
     }.items():
         with pytest.raises(ValueError, match=message):
             from_toml(start + rest)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a = " + "[" * n + "]" * n for n in (101, 5000)]
+    + ["a = " + "{a = " * 5000 + "1" + "}" * 5000, "a." * 400_000 + "a = 1"],
+    ids=["list", "deeper", "table", "key"],
+)
+def test_deep_toml_is_refused_with_its_file(text):
+    with pytest.raises(ValueError, match=r"run\.toml: .*more than 100 deep"):
+        from_toml(text)
+
+
+def test_template_arguments_come_from_a_file_and_a_flag():
+    config = from_toml('preset = "smollm2"\nchat_template_kwargs = {enable_thinking = false}')
+    flagged = parse(config, ["--chat-template-kwargs", '{"a": [1]}'], "jaxppo")
+    assert flagged.chat_template_kwargs == {"enable_thinking": False, "a": [1]}
+    with pytest.raises(ValueError, match="must be a JSON object"):
+        parse(config, ["--chat-template-kwargs", "a=1"], "jaxppo")
+    with pytest.raises(ValueError, match="must be JSON data"):
+        config.replace(chat_template_kwargs={"tools": [print]})
+    with pytest.raises(ValueError, match="sets 'add_generation_prompt'"):
+        config.replace(chat_template_kwargs={"add_generation_prompt": False})
+
+
+def test_absurd_sizes_are_refused_by_field_with_their_limit(model):
+    names = ["batch_size", "group_size", "generation_batch_size", "eval_samples", "iterations"]
+    for name in [*names, "max_new_tokens", "max_prompt_tokens"]:
+        with pytest.raises(ValueError, match=rf"{name} is .*from 1 to [\d,]+"):
+            presets.smollm2.replace(**{name: 1e10})
+    with pytest.raises(ValueError, match=r"rank is 100000, .*16,384"):
+        lm.LoRA(100_000)
+    with pytest.raises(ValueError, match=r"batch_size .* max_new_tokens .*2,147,483,647"):
+        presets.smollm2.replace(batch_size=100_000, max_new_tokens=100_000)
+    with pytest.raises(ValueError, match=r"eval_samples is 100,000.*16,777,216"):
+        jaxppo.train(tiny_rlhf(model, eval_prompts=["a"] * 1000, eval_samples=100_000))

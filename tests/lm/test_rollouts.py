@@ -100,7 +100,7 @@ def test_a_reward_model_reads_text_and_its_cuts_are_logged(model, tmp_path):
     mix = {"tone": reward, "two": lm.Weighted(watch, 0.5)}
     config = tiny_rlhf(model, prompts=["a " * 975, "b"], reward=mix, max_prompt_tokens=8)
     task, _, rows, metrics = first_rollout(config)
-    assert seen[1] == Tokenizer(model).decode(rows.action, rows.mask)
+    assert seen[1] == Tokenizer(model).decode(rows.action, rows.mask, stop_tokens=[STOP_ID])
     assert_allclose(rows.extras["score"][:, 0], Scorer(reward)(*seen).total + 1, atol=1e-6)
     assert metrics["episode/reward/two"] == 2
     assert metrics["episode/reward/tone"] == pytest.approx(metrics["episode/return"] - 1, abs=1e-6)

@@ -34,7 +34,7 @@ def test_chats_go_through_the_template(tokenizer, tmp_path):
 
 
 def test_decoding_follows_the_mask_and_leaves_the_text_as_sampled(tokenizer):
-    assert tokenizer.decode([[1, 2, 1, 28, 0, 3]], [[1, 1, 1, 1, 1, 0]]) == [" a ."]
+    assert tokenizer.decode([[1, 2, 1, 28, 0, 3]], [[1, 1, 1, 1, 1, 0]], None, [0]) == [" a ."]
 
 
 def test_a_sentencepiece_completion_keeps_its_first_space(tmp_path):

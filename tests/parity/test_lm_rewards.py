@@ -1,10 +1,12 @@
 """Reward models against PyTorch transformers."""
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 from tiny_models import letter_tokenizer, tiny_config, word_tokenizer
+from tiny_tokenizers import END, make_tokenizer
 
 from jaxppo.lm._architecture import DECODERS, ENCODERS
 from jaxppo.lm._reward_model import RewardModel
@@ -66,3 +68,50 @@ def test_sst2():
     np.testing.assert_allclose(
         scores(PROMPTS, COMPLETIONS).total, torch_logits(SST2, 512)[:, 1], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("family", ENCODERS)
+def test_pairs_and_a_pad_token_within_the_text(tmp_path, family):
+    tokenizer = make_tokenizer("wordpiece" if family == "bert" else "byte-level", True, True)
+    source = write_with_torch(tmp_path, family, ["s"], vocab_size=len(tokenizer), pad_token_id=END)
+    tokenizer.save_pretrained(source)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(source)
+    pair = "the film", "was<|end|> good"
+    score = Scorer(RewardModel(source, text_pair=True))(pair[:1], pair[1:]).total[0]
+    expected = model(**tokenizer(*pair, return_tensors="pt")).logits.item()
+    assert score == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_real_cross_encoder():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    pairs = ["How many people live in Berlin?"] * 2, ["Berlin has 3.5 million people.", "No."]
+    inputs = transformers.AutoTokenizer.from_pretrained(name)(
+        *pairs, padding=True, return_tensors="pt"
+    )
+    expected = transformers.AutoModelForSequenceClassification.from_pretrained(name)(**inputs)
+    scores = Scorer(RewardModel(name, text_pair=True))(*pairs).total
+    np.testing.assert_allclose(scores, expected.logits.detach()[:, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gpt2", {"use_rslora": True}),
+        ("llama", {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}}),
+        ("bert", {"bias": "all"}),
+        ("distilbert", {"bias": "lora_only"}),
+        ("roberta", {}),
+    ],
+)
+def test_a_peft_adapter_beside_the_weights_and_a_score_at_eos(tmp_path, family, settings):
+    source = write_with_torch(tmp_path, family, ["score"], pad_token_id=1)
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(source)
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules="all-linear", **settings)
+    model = peft.get_peft_model(base, config).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * parameter.requires_grad * torch.randn_like(parameter)
+    model.save_pretrained(source)
+    eos = family in DECODERS
+    ids = transformers.AutoTokenizer.from_pretrained(source).encode("the film") + [0] * eos
+    score = Scorer(RewardModel(source, append_eos=eos))(["the"], [" film"]).total[0]
+    assert score == pytest.approx(model(torch.tensor([ids])).logits.item(), abs=1e-4)

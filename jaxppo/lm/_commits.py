@@ -1,0 +1,51 @@
+"""Holds each hub model of a run to the commit that it had when the run began."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from jaxppo import _processes
+from jaxppo.lm import _hub
+from jaxppo.lm._reward_model import RewardModel
+from jaxppo.lm._rewards import reward_parts
+
+if TYPE_CHECKING:
+    from jaxppo.lm._config import RLHFConfig
+
+Commits = Mapping[str, Mapping[str, Any]]
+"""For each role that a hub model plays: its `model`, the `revision` asked for, and the `commit`."""
+
+
+def stored_commit(commits: Commits, role: str, model: _hub.Source, revision: str | None) -> Any:
+    """The revision to read: the run's commit, unless another model or revision is asked for."""
+    known = commits.get(role)
+    if known and known["model"] == _hub.absolute(model) and revision in (None, known["revision"]):
+        return known["commit"]
+    return revision
+
+
+def pin(config: "RLHFConfig", stored: Commits) -> tuple["RLHFConfig", Commits]:
+    """The config with a commit for each revision, the same in every process, and their record."""
+    commits: dict[str, Any] = {}
+
+    def pinned(role: str, holder: Any) -> Any:
+        revision = stored_commit(stored, role, holder.model, holder.revision)
+        commit = _processes.by_first(functools.partial(_commit, holder.model, revision))
+        if commit is None:
+            return holder
+        asked = holder.revision if revision == holder.revision else stored[role]["revision"]
+        commits[role] = {"model": holder.model, "revision": asked, "commit": commit}
+        return holder.replace(revision=commit)
+
+    config, parts = pinned("model", config), reward_parts(config.reward)
+    for name, part in parts.items():
+        if isinstance(part.reward, RewardModel):
+            parts[name] = dataclasses.replace(part, reward=pinned(f"reward.{name}", part.reward))
+    if isinstance(config.critic, RewardModel):
+        config = config.replace(critic=pinned("critic", config.critic))
+    return config.replace(reward=parts), commits
+
+
+def _commit(model: _hub.Source, revision: str | None) -> str | None:
+    return _hub.snapshot(model, revision).commit

@@ -1,0 +1,78 @@
+"""Text as the tokens of a model's input, of which a long one keeps its opening and its end."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# Of a long text only the head, where a BOS may be, and the end are tokenised.
+_HEAD_CHARACTERS = 128
+_SPARE_TOKENS = 1024  # More than the head gives, so the seam is always among the tokens cut.
+_CHARACTERS_PER_TOKEN = 16
+_MOST_CHARACTERS = 1 << 20
+_STRIDE = 3 << 10  # Leaving out a multiple of it keeps a run of digits or letters in step.
+
+
+class Input(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    """For a pair of texts, which one each token belongs to, if the tokenizer tells."""
+    truncated: bool = False
+
+
+class Token(NamedTuple):
+    id: int
+    type: int = 0
+    is_frame: bool = False
+    """Whether it opens, divides or closes the input, and so survives a cut."""
+
+
+class Framed(NamedTuple):
+    """A text's own tokens, and those that its tokenizer would put around them."""
+
+    opening: list[Token]
+    body: list[Token]
+    closing: list[Token]
+    shortened: bool = False
+    """Whether the middle of the text was left out."""
+
+
+def tokenise(pretrained: Any, texts: Sequence[str], max_length: int) -> Framed:
+    """Tokenises one text or a pair, or as much as it takes to know the last `max_length`."""
+    wanted = max_length + _SPARE_TOKENS
+    size = _CHARACTERS_PER_TOKEN * wanted
+    while True:
+        parts = [_without_middle(text, size) for text in texts]
+        shortened = sum(map(len, parts)) < sum(map(len, texts))
+        # As a batch, because otherwise a pair whose second text is empty counts as no pair.
+        encoded = pretrained(
+            *([part] for part in parts), return_special_tokens_mask=True, verbose=False
+        )
+        ids, added = encoded["input_ids"][0], encoded["special_tokens_mask"][0]
+        if not shortened or len(ids) >= wanted or size >= _MOST_CHARACTERS:
+            break
+        size *= 4
+    types = encoded["token_type_ids"][0] if "token_type_ids" in encoded else [0] * len(ids)
+    tokens = list(map(Token, ids, types, map(bool, added)))
+    own = [index for index, token in enumerate(tokens) if not token.is_frame]
+    start, end = (own[0], own[-1] + 1) if own else (len(tokens), len(tokens))
+    return Framed(tokens[:start], tokens[start:end], tokens[end:], shortened)
+
+
+def _without_middle(text: str, size: int) -> str:
+    skipped = max(len(text) - _HEAD_CHARACTERS - size, 0) // _STRIDE * _STRIDE
+    return text[:_HEAD_CHARACTERS] + text[_HEAD_CHARACTERS + skipped :] if skipped else text
+
+
+def take_start(body: list[Token], ids: Sequence[int | None]) -> list[Token]:
+    """Moves `ids` out of the body, if it starts with them."""
+    if [token.id for token in body[: len(ids)]] != list(ids):
+        return []
+    start, body[: len(ids)] = body[: len(ids)], []
+    return [token._replace(is_frame=True) for token in start]
+
+
+def cut(tokens: Sequence[Token], max_length: int, shortened: bool) -> Input:
+    """Drops the first tokens that are not the frame's, until the rest fit."""
+    text = [index for index, token in enumerate(tokens) if not token.is_frame]
+    dropped = set(text[: max(len(tokens) - max_length, 0)])
+    kept = [token for index, token in enumerate(tokens) if index not in dropped]
+    return Input([x.id for x in kept], [x.type for x in kept], shortened or bool(dropped))

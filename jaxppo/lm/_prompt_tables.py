@@ -1,0 +1,130 @@
+"""Rows from .csv and .tsv files, whether a program wrote them or a person typed them."""
+
+import csv
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TextIO
+
+Rows = Iterator[tuple[int, Any]]
+
+_LONGEST_CELL = 2**31 - 1
+
+
+class MalformedLine(Exception):
+    """Its arguments are the line and what is wrong with it."""
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+    typed: list[str]
+    """Its lines as they stand in the file."""
+
+
+def column_key(name: object) -> str:
+    """Headers are typed by hand, so the prompt column is found regardless of case and spaces."""
+    return str(name).strip().casefold()
+
+
+def table_rows(file: TextIO, delimiters: str, prompt_columns: Sequence[str], legacy: bool) -> Rows:
+    """Cells stay text. With `legacy`, they are what the csv module alone makes of the file."""
+    delimiter, header, records = _find_header(file, delimiters, prompt_columns)
+    warned: set[str] = set()
+    for record in records:
+        line, cells, typed = record
+        if not any(cells):
+            yield line, ""
+            continue
+        if any(cells[len(header) :]) or any(header[len(cells) :]):
+            raise MalformedLine(
+                line,
+                f"{len(cells)} cells under a header of {len(header)}. Fill every column, and put "
+                f"double quotes around text that contains {delimiter!r}.",
+            )
+        if not legacy:
+            if len(header) == 1 and not typed[0].lstrip().startswith('"'):
+                cells = [typed[0].strip()]  # With one column, a last comma divides nothing.
+            doubt = _doubt(record, header, delimiter, prompt_columns)
+            if doubt and doubt not in warned:
+                warned.add(doubt)
+                warnings.warn(f"{file.name}, line {line}: {doubt}", stacklevel=2)
+        yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _doubt(
+    record: _Record, header: list[str], delimiter: str, prompt_columns: Sequence[str]
+) -> str | None:
+    """Says how a record may differ from what its author meant. Raises if it surely does."""
+    lines = [text for text in record.typed if text.strip()]
+    if len(lines) > 1 and all(text.count(delimiter) == len(header) - 1 for text in lines):
+        merged = (
+            "a double quote opens a cell that runs over lines which look like rows of their own. "
+            "If it is part of the text, put quotes around its cell and double it; a .jsonl file "
+            "takes any text."
+        )
+        if delimiter == "\t" and len(header) > 1:
+            raise MalformedLine(record.line, merged)
+        if delimiter == "\t" or len(header) > 1:
+            return merged
+    last = max(index for index, name in enumerate(header) if name)
+    if any(record.cells[last + 1 :]):
+        return f"text after the last named column is left out. Quote text that has {delimiter!r}."
+    is_prompt = last > 0 and column_key(header[-1]) in prompt_columns
+    is_quoted = lines[-1].rstrip().rstrip(delimiter).endswith('"')
+    if is_prompt and len(record.cells) > len(header) and delimiter != "\t" and not is_quoted:
+        return f"the {delimiter!r} after the prompt is left out. To keep it, quote the prompt."
+    return None
+
+
+def _find_header(
+    file: TextIO, delimiters: str, prompt_columns: Sequence[str]
+) -> tuple[str, list[str], Iterator[_Record]]:
+    """The delimiter is the one under which the header names a prompt column."""
+    header: list[str] = []
+    line = 1
+    for delimiter in delimiters:
+        file.seek(0)
+        records = _records(file, delimiter)
+        try:
+            line, header, _ = next((x for x in records if any(x.cells)), _Record(1, [], []))
+        except MalformedLine:
+            continue
+        if any(column_key(name) in prompt_columns for name in header):
+            break
+    else:
+        raise MalformedLine(
+            line,
+            f"the first row must be a header with a column {' or '.join(map(repr, prompt_columns))}"
+            f", but it is {delimiter.join(header)!r:.100}.",
+        )
+    names = [name for name in header if name]
+    if len(set(names)) < len(names):
+        raise MalformedLine(line, f"the header {names} names a column twice.")
+    return delimiter, header, records
+
+
+def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
+    typed: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for text in file:
+            typed.append(text)
+            yield text
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line, usual_limit = reader.line_num + 1, csv.field_size_limit(_LONGEST_CELL)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise MalformedLine(
+                line,
+                f"{error!s}. A cell that starts with a double quote must end with one, with the "
+                "quotes inside it doubled; a .jsonl file takes any text.",
+            ) from None
+        finally:
+            csv.field_size_limit(usual_limit)  # It is the whole process's.
+        if cells is None:
+            return
+        yield _Record(line, [cell.strip() for cell in cells], typed.copy())
+        typed.clear()

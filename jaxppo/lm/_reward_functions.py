@@ -1,0 +1,83 @@
+"""Calling a user's reward function: which parameter gets the prompts, and which the completions."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+_INPUTS = ("prompts", "completions")
+
+
+class Call(NamedTuple):
+    """Names what each argument gets: "prompts", "completions" or a column."""
+
+    positional: Sequence[str]
+    keywords: Mapping[str, str]
+
+    def __call__(self, function: Callable[..., Any], values: Callable[[str], Any]) -> Any:
+        keywords = {parameter: values(name) for parameter, name in self.keywords.items()}
+        return function(*map(values, self.positional), **keywords)
+
+
+def plan_call(
+    function: Callable[..., Any],
+    title: str,
+    columns: Collection[str],
+    origin: str,
+    known_columns: Collection[str] = (),
+) -> Call:
+    """Matches by name where names match, and else by position.
+
+    A parameter named like one of `known_columns`, which other prompts have, gets only that column.
+    """
+    signature = inspect.signature(function)
+    parameters = signature.parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    wanted = {column: column for column in columns if takes_all or column in parameters}
+    in_order = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    first_two = [p.name for p in in_order[:2] if p.name not in {*columns, *known_columns}]
+
+    gets = {name: name for name in _INPUTS if name in parameters}
+    gets |= {name[:-1]: name for name in _INPUTS if name not in gets and name[:-1] in first_two}
+    free = [x for x in first_two if x not in gets and parameters[x].default is signature.empty]
+    places = dict(zip((p.name for p in in_order), _INPUTS, strict=False))
+    if len(free) == 2 or gets.items() <= places.items():
+        usual = Call(_INPUTS, wanted)
+        if not _misfit(signature, usual):
+            return usual
+
+    missing = [name for name in _INPUTS if name not in gets.values()]
+    if takes_all and not (free and missing == ["completions"]):
+        gets |= {name: name for name in missing}
+    elif free and len(missing) == 1:
+        gets[free[0]] = missing[0]
+        if missing == ["prompts"] and places[free[0]] != "prompts":
+            warnings.warn(
+                f"{title} gets the prompts as {free[0]!r}, because the {origin} have no such "
+                f"column, only {list(columns)}. If it wants the prompts, name it 'prompts'.",
+                stacklevel=2,
+            )
+    # By position where that is possible, because a decorator may call them something else.
+    positional = []
+    for parameter in in_order:
+        if parameter.name not in gets:
+            break
+        positional.append(gets.pop(parameter.name))
+    call = Call(positional, gets | wanted)
+    problem = _misfit(signature, call)
+    if not problem and "completions" not in (*positional, *gets.values()):
+        problem = "it has no parameter for the completions"
+    if problem:
+        raise TypeError(
+            f"{title} must take (prompts, completions, **columns), where the {origin}' columns "
+            f"are {list(columns)}: {problem}."
+        )
+    return call
+
+
+def _misfit(signature: inspect.Signature, call: Call) -> str | None:
+    try:
+        signature.bind(*call.positional, **call.keywords)
+    except TypeError as error:
+        return str(error)
+    return None

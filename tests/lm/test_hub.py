@@ -1,0 +1,143 @@
+"""Revisions and outages, and how a run knows its models again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import constants
+from mock_hub import mock_hub
+from rlhf_runs import tiny_rlhf
+from safetensors.numpy import load_file, save_file
+from tiny_models import write_model
+
+import jaxppo
+from jaxppo import lm
+from jaxppo.cli import main
+from jaxppo.lm import _digests, _hub
+from jaxppo.lm._tokenizer import Tokenizer
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with mock_hub(monkeypatch, tmp_path / "cache") as hub:
+        yield hub
+
+
+@pytest.fixture
+def folder(model):
+    copy = Path(shutil.copytree(model, "model"))
+    (copy / "generation_config.json").write_text('{"eos_token_id": [0, 5, 6]}')
+    return copy
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("status", [503, 429, None])
+@pytest.mark.parametrize(
+    "file", ["*", "generation_config.json", "chat_template.jinja", "model.safetensors"]
+)
+def test_an_outage_is_never_a_missing_file(hub, folder, file, status):
+    hub.push("org/policy", folder)
+    hub.failures[file] = status
+    with pytest.raises(ConnectionError, match=f"hub {'answered' if status else 'did not'}"):
+        Tokenizer("org/policy").stop_tokens()
+        _hub.weight_files("org/policy")
+
+
+def test_a_cached_model_needs_no_hub_and_a_mirrors_404_is_a_missing_file(hub, folder, monkeypatch):
+    hub.push("org/policy", folder)
+    Tokenizer("org/policy")
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="generation_config.json"):
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert Tokenizer("org/policy").stop_tokens() == (0,)
+    hub.failures["other.json"] = 404
+    assert _hub.find_file("org/policy", "other.json") is None
+    assert Tokenizer("org/policy").stop_tokens() == (0, 5, 6)
+    hub.failures["*"] = 503
+    tokenizer = Tokenizer("org/policy")
+    assert tokenizer.stop_tokens() == (0, 5, 6) and tokenizer.has_chat_template
+
+
+def test_wrong_names_and_revisions_are_named(hub, folder):
+    hub.push("org/policy", folder)
+    with pytest.raises(FileNotFoundError, match=r"answered 401.*Check the name"):
+        jaxppo.dry_run(tiny_rlhf("org/typo"))
+    with pytest.raises(FileNotFoundError, match="no revision 'v9' of 'org/policy'"):
+        jaxppo.dry_run(tiny_rlhf("org/policy", revision="v9"))
+    with pytest.raises(ValueError, match=r"revision is 'v1'.*is a folder"):
+        jaxppo.dry_run(tiny_rlhf(folder, revision="v1"))
+
+
+def test_a_run_keeps_its_commits_when_the_hub_moves_on(hub, model, judge, capsys):
+    commit, judge_commit = hub.push("org/policy", model, "v1"), hub.push("org/judge", judge)
+    newer = write_model("newer", num_hidden_layers=1, seed=5, rms_norm_eps=0.5)
+    hub.push("org/policy", newer, "v2")
+    fields = {"reward": lm.RewardModel("org/judge"), "lora": lm.LoRA(rank=2), "run_dir": "run"}
+    config = tiny_rlhf("org/policy", revision="v1", eval_prompts=["k"], **fields)
+    jaxppo.train(config.replace(quiet=False, iterations=1))
+    assert f"org/policy at {commit[:10]} (llama" in capsys.readouterr().out
+    stored = json.loads(Path("run/run.json").read_text())["agent"]["commits"]
+    assert [x["commit"] for x in stored.values()] == [commit, judge_commit]
+
+    hub.push("org/policy", newer, "v1")
+    hub.push("org/judge", write_model("judge", "gpt2", labels=["score"], seed=6, n_layer=1))
+    shutil.rmtree("cache")
+    resumed = jaxppo.train(config)
+    local = jaxppo.train(
+        config.replace(model=model, revision=None, reward=lm.RewardModel(judge), run_dir="local")
+    )
+    np.testing.assert_array_equal(resumed.history["loss/total"], local.history["loss/total"])
+    assert main(["eval", "run", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["mean_return"] == pytest.approx(local.history["eval/return"][-1], abs=1e-5)
+    assert main(["eval", "run", "--reward.model", str(judge)]) == 0
+    assert main(["export", "run", "out"]) == 0
+    assert "rms_norm_eps" not in Path("out/config.json").read_text()
+    with pytest.raises(ValueError, match="model has changed"):
+        jaxppo.train(config.replace(revision="v2"))
+
+
+def test_a_resume_notices_a_new_head_new_labels_and_a_new_template(folder):
+    settings = {"labels": ["bad", "good"], "vocab_size": 200_000, "num_hidden_layers": 1}
+    judge = write_model("judge", "bert", **settings)
+    config = tiny_rlhf(folder, reward=lm.RewardModel(judge, "good"), run_dir="run", iterations=1)
+    jaxppo.train(config)
+
+    def new_head(path):
+        tensors, before = load_file(path), _digests.of_sample(judge)
+        save_file(tensors | {"classifier.weight": -tensors["classifier.weight"]}, path)
+        assert _digests.of_sample(judge) == before
+
+    def new_labels(path):
+        edit_json(path, id2label={0: "good", 1: "bad"})
+
+    for path, change, named in [
+        (judge / "model.safetensors", new_head, "reward.score's weights"),
+        (judge / "config.json", new_labels, "reward.score's config"),
+        (folder / "chat_template.jinja", lambda x: x.write_text("a"), "model's tokenizer"),
+    ]:
+        original = path.read_bytes()
+        change(path)
+        with pytest.raises(ValueError, match=named):
+            jaxppo.train(config)
+        if named == "model's tokenizer":
+            with pytest.warns(UserWarning, match="chat template .* has changed"):
+                jaxppo.load("run")
+        path.write_bytes(original)
+    (folder / "generation_config.json").unlink()
+    with pytest.warns(UserWarning, match=r"keeps the stop tokens \(0, 5, 6, "):
+        assert jaxppo.train(config).iterations == 1
+
+
+def test_a_tokenizer_that_needs_its_own_code_is_refused_without_a_question(folder, capfd):
+    (folder / "own.py").write_text("raise SystemExit('ran')")
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    edit_json(folder / "tokenizer_config.json", **own)
+    with pytest.raises(ValueError, match="jaxppo runs none") as raised:
+        Tokenizer(folder)
+    assert raised.value.__suppress_context__ and raised.value.__cause__ is None
+    assert "trust_remote_code" not in str(raised.value) + "".join(capfd.readouterr())
