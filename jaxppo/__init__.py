@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from jaxppo._study.results import SweepResult as SweepResult
     from jaxppo._study.sweep import sweep as sweep
     from jaxppo._study.video import record_video as record_video
+    from jaxppo._warn import TrainingWarning as TrainingWarning
     from jaxppo.advantages import discounted_returns as discounted_returns
     from jaxppo.advantages import gae as gae
     from jaxppo.agent import Agent as Agent
     from jaxppo.config import Config as Config
-    from jaxppo.run._health import TrainingWarning as TrainingWarning
     from jaxppo.run._memory import dry_run as dry_run
     from jaxppo.run._train import Progress as Progress
     from jaxppo.run._train import Result as Result
@@ -39,7 +39,7 @@ _HOMES = {
     "Scores": "_evaluation",
     "SummaryRow": "_study.results",
     "SweepResult": "_study.results",
-    "TrainingWarning": "run._health",
+    "TrainingWarning": "_warn",
     "discounted_returns": "advantages",
     "dry_run": "run._memory",
     "evaluate": "_evaluation",

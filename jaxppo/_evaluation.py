@@ -10,18 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo import masked
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs
+from jaxppo._host.door import Door
+from jaxppo._host.episodes import Episode, Tally, columns
+from jaxppo._host.faults import EnvFault, named
+from jaxppo._warn import Once
 from jaxppo.agent import Agent
-from jaxppo.envs._open import EnvLike, open_env
+from jaxppo.envs._open import EnvLike, door_for, open_env
 from jaxppo.envs._protocol import Env, reset_batch, step_batch, typed_like
 from jaxppo.networks._policy import NO_CHOICE, ActorCritic
+from jaxppo.rollout import _suspects
 from jaxppo.rollout._host import env_seeds
 from jaxppo.types import Array, Tree, Variables
 
 _HOST_ROWS = 16
 _COMPILED_ROWS = 1024
+_MASK_IN_ENV = "Evaluate it in an env that gives masks."
+MOST_EPISODES = 10_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +41,7 @@ class Scores:
     finished: np.ndarray
     """False where `max_steps` cut the episode short."""
     info: dict[str, np.ndarray]
-    """A JAX env's `info` on each episode's last step."""
+    """The numbers in `info` on each episode's last step, or NaN where an episode lacks one."""
 
     @property
     def mean_return(self) -> float:
@@ -50,7 +58,7 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True)
 class Trial(Checked):
-    episodes: int = setting(10, "How many episodes to play.", POSITIVE)
+    episodes: int = setting(10, "How many episodes to play.", POSITIVE, most=MOST_EPISODES)
     seed: int = setting(0, "Seeds the envs and any sampling.", NON_NEGATIVE)
     deterministic: bool = setting(True, "Take the likeliest action, not a sample.")
     max_steps: int = setting(100_000, "Cut an episode short after this many steps.", POSITIVE)
@@ -76,22 +84,47 @@ def evaluate(
             "jaxppo.load(run_dir). A language model has its own agent.evaluate(prompts)."
         )
     trial = Trial(episodes, seed, deterministic, max_steps)
-    with open_evaluator(agent._policy, env, trial) as score:
+    with open_evaluator(agent._policy, env, trial, Once()) as score:
         return score(agent)
 
 
 @contextlib.contextmanager
 def open_evaluator(
-    policy: ActorCritic, env: EnvLike, trial: Trial
+    policy: ActorCritic, env: EnvLike, trial: Trial, once: Once
 ) -> Iterator[Callable[[Agent], Scores]]:
     """Gives a function that scores agents of one policy, and compiles only once."""
-    with open_env(env, min(trial.episodes, _HOST_ROWS)) as opened:
+    with open_env(env, min(trial.episodes, _HOST_ROWS), once=once) as opened:
         check_same_spaces(policy, opened)
+        door = door_for(env, opened, once)
+        _check_same_bounds(policy, opened, door)
         if isinstance(opened, HostEnvs):
-            yield functools.partial(_score_on_host, opened, trial)
+            play = functools.partial(_score_on_host, opened, trial)
         else:
-            play = jax.jit(functools.partial(_play, policy, opened, trial))
-            yield functools.partial(_score_compiled, play, trial)
+            compiled = jax.jit(functools.partial(_play, policy, opened, door, trial))
+            play = functools.partial(_score_compiled, compiled, door, trial)
+        yield lambda agent: _reviewed(play(agent), door, trial)
+
+
+def _reviewed(scores: Scores, door: Door, trial: Trial) -> Scores:
+    if not np.isfinite(scores.returns).all():
+        door.warn("evaluation's reward", "a reward was NaN or infinite, and so is the score.")
+    # Whoever sets max_steps expects the cut.
+    if trial.max_steps == Trial.max_steps and not scores.finished.all():
+        door.warn(
+            "evaluation cut",
+            f"{np.sum(~scores.finished)} of {trial.episodes} episodes had not ended after "
+            f"{trial.max_steps:,} steps, and evaluation cut them there. Their returns are only "
+            "those so far. Give the env a time limit.",
+        )
+    return scores
+
+
+def _check_same_bounds(policy: ActorCritic, env: Env | HostEnvs, door: Door) -> None:
+    ours, theirs = policy.action_space, env.action_space
+    for side in ("low", "high") if hasattr(ours, "low") else ():
+        if not np.allclose(getattr(ours, side), getattr(theirs, side)):
+            clause = f"the action space is {theirs}, but the agent acts in {ours}."
+            door.warn("action bounds", clause)
 
 
 def check_same_spaces(policy: ActorCritic, env: Env | HostEnvs) -> None:
@@ -107,20 +140,28 @@ def check_same_spaces(policy: ActorCritic, env: Env | HostEnvs) -> None:
             raise ValueError(f"The agent's {name} is {ours}, but the env's is {theirs}.")
 
 
-def _score_compiled(play: Callable[..., Tree], trial: Trial, agent: Agent) -> Scores:
-    variables = Variables(agent._weights.params, agent._weights.stats)
-    chunks = [play(variables, i) for i in range(-(-trial.episodes // _COMPILED_ROWS))]
+def _score_compiled(play: Callable[..., Tree], door: Door, trial: Trial, agent: Agent) -> Scores:
+    variables, chunks = Variables(agent._weights.params, agent._weights.stats), []
+    agent._check_masked(None, "evaluate", _MASK_IN_ENV)
+    for index in range(-(-trial.episodes // _COMPILED_ROWS)):
+        *results, stuck, suspects = jax.device_get(play(variables, index))
+        _suspects.report(door, suspects)
+        chunks.append((*results, stuck))
     *results, stuck = jax.tree.map(lambda *xs: np.concatenate(xs)[: trial.episodes], *chunks)
     if stuck.any():
         raise ValueError(NO_CHOICE)
     return Scores(*results)
 
 
-def _play(policy: ActorCritic, env: Env, trial: Trial, variables: Variables, chunk: Array) -> Tree:
+def _play(
+    policy: ActorCritic, env: Env, door: Door, trial: Trial, variables: Variables, chunk: Array
+) -> Tree:
     """Plays one episode in each of a batch of envs."""
     rows = min(trial.episodes, _COMPILED_ROWS)
     reset_key, key = jax.random.split(jax.random.fold_in(jax.random.key(trial.seed), chunk))
     state, observation = reset_batch(env, jax.random.split(reset_key, rows))
+    _suspects.check_layout(door, observation)
+    look = functools.partial(_suspects.misfits, door.space, finite=True)
 
     def advance(state: Tree, observation: Tree, memory: Tree, time: Array) -> Tree:
         keys = jax.random.split(jax.random.fold_in(key, time), rows + 1)
@@ -129,7 +170,8 @@ def _play(policy: ActorCritic, env: Env, trial: Trial, variables: Variables, chu
         return step_batch(env, state, action, keys[:-1]), memory
 
     def one_step(carry: Tree) -> Tree:
-        (state, observation, memory, time), (returns, lengths, finished, info, stuck) = carry
+        (state, observation, memory, time), so_far = carry
+        returns, lengths, finished, info, stuck, suspects = so_far
         mask = policy.action_mask(observation, None)
         if mask is not None:
             stuck |= policy.head.leaves_no_choice(mask) & ~finished
@@ -141,15 +183,16 @@ def _play(policy: ActorCritic, env: Env, trial: Trial, variables: Variables, chu
             finished | step.terminated | step.truncated,
             {name: jnp.where(finished, x, step.info[name]) for name, x in info.items()},
             stuck,
+            _suspects.first_of(suspects, look(observation, ~finished)),
         )
 
     playing = state, observation, policy.blank_memory(rows), jnp.zeros((), jnp.int32)
     zeros, no = jnp.zeros(rows, jnp.float32), jnp.zeros(rows, bool)
     info = dict.fromkeys(jax.eval_shape(advance, *playing)[0].info, zeros)
     return jax.lax.while_loop(
-        lambda carry: (carry[0][3] < trial.max_steps) & ~carry[1][2].all(),
+        lambda carry: (carry[0][3] < min(trial.max_steps, 2**31 - 1)) & ~carry[1][2].all(),
         one_step,
-        (playing, (zeros, zeros.astype(jnp.int32), no, info, no)),
+        (playing, (zeros, zeros.astype(jnp.int32), no, info, no, look(observation, no))),
     )[1]
 
 
@@ -159,21 +202,32 @@ def _score_on_host(envs: HostEnvs, trial: Trial, agent: Agent) -> Scores:
     policy, sampling = agent._policy, None
     if not trial.deterministic:
         sampling = np.random.default_rng(trial.seed)
-    returns, lengths = np.zeros(trial.episodes), np.zeros(trial.episodes, int)
-    finished = np.zeros(trial.episodes, bool)
+    # The env has been held to its own space. The agent's may have another type.
+    door = Door(policy.observation_space, envs.name or None, None, finite=True)
+    episodes: list[Episode] = []
+    finished: list[bool] = []
     for first in range(0, trial.episodes, envs.count):
-        ours = slice(first, first + envs.count)
-        rows = len(returns[ours])
+        rows = range(min(envs.count, trial.episodes - first))
         view = envs.reset([next(seeds) for _ in range(envs.count)])
-        memory = policy.blank_memory(envs.count)
+        agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
+        memory, tally = policy.blank_memory(envs.count), Tally(envs.count)
+        ended: dict[int, Episode] = {}
         for _ in range(trial.max_steps):
             policy.check_choice(*view, envs.resetting)
-            observation = agent._as_batch(view.observation)[0]
+            try:
+                observation = door.admit(spaces.as_arrays(door.space, view[0]), envs.resetting)
+            except EnvFault as fault:
+                raise named(door.env, fault) from None
             action, memory = agent._choose(observation, memory, view.action_mask, sampling)
             view, outcome = envs.step(action)
-            returns[ours] += np.where(finished[ours], 0, outcome.reward[:rows])
-            lengths[ours] += ~finished[ours]
-            finished[ours] |= (outcome.terminated | outcome.truncated)[:rows]
-            if finished[ours].all():
+            ended = {x.row: x for x in tally.add(outcome) if x.row in rows} | ended
+            if len(ended) == len(rows):
                 break
-    return Scores(returns, lengths, finished, {})
+            # As in training, a lost life clears the memory.
+            continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
+            memory = memory if continues.all() else masked.zero_out(memory, continues)
+        cut = {row: Episode(row, tally.returns[row], tally.lengths[row], {}) for row in rows}
+        episodes += (cut | ended).values()
+        finished += [row in ended for row in rows]
+    _, returns, lengths, infos = zip(*episodes, strict=True)
+    return Scores(np.array(returns), np.array(lengths), np.array(finished), columns(infos))

@@ -22,10 +22,18 @@ FRACTION = Limit("from 0 to 1", lambda x: 0 <= x <= 1)
 
 
 def setting(
-    default: Any, help: str, limit: Limit | None = None, *, free_on_resume: bool = False
+    default: Any,
+    help: str,
+    limit: Limit | None = None,
+    *,
+    most: int | None = None,
+    free_on_resume: bool = False,
 ) -> Any:
-    """Declares a field. `free_on_resume` says that a resumed run may change it."""
-    metadata = {"help": help, "limit": limit, "free_on_resume": free_on_resume}
+    """Declares a field.
+
+    `most` is the limit of a size. `free_on_resume` says that a resumed run may change the field.
+    """
+    metadata = {"help": help, "limit": limit, "most": most, "free_on_resume": free_on_resume}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -67,10 +75,12 @@ class Checked:
                 raise ValueError(
                     f"{field.name} is {given!r}, but must be {_wording(field.type)}."
                 ) from None
-            limit = field.metadata.get("limit")
+            limit, most = field.metadata.get("limit"), field.metadata.get("most")
             for number in value if isinstance(value, tuple) else [value]:
                 if limit and isinstance(number, int | float) and not limit.holds(number):
                     raise ValueError(f"{field.name} is {given!r}, but must be {limit.wording}.")
+                if most and isinstance(number, int) and number > most:
+                    raise ValueError(f"{field.name} is {given!r}, but the limit is {most:,}.")
             object.__setattr__(self, field.name, value)
 
     def replace(self, **changes: Any) -> Self:

@@ -28,7 +28,7 @@ _FIELDS_OF_TERM = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
-    epochs: int = setting(4, "Passes over each rollout.", POSITIVE)
+    epochs: int = setting(4, "Passes over each rollout.", POSITIVE, most=100_000)
     minibatches: int = setting(4, "Gradient steps in each epoch.", POSITIVE)
     micro_batches: int = setting(
         1,
@@ -222,6 +222,7 @@ class Settings(Checked):
             clip=self.clip,
             shards=shards,
             frozen_stats_iterations=self.critic_warmup,
+            unit_rate=self.optimizer is None,
         )
 
     def _check_split(self, items: int, what: str, devices: int = 1) -> None:

@@ -87,6 +87,8 @@ class Task:
     needs: Callable[[Shapes], Mapping[str, Need]] | None = None
     """By phase. None: tracing the policy and its gradient tells."""
     pretrain: Pretrain | None = None
+    inspect: Callable[[Metrics], None] = lambda metrics: None
+    """The task's own checks of an iteration. It takes out the metrics that are only for it."""
     make_agent: Callable[[Weights], Any]
     evaluate: Callable[[Weights, Tree], Metrics] | None
     """Takes the frozen weights too, and returns metrics that include `eval/return`."""

@@ -10,8 +10,11 @@ import numpy as np
 
 from jaxppo import _sharding
 from jaxppo._host import spaces
-from jaxppo._host.batch import stack_masks
+from jaxppo._host.door import Door
+from jaxppo._host.faults import EnvFault, named, shown
+from jaxppo._host.readers import stack_masks
 from jaxppo._task import Weights
+from jaxppo._warn import Once
 from jaxppo.networks._observations import blank
 from jaxppo.networks._policy import MASK_KEY, ActorCritic
 from jaxppo.types import Array, Tree, Variables
@@ -25,8 +28,13 @@ class Agent:
     It comes from `train` or `load`, and holds the run's normalisers.
     """
 
-    def __init__(self, policy: ActorCritic, weights: Weights, env: Any = None) -> None:
+    def __init__(
+        self, policy: ActorCritic, weights: Weights, env: Any = None, masked: bool = False
+    ) -> None:
         self._policy = policy
+        # Whether it trained with masks from outside the observation.
+        self._masked, self._once = masked, Once()
+        self._doors: dict[frozenset[str], Door] = {}
         # What it trained in, if known: a JAX env, or the JSON that its run stores for the env.
         self._env = env
         # A copy, because training goes on to overwrite its own arrays.
@@ -89,6 +97,7 @@ class Agent:
             if len(mask) != rows:
                 raise ValueError(f"There are {rows} observations, but {len(mask)} action masks.")
         self._policy.check_choice(observation, mask)
+        self._check_masked(mask, "act", "Pass it as action_mask=.")
         random = self._random if seed is None else np.random.default_rng(seed)
         memory = self._memory(memory, rows, restart)
         action, memory = self._choose(observation, memory, mask, None if deterministic else random)
@@ -104,6 +113,14 @@ class Agent:
             _value(self._policy, self._weights, observation, self._memory(memory, rows))
         )
         return value[0] if single else value
+
+    def _check_masked(self, mask: Any, kind: str, advice: str) -> None:
+        if self._masked and mask is None:
+            self._once.warn(
+                f"no mask in {kind}",
+                "This agent trained with action masks, and has none now. It has not learned to "
+                f"avoid what they forbade, and may choose it. {advice}",
+            )
 
     def _choose(
         self, observation: Tree, memory: Tree, mask: Any, random: np.random.Generator | None
@@ -128,47 +145,45 @@ class Agent:
 
     def _as_batch(self, observation: Any, optional: Iterable[str] = ()) -> tuple[Tree, int, bool]:
         space: Any = self.observation_space
-        absent = {key: space[key] for key in optional if key not in observation}
-        if absent:
-            space = gymnasium.spaces.Dict({k: s for k, s in space.items() if k not in absent})
-        try:
-            arrays = spaces.map_leaves(_as_array, space, observation)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"The observation does not fit {space}: {error}") from None
+        is_dict = hasattr(observation, "keys")
+        absent = {key: space[key] for key in optional if is_dict and key not in observation}
+        door = self._door(frozenset(absent))
         batches: set[tuple[int, ...]] = set()
-        spaces.map_leaves(lambda leaf, x: batches.add(_batch_shape(leaf, x)), space, arrays)
-        if len(batches) > 1:
-            raise ValueError(f"The observation's parts have different batch sizes: {batches}.")
+        try:
+            arrays = spaces.map_parts(functools.partial(_as_rows, batches), door.space, observation)
+            if len(batches) > 1:
+                raise ValueError(f"The observation's parts have different batch sizes: {batches}.")
+            arrays = door.admit(arrays)
+        except EnvFault as fault:
+            raise named(None, fault) from None
+        door.unknown(spaces.unknown_keys(door.space, observation))
         batch = batches.pop()
         rows = batch[0] if batch else 1
-        if not batch:
-            arrays = jax.tree.map(lambda x: x[None], arrays)
         if absent:
             arrays |= {key: blank(part, rows) for key, part in absent.items()}
         return arrays, rows, not batch
 
-
-def _as_array(leaf: Any, given: Any) -> np.ndarray:
-    given = np.asarray(given)
-    with np.errstate(invalid="ignore"):
-        x = given.astype(spaces.storage_dtype(leaf))
-    # Pixels that were already scaled to 1, say, would all be cut to 0.
-    if x.dtype.kind != "f" and (x != given).any():
-        raise ValueError(f"it holds {given[x != given].flat[0]}, which is no {x.dtype}.")
-    return x
+    def _door(self, absent: frozenset[str]) -> Door:
+        if absent not in self._doors:
+            space: Any = self.observation_space
+            if absent:
+                space = gymnasium.spaces.Dict({k: s for k, s in space.items() if k not in absent})
+            self._doors[absent] = Door(space, None, self._once, finite=True)
+        return self._doors[absent]
 
 
-def _batch_shape(leaf: Any, x: np.ndarray) -> tuple[int, ...]:
+def _as_rows(batches: set[tuple[int, ...]], name: str, leaf: Any, given: Any) -> np.ndarray:
+    """Returns a part of the observation as a batch, and adds its own batch shape to `batches`."""
+    try:
+        x = np.asarray(given)
+    except ValueError:
+        raise EnvFault(f"the {name} is {shown(given)}, which does not fit {leaf}.") from None
     if leaf.shape not in (x.shape, x.shape[1:]):
-        raise ValueError(
-            f"The observation has the shape {x.shape}; give {leaf.shape}, or a batch of those."
+        raise EnvFault(
+            f"the {name} has the shape {x.shape}; give {leaf.shape}, or a batch of those."
         )
-    if not np.isfinite(x).all():
-        raise ValueError("The observation holds NaN or infinity.")
-    sizes = getattr(leaf, "nvec", getattr(leaf, "n", None))
-    if hasattr(leaf, "start") and ((x < leaf.start) | (x >= leaf.start + sizes)).any():
-        raise ValueError(f"The observation {x} lies outside {leaf}.")
-    return x.shape[: x.ndim - len(leaf.shape)]
+    batches.add(x.shape[: x.ndim - len(leaf.shape)])
+    return x[None] if x.shape == leaf.shape else x
 
 
 @functools.partial(jax.jit, static_argnums=0)

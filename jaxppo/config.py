@@ -8,25 +8,29 @@ from typing import Any
 
 import gymnasium
 import jax
+import numpy as np
 from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
 
 from jaxppo import _backend, _compiler, _processes, _sharding, losses
-from jaxppo._evaluation import Scores, Trial, open_evaluator
+from jaxppo._evaluation import MOST_EPISODES, Scores, Trial, open_evaluator
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Limit, setting
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs
+from jaxppo._host.door import Door
 from jaxppo._imitation import demonstrations, expert, fit
 from jaxppo._imitation.reference import WithReference
 from jaxppo._imitation.settings import Imitation
 from jaxppo._settings import Settings
 from jaxppo._task import Guess, Pretrain, Shapes, Task, Weights
+from jaxppo._warn import Once
 from jaxppo.agent import Agent
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
-from jaxppo.envs._open import check_env, describe, open_env
+from jaxppo.envs._open import check_env, describe, door_for, open_env
 from jaxppo.envs._protocol import Env
 from jaxppo.networks._policy import ActorCritic, Blueprint
 from jaxppo.networks._specs import MLP, Network, Recurrent
+from jaxppo.rollout import _suspects
 from jaxppo.rollout._assemble import trajectory_shapes
 from jaxppo.rollout._compiled import MOST_ENDS, CompiledCollector
 from jaxppo.rollout._host import HostCollector
@@ -36,6 +40,7 @@ from jaxppo.types import Array, Collector, Metrics, Variables
 __all__ = ["Config"]
 
 _DEFAULT_ENVS = 8
+_MOST_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 numbers those.
 # The same in every run, so that runs are compared on the same episodes.
 _EVAL_SEED = 2**31
 _LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
@@ -53,13 +58,19 @@ class Config(Settings):
         500_000, "The budget, rounded up to whole iterations.", POSITIVE, free_on_resume=True
     )
     num_envs: int | None = setting(
-        None, "Parallel envs, over all devices. None: a vector env's own number, else 8.", POSITIVE
+        None,
+        "Parallel envs, over all devices. None: a vector env's own number, else 8.",
+        POSITIVE,
+        most=5_000_000,
     )
-    rollout_steps: int = setting(128, "Steps in each env in each iteration.", POSITIVE)
+    rollout_steps: int = setting(
+        128, "Steps in each env in each iteration.", POSITIVE, most=10_000_000
+    )
     workers: int = setting(
         0,
         "Processes that share the Gymnasium envs. 0: step them here.",
         NON_NEGATIVE,
+        most=4_096,
         free_on_resume=True,
     )
     normalize_observations: bool = setting(
@@ -84,7 +95,9 @@ class Config(Settings):
     eval_env: str | Any | None = setting(
         None, "The env for periodic evaluation. None: new copies of env.", free_on_resume=True
     )
-    eval_episodes: int = setting(10, "Episodes in each evaluation.", POSITIVE, free_on_resume=True)
+    eval_episodes: int = setting(
+        10, "Episodes in each evaluation.", POSITIVE, most=MOST_EPISODES, free_on_resume=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -108,6 +121,11 @@ class Config(Settings):
                 )
         if self.workers > self._rows:
             raise ValueError(f"workers is {self.workers}, but there are only {self._rows} envs.")
+        if self._rows * self.rollout_steps > _MOST_STEPS:
+            raise ValueError(
+                f"num_envs x rollout_steps is {self._rows:,} x {self.rollout_steps:,}, but the "
+                f"limit for one rollout is {_MOST_STEPS:,} steps. The run's length is total_steps."
+            )
         if self._rows * self.rollout_steps == 1 and self.normalize_advantages:
             raise ValueError(
                 "A rollout of one step has no advantage left after normalize_advantages. "
@@ -139,17 +157,19 @@ class Config(Settings):
         self._check_split(*self._shuffled, mesh.size)
         own_rows = rows // _processes.count()
         with contextlib.ExitStack() as stack:
-            env = stack.enter_context(open_env(self.env, own_rows, min(self.workers, own_rows)))
+            once, workers = Once(), min(self.workers, own_rows)
+            env = stack.enter_context(open_env(self.env, own_rows, workers, once))
+            door = door_for(self.env, env, once)
             policy = self._policy(env)
-            evaluate = None
+            make_agent, evaluate = functools.partial(_agent, policy, env), None
             if self.eval_every:
                 trial = Trial(self.eval_episodes, _EVAL_SEED)
                 eval_env = self.env if self.eval_env is None else self.eval_env
-                score = stack.enter_context(open_evaluator(policy, eval_env, trial))
-                evaluate = functools.partial(_evaluation_metrics, score, policy)
+                score = stack.enter_context(open_evaluator(policy, eval_env, trial, once))
+                evaluate = functools.partial(_evaluation_metrics, score, make_agent)
             discount = self.gamma if self.normalize_rewards else None
             spares = _first_spares(env, policy, rows // mesh.size, time)
-            collector, guess = self._collector(env, policy, mesh, spares)
+            collector, guess = self._collector(env, door, policy, mesh, spares)
             yield Task(
                 learner=self._learner(policy, self._iterations, mesh.size, discount),
                 collector=collector,
@@ -167,20 +187,26 @@ class Config(Settings):
                 initial_variables=jax.jit(policy.init, compiler_options=_compiler.for_one_call()),
                 shapes=functools.partial(_shapes, policy, rows, time, spares),
                 pretrain=_pretraining(self.imitation, policy, env) if self.imitation else None,
-                make_agent=functools.partial(
-                    Agent, policy, env=None if isinstance(env, HostEnvs) else env
-                ),
+                inspect=functools.partial(_suspects.report, door),
+                make_agent=make_agent,
                 evaluate=evaluate,
             )
 
     def _collector(
-        self, env: Env | HostEnvs, policy: ActorCritic, mesh: Mesh, spares: Spares | None
+        self,
+        env: Env | HostEnvs,
+        door: Door,
+        policy: ActorCritic,
+        mesh: Mesh,
+        spares: Spares | None,
     ) -> tuple[Collector, Guess | None]:
         rows, time = self._rows, self.rollout_steps
         collector: Collector = (
-            HostCollector(env, policy, time, mesh)
+            HostCollector(env, door, policy, time, mesh)
             if isinstance(env, HostEnvs)
-            else CompiledCollector(env, policy, rows, time, mesh, spares.count if spares else None)
+            else CompiledCollector(
+                env, door, policy, rows, time, mesh, spares.count if spares else None
+            )
         )
         if self.imitation and self.imitation.kl_coef:
             collector = WithReference(collector, policy, rows)
@@ -188,7 +214,7 @@ class Config(Settings):
             return collector, None
 
         def larger(needed: int, runs: int) -> tuple[Collector, Guess | None]:
-            return self._collector(env, policy, mesh, spares.grown(needed, runs))
+            return self._collector(env, door, policy, mesh, spares.grown(needed, runs))
 
         return collector, Guess(spares.count, MOST_ENDS, larger)
 
@@ -239,10 +265,21 @@ def _pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs)
     return pretrain
 
 
+def _agent(policy: ActorCritic, env: Env | HostEnvs, weights: Weights) -> Agent:
+    if isinstance(env, HostEnvs):
+        return Agent(policy, weights, masked=env.masked and not policy.observes_mask)
+    return Agent(policy, weights, env)
+
+
 def _evaluation_metrics(
-    score: Callable[[Agent], Scores], policy: ActorCritic, weights: Weights, frozen: None
+    score: Callable[[Agent], Scores],
+    make_agent: Callable[[Weights], Agent],
+    weights: Weights,
+    frozen: None,
 ) -> Metrics:
-    scores = score(Agent(policy, weights))
-    means = {name: float(values.mean()) for name, values in scores.info.items()}
+    scores = score(make_agent(weights))
+    given = {name: values[~np.isnan(values)] for name, values in scores.info.items()}
+    means = {name: float(values.mean()) for name, values in given.items() if values.size}
     means |= {"return": scores.mean_return, "length": scores.mean_length}
+    means["unfinished"] = float(np.mean(~scores.finished))
     return {f"eval/{name}": mean for name, mean in means.items()}

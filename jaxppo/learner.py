@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo import _backend, losses, masked
+from jaxppo import _backend, _outliers, losses, masked
 from jaxppo._control_flow import branch, loop, select
 from jaxppo._shuffle import permutations
 from jaxppo.advantages import running_returns
@@ -84,6 +84,8 @@ class Learner:
     """How many devices share the rows. Each shuffles its own, so no rows travel."""
     frozen_stats_iterations: int = 0
     """How many iterations pass before the policy's statistics start to move."""
+    unit_rate: bool = False
+    """Whether the optimiser's own rate is 1. `step_size` is then the learning rate, and logged."""
 
     def init(self, variables: Variables, rows: int) -> LearnerState:
         """Returns the state before the first update, for rollouts of `rows` rows."""
@@ -102,10 +104,16 @@ class Learner:
     ) -> tuple[LearnerState, Metrics]:
         """Does one iteration's learning."""
         trajectory = _without_padding(trajectory)
+        before = self._rates(state)
         if self.reward_discount is not None:
+            reward, before["clamp/reward"] = _outliers.clip_rewards(
+                trajectory.reward, state.return_moments
+            )
+            trajectory = trajectory.replace(reward=reward)
             state, trajectory = _normalize_rewards(state, trajectory, self.reward_discount)
         batch = self.prepare(trajectory)
         state, metrics = self._descend(state, batch, key, frozen)
+        metrics |= before
         metrics["value/explained_variance"] = masked.explained_variance(
             batch.value, batch.value_target, batch.mask
         )
@@ -187,6 +195,16 @@ class Learner:
         )
         gradient, metrics = jax.lax.scan(add, optax.tree.zeros_like(variables.params), parts)
         return gradient, jax.tree.map(jnp.sum, metrics)
+
+    def _rates(self, state: LearnerState) -> Metrics:
+        """Those of the iteration's first gradient step, before the throttle."""
+        step = state.iteration * self.epochs * self.minibatches
+        names = {"actor": "update/learning_rate", "critic": "update/critic_learning_rate"}
+        return {
+            name: jnp.float32(self.step_size(step, group)).reshape(())
+            for group, name in names.items()
+            if self.unit_rate and jax.tree.leaves(state.params.get(group))
+        }
 
     def _descend(
         self, state: LearnerState, batch: Batch, key: Array, frozen: Tree

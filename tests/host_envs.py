@@ -1,5 +1,7 @@
 """Gymnasium envs that go to workers. This imports no JAX, which would cost each worker seconds."""
 
+import random
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -94,3 +96,62 @@ class HostCounter(gymnasium.Env):
         self.count += 1
         over = bool(self.count[0] >= self.length)
         return self.count, self.reward, over and not self.truncates, over and self.truncates, {}
+
+
+class Gives(gymnasium.Env):
+    """Shows `value`, or `value(time)`, whether or not the space allows it."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space, value):
+        self.observation_space = space
+        self.show = value if callable(value) else lambda _: value
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.show(0), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.show(self.time), float(action), self.time == LENGTH, False, {}
+
+
+class UsesGlobals(Gives):
+    def __init__(self):
+        made = random.random(), np.random.random()
+        super().__init__(
+            spaces.Box(0, 1, (4,)), lambda _: [*made, random.random(), np.random.random()]
+        )
+
+
+class Game(HostCounter):
+    """Six steps that pay 10 each. A life is lost at every second one."""
+
+    def __init__(self):
+        super().__init__(length=6, reward=10.0)
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        time = int(self.count[0])
+        info = {"lives": 3 - time // 2, "cost": np.float32(time / 2), "name": "x", "ram": [1, 2]}
+        return *results, info | ({"is_success": True, "goal": {"gap": 0.25}} if time == 6 else {})
+
+
+class EachLife(gymnasium.Wrapper):
+    """Ends at each lost life, and resets the game only when that is over."""
+
+    over = True
+
+    def reset(self, *, seed=None, options=None):
+        if self.over or seed is not None:
+            return self.env.reset(seed=seed)
+        return self.unwrapped.count.copy(), {}
+
+    def step(self, action):
+        observation, reward, self.over, truncated, info = self.env.step(action)
+        return observation, reward, observation[0] % 2 == 0, truncated, info
+
+
+def clipped_game(recorded=True, lives=False):
+    env = gymnasium.wrappers.RecordEpisodeStatistics(Game()) if recorded else Game()
+    return gymnasium.wrappers.ClipReward(EachLife(env) if lives else env, -1, 1)

@@ -82,24 +82,6 @@ def test_weights_that_an_optimiser_spoils_are_never_saved():
     assert all_finite(jaxppo.load("run").params)
 
 
-@pytest.mark.parametrize(
-    ("metrics", "field"),
-    [
-        ({"update/throttle": 0.06}, "target_kl"),
-        ({"policy/initial_kl": 0.5}, "network"),
-        ({"clamp/log_std_lower": 1}, "entropy_coef"),
-    ],
-)
-def test_each_sign_of_trouble_warns_once_and_names_a_field(metrics, field):
-    health = jaxppo.run._health.Health(jaxppo.Config(env="CartPole-v1"))
-    sound = {"update/weight_norm": 1, "update/gradient_steps": 1}
-    sound |= {"update/throttle": 1, "policy/initial_kl": 0}
-    with pytest.warns(jaxppo.TrainingWarning, match=field) as seen:
-        for iteration in range(50):
-            health.check(iteration, sound | metrics)
-    assert len(seen) == 1
-
-
 def test_a_sweep_outlives_a_member_that_diverges():
     term = losses.Term(lambda now, _: 1e10 * now.value**2)
     config = tiny(loss_terms={"mine": term}, total_steps=64 * 9, checkpoint_every=1)

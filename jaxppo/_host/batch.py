@@ -1,13 +1,17 @@
 """A batch of envs that Python steps, and the plainest such batch: a list."""
 
 import abc
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from jaxppo._host import spaces
+from jaxppo._host import faults, spaces
+from jaxppo._host.episodes import Ending, is_mid_episode
+from jaxppo._host.faults import EnvFault
+from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
 
 class View(NamedTuple):
@@ -27,6 +31,8 @@ class Outcome(NamedTuple):
     truncated: np.ndarray
     mask: np.ndarray
     """False for an env that ignored its action and spent the step on a reset."""
+    endings: Sequence[Ending] = ()
+    """What the envs that ended said, in their order. Empty for envs that say nothing."""
 
 
 class HostEnvs(abc.ABC):
@@ -36,6 +42,12 @@ class HostEnvs(abc.ABC):
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
     description: str
+    name: str = ""
+    """What messages call the env."""
+    masked: bool = False
+    """Whether the envs have given action masks beside their observations."""
+    unknown_keys: Sequence[str] = ()
+    """The parts of the first observation that the space does not have."""
     resetting: np.ndarray | bool = False
     """True for the envs that will ignore their next action, and spend that step on a reset."""
 
@@ -58,44 +70,37 @@ class EnvList(HostEnvs):
     description = "Gymnasium, in this process"
 
     def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
-        self._envs = [make() for _ in range(count)]
-        self.first = first = self._envs[0]
-        if not isinstance(first, gymnasium.Env):
-            raise ValueError(
-                f"The env function returned a {type(first).__name__}, not one gymnasium.Env. "
-                "Pass a vector env or a JAX env itself, not a function that makes it."
-            )
-        if len({id(env.unwrapped) for env in self._envs}) < count:
-            raise ValueError("The env function returned one env twice; it must make a new one.")
-        self.count = count
+        self.first = first = _make_one(make)
         self.observation_space, self.action_space = first.observation_space, first.action_space
         spaces.check_supported(self.observation_space, self.action_space)
+        self._envs = [first, *(_make_one(make) for _ in range(count - 1))]
+        if len({id(env.unwrapped) for env in self._envs}) < count:
+            raise ValueError("The env function returned one env twice; it must make a new one.")
+        self.count, self.name = count, name_of(first)
         self._has_mask_method = first.has_wrapper_attr("action_masks")
 
     def reset(self, seeds: Sequence[int]) -> View:
-        results = [env.reset(seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
-        if not (isinstance(results[0], tuple) and isinstance(results[0][-1], dict)):
-            raise ValueError("The env's reset must return (observation, info), as in Gymnasium.")
+        results = [_reset(env, seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
         observations, infos = zip(*results, strict=True)
-        return View(spaces.stack(self.observation_space, observations), self._masks(infos))
+        view = View(spaces.stack(self.observation_space, observations), self._masks(infos))
+        self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
+        return view
 
     def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
         results = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
-        observations, rewards, terminated, truncated, infos = map(list, zip(*results, strict=True))
+        observations, rewards, terminated, truncated, infos = _columns(results)
         # Copied before any reset, because an env may reuse its observation's memory.
         shown = true_next = spaces.stack(self.observation_space, observations)
-        outcome = Outcome(
-            true_next,
-            np.array([_number(reward) for reward in rewards], np.float32),
-            np.array(terminated, bool).reshape(self.count),
-            np.array(truncated, bool).reshape(self.count),
-            np.ones(self.count, bool),
-        )
-        ended = np.flatnonzero(outcome.terminated | outcome.truncated)
-        for index in ended:
-            observations[index], infos[index] = self._envs[index].reset()
-        if ended.size:
+        reward = read_rewards(rewards, self.count)
+        ends = read_ends(terminated, truncated, self.count)
+        endings = []
+        for index in np.flatnonzero(ends[0] | ends[1]):
+            env, ending = self._envs[index], Ending.of(infos[index])
+            observations[index], infos[index] = _reset(env)
+            endings.append(ending._replace(goes_on=not ending.totals and is_mid_episode(env)))
+        if endings:
             shown = spaces.stack(self.observation_space, observations)
+        outcome = Outcome(true_next, reward, *ends, np.ones(self.count, bool), endings)
         return View(shown, self._masks(infos)), outcome
 
     def close(self) -> None:
@@ -105,26 +110,45 @@ class EnvList(HostEnvs):
     def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if self._has_mask_method:
             return stack_masks([env.get_wrapper_attr("action_masks")() for env in self._envs])
-        masks = [info["action_mask"] for info in infos if "action_mask" in info]
+        try:
+            masks = [info["action_mask"] for info in infos if "action_mask" in info]
+        except TypeError:
+            odd = next(info for info in infos if not isinstance(info, Mapping))
+            raise EnvFault(f"the info is {faults.shown(odd)}, not a dict. Give {{}}.") from None
         if 0 < len(masks) < self.count:
-            raise ValueError(MISSING_MASK)
+            raise EnvFault(faults.MISSING_MASK)
         return stack_masks(masks) if masks else None
 
 
-def _number(reward: Any) -> float:
-    return reward if isinstance(reward, float) else float(np.squeeze(reward))
+def name_of(env: Any) -> str:
+    return getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__)
 
 
-MISSING_MASK = (
-    'info["action_mask"] came with some steps or resets and not with others; give it with all.'
-)
+def _make_one(make: Callable[[], Any]) -> gymnasium.Env:
+    env = make()
+    if not isinstance(env, gymnasium.Env):
+        cause = faults.other_api(env) or (
+            f"a {type(env).__name__}, not one gymnasium.Env. Derive its class from gymnasium.Env, "
+            "or pass a vector env or a JAX env itself, not a function that makes it"
+        )
+        raise ValueError(f"The env function returned {cause}.")
+    for name in ("observation_space", "action_space"):
+        if getattr(env, name, None) is None:
+            raise ValueError(f"The env {name_of(env)} has no {name}. Set it in __init__.")
+    return env
 
 
-def stack_masks(masks: Sequence[Any]) -> np.ndarray:
-    """Flattens each env's mask, which for MultiDiscrete may be a tuple with one for each choice."""
-    return np.array([flat_mask(mask) for mask in masks], bool)
+def _reset(env: gymnasium.Env, **arguments: Any) -> tuple[Any, Any]:
+    result: Any = env.reset(**arguments)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and hasattr(result[1], "keys")):
+        raise EnvFault(faults.RESET_HAS_TWO)
+    return result[0], result[1]
 
 
-def flat_mask(mask: Any) -> np.ndarray:
-    ragged = isinstance(mask, list | tuple) and len(mask) and np.ndim(mask[0])
-    return np.concatenate(mask, axis=None) if ragged else np.ravel(mask)
+def _columns(results: list[Any]) -> list[list[Any]]:
+    with contextlib.suppress(TypeError, ValueError):
+        if len(columns := list(map(list, zip(*results, strict=True)))) == 5:
+            return columns
+    odd = next(x for x in results if not (isinstance(x, tuple | list) and len(x) == 5))
+    found = f"{len(odd)} values" if isinstance(odd, tuple | list) else faults.shown(odd)
+    raise EnvFault(f"step returned {found}, but {faults.STEP_HAS_FIVE}")

@@ -6,26 +6,53 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from jaxppo._host.faults import EnvFault, shown
+
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
+_MOST_CHOICES = 2**24
 
 
 def map_leaves(function: Callable[..., Any], space: spaces.Space, *values: Any) -> Any:
     """Calls `function(leaf_space, *leaf_values)` through any nesting of Dict and Tuple."""
+    return map_parts(lambda _, *rest: function(*rest), space, *values)
+
+
+def map_parts(
+    function: Callable[..., Any], space: spaces.Space, *values: Any, name: str = "observation"
+) -> Any:
+    """Like `map_leaves`, and first gives each leaf's name, such as `observation['arm'][0]`."""
     if isinstance(space, spaces.Dict):
         for value in values:
             if not (hasattr(value, "keys") and all(key in value for key in space)):
                 found = list(value.keys()) if hasattr(value, "keys") else type(value).__name__
-                raise ValueError(f"An observation needs the keys {list(space)}, but is {found}.")
+                raise EnvFault(f"the {name} needs the keys {list(space)}, but is {found}.")
         return {
-            key: map_leaves(function, part, *(value[key] for value in values))
+            key: map_parts(function, part, *(x[key] for x in values), name=f"{name}[{key!r}]")
             for key, part in space.spaces.items()
         }
     if isinstance(space, spaces.Tuple):
+        for value in values:
+            if hasattr(value, "keys") or not hasattr(value, "__len__") or len(value) != len(space):
+                raise EnvFault(f"the {name} needs {len(space)} parts, but is {shown(value)}.")
         return tuple(
-            map_leaves(function, *parts) for parts in zip(space.spaces, *values, strict=True)
+            map_parts(function, *parts, name=f"{name}[{index}]")
+            for index, parts in enumerate(zip(space.spaces, *values, strict=True))
         )
-    return function(space, *values)
+    return function(name, space, *values)
+
+
+def unknown_keys(space: spaces.Space, value: Any, name: str = "observation") -> list[str]:
+    """Names the parts of an observation that its space does not have, and so nothing reads."""
+    if isinstance(space, spaces.Tuple):
+        parts: Any = dict(enumerate(space.spaces))
+    elif isinstance(space, spaces.Dict):
+        parts = space.spaces
+    else:
+        return []
+    own = [f"{name}[{key!r}]" for key in getattr(value, "keys", tuple)() if key not in parts]
+    inner = (unknown_keys(part, value[key], f"{name}[{key!r}]") for key, part in parts.items())
+    return own + [key for keys in inner for key in keys]
 
 
 def leaves(space: spaces.Space) -> Iterator[Any]:
@@ -43,20 +70,40 @@ def storage_dtype(leaf: spaces.Space) -> np.dtype:
 
 
 def as_arrays(space: spaces.Space, value: Any) -> Any:
-    """Copies an observation, or a batch of them, into arrays of the types that a rollout holds."""
-    return map_leaves(lambda leaf, x: np.array(x, storage_dtype(leaf)), space, value)
+    """Copies a batch of observations into arrays, of the types that they came in."""
+    return map_parts(_as_array, space, value)
 
 
 def stack(space: spaces.Space, observations: Sequence[Any]) -> Any:
-    """Joins observations along a new first axis."""
-    return map_leaves(lambda leaf, *xs: np.array(xs, storage_dtype(leaf)), space, *observations)
+    """Joins observations along a new first axis, in the types that they came in."""
+    return map_parts(lambda name, leaf, *xs: _as_array(name, leaf, xs), space, *observations)
 
 
 def with_rows(space: spaces.Space, batch: Any, rows: np.ndarray, replacements: Any) -> Any:
     """Returns a copy of a batch of observations, with some rows replaced."""
-    copy = as_arrays(space, batch)
-    map_leaves(lambda _, x, new: x.__setitem__(rows, new), space, copy, replacements)
-    return copy
+
+    def replace(name: str, leaf: Any, x: np.ndarray, new: np.ndarray) -> np.ndarray:
+        if new.shape[1:] != x.shape[1:]:
+            raise wrong_shape(name, leaf, new.shape[1:])
+        x = x.astype(np.result_type(x, new))
+        x[rows] = new
+        return x
+
+    return map_parts(replace, space, batch, as_arrays(space, replacements))
+
+
+def wrong_shape(name: str, leaf: Any, shape: tuple[int, ...]) -> EnvFault:
+    return EnvFault(f"the {name} has the shape {shape}; give {leaf.shape}, as {leaf} says.")
+
+
+def _as_array(name: str, leaf: Any, batch: Any) -> np.ndarray:
+    try:
+        return np.array(batch)
+    except ValueError:
+        odd = next((x for x in batch if np.array(x, object).shape != leaf.shape), batch)
+        if isinstance(odd, np.ndarray):
+            raise wrong_shape(name, leaf, odd.shape) from None
+        raise EnvFault(f"the {name} is {shown(odd)}, which does not fit {leaf}.") from None
 
 
 def as_actions(space: spaces.Space, actions: Any) -> np.ndarray:
@@ -72,14 +119,32 @@ def check_supported(observation_space: spaces.Space, action_space: spaces.Space)
     for leaf in leaves(observation_space):
         if not isinstance(leaf, Leaf):
             raise ValueError(
-                f"The observation space holds a {type(leaf).__name__}, which is not supported. "
-                f"Use {_LEAF_NAMES}, alone or in a Dict or Tuple."
+                f"The observation space holds a {_kind(leaf)}, which is not supported. "
+                f"Use Gymnasium's {_LEAF_NAMES}, alone or in a Dict or Tuple."
             )
+        _check_size("observation_space", leaf)
     if not isinstance(action_space, Leaf):
         raise ValueError(
-            f"The action space is a {type(action_space).__name__}, which is not supported. "
-            f"Use {_LEAF_NAMES}."
+            f"The action space is a {_kind(action_space)}, which is not supported. "
+            f"Use Gymnasium's {_LEAF_NAMES}."
         )
+    _check_size("action_space", action_space)
+
+
+def _kind(space: Any) -> str:
+    is_old = type(space).__module__.partition(".")[0] == "gym"
+    return f"{type(space).__name__}{' of the old gym package' * is_old}"
+
+
+def _check_size(field: str, leaf: Any) -> None:
+    """Each choice takes an input or an output of the network."""
+    if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
+        count = sum(map(int, np.ravel(leaf.nvec if hasattr(leaf, "nvec") else leaf.n)))
+        if count > _MOST_CHOICES:
+            raise ValueError(
+                f"The env's {field} has {count:,} choices in {leaf}; the limit is "
+                f"{_MOST_CHOICES:,}. Use a Box, or several smaller choices in a MultiDiscrete."
+            )
 
 
 def to_json(space: Any) -> dict[str, Any]:

@@ -7,13 +7,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from jaxppo._host import spaces
-from jaxppo._host.batch import MISSING_MASK, HostEnvs, Outcome, View, stack_masks
+from jaxppo._host.batch import HostEnvs, Outcome, View, name_of
+from jaxppo._host.episodes import RECORDER_ATTRIBUTES, Ending, row_of
+from jaxppo._host.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
+from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
 
 class VectorEnvs(HostEnvs):
     def __init__(self, env: VectorEnv) -> None:
         self._env = env
-        self.count = env.num_envs
+        self.count, self.name = env.num_envs, name_of(getattr(env.unwrapped, "envs", [env])[0])
         self.observation_space = env.single_observation_space
         self.action_space = env.single_action_space
         spaces.check_supported(self.observation_space, self.action_space)
@@ -25,19 +28,29 @@ class VectorEnvs(HostEnvs):
             self.description += ": steps spent on resets are counted, but not trained on"
         self.resetting: np.ndarray = np.zeros(self.count, bool)
         self._call = getattr(env.unwrapped, "call", None)
-        self._has_mask_method = self._call and all(self._call("has_wrapper_attr", "action_masks"))
+        self._has_mask_method = self._inner_envs_have("action_masks")
+        self._records = any(map(self._inner_envs_have, RECORDER_ATTRIBUTES))
+        self._gave_totals = False
 
     def reset(self, seeds: Sequence[int]) -> View:
         self.resetting = np.zeros(self.count, bool)
-        observation, info = self._env.reset(seed=seeds[0])
-        return View(spaces.as_arrays(self.observation_space, observation), self._masks(info))
+        result: Any = self._env.reset(seed=seeds[0])
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise EnvFault(RESET_HAS_TWO)
+        view = View(spaces.as_arrays(self.observation_space, result[0]), self._masks(result[1]))
+        self.unknown_keys = spaces.unknown_keys(self.observation_space, result[0])
+        return view
 
     def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
-        space = self.observation_space
-        observation, reward, terminated, truncated, info = self._env.step(actions)
+        space, results = self.observation_space, self._env.step(actions)
+        if len(results) != 5:
+            raise EnvFault(f"step returned {len(results)} values, but {STEP_HAS_FIVE}")
+        observation, reward, terminated, truncated, info = results
         shown = true_next = spaces.as_arrays(space, observation)
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        reward = read_rewards(reward, self.count)
+        terminated, truncated = read_ends(terminated, truncated, self.count)
         ended, acted = terminated | truncated, ~self.resetting
+        endings = [self._ending(info, row, truncated[row]) for row in np.flatnonzero(ended)]
         action_mask = self._masks(info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
@@ -50,11 +63,24 @@ class VectorEnvs(HostEnvs):
             shown = spaces.as_arrays(space, observation)
             if action_mask is not None:
                 action_mask = np.where(ended[:, None], self._masks(info, ~ended), action_mask)
-        outcome = Outcome(true_next, np.array(reward, np.float32), terminated, truncated, acted)
+        outcome = Outcome(true_next, reward, terminated, truncated, acted, endings)
         return View(shown, action_mask), outcome
 
     def close(self) -> None:
         """The env is the user's to close."""
+
+    def _inner_envs_have(self, attribute: str) -> bool:
+        return bool(self._call and all(self._call("has_wrapper_attr", attribute)))
+
+    def _ending(self, infos: Any, row: Any, truncated: bool) -> Ending:
+        info = infos[row] if isinstance(infos, list) else row_of(infos, row)
+        if "final_info" in info:  # The rest is then the reset's, or from the vector's wrappers.
+            info = info["final_info"] | {key: info[key] for key in info.keys() & {"episode"}}
+        ending = Ending.of(info)
+        self._gave_totals |= bool(ending.totals)
+        # The recorder is out of reach, so this goes by what it has said, or by Atari's lives.
+        may_go_on = self._records and (self._gave_totals or ending.info.get("lives", 0) > 0)
+        return ending._replace(goes_on=may_go_on and not (ending.totals or truncated))
 
     def _masks(self, info: dict[str, Any], excused: Any = False) -> Any:
         if self._call and self._has_mask_method:
@@ -62,6 +88,6 @@ class VectorEnvs(HostEnvs):
         if "action_mask" not in info:
             return None
         if not np.all(info.get("_action_mask", True) | excused):
-            raise ValueError(MISSING_MASK)
+            raise EnvFault(MISSING_MASK)
         given = next(mask for mask in info["action_mask"] if mask is not None)
         return stack_masks([given if mask is None else mask for mask in info["action_mask"]])

@@ -6,8 +6,10 @@ each, and they exit when their pipe closes, however the parent ended.
 """
 
 import contextlib
+import hashlib
 import os
 import pickle
+import random
 import select
 import signal
 import subprocess
@@ -22,7 +24,8 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from jaxppo._host.batch import MISSING_MASK, EnvList, HostEnvs, Outcome, View
+from jaxppo._host.batch import EnvList, HostEnvs, Outcome, View
+from jaxppo._host.faults import MISSING_MASK, EnvFault, explain_old_api
 
 _SECONDS_AWAKE = 0.002
 # JAX and TensorFlow each claim most of a card on first use. CUDA_VISIBLE_DEVICES stays as it is,
@@ -54,14 +57,17 @@ class WorkerPool(HostEnvs):
             for _ in self._shares
         ]
         try:
-            replies = self._ask([(recipe, len(share)) for share in self._shares])
+            seed = _global_seed()
+            replies = self._ask([(recipe, len(x), [seed, int(x[0])]) for x in self._shares])
         except BaseException:
             self.close()
             raise
-        self.observation_space, self.action_space = replies[0]
+        self.observation_space, self.action_space, self.name = replies[0]
 
     def reset(self, seeds: Sequence[int]) -> View:
-        return _join(self._ask([("reset", [seeds[i] for i in share]) for share in self._shares]))
+        replies = self._ask([("reset", [seeds[i] for i in share]) for share in self._shares])
+        self.unknown_keys = replies[0][1]
+        return _join([view for view, _ in replies])
 
     def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
         return _join(self._ask([("step", actions[share]) for share in self._shares]))
@@ -94,12 +100,31 @@ class WorkerPool(HostEnvs):
 def _join(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if any((part is None) != (first is None) for part in parts):
-        raise ValueError(MISSING_MASK)
+        raise EnvFault(MISSING_MASK)
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
     if isinstance(first, dict):
         return {key: _join([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
         return getattr(first, "_make", tuple)(map(_join, zip(*parts, strict=True)))
+    if first is not None and len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise EnvFault(f"observations or masks have the shapes {sorted(shapes)}; give one shape.")
     return None if first is None else np.concatenate(parts)
+
+
+def _global_seed() -> int:
+    """Follows from the script's global generators, and draws from neither."""
+    states = pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
+    return int.from_bytes(hashlib.sha256(states).digest())
+
+
+def _seed_globals(entropy: Sequence[int]) -> None:
+    """For envs that draw from a global generator, which a new process seeds from the system."""
+    python, numpy, torch = np.random.SeedSequence(entropy).generate_state(3).tolist()
+    random.seed(python)
+    np.random.seed(numpy)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(torch)
 
 
 def _send(pipe: IO[bytes], message: Any) -> None:
@@ -108,12 +133,22 @@ def _send(pipe: IO[bytes], message: Any) -> None:
 
 
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    recipe, count = pickle.load(requests)
-    with contextlib.closing(EnvList(pickle.loads(recipe), count)) as envs:
-        _send(replies, (envs.observation_space, envs.action_space))
+    recipe, count, entropy = pickle.load(requests)
+    make = pickle.loads(recipe)
+    _seed_globals(entropy)
+    with contextlib.closing(EnvList(make, count)) as envs:
+        _send(replies, (envs.observation_space, envs.action_space, envs.name))
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)
-            _send(replies, getattr(envs, method)(argument))
+            try:
+                if method == "reset":
+                    _seed_globals(argument)
+                    _send(replies, (envs.reset(argument), envs.unknown_keys))
+                else:
+                    _send(replies, envs.step(argument))
+            except Exception as error:
+                explain_old_api(error)
+                raise
             _stay_awake(requests)
 
 
@@ -142,8 +177,10 @@ def _main() -> None:
     try:
         _serve(sys.stdin.buffer, replies)
     except Exception as error:
-        report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
-        report.add_note(traceback.format_exc())
+        report: Exception = error
+        if not isinstance(error, EnvFault):
+            report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
+            report.add_note(traceback.format_exc())
         with contextlib.suppress(BrokenPipeError), replies:
             _send(replies, report)
 

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from jaxppo._host import spaces
-from jaxppo._host.batch import stack_masks
+from jaxppo._host.readers import stack_masks
 from jaxppo._imitation.settings import Imitation
 from jaxppo.networks._policy import MASK_KEY, ActorCritic
 from jaxppo.types import Trajectory, Tree

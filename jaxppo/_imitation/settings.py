@@ -17,8 +17,8 @@ class Imitation(Checked):
     expert: Any = setting(
         None, "A function of one observation, an Agent, or an object whose act takes a batch."
     )
-    steps: int = setting(50_000, "How many steps the expert plays.", POSITIVE)
-    epochs: int = setting(10, "Passes over the demonstrations.", POSITIVE)
+    steps: int = setting(50_000, "How many steps the expert plays.", POSITIVE, most=100_000_000)
+    epochs: int = setting(10, "Passes over the demonstrations.", POSITIVE, most=1_000_000)
     batch_size: int = setting(256, "Demonstrated steps in each gradient step.", POSITIVE)
     learning_rate: float = setting(3e-3, "Adam's first rate, which falls linearly to 0.", POSITIVE)
     on_weight: float = setting(1.0, "The weight of MultiBinary bits that are on.", POSITIVE)

@@ -9,6 +9,9 @@ from jaxppo._extras import require
 from jaxppo._fields import suggest
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.episodes import Ending, row_of
+
+_BOOKKEEPING = ("elapsed_step", "env_id", "players", "reward", "terminated")
 
 
 class Pool(HostEnvs):
@@ -17,26 +20,42 @@ class Pool(HostEnvs):
     description = "EnvPool, with the seed that it was made with"
 
     def __init__(self, pool: Any) -> None:
-        self._pool = pool
+        self._pool, self.name = pool, type(pool).__name__
         self._take_spec(pool.spec)
 
     def reset(self, seeds: Sequence[int]) -> View:
+        self._game = np.zeros((self.count, 2))
         return View(spaces.as_arrays(self.observation_space, self._pool.reset()[0]), None)
 
     def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
         space = self.observation_space
-        observation, reward, terminated, truncated, _ = self._pool.step(actions)
+        observation, reward, terminated, truncated, info = self._pool.step(actions)
         shown = true_next = spaces.as_arrays(space, observation)
+        if "lives" in info:
+            self._game += np.stack([info["reward"], np.ones(self.count)], axis=1)
         ended = np.flatnonzero(terminated | truncated)
+        endings = [self._ending(row_of(info, row), row, truncated[row]) for row in ended]
         if ended.size:
-            # Left alone, the pool would spend these envs' next step on their reset.
-            shown = spaces.with_rows(space, true_next, ended, self._pool.reset(ended)[0])
+            # An env spends the step after its end on a reset. `reset` would also restart a game
+            # that has only lost a life.
+            restarted = self._pool.step(actions[ended], ended.astype(np.int32))[0]
+            shown = spaces.with_rows(space, true_next, ended, restarted)
         ends = np.array(terminated, bool), np.array(truncated, bool)
-        acted = np.ones(self.count, bool)
-        return View(shown, None), Outcome(true_next, np.array(reward, np.float32), *ends, acted)
+        reward, acted = np.array(reward, np.float32), np.ones(self.count, bool)
+        return View(shown, None), Outcome(true_next, reward, *ends, acted, endings)
 
     def close(self) -> None:
         """The pool is the user's to close."""
+
+    def _ending(self, info: dict[str, Any], row: Any, truncated: bool) -> Ending:
+        ending = Ending.of({name: x for name, x in info.items() if name not in _BOOKKEEPING})
+        if "lives" not in info:
+            return ending
+        # Atari's info has the game's own reward and end, whatever reward_clip and episodic_life do.
+        if not (info["terminated"] or truncated):
+            return ending._replace(goes_on=True)
+        (score, length), self._game[row] = self._game[row].tolist(), 0
+        return ending._replace(totals=(score, int(length)))
 
     def _take_spec(self, spec: Any) -> None:
         config = spec.config

@@ -3,17 +3,23 @@
 import contextlib
 import functools
 import importlib
+import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from jaxppo._host import spaces
+from jaxppo._host import faults, spaces
 from jaxppo._host.batch import EnvList, HostEnvs
+from jaxppo._host.checked import CheckedEnvs
+from jaxppo._host.door import Door
 from jaxppo._host.registered import make_registered, require_packages
 from jaxppo._host.vector import VectorEnvs
 from jaxppo._host.workers import WorkerPool
+from jaxppo._warn import Once
 from jaxppo.envs import _brax, _envpool, _gymnax
 from jaxppo.envs._classic import Acrobot, CartPole, Pendulum
 from jaxppo.envs._protocol import Env
@@ -34,7 +40,14 @@ _ADAPTERS: dict[str, Callable[[str, int], Env | HostEnvs]] = {
 }
 # Env comes last: testing for it reads the spaces, which in an adapter can take seconds or fail.
 _READY = HostEnvs, VectorEnv, _brax.Brax, _gymnax.Gymnax, Env
-_PREFIX_HINT = f"For another library's env, start the name with {':, '.join(_ADAPTERS)}:."
+_MOST_HOST_ENVS = 200_000
+# Families that are in Gymnasium's registry only once a module is imported, and its package.
+_REGISTRARS = {
+    r"ALE/|\w+NoFrameskip-v|\w+Deterministic-v": ("ale_py", "ale-py"),
+    r"MiniGrid-|BabyAI-": ("minigrid", "minigrid"),
+    r"Fetch[A-Z]|(Ant|Point)Maze_|AdroitHand": ("gymnasium_robotics", "gymnasium-robotics"),
+    r"dm_control/": ("shimmy", "shimmy[dm-control]"),
+}
 
 
 def check_env(env: Any, field: str = "env") -> None:
@@ -46,6 +59,14 @@ def check_env(env: Any, field: str = "env") -> None:
             f"{field} is a single Gymnasium env, but several are needed. Pass its name, a vector "
             "env, or a function that makes one, such as lambda: gymnasium.make(...)."
         )
+    if other := faults.other_api(env):
+        raise ValueError(f"{field} is {other}.")
+    if _steps_itself(env):
+        raise ValueError(
+            f"{field} is a {type(env).__name__}, whose step takes only an action. Derive it from "
+            "gymnasium.Env and pass its class, or write it as a JAX env, with reset(key) and "
+            "step(state, action, key)."
+        )
     if not (isinstance(_adapted(env), _READY) or callable(env)):
         raise ValueError(
             f"{field} is {env!r}. Use a name, a function that makes a Gymnasium env, a Gymnasium "
@@ -55,8 +76,13 @@ def check_env(env: Any, field: str = "env") -> None:
 
 
 @contextlib.contextmanager
-def open_env(env: EnvLike, count: int, workers: int = 0) -> Iterator[Env | HostEnvs]:
-    """Opens `count` copies of a host env, unless it is already a batch, or one JAX env."""
+def open_env(
+    env: EnvLike, count: int, workers: int = 0, once: Once | None = None
+) -> Iterator[Env | HostEnvs]:
+    """Opens `count` copies of a host env, unless it is already a batch, or one JAX env.
+
+    What a host env gives is checked, and `once` gives the warnings.
+    """
     check_env(env)
     source: Any = _by_name(env, count) if isinstance(env, str) else _adapted(env)
     is_factory = isinstance(source, type) or not isinstance(source, _READY)
@@ -64,6 +90,11 @@ def open_env(env: EnvLike, count: int, workers: int = 0) -> Iterator[Env | HostE
         raise ValueError(
             f"workers is {workers}, but {env_name(env)} does not run in workers. They are for a "
             "Gymnasium env given by function or by name, such as 'gymnasium:CartPole-v1'."
+        )
+    if count > _MOST_HOST_ENVS and (is_factory or isinstance(source, _envpool.NamedPool)):
+        raise ValueError(
+            f"num_envs is {count:,}, but the limit for envs that Python steps is "
+            f"{_MOST_HOST_ENVS:,} in a process. Lower it, or use a JAX env."
         )
     opened: HostEnvs
     if is_factory:
@@ -77,7 +108,7 @@ def open_env(env: EnvLike, count: int, workers: int = 0) -> Iterator[Env | HostE
         yield source
         return
     with contextlib.closing(opened):
-        yield opened
+        yield CheckedEnvs(opened, env if isinstance(env, str) else opened.name, once or Once())
 
 
 def env_name(env: EnvLike) -> str:
@@ -88,10 +119,16 @@ def env_name(env: EnvLike) -> str:
     return getattr(named, "__name__", type(named).__name__)
 
 
+def door_for(env: EnvLike, opened: Env | HostEnvs, once: Once) -> Door:
+    """For what compiled programs find in the env's observations."""
+    name = opened.name if isinstance(opened, HostEnvs) else env_name(env)
+    return Door(opened.observation_space, name, once)
+
+
 def describe(env: EnvLike, opened: Env | HostEnvs) -> str:
     """Says which env this is and what runs it."""
     if isinstance(opened, HostEnvs):
-        return f"{env_name(env)} ({opened.description})"
+        return f"{opened.name} ({opened.description})"
     built_in = isinstance(opened, tuple(map(type, BUILT_IN.values())))
     return f"{env_name(env)} ({'built-in ' * built_in}JAX env, compiled)"
 
@@ -101,6 +138,39 @@ def module_in(name: str) -> str:
     if name.partition(":")[0] in _ADAPTERS:
         return ""
     return name.removeprefix("gymnasium:").rpartition(":")[0]
+
+
+def _steps_itself(env: Any) -> bool:
+    """Whether an object keeps its own state as a Gymnasium env does, without being one."""
+    if callable(env) or _envpool.is_pool(env) or isinstance(env, HostEnvs):
+        return False
+    try:
+        inspect.signature(env.step).bind("action")
+        inspect.signature(env.step).bind("state", "action")
+    except TypeError as error:
+        return "too many" in str(error)
+    except (AttributeError, ValueError):
+        pass
+    return False
+
+
+def _hint(name: str) -> str:
+    """Says where else an unknown name may be at home."""
+    bare = name.rpartition(":")[2]
+    for pattern, (module, package) in _REGISTRARS.items():
+        if re.match(pattern, bare):
+            if module_in(name) == module and module in sys.modules:
+                return ""
+            name_it = f", and name the env '{module}:{bare}'" * (module_in(name) != module)
+            return f" It comes from the package {package}: install that{name_it}."
+    if name.startswith("gymnasium:") or module_in(name) in sys.modules:
+        return ""
+    if "/" in bare:
+        return " If a module registers it, name the env 'module:NAME'."
+    return (
+        f" For another library's env, start the name with {':, '.join(_ADAPTERS)}:, or with the "
+        "module that registers it in Gymnasium."
+    )
 
 
 def _adapted(env: Any) -> Any:
@@ -129,6 +199,6 @@ def _by_name(name: str, count: int) -> Env | HostEnvs | Callable[[], gymnasium.E
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         cause = str(error).rstrip(". ")
         stop = "" if cause.endswith("?") else "."
-        raise ValueError(f"env {name!r} is not known: {cause}{stop} {_PREFIX_HINT}") from None
+        raise ValueError(f"env {name!r} is not known: {cause}{stop}{_hint(name)}") from None
     require_packages(spec)
     return functools.partial(make_registered, spec)

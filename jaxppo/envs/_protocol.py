@@ -1,11 +1,13 @@
 """What an env must offer to run inside the compiled rollout."""
 
+import reprlib
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxppo.types import Array, Tree
 
@@ -44,18 +46,20 @@ class Env(Protocol):
 
 def reset_batch(env: Env, keys: Array) -> tuple[Tree, Tree]:
     """Resets one env for each key."""
+
+    def reset(key: Array) -> tuple[Tree, Tree]:
+        result: Any = env.reset(key)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError(f"{type(env).__name__}.reset must return (state, observation).")
+        return result[0], result[1]
+
     # Python numbers become arrays of a fixed type, which a loop's carry needs.
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), jax.vmap(env.reset)(keys))
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), jax.vmap(reset)(keys))
 
 
 def step_batch(env: Env, state: Tree, action: Array, keys: Array) -> Step:
     """Steps a batch of envs, and gives the results uniform types."""
-    step = jax.vmap(lambda *inputs: Step(*env.step(*inputs)))(state, action, keys)
-    scalars = {name: getattr(step, name) for name in ("reward", "terminated", "truncated")}
-    scalars |= {f"info[{name!r}]": x for name, x in (step.info or {}).items()}
-    for name, x in scalars.items():
-        if shape := x.shape[1:]:
-            raise ValueError(f"{type(env).__name__}.step gave {name} the shape {shape}, not ().")
+    step = jax.vmap(lambda *inputs: _as_step(env, env.step(*inputs)))(state, action, keys)
     return Step(
         typed_like(step.state, state),
         step.observation,
@@ -64,6 +68,27 @@ def step_batch(env: Env, state: Tree, action: Array, keys: Array) -> Step:
         jnp.asarray(step.truncated, bool),
         dict(step.info or {}),
     )
+
+
+def _as_step(env: Env, result: Any) -> Step:
+    source = f"{type(env).__name__}.step gave"
+    if not (isinstance(result, tuple | list) and len(result) in (5, 6)):
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)
+        raise ValueError(
+            f"{source} {found}, but must give state, observation, reward, terminated and "
+            "truncated, and may add info. See jaxppo.envs.Step."
+        )
+    step = Step(*result)
+    if not isinstance(step.info, Mapping | None):
+        raise ValueError(f"{source} an info that is no dict, but a {type(step.info).__name__}.")
+    scalars = {name: getattr(step, name) for name in ("reward", "terminated", "truncated")}
+    scalars |= {f"info[{name!r}]": x for name, x in (step.info or {}).items()}
+    for name, x in scalars.items():
+        if not isinstance(x, Array | np.ndarray | np.number | np.bool_ | int | float):
+            raise ValueError(f"{source} {name} as {reprlib.repr(x)}, but it must be one number.")
+        if shape := jnp.shape(x):
+            raise ValueError(f"{source} {name} the shape {shape}, not ().")
+    return step
 
 
 def typed_like(stepped: Tree, started: Tree) -> Tree:
@@ -79,4 +104,10 @@ def typed_like(stepped: Tree, started: Tree) -> Tree:
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 
+    new, old = map(jax.tree.structure, (stepped, started))
+    if new != old:  # type: ignore[operator]
+        raise ValueError(
+            f"The env's reset gave a state or an observation of the form {old}, but its step gave "
+            f"{new}. Give the same from both."
+        )
     return jax.tree.map_with_path(convert, stepped, started)

@@ -9,9 +9,9 @@ from gymnasium import spaces
 
 from jaxppo._host.spaces import map_leaves, storage_dtype
 from jaxppo.masked import Moments
+from jaxppo.networks import _normalizer
 from jaxppo.types import Array, Tree
 
-_MAX_STANDARD_DEVIATIONS = 10.0
 _SMALLEST_IMAGE_SIDE = 5
 # Without channels, or without the bounds of pixels, a small grid is more often a table.
 _SMALLEST_PLAIN_IMAGE_SIDE = 16
@@ -36,7 +36,9 @@ def init_stats(space: spaces.Space, normalize: bool) -> Tree:
 
 
 def update_stats(space: spaces.Space, stats: Tree, observation: Tree, mask: Array) -> Tree:
-    return map_leaves(lambda _, old, x: old and old.update(x, mask), space, stats, observation)
+    return map_leaves(
+        lambda _, old, x: old and _normalizer.update(old, x, mask), space, stats, observation
+    )
 
 
 def encode(space: spaces.Space, stats: Tree, observation: Tree) -> Tree:
@@ -58,7 +60,7 @@ def _encode_leaf(leaf: Any, moments: Moments | None, x: Array) -> Array:
         return (x.reshape(rows, -1)[:, owners] == values).astype(jnp.float32)
     x = x.astype(jnp.float32)
     if moments is not None:
-        x = jnp.clip(moments.standardize(x), -_MAX_STANDARD_DEVIATIONS, _MAX_STANDARD_DEVIATIONS)
+        x = _normalizer.normalize(moments, x)
     if isinstance(leaf, spaces.Box) and (axes := _image_axes(leaf)):
         x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
         return x.reshape(*x.shape[:3], -1) / (_brightest(leaf) or 1.0)

@@ -56,7 +56,7 @@ class ActorCritic:
             blueprint.squash_actions,
         )
         keys = list(observation_space) if isinstance(observation_space, spaces.Dict) else []
-        self._observes_mask = MASK_KEY in keys
+        self.observes_mask = MASK_KEY in keys
         hidden = set(blueprint.critic_only_keys)
         if hidden and not hidden < set(keys):
             raise ValueError(
@@ -104,7 +104,7 @@ class ActorCritic:
 
     def action_mask(self, observation: Tree, given: Any) -> Any:
         """Returns the mask in force for a batch, `[rows, mask_size]`, or None."""
-        observed = observation[MASK_KEY] if self._observes_mask else None
+        observed = observation[MASK_KEY] if self.observes_mask else None
         masks = [self._flat_mask(mask) for mask in (observed, given) if mask is not None]
         return functools.reduce(operator.and_, masks) if masks else None
 

@@ -1,6 +1,7 @@
 """The built-in networks, as settings that a run can store."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -9,14 +10,21 @@ from flax import linen, nnx
 from jaxppo._fields import POSITIVE, Checked, setting, suggest, with_default
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "gelu", "silu"]
+_WIDEST, _DEEPEST, _MOST_WEIGHTS = 1_000_000, 1_000, 1_000_000_000
 
 
 @dataclasses.dataclass(frozen=True)
 class MLP(Checked):
     """Dense layers. Images first pass through the convolutions of a default `CNN`."""
 
-    hidden: tuple[int, ...] = setting((64, 64), "The widths of the dense layers.", POSITIVE)
+    hidden: tuple[int, ...] = setting(
+        (64, 64), "The widths of the dense layers.", POSITIVE, most=_WIDEST
+    )
     activation: Activation = setting("tanh", "The activation after each dense layer.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_size("hidden", self.hidden, [a * b for a, b in itertools.pairwise(self.hidden)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +46,20 @@ class CNN(Checked):
                 f"convolutions is {self.convolutions}, but each layer must be three positive "
                 "numbers: (channels, kernel, stride)."
             )
+        _check_size("hidden", self.hidden, [a * b for a, b in itertools.pairwise(self.hidden)])
+        layers = itertools.pairwise([(1,), *(self.convolutions or ())])
+        weights = [before[0] * channels * kernel**2 for before, (channels, kernel, _) in layers]
+        _check_size("convolutions", self.convolutions, weights)
+
+
+def _check_size(field: str, value: Any, weights: list[int]) -> None:
+    if len(value or ()) > _DEEPEST:
+        raise ValueError(f"{field} has {len(value):,} layers, but the limit is {_DEEPEST:,}.")
+    if sum(weights) > _MOST_WEIGHTS:
+        raise ValueError(
+            f"{field} is {value}, which makes {sum(weights):,} weights, but the limit is "
+            f"{_MOST_WEIGHTS:,}."
+        )
 
 
 Encoder: TypeAlias = MLP | CNN | linen.Module | nnx.Module | Callable[[Any, nnx.Rngs], nnx.Module]
@@ -45,7 +67,7 @@ Encoder: TypeAlias = MLP | CNN | linen.Module | nnx.Module | Callable[[Any, nnx.
 
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Checked):
-    size: int = setting(64, "The width of the memory.", POSITIVE)
+    size: int = setting(64, "The width of the memory.", POSITIVE, most=10_000)
     encoder: Encoder = setting(MLP((64,)), "The feed-forward network before the memory.")
 
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import _backend, distributions, masked
-from jaxppo.advantages import running_returns
 from jaxppo.networks._observations import blank
 from jaxppo.networks._policy import MASK_KEY, ActorCritic
+from jaxppo.rollout import _suspects
 from jaxppo.rollout._quarantine import quarantine
 from jaxppo.rollout._scan import Steps
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
@@ -56,14 +56,9 @@ def assemble(
     steps: Steps,
     mask: Array,
     first_memory: Tree,
-    tally: Array,
     action_mask: Any = None,
-) -> tuple[Array, Trajectory, Metrics]:
-    """Adds the values, which cost less in one batch than a step at a time.
-
-    `tally` is `[rows, 2]`: the return and length so far of each env's episode. The next one is
-    returned with the trajectory and the metrics.
-    """
+) -> tuple[Trajectory, Metrics]:
+    """Adds the values, which cost less in one batch than a step at a time."""
     unknown = jnp.zeros(mask.shape, jnp.float32)
     trajectory = Trajectory(
         observation=steps.observation,
@@ -81,13 +76,14 @@ def assemble(
     evaluation = policy.evaluate(variables, trajectory)
     trajectory = trajectory.replace(value=evaluation.value)
     trajectory = trajectory.replace(next_value=_next_values(policy, variables, trajectory, steps))
-    tally, metrics = _episode_metrics(trajectory, steps.info, tally)
-    metrics |= _log_std_metrics(evaluation.extras["distribution"], mask)
+    metrics = _log_std_metrics(evaluation.extras["distribution"], mask)
     allowed = jax.vmap(policy.action_mask)(steps.observation, action_mask)
     if allowed is not None:
         metrics["rollout/empty_action_masks"] = (policy.head.leaves_no_choice(allowed) & mask).sum()
     trajectory, faults = quarantine(trajectory, steps.next_observation)
-    return tally, trajectory, metrics | faults
+    space, mask = policy.observation_space, trajectory.mask
+    metrics |= _suspects.outliers(space, variables.stats, steps.observation, mask)
+    return trajectory, metrics | faults | _reward_metrics(trajectory)
 
 
 def trajectory_shapes(policy: ActorCritic, variables: Variables, rows: int, time: int) -> Any:
@@ -130,15 +126,14 @@ def _next_values(
     return jax.lax.while_loop(lambda c: c[1].any(), fill_one_per_row, (shifted, pending))[0]
 
 
-def _episode_metrics(
-    trajectory: Trajectory, info: dict[str, Array], tally: Array
-) -> tuple[Array, Metrics]:
-    ended = trajectory.terminated | trajectory.truncated
-    gains = jnp.stack([masked.zero_out(trajectory.reward, trajectory.mask), trajectory.mask], 1)
-    sums, tally = running_returns(gains, jnp.stack([ended, ended], 1), tally)
-    at_end = info | {"return": sums[:, 0], "length": sums[:, 1]}
-    metrics = {f"episode/{k}": x.astype(jnp.float32).mean(where=ended) for k, x in at_end.items()}
-    return tally, metrics | {"episode/count": ended.sum()}
+def _reward_metrics(rows: Trajectory) -> Metrics:
+    # Measured from the largest, equal rewards have a spread of exactly 0.
+    largest = rows.reward.max(where=rows.mask, initial=-jnp.inf)
+    shortfall = rows.reward - largest
+    return {
+        "rollout/reward_mean": largest + shortfall.mean(where=rows.mask),
+        "rollout/reward_std": shortfall.std(where=rows.mask),
+    }
 
 
 def _log_std_metrics(distribution: distributions.Distribution, mask: Array) -> Metrics:

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo import _sharding
+from jaxppo._host.door import Door
+from jaxppo.advantages import running_returns
 from jaxppo.envs import Env
 from jaxppo.networks._policy import ActorCritic
+from jaxppo.rollout import _suspects
 from jaxppo.rollout._assemble import Choice, assemble, choose, draw_noise
 from jaxppo.rollout._scan import Envs, Steps, reset, scan_with_memory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
@@ -21,11 +24,13 @@ class State(NamedTuple):
     envs: Envs
     memory: Tree
     tally: Array
+    """The return and length so far of each env's episode, `[rows, 2]`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class CompiledCollector:
     env: Env
+    door: Door
     policy: ActorCritic
     rows: int
     time: int
@@ -38,6 +43,7 @@ class CompiledCollector:
     def init(self, variables: Variables, key: Array) -> State:
         tally = jnp.zeros((self.rows, 2), jnp.float32)
         state = State(reset(self.env, key, self.rows), self.policy.blank_memory(self.rows), tally)
+        _suspects.check_layout(self.door, state.envs.observation)
         return _sharding.split_rows(state, self.mesh)
 
     def collect(
@@ -57,9 +63,9 @@ class CompiledCollector:
             )
         envs, memory, steps = scan(variables, state, noise, keys)
         mask = jnp.ones_like(steps.terminated)
-        tally, trajectory, metrics = assemble(
-            self.policy, variables, steps, mask, state.memory, state.tally
-        )
+        trajectory, metrics = assemble(self.policy, variables, steps, mask, state.memory)
+        tally, episodes = _episode_metrics(steps, state.tally)
+        metrics |= episodes | _suspects.misfits(self.door.space, steps.observation, mask)
         if self.spares:
             metrics[MOST_ENDS] = (steps.terminated | steps.truncated).sum(1).max()
         return State(envs, memory, tally), trajectory, metrics
@@ -72,3 +78,12 @@ class CompiledCollector:
             return action, choice, choice.memory
 
         return scan_with_memory(self.env, act, state.envs, state.memory, noise, keys, self.spares)
+
+
+def _episode_metrics(steps: Steps, tally: Array) -> tuple[Array, Metrics]:
+    ended = steps.terminated | steps.truncated
+    gains = jnp.stack([steps.reward, jnp.ones_like(steps.reward)], 1)
+    sums, tally = running_returns(gains, jnp.stack([ended, ended], 1), tally)
+    at_end = steps.info | {"return": sums[:, 0], "length": sums[:, 1]}
+    metrics = {f"episode/{k}": x.astype(jnp.float32).mean(where=ended) for k, x in at_end.items()}
+    return tally, metrics | {"episode/count": ended.sum()}

@@ -8,13 +8,18 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo import _compiler, _processes, _sharding
-from jaxppo._host.batch import MISSING_MASK, HostEnvs, View
+from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.door import Door
+from jaxppo._host.episodes import Episode, Tally, columns
 from jaxppo._host.spaces import as_actions
 from jaxppo.networks._policy import ActorCritic
 from jaxppo.rollout._assemble import assemble, choose, draw_noise
 from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
 from jaxppo.types import Array, Metrics, Trajectory, Variables
+
+_MOST_NAMES = 256
+_MANY_NAMES = f"info has had over {_MOST_NAMES} names, and the rest are not logged."
 
 
 def env_seeds(key: Array, count: int) -> list[int]:
@@ -28,11 +33,14 @@ class HostCollector:
 
     traceable = False
 
-    def __init__(self, envs: HostEnvs, policy: ActorCritic, time: int, mesh: Mesh) -> None:
+    def __init__(
+        self, envs: HostEnvs, door: Door, policy: ActorCritic, time: int, mesh: Mesh
+    ) -> None:
+        self._door, self._info_names = door, dict[str, None]()
         self._envs, self._policy, self._time, self._mesh = envs, policy, time, mesh
         self._view: View | None = None
         self._memory = jax.device_get(policy.blank_memory(envs.count))
-        self._tally: Any = None
+        self._tally = Tally(envs.count)
         self._rows = envs.count * _processes.count()
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
         options = _compiler.for_many_calls(params, envs.count * time)
@@ -52,9 +60,7 @@ class HostCollector:
         # One device acts: a batch this small is not worth sending to several at every step.
         local = _sharding.local_copy((variables, key))
         with _processes.together():
-            stacked = self._play(*local)
-        if self._tally is None:
-            self._tally = _sharding.join_rows(np.zeros((self._envs.count, 2), "f"), self._mesh)
+            stacked, episodes = self._play(*local)
         (views, choices, outcomes), first_memory = _sharding.join_rows(
             (stacked, first_memory), self._mesh
         )
@@ -68,26 +74,37 @@ class HostCollector:
             info={},
             extras=choices,
         )
-        self._tally, trajectory, metrics = self._assemble(
-            variables, steps, outcomes.mask, first_memory, self._tally, views.action_mask
+        trajectory, metrics = self._assemble(
+            variables, steps, outcomes.mask, first_memory, views.action_mask
         )
-        resets = sum(_processes.gather(int((~stacked[2].mask).sum())))
-        return None, trajectory, metrics | {"rollout/reset_steps": resets}
+        counted = _processes.gather((int((~stacked[2].mask).sum()), _sums(episodes)))
+        metrics |= {"rollout/reset_steps": sum(resets for resets, _ in counted)}
+        return None, trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
+
+    def _episode_metrics(self, sums: list[dict[str, list[float]]]) -> Metrics:
+        metrics: Metrics = {"episode/return": np.nan, "episode/length": np.nan}
+        for name in dict.fromkeys(name for part in sums for name in part):
+            if name in self._info_names or len(self._info_names) < _MOST_NAMES:
+                self._info_names[name] = None
+                total, count = np.sum([part[name] for part in sums if name in part], axis=0)
+                metrics[f"episode/{name}"] = total / count
+            else:
+                self._door.warn("many names", _MANY_NAMES)
+        return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
     def _play(self, local: Variables, key: Array) -> Any:
         """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
         envs, own = self._envs, _processes.own_share(self._rows)
         view = self._view or envs.reset(env_seeds(key, self._rows)[own])
-        records = []
+        records, episodes = [], []
         for noise in np.asarray(self._noise(local, key))[:, own]:
             self._policy.check_choice(*view, envs.resetting)
             action, choice = self._choose(
                 local, view.observation, self._memory, noise, view.action_mask
             )
             after, outcome = envs.step(as_actions(envs.action_space, action))
-            if (after.action_mask is None) != (view.action_mask is None):
-                raise ValueError(MISSING_MASK)
-            records.append((view, choice, outcome))
+            episodes += self._tally.add(outcome)
+            records.append((view, choice, Outcome(*outcome[:-1])))
             view = after
             if choice.memory is not None:
                 continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
@@ -95,4 +112,14 @@ class HostCollector:
                     lambda x, keep=continues: np.where(keep[:, None], x, 0), choice.memory
                 )
         self._view = view
-        return jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records)
+        return jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records), episodes
+
+
+def _sums(episodes: list[Episode]) -> dict[str, list[float]]:
+    """Returns each measure's sum, and the number of episodes that have it."""
+    if not episodes:
+        return {}
+    _, returns, lengths, infos = zip(*episodes, strict=True)
+    own = {"return": [sum(returns), len(episodes)], "length": [sum(lengths), len(episodes)]}
+    given = {name: x[~np.isnan(x)] for name, x in columns(infos).items() if name not in own}
+    return own | {name: [float(x.sum()), len(x)] for name, x in given.items()}

@@ -106,7 +106,7 @@ class Run:
         if self.counts.iteration:
             where = f"at iteration {self.counts.iteration:,}, step {self.counts.steps:,}"
             self._display.say({"resumed": where})
-        self._health, self._saved = Health(config), self.counts.iteration
+        self._health, self._saved = Health(config, self.task), self.counts.iteration
         self._save_at = time.monotonic() + _SECONDS_PER_CHECKPOINT
 
     @property

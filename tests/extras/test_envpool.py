@@ -21,7 +21,7 @@ def test_the_steps_are_the_pools_own_without_those_spent_on_resets(name):
             view, outcome = ours.step(actions)
             for row, pool in enumerate(theirs):
                 shown[row], *results = (x[0] for x in pool.step(actions[row : row + 1])[:4])
-                for mine, expected in zip(outcome, (shown[row], *results, True), strict=True):
+                for mine, expected in zip(outcome[:5], (shown[row], *results, True), strict=True):
                     np.testing.assert_allclose(mine[row], expected, rtol=1e-6)
                 if any(results[1:]):
                     shown[row], ends = pool.step(actions[row : row + 1])[0][0], ends + 1

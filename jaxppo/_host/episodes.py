@@ -1,0 +1,110 @@
+"""The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+if TYPE_CHECKING:
+    from jaxppo._host.batch import Outcome
+
+RECORDER_ATTRIBUTES = "return_queue", "get_episode_rewards"
+"""What Gymnasium's `RecordEpisodeStatistics` and Stable-Baselines3's `Monitor` are known by."""
+_NOT_MEASURES = ("action_mask", "final_obs", "final_observation", "terminal_observation")
+_TOTALS = ("r", "l", "t")
+_DEEPEST = 4
+_LARGEST = 1e38  # TensorBoard holds float32.
+
+
+class Ending(NamedTuple):
+    """What an env said as it ended."""
+
+    info: dict[str, float]
+    totals: tuple[float, int] | None = None
+    """The return and length by the env's own count, which wrappers around it do not change."""
+    goes_on: bool = False
+    """Only a wrapper ended, as for a lost life: the episode that the env counts is not over."""
+
+    @classmethod
+    def of(cls, info: Any) -> "Ending":
+        if not isinstance(info, Mapping):
+            return cls({})
+        recorded = info.get("episode")
+        found = dict(_numbers(recorded)) if isinstance(recorded, Mapping) else {}
+        if not ("r" in found and "l" in found):
+            return cls(dict(_numbers(info)))
+        rest = {name: x for name, x in info.items() if name != "episode"}
+        others = {name: x for name, x in found.items() if name not in _TOTALS}
+        return cls(others | dict(_numbers(rest)), (found["r"], int(found["l"])))
+
+
+class Episode(NamedTuple):
+    row: int
+    total_reward: float
+    length: int
+    info: dict[str, float]
+
+
+class Tally:
+    """Follows a batch of envs from a reset on."""
+
+    def __init__(self, count: int) -> None:
+        self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
+
+    def add(self, outcome: "Outcome") -> list[Episode]:
+        """Returns the episodes that this step finished."""
+        np.add(self.returns, outcome.reward, out=self.returns, where=outcome.mask)
+        self.lengths += outcome.mask
+        rows = (outcome.terminated | outcome.truncated).nonzero()[0].tolist()
+        finished = []
+        for row, ending in zip(rows, outcome.endings or [Ending({})] * len(rows), strict=True):
+            if outcome.mask[row] and not ending.goes_on:
+                totals = ending.totals or (float(self.returns[row]), int(self.lengths[row]))
+                finished.append(Episode(row, *totals, ending.info))
+                self.returns[row] = self.lengths[row] = 0
+        return finished
+
+
+def columns(infos: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
+    """Returns each name's value in each episode, or NaN where an episode lacks it."""
+    names = dict.fromkeys(name for info in infos for name in info)
+    return {name: np.array([info.get(name, np.nan) for info in infos]) for name in names}
+
+
+def is_mid_episode(env: gymnasium.Env) -> bool:
+    """Whether a recorder inside the env has counted on through its last reset."""
+    while isinstance(env, gymnasium.Wrapper):
+        own: Any = vars(env)
+        if "return_queue" in own:
+            return bool(own.get("episode_lengths"))
+        if hasattr(type(env), "get_episode_rewards"):
+            return bool(own.get("rewards"))
+        env = env.env
+    return False
+
+
+def row_of(infos: Mapping[str, Any], row: Any) -> dict[str, Any]:
+    """Takes one env's info out of a vector env's, where `_name` says which envs gave `name`."""
+    info = {}
+    for name, values in infos.items():
+        is_presence = isinstance(name, str) and name[:1] == "_" and name[1:] in infos
+        if is_presence or (f"_{name}" in infos and not infos[f"_{name}"][row]):
+            continue
+        if isinstance(values, Mapping):
+            info[name] = row_of(values, row)
+        elif (isinstance(values, list) or getattr(values, "shape", ()) != ()) and row < len(values):
+            info[name] = values[row]
+    return info
+
+
+def _numbers(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in info.items():
+        if name in _NOT_MEASURES:
+            continue
+        if isinstance(value, Mapping) and prefix.count("/") < _DEEPEST:
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,)):
+            value = value.item()
+        if isinstance(value, int | float) and abs(value) < _LARGEST:
+            yield f"{prefix}{name}", float(value)

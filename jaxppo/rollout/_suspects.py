@@ -1,0 +1,100 @@
+"""Finds, inside a compiled program, the observations that the door has to hear of."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxppo._host import spaces
+from jaxppo._host.door import Door, Range
+from jaxppo._host.faults import EnvFault, named
+from jaxppo.networks import _normalizer
+from jaxppo.types import Array, Metrics, Tree
+
+_PREFIX = "suspect/"
+_FAR = 1e4
+
+
+def check_layout(door: Door, observation: Tree) -> None:
+    """Checks the keys and shapes of a JAX env's batch of observations, while it is traced."""
+
+    def check(name: str, leaf: Any, x: Any) -> None:
+        if not hasattr(x, "shape"):
+            raise EnvFault(f"the {name} is a {type(x).__name__}, but {leaf} needs one array.")
+        if x.shape[1:] != leaf.shape:
+            raise spaces.wrong_shape(name, leaf, x.shape[1:])
+
+    try:
+        spaces.map_parts(check, door.space, observation)
+    except EnvFault as fault:
+        order = "A JAX env's reset returns (state, observation), in that order."
+        raise named(door.env, EnvFault(f"{fault} {order}")) from None
+    door.unknown(spaces.unknown_keys(door.space, observation))
+
+
+def misfits(space: Any, observation: Tree, mask: Array, finite: bool = False) -> Metrics:
+    """Looks for values that the space does not allow, and if `finite`, for NaN and infinity."""
+    found: Metrics = {}
+
+    def look(name: str, leaf: Any, x: Array) -> None:
+        allowed, is_float = Range.of(leaf), jnp.issubdtype(x.dtype, jnp.floating)
+        numbers, tests = x.astype(jnp.float32), []
+        if allowed.limits(np.dtype(np.float32 if is_float else x.dtype)):
+            low, high = (np.asarray(bound, np.float32) for bound in allowed)
+            tests.append((numbers < low) | (numbers > high))
+        if is_float and spaces.storage_dtype(leaf).kind != "f":
+            tests.append(numbers != jnp.floor(numbers))
+        if tests:
+            wrong = (tests[0] | tests[-1]) & jnp.isfinite(numbers)
+            found.update(_one_of(f"misfit/{name}", wrong, numbers, mask))
+        if is_float and finite:
+            found.update(_one_of(f"not_finite/{name}", ~jnp.isfinite(x), jnp.zeros(()), mask))
+
+    spaces.map_parts(look, space, observation)
+    return found
+
+
+def outliers(space: Any, stats: Tree, observation: Tree, mask: Array) -> Metrics:
+    found: Metrics = {}
+
+    def look(name: str, _: Any, moments: Any, x: Array) -> None:
+        if moments is not None:
+            far = _normalizer.remoteness(moments, x, mask) > _FAR
+            found.update(_one_of(f"far/{name}", far, x.astype(jnp.float32), mask))
+
+    spaces.map_parts(look, space, stats, observation)
+    return found
+
+
+def first_of(earlier: Metrics, later: Metrics) -> Metrics:
+    """Merges the findings of two steps."""
+
+    def is_found(key: str) -> Array:
+        return jnp.isfinite(earlier[key.replace(f"{_PREFIX}index/", f"{_PREFIX}value/", 1)])
+
+    return {key: jnp.where(is_found(key), x, later[key]) for key, x in earlier.items()}
+
+
+def report(door: Door, metrics: Metrics) -> None:
+    """Takes the findings out of some metrics, and has the door warn of them or refuse them."""
+    findings = {name: metrics.pop(name) for name in list(metrics) if name.startswith(_PREFIX)}
+    for key, value in findings.items():
+        what, kind, name = key.removeprefix(_PREFIX).split("/", 2)
+        if what == "value" and math.isfinite(value):
+            handle: Callable[[str, float, int], None] = getattr(door, kind)
+            try:
+                handle(name, float(value), int(findings[f"{_PREFIX}index/{kind}/{name}"]))
+            except EnvFault as fault:
+                raise named(door.env, fault) from None
+
+
+def _one_of(name: str, wrong: Array, x: Array, mask: Array) -> Metrics:
+    """Gives one wrong value, or -inf if there is none, and its flat index in its observation."""
+    wrong &= jnp.expand_dims(mask, range(mask.ndim, wrong.ndim))
+    by_feature = jnp.where(wrong, x, -jnp.inf).max(range(mask.ndim)).ravel()
+    return {
+        f"{_PREFIX}value/{name}": by_feature.max(),
+        f"{_PREFIX}index/{name}": by_feature.argmax(),
+    }

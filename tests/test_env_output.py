@@ -1,0 +1,269 @@
+"""What an env gives is checked alike in training, in evaluation and in `agent.act`."""
+
+import dataclasses
+import functools
+import random
+import sys
+import types
+
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from host_envs import Gives, HostCounter, UsesGlobals
+from probes import Counter, box, first_rollout, tiny
+
+import jaxppo
+from jaxppo.envs import Step
+from jaxppo.envs._open import open_env
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*every reward has been", "ignore:.*WARN")
+BYTES = spaces.Box(0, 255, (2,), np.uint8)
+NESTED = spaces.Dict({"arm": spaces.Tuple([box(2), spaces.Discrete(3)])})
+
+
+def play(env, workers=0, steps=20):
+    with open_env(env, 2, workers) as envs:
+        envs.reset([1, 2])
+        return [envs.step(np.zeros(2, int)) for _ in range(steps)]
+
+
+def agent_for(space):
+    with tiny(env=functools.partial(Gives, space, None))._build() as task:
+        variables = task.initial_variables(jaxppo.run._program.keys_of(0).weights)
+        moments = jaxppo.masked.Moments.empty()
+        return task.make_agent(jaxppo._task.Weights(variables.params, variables.stats, moments))
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "message"),
+    [
+        (BYTES, [0, 0.8], r"observation, at index \[1\], holds 0.8, which is no uint8"),
+        (BYTES, [300, 40], r"at index \[0\], holds 300, which is no uint8"),
+        (BYTES, [100, -1], "holds -1, which is no uint8"),
+        (BYTES, [np.nan, 99], "holds nan, which is no uint8"),
+        (spaces.Discrete(3), 3, r"observation holds 3, which lies outside Discrete\(3\)"),
+        (spaces.Discrete(3, start=1), 0, "holds 0, which lies outside"),
+        (spaces.Discrete(99), 50.5, "holds 50.5, which is no int32"),
+        (spaces.Discrete(3), 2**32, r"holds 4.294967e\+09, which is no int32"),
+        (spaces.MultiDiscrete([2, 5]), [1, 5], r"at index \[1\], holds 5, which lies outside"),
+        (spaces.MultiBinary(2), [0.5, 1], "holds 0.5, which is no int8"),
+        (NESTED, {"arm": ([0, 0], -1)}, r"observation\['arm'\]\[1\] holds -1"),
+        (NESTED, {"arm": ([0], 1)}, r"observation\['arm'\]\[0\] has the shape \(1,\); give \(2,\)"),
+        (NESTED, {"arm": ([0, 0],)}, r"observation\['arm'\] needs 2 parts"),
+        (NESTED, {"leg": 0}, r"needs the keys \['arm'\], but is \['leg'\]"),
+        (box(2), ["left", "up"], "holds 'left', which does not fit"),
+    ],
+)
+def test_what_the_network_would_misread_is_refused_in_the_same_words(space, value, message):
+    env, agent = functools.partial(Gives, space, value), agent_for(space)
+    with pytest.raises(ValueError, match=message):
+        agent.act(value)
+    with pytest.raises(ValueError, match=f"In the env Gives, .*{message}"):
+        jaxppo.evaluate(agent, env)
+    with pytest.raises(ValueError, match=f"In the env Gives, .*{message}"):
+        play(env)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_scaled_pixels_in_a_box_of_bytes_stop_the_run_before_it_writes(workers, tmp_path):
+    env = functools.partial(Gives, BYTES, [0.2, 0.8])
+    with pytest.raises(ValueError, match=r"env Gives.*holds 0\.2, which is no uint8.*float32"):
+        jaxppo.train(tiny(env=env, workers=workers))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "message"),
+    [
+        (box(2), [0, 1.5], r"index \[1\], holds 1.5, which lies outside its Box's bounds, -1 to 1"),
+        (BYTES, [127.5, 3], "holds 127.5, which is no uint8. Its fraction is cut off"),
+        (spaces.MultiBinary(2), [2, 0], "holds 2, which lies outside MultiBinary"),
+        (spaces.Dict({"a": box(1)}), {"a": [0], "goal": [1]}, r"lacks observation\['goal'\]"),
+    ],
+)
+def test_what_is_only_suspect_warns_once(space, value, message):
+    env, agent = functools.partial(Gives, space, value), agent_for(space)
+    for use in (
+        lambda: [agent.act(value) for _ in range(3)],
+        lambda: jaxppo.evaluate(agent, env, 2),
+        lambda: play(env),
+    ):
+        with pytest.warns(jaxppo.TrainingWarning, match=message) as seen:
+            use()
+        assert sum(x.category is jaxppo.TrainingWarning for x in seen) == 1
+
+
+def test_digits_that_float32_loses_are_named():
+    clock = spaces.Box(0, np.inf, (2,), np.float64)
+    with pytest.warns(jaxppo.TrainingWarning, match=r"index \[1\], holds 1700000000 and moves"):
+        play(functools.partial(Gives, clock, lambda time: [1e6 * time, 1.7e9 + time]))
+
+
+@pytest.mark.filterwarnings("error::jaxppo.TrainingWarning")
+@pytest.mark.parametrize("mode", [None, *gymnasium.vector.AutoresetMode])
+def test_a_filler_at_an_episodes_end_and_a_rounded_bound_pass(mode):
+    space = spaces.Tuple([spaces.Discrete(3), box(1)])
+    make = functools.partial(Gives, space, lambda time: (time, [1 + 1e-7]))
+    if mode:
+        # Gymnasium's own batching would refuse neither.
+        make = SyncVectorEnv([make] * 2, autoreset_mode=mode)
+    assert sum(outcome.terminated.sum() for _, outcome in play(make, steps=12)) >= 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Shows:
+    observation_space: spaces.Space = dataclasses.field(repr=False, hash=False)
+    value: object = dataclasses.field(repr=False, hash=False)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, key):
+        return 0, self.value
+
+    def step(self, state, action, key):
+        return Step(state, self.value, action, True, False)
+
+
+def test_a_jax_envs_observations_are_checked_too():
+    env = Shows(NESTED, {"arm": (jnp.zeros(2), 3)})
+    message = r"In the env Shows, the observation\['arm'\]\[1\] holds 3, which lies outside"
+    with pytest.raises(ValueError, match=message):
+        jaxppo.train(tiny(env=env))
+    with pytest.raises(ValueError, match=message):
+        jaxppo.evaluate(agent_for(NESTED), env)
+    with pytest.raises(ValueError, match=r"\['arm'\]\[0\] has the shape \(3,\); give \(2,\)"):
+        jaxppo.train(tiny(env=Shows(NESTED, {"arm": (jnp.zeros(3), 0)})))
+
+
+def test_a_jax_env_warns_once_for_training_and_evaluation_and_logs_no_findings():
+    with pytest.warns(jaxppo.TrainingWarning) as seen:
+        result = jaxppo.train(tiny(env=Shows(BYTES, jnp.array([0, 0.8])), eval_every=1))
+    (warning,) = (str(x.message) for x in seen if x.category is jaxppo.TrainingWarning)
+    assert "Shows, the observation, at index [1], holds 0.8, which is no uint8" in warning
+    assert not any("suspect" in name for name in result.history)
+    with pytest.warns(jaxppo.TrainingWarning, match=r"index \[0\], holds NaN"):
+        jaxppo.evaluate(result.agent, Shows(BYTES, jnp.array([jnp.nan, 1])))
+
+
+def with_step(change):
+    class Old(HostCounter):
+        def step(self, action):
+            return change(*super().step(action))
+
+    return Old
+
+
+class NoSeed(HostCounter):
+    def reset(self):
+        return self.count, {}
+
+
+class NoInfo(HostCounter):
+    def reset(self, *, seed=None, options=None):
+        return self.count
+
+
+FOUR = with_step(lambda x, reward, done, _, info: (x, reward, done, info))
+OLD_WAYS = {
+    "step returned 4 values.*Split the old Gym API's done": FOUR,
+    r"reset does not take seed.*def reset\(self, \*, seed=None": NoSeed,
+    r"reset must return \(observation, info\)": NoInfo,
+}
+
+
+@pytest.mark.parametrize("message", OLD_WAYS)
+@pytest.mark.parametrize("way", ["plain", "wrapped", "vector", "workers"])
+def test_an_env_for_the_old_gym_is_told_what_to_change(message, way):
+    def wrapped():
+        return gymnasium.wrappers.TimeLimit(OLD_WAYS[message](), 9)
+
+    env = {"plain": OLD_WAYS[message], "vector": SyncVectorEnv([wrapped] * 2)}.get(way, wrapped)
+    with pytest.raises(ValueError, match=f"In the env .*{message}"):
+        play(env, workers=way == "workers")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, _, *rest: (x, None, *rest), "the reward is None, but must be one number"),
+        (lambda x, _, *rest: (x, [1, 2], *rest), r"the reward is \[1, 2\]"),
+        (lambda x, r, _, *rest: (x, r, {"a": False}, *rest), "terminated is {'a': False}"),
+        (lambda x, r, done, *rest: (x, done, 0.5, *rest), "terminated is 0.5.*in that order"),
+        (lambda *results: (*results[:4], None), "the info is None, not a dict"),
+        (lambda *results: None, "step returned None"),
+    ],
+)
+def test_a_wrong_result_of_step_is_named(change, message):
+    with pytest.raises(ValueError, match=f"In the env Old, {message}"):
+        play(with_step(change))
+
+
+def test_numbers_and_flags_may_come_in_any_usual_form():
+    env = with_step(lambda x, r, done, *_: [x, np.array([2]), np.array([int(done)]), None, {}])
+    outcome = play(env, steps=3)[-1][1]
+    assert [x.tolist() for x in outcome[1:4]] == [[2, 2], [True, True], [False, False]]
+
+
+def test_a_mask_of_logits_is_refused():
+    with pytest.raises(ValueError, match="action mask holds -inf"):
+        agent_for(box(2)).act([0, 0], action_mask=[0, -np.inf])
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda x: (x, x, 1.0, False), "Odd.step gave 4 values"),
+        (lambda x: (x, x, None, False, False), "Odd.step gave reward as None"),
+        (lambda x: (x, x, 1.0, False, False, {"why": "fell"}), r"info\['why'\] as 'fell'"),
+    ],
+)
+def test_a_wrong_result_of_a_jax_envs_step_is_named(step, message):
+    class Odd(Counter):
+        def step(self, state, action, key):
+            return step(state)
+
+    with pytest.raises(ValueError, match=message):
+        first_rollout(tiny(env=Odd()))
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        ("stable_baselines3.common.vec_env", "Stable-Baselines3 VecEnv.*Pass the function"),
+        ("gym.core", "old gym package"),
+        ("mine", "Derive it.* from gymnasium.Env"),
+    ],
+)
+def test_another_librarys_env_is_told_apart(module, message):
+    members = {name: getattr(HostCounter, name) for name in ("step", "reset", "action_space")}
+    kind = type("Theirs", (), members | {"observation_space": box(1), "__module__": module})
+    for env in (kind(), kind):
+        with pytest.raises(ValueError, match=message):
+            jaxppo.train(tiny(env=env))
+
+
+def test_an_unknown_name_gets_the_advice_for_its_family(monkeypatch):
+    def advice(name):
+        with pytest.raises(ValueError, match="is not known") as caught:
+            jaxppo.train(tiny(env=name))
+        return str(caught.value)
+
+    assert "package ale-py: install that, and name the env 'ale_py:ALE/Zz-v5'" in advice(
+        "ALE/Zz-v5"
+    )
+    assert "gymnax" not in advice("ALE/Zz-v5") + advice("gymnasium:CartPol-v1")
+    monkeypatch.setitem(sys.modules, "ale_py", types.ModuleType("ale_py"))
+    assert "install that" not in advice("ale_py:ALE/Zz-v5")
+
+
+def test_an_env_that_draws_from_global_generators_repeats_in_workers():
+    def draws():
+        random.seed(5)
+        np.random.seed(5)
+        return play(UsesGlobals, workers=2, steps=2)[-1][0].observation
+
+    first = draws()
+    np.testing.assert_array_equal(first, draws())
+    assert len(np.unique(first)) == first.size
