@@ -53,7 +53,7 @@ def load(
         return Weights(variables.params, variables.stats, Moments.empty())
 
     weights = checkpoints.restore(iteration, "weights", jax.eval_shape(blank_weights))
-    return Agent(policy, weights, record["config"].get("env"))
+    return Agent(policy, weights, record["config"].get("env"), record["agent"].get("masked", False))
 
 
 def _language_agent(
@@ -76,6 +76,7 @@ def _stored_policy(record: dict[str, Any], network: Network | None) -> ActorCrit
         spaces.from_json(record["agent"]["observation_space"]),
         spaces.from_json(record["agent"]["action_space"]),
         Blueprint(**fields),
+        record["agent"].get("huge_bounds", False),
     )
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -28,6 +28,7 @@ from jaxppo.agent import Agent
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.envs._open import check_env, describe, door_for, open_env
 from jaxppo.envs._protocol import Env
+from jaxppo.networks._actions import HugeBounds
 from jaxppo.networks._policy import ActorCritic, Blueprint
 from jaxppo.networks._specs import MLP, Network, Recurrent
 from jaxppo.rollout import _suspects
@@ -149,8 +150,11 @@ class Config(Settings):
             return self._rows, "rows (num_envs; a recurrent network learns from whole rows)"
         return self._rows * self.rollout_steps, "steps (num_envs x rollout_steps)"
 
+    def _build_resumed(self, stored: Mapping[str, Any]) -> contextlib.AbstractContextManager[Task]:
+        return self._build(stored.get("huge_bounds", False), stored.get("masked", False))
+
     @contextlib.contextmanager
-    def _build(self) -> Iterator[Task]:
+    def _build(self, huge_bounds: bool = True, was_masked: bool = False) -> Iterator[Task]:
         mesh = _sharding.make_mesh(self.devices, self.model_shards)
         rows, time = self._rows, self.rollout_steps
         _sharding.check_rows("num_envs", rows, mesh)
@@ -160,8 +164,9 @@ class Config(Settings):
             once, workers = Once(), min(self.workers, own_rows)
             env = stack.enter_context(open_env(self.env, own_rows, workers, once))
             door = door_for(self.env, env, once)
-            policy = self._policy(env)
-            make_agent, evaluate = functools.partial(_agent, policy, env), None
+            policy = self._policy(env, huge_bounds)
+            _check_huge_bounds(policy, door)
+            make_agent, evaluate = functools.partial(_agent, policy, env, was_masked), None
             if self.eval_every:
                 trial = Trial(self.eval_episodes, _EVAL_SEED)
                 eval_env = self.env if self.eval_env is None else self.eval_env
@@ -179,11 +184,7 @@ class Config(Settings):
                 iterations=self._iterations,
                 steps_per_iteration=rows * time,
                 overview={"env": describe(self.env, env), "rollout": f"{rows} envs x {time} steps"},
-                stored=lambda: {
-                    "kind": "control",
-                    "observation_space": spaces.to_json(env.observation_space),
-                    "action_space": spaces.to_json(env.action_space),
-                },
+                stored=functools.partial(_stored, policy, env, was_masked),
                 initial_variables=jax.jit(policy.init, compiler_options=_compiler.for_one_call()),
                 shapes=functools.partial(_shapes, policy, rows, time, spares),
                 pretrain=_pretraining(self.imitation, policy, env) if self.imitation else None,
@@ -222,7 +223,7 @@ class Config(Settings):
         weight = self.imitation.kl_coef if self.imitation else 0
         return ({"reference": losses.reference_term(weight)} if weight else {}) | super()._terms()
 
-    def _policy(self, env: Env | HostEnvs) -> ActorCritic:
+    def _policy(self, env: Env | HostEnvs, huge_bounds: bool) -> ActorCritic:
         if not isinstance(env.action_space, gymnasium.spaces.Box):
             gaussian = "initial_log_std", "state_dependent_std", "squash_actions"
             self._refuse_unused(f"the actions are {env.action_space}, not a Box", *gaussian)
@@ -230,7 +231,9 @@ class Config(Settings):
             reason = f"the actions are {env.action_space}, not MultiBinary"
             self.imitation._refuse_unused(reason, "on_weight")
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Blueprint)}
-        return ActorCritic(env.observation_space, env.action_space, Blueprint(**fields))
+        return ActorCritic(
+            env.observation_space, env.action_space, Blueprint(**fields), huge_bounds
+        )
 
 
 def _first_spares(env: Env | HostEnvs, policy: ActorCritic, rows: int, time: int) -> Spares | None:
@@ -265,10 +268,35 @@ def _pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs)
     return pretrain
 
 
-def _agent(policy: ActorCritic, env: Env | HostEnvs, weights: Weights) -> Agent:
-    if isinstance(env, HostEnvs):
-        return Agent(policy, weights, masked=env.masked and not policy.observes_mask)
-    return Agent(policy, weights, env)
+def _check_huge_bounds(policy: ActorCritic, door: Door) -> None:
+    meant, doubtful = HugeBounds.of(policy.action_space, policy.blueprint.squash_actions)
+    if doubtful.any() or (meant.any() and not policy.huge_bounds):
+        door.warn(
+            "huge bounds",
+            f"the action space {policy.action_space} has huge bounds, which are taken to mean "
+            "none: actions start near 0, and move in units of 1. If that is right, write np.inf. "
+            "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
+            "it, or set squash_actions=True in a new run.",
+        )
+
+
+def _is_masked(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> bool:
+    """Whether acting needs a mask from outside the observation, which shows at the first reset."""
+    return was_masked or (isinstance(env, HostEnvs) and env.masked and not policy.observes_mask)
+
+
+def _stored(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> dict[str, Any]:
+    marks = {"huge_bounds": policy.huge_bounds, "masked": _is_masked(policy, env, was_masked)}
+    return {
+        "kind": "control",
+        "observation_space": spaces.to_json(env.observation_space),
+        "action_space": spaces.to_json(env.action_space),
+    } | {name: True for name, holds in marks.items() if holds}
+
+
+def _agent(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool, weights: Weights) -> Agent:
+    compiled = None if isinstance(env, HostEnvs) else env
+    return Agent(policy, weights, compiled, _is_masked(policy, env, was_masked))
 
 
 def _evaluation_metrics(

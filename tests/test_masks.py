@@ -1,12 +1,15 @@
 """Ratios, masks and saturated bits, for each kind of policy and each kind of collector."""
 
+import functools
 import math
+import warnings
 
 import gymnasium
 import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from host_envs import HostMenu
 from menu import Flat, Menu, Normed, host, vector
 from probes import all_finite, box, first_rollout, tiny
 
@@ -108,3 +111,18 @@ def test_taxi_never_breaks_its_own_mask():
     taxi = gymnasium.make(name).unwrapped
     steps = zip(rows.observation.ravel(), rows.action.ravel(), strict=True)
     assert all(taxi.action_mask(state)[action] for state, action in steps)
+
+
+@pytest.mark.filterwarnings("ignore:.*every reward has been")
+def test_an_agent_that_trained_with_masks_warns_once_without_one():
+    make = functools.partial(HostMenu, box(1), spaces.Discrete(3))
+    config = tiny(env=functools.partial(make, "info"), run_dir="run")
+    trained, finished = (jaxppo.train(config).agent for _ in range(2))
+    for agent in (trained, finished, jaxppo.load("run")):
+        with warnings.catch_warnings(action="error"):
+            agent.act([0], action_mask=[1, 0, 1])
+        with pytest.warns(jaxppo.TrainingWarning, match="trained with action masks") as seen:
+            assert agent.act([0]) == agent.act([0])
+        assert len(seen) == 1
+    with pytest.warns(jaxppo.TrainingWarning, match="Evaluate it in an env that gives masks"):
+        jaxppo.evaluate(trained, make, 1)

@@ -5,7 +5,7 @@ A policy's own actions are flat and start at 0, and a bounded Box is [-1, 1] to 
 
 import abc
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +14,8 @@ from gymnasium import spaces
 from jaxppo import distributions
 from jaxppo.types import Array, Tree
 
-# Envs write "no bound" as a huge number, which must not become the action's scale.
-_UNBOUNDED = 1e6
+# Envs often write "no bound" as a huge number, which must not become the action's scale.
+_HUGE, _LARGEST_AMOUNT, _INFINITE = 1e6, 1e9, 1e30
 
 
 class Head(abc.ABC):
@@ -54,9 +54,33 @@ class Head(abc.ABC):
             )
 
 
-def make_head(space: Any, initial_log_std: float, state_dependent_std: bool, squash: bool) -> Head:
+class HugeBounds(NamedTuple):
+    """Of a Box's flat actions, those whose bounds are finite, and a million or more in size."""
+
+    meant: np.ndarray
+    """Such as 0 to 1e6, an amount."""
+    doubtful: np.ndarray
+    """Such as -1e6 to 1e6, or 0 to 1e20, which more often stand for infinity."""
+
+    @classmethod
+    def of(cls, space: Any, squash: bool) -> "HugeBounds":
+        if not isinstance(space, spaces.Box):
+            return cls(np.zeros(0, bool), np.zeros(0, bool))
+        low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
+        size = np.maximum(abs(low), abs(high))
+        end = min(np.iinfo(space.dtype).max, _INFINITE) if space.dtype.kind in "iu" else _INFINITE
+        huge = (size >= _HUGE) & (size < end)
+        far_from_zero = (low >= _HUGE) | (high <= -_HUGE)
+        meant = huge & (squash | far_from_zero | ((low != -high) & (size <= _LARGEST_AMOUNT)))
+        return cls(meant, huge & ~meant)
+
+
+def make_head(
+    space: Any, initial_log_std: float, state_dependent_std: bool, squash: bool, huge_bounds: bool
+) -> Head:
+    """Without `huge_bounds` no bound of a million or more counts, as some stored runs need."""
     if isinstance(space, spaces.Box):
-        return _BoxHead(space, initial_log_std, state_dependent_std, squash)
+        return _BoxHead(space, initial_log_std, state_dependent_std, squash, huge_bounds)
     if isinstance(space, spaces.Discrete):
         return _DiscreteHead(space)
     if isinstance(space, spaces.MultiDiscrete):
@@ -128,7 +152,12 @@ class _MultiBinaryHead(Head):
 
 class _BoxHead(Head):
     def __init__(
-        self, space: spaces.Box, initial_log_std: float, state_dependent_std: bool, squash: bool
+        self,
+        space: spaces.Box,
+        initial_log_std: float,
+        state_dependent_std: bool,
+        squash: bool,
+        huge_bounds: bool,
     ) -> None:
         self.space, self._initial_log_std = space, initial_log_std
         self._state_dependent_std, self._squash = state_dependent_std, squash
@@ -136,7 +165,8 @@ class _BoxHead(Head):
         self.outputs = self._size * (2 if state_dependent_std else 1)
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         self._low, self._high = (np.clip(b, -3e38, 3e38).astype(np.float32) for b in (low, high))
-        bounded = (low > -_UNBOUNDED) & (high < _UNBOUNDED)
+        bounded = (low > -_HUGE) & (high < _HUGE)
+        bounded |= huge_bounds & HugeBounds.of(space, squash).meant
         if squash and not bounded.all():
             raise ValueError(f"squash_actions is True, which needs finite bounds, not {space}.")
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)

@@ -15,7 +15,7 @@ from jaxppo._control_flow import scan_in_groups
 from jaxppo._host.spaces import to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
-from jaxppo.networks._actions import make_head
+from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._dense import dense
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
@@ -45,15 +45,24 @@ class Decision(NamedTuple):
 
 
 class ActorCritic:
-    def __init__(self, observation_space: Any, action_space: Any, blueprint: Blueprint) -> None:
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        blueprint: Blueprint,
+        huge_bounds: bool = True,
+    ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.blueprint = blueprint
+        meant = HugeBounds.of(action_space, blueprint.squash_actions).meant
+        self.huge_bounds = huge_bounds and bool(meant.any())
         self.independent_steps = not isinstance(blueprint.network, Recurrent)
         self.head = make_head(
             action_space,
             blueprint.initial_log_std,
             blueprint.state_dependent_std,
             blueprint.squash_actions,
+            self.huge_bounds,
         )
         keys = list(observation_space) if isinstance(observation_space, spaces.Dict) else []
         self.observes_mask = MASK_KEY in keys
@@ -83,7 +92,8 @@ class ActorCritic:
             network.encoder if isinstance(network, Recurrent) else network, MLP | CNN
         ):
             return object()
-        return repr((to_json(self.observation_space), to_json(self.action_space), self.blueprint))
+        both = to_json(self.observation_space), to_json(self.action_space)
+        return repr((both, self.blueprint, self.huge_bounds))
 
     def init(self, key: Array) -> Variables:
         # A small gain makes the first policy nearly the same in every state.
