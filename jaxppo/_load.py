@@ -36,14 +36,14 @@ def load(
     """
     folder = RunFolder(run_dir)
     record = folder.read()
-    checkpoints, iteration = folder.newest(checkpoint)
+    checkpoints = folder.checkpoints(checkpoint)
     kind = record["agent"]["kind"]
     name, misplaced = ("network", network) if kind == "rlhf" else ("model", model)
     if misplaced is not None:
         raise ValueError(f"{name} would have no effect: {folder.path} is a run of kind {kind!r}.")
     try:
         if kind == "rlhf":
-            return _language_agent(record, checkpoints, iteration, model)
+            return _language_agent(record, checkpoints, model)
         policy = _stored_policy(record, network)
     except KeyError as error:
         raise ValueError(f"{folder.record} is damaged: it lacks {error}.") from None
@@ -52,18 +52,18 @@ def load(
         variables = policy.init(jax.random.key(0))
         return Weights(variables.params, variables.stats, Moments.empty())
 
-    weights = checkpoints.restore(iteration, "weights", jax.eval_shape(blank_weights))
+    _, weights = checkpoints.read_weights(jax.eval_shape(blank_weights))
+    if record["config"].get("normalize_rewards") is False:  # It may have kept init_from's scale.
+        weights = weights._replace(return_moments=Moments.empty())
     return Agent(policy, weights, record["config"].get("env"), record["agent"].get("masked", False))
 
 
-def _language_agent(
-    record: dict[str, Any], checkpoints: Checkpoints, iteration: int, model: Any
-) -> Any:
+def _language_agent(record: dict[str, Any], checkpoints: Checkpoints, model: Any) -> Any:
     from jaxppo.lm._stored import load_agent
 
     def restore_actor(shapes: Tree) -> Tree:
         like = {"params": {"actor": shapes}}
-        return checkpoints.restore(iteration, "weights", like, "params.actor.")["params"]["actor"]
+        return checkpoints.read_weights(like, "params.actor.")[1]["params"]["actor"]
 
     return load_agent(record, restore_actor, model)
 

@@ -117,7 +117,7 @@ def together() -> Iterator[None]:
     """For work that each process does alone. If one fails in it, all raise, and none waits."""
     try:
         yield
-    except Exception as error:
+    except BaseException as error:  # An env may call sys.exit.
         gather(f"{type(error).__name__}: {error}")
         raise
     for index, failure in enumerate(gather("")):
@@ -132,13 +132,17 @@ def by_first(function: Callable[[], _Value]) -> _Value:
     return gather(result)[0]
 
 
+def is_loss_of_a_process(error: BaseException) -> bool:
+    return count() > 1 and any(word in str(error) for word in ("Gloo", "NCCL", "UNAVAILABLE"))
+
+
 @contextlib.contextmanager
 def naming_a_lost_process() -> Iterator[None]:
     try:
         yield
     except Exception as error:
         cause = str(error)
-        if count() > 1 and any(word in cause for word in ("Gloo", "NCCL", "UNAVAILABLE")):
+        if is_loss_of_a_process(error):
             raise RuntimeError(
                 "Another process of this run has died or cannot be reached. Start all of them "
                 f"again to resume from the last checkpoint. ({cause.splitlines()[0][:200]})"

@@ -24,25 +24,25 @@ def saved():
 def test_arrays_of_any_type_and_the_notes_come_back(saved):
     checkpoints, parts = saved
     assert len(list(Path("latest/7").iterdir())) == 4
-    assert checkpoints.notes(7) == {"steps": 2**70}
+    assert checkpoints.at(7).notes() == {"steps": 2**70}
     for part, tree in parts.items():
-        for name, array in checkpoints.restore(7, part, tree).items():
+        for name, array in checkpoints.at(7).restore(part, tree).items():
             assert (array.dtype, array.shape) == (tree[name].dtype, tree[name].shape)
             assert (array == tree[name]).all()
-    only_a = checkpoints.restore(7, "weights", {"a": jnp.zeros((3, 2))}, prefix="a")
+    only_a = checkpoints.at(7).restore("weights", {"a": jnp.zeros((3, 2))}, prefix="a")
     np.testing.assert_array_equal(only_a["a"], [[0, 3], [1, 4], [2, 5]])
 
 
 def test_another_type_is_refused(saved):
     checkpoints, parts = saved
     with pytest.raises(ValueError, match=r"b is bfloat16\[2\] there, and float32\[2\] here"):
-        checkpoints.restore(7, "weights", parts["weights"] | {"b": jnp.ones(2)})
+        checkpoints.at(7).restore("weights", parts["weights"] | {"b": jnp.ones(2)})
 
 
 @pytest.mark.parametrize("name", ["training.msgpack", "weights.msgpack", "notes.json"])
 def test_damage_is_found_in_the_parts_that_are_needed(saved, name):
     checkpoints, path = saved[0], Path("latest/7", name)
-    assert checkpoints.damage(7) is None
+    assert checkpoints.at(7).damage() is None
     path.write_bytes(path.read_bytes()[:-1] + b"#")
-    assert f"{name} is changed" in checkpoints.damage(7)
-    assert (checkpoints.damage(7, ("training",)) is None) == (name == "training.msgpack")
+    assert f"{name} is changed" in checkpoints.at(7).damage()
+    assert (checkpoints.at(7).damage(("training",)) is None) == (name == "training.msgpack")

@@ -10,7 +10,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo.run import _start
-from jaxppo.run._checkpoints import Checkpoints
+from jaxppo.run._checkpoint import Checkpoint
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._journal import _parts
 
@@ -40,7 +40,7 @@ def size(tree):
 @pytest.fixture
 def held_beside(monkeypatch):
     """Calls a function. Returns its result, and the new bytes alive as each part was first read."""
-    restore = Checkpoints.restore
+    restore = Checkpoint.restore
 
     def held_beside(function):
         gc.collect()
@@ -51,7 +51,7 @@ def held_beside(monkeypatch):
             held.append(sum(now[address] for address in now.keys() - buffers(before).keys()))
             return restore(*arguments)
 
-        monkeypatch.setattr(Checkpoints, "restore", watched)
+        monkeypatch.setattr(Checkpoint, "restore", watched)
         return function(), held
 
     return held_beside

@@ -47,7 +47,7 @@ def find_groups(paths: Iterable[str | os.PathLike[str]]) -> dict[str, list[Histo
         if len({str(run.seed) for run in members}) < len(members):
             repeats = collections.defaultdict(list)
             for run in members:
-                in_sweep = SweepFolder(run.folder.path.parent).record.exists()
+                in_sweep = RunFolder(run.folder.path.parent).holds_a_sweep()
                 repeats[run.folder.path.parent if in_sweep else run.folder.path].append(run)
             parts = {f"{name} {path}".strip(): part for path, part in repeats.items()}
         else:
@@ -124,7 +124,11 @@ def _runs_in(path: Path) -> list[_Found]:
 
 def _own_runs(path: Path) -> Iterator[_Found]:
     sweep = SweepFolder(path)
-    members = sweep.members() if sweep.record.is_file() else {path: {}}
+    members: dict[Path, dict[str, str]] = {path: {}}
+    if sweep.record.is_file() and (
+        RunFolder(path).holds_a_sweep() or not RunFolder(path).record.exists()
+    ):
+        members |= sweep.members()
     for member, labels in members.items():
         folder = RunFolder(member)
         if folder.record.is_file() and folder.metrics.is_file() and folder.metrics.stat().st_size:

@@ -3,17 +3,18 @@
 import contextlib
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxppo import _files
 from jaxppo._extras import require
 from jaxppo._paths import local_path
 
 _MIN_PIXELS = 256
+_MARK = b"Filmed by jaxppo"
 _ENCODINGS = {
     # What browsers play, which needs even sides.
     ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"],
@@ -40,10 +41,11 @@ class Film:
 
     @contextlib.contextmanager
     def recording(self, fps: float) -> Iterator[None]:
-        """An older file at the path is replaced only by a whole video."""
-        self._target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".video-", dir=self._target.parent) as scratch:
-            self._fps, self._draft = fps, Path(scratch, f"draft{self._suffix}").absolute()
+        """Only a whole video replaces an earlier one. Any other file at the path is set aside."""
+        _files.check_writable(self._target.parent)
+        target = self._target.resolve()
+        with _files.scratch_in(target.parent) as scratch:
+            self._fps, self._draft = fps, scratch / f"draft{self._suffix}"
             try:
                 yield
             finally:
@@ -53,7 +55,20 @@ class Film:
                     raise OSError(f"ffmpeg could not write {self._target}: {cause}")
             if self._process.returncode:
                 raise OSError(f"ffmpeg ended with status {self._process.returncode}.")
-            self._draft.replace(self._target)
+            self._mark()
+            if target.exists() and target.stat().st_size and not _is_marked(target):
+                _files.set_aside(target)
+            self._draft.replace(target)
+
+    def _mark(self) -> None:
+        """Ends the file with a block that players skip."""
+        with self._draft.open("r+b") as file:
+            if self._suffix == ".gif":  # A comment, before the closing byte.
+                file.seek(-1, os.SEEK_END)
+                file.write(b"\x21\xfe" + bytes([len(_MARK)]) + _MARK + b"\0;")
+            else:
+                file.seek(0, os.SEEK_END)
+                file.write((8 + len(_MARK)).to_bytes(4) + b"free" + _MARK)
 
     def add(self, picture: Any) -> None:
         frame = np.asarray(picture)
@@ -72,3 +87,9 @@ class Film:
         source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {self._fps} -i -".split()
         command = [self._ffmpeg, "-v", "error", *source, *_ENCODINGS[self._suffix], self._draft]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def _is_marked(video: Path) -> bool:
+    with video.open("rb") as file:
+        file.seek(max(0, video.stat().st_size - 2 * len(_MARK)))
+        return _MARK in file.read()

@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxppo import _files
 from jaxppo._paths import local_path
 from jaxppo._study.grid import Point
-from jaxppo.run._folder import RunFolder, write_json
+from jaxppo.run._claim import check_usable
+from jaxppo.run._folder import RunFolder
 
 _FORMAT_VERSION = 1
 
@@ -23,14 +25,14 @@ class SweepFolder:
     def members(self) -> dict[Path, dict[str, str]]:
         """Returns each member's folder, which may not exist yet, and its labels."""
         try:
-            record = json.loads(self.record.read_text(encoding="utf-8-sig"))
+            record = self._read()
             if (version := record["format_version"]) <= _FORMAT_VERSION:
                 return {
                     self.path / Path(name).name: {p: str(text) for p, text in labels.items()}
                     for name, labels in record["members"].items()
                 }
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{self.record} is damaged: {error!r}") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
         raise ValueError(
             f"{self.path} has format version {version}, and this jaxppo reads up to "
             f"{_FORMAT_VERSION}. Upgrade jaxppo."
@@ -38,7 +40,7 @@ class SweepFolder:
 
     def check_usable(self, points: Sequence[Point]) -> None:
         """Refuses, before any member trains, a folder that one of them could not use."""
-        if RunFolder(self.path).record.exists():
+        if RunFolder(self.path).record.exists() and not RunFolder(self.path).holds_a_sweep():
             raise FileExistsError(f"{self.path} holds a single run. Choose another run_dir.")
         if self.record.exists():
             before, now = sorted(next(iter(self.members().values()), {})), sorted(points[0].labels)
@@ -47,26 +49,41 @@ class SweepFolder:
                     f"{self.path} holds a sweep over {', '.join(before)}, and this one is over "
                     f"{', '.join(now)}. Choose another run_dir."
                 )
-        elif self.summary.exists():
+        elif os.path.lexists(self.summary):
             raise FileExistsError(
                 f"{self.path} holds a summary.json, but no sweep.json. Choose another run_dir."
             )
+        _files.check_writable(self.path)
         for point in points:
-            RunFolder(self.path / point.name).check_usable(point.config)
+            check_usable(RunFolder(self.path / point.name), point.config)
 
-    def write(self, path: Path, content: dict[str, Any]) -> None:
-        write_json(path, {"format_version": _FORMAT_VERSION} | content)
+    def write_summary(self, content: dict[str, Any]) -> None:
+        if os.path.lexists(self.summary) and not self._holds_own_summary():
+            _files.set_aside(self.summary)
+        _files.write_json(self.summary, {"format_version": _FORMAT_VERSION} | content)
 
     @contextlib.contextmanager
     def claimed(self, points: Sequence[Point]) -> Iterator[None]:
-        """Locks the folder and lists the members. If none ever starts, the list is removed."""
+        """Locks the folder and adds the members to its list. If none ever starts, that goes."""
         with RunFolder(self.path).locked():
             is_new = not self.record.exists()
-            self.summary.unlink(missing_ok=True)
-            members = {point.name: point.labels for point in points}
-            self.write(self.record, {"members": members})
+            record = {"format_version": _FORMAT_VERSION, "members": {}} if is_new else self._read()
+            earlier = {} if is_new else self.members()
+            members = {path.name: labels for path, labels in earlier.items() if path.exists()}
+            members |= {point.name: point.labels for point in points}
+            _files.write_json(self.record, record | {"members": members})
             try:
                 yield
             finally:
                 if is_new and not any((self.path / name).exists() for name in members):
                     self.record.unlink()
+
+    def _read(self) -> Any:
+        return json.loads(self.record.read_text(encoding="utf-8-sig"))
+
+    def _holds_own_summary(self) -> bool:
+        try:
+            keys = json.loads(self.summary.read_bytes()).keys()
+        except (OSError, ValueError, AttributeError, RecursionError):
+            return False
+        return keys == {"format_version", "metric", "confidence", "rows"}

@@ -1,15 +1,19 @@
 """`plot`: learning curves and a health page, drawn without a display."""
 
 import dataclasses
+import io
+import itertools
 import math
 import os
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
+from jaxppo import _files
 from jaxppo._extras import require
 from jaxppo._fields import Checked, Limit, setting, suggest
 from jaxppo._paths import check_local, local_path
@@ -29,6 +33,9 @@ _HEALTH = {
 _X_COLUMNS = {"steps": "steps", "iterations": "iteration", "seconds": "time/seconds"}
 _MAX_SETTINGS = 40  # Ten colours in four styles of line.
 _STYLES = ("-", "--", ":", "-.")
+_MARK = "Drawn by jaxppo"
+# Pictures had no mark at first. These show Matplotlib's hand, and in a PNG 120 dots an inch too.
+_MATPLOTLIB, _PNG_SCALE = b"Matplotlib", b"pHYs\0\0\x12\x74"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +102,30 @@ def plot(
     folder = local_path(options.output or (folders[0] if len(folders) == 1 else "."), "output")
     if folder.suffix[1:].lower() in ("png", "svg", "pdf") and not folder.is_dir():
         raise ValueError(f"output is {folder}, but must be a folder: there are two pictures.")
-    folder.mkdir(parents=True, exist_ok=True)
-    curves, health = (folder / f"{name}.{options.format}" for name in pages)
-    for path, panels in zip((curves, health), pages.values(), strict=True):
-        draw_page(groups, panels, options).savefig(path, dpi=120)
+    _files.check_writable(folder)
+    curves, health = (
+        _save(draw_page(groups, panels, options), folder / f"{name}.{options.format}")
+        for name, panels in pages.items()
+    )
     return curves, health
+
+
+def _save(page: Any, wanted: Path) -> Path:
+    """Replaces an earlier plot. Beside a user's own file, it takes another name."""
+    kind, picture = wanted.suffix[1:], io.BytesIO()
+    metadata = {"Subject" if kind == "pdf" else "Description": _MARK}
+    page.savefig(picture, format=kind, dpi=120, metadata=metadata)
+    for path in itertools.chain([wanted], _files.other_names(wanted)):
+        content = path.read_bytes() if path.is_file() else b""
+        if not os.path.lexists(path) or _MARK.encode() in content:
+            break
+        if path == wanted and _MATPLOTLIB in content and (kind != "png" or _PNG_SCALE in content):
+            _files.set_aside(path)
+            break
+    if path != wanted:
+        warnings.warn(f"jaxppo did not draw {wanted}, so the plot is {path.name}.", stacklevel=4)
+    _files.replace(path, picture.getvalue())
+    return path
 
 
 def draw_page(

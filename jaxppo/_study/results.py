@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from jaxppo._settings import Settings
 from jaxppo._study.grid import label
 from jaxppo._study.statistics import final_score, mean_and_margin
 from jaxppo._text import printable
+from jaxppo._warn import TrainingWarning
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,6 +99,10 @@ class SweepResult:
         the last tenth of the run. The default metric is `eval/return` if every member was
         evaluated, and `episode/return` if not.
         """
+        self._warn_of_unequal_training()
+        return self._rows(metric, confidence)
+
+    def _rows(self, metric: str | None = None, confidence: float = 0.95) -> list[SummaryRow]:
         if not 0 < confidence < 1:
             raise ValueError(f"confidence is {confidence}, but must lie between 0 and 1.")
         if metric is None:
@@ -116,7 +122,7 @@ class SweepResult:
 
     def text(self, metric: str | None = None, confidence: float = 0.95) -> str:
         """Returns the summary as text."""
-        rows = self.summary(metric, confidence)
+        rows = self._rows(metric, confidence)
         cells = [[*rows[0].values, "seeds", rows[0].metric, f"{confidence * 100:g}% interval"]]
         for members, row in zip(self._settings(), rows, strict=True):
             interval = "-" if math.isnan(row.low) else f"{_number(row.low)} to {_number(row.high)}"
@@ -125,18 +131,35 @@ class SweepResult:
             cells.append([*labels, seeds, _number(row.mean), interval])
         cells = [[printable(cell).replace("\n", r"\n") for cell in line] for line in cells]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)) for line in cells)
+        lines = ["  ".join(map(str.rjust, line, widths)) for line in cells]
+        return "\n".join(filter(None, [*lines, self._unequal_training()]))
+
+    def _unequal_training(self) -> str | None:
+        """Members that an earlier call took past this one's budget are not like the rest."""
+        finished = [member for member in self if member.finished]
+        if len({m.iterations / m.config._iterations for m in finished}) < 2:
+            return None
+        steps = [member.steps for member in finished]
+        return (
+            f"These scores are of members that trained for unequal times, from {min(steps):,} to "
+            f"{max(steps):,} steps. Sweep again with the largest budget to level them."
+        )
+
+    def _warn_of_unequal_training(self) -> None:
+        if message := self._unequal_training():
+            warnings.warn(message, TrainingWarning, stacklevel=3)
 
     def _as_json(self) -> dict[str, Any]:
         def plain(x: float) -> float | None:
             return x if math.isfinite(x) else None
 
-        rows = self.summary()
+        rows = self._rows()
         entries = [
             {
                 "labels": without_seed(members[0]._labels),
                 **{name: plain(getattr(row, name)) for name in ("mean", "low", "high", "seeds")},
                 "unfinished": row.unfinished,
+                "steps": {member.run_dir.name: member.steps for member in members},
                 "scores": {
                     m.run_dir.name: plain(x) for m, x in zip(members, row.scores, strict=True)
                 },

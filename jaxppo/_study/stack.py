@@ -20,7 +20,7 @@ from jaxppo._study.grid import MAX_MEMBERS, changed
 from jaxppo._task import Task, TrainState
 from jaxppo.config import Config
 from jaxppo.run import _program
-from jaxppo.run._checkpoints import is_key
+from jaxppo.run._checkpoint import is_key
 from jaxppo.types import Array, Metrics, Tree
 
 # A core gains no speed from more, and smaller chunks give finished members sooner.

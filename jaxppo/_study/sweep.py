@@ -54,7 +54,8 @@ def sweep(config: Settings, grid: Grid, *, chunk_size: int | None = None) -> Swe
                 display.say({f"{number}/{len(batches)}": caption(_common_labels(batch))})
             trained |= {point.name: point for point in _train(batch, folder, chunk_size)}
         result = SweepResult(folder.path, tuple(_member(trained[p.name]) for p in points))
-        folder.write(folder.summary, result._as_json())
+        folder.write_summary(result._as_json())
+    result._warn_of_unequal_training()
     display.say({"done": f"{len(points)} members, saved in {folder.path}"})
     if not config.quiet:
         print(f"\n{result}", flush=True)
@@ -94,9 +95,13 @@ def _common_labels(batch: list[Point]) -> dict[str, str]:
 
 def _member(point: Point) -> Member:
     folder = RunFolder(str(point.config.run_dir))
+    saved = max(folder.latest.iterations(), default=0)
     # A member that diverged at once has no folder.
-    history = read_history(folder.metrics) if folder.metrics.exists() else {}
+    history = read_history(folder.metrics, saved or None) if folder.record.exists() else {}
     steps, iterations = (int(max(history.get(n, []), default=0)) for n in ("steps", "iteration"))
+    if saved > iterations:  # The log was cut.
+        notes = folder.latest.at(folder.latest.newest()).notes()
+        steps, iterations = notes["steps"], notes["iteration"]
     return Member(
         values=point.values,
         steps=steps,

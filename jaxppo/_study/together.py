@@ -22,10 +22,12 @@ from jaxppo._study.stack import Inputs, Stack
 from jaxppo._task import Task
 from jaxppo.config import Config
 from jaxppo.run import _program
+from jaxppo.run._claim import check_same_task, warn_of_a_gap
 from jaxppo.run._display import Display, plan
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._health import Diverged, TrainingWarning
-from jaxppo.run._signals import DeferredSignals
+from jaxppo.run._sameness import details_of
+from jaxppo.run._signals import Abandoned, DeferredSignals
 from jaxppo.run._start import Starter
 from jaxppo.run._train import Run
 
@@ -83,7 +85,7 @@ class _Group:
         self._points, self._task, self._devices, self._limit = points, task, devices, limit
         self._starter = Starter(task)
         self._stack: Stack | None = None
-        self._done = {point.name: min(_saved(point), task.iterations) for point in points}
+        self._done = {point.name: _done(point, task) for point in points}
         self._display = Display(len(points) * task.iterations, points[0].config.quiet)
         self._pace = 1
 
@@ -100,7 +102,10 @@ class _Group:
                 with DeferredSignals() as signals, contextlib.ExitStack() as resources:
                     stack, chunk = self._open(waiting, resources)
                     signals.hold()
-                    self._loop(stack, chunk, signals)
+                    with contextlib.suppress(Abandoned), contextlib.ExitStack() as saving:
+                        for _, run in chunk:
+                            saving.enter_context(run.saving_on_exit())
+                        self._loop(stack, chunk, signals)
 
     def _open(
         self, waiting: collections.deque[Point], resources: contextlib.ExitStack
@@ -130,7 +135,7 @@ class _Group:
         return stack
 
     def _loop(self, stack: Stack, chunk: list[tuple[Point, Run]], signals: DeferredSignals) -> None:
-        going, clock = [True] * len(chunk), time.monotonic()
+        going, clock = [not run.finished for _, run in chunk], time.monotonic()
         patience = max(_PATIENCE, _PATIENCE_PER_MEMBER * len(chunk))
         while any(going):
             counts = [
@@ -139,12 +144,18 @@ class _Group:
             ]
             results = stack.advance(counts)
             seconds, clock = (time.monotonic() - clock) / max(counts), time.monotonic()
-            for index, ((point, run), (state, rows)) in enumerate(zip(chunk, results, strict=True)):
-                if rows:
+            untaken = collections.deque(index for index, count in enumerate(counts) if count)
+            try:
+                while untaken:
+                    point, run = chunk[index := untaken.popleft()]
                     going[index] = False
                     with _naming(point), outliving_divergence():
-                        going[index] = run.take(state, rows, seconds, signals)
+                        going[index] = run.take(*results[index], seconds, signals)
                     self._done[point.name] = run.counts.iteration
+            finally:
+                for index in untaken:  # Another member has failed.
+                    with contextlib.suppress(Exception):
+                        chunk[index][1].take_and_stop(*results[index], seconds)
             self._show([run for _, run in chunk], seconds * max(counts) / sum(counts))
             self._pace = _program.iterations_per_call(seconds / patience)
 
@@ -165,8 +176,19 @@ def _coefficients(point: Point) -> dict[str, Any]:
     }
 
 
-def _saved(point: Point) -> int:
-    return max(RunFolder(str(point.config.run_dir)).latest.iterations(), default=0)
+def _done(point: Point, task: Task) -> int:
+    """A member that is finished is never opened as a `Run`, so it is checked here."""
+    folder = RunFolder(str(point.config.run_dir))
+    saved = max(folder.latest.iterations(), default=0)
+    if saved < task.iterations:
+        return saved
+    checkpoint = folder.latest.at(saved)
+    if checkpoint.damage() or (task.evaluate and checkpoint.notes().get("unevaluated")):
+        return task.iterations - 1
+    with _naming(point):
+        check_same_task(folder, task.stored(), details_of(point.config))
+        warn_of_a_gap(folder, saved)
+    return task.iterations
 
 
 @contextlib.contextmanager

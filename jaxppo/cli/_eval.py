@@ -45,7 +45,7 @@ def run(arguments: list[str]) -> None:
         return _eval_language.run(run_dir, rest)
     rest = _with_video_path(rest, RunFolder(run_dir).path / "video.mp4")
     flags = parse(_EvalFlags(), rest, "jaxppo eval DIR", "Scores a run's agent.")
-    if Path(run_dir, "sweep.json").expanduser().exists():
+    if RunFolder(run_dir).holds_a_sweep() and not RunFolder(run_dir).record.exists():
         raise ValueError(f"{run_dir} is a sweep. Name one of the members' folders inside it.")
     agent = jaxppo.load(run_dir, flags.checkpoint)
     env = flags.env or _stored_env(run_dir)

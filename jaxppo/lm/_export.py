@@ -1,15 +1,16 @@
 """Writing a policy as a folder that PyTorch transformers opens."""
 
+import hashlib
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from jaxppo import _files
 from jaxppo._paths import local_path
 from jaxppo.lm import _hub
 from jaxppo.lm._architecture import COMPUTE_DTYPES, DECODERS, Architecture, Params
@@ -18,6 +19,9 @@ from jaxppo.lm._tensor_names import stored_tensor
 from jaxppo.lm._tokenizer import Tokenizer
 
 _METADATA = {"format": "pt", "exported_by": "jaxppo"}
+_WEIGHTS = "model.safetensors"
+_LIST = "exported_files"
+"""In the weights' metadata: the digests under which each other file is jaxppo's to replace."""
 
 
 def save_pretrained(
@@ -45,8 +49,11 @@ def save_pretrained(
         raise ValueError(f"{folder} is a file; give a folder to export to.")
     if folder.resolve() == Path(source).expanduser().resolve():
         raise ValueError(f"{folder} holds the model that training started from; choose another.")
-    if not all(map(_is_export, [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")])):
+    if not all(
+        map(_export_metadata, [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")])
+    ):
         raise ValueError(f"{folder} holds a model that jaxppo did not export; choose another.")
+    _files.check_writable(folder)
 
     # The stored config is copied, not rewritten, so whichever transformers read it still does.
     config = _hub.read_json(_hub.require_file(source, "config.json"))
@@ -60,13 +67,53 @@ def save_pretrained(
     generation.pop("_from_model_config", None)  # It would let config.json override the stop tokens.
     generation["eos_token_id"] = list(stop_tokens or tokenizer.stop_tokens()) or None
 
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = checkpoint_tensors(model, params, dtype)
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata=_METADATA)
-    tokenizer.pretrained.save_pretrained(folder)
-    _write_json(folder / "generation_config.json", generation)
-    _write_json(folder / "config.json", config)
+    with _files.scratch_in(folder) as scratch, _files.plainly_named(scratch) as draft:
+        tokenizer.pretrained.save_pretrained(draft)
+        _files.write_json(draft / "generation_config.json", generation)
+        _files.write_json(draft / "config.json", config)
+        files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
+        new = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
+        outdated, edited = _sort_out(folder, new)
+        # Both versions are listed, so that a kill among the renames leaves no stranger's file.
+        listed = {name: [x[name] for x in (new, outdated) if name in x] for name in new | outdated}
+        metadata = _METADATA | {_LIST: json.dumps(listed)}
+        tensors = checkpoint_tensors(model, params, dtype)
+        safetensors.numpy.save_file(tensors, draft / _WEIGHTS, metadata=metadata)
+        for name, warn in edited.items():
+            _files.set_aside(folder / name, warn=warn)
+        for name in (_WEIGHTS, *new):
+            if name == _WEIGHTS or _digest(folder / name) != new[name]:
+                (folder / name).parent.mkdir(exist_ok=True)
+                (scratch / name).replace(folder / name)
+        for name in outdated.keys() - new.keys():  # Such as another model's chat template.
+            (folder / name).unlink()
     return folder
+
+
+def _sort_out(folder: Path, new: dict[str, str]) -> tuple[dict[str, str], dict[str, bool]]:
+    """Sorts the files that are in an export's way, and refuses if they are all a user's own.
+
+    Returns the digests of an earlier export's files, and the names of those that may have been
+    edited since, with whether that is certain.
+    """
+    earlier = _export_metadata(folder / _WEIGHTS)
+    listed = json.loads(earlier.get(_LIST, "{}"))
+    outdated, edited = {}, {}
+    for name in new.keys() | listed.keys():
+        path = folder / name
+        inside = path.parent.resolve().is_relative_to(folder.resolve())
+        if not (inside and os.path.lexists(path)) or (digest := _digest(path)) == new.get(name):
+            continue
+        if digest and digest in listed.get(name, ()):
+            outdated[name] = digest
+        elif name in new:
+            edited[name] = _LIST in earlier  # The first exports had no list.
+    if edited and not earlier:
+        raise FileExistsError(
+            f"{folder} holds {', '.join(sorted(edited))}, which jaxppo did not write and an export "
+            "would replace. Choose another folder."
+        )
+    return outdated, edited
 
 
 def checkpoint_tensors(
@@ -86,13 +133,18 @@ def checkpoint_tensors(
     }
 
 
-def _is_export(path: Path) -> bool:
+def _export_metadata(path: Path) -> dict[str, str]:
+    """Empty for anything but exported weights."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return file.metadata() == _METADATA
-    except safetensors.SafetensorError:
-        return False
+        with (
+            _files.plainly_named(path.parent) as folder,
+            safetensors.safe_open(folder / path.name, "numpy") as file,
+        ):
+            metadata = file.metadata() or {}
+    except (safetensors.SafetensorError, OSError):
+        return {}
+    return metadata if _METADATA.items() <= metadata.items() else {}
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else ""

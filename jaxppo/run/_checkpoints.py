@@ -1,31 +1,71 @@
-"""Saves and restores arrays. This is the only file that knows orbax."""
+"""A folder of checkpoints, which one run writes while anyone may read it or put files in it."""
 
 import contextlib
+import itertools
+import os
 import re
 import shutil
-import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
-from jaxppo import _processes
-from jaxppo.run import _checksums, _compact
+from jaxppo import _files, _processes
+from jaxppo._warn import TrainingWarning
+from jaxppo.run import _checksums
+from jaxppo.run._checkpoint import Checkpoint, cause
 from jaxppo.types import Tree
 
-_DRAFT = ".draft"
+_DRAFT, _RETIRED, _ORBAX_DRAFT = ".draft", ".draft-old", ".draft.orbax-checkpoint-tmp"
+_NAME = re.compile(r"(0|[1-9][0-9]*)(\..+)?")
+_SIGNS = ("_CHECKPOINT_METADATA", "weights/_METADATA", "weights.msgpack")
+_READS_IN_PLACE = 3
 
 
 class Checkpoints:
-    """A folder with a checkpoint for each of the last few saves, named by iteration."""
+    """Holds a checkpoint for each of the last few saves, named by iteration."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self._keep = folder.absolute(), keep
 
     def iterations(self) -> list[int]:
         """Oldest first. A checkpoint gets its final name only once it is whole."""
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+        return sorted(self._saved())
+
+    def was_cut_short(self) -> bool:
+        """Whether a save began and has not ended."""
+        return any(map(self._own, (_DRAFT, _ORBAX_DRAFT)))
+
+    def at(self, iteration: int) -> Checkpoint:
+        return Checkpoint(self._saved().get(iteration, self._path(iteration)))
+
+    def newest(self, *, whole: bool = False) -> int:
+        """Finds the newest undamaged checkpoint: in its weights, or in all of it if `whole`."""
+        iteration, problems = self._search(self._saved(), whole)
+        return self._reported(iteration, problems)
+
+    def read_weights(self, like: Tree, prefix: str = "") -> tuple[int, Tree]:
+        """Returns the newest undamaged weights and their iteration, also beside a training run.
+
+        That run may remove a checkpoint at any moment, and then the reading starts again.
+        """
+        for attempt in itertools.count():
+            with contextlib.ExitStack() as stack, contextlib.suppress(_Overtaken):
+                saved = self._saved()
+                with _unchanged(saved) as relied_on:
+                    iteration, problems = self._search(saved, whole=False)
+                    relied_on.intersection_update(n for n in saved if n >= (iteration or 0))
+                    if iteration is not None and attempt < _READS_IN_PLACE:
+                        weights = Checkpoint(saved[iteration]).restore("weights", like, prefix)
+                    elif iteration is not None:  # Saves come quicker than reads, but not copies.
+                        copy = stack.enter_context(_files.plain_scratch()) / "copy"
+                        shutil.copytree(saved[iteration], copy, ignore=lambda *_: ["training"])
+                iteration = self._reported(iteration, problems)
+                if attempt >= _READS_IN_PLACE:
+                    weights = Checkpoint(copy).restore("weights", like, prefix)
+                break
+        assert iteration is not None
+        return iteration, weights
 
     def save(
         self,
@@ -34,178 +74,144 @@ class Checkpoints:
         notes: Mapping[str, Any],
         compact: bool = False,
     ) -> None:
-        """Returns once the checkpoint is on disk, and only then removes others.
+        """Returns once the checkpoint has been opened again, and only then removes others.
 
         Those are the oldest, and any from here on, which a killed run may have left.
         """
-        draft = self.folder / f"{iteration}{_DRAFT}"
-        arrays = {name: _flatten(tree) for name, tree in parts.items()}
+        draft = Checkpoint(self._path(iteration, _DRAFT))
         try:
-            _processes.by_first(self._clear_drafts)
-            (_compact.save if compact else _save_with_orbax)(draft, arrays, notes)
-            _processes.by_first(lambda: self._commit(draft, iteration))
+            _processes.by_first(lambda: self._prepare(iteration))
+            draft.write(parts, notes, compact)
+            _processes.by_first(lambda: draft.seal(parts))
+            _processes.by_first(lambda: self._commit(iteration))
         except (OSError, ValueError) as error:  # orbax reports a full disk as either.
             if _processes.is_first():
                 with contextlib.suppress(OSError):
-                    self._clear_drafts()
+                    self._tidy()
             raise OSError(
                 f"The checkpoint {self._path(iteration)} could not be written, and earlier ones "
-                f"are unharmed: {_cause(error)}"
+                f"are unharmed: {cause(error)}"
             ) from error
 
-    def damage(self, iteration: int, unneeded: tuple[str, ...] = ()) -> str | None:
-        """Says what is wrong with a checkpoint, outside the parts that are `unneeded`."""
-        problem = _checksums.damage(self._path(iteration), unneeded)
-        return problem and f"The checkpoint {self._path(iteration)} is damaged: {problem}"
-
-    def _clear_drafts(self) -> None:
+    def _prepare(self, iteration: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        for leftover in self.folder.glob(f"*{_DRAFT}*"):
-            shutil.rmtree(leftover)
+        self._tidy()
+        for suffix in ("", _DRAFT, _RETIRED, _ORBAX_DRAFT):
+            path = self._path(iteration, suffix)
+            if os.path.lexists(path) and (suffix or not _is_checkpoint(path)):
+                _files.set_aside(path)
 
-    def _commit(self, draft: Path, iteration: int) -> None:
-        _checksums.write(draft)
-        saved = self.iterations()
-        earlier = [old for old in saved if old < iteration]
-        self._retire(saved[len(earlier) :])
-        draft.rename(self._path(iteration))
-        self._retire([*earlier, iteration][: -self._keep])
-        self._clear_drafts()
+    def _commit(self, iteration: int) -> None:
+        if iteration in (saved := self.iterations()):
+            self._retire(iteration)
+        self._path(iteration, _DRAFT).rename(self._path(iteration))
+        kept = [*(old for old in saved if old < iteration), iteration][-self._keep :]
+        for old in saved:
+            if old not in kept:
+                self._retire(old)
+        self._tidy()
 
-    def _retire(self, iterations: list[int]) -> None:
-        # Renamed first, so that a kill cannot leave half a checkpoint under a valid name.
-        for old in iterations:
-            self._path(old).rename(self.folder / f"{old}{_DRAFT}-old")
+    def _retire(self, iteration: int) -> None:
+        """Renames first, so that a kill cannot leave half a checkpoint under a valid name."""
+        if os.path.lexists(retired := self._path(iteration, _RETIRED)):
+            _files.set_aside(retired)
+        self._path(iteration).rename(retired)
 
-    def notes(self, iteration: int) -> dict[str, Any]:
-        if _compact.holds(self._path(iteration)):
-            return self._read(iteration, _compact.notes)
-        return self._read(iteration, _orbax().checkpointables_metadata).custom_metadata
+    def _tidy(self) -> None:
+        """Removes drafts and retired checkpoints, but not what a user has put inside those."""
+        for iteration, path in self._saved().items():
+            if path != self._path(iteration):
+                path.rename(self._path(iteration))
+        for path in [*self._own(_DRAFT).values(), *self._own(_ORBAX_DRAFT).values()]:
+            shutil.rmtree(path)
+        for iteration, path in self._own(_RETIRED).items():
+            if not path.is_symlink():
+                _checksums.remove_listed(path)
+            if _is_checkpoint(path) or (path.exists() and os.path.lexists(self._path(iteration))):
+                _files.set_aside(path, warn=False)
+            elif path.exists():
+                path.rename(self._path(iteration))
 
-    def restore(self, iteration: int, part: str, like: Tree, prefix: str = "") -> Tree:
-        """Reads one part into the structure, shapes, types and shardings of `like`.
+    def _saved(self) -> dict[int, Path]:
+        """While a checkpoint is replaced by one of the same iteration, the old one still counts."""
+        while True:
+            names = self._names()
+            saved = self._own("", names)
+            for iteration, path in self._own(_RETIRED, names).items():
+                if f"{iteration}{_DRAFT}" in names and str(iteration) not in names:
+                    saved[iteration] = path
+            if names == self._names():
+                return saved
 
-        With a `prefix`, only the arrays whose names start with it are read.
-        """
-        targets = jax.tree.map(_stored_form, like)
-        wanted = _flatten(targets)
-        if compact := _compact.holds(self._path(iteration)):
-            found = self._read(iteration, _compact.arrays, part)
-        else:
-            found = self._read(iteration, _orbax().metadata, checkpointable_name=part).metadata
-        found = {name: array for name, array in found.items() if name.startswith(prefix)}
-        # orbax would cast a wrong type without a word.
-        for name in sorted(wanted.keys() | found.keys()):
-            ours, theirs = _describe(wanted.get(name)), _describe(found.get(name))
-            if ours != theirs:
-                raise ValueError(
-                    f"The checkpoint {self._path(iteration)} does not fit: {name} is {theirs} "
-                    f"there, and {ours} here."
-                )
-        if compact:
-            arrays = {name: _compact.place(found[name], wanted[name]) for name in wanted}
-        else:
-            arrays = self._read(iteration, _load_with_orbax, part, wanted, partial=bool(prefix))
+    def _own(self, suffix: str, names: set[str] | None = None) -> dict[int, Path]:
+        """The folders of jaxppo's making that are named by an iteration and this suffix."""
+        found = {}
+        for name in self._names() if names is None else names:
+            if (match := _NAME.fullmatch(name)) and (match[2] or "") == suffix:
+                path = self.folder / name
+                if _is_checkpoint(path) or (suffix in (_ORBAX_DRAFT, _RETIRED) and path.is_dir()):
+                    found[int(match[1])] = path
+        return found
 
-        def rebuild(path: Any, old: Any) -> Any:
-            if not old.size:
-                return jax.numpy.zeros(old.shape, old.dtype, device=old.sharding)
-            array = arrays[_name(path)]
-            return jax.random.wrap_key_data(array, dtype=old.dtype) if is_key(old) else array
-
-        return jax.tree.map_with_path(rebuild, like)
-
-    def _path(self, iteration: int) -> Path:
-        return self.folder / str(iteration)
-
-    def _read(self, iteration: int, reader: Any, *arguments: Any, **options: Any) -> Any:
+    def _names(self) -> set[str]:
         try:
-            with _name_for_orbax(self._path(iteration)) as name:
-                return reader(name, *arguments, **options)
-        except Exception as error:  # orbax reports damage under many types.
-            message = f"The checkpoint {self._path(iteration)} is damaged: {_cause(error)}"
-            raise OSError(message) from error
+            return set(os.listdir(self.folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
+    def _search(self, saved: Mapping[int, Path], whole: bool) -> tuple[int | None, list[str]]:
+        problems = list[str]()
+        for iteration in sorted(saved, reverse=True):
+            if not (problem := Checkpoint(saved[iteration]).damage(() if whole else ("training",))):
+                return iteration, problems
+            problems.append(problem)
+        return None, problems
+
+    def _reported(self, iteration: int | None, problems: list[str]) -> int:
+        if iteration is None and problems:
+            raise OSError(f"{'. '.join(problems)}. There is no other to fall back to.")
+        if iteration is None:
+            raise FileNotFoundError(f"{self.folder} holds no checkpoint.")
+        if problems:
+            message = f"{problems[0]}. Falling back to iteration {iteration}."
+            warnings.warn(message, TrainingWarning, stacklevel=4)
+        return iteration
+
+    def _path(self, iteration: int, suffix: str = "") -> Path:
+        return self.folder / f"{iteration}{suffix}"
 
 
-def _orbax() -> Any:
-    """Imported on first use, so that a new run reaches its first iteration sooner."""
-    from orbax.checkpoint import v1
-
-    return v1
-
-
-def _save_with_orbax(
-    folder: Path, parts: Mapping[str, Mapping[str, Any]], notes: Mapping[str, Any]
-) -> None:
-    context = _orbax().Context()
-    # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
-    context.array.saving.use_compression = False
-    _level_operation_ids()
-    with context, _name_for_orbax(folder) as name:
-        _orbax().save_checkpointables(name, parts, custom_metadata=dict(notes))
+def _is_checkpoint(path: Path) -> bool:
+    """Whole or damaged. An empty folder is one that has lost everything."""
+    try:
+        return any((path / sign).exists() for sign in _SIGNS) or not os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
-def _load_with_orbax(folder: Path, part: str, wanted: Tree, partial: bool) -> dict[str, Any]:
-    context = _orbax().Context()
-    context.pytree.loading.partial_load = partial
-    if _processes.count() > 1:
-        # Each process reads its own shards and waits for no other, so one may `load` alone.
-        context.multiprocessing.primary_host = jax.process_index()
-        context.multiprocessing.active_processes = {jax.process_index()}
-    with context:
-        return _orbax().load(folder, wanted, checkpointable_name=part)
+class _Overtaken(Exception):
+    """A checkpoint was removed or replaced while it was read."""
 
 
 @contextlib.contextmanager
-def _name_for_orbax(path: Path) -> Iterator[Path]:
-    """orbax turns "gs:/" into "gs://" anywhere in a path, so such a folder goes by a link."""
-    if "gs:/" not in str(path):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch, "checkpoints")
-        link.symlink_to(path.parent)
-        yield link / path.name
+def _unchanged(saved: Mapping[int, Path]) -> Iterator[set[int]]:
+    """Voids a reading, and its errors, if one of the iterations that it relied on has gone."""
 
+    def identity(iteration: int) -> tuple[int, int]:
+        try:
+            status = saved[iteration].stat()
+        except FileNotFoundError:
+            return 0, 0
+        return status.st_ino, status.st_mtime_ns
 
-def _level_operation_ids() -> None:
-    """orbax names its barriers by a count of operations, which a lone `load` puts out of step."""
-    if _processes.count() > 1:
-        from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
+    def check() -> None:
+        if any(before[n] == (0, 0) or before[n] != identity(n) for n in relied_on):
+            raise _Overtaken
 
-        own = int(OperationIdGenerator.get_current_operation_id())
-        for _ in range(own, max(_processes.gather(own))):
-            OperationIdGenerator.next_operation_id()
-
-
-def _cause(error: Exception) -> str:
-    """orbax's messages can run to pages, with the system's reason deep inside."""
-    reason = re.search(r"No space left on device|Disk quota exceeded|File too large", str(error))
-    return reason[0] if reason else (str(error) or type(error).__name__).splitlines()[0][:200]
-
-
-def _flatten(tree: Tree) -> dict[str, Any]:
-    """Names each array by its path. orbax refuses empty arrays, and they hold nothing anyway."""
-    return {
-        _name(path): jax.random.key_data(x) if is_key(x) else x
-        for path, x in jax.tree.leaves_with_path(tree)
-        if x.size
-    }
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/").replace("/", ".")
-
-
-def is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _stored_form(x: Any) -> jax.ShapeDtypeStruct:
-    stored = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
-    sharding = x.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
-
-
-def _describe(x: Any) -> str:
-    return "absent" if x is None else f"{x.dtype}{list(x.shape)}"
+    before, relied_on = {n: identity(n) for n in saved}, set(saved)
+    try:
+        yield relied_on
+    except (OSError, ValueError):
+        check()
+        raise
+    check()

@@ -1,6 +1,8 @@
 """Finds damage in a checkpoint's files. orbax would read a changed byte as a changed weight."""
 
+import contextlib
 import json
+import os
 import zlib
 from pathlib import Path
 
@@ -26,6 +28,23 @@ def damage(folder: Path, unneeded: tuple[str, ...] = ()) -> str | None:
     except (FileNotFoundError, ValueError, AttributeError):
         return f"{name} is missing or changed"
     return None
+
+
+def remove_listed(folder: Path) -> None:
+    """Removes the files that were written with the checksums, and the folders that this empties."""
+    try:
+        listed = json.loads((folder / _NAME).read_bytes()).keys()
+    except (FileNotFoundError, ValueError, AttributeError):
+        listed = None
+    # By a walk, so that no name in the list, and no link, leads outside.
+    for parent, _, files in os.walk(folder, topdown=False):
+        for path in (Path(parent, name) for name in files):
+            if listed and path.relative_to(folder).as_posix() in listed:
+                path.unlink()
+        if listed and parent == str(folder):
+            (folder / _NAME).unlink()
+        with contextlib.suppress(OSError):
+            Path(parent).rmdir()
 
 
 def _crc(path: Path) -> int:

@@ -17,7 +17,7 @@ _NOTES = "notes.json"
 
 
 def holds(folder: Path) -> bool:
-    return (folder / _NOTES).exists()
+    return _file(folder, "weights").exists()
 
 
 def save(folder: Path, parts: Mapping[str, Mapping[str, Any]], notes: Mapping[str, Any]) -> None:

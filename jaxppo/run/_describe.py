@@ -35,7 +35,7 @@ def describe(value: Any) -> Any:
     if isinstance(value, optax.GradientTransformation):
         return {"type": "optimizer"}
     if dataclasses.is_dataclass(value):
-        parts = {name: getattr(value, field.name) for name, field in _stored_fields(value).items()}
+        parts = {name: getattr(value, field.name) for name, field in stored_fields(value).items()}
         return {"type": _type_name(value)} | describe(parts)
     if isinstance(value, Mapping):
         return {str(key): describe(item) for key, item in value.items()}
@@ -67,7 +67,7 @@ def differences(
 def _changed_fields(
     stored: Mapping[str, Any], value: Any, also: Collection[str]
 ) -> Iterator[tuple[str, Any, Any]]:
-    for name, field in _stored_fields(value).items():
+    for name, field in stored_fields(value).items():
         # A field that is newer than the run had its default there.
         default = field.default_factory() if callable(field.default_factory) else field.default
         before, now = stored.get(name, describe(default)), getattr(value, field.name)
@@ -92,7 +92,7 @@ def _same(stored: Any, value: Any, also: Collection[str]) -> bool:
     return False
 
 
-def _stored_fields(value: Any) -> dict[str, dataclasses.Field]:
+def stored_fields(value: Any) -> dict[str, dataclasses.Field]:
     """Leaves out what a class hides from `repr` or `==`, such as a secret or a counter."""
     return {
         field.metadata.get("stored_as", field.name): field

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import time
-from typing import Any
 
 from jaxppo import _processes
 from jaxppo._settings import Settings
@@ -28,16 +26,17 @@ class Counts:
     seconds: float = 0.0
     recent_return: float | None = None
     recent_episodes: float = 0.0
+    unevaluated: bool = False
+    """This iteration's evaluation was due, and did not end."""
 
 
 def restore(folder: RunFolder, like: TrainState) -> tuple[TrainState, Counts]:
-    checkpoints = folder.latest
-    iteration = _processes.by_first(lambda: folder.newest(whole=True)[1])
-    parts = {n: checkpoints.restore(iteration, n, tree) for n, tree in _parts(like).items()}
+    checkpoint = folder.latest.at(_processes.by_first(lambda: folder.latest.newest(whole=True)))
+    parts = {name: checkpoint.restore(name, tree) for name, tree in _parts(like).items()}
     training = parts["training"]
     collector, key = training.pop("collector"), training.pop("key")
     learner = like.learner.replace(**parts["weights"]._asdict(), **training)
-    return TrainState(learner, collector, key), Counts(**checkpoints.notes(iteration))
+    return TrainState(learner, collector, key), Counts(**checkpoint.notes())
 
 
 def _parts(state: TrainState) -> dict[str, Tree]:
@@ -62,38 +61,49 @@ def check_loggers(config: Settings) -> None:
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, counts: Counts, config: Settings, compact: bool) -> None:
+    def __init__(
+        self, folder: RunFolder, counts: Counts, config: Settings, compact: bool, late: Metrics
+    ) -> None:
+        """`late` holds metrics that belong to the last iteration before a resume."""
         self.folder, self.counts, self._compact = folder, counts, compact
-        self._best: dict[str, Any] = {}
-        for saved in folder.best.iterations():
-            if not _processes.by_first(functools.partial(folder.best.damage, saved)):
-                self._best = folder.best.notes(saved)
         self._loggers: list[Logger] = []
         self._flushed = time.monotonic()
-        if _processes.is_first():
-            self._open_loggers(config)
+        _processes.by_first(lambda: self._open_loggers(config, _loggable(late)))
 
-    def _open_loggers(self, config: Settings) -> None:
+    def _open_loggers(self, config: Settings, late: Metrics) -> None:
         from jaxppo.run._tensorboard import TensorBoard  # Slow, and not needed before now.
 
         folder, counts = self.folder, self.counts
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._loggers.append(JsonLines(folder.metrics, counts.iteration))
+            self._loggers.append(JsonLines(folder.metrics, counts.iteration, late))
             self._loggers.append(TensorBoard(folder.tensorboard, counts.steps))
             if config.wandb_project:
                 self._loggers.append(_wandb.WeightsAndBiases(folder, config.wandb_project))
+            for logger in self._loggers[1:] if late else ():
+                logger.log(counts.steps, late)
             on_failure.pop_all()
 
-    def record(self, metrics: Metrics, steps: int, seconds: float) -> Metrics:
-        """Logs one iteration, and returns what was logged."""
+    def record(self, rows: list[Metrics], steps: list[int], seconds: float) -> Metrics:
+        """Logs some iterations, and returns the last as it was logged.
+
+        All are counted first, so that the counts fit the run's state even if a logger fails.
+        """
+        counted = [self._count(*pair, seconds) for pair in zip(rows, steps, strict=True)]
+        for logger in self._loggers:
+            for total, row in counted:
+                logger.log(total, row)
+        if time.monotonic() - self._flushed > 2:
+            self._flush()
+        return counted[-1][1]
+
+    def _count(self, metrics: Metrics, steps: int, seconds: float) -> tuple[int, Metrics]:
         counts = self.counts
         counts.iteration += 1
         counts.steps += steps
         counts.seconds += seconds
-        row = {"iteration": counts.iteration}
-        row |= {name: x for name, x in metrics.items() if isinstance(x, str) or math.isfinite(x)}
-        row |= {"time/seconds": counts.seconds, "time/steps_per_second": steps / seconds}  # type: ignore[dict-item]
+        row: Metrics = {"iteration": counts.iteration} | _loggable(metrics)
+        row |= {"time/seconds": counts.seconds, "time/steps_per_second": steps / seconds}
         if "episode/return" in row:
             new = row["episode/count"]
             counts.recent_episodes = min(counts.recent_episodes, _RECENT_EPISODES) + new
@@ -101,26 +111,16 @@ class Journal:
             counts.recent_return = (
                 old + (row["episode/return"] - old) * new / counts.recent_episodes
             )
-        for logger in self._loggers:
-            logger.log(counts.steps, row)
-        if time.monotonic() - self._flushed > 2:
-            self._flush()
-        return row
+        return counts.steps, row
 
     def save_latest(self, state: TrainState) -> None:
-        # The logs go first, so that they never end before the checkpoint.
-        _processes.by_first(self._flush)
-        self.folder.latest.save(
-            self.counts.iteration, _parts(state), vars(self.counts), self._compact
-        )
-
-    def offer_best(self, state: TrainState, metric: str, score: float | None) -> None:
-        """Keeps the weights if they have the highest score yet."""
-        if score is None or (self._best.get("metric") == metric and score <= self._best["score"]):
-            return
-        self._best = {"metric": metric, "score": score, "steps": self.counts.steps}
-        parts = {"weights": state.weights}
-        self.folder.best.save(self.counts.iteration, parts, self._best, self._compact)
+        try:
+            # The logs go first, so that they never end before the checkpoint.
+            _processes.by_first(self._flush)
+        finally:
+            self.folder.latest.save(
+                self.counts.iteration, _parts(state), vars(self.counts), self._compact
+            )
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -131,3 +131,7 @@ class Journal:
         self._flushed = time.monotonic()
         for logger in self._loggers:
             logger.flush()
+
+
+def _loggable(metrics: Metrics) -> Metrics:
+    return {name: x for name, x in metrics.items() if isinstance(x, str) or math.isfinite(x)}

@@ -22,7 +22,10 @@ def locked(folder: Path) -> Iterator[None]:
     and a kill leaves it behind. A host that does have `flock` must respect such a file too.
     """
     path = folder / _NAME
-    by_file = bool(_record(path)) or not _has_flock(folder)
+    record = _record(path)
+    if path.is_symlink() or path.is_dir() or (record and not record[0].isdecimal()):
+        raise FileExistsError(f"{path} is not jaxppo's lock. Move it, or choose another run_dir.")
+    by_file = bool(record) or not _has_flock(folder)
     try:
         lock = (filelock.SoftFileLock if by_file else filelock.FileLock)(path).acquire(timeout=0)
     except filelock.Timeout:

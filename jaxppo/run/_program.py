@@ -15,9 +15,10 @@ from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
 _MAX_ITERATIONS_PER_CALL = 256
 _SECONDS_PER_CALL = 0.25
+_MAX_BYTES_TO_COPY = 32 << 20
 
 Advance = Callable[[TrainState, int], tuple[TrainState, list[Metrics]]]
-"""Uses up a state to run some iterations, and returns the new state and each one's metrics."""
+"""Runs some iterations, and returns the new state and each one's metrics. It may use up the old."""
 
 
 class Keys(NamedTuple):
@@ -131,10 +132,23 @@ def main_program(task: Task, state: TrainState) -> Any:
 
 
 def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
-    """The runner's one branch: many iterations a call if the collector can be traced, else one."""
-    if task.collector.traceable:
-        return _compile_whole(task, state, frozen)
+    """The runner's one branch: many iterations a call if the collector can be traced, else one.
 
+    A small state is copied first, so that it can still be saved if those iterations fail.
+    """
+    advance = (_compile_whole if task.collector.traceable else _compile_parts)(task, state, frozen)
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    if task.guess or size > _MAX_BYTES_TO_COPY:
+        return advance
+    copy = jax.jit(
+        functools.partial(jax.tree.map, jnp.copy),
+        out_shardings=jax.tree.map(lambda x: x.sharding, state),
+        compiler_options=_compiler.for_one_call(),
+    )
+    return lambda state, count: advance(copy(state), count)
+
+
+def _compile_parts(task: Task, state: TrainState, frozen: Tree) -> Advance:
     learn = main_program(task, state)
     keys = jax.jit(_keys, compiler_options=_compiler.for_one_call())
 

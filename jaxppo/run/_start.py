@@ -13,7 +13,7 @@ from jaxppo import _compiler, _processes, _sharding
 from jaxppo._settings import Settings
 from jaxppo._task import Task, TrainState, Weights
 from jaxppo.masked import Moments
-from jaxppo.run import _program
+from jaxppo.run import _program, _transfer
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._journal import Counts, restore
 from jaxppo.types import Metrics, Tree, Variables
@@ -68,14 +68,15 @@ def begin(
     if own and own.latest.iterations():
         frozen = _frozen(starter, config.seed)
         state, counts = restore(own, starter.state_shapes)
+        if task.learner.reward_discount is None:  # An older run may have kept init_from's.
+            moments = _transfer.without_scale(state.learner.return_moments)
+            state = state._replace(learner=state.learner.replace(return_moments=moments))
         return Start(state, frozen, counts, None)
-    keys = starter.keys(np.uint32(config.seed))
+    keys, unscaled = starter.keys(np.uint32(config.seed)), False
     if config.init_from:
-        source = RunFolder(config.init_from)
-        source.read()
-        checkpoints, iteration = source.newest()
+        RunFolder(config.init_from).read()  # Before a large model is.
         frozen = _frozen(starter, config.seed)
-        weights = checkpoints.restore(iteration, "weights", starter.input_shapes[0])
+        weights, unscaled = _transfer.read(config, task, starter.input_shapes[0])
     else:
         weights, frozen = _new_weights(task, keys)
     imitated = None
@@ -89,7 +90,10 @@ def begin(
             weights = multihost_utils.broadcast_one_to_all(weights)
         imitated = _placed(jax.tree.map(np.array, weights), task.mesh), metrics
         weights = _placed(weights, task.mesh)
-    return Start(starter.state(weights, frozen, keys), frozen, Counts(), imitated)
+    state = starter.state(weights, frozen, keys)
+    if unscaled:
+        state = _transfer.with_measured_scale(task, state, frozen, config.gamma)
+    return Start(state, frozen, Counts(), imitated)
 
 
 def _new_weights(task: Task, keys: _program.Keys) -> tuple[Weights, Tree]:

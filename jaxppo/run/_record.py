@@ -1,0 +1,41 @@
+"""Keeps a run's `run.json` true while it trains."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxppo._details import Detail
+from jaxppo._settings import Settings
+from jaxppo.run._describe import describe
+from jaxppo.run._folder import RunFolder
+from jaxppo.run._sameness import details_of
+
+
+class Record:
+    def __init__(self, config: Settings) -> None:
+        self._config = config
+        # Now, because a reward or an env may change itself.
+        self._described, self._at_start = describe(config), details_of(config)
+        self.details: dict[str, Detail] = dict(self._at_start)
+        self._folder: RunFolder | None = None
+        self._written: dict[str, Any] = {}
+
+    def open(self, folder: RunFolder, agent: Mapping[str, Any], compact: bool) -> None:
+        self._folder, self._agent, self._compact = folder, agent, compact
+        self._changing = set(folder.read().get("changing", ()) if folder.record.exists() else ())
+        self.update()
+
+    def update(self) -> None:
+        """What has changed during a run, such as a counter, says nothing about its task."""
+        if self._folder is None:
+            return
+        now = details_of(self._config)
+        self._changing |= {name for name, x in self._at_start.items() if now.get(name) != x}
+        entries = {
+            "details": {n: x.value for n, x in self.details.items() if n not in self._changing},
+            "changing": sorted(self._changing),
+            "checkpointed": self._written.get("checkpointed")
+            or bool(self._folder.latest.iterations()),
+        }
+        if entries != self._written:
+            self._folder.write(self._described, self._agent, self._compact, **entries)
+            self._written = entries

@@ -1,0 +1,143 @@
+"""A resume notices another task by the plain data in a config's code, and by nothing else."""
+
+import dataclasses
+import json
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import gymnasium
+import numpy as np
+import optax
+import pytest
+from probes import Counter, HostCounter, tiny
+
+import jaxppo
+from jaxppo.run._sameness import changed_details, details_of
+
+PENDULUM = partial(gymnasium.make, "Pendulum-v1")
+
+
+def make(length=3, layout=None, api_key=None, **options):
+    return HostCounter(length)
+
+
+def closing_over(length):
+    return lambda: HostCounter(length)
+
+
+class Plain:
+    """A JAX env that is no dataclass, and counts how often it is traced."""
+
+    observation_space, action_space = Counter.observation_space, Counter.action_space
+
+    def __init__(self, length=3, **attributes):
+        self.length, self.traces = length, 0
+        vars(self).update(attributes)
+
+    def reset(self, key):
+        self.traces += 1
+        return Counter().reset(key)
+
+    def step(self, *arguments):
+        return Counter(self.length).step(*arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class Holder(Counter):
+    inner: object = None
+
+
+def vector(**options):
+    return gymnasium.make_vec("Pendulum-v1", 4, vectorization_mode="sync", **options)
+
+
+def stored(config):
+    return json.loads(json.dumps({name: x.value for name, x in details_of(config).items()}))
+
+
+def changes(before, now):
+    """What refuses a resume, and what only warns."""
+    now = details_of(tiny(**now))
+    return [changed_details(stored(tiny(**before)), now, sure) for sure in (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "message"),
+    [
+        (partial(PENDULUM, g=2), partial(PENDULUM, g=9.8), "env.g was 2, and is now 9.8"),
+        (PENDULUM, partial(PENDULUM, g=2), 'env.keys was [], and is now ["g"]'),
+        (PENDULUM, partial(gymnasium.make, "MountainCarContinuous-v0"), "env.id has changed"),
+        (partial(make), partial(make, 4), "env.length was 3, and is now 4"),
+        (partial(make, 3, np.eye(2)), partial(make, 3, -np.eye(2)), "env.layout has changed"),
+        (partial(make, 3, {"a": [1]}), partial(make, 3, {"a": [2]}), "env.layout.a.0 was 1"),
+        (partial(make, key_reward=0.5), partial(make, key_reward=1.0), "env.key_reward was 0.5"),
+        (closing_over(3), closing_over(4), "env.length was 3, and is now 4"),
+        (lambda n=3: make(n), lambda n=4: make(n), "env.n was 3, and is now 4"),
+        (Plain(3), Plain(4), "env.length was 3, and is now 4"),
+        (Plain(mode="easy"), Plain(mode="hard"), "env.mode has changed"),
+        (Holder(inner=Plain(3)), Holder(inner=Plain(4)), "env.inner.length was 3"),
+        (vector(g=2), vector(g=3), "spec.g was 2, and is now 3"),
+    ],
+)
+def test_another_task_is_refused(before, now, message):
+    assert message in changes({"env": before}, {"env": now})[0]
+    assert changes({"env": now}, {"env": now}) == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("field", "before", "now"),
+    [
+        ("learning_rate", optax.linear_schedule(1e-3, 0, 100), optax.linear_schedule(1e-3, 0, 200)),
+        ("optimizer", optax.sgd(0.1), optax.sgd(0.2)),
+        ("env", partial(make, data="/a/b.csv"), partial(make, data="/c/b.csv")),
+        ("env", partial(make, seed=1), partial(make, seed=2)),
+        ("env", partial(make, SimpleNamespace(total=1)), partial(make, SimpleNamespace(total=2))),
+        ("env", Plain(noise=0.123456789), Plain(noise=0.987654321)),
+    ],
+)
+def test_what_may_be_another_task_only_warns(field, before, now):
+    refusal, warning = changes({field: before}, {field: now})
+    assert not refusal
+    assert warning.startswith(f"{field}.")
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        (partial(make, 3), partial(make, length=3)),
+        (partial(make), partial(make, 3, render_mode="human", log_dir="/tmp/x", port=5000)),
+        (partial(make, 3, None, "hunter"), partial(make, 3, None, "gatherer")),
+        (partial(make, to="http://a:hunter@b/c"), partial(make, to="10.0.0.1:80")),
+        (Plain(password="hunter", helper=object()), Plain(password="other", helper=object())),
+        (Plain(traces=7, born=time.time()), Plain(born=time.time() + 60, new=1)),
+    ],
+)
+def test_what_is_harmless_passes_and_no_secret_is_stored(before, now):
+    assert changes({"env": before}, {"env": now}) == ["", ""]
+    assert "hunter" not in str(stored(tiny(env=before)))
+
+
+def test_a_run_with_another_argument_is_refused_until_the_entry_is_deleted():
+    config = tiny(env=partial(PENDULUM, g=2), run_dir="run", total_steps=64)
+    jaxppo.train(config)
+    other = config.replace(env=partial(PENDULUM, g=10))
+    with pytest.raises(ValueError, match=r"another task: env\.g was 2, and is now 10"):
+        jaxppo.train(other)
+    record = json.loads(Path("run/run.json").read_text())
+    record["details"] = {n: x for n, x in record["details"].items() if not n.endswith(".g")}
+    Path("run/run.json").write_text(json.dumps(record))
+    assert jaxppo.train(other).iterations == 1
+
+
+def test_what_changes_during_a_run_never_blocks_it():
+    def run(env, steps, callbacks=()):
+        return jaxppo.train(tiny(env=env, run_dir="run", total_steps=steps, callbacks=callbacks))
+
+    env = Plain(level=0)
+    run(env, 64, [lambda _: setattr(env, "level", 1)])
+    with warnings.catch_warnings(action="error", category=jaxppo.TrainingWarning):
+        run(env, 128)
+        assert run(Plain(level=0), 128).iterations == 2
