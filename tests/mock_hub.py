@@ -20,7 +20,9 @@ class MockHub:
     def push(self, name, folder, tag=None):
         """Makes the folder's files the main branch, and returns the commit."""
         commit = hashlib.sha1(f"{name} {len(self._commits)}".encode()).hexdigest()
-        self._commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self._commits[commit] = {
+            x.relative_to(folder).as_posix(): x.read_bytes() for x in folder.rglob("*.*")
+        }
         self._names.setdefault(name, {}).update(dict.fromkeys(["main", tag, commit], commit))
         return commit
 

@@ -49,7 +49,8 @@ def run(run_dir: str, arguments: list[str]) -> None:
     if gone := next((path for path in files if not path.exists()), None):
         raise FileNotFoundError(f"The run's eval_prompts, {gone}, are gone. Use --prompts.")
     reward = flags.reward or mix
-    if own.reward and reward.model != own.reward.model and reward.revision == own.reward.revision:
+    old, new = own.reward, flags.reward
+    if old and new and new.model != old.model and new.revision == old.revision:
         reward = reward.replace(revision=None)  # The run's commit is not the other model's.
     if reward is None:
         print(

@@ -68,17 +68,17 @@ def build_task(config: "RLHFConfig", resumed: Mapping[str, Any] | None = None) -
     )
     if not sampler.stop_tokens:
         config._refuse_unused("no token stops a completion", "unfinished_penalty")
-    draws = config.iterations * config.batch_size // config.group_size
-    # Only those that the run will draw, so that a short run on much data starts quickly.
-    used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
-    surveys = [survey(sampler, prompts, used)]
-    if held_out:
-        surveys.append(survey(sampler, held_out, np.arange(len(held_out))))
-    lengths = _footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
     scorer = Scorer(config.reward, prompts.columns, _sharding.local_mesh(mesh), reading)
     tokenizers = [tokenizer, *(judge.tokenizer for judge in scorer.models.values())]
     warn_of_unread_arguments(tokenizers, [prompts, held_out] if held_out else [prompts])
     held_out_scorer = held_out and scorer.for_columns(held_out.columns, "eval_prompts")
+    draws = config.iterations * config.batch_size // config.group_size
+    # Only those that the run will draw, so that a short run on much data starts quickly.
+    used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
+    surveys = [survey(sampler, scorer, prompts, used)]
+    if held_out:
+        surveys.append(survey(sampler, scorer, held_out, np.arange(len(held_out))))
+    lengths = _footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
     base: dict[str, Tree] = {}
 
     def initial_variables(key: Array) -> Variables:

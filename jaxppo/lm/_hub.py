@@ -27,6 +27,8 @@ class Snapshot(os.PathLike[str]):
     commit: str | None = None
     with_adapter: bool = True
     """Whether a PEFT adapter among its files is applied."""
+    lacks: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """Files that the hub need not be asked for again."""
 
     def __str__(self) -> str:
         return self.name
@@ -106,7 +108,7 @@ def find_file(source: Source, filename: str, *, warn_if_unsure: bool = False) ->
     model = snapshot(source)
     if (path := model.folder / filename).is_file():
         return path
-    if model.commit is None or _is_known_to_lack(model, filename):
+    if model.commit is None or filename in model.lacks or _is_known_to_lack(model, filename):
         return None
     if warn_if_unsure and is_offline():
         warnings.warn(
@@ -114,7 +116,9 @@ def find_file(source: Source, filename: str, *, warn_if_unsure: bool = False) ->
             f"{filename}. Going on without one; to be sure, run `hf download {model}` online.",
             stacklevel=2,
         )
-    return _download(model.name, filename, model.commit)
+    if (fetched := _download(model.name, filename, model.commit)) is None:
+        model.lacks.add(filename)
+    return fetched
 
 
 def _is_known_to_lack(model: Snapshot, filename: str) -> bool:

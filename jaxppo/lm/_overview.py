@@ -10,6 +10,7 @@ import numpy as np
 from jaxppo.lm import _chats
 from jaxppo.lm._peft import find_adapter
 from jaxppo.lm._prompts import Prompts
+from jaxppo.lm._rewards import Scorer
 from jaxppo.lm._sampler import Sampler
 from jaxppo.lm._tokenizer import Tokenizer, bucket
 from jaxppo.lm._weights import parameter_shapes
@@ -29,12 +30,14 @@ class Survey(NamedTuple):
     example: str
 
 
-def survey(sampler: Sampler, prompts: Prompts, used: np.ndarray) -> Survey:
-    """Encodes the prompts once, so that one which the tokenizer refuses stops the run now."""
+def survey(sampler: Sampler, scorer: Scorer, prompts: Prompts, used: np.ndarray) -> Survey:
+    """Encodes the prompts once, so that one which any model refuses stops the run now."""
     tokenizer, limit, longest, cut = sampler.tokenizer, sampler.max_prompt_tokens, 0, 0
     for row in used:
         encoded = tokenizer.encode_prompt(prompts.prompts[row], limit)
         longest, cut = max(longest, len(encoded.ids)), cut + encoded.truncated
+        for judge in scorer.models.values():
+            judge.encode(prompts.prompts[row], "a")  # Some templates refuse an empty answer.
     notes = {
         f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
         f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,

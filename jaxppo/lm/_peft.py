@@ -45,7 +45,10 @@ def find_adapter(source: _hub.Source) -> Adapter | None:
     try:
         path = _hub.find_file(model, _CONFIG)
     except ConnectionError:
-        # Few models have one, and a cache that other programs filled seldom says.
+        # A cache that other programs filled seldom says, and must still serve without a network.
+        if not any(model.folder.glob("model*.safetensors")):
+            raise
+        model.lacks.add(_CONFIG)
         message = f"The hub is out of reach, so '{model}' is read as if it had no PEFT adapter."
         warnings.warn(message, stacklevel=2)
         return None

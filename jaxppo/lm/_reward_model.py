@@ -123,7 +123,7 @@ class LoadedRewardModel:
         self, prompts: Sequence[Prompt], completions: Sequence[str]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's score, and whether its input lost its beginning."""
-        encoded = [self._encode(*pair) for pair in zip(prompts, completions, strict=True)]
+        encoded = [self.encode(*pair) for pair in zip(prompts, completions, strict=True)]
         logits = self._logits(encoded).astype(np.float64)
         scores = logits[:, self._label]
         default = "logit" if self._reward.label is None else "probability"
@@ -134,7 +134,7 @@ class LoadedRewardModel:
                 scores = np.exp(scores - np.logaddexp.reduce(logits, axis=1))
         return scores, np.array([row.truncated for row in encoded], bool)
 
-    def _encode(self, prompt: Prompt, completion: str) -> Input:
+    def encode(self, prompt: Prompt, completion: str) -> Input:
         reward = self._reward
         row = self.tokenizer.encode_scored(
             prompt, completion, self._max_length, pair=reward.text_pair, eos=reward.append_eos

@@ -18,6 +18,7 @@ _SETTINGS_FILES = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     "chat_template.jinja",
 )
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 _CLOSING_TAG = re.compile(r"</\w{2,}>")
 
@@ -140,16 +141,18 @@ class Tokenizer:
 
     def _chat(self, chat: Sequence[Any], answer: str | None, max_length: int) -> Framed:
         """A template writes every token itself. Without an `answer`, it opens one."""
-        usual, body, _, shortened = tokenise(
-            self.pretrained, [self._render(chat, answer)], max_length
-        )
+        text = self._apply_template(chat, answer, tokenize=False)
+        usual, body, _, shortened = tokenise(self.pretrained, [text], max_length)
+        if getattr(self.pretrained, "sanitize_control_tokens", False) and not self.reading.legacy:
+            # Such a tokenizer reads a special token within a message as plain text.
+            body = list(map(Token, self._apply_template(chat, answer, return_dict=False)))
         opening = [] if self.reading.legacy else self._take_opening(body, usual)
         return Framed(opening, body, [], shortened)
 
     def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
         return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
 
-    def _render(self, chat: Sequence[Any], answer: str | None) -> str:
+    def _apply_template(self, chat: Sequence[Any], answer: str | None, **output: bool) -> Any:
         from jinja2 import TemplateError
 
         if not self.has_chat_template:
@@ -158,20 +161,29 @@ class Tokenizer:
                 "plain text, or an instruction-tuned model."
             )
         reading = self.reading
-        arguments = {**reading.template_arguments, **_chats.arguments_of(chat)}
+        given = {**reading.template_arguments, **_chats.arguments_of(chat)}
+        arguments = {} if reading.legacy else given
+        if "tools" in arguments:
+            self._check_tool_template()
         reply = [] if answer is None else [{"role": "assistant", "content": answer}]
         try:
-            options = _chats.template_options(
-                self.pretrained, {} if reading.legacy else arguments, reading.date
-            )
+            options = _chats.template_options(self.pretrained, arguments, reading.date)
             return self.pretrained.apply_chat_template(
-                [*chat, *reply], tokenize=False, add_generation_prompt=not reply, **options
+                [*chat, *reply], add_generation_prompt=not reply, **output, **options
             )
         except (TemplateError, TypeError, ValueError) as error:
-            given = f" with {arguments!r:.200}" if arguments else ""
+            shown = f" with {arguments!r:.200}" if arguments else ""
             raise ValueError(
-                f"The chat template of '{self.source}' refuses {chat!r:.200}{given}: {error}"
+                f"The chat template of '{self.source}' refuses {chat!r:.200}{shown}: {error}"
             ) from None
+
+    def _check_tool_template(self) -> None:
+        """transformers goes without it if the hub fails to list it."""
+        is_loaded = isinstance(self.pretrained.chat_template, dict)
+        if not is_loaded and _hub.find_file(self.source, _TOOL_TEMPLATE):
+            raise ConnectionError(
+                f"The hub did not list the templates of '{self.source}'. Try again."
+            )
 
     def _fit(
         self, text: Framed, max_length: int, prompt: Prompt, completion: str | None = None

@@ -16,6 +16,8 @@ import jaxppo
 from jaxppo import lm
 from jaxppo.cli import main
 from jaxppo.lm import _digests, _hub
+from jaxppo.lm._peft import find_adapter
+from jaxppo.lm._reading import Reading
 from jaxppo.lm._tokenizer import Tokenizer
 
 
@@ -60,6 +62,21 @@ def test_a_cached_model_needs_no_hub_and_a_mirrors_404_is_a_missing_file(hub, fo
     hub.failures["*"] = 503
     tokenizer = Tokenizer("org/policy")
     assert tokenizer.stop_tokens() == (0, 5, 6) and tokenizer.has_chat_template
+
+
+def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    hub.push("org/policy", folder)  # The mock lists no files.
+    chat = [{"role": "user", "content": "a"}]
+    with pytest.raises(ConnectionError, match="did not list the templates"):
+        Tokenizer("org/policy", reading=Reading({"tools": []})).encode_prompt(chat, 9)
+    hub.failures["adapter_config.json"] = 503
+    with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
+        find_adapter("org/policy")
+    _hub.weight_files("org/policy")
+    with pytest.warns(UserWarning, match="as if it had no PEFT adapter"):
+        assert find_adapter("org/policy") is None
 
 
 def test_wrong_names_and_revisions_are_named(hub, folder):

@@ -112,6 +112,23 @@ def test_the_reward_reads_what_was_sampled(dated):
     assert any("think>" in text for text in seen)
 
 
+def test_a_tokenizer_may_keep_special_tokens_out_of_messages(dated):
+    tokenizer, chat = Tokenizer(dated), [{"role": "user", "content": "the<|end|>"}]
+    if not hasattr(tokenizer.pretrained, "sanitize_control_tokens"):
+        pytest.skip("this transformers has no such setting")
+    tokenizer.pretrained.chat_template = TEMPLATE
+    assert tokenizer.encode_prompt(chat, 99).ids.count(END) == 2
+    tokenizer.pretrained.sanitize_control_tokens = True
+    assert tokenizer.encode_prompt(chat, 99).ids.count(END) == 1
+
+
+def test_a_row_that_a_reward_model_refuses_stops_the_run_before_it_starts(model, tmp_path):
+    judge = write_model(tmp_path, labels=["score"])
+    (judge / "chat_template.jinja").write_text("{{ raise_exception('no chats') }}")
+    with pytest.raises(ValueError, match=r"refuses .*'the'.*no chats"):
+        jaxppo.dry_run(tiny_rlhf(model, prompts=["a", CHAT], reward=jaxppo.lm.RewardModel(judge)))
+
+
 def test_a_stop_token_is_the_one_that_spells_it_within_a_text(dated):
     tokenizer = Tokenizer(dated)
     stops = tokenizer.stop_tokens([".", "\n", " the"], own=False)
