@@ -1,7 +1,5 @@
 """The one way from prompts to padded tokens and back, with transformers' tokenizers."""
 
-import functools
-import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -9,18 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxppo.lm import _chats, _hub
+from jaxppo.lm._decoding import Decoding
 from jaxppo.lm._encoding import Framed, Input, Token, cut, take_start, tokenise
 from jaxppo.lm._reading import Reading
 from jaxppo.lm._rows import Prompt
-
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
-_SETTINGS_FILES = (
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    "chat_template.jinja",
-)
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-_CLOSING_TAG = re.compile(r"</\w{2,}>")
+from jaxppo.lm._tokenizer_files import check_tool_template, load_pretrained
 
 
 class TokenBatch(NamedTuple):
@@ -55,7 +46,8 @@ class Tokenizer:
     ):
         """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
         self.source, self.reading = _hub.snapshot(source), reading or Reading()
-        self.pretrained: Any = _load(self.source)
+        self.pretrained: Any = load_pretrained(self.source)
+        self._decoding = Decoding(self.pretrained)
         self._vocab_size = vocab_size or len(self.pretrained)
 
     @property
@@ -89,7 +81,7 @@ class Tokenizer:
         """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
         ids = self.pretrained.encode(text, add_special_tokens=False, verbose=False)
         for token in [*ids[-1:], self.pretrained.convert_tokens_to_ids(text)]:
-            if token is not None and self._continuation([], [token]) == text:
+            if token is not None and self._decoding.continuation([], [token]) == text:
                 return [token]
         return ids
 
@@ -164,7 +156,7 @@ class Tokenizer:
         given = {**reading.template_arguments, **_chats.arguments_of(chat)}
         arguments = {} if reading.legacy else given
         if "tools" in arguments:
-            self._check_tool_template()
+            check_tool_template(self.source, self.pretrained)
         reply = [] if answer is None else [{"role": "assistant", "content": answer}]
         try:
             options = _chats.template_options(self.pretrained, arguments, reading.date)
@@ -176,14 +168,6 @@ class Tokenizer:
             raise ValueError(
                 f"The chat template of '{self.source}' refuses {chat!r:.200}{shown}: {error}"
             ) from None
-
-    def _check_tool_template(self) -> None:
-        """transformers goes without it if the hub fails to list it."""
-        is_loaded = isinstance(self.pretrained.chat_template, dict)
-        if not is_loaded and _hub.find_file(self.source, _TOOL_TEMPLATE):
-            raise ConnectionError(
-                f"The hub did not list the templates of '{self.source}'. Try again."
-            )
 
     def _fit(
         self, text: Framed, max_length: int, prompt: Prompt, completion: str | None = None
@@ -217,68 +201,18 @@ class Tokenizer:
 
         Special tokens stay, but for one that stopped the row and is no tag of the text itself.
         """
-        silent = {token for token in stop_tokens if self._only_ends(token)}
+        silent = {token for token in stop_tokens if self._decoding.only_ends(token)}
         texts = []
         for index, (row, keep) in enumerate(zip(np.asarray(tokens), np.asarray(mask), strict=True)):
             ids = row[keep.astype(bool)].tolist()
             tail = prompts.tokens[index][prompts.mask[index]][-1:].tolist() if prompts else []
             if self.reading.legacy:
-                texts.append(self._after(tail, ids, skip_special_tokens=True))
+                texts.append(self._decoding.after(tail, ids, skip_special_tokens=True))
             else:
-                texts.append(self._continuation(tail, ids[:-1] if silent & {*ids[-1:]} else ids))
+                texts.append(
+                    self._decoding.continuation(tail, ids[:-1] if silent & {*ids[-1:]} else ids)
+                )
         return texts
 
-    def spell(self, ids: Sequence[int], **options: Any) -> str:
-        return self.pretrained.decode(list(ids), clean_up_tokenization_spaces=False, **options)
-
-    def _continuation(self, tail: list[int], ids: list[int]) -> str:
-        """Alone, `ids` could lose a first space; after half a character, their first bytes."""
-        return self._after(tail if tail and self._is_whole(tail[0]) else self._any_whole, ids)
-
-    def _after(self, tail: list[int], ids: list[int], **options: Any) -> str:
-        before, joined = self.spell(tail, **options), self.spell(tail + ids, **options)
-        return joined[len(before) :] if joined.startswith(before) else self.spell(ids, **options)
-
-    def _is_whole(self, token: int) -> bool:
-        text, piece = self.spell([token]), self.pretrained.convert_ids_to_tokens(token)
-        return bool(text) and "\ufffd" not in text and not _BYTE_TOKEN.fullmatch(piece)
-
-    @functools.cached_property
-    def _any_whole(self) -> list[int]:
-        return next(([token] for token in range(len(self.pretrained)) if self._is_whole(token)), [])
-
-    @functools.cached_property
-    def _special(self) -> set[int]:
-        added = self.pretrained.added_tokens_decoder.items()
-        return {*self.pretrained.all_special_ids, *(id for id, token in added if token.special)}
-
-    def _only_ends(self, token: int) -> bool:
-        is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
-        return token == self.pretrained.eos_token_id or (token in self._special and not is_tag)
-
-
-def _load(model: _hub.Snapshot) -> Any:
-    # Without a vocabulary transformers makes an empty one, and it takes a file that the hub fails
-    # to deliver for one that the model lacks. So they are fetched here.
-    vocabulary = next((name for name in _VOCABULARY_FILES if _hub.find_file(model, name)), None)
-    if vocabulary is None:
-        raise FileNotFoundError(
-            f"Found no tokenizer.json for the model '{model}'. Save its tokenizer into the "
-            "same folder with tokenizer.save_pretrained."
-        )
-    for name in [*_SETTINGS_FILES, *["merges.txt"] * (vocabulary == "vocab.json")]:
-        _hub.find_file(model, name)
-    try:
-        return _hub.import_transformers().AutoTokenizer.from_pretrained(
-            model.name, revision=model.commit or "main", trust_remote_code=False
-        )
-    except OSError:
-        raise
-    except Exception as error:  # The tokenizers library raises nothing narrower.
-        if "trust_remote_code" in str(error):
-            raise ValueError(
-                f"The tokenizer of '{model}' needs code that comes with the model, and jaxppo "
-                "runs none. Use a copy that has a tokenizer.json, and no auto_map in its "
-                "tokenizer_config.json."
-            ) from None
-        raise ValueError(f"The tokenizer of '{model}' cannot be read: {error!r:.500}") from error
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._decoding.spell(ids)
