@@ -146,7 +146,8 @@ def _download(name: str, filename: str, revision: str | None) -> Path | None:
         raise FileNotFoundError(
             f"The hub has no revision {revision!r} of '{name}'. Give a branch, a tag or a commit."
         ) from None
-    except (errors.EntryNotFoundError, errors.HTTPError) as error:
+    except (errors.EntryNotFoundError, errors.HTTPError, RuntimeError) as error:
+        # Version 1.5 raises a RuntimeError when it retries a connection that failed.
         # The client raises one error for an outage and for a mirror's 404; the cause tells which.
         cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
