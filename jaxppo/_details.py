@@ -38,7 +38,7 @@ _SECRET_OR_PLACE = _words(
 )
 _INCIDENTAL = _words(
     "render|video|verbose|debug|quiet|logger|log_(every|interval|file|path|level)"
-    "|run_(name|id)|started|created|timestamp|start_time|t0"
+    "|vectorization_mode|disable_env_checker|run_(name|id)|started|created|timestamp|start_time|t0"
 )
 _OFTEN_CHANGED = _words("seed|total|budget|timeout|retries|rank|idx|index|workers?|threads")
 _ADDRESS = re.compile(r"://|^[\w.-]+:\d+$|0x[0-9a-f]{6}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
+from jaxppo._details import Detail
 from jaxppo.learner import Learner, LearnerState
 from jaxppo.masked import Moments
 from jaxppo.types import Array, Collector, Metrics, Trajectory, Tree, Variables
@@ -82,6 +83,8 @@ class Task:
     """The first lines that the run prints."""
     stored: Callable[[], Mapping[str, Any]]
     """Gives the JSON from which `load` rebuilds the agent. A dry run does not ask for it."""
+    details: Mapping[str, Detail] = dataclasses.field(default_factory=dict)
+    """What tells this task from another, and shows only once it is open."""
     initial_variables: Callable[[Array], Variables]
     shapes: Callable[[], Shapes]
     needs: Callable[[Shapes], Mapping[str, Need]] | None = None

@@ -185,6 +185,7 @@ class Config(Settings):
                 steps_per_iteration=rows * time,
                 overview={"env": describe(self.env, env), "rollout": f"{rows} envs x {time} steps"},
                 stored=functools.partial(_stored, policy, env, was_masked),
+                details=env.details if isinstance(env, HostEnvs) else {},
                 initial_variables=jax.jit(policy.init, compiler_options=_compiler.for_one_call()),
                 shapes=functools.partial(_shapes, policy, rows, time, spares),
                 pretrain=_pretraining(self.imitation, policy, env) if self.imitation else None,

@@ -15,6 +15,7 @@ import pytest
 from probes import Counter, HostCounter, tiny
 
 import jaxppo
+from jaxppo._host.batch import EnvList
 from jaxppo.run._sameness import changed_details, details_of
 
 PENDULUM = partial(gymnasium.make, "Pendulum-v1")
@@ -130,6 +131,30 @@ def test_a_run_with_another_argument_is_refused_until_the_entry_is_deleted():
     record["details"] = {n: x for n, x in record["details"].items() if not n.endswith(".g")}
     Path("run/run.json").write_text(json.dumps(record))
     assert jaxppo.train(other).iterations == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_an_env_was_made_with_is_compared(workers):
+    config = tiny(run_dir="run", total_steps=64, workers=workers)
+    jaxppo.train(config.replace(env=lambda: gymnasium.make("Pendulum-v1", g=2)))
+    with pytest.raises(ValueError, match=r"spec\.g was 2, and is now 9"):
+        jaxppo.train(config.replace(env=lambda: gymnasium.make("Pendulum-v1", g=9)))
+
+
+def test_a_host_envs_attributes_warn_unless_they_are_random_and_its_wrappers_refuse():
+    def made(length, limit):
+        def make():
+            env = HostCounter(length)
+            env.goal = np.random.default_rng().integers(10**5)
+            return gymnasium.wrappers.TimeLimit(env, limit)
+
+        return EnvList(make, 2).details
+
+    before = {name: detail.value for name, detail in made(3, 10).items()}
+    assert [changed_details(before, made(4, 20), sure) for sure in (True, False)] == [
+        "env.made.TimeLimit.max_episode_steps was 10, and is now 20",
+        "env.made.unwrapped.length was 3, and is now 4",
+    ]
 
 
 def test_what_changes_during_a_run_never_blocks_it():

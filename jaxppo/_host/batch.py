@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
+from jaxppo._details import Detail, shared_details
 from jaxppo._host import faults, spaces
 from jaxppo._host.episodes import Ending, is_mid_episode
 from jaxppo._host.faults import EnvFault
@@ -44,6 +45,8 @@ class HostEnvs(abc.ABC):
     description: str
     name: str = ""
     """What messages call the env."""
+    details: Mapping[str, Detail] = {}
+    """What the envs were made with."""
     masked: bool = False
     """Whether the envs have given action masks beside their observations."""
     unknown_keys: Sequence[str] = ()
@@ -77,6 +80,7 @@ class EnvList(HostEnvs):
         if len({id(env.unwrapped) for env in self._envs}) < count:
             raise ValueError("The env function returned one env twice; it must make a new one.")
         self.count, self.name = count, name_of(first)
+        self.details = shared_details(first, self._envs[-1])
         self._has_mask_method = first.has_wrapper_attr("action_masks")
 
     def reset(self, seeds: Sequence[int]) -> View:

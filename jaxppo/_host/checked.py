@@ -17,7 +17,7 @@ _COARSE = 1e4
 
 class CheckedEnvs(HostEnvs):
     def __init__(self, envs: HostEnvs, name: str, once: Once) -> None:
-        self._envs, self.name = envs, name
+        self._envs, self.name, self.details = envs, name, envs.details
         self.count, self.description = envs.count, envs.description
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self.first = getattr(envs, "first", None)

@@ -62,7 +62,7 @@ class WorkerPool(HostEnvs):
         except BaseException:
             self.close()
             raise
-        self.observation_space, self.action_space, self.name = replies[0]
+        self.observation_space, self.action_space, self.name, self.details = replies[0]
 
     def reset(self, seeds: Sequence[int]) -> View:
         replies = self._ask([("reset", [seeds[i] for i in share]) for share in self._shares])
@@ -137,7 +137,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     make = pickle.loads(recipe)
     _seed_globals(entropy)
     with contextlib.closing(EnvList(make, count)) as envs:
-        _send(replies, (envs.observation_space, envs.action_space, envs.name))
+        _send(replies, (envs.observation_space, envs.action_space, envs.name, envs.details))
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)
             try:

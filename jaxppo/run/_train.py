@@ -97,6 +97,7 @@ class Run:
             starter = Starter(resources.enter_context(build))
             check_fits(starter.task)
         self.task, self._starter = starter.task, starter
+        self._record.details |= self.task.details
         if existing := self._claim.existing:
             with _processes.together():
                 check_same_task(existing, self.task.stored(), self._record.details)

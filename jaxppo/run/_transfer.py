@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import _processes
+from jaxppo._outliers import clip_rewards
 from jaxppo._settings import Settings
 from jaxppo._task import Task, TrainState, Weights
 from jaxppo._warn import TrainingWarning
@@ -74,7 +75,8 @@ def with_measured_scale(task: Task, state: TrainState, frozen: Tree, gamma: floa
 
 
 def _moments(rows: Trajectory, gamma: Array) -> Moments:
-    reward, ended = jnp.where(rows.mask, rows.reward, 0), rows.terminated | rows.truncated
+    reward, _ = clip_rewards(jnp.where(rows.mask, rows.reward, 0), Moments.empty())
+    ended = rows.terminated | rows.truncated
     returns, _ = running_returns(reward, ended, jnp.zeros(len(reward)), gamma)
     return Moments.empty().update(returns, rows.mask)
 
@@ -89,5 +91,7 @@ def _changes(record: Mapping[str, Any], config: Settings, task: Task) -> str:
     lines = [x for x in differences(record["config"], config) if x.partition(" ")[0] in _MEANING]
     if "action_space" in record["agent"]:
         before = {"action_space": record["agent"]["action_space"]}
-        lines.append(changed_spaces(before, task.stored()))
+        lines.append(changed_spaces(before, now := task.stored()))
+        if now.get("huge_bounds") and not record["agent"].get("huge_bounds"):
+            lines.append("that run did not scale its actions by such large bounds")
     return "; ".join(filter(None, lines))
