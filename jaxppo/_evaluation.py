@@ -20,7 +20,7 @@ from jaxppo._host.faults import EnvFault, named
 from jaxppo._warn import Once
 from jaxppo.agent import Agent
 from jaxppo.envs._open import EnvLike, door_for, open_env
-from jaxppo.envs._protocol import Env, reset_batch, step_batch, typed_like
+from jaxppo.envs._protocol import Env, observed_like, reset_batch, step_batch
 from jaxppo.networks._policy import NO_CHOICE, ActorCritic
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._host import env_seeds
@@ -176,7 +176,7 @@ def _play(
         if mask is not None:
             stuck |= policy.head.leaves_no_choice(mask) & ~finished
         step, memory = advance(state, observation, memory, time)
-        shown = typed_like(step.observation, observation)
+        shown = observed_like(step.observation, observation)
         return (step.state, shown, memory, time + 1), (
             returns + jnp.where(finished, 0, step.reward),
             lengths + ~finished,

@@ -3,45 +3,40 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import jax
-import numpy as np
 from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
 
-from jaxppo import _backend, _compiler, _processes, _sharding, losses
-from jaxppo._evaluation import MOST_EPISODES, Scores, Trial, open_evaluator
+from jaxppo import _compiler, _env_task, _processes, _sharding, losses
+from jaxppo._evaluation import MOST_EPISODES, Trial, open_evaluator
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Limit, setting
-from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
-from jaxppo._imitation import demonstrations, expert, fit
 from jaxppo._imitation.reference import WithReference
 from jaxppo._imitation.settings import Imitation
 from jaxppo._settings import Settings
-from jaxppo._task import Guess, Pretrain, Shapes, Task, Weights
+from jaxppo._task import Guess, Task
 from jaxppo._warn import Once
-from jaxppo.agent import Agent
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.envs._open import check_env, describe, door_for, open_env
 from jaxppo.envs._protocol import Env
-from jaxppo.networks._actions import HugeBounds
 from jaxppo.networks._policy import ActorCritic, Blueprint
 from jaxppo.networks._specs import MLP, Network, Recurrent
 from jaxppo.rollout import _suspects
-from jaxppo.rollout._assemble import trajectory_shapes
 from jaxppo.rollout._compiled import MOST_ENDS, CompiledCollector
 from jaxppo.rollout._host import HostCollector
 from jaxppo.rollout._restarts import Spares
-from jaxppo.types import Array, Collector, Metrics, Variables
+from jaxppo.types import Collector
 
 __all__ = ["Config"]
 
 _DEFAULT_ENVS = 8
 _MOST_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 numbers those.
+_MOST_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
 # The same in every run, so that runs are compared on the same episodes.
 _EVAL_SEED = 2**31
 _LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
@@ -127,6 +122,12 @@ class Config(Settings):
                 f"num_envs x rollout_steps is {self._rows:,} x {self.rollout_steps:,}, but the "
                 f"limit for one rollout is {_MOST_STEPS:,} steps. The run's length is total_steps."
             )
+        items, what = self._shuffled
+        if self.epochs * items > _MOST_SHUFFLED:
+            raise ValueError(
+                f"epochs is {self.epochs:,}, over {items:,} {what}, but the limit for their "
+                f"product is {_MOST_SHUFFLED:,}."
+            )
         if self._rows * self.rollout_steps == 1 and self.normalize_advantages:
             raise ValueError(
                 "A rollout of one step has no advantage left after normalize_advantages. "
@@ -165,15 +166,15 @@ class Config(Settings):
             env = stack.enter_context(open_env(self.env, own_rows, workers, once))
             door = door_for(self.env, env, once)
             policy = self._policy(env, huge_bounds)
-            _check_huge_bounds(policy, door)
-            make_agent, evaluate = functools.partial(_agent, policy, env, was_masked), None
+            _env_task.check_huge_bounds(policy, door)
+            make_agent, evaluate = functools.partial(_env_task.agent, policy, env, was_masked), None
             if self.eval_every:
                 trial = Trial(self.eval_episodes, _EVAL_SEED)
                 eval_env = self.env if self.eval_env is None else self.eval_env
                 score = stack.enter_context(open_evaluator(policy, eval_env, trial, once))
-                evaluate = functools.partial(_evaluation_metrics, score, make_agent)
+                evaluate = functools.partial(_env_task.evaluation_metrics, score, make_agent)
             discount = self.gamma if self.normalize_rewards else None
-            spares = _first_spares(env, policy, rows // mesh.size, time)
+            spares = _env_task.first_spares(env, policy, rows // mesh.size, time)
             collector, guess = self._collector(env, door, policy, mesh, spares)
             yield Task(
                 learner=self._learner(policy, self._iterations, mesh.size, discount),
@@ -184,11 +185,13 @@ class Config(Settings):
                 iterations=self._iterations,
                 steps_per_iteration=rows * time,
                 overview={"env": describe(self.env, env), "rollout": f"{rows} envs x {time} steps"},
-                stored=functools.partial(_stored, policy, env, was_masked),
+                stored=functools.partial(_env_task.stored, policy, env, was_masked),
                 details=env.details if isinstance(env, HostEnvs) else {},
                 initial_variables=jax.jit(policy.init, compiler_options=_compiler.for_one_call()),
-                shapes=functools.partial(_shapes, policy, rows, time, spares),
-                pretrain=_pretraining(self.imitation, policy, env) if self.imitation else None,
+                shapes=functools.partial(_env_task.shapes, policy, rows, time, spares),
+                pretrain=_env_task.pretraining(self.imitation, policy, env)
+                if self.imitation
+                else None,
                 inspect=functools.partial(_suspects.report, door),
                 make_agent=make_agent,
                 evaluate=evaluate,
@@ -235,80 +238,3 @@ class Config(Settings):
         return ActorCritic(
             env.observation_space, env.action_space, Blueprint(**fields), huge_bounds
         )
-
-
-def _first_spares(env: Env | HostEnvs, policy: ActorCritic, rows: int, time: int) -> Spares | None:
-    if isinstance(env, HostEnvs) or not _backend.branches_on_host():
-        return None
-    return Spares.first(env, rows, time) if _backend.straight_line(_variables(policy)) else None
-
-
-def _variables(policy: ActorCritic) -> Variables:
-    return jax.eval_shape(lambda: policy.init(jax.random.key(0)))
-
-
-def _shapes(policy: ActorCritic, rows: int, time: int, spares: Spares | None) -> Shapes:
-    variables = _variables(policy)
-    others = {"spare starts of episodes": spares.count * spares.bytes_each} if spares else {}
-    return Shapes(variables, trajectory_shapes(policy, variables, rows, time), others)
-
-
-def _pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs) -> Pretrain:
-    # Arrays are checked at once; an expert plays only if the run turns out to be new.
-    given = None if imitation.expert is not None else demonstrations.from_arrays(imitation, policy)
-    envs = expert.on_host(env)
-    programs = functools.cache(functools.partial(fit.compile_fit, imitation, policy))
-
-    def pretrain(
-        variables: Variables, key: Array, say: Callable[[str], None]
-    ) -> tuple[Variables, Metrics]:
-        play_key, fit_key = jax.random.split(key)
-        shown = given or expert.record(imitation.expert, envs, imitation.steps, play_key)
-        return fit.fit(imitation, policy, programs, shown, variables, fit_key, say)
-
-    return pretrain
-
-
-def _check_huge_bounds(policy: ActorCritic, door: Door) -> None:
-    meant, doubtful = HugeBounds.of(policy.action_space, policy.blueprint.squash_actions)
-    if doubtful.any() or (meant.any() and not policy.huge_bounds):
-        door.warn(
-            "huge bounds",
-            f"the action space {policy.action_space} has huge bounds, which are taken to mean "
-            "none: actions start near 0, and move in units of 1. If that is right, write np.inf. "
-            "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
-            "it, or set squash_actions=True in a new run.",
-        )
-
-
-def _is_masked(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> bool:
-    """Whether acting needs a mask from outside the observation, which shows at the first reset."""
-    return was_masked or (isinstance(env, HostEnvs) and env.masked and not policy.observes_mask)
-
-
-def _stored(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> dict[str, Any]:
-    marks = {"huge_bounds": policy.huge_bounds, "masked": _is_masked(policy, env, was_masked)}
-    return {
-        "kind": "control",
-        "observation_space": spaces.to_json(env.observation_space),
-        "action_space": spaces.to_json(env.action_space),
-    } | {name: True for name, holds in marks.items() if holds}
-
-
-def _agent(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool, weights: Weights) -> Agent:
-    compiled = None if isinstance(env, HostEnvs) else env
-    return Agent(policy, weights, compiled, _is_masked(policy, env, was_masked))
-
-
-def _evaluation_metrics(
-    score: Callable[[Agent], Scores],
-    make_agent: Callable[[Weights], Agent],
-    weights: Weights,
-    frozen: None,
-) -> Metrics:
-    scores = score(make_agent(weights))
-    given = {name: values[~np.isnan(values)] for name, values in scores.info.items()}
-    means = {name: float(values.mean()) for name, values in given.items() if values.size}
-    means |= {"return": scores.mean_return, "length": scores.mean_length}
-    means["unfinished"] = float(np.mean(~scores.finished))
-    return {f"eval/{name}": mean for name, mean in means.items()}

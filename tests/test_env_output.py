@@ -7,6 +7,7 @@ import sys
 import types
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -108,7 +109,6 @@ def test_a_filler_at_an_episodes_end_and_a_rounded_bound_pass(mode):
     space = spaces.Tuple([spaces.Discrete(3), box(1)])
     make = functools.partial(Gives, space, lambda time: (time, [1 + 1e-7]))
     if mode:
-        # Gymnasium's own batching would refuse neither.
         make = SyncVectorEnv([make] * 2, autoreset_mode=mode)
     assert sum(outcome.terminated.sum() for _, outcome in play(make, steps=12)) >= 6
 
@@ -145,6 +145,32 @@ def test_a_jax_env_warns_once_for_training_and_evaluation_and_logs_no_findings()
     assert not any("suspect" in name for name in result.history)
     with pytest.warns(jaxppo.TrainingWarning, match=r"index \[0\], holds NaN"):
         jaxppo.evaluate(result.agent, Shows(BYTES, jnp.array([jnp.nan, 1])))
+
+
+def test_a_step_that_is_cast_to_its_resets_narrower_type_warns():
+    class Widens(Shows):
+        def step(self, state, action, key):
+            return Step(state, jnp.array([300, 0]), action, False, False)
+
+    with pytest.warns(jaxppo.TrainingWarning, match="as uint8, so its step's int32 is cast"):
+        first_rollout(tiny(env=Widens(BYTES, jnp.zeros(2, jnp.uint8))))
+
+
+def test_demonstrations_pass_the_same_door():
+    shown = jaxppo.Imitation(observations=[[0.2, 0.8]], actions=[1])
+    with pytest.raises(ValueError, match=r"imitation.observations, .* 0.2, which is no uint8"):
+        jaxppo.train(tiny(env=functools.partial(Gives, BYTES, [0, 0]), imitation=shown))
+
+
+def test_a_dataclass_env_may_hold_a_key():
+    @dataclasses.dataclass(frozen=True)
+    class Keyed(Counter):
+        key: object = None
+
+    config = tiny(env=Keyed(key=jax.random.key(1)), run_dir="run")
+    assert jaxppo.train(config).steps == jaxppo.train(config).steps == 256
+    with pytest.raises(ValueError, match="other settings"):
+        jaxppo.train(config.replace(env=Keyed(key=jax.random.key(2))))
 
 
 def with_step(change):

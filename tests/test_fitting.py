@@ -100,3 +100,9 @@ def test_the_check_runs_no_term_that_reads_what_only_a_rollout_has(card):
     with config._build() as task:
         _memory.check_fits(task)
     assert jaxppo.dry_run(config) == jaxppo.dry_run(config.replace(imitation=None))
+
+
+def test_a_network_too_large_for_the_host_is_refused(monkeypatch):
+    monkeypatch.setattr(_memory, "_limit", lambda task: 8 * GB)
+    with pytest.raises(ValueError, match=r"cannot fit.*smaller network"):
+        jaxppo.train(tiny(network=jaxppo.networks.MLP((30_000, 30_000))))

@@ -157,6 +157,7 @@ def test_equal_scores_warn_only_when_they_last():
         (lambda: tiny(num_envs=10**6, rollout_steps=10**4), "num_envs x rollout_steps"),
         (lambda: tiny(env=HostCounter, num_envs=10**6), "num_envs is 1,000,000.*Python steps"),
         (lambda: tiny(epochs=10**7), "epochs is"),
+        (lambda: tiny(epochs=10**5, num_envs=10**5), "epochs is 100,000, over 1,600,000 steps"),
         (lambda: tiny(eval_every=1, eval_episodes=1e9), "eval_episodes is"),
         (lambda: networks.MLP((100_000, 100_000)), "hidden is .* 10,000,000,000 weights"),
         (lambda: networks.MLP((10**9,)), "hidden is"),

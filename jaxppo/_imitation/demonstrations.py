@@ -7,8 +7,11 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from jaxppo._host import spaces
+from jaxppo._host.door import Door
+from jaxppo._host.faults import EnvFault
 from jaxppo._host.readers import stack_masks
 from jaxppo._imitation.settings import Imitation
+from jaxppo._warn import Once
 from jaxppo.networks._policy import MASK_KEY, ActorCritic
 from jaxppo.types import Trajectory, Tree
 
@@ -34,8 +37,12 @@ def from_arrays(given: Imitation, policy: ActorCritic) -> Demonstrations:
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"imitation.observations does not fit {space}: {error!r}") from None
     observation = spaces.map_leaves(
-        lambda leaf, x: checked("imitation.observations", leaf, x), space, parts
+        lambda leaf, x: _valid("imitation.observations", leaf, x), space, parts
     )
+    try:
+        observation = Door(space, None, Once()).admit(observation)
+    except EnvFault as fault:
+        raise ValueError(f"In imitation.observations, {fault}") from None
     if given.episode_ends is None and not policy.independent_steps:
         raise ValueError(
             "A recurrent network needs imitation.episode_ends, to know when to forget."
@@ -52,7 +59,10 @@ def from_arrays(given: Imitation, policy: ActorCritic) -> Demonstrations:
 
 def checked(source: str, leaf: Space, values: Any) -> np.ndarray:
     """Returns a batch of a space's values in its stored type, or names the first wrong one."""
-    space: Any = leaf
+    return _valid(source, leaf, values).astype(spaces.storage_dtype(leaf), copy=False)
+
+
+def _valid(source: str, space: Any, values: Any) -> np.ndarray:
     try:
         array = np.asarray(values)
         array = array if array.dtype.kind in "biuf" else array.astype(np.float32)
@@ -72,7 +82,7 @@ def checked(source: str, leaf: Space, values: Any) -> np.ndarray:
     if not valid.all():
         index = np.argwhere(~valid)[0][0]
         raise ValueError(f"{source} holds {array[index]} at index {index}, outside {space}.")
-    return array.astype(spaces.storage_dtype(space), copy=False)
+    return array
 
 
 def as_rows(shown: Demonstrations, policy: ActorCritic, batch_size: int) -> tuple[Trajectory, int]:

@@ -1,6 +1,7 @@
 """What an env must offer to run inside the compiled rollout."""
 
 import reprlib
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo._warn import TrainingWarning
 from jaxppo.types import Array, Tree
 
 
@@ -89,6 +91,23 @@ def _as_step(env: Env, result: Any) -> Step:
         if shape := jnp.shape(x):
             raise ValueError(f"{source} {name} the shape {shape}, not ().")
     return step
+
+
+def observed_like(stepped: Tree, started: Tree) -> Tree:
+    """`typed_like` for an observation, whose loss nothing else would show."""
+    typed = typed_like(stepped, started)
+    for (path, new), old in zip(
+        jax.tree.leaves_with_path(stepped), jax.tree.leaves(started), strict=True
+    ):
+        if old.dtype.kind in "biu" and not np.can_cast(new.dtype, old.dtype):
+            warnings.warn(
+                f"The env's reset gave the observation{jax.tree_util.keystr(path)} as {old.dtype}, "
+                f"so its step's {new.dtype} is cast to that, and what does not fit is lost. Give "
+                "the same type from both.",
+                TrainingWarning,
+                stacklevel=1,
+            )
+    return typed
 
 
 def typed_like(stepped: Tree, started: Tree) -> Tree:

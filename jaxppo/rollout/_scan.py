@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import _backend, masked
-from jaxppo.envs._protocol import Env, reset_batch, step_batch, typed_like
+from jaxppo.envs._protocol import Env, observed_like, reset_batch, step_batch
 from jaxppo.rollout._restarts import is_small, restarter
 from jaxppo.types import Array, Tree
 
@@ -87,7 +87,7 @@ def scan_with_memory(
         action, extras, memory = act(observation, memory, noise)
         step = step_batch(env, state, action, step_keys)
         ended = jnp.logical_or(step.terminated, step.truncated)
-        shown = typed_like(step.observation, observation)
+        shown = observed_like(step.observation, observation)
         after = Envs(*restart((step.state, shown), ended, index, earlier_ends))
         ends = step.terminated, step.truncated
         record = Steps(observation, action, step.reward, shown, *ends, step.info, extras)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo import _outliers
 from jaxppo._host import spaces
 from jaxppo._host.door import Door, Range
 from jaxppo._host.faults import EnvFault, named
@@ -14,7 +15,8 @@ from jaxppo.networks import _normalizer
 from jaxppo.types import Array, Metrics, Tree
 
 _PREFIX = "suspect/"
-_FAR = 1e4
+# Rare values are left out of the normaliser, and sound envs have some, such as forces at contact.
+_FAR, _FAR_IF_RARE = 1e4, 1e6
 
 
 def check_layout(door: Door, observation: Tree) -> None:
@@ -61,7 +63,9 @@ def outliers(space: Any, stats: Tree, observation: Tree, mask: Array) -> Metrics
 
     def look(name: str, _: Any, moments: Any, x: Array) -> None:
         if moments is not None:
-            far = _normalizer.remoteness(moments, x, mask) > _FAR
+            remoteness = _normalizer.remoteness(moments, x, mask)
+            far = remoteness > _FAR
+            far = (far & ~_outliers.if_rare(far)) | (remoteness > _FAR_IF_RARE)
             found.update(_one_of(f"far/{name}", far, x.astype(jnp.float32), mask))
 
     spaces.map_parts(look, space, stats, observation)

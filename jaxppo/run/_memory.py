@@ -21,6 +21,7 @@ _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE = 0.75
 # A language model's count of its scratch has been up to three times the GPU compiler's.
 _SURE_SCRATCH = 0.2
+_MANY, _MUCH_WORK = 1e7, 1e11
 _MEMINFO = Path("/proc/meminfo")
 
 
@@ -80,13 +81,19 @@ def check_fits(task: Task) -> None:
     """Refuses a run that cannot fit on its devices, and warns of one that may not."""
     limit = _limit(task)
     # Tracing for it would slow the start of every small run on a CPU.
-    if not limit or (_on_cpus(task) and not task.needs):
+    if not limit or (_on_cpus(task) and not task.needs and _is_small(task)):
         return
     estimate = _estimate(task)
     if problem := _problem(task, estimate, limit):
         if estimate.least > limit:
             raise ValueError(problem)
         warnings.warn(problem, stacklevel=4)
+
+
+def _is_small(task: Task) -> bool:
+    weights = sum(x.size for x in jax.tree.leaves(task.shapes().variables.params))
+    steps = task.steps_per_iteration
+    return max(weights, steps) < _MANY and weights * steps < _MUCH_WORK
 
 
 def _estimate(task: Task) -> Estimate:

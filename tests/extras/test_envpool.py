@@ -4,6 +4,7 @@ import pytest
 from probes import first_rollout, tiny
 
 import jaxppo
+from jaxppo._host.episodes import Tally
 from jaxppo.envs._open import open_env
 from jaxppo.networks import GRU, MLP
 
@@ -60,3 +61,26 @@ def test_what_cannot_work_is_named():
         jaxppo.train(tiny(env="envpool:Pong"))
     with pytest.raises(ValueError, match="does not run in workers"):
         jaxppo.train(tiny(env="envpool:Pong-v5", workers=2))
+
+
+def test_a_game_is_played_through_all_its_lives_and_scored_unclipped():
+    def pool(**options):
+        return envpool.make_gymnasium("SpaceInvaders-v5", num_envs=1, seed=1, **options)
+
+    with open_env(pool(episodic_life=True, reward_clip=True), 1) as ours:
+        ours.reset([0])
+        tally, games, lives, clipped = Tally(1), [], 0, 0
+        while not games:
+            _, outcome = ours.step(np.ones(1, int))
+            games = tally.add(outcome)
+            lives, clipped = lives + outcome.terminated[0], clipped + outcome.reward[0]
+    assert (lives, games[0].info) == (3, {"lives": 0})
+    # The lowest row of invaders is worth 5 points, and the highest 30.
+    assert 5 * clipped < games[0].total_reward < 30 * clipped
+    assert games[0].total_reward % 5 == 0
+
+
+def test_a_pools_info_is_logged_without_its_bookkeeping():
+    _, metrics, *_ = first_rollout(tiny(env="envpool:Hopper-v5", rollout_steps=64))
+    names = {name.removeprefix("episode/") for name in metrics if name.startswith("episode/")}
+    assert names == {"return", "length", "count", "x_position", "x_velocity"}
