@@ -88,7 +88,7 @@ def test_info_cannot_replace_the_counts():
 @pytest.mark.parametrize("env", [Counter(10**6), functools.partial(HostCounter, 10**6)])
 def test_an_evaluation_that_is_cut_says_so(env, monkeypatch):
     monkeypatch.setattr(Trial, "max_steps", 50)
-    monkeypatch.setattr(jaxppo.config, "Trial", functools.partial(Trial, max_steps=50))
+    monkeypatch.setattr("jaxppo.config.Trial", functools.partial(Trial, max_steps=50))
     with pytest.warns(jaxppo.TrainingWarning, match="10 of 10 episodes had not ended after 50"):
         history = jaxppo.train(tiny(env=env, eval_every=1, total_steps=64)).history
     assert (history["eval/unfinished"], history["eval/return"]) == (1, 50)

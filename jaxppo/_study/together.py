@@ -70,7 +70,10 @@ def runnable_alone(config: Any) -> Any:
 
 def train_together(points: Sequence[Point], devices: int, chunk_size: int | None) -> None:
     config: Any = points[0].config
-    with config.replace(devices=1)._build() as task:
+    alone = config.replace(devices=1)
+    folders = (RunFolder(str(point.config.run_dir)) for point in points)
+    begun = next((folder for folder in folders if folder.record.exists()), None)
+    with alone._build_resumed(begun.read()["agent"]) if begun else alone._build() as task:
         # A member lives on one device, but shuffles as its single run would on all of its own.
         shards = _sharding.make_mesh(config.devices).size
         task = dataclasses.replace(task, learner=dataclasses.replace(task.learner, shards=shards))

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -44,6 +45,8 @@ def describe(value: Any) -> Any:
         if len(items) <= _MAX_ITEMS:
             return items
         return {"length": len(items), "sha256": _digest(json.dumps(items).encode())}
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return describe(jax.random.key_data(value))
     if hasattr(value, "__array__") and (array := np.asarray(value)).dtype != object:
         if array.ndim == 0:
             return describe(array.item())
