@@ -168,7 +168,7 @@ def _parts(value: Any, source: Source, outermost: bool) -> _Parts:
             yield from _layers(value)
     elif dataclasses.is_dataclass(value):
         kind: Any = type(value)
-        changing = _assigned_later(kind)
+        changing = assigned_later(kind)
         for field in dataclasses.fields(value):
             if field.init and field.repr and field.compare and field.name not in changing:
                 yield field.name, getattr(value, field.name), source
@@ -226,7 +226,7 @@ def _variables(function: types.FunctionType) -> _Parts:
 
 def _attributes(value: Any, limit: Source) -> _Parts:
     kind: Any = type(value)
-    changing = _assigned_later(kind)
+    changing = assigned_later(kind)
     if not kind.__module__.startswith("jaxppo.") and not isinstance(value, types.ModuleType):
         shared = {n: x for n, x in vars(kind).items() if _is_leaf(x) and not n.startswith("__")}
         for name, part in (shared | getattr(value, "__dict__", {})).items():
@@ -263,7 +263,7 @@ def _inside(owner: str, parts: _Parts) -> _Parts:
 
 
 @functools.lru_cache(256)
-def _assigned_later(kind: type) -> frozenset[str]:
+def assigned_later(kind: Any) -> frozenset[str]:
     """The attributes that a class's own methods change, such as counters and an episode's state."""
     methods = (
         method

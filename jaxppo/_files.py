@@ -74,7 +74,7 @@ def plainly_named(folder: Path) -> Iterator[Path]:
     orbax reads brackets and stars as patterns, "gs:/" as a bucket and ".." without regard to links.
     tensorstore splits at backslashes, and neither it nor tokenizers takes bytes that are not UTF-8.
     """
-    folder = folder.resolve()
+    folder = folder.resolve() if ".." in folder.parts else folder.absolute()
     if _is_plain(folder):
         yield folder
         return

@@ -1,5 +1,6 @@
 """The one check on a path that a user gives."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -27,7 +28,9 @@ def check_local(given: Any, name: str) -> None:
 def local_path(given: str | os.PathLike[str], name: str) -> Path:
     """Checks a path, and expands its `~`."""
     check_local(given, name)
-    path = Path(given).expanduser()
+    path = Path(given)
+    with contextlib.suppress(RuntimeError):  # "~old" is a folder's name, if it is no user's.
+        path = path.expanduser()
     # `Path` drops the "./" of "./gs:/bucket", and what is left must pass this check again.
     return path.absolute() if is_url(path / "child") else path
 

@@ -10,6 +10,7 @@ ODD_NAMES = [
     'it\'s "so"',
     "two\nlines",
     "-rf",
+    "~no such user",
     "résumé 実験",
     "back\\slash",
     "a.__lock",

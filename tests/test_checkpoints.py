@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from folders import ODD_NAMES, contents, put
 
-from jaxppo.run import _checksums, _orbax
+from jaxppo.run import _checkpoint, _checksums, _orbax
 from jaxppo.run._checkpoint import Checkpoint
 from jaxppo.run._checkpoints import Checkpoints
 
@@ -117,19 +117,20 @@ def test_a_kill_between_any_two_renames_leaves_a_best(iteration, monkeypatch):
         assert os.listdir(left.folder) == ["9"]
 
 
-@pytest.mark.parametrize("moment", ["damage", "restore"])
+@pytest.mark.parametrize("large", [False, True])
+@pytest.mark.parametrize("moment", ["damage", "private_copy", "restore"])
 @pytest.mark.parametrize("step", [0, 1])
-def test_a_reader_that_is_overtaken_starts_again(moment, step, monkeypatch):
+def test_a_reader_that_is_overtaken_starts_again(moment, step, large, monkeypatch):
+    monkeypatch.setattr(_checkpoint, "_MAX_BYTES_TO_COPY", 0 if large else 10**6)
     checkpoints, method, saves = Checkpoints(Path("best"), keep=1), getattr(Checkpoint, moment), []
     save(checkpoints, 1)
 
     def overtaken(*arguments):
-        # A writer that gets in before every restore is too quick for any reading in place.
-        if moment == "restore" or not saves:
+        if len(saves) < 3:
             saves.append(len(saves) + 10)
             save(checkpoints, 1 + step * len(saves), value=saves[-1])
         return method(*arguments)
 
     monkeypatch.setattr(Checkpoint, moment, overtaken)
     with warnings.catch_warnings(action="error"):
-        assert read(checkpoints)[1] in saves
+        assert read(checkpoints)[1] == (1 if moment == "restore" and not large else 12)

@@ -28,3 +28,17 @@ def test_a_field_that_a_class_hides_is_not_stored():
 
     stored = describe(tiny(loss_terms={"remote": losses.Term(Remote(2.0, "secret"))}))
     assert stored["loss_terms"]["remote"]["function"] == {"type": "<Remote>", "scale": 2.0}
+
+
+def test_a_secret_and_a_counter_that_a_class_does_not_hide_block_no_resume():
+    @dataclasses.dataclass
+    class Remote:
+        api_key: str
+        calls: int = 0
+
+        def __call__(self, evaluation, batch):
+            self.calls += 1
+
+    stored = describe(tiny(loss_terms={"remote": losses.Term(Remote("hunter"))}))
+    assert "hunter" not in str(stored)
+    assert differences(stored, tiny(loss_terms={"remote": losses.Term(Remote("new", 9))})) == []

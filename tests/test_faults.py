@@ -98,7 +98,8 @@ jaxppo.train(probes.tiny(run_dir="run", checkpoint_every=2, network=network, cal
         text=True,
     )
     assert "4 could not be written, and earlier ones are unharmed: File too large" in done.stderr
-    assert os.listdir("run/checkpoints/latest") == ["2"]
+    # orbax's threads may write on into a draft, which the next save then removes.
+    assert [name for name in os.listdir("run/checkpoints/latest") if ".draft" not in name] == ["2"]
     assert jaxppo.load("run")._weights.stats.samples == 128
 
 

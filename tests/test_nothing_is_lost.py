@@ -5,8 +5,8 @@ A kill is a copy of the folder, taken just before one of the renames and deletio
 
 import contextlib
 import functools
-import os
 import random
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -191,7 +191,11 @@ class User:
             assert_trees_close(jaxppo.load(self.folder, "best").params, self.weights[best])
 
     def check(self):
-        assert {name: (self.folder / name).read_text() for name in self.own} == self.own
+        for name, text in self.own.items():
+            # A kill may catch a checkpoint as it is taken apart. The next save puts the rest back.
+            retired = re.sub(r"(latest/\d+)/", r"\1.draft-old/", name)
+            (path,) = filter(Path.exists, {self.folder / name, self.folder / retired})
+            assert path.read_text() == text
         assert max(RunFolder(self.folder).latest.iterations(), default=0) == self.saved
         for name, iterations in self.members.items():
             assert self.folder / "sweep" / name in SweepFolder(self.folder / "sweep").members()
@@ -201,7 +205,7 @@ class User:
             assert jax.tree.structure(exported[1]) == jax.tree.structure(self.model[2])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXPPO_SEQUENCES", 3))))
+@pytest.mark.parametrize("seed", range(4))
 def test_no_sequence_loses_anything(seed, unbroken, language_model):
     user = User(seed, unbroken, language_model)
     actions = [*ACTIONS, *user.random.choices(("kill", "litter", "stop", "copy"), k=3)]

@@ -68,7 +68,7 @@ def test_urls_are_told_from_paths():
     for url in ("GS://b", "gs:/b", "file:///tmp", "abfs+x://c", "simplecache::s3://b", CloudPath()):
         with pytest.raises(ValueError, match=r"run_dir is .* URL"):
             tiny(run_dir=url)
-    for path in ("C:/runs", "runs/gs://b", "12:30/run", "run:1", "org/model"):
+    for path in ("C:/runs", "runs/gs://b", "12:30/run", "run:1", "org/model", "~no such user"):
         assert _paths.local_path(path, "run_dir") == Path(path)
 
 

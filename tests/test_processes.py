@@ -40,6 +40,8 @@ def launch(scene):
 
 @pytest.mark.four_cpus
 def test_two_processes_survive_a_death_and_train_as_one_does(monkeypatch):
+    Path("[old] proj").mkdir()  # orbax gets it through a link, which all processes must name alike.
+    monkeypatch.chdir("[old] proj")
     write_model(Path("model"), "llama", num_hidden_layers=1)
     codes, printed = launch("one_dies")
     assert all(codes)

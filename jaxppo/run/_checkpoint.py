@@ -1,19 +1,24 @@
 """One checkpoint: named arrays and notes, in either of two formats."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxppo import _files
 from jaxppo.run import _checksums, _compact, _orbax
 from jaxppo.types import Tree
 
+_MAX_BYTES_TO_COPY = 64 << 20
+
 
 class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, copy_of: Path | None = None) -> None:
+        self.path, self._shown = path, copy_of or path
 
     def write(self, parts: Mapping[str, Tree], notes: Mapping[str, Any], compact: bool) -> None:
         arrays = {name: _flatten(tree) for name, tree in parts.items()}
@@ -28,7 +33,25 @@ class Checkpoint:
     def damage(self, unneeded: tuple[str, ...] = ()) -> str | None:
         """Says what is wrong, outside the parts that are `unneeded`."""
         problem = _checksums.damage(self.path, unneeded)
-        return problem and f"The checkpoint {self.path} is damaged: {problem}"
+        return problem and f"The checkpoint {self._shown} is damaged: {problem}"
+
+    @contextlib.contextmanager
+    def private_copy(self) -> Iterator["Checkpoint | None"]:
+        """Of small weights, which a run may save more quickly than orbax reads them.
+
+        None if they are large, or there is no place for a copy.
+        """
+        with contextlib.ExitStack() as stack:
+            copy = None
+            with contextlib.suppress(OSError):
+                names = _checksums.listed(self.path, unneeded=("training",))
+                if sum((self.path / name).stat().st_size for name in names) <= _MAX_BYTES_TO_COPY:
+                    scratch = stack.enter_context(_files.plain_scratch())
+                    for name in names:
+                        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                        shutil.copyfile(self.path / name, scratch / name)
+                    copy = Checkpoint(scratch, copy_of=self.path)
+            yield copy
 
     def notes(self) -> dict[str, Any]:
         return self._read(_compact.notes if _compact.holds(self.path) else _orbax.notes)
@@ -64,7 +87,7 @@ class Checkpoint:
             ours, theirs = _layout(wanted.get(name)), _layout(found.get(name))
             if ours != theirs:
                 raise ValueError(
-                    f"The checkpoint {self.path} does not fit: {name} is {_describe(theirs)} "
+                    f"The checkpoint {self._shown} does not fit: {name} is {_describe(theirs)} "
                     f"there, and {_describe(ours)} here."
                 )
 
@@ -72,7 +95,7 @@ class Checkpoint:
         try:
             return reader(self.path, *arguments)
         except Exception as error:  # orbax reports damage under many types.
-            raise OSError(f"The checkpoint {self.path} is damaged: {cause(error)}") from error
+            raise OSError(f"The checkpoint {self._shown} is damaged: {cause(error)}") from error
 
 
 def cause(error: Exception) -> str:

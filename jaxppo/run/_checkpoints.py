@@ -1,7 +1,6 @@
 """A folder of checkpoints, which one run writes while anyone may read it or put files in it."""
 
 import contextlib
-import itertools
 import os
 import re
 import shutil
@@ -19,7 +18,6 @@ from jaxppo.types import Tree
 _DRAFT, _RETIRED, _ORBAX_DRAFT = ".draft", ".draft-old", ".draft.orbax-checkpoint-tmp"
 _NAME = re.compile(r"(0|[1-9][0-9]*)(\..+)?")
 _SIGNS = ("_CHECKPOINT_METADATA", "weights/_METADATA", "weights.msgpack")
-_READS_IN_PLACE = 3
 
 
 class Checkpoints:
@@ -42,30 +40,24 @@ class Checkpoints:
     def newest(self, *, whole: bool = False) -> int:
         """Finds the newest undamaged checkpoint: in its weights, or in all of it if `whole`."""
         iteration, problems = self._search(self._saved(), whole)
-        return self._reported(iteration, problems)
+        _warn_of_fallback(iteration, problems)
+        return iteration
 
     def read_weights(self, like: Tree, prefix: str = "") -> tuple[int, Tree]:
         """Returns the newest undamaged weights and their iteration, also beside a training run.
 
         That run may remove a checkpoint at any moment, and then the reading starts again.
         """
-        for attempt in itertools.count():
-            with contextlib.ExitStack() as stack, contextlib.suppress(_Overtaken):
-                saved = self._saved()
-                with _unchanged(saved) as relied_on:
+        while True:
+            with contextlib.suppress(_Overtaken), contextlib.ExitStack() as stack:
+                with _unchanged(saved := self._saved()) as relied_on:
                     iteration, problems = self._search(saved, whole=False)
-                    relied_on.intersection_update(n for n in saved if n >= (iteration or 0))
-                    if iteration is not None and attempt < _READS_IN_PLACE:
-                        weights = Checkpoint(saved[iteration]).restore("weights", like, prefix)
-                    elif iteration is not None:  # Saves come quicker than reads, but not copies.
-                        copy = stack.enter_context(_files.plain_scratch()) / "copy"
-                        shutil.copytree(saved[iteration], copy, ignore=lambda *_: ["training"])
-                iteration = self._reported(iteration, problems)
-                if attempt >= _READS_IN_PLACE:
-                    weights = Checkpoint(copy).restore("weights", like, prefix)
-                break
-        assert iteration is not None
-        return iteration, weights
+                    relied_on.intersection_update(n for n in saved if n >= iteration)
+                    original = Checkpoint(saved[iteration])
+                    if not (copy := stack.enter_context(original.private_copy())):
+                        weights = original.restore("weights", like, prefix)
+                _warn_of_fallback(iteration, problems)
+                return iteration, copy.restore("weights", like, prefix) if copy else weights
 
     def save(
         self,
@@ -159,26 +151,24 @@ class Checkpoints:
         except (FileNotFoundError, NotADirectoryError):
             return set()
 
-    def _search(self, saved: Mapping[int, Path], whole: bool) -> tuple[int | None, list[str]]:
+    def _search(self, saved: Mapping[int, Path], whole: bool) -> tuple[int, list[str]]:
         problems = list[str]()
         for iteration in sorted(saved, reverse=True):
             if not (problem := Checkpoint(saved[iteration]).damage(() if whole else ("training",))):
                 return iteration, problems
             problems.append(problem)
-        return None, problems
-
-    def _reported(self, iteration: int | None, problems: list[str]) -> int:
-        if iteration is None and problems:
-            raise OSError(f"{'. '.join(problems)}. There is no other to fall back to.")
-        if iteration is None:
-            raise FileNotFoundError(f"{self.folder} holds no checkpoint.")
         if problems:
-            message = f"{problems[0]}. Falling back to iteration {iteration}."
-            warnings.warn(message, TrainingWarning, stacklevel=4)
-        return iteration
+            raise OSError(f"{'. '.join(problems)}. There is no other to fall back to.")
+        raise FileNotFoundError(f"{self.folder} holds no checkpoint.")
 
     def _path(self, iteration: int, suffix: str = "") -> Path:
         return self.folder / f"{iteration}{suffix}"
+
+
+def _warn_of_fallback(iteration: int, problems: list[str]) -> None:
+    if problems:
+        message = f"{problems[0]}. Falling back to iteration {iteration}."
+        warnings.warn(message, TrainingWarning, stacklevel=4)
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -16,32 +16,35 @@ def write(folder: Path) -> None:
     (folder / _NAME).write_text(json.dumps(sums, indent=2) + "\n", encoding="utf-8")
 
 
+def listed(folder: Path, unneeded: tuple[str, ...] = ()) -> dict[str, int]:
+    """Each file's checksum, outside the parts that are `unneeded`. Empty if the list is damaged."""
+    try:
+        sums = json.loads((folder / _NAME).read_bytes()).items()
+    except (FileNotFoundError, ValueError, AttributeError):
+        return {}
+    if any(Path(name).anchor or ".." in Path(name).parts for name, _ in sums):
+        return {}
+    return {name: x for name, x in sums if Path(name.partition("/")[0]).stem not in unneeded}
+
+
 def damage(folder: Path, unneeded: tuple[str, ...] = ()) -> str | None:
     """Says what is wrong, outside the parts that are `unneeded`, or returns None."""
-    name = _NAME
-    try:
-        for name, expected in json.loads((folder / _NAME).read_bytes()).items():
-            path = folder / name
-            part = Path(name.partition("/")[0]).stem
-            if part not in unneeded and (not path.is_file() or _crc(path) != expected):
-                return f"{name} is {'changed' if path.exists() else 'missing'}"
-    except (FileNotFoundError, ValueError, AttributeError):
-        return f"{name} is missing or changed"
-    return None
+    sums = listed(folder, unneeded)
+    for name, expected in sums.items():
+        if not (path := folder / name).is_file() or _crc(path) != expected:
+            return f"{name} is {'changed' if path.exists() else 'missing'}"
+    return None if sums else f"{_NAME} is missing or changed"
 
 
 def remove_listed(folder: Path) -> None:
     """Removes the files that were written with the checksums, and the folders that this empties."""
-    try:
-        listed = json.loads((folder / _NAME).read_bytes()).keys()
-    except (FileNotFoundError, ValueError, AttributeError):
-        listed = None
-    # By a walk, so that no name in the list, and no link, leads outside.
+    own = listed(folder)
+    # By a walk, so that no link leads outside.
     for parent, _, files in os.walk(folder, topdown=False):
         for path in (Path(parent, name) for name in files):
-            if listed and path.relative_to(folder).as_posix() in listed:
+            if path.relative_to(folder).as_posix() in own:
                 path.unlink()
-        if listed and parent == str(folder):
+        if own and parent == str(folder):
             (folder / _NAME).unlink()
         with contextlib.suppress(OSError):
             Path(parent).rmdir()

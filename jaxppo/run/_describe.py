@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ import jax
 import numpy as np
 import optax
 
+from jaxppo._details import assigned_later
 from jaxppo._paths import is_url
 from jaxppo._settings import Settings
 
 # Longer lists, such as prompts, are stored as a digest.
 _MAX_ITEMS = 64
+_SECRET = re.compile(r"(.*_)?(secret|password|(api|access|auth|hf|secret)_?(key|token))", re.I)
 
 
 def describe(value: Any) -> Any:
@@ -70,12 +73,14 @@ def differences(
 def _changed_fields(
     stored: Mapping[str, Any], value: Any, also: Collection[str]
 ) -> Iterator[tuple[str, Any, Any]]:
+    kind: Any = type(value)
+    counters = assigned_later(kind)
     for name, field in stored_fields(value).items():
         # A field that is newer than the run had its default there.
         default = field.default_factory() if callable(field.default_factory) else field.default
         before, now = stored.get(name, describe(default)), getattr(value, field.name)
         free = field.metadata.get("free_on_resume") and name not in also
-        if not (free or _same(before, now, also)):
+        if not (free or field.name in counters or _same(before, now, also)):
             yield name, before, now
 
 
@@ -96,11 +101,12 @@ def _same(stored: Any, value: Any, also: Collection[str]) -> bool:
 
 
 def stored_fields(value: Any) -> dict[str, dataclasses.Field]:
-    """Leaves out what a class hides from `repr` or `==`, such as a secret or a counter."""
+    """Leaves out what a class hides from `repr` or `==`, and texts that are named as secrets."""
     return {
         field.metadata.get("stored_as", field.name): field
         for field in dataclasses.fields(value)
         if (field.init and field.repr and field.compare) or "stored_as" in field.metadata
+        if not (_SECRET.fullmatch(field.name) and isinstance(getattr(value, field.name), str))
     }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +20,7 @@ def save(folder: Path, parts: Mapping[str, Mapping[str, Any]], notes: Mapping[st
     # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
     context.array.saving.use_compression = False
     _level_operation_ids()
-    with context, _files.plainly_named(folder.parent) as parent:
+    with context, _named_alike(folder.parent) as parent:
         _v1().save_checkpointables(parent / folder.name, parts, custom_metadata=dict(notes))
 
 
@@ -53,6 +54,22 @@ def _v1() -> Any:
     from orbax.checkpoint import v1
 
     return v1
+
+
+@contextlib.contextmanager
+def _named_alike(folder: Path) -> Iterator[Path]:
+    """orbax wants one path from all processes, so each host gets the link that the first made."""
+    with _files.plainly_named(folder) as own, contextlib.ExitStack() as cleanup:
+        first, is_link = _processes.gather((str(own), own != folder))[0]
+        name = Path(first) if is_link else own
+        if name != own:
+            with contextlib.suppress(FileExistsError):
+                name.parent.mkdir(mode=0o700, parents=True)
+                cleanup.callback(shutil.rmtree, name.parent)
+                name.symlink_to(folder.resolve())
+        _processes.gather(None)  # Another process on this host may be making it.
+        yield name
+        _processes.gather(None)  # Or still using it.
 
 
 @contextlib.contextmanager

@@ -209,7 +209,8 @@ class Run:
         folder, counts = self._claim.folder, self.counts
         self._display.close()
         outcome = "done" if self.finished else "stopped"
-        self._display.say({outcome: f"{counts.steps:,} steps, saved in {folder.path}"})
+        saved = f"{counts.steps:,} steps, saved in {folder.path}"
+        self._display.say({outcome: saved if counts.iteration else "in the first iteration"})
         agent = self.task.make_agent(self.state.weights)
         history = read_history(folder.metrics, counts.iteration)
         return Result(agent, counts.steps, counts.iteration, folder.path, history)

@@ -54,9 +54,8 @@ def read(config: Settings, task: Task, like: Weights) -> tuple[Weights, bool]:
 
 
 def without_scale(moments: Moments) -> Moments:
-    return jax.tree.map(
-        lambda new, old: jax.device_put(new, old.sharding), Moments.empty(), moments
-    )
+    """By `jit`: across processes, `device_put` makes scalars that orbax cannot save."""
+    return jax.jit(Moments.empty, out_shardings=jax.tree.map(lambda x: x.sharding, moments))()
 
 
 def with_measured_scale(task: Task, state: TrainState, frozen: Tree, gamma: float) -> TrainState:

@@ -3,6 +3,7 @@
 import uuid
 from typing import Any
 
+from jaxppo import _files
 from jaxppo._extras import require
 from jaxppo.run._folder import RunFolder
 from jaxppo.types import Metrics
@@ -26,8 +27,7 @@ class WeightsAndBiases:
         # Kept, so that a resumed run goes on in the same W&B run.
         identity = path / "wandb" / "id.txt"
         if not identity.exists():
-            identity.parent.mkdir(exist_ok=True)
-            identity.write_text(uuid.uuid4().hex, encoding="ascii")
+            _files.replace(identity, uuid.uuid4().hex.encode())
         try:
             self._run = wandb.init(
                 project=project,
@@ -35,7 +35,7 @@ class WeightsAndBiases:
                 resume="allow",
                 reinit="create_new",  # A sweep has several open, and the user may have their own.
                 name=path.name,
-                group=path.parent.name if (path.parent / "sweep.json").exists() else None,
+                group=path.parent.name if RunFolder(path.parent).holds_a_sweep() else None,
                 dir=path,
                 config=folder.read()["config"],
                 # The config and the metrics only: not the terminal, and no probing of the machine.
