@@ -66,6 +66,12 @@ def check_huge_bounds(policy: ActorCritic, door: Door) -> None:
             "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
             "it, or set squash_actions=True in a new run.",
         )
+    if policy.huge_bounds and not policy.blueprint.squash_actions:
+        door.warn(
+            "huge bounds are meant",
+            f"the action space {policy.action_space} has huge bounds, which are taken as meant: "
+            "actions start midway between them. If a bound stands for none, write np.inf.",
+        )
 
 
 def _is_masked(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> bool:

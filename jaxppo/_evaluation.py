@@ -203,7 +203,7 @@ def _score_on_host(envs: HostEnvs, trial: Trial, agent: Agent) -> Scores:
     if not trial.deterministic:
         sampling = np.random.default_rng(trial.seed)
     # The env has been held to its own space. The agent's may have another type.
-    door = Door(policy.observation_space, envs.name or None, None, finite=True)
+    door = Door(policy.observation_space, envs.name or None, None, strict=True)
     episodes: list[Episode] = []
     finished: list[bool] = []
     for first in range(0, trial.episodes, envs.count):

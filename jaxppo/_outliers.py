@@ -27,21 +27,21 @@ def remoteness(distance: Array, counted: Array, known_scale: Array) -> Array:
     return jnp.where(counted, distance / jnp.maximum(usual, known_scale), 0.0)
 
 
-def if_rare(far: Array) -> Array:
+def if_rare(far: Array, share: float = _RARE) -> Array:
     """Clears the features in which so many samples are `far` that they are no accident.
 
-    A few are one in a hundred, or one step of every row. `far` is `[rows, time, ...]`.
+    A few are `share` of all, or one step of every row. `far` is `[rows, time, ...]`.
     """
     rows, time = far.shape[:2]
-    few = max(2, _RARE * rows * time, min(rows, _MOST_FOR_ONE_STEP * rows * time))
+    few = max(2, share * rows * time, min(rows, _MOST_FOR_ONE_STEP * rows * time))
     return far & (far.sum((0, 1)) <= few)
 
 
 def clip_rewards(reward: Array, returns: Moments) -> tuple[Array, Array]:
     """Cuts a few rewards that dwarf all others, and the returns so far, to ten times those.
 
-    One would otherwise set the scale for the rest of the run. If such rewards recur, the scale
-    grows until they pass. Also returns the largest reward that was cut, or NaN.
+    One would otherwise set the scale for the rest of the run. Also returns the largest reward that
+    was cut, or NaN.
     """
     size = jnp.where(jnp.isfinite(reward), jnp.abs(reward), 0.0)
     known = jnp.where(returns.samples > 0, jnp.sqrt(returns.variance + returns.mean**2), 0.0)
@@ -50,3 +50,9 @@ def clip_rewards(reward: Array, returns: Moments) -> tuple[Array, Array]:
     far &= size.min(where=far, initial=jnp.inf) > _GAP * rest
     largest = jnp.where(far.any(), reward.ravel()[size.argmax()], jnp.nan)
     return jnp.where(far, jnp.sign(reward) * 10 * rest, reward), largest
+
+
+def widened(returns: Moments, cut: Array) -> Moments:
+    """Makes the scale ten times as large after a cut: a reward that recurs is meant, and passes."""
+    square = returns.variance + returns.mean**2
+    return returns._replace(variance=returns.variance + jnp.where(jnp.isnan(cut), 0, 99 * square))

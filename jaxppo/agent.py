@@ -168,7 +168,7 @@ class Agent:
             space: Any = self.observation_space
             if absent:
                 space = gymnasium.spaces.Dict({k: s for k, s in space.items() if k not in absent})
-            self._doors[absent] = Door(space, None, self._once, finite=True)
+            self._doors[absent] = Door(space, None, self._once, strict=True)
         return self._doors[absent]
 
 
@@ -182,6 +182,8 @@ def _as_rows(batches: set[tuple[int, ...]], name: str, leaf: Any, given: Any) ->
         raise EnvFault(
             f"the {name} has the shape {x.shape}; give {leaf.shape}, or a batch of those."
         )
+    if not len(x[None] if x.shape == leaf.shape else x):
+        raise EnvFault(f"the {name} is an empty batch.")
     batches.add(x.shape[: x.ndim - len(leaf.shape)])
     return x[None] if x.shape == leaf.shape else x
 

@@ -106,11 +106,10 @@ class Learner:
         trajectory = _without_padding(trajectory)
         before = self._rates(state)
         if self.reward_discount is not None:
-            reward, before["clamp/reward"] = _outliers.clip_rewards(
-                trajectory.reward, state.return_moments
-            )
-            trajectory = trajectory.replace(reward=reward)
+            reward, cut = _outliers.clip_rewards(trajectory.reward, state.return_moments)
+            trajectory, before["clamp/reward"] = trajectory.replace(reward=reward), cut
             state, trajectory = _normalize_rewards(state, trajectory, self.reward_discount)
+            state = state.replace(return_moments=_outliers.widened(state.return_moments, cut))
         batch = self.prepare(trajectory)
         state, metrics = self._descend(state, batch, key, frozen)
         metrics |= before

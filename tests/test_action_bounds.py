@@ -51,9 +51,9 @@ def test_which_bounds_set_the_scale(low, high, squash, middle, edge):
     np.testing.assert_allclose(head.to_env(jnp.array([[0.0], [1.0]]))[:, 0], [middle, edge], 1e-6)
 
 
-@pytest.mark.filterwarnings("error::jaxppo.TrainingWarning")
 def test_an_amount_up_to_a_million_is_learned():
-    result = jaxppo.train(tiny(env=Invest(), total_steps=12_800, learning_rate=3e-3))
+    with pytest.warns(jaxppo.TrainingWarning, match="taken as meant.*np.inf"):
+        result = jaxppo.train(tiny(env=Invest(), total_steps=12_800, learning_rate=3e-3))
     assert jaxppo.load(result.run_dir).act([0]) == pytest.approx(700_000, rel=0.05)
 
 

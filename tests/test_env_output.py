@@ -46,13 +46,9 @@ def agent_for(space):
         (BYTES, [300, 40], r"at index \[0\], holds 300, which is no uint8"),
         (BYTES, [100, -1], "holds -1, which is no uint8"),
         (BYTES, [np.nan, 99], "holds nan, which is no uint8"),
-        (spaces.Discrete(3), 3, r"observation holds 3, which lies outside Discrete\(3\)"),
-        (spaces.Discrete(3, start=1), 0, "holds 0, which lies outside"),
-        (spaces.Discrete(99), 50.5, "holds 50.5, which is no int32"),
+        (spaces.Discrete(9), 0.5, "holds 0.5, which is no int32"),
         (spaces.Discrete(3), 2**32, r"holds 4.294967e\+09, which is no int32"),
-        (spaces.MultiDiscrete([2, 5]), [1, 5], r"at index \[1\], holds 5, which lies outside"),
         (spaces.MultiBinary(2), [0.5, 1], "holds 0.5, which is no int8"),
-        (NESTED, {"arm": ([0, 0], -1)}, r"observation\['arm'\]\[1\] holds -1"),
         (NESTED, {"arm": ([0], 1)}, r"observation\['arm'\]\[0\] has the shape \(1,\); give \(2,\)"),
         (NESTED, {"arm": ([0, 0],)}, r"observation\['arm'\] needs 2 parts"),
         (NESTED, {"leg": 0}, r"needs the keys \['arm'\], but is \['leg'\]"),
@@ -81,7 +77,6 @@ def test_scaled_pixels_in_a_box_of_bytes_stop_the_run_before_it_writes(workers, 
     ("space", "value", "message"),
     [
         (box(2), [0, 1.5], r"index \[1\], holds 1.5, which lies outside its Box's bounds, -1 to 1"),
-        (BYTES, [127.5, 3], "holds 127.5, which is no uint8. Its fraction is cut off"),
         (spaces.MultiBinary(2), [2, 0], "holds 2, which lies outside MultiBinary"),
         (spaces.Dict({"a": box(1)}), {"a": [0], "goal": [1]}, r"lacks observation\['goal'\]"),
     ],
@@ -96,6 +91,41 @@ def test_what_is_only_suspect_warns_once(space, value, message):
         with pytest.warns(jaxppo.TrainingWarning, match=message) as seen:
             use()
         assert sum(x.category is jaxppo.TrainingWarning for x in seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "message"),
+    [
+        (spaces.Discrete(3), 3, r"observation holds 3, which lies outside Discrete\(3\)"),
+        (spaces.Discrete(3, start=1), 0, "holds 0, which lies outside"),
+        (spaces.MultiDiscrete([2, 5]), [1, -1], r"at index \[1\], holds -1, which lies outside"),
+        (NESTED, {"arm": ([0, 0], -1)}, r"observation\['arm'\]\[1\] holds -1"),
+        (BYTES, [127.5, 3], "holds 127.5, which is no uint8"),
+    ],
+)
+def test_training_warns_of_what_it_can_still_tell_apart_and_an_agent_refuses(space, value, message):
+    with pytest.warns(jaxppo.TrainingWarning, match=f"{message}.*agent.act will refuse"):
+        play(functools.partial(Gives, space, value))
+    with pytest.raises(ValueError, match=message):
+        agent_for(space).act(value)
+
+
+@pytest.mark.filterwarnings("ignore::jaxppo.TrainingWarning")
+def test_two_values_that_the_network_would_see_alike_are_refused():
+    with pytest.raises(ValueError, match=r"Gives, the observation holds 4, which lies outside"):
+        play(functools.partial(Gives, spaces.Discrete(3), lambda time: 2 + time))
+
+    class Either(Shows):
+        def reset(self, key):
+            return 0, jax.random.choice(key, jnp.array([5, 7]))
+
+    with pytest.raises(ValueError, match=r"Either, the observation holds [57], which lies outside"):
+        jaxppo.train(tiny(env=Either(spaces.Discrete(2), 0), total_steps=64))
+
+
+def test_a_vector_env_that_cannot_cast_is_explained():
+    with pytest.raises(ValueError, match="Gives, an observation does not have its space's dtype"):
+        play(SyncVectorEnv([functools.partial(Gives, BYTES, [0.2, 0.8])] * 2))
 
 
 def test_digits_that_float32_loses_are_named():
@@ -130,9 +160,7 @@ class Shows:
 def test_a_jax_envs_observations_are_checked_too():
     env = Shows(NESTED, {"arm": (jnp.zeros(2), 3)})
     message = r"In the env Shows, the observation\['arm'\]\[1\] holds 3, which lies outside"
-    with pytest.raises(ValueError, match=message):
-        jaxppo.train(tiny(env=env))
-    with pytest.raises(ValueError, match=message):
+    with pytest.warns(jaxppo.TrainingWarning, match=message):
         jaxppo.evaluate(agent_for(NESTED), env)
     with pytest.raises(ValueError, match=r"\['arm'\]\[0\] has the shape \(3,\); give \(2,\)"):
         jaxppo.train(tiny(env=Shows(NESTED, {"arm": (jnp.zeros(3), 0)})))
@@ -280,7 +308,9 @@ def test_an_unknown_name_gets_the_advice_for_its_family(monkeypatch):
     assert "package ale-py: install that, and name the env 'ale_py:ALE/Zz-v5'" in advice(
         "ALE/Zz-v5"
     )
-    assert "gymnax" not in advice("ALE/Zz-v5") + advice("gymnasium:CartPol-v1")
+    assert "gymnax" not in advice("ALE/Zz-v5") + advice("gymnasium:CartPol-v1") + advice(
+        "CartPole-v9"
+    )
     monkeypatch.setitem(sys.modules, "ale_py", types.ModuleType("ale_py"))
     assert "install that" not in advice("ale_py:ALE/Zz-v5")
 

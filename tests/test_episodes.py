@@ -71,6 +71,26 @@ def test_without_a_recorders_word_the_steps_are_summed():
     assert logged == {"return": 4, "length": 4, "count": 16, "cost": 2, "lives": 1}
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_early_end_outside_the_recorder_is_an_episode(source):
+    class GivesUp(gymnasium.Wrapper):
+        """In every second game, at the first step."""
+
+        games = 0
+
+        def reset(self, **arguments):
+            self.games += 1
+            return self.env.reset(**arguments)
+
+        def step(self, action):
+            observation, reward, terminated, *rest = self.env.step(action)
+            return observation, reward, terminated or self.games % 2 == 0, *rest
+
+    steps = 18 if source == "NextStep" else 14
+    logged = episodes(**SOURCES[source](lambda: GivesUp(clipped_game())), rollout_steps=steps)[1]
+    assert (logged["return"], logged["length"], logged["count"]) == (30.5, 3.5, 16)
+
+
 def test_a_name_that_some_episodes_lack_is_nan_there(result):
     envs = SyncVectorEnv([Game, HostCounter])
     np.testing.assert_array_equal(jaxppo.evaluate(result.agent, envs, 2).info["cost"], [3, np.nan])

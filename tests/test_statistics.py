@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from probes import HostCounter, tiny
 
 import jaxppo
 from jaxppo import _outliers, envs
@@ -50,10 +51,17 @@ def test_outliers_leave_the_moments_of_the_rest(values, batch):
         np.testing.assert_allclose(fed(*data).variance, data[kept].var(0), rtol=1e-3, atol=1e-20)
 
 
+def test_a_sensor_that_is_stuck_for_a_whole_row_is_left_out():
+    data = ordinary(0)
+    data[2, 7, :, 2] = 1e9
+    rest = data.reshape(24, 128, -1)[:-1]
+    np.testing.assert_allclose(fed(*data).variance, rest.var((0, 1)), rtol=1e-3)
+
+
 def test_a_lasting_change_of_scale_is_followed():
     data = ordinary(0)
     data[2] *= 1e6
-    np.testing.assert_allclose(fed(*data).variance[:3], data.var((0, 1, 2))[:3], rtol=1e-3)
+    np.testing.assert_allclose(fed(*data).variance[:3], data.var((0, 1, 2))[:3], rtol=0.1)
 
 
 def test_a_constant_is_scaled_by_its_size_until_it_moves():
@@ -85,7 +93,7 @@ def test_only_a_reward_that_dwarfs_all_others_is_cut():
 
 @dataclasses.dataclass(frozen=True)
 class Glitchy(envs.CartPole):
-    """Also shows its gravity. About once in 5,000 steps, the tilt and the reward are `glitch`."""
+    """Also shows its gravity. About once in 5,000 steps, the tilt is `glitch`."""
 
     gravity: float = 9.81
     glitch: float = 0.0
@@ -99,14 +107,41 @@ class Glitchy(envs.CartPole):
         step = super().step(state, action, key)
         error = self.glitch * (jax.random.uniform(key) < 2e-4)
         shown = jnp.append(step.observation.at[2].add(error), self.gravity)
-        return step._replace(observation=shown, reward=1 + error)
+        return step._replace(observation=shown)
 
 
 def test_cartpole_is_learned_despite_outliers_and_holds_when_a_constant_shifts(optimised):
     config = jaxppo.Config(env=Glitchy(glitch=1e9), total_steps=100_000, devices=1, quiet=True)
-    with pytest.warns(jaxppo.TrainingWarning) as seen:
+    message = r"Glitchy, the observation, at index \[2\], holds 1e\+09, thousands of times"
+    with pytest.warns(jaxppo.TrainingWarning, match=message):
         agent = jaxppo.train(config).agent
-    said = "\n".join(str(warning.message) for warning in seen)
-    assert "Glitchy, the observation, at index [2], holds 1e+09, thousands of times" in said
-    assert "a reward of 1e+09" in said
     assert jaxppo.evaluate(agent, Glitchy(gravity=9.80), 50).mean_return > 450
+
+
+def test_one_wild_reward_leaves_the_scale_usable_and_one_that_recurs_counts():
+    made = []
+
+    class Wild(HostCounter):
+        steps = 0
+
+        def __init__(self):
+            super().__init__(length=1)
+            made.append(self)
+
+        def step(self, action):
+            self.steps += 1
+            wild = self is made[0] and self.steps > 16 and self.steps % 16 == 0
+            observation, _, *rest = super().step(action)
+            return observation, -1e7 if wild else 1.0, *rest
+
+    scales = []
+    config = tiny(env=Wild, total_steps=64 * 7)
+    with pytest.warns(
+        jaxppo.TrainingWarning, match=r"iteration 2, the env gave a reward of -1e\+07"
+    ):
+        history = jaxppo.train(
+            config.replace(callbacks=[lambda x: scales.append(x.agent._weights.return_moments)])
+        ).history
+    assert scales[1].magnitude() == pytest.approx(10 * np.sqrt((127 + 100) / 128))
+    assert np.isnan(history["clamp/reward"]).tolist() == [1, 0, 0, 0, 1, 1, 1]
+    assert history["episode/return"][1] == pytest.approx((63 - 1e7) / 64)

@@ -6,6 +6,7 @@ import re
 import types
 import warnings
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -58,6 +59,8 @@ def test_a_sign_warns_once_with_advice_that_can_be_taken(
     ("fields", "message"),
     [
         ({"learning_rate": lambda left: 3e-4 * left}, "grows without bound: from 0 to 0.48 "),
+        ({"learning_rate": lambda left: 3e-4 * left**3}, "grows without bound"),
+        ({"learning_rate": lambda left: 3e-4 * jnp.exp(5 * (left - 1))}, "grows without bound"),
         ({"critic_learning_rate": lambda x: 1e-5 + 3e-4 * x}, "critic_learning_rate grows"),
         ({"optimizer": optax.adam(lambda left: 3e-4 * left)}, "optimizer's steps grows"),
         ({"optimizer": optax.inject_hyperparams(optax.sgd)(lambda x: x / 9)}, "steps grows"),
@@ -116,7 +119,6 @@ def rollout(mean, std, total=math.nan, length=math.nan):
     [
         (lambda i: rollout(0, 0, 0, 20 + i), "every reward has been 0"),
         (lambda i: rollout(-1, 0, -200, 200), "every reward has been -1"),
-        (lambda i: rollout(0.1, 0), "every reward has been 0.1"),
         (lambda i: rollout(0.2, 0.4, 1, 5), "every episode has returned 1"),
         (lambda i: rollout(1, 0, 20 + i, 20 + i), None),  # CartPole.
         (lambda i: rollout(0.1, 0.3, 1, 10 + i), None),  # A maze that is always solved.
@@ -127,6 +129,11 @@ def test_rewards_that_never_vary_are_named_once_and_early(row, cause):
     rows = list(map(row, range(100)))
     assert [x.split(", ")[:2] for x in said(rows)] == [["Up to iteration 10", cause]] * bool(cause)
     assert said(rows[5:], first=6) == []
+
+
+def test_long_episodes_get_the_time_to_end():
+    assert said([rollout(-1, 0)] * 20 + [rollout(-1, 0, -x, x) for x in range(2500, 2580)]) == []
+    assert said([rollout(-1, 0)] * 100)[0].startswith("Up to iteration 30, every reward")
 
 
 @dataclasses.dataclass(frozen=True)

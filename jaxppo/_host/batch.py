@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxppo._details import Detail, shared_details
 from jaxppo._host import faults, spaces
-from jaxppo._host.episodes import Ending, is_mid_episode
+from jaxppo._host.episodes import Ending, recorders_counter
 from jaxppo._host.faults import EnvFault
 from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
@@ -32,8 +32,8 @@ class Outcome(NamedTuple):
     truncated: np.ndarray
     mask: np.ndarray
     """False for an env that ignored its action and spent the step on a reset."""
-    endings: Sequence[Ending] = ()
-    """What the envs that ended said, in their order. Empty for envs that say nothing."""
+    endings: dict[int, Ending] | None = None
+    """The episodes that are over, by env; a lost life is none. None: those that the flags end."""
 
 
 class HostEnvs(abc.ABC):
@@ -82,6 +82,7 @@ class EnvList(HostEnvs):
         self.count, self.name = count, name_of(first)
         self.details = shared_details(first, self._envs[-1])
         self._has_mask_method = first.has_wrapper_attr("action_masks")
+        self._counter = recorders_counter(first.has_wrapper_attr)
 
     def reset(self, seeds: Sequence[int]) -> View:
         results = [_reset(env, seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
@@ -97,12 +98,13 @@ class EnvList(HostEnvs):
         shown = true_next = spaces.stack(self.observation_space, observations)
         reward = read_rewards(rewards, self.count)
         ends = read_ends(terminated, truncated, self.count)
-        endings = []
-        for index in np.flatnonzero(ends[0] | ends[1]):
+        ended, endings = np.flatnonzero(ends[0] | ends[1]).tolist(), {}
+        for index in ended:
             env, ending = self._envs[index], Ending.of(infos[index])
             observations[index], infos[index] = _reset(env)
-            endings.append(ending._replace(goes_on=not ending.totals and is_mid_episode(env)))
-        if endings:
+            if ending.totals or not (self._counter and env.get_wrapper_attr(self._counter)):
+                endings[index] = ending
+        if ended:
             shown = spaces.stack(self.observation_space, observations)
         outcome = Outcome(true_next, reward, *ends, np.ones(self.count, bool), endings)
         return View(shown, self._masks(infos)), outcome

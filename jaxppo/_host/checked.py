@@ -80,7 +80,7 @@ class CheckedEnvs(HostEnvs):
     def _raise(self, error: Exception) -> NoReturn:
         try:
             if not isinstance(error, faults.EnvFault):
-                faults.explain_old_api(error)
+                faults.explain(error)
             raise error
         except faults.EnvFault as fault:
             raise faults.named(self.name, fault) from fault.__cause__

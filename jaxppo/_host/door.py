@@ -13,8 +13,6 @@ from jaxppo._host import spaces
 from jaxppo._host.faults import EnvFault, sentence, shown
 from jaxppo._warn import Once
 
-# Among numbers this large, such as resized pixels, a fraction is a small loss.
-_LARGE = 32
 _ROUNDING = 1e-5
 
 
@@ -55,14 +53,16 @@ class Door:
         space: the observation space.
         env: the name of the env that gives them, or None for what a user gives an agent.
         once: for the warnings. None: another door gives them.
-        finite: refuse NaN and infinity. Training goes on without such rollouts.
+        strict: refuse NaN, infinity, and any value that the network would not get as it is, as an
+            agent does. Training goes on where it can still tell the values apart.
     """
 
     def __init__(
-        self, space: gymnasium.Space, env: str | None, once: Once | None, finite: bool = False
+        self, space: gymnasium.Space, env: str | None, once: Once | None, strict: bool = False
     ) -> None:
-        self.space, self.env, self._once, self._finite = space, env, once, finite
+        self.space, self.env, self._once, self._strict = space, env, once, strict
         self._leaves: dict[str, Any] = {}
+        self._strays: dict[tuple[str, int], float] = {}
         spaces.map_parts(self._leaves.__setitem__, space)
         self._ranges = {name: Range.of(leaf) for name, leaf in self._leaves.items()}
         self._limited = {
@@ -78,18 +78,23 @@ class Door:
         """Deals with a value that the space does not allow, at a flat index of its part."""
         leaf = self._leaves[name]
         clause = f"{_holds(name, leaf, value, index)}, which lies outside {_span(leaf, index)}."
-        if hasattr(leaf, "start"):
-            raise EnvFault(f"{clause} The network would see no value at all; widen the space.")
-        self.warn(f"{name} outside", f"{clause} It is used as it is; correct the space or the env.")
+        if not hasattr(leaf, "start"):
+            advice = "It is used as it is; correct the space or the env."
+            return self.warn(f"{name} outside", f"{clause} {advice}")
+        # All such values are encoded alike, so only one can be told from the rest.
+        clause += " The network sees no value there"
+        if self._strict or self._strays.setdefault((name, index), value) != value:
+            raise EnvFault(f"{clause}; widen the space.")
+        self.warn(f"{name} outside", f"{clause}, and agent.act will refuse it; widen the space.")
 
     def misfit(self, name: str, value: float, index: int) -> None:
         """Like `outside`, for a JAX env. Its observations are not cast, and may be fractions."""
         leaf = self._leaves[name]
         if value % 1 and spaces.storage_dtype(leaf).kind != "f":
             clause = _is_no(name, leaf, value, index)
-            if hasattr(leaf, "start"):
+            if hasattr(leaf, "start"):  # One-hot encodes a fraction as nothing.
                 raise EnvFault(f"{clause} Give whole numbers in {leaf}.")
-            self.warn(f"{name} cut", f"{clause} agent.act will cut or refuse it. {_USE_FLOATS}")
+            self.warn(f"{name} cut", f"{clause} agent.act will refuse it. {_USE_FLOATS}")
         else:
             self.outside(name, value, index)
 
@@ -125,29 +130,38 @@ class Door:
             return x
         if x is not given and dtype.kind != "f" and (found := _first(x != given, given, unread)):
             self._check_cast(name, given, x, unread, found)
-        if self._finite and dtype.kind == "f" and (found := _first(~np.isfinite(x), given, unread)):
+        if self._strict and dtype.kind == "f" and (found := _first(~np.isfinite(x), given, unread)):
             too_large = np.isfinite(found[0]) and _is_no(name, leaf, *found)
             raise EnvFault(too_large or _is_not_finite(name, leaf, found[1]))
         if self._limited[name]:
             low, high = self._ranges[name]
             outside = (x < low) | (x > high)
-            if np.count_nonzero(outside) and (found := _first(outside & np.isfinite(x), x, unread)):
-                self.outside(name, *found)
-                self._limited[name] = False
+            if np.count_nonzero(outside):
+                self._check_range(name, x, outside & np.isfinite(x), unread)
         return x
+
+    def _check_range(self, name: str, x: np.ndarray, outside: np.ndarray, unread: Any) -> None:
+        while found := _first(outside, x, unread):
+            self.outside(name, *found)
+            if not hasattr(self._leaves[name], "start"):
+                self._limited[name] = False  # It has been said.
+                return
+            outside = outside & (x != found[0])
 
     def _check_cast(self, name: str, given: Any, x: Any, unread: Any, found: Any) -> None:
         leaf, kind = self._leaves[name], f"{name} cut"
         wrapped = _first(~(abs(given.astype(float) - x) < 1), given, unread)
-        # An env that has shown large numbers is forgiven a dark frame.
-        forgiven = self.env and self._once is not None and kind in self._once
-        if wrapped or hasattr(leaf, "start") or not (forgiven or abs(given).max() >= _LARGE):
+        # Cutting leaves nothing of values that were scaled to 1, but much of resized pixels. An env
+        # that has shown larger ones is forgiven a dark frame.
+        survives = abs(given).max() > 1 or (self._once is not None and kind in self._once)
+        if self._strict or wrapped or not survives:
             advice = f"Give whole numbers in {leaf}." if hasattr(leaf, "start") else _USE_FLOATS
             raise EnvFault(f"{_is_no(name, leaf, *(wrapped or found))} {advice}")
-        self.warn(kind, f"{_is_no(name, leaf, *found)} Its fraction is cut off. {_USE_FLOATS}")
+        loss = "Its fraction is cut off, and agent.act will refuse it."
+        self.warn(kind, f"{_is_no(name, leaf, *found)} {loss} {_USE_FLOATS}")
 
 
-_USE_FLOATS = "Give the space the dtype float32, or give whole numbers within its bounds."
+_USE_FLOATS = "Use a Box of float32, or give whole numbers within the space."
 
 
 def _as_numbers(name: str, leaf: Any, given: np.ndarray) -> np.ndarray:

@@ -1,16 +1,14 @@
 """The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import gymnasium
 import numpy as np
 
 if TYPE_CHECKING:
     from jaxppo._host.batch import Outcome
 
-RECORDER_ATTRIBUTES = "return_queue", "get_episode_rewards"
-"""What Gymnasium's `RecordEpisodeStatistics` and Stable-Baselines3's `Monitor` are known by."""
+_COUNTERS = {"return_queue": "episode_lengths", "get_episode_rewards": "rewards"}
 _NOT_MEASURES = ("action_mask", "final_obs", "final_observation", "terminal_observation")
 _TOTALS = ("r", "l", "t")
 _DEEPEST = 4
@@ -23,8 +21,6 @@ class Ending(NamedTuple):
     info: dict[str, float]
     totals: tuple[float, int] | None = None
     """The return and length by the env's own count, which wrappers around it do not change."""
-    goes_on: bool = False
-    """Only a wrapper ended, as for a lost life: the episode that the env counts is not over."""
 
     @classmethod
     def of(cls, info: Any) -> "Ending":
@@ -56,13 +52,15 @@ class Tally:
         """Returns the episodes that this step finished."""
         np.add(self.returns, outcome.reward, out=self.returns, where=outcome.mask)
         self.lengths += outcome.mask
-        rows = (outcome.terminated | outcome.truncated).nonzero()[0].tolist()
+        endings = outcome.endings
+        if endings is None:
+            rows = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
+            endings = dict.fromkeys(rows, Ending({}))
         finished = []
-        for row, ending in zip(rows, outcome.endings or [Ending({})] * len(rows), strict=True):
-            if outcome.mask[row] and not ending.goes_on:
-                totals = ending.totals or (float(self.returns[row]), int(self.lengths[row]))
-                finished.append(Episode(row, *totals, ending.info))
-                self.returns[row] = self.lengths[row] = 0
+        for row, ending in endings.items():
+            totals = ending.totals or (float(self.returns[row]), int(self.lengths[row]))
+            finished.append(Episode(row, *totals, ending.info))
+            self.returns[row] = self.lengths[row] = 0
         return finished
 
 
@@ -72,16 +70,12 @@ def columns(infos: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
     return {name: np.array([info.get(name, np.nan) for info in infos]) for name in names}
 
 
-def is_mid_episode(env: gymnasium.Env) -> bool:
-    """Whether a recorder inside the env has counted on through its last reset."""
-    while isinstance(env, gymnasium.Wrapper):
-        own: Any = vars(env)
-        if "return_queue" in own:
-            return bool(own.get("episode_lengths"))
-        if hasattr(type(env), "get_episode_rewards"):
-            return bool(own.get("rewards"))
-        env = env.env
-    return False
+def recorders_counter(has_attribute: Callable[[str], bool]) -> str | None:
+    """Names an attribute of an env's `RecordEpisodeStatistics` or `Monitor`, if it has one.
+
+    It is 0 or empty after a true reset. If it is not, only a wrapper ended, as for a lost life.
+    """
+    return next((counter for sign, counter in _COUNTERS.items() if has_attribute(sign)), None)
 
 
 def row_of(infos: Mapping[str, Any], row: Any) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import reprlib
 import traceback
 from typing import Any
 
+import gymnasium
+
 from jaxppo._text import printable
 
 STEP_HAS_FIVE = (
@@ -23,6 +25,7 @@ RESET_HAS_TWO = (
 MISSING_MASK = (
     'info["action_mask"] came with some steps or resets and not with others; give it with all.'
 )
+_BATCHING = "gymnasium.vector.utils.space_utils"
 _OTHER_APIS = {
     "stable_baselines3": (
         "a Stable-Baselines3 VecEnv, whose step and reset differ from Gymnasium's. Pass the "
@@ -67,13 +70,20 @@ def other_api(env: Any) -> str | None:
     return _OTHER_APIS["stable_baselines3"] if is_vec_env else None
 
 
-def explain_old_api(error: Exception) -> None:
-    """A wrapper or a vector env trips over the old Gym API before jaxppo sees its results."""
+def explain(error: Exception) -> None:
+    """A wrapper or a vector env trips over an env, as one for the old Gym, before jaxppo does."""
     text = str(error)
     if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", text):
         raise EnvFault(RESET_TAKES_SEED) from error
-    frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
-    if frame.f_globals.get("__name__", "").startswith("gymnasium."):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frame, modules = frames[-1], [frame.f_globals.get("__name__", "") for frame in frames]
+    is_wrapper = isinstance(frame.f_locals.get("self"), gymnasium.Wrapper)
+    if "Cannot cast array data" in text and _BATCHING in modules:
+        raise EnvFault(
+            f"an observation does not have its space's dtype, and the vector env said: {text}. "
+            "Use a Box of float32, or give the space's own dtype."
+        ) from error
+    if is_wrapper or modules[-1].startswith("gymnasium."):
         if "(expected 5, got 4)" in text:
             raise EnvFault(f"step returned 4 values, but {STEP_HAS_FIVE}") from error
         if "reset" in frame.f_code.co_name and re.search("unpack|not a dictionary", text):

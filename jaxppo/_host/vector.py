@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs, Outcome, View, name_of
-from jaxppo._host.episodes import RECORDER_ATTRIBUTES, Ending, row_of
+from jaxppo._host.episodes import Ending, recorders_counter, row_of
 from jaxppo._host.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
 from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
@@ -29,11 +29,11 @@ class VectorEnvs(HostEnvs):
         self.resetting: np.ndarray = np.zeros(self.count, bool)
         self._call = getattr(env.unwrapped, "call", None)
         self._has_mask_method = self._inner_envs_have("action_masks")
-        self._records = any(map(self._inner_envs_have, RECORDER_ATTRIBUTES))
-        self._gave_totals = False
+        self._counter = recorders_counter(self._inner_envs_have)
+        self._unsettled: dict[int, Ending] = {}
 
     def reset(self, seeds: Sequence[int]) -> View:
-        self.resetting = np.zeros(self.count, bool)
+        self.resetting, self._unsettled = np.zeros(self.count, bool), {}
         result: Any = self._env.reset(seed=seeds[0])
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise EnvFault(RESET_HAS_TWO)
@@ -50,7 +50,7 @@ class VectorEnvs(HostEnvs):
         reward = read_rewards(reward, self.count)
         terminated, truncated = read_ends(terminated, truncated, self.count)
         ended, acted = terminated | truncated, ~self.resetting
-        endings = [self._ending(info, row, truncated[row]) for row in np.flatnonzero(ended)]
+        endings = {row: _ending(info, row) for row in np.flatnonzero(ended & acted).tolist()}
         action_mask = self._masks(info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
@@ -63,7 +63,9 @@ class VectorEnvs(HostEnvs):
             shown = spaces.as_arrays(space, observation)
             if action_mask is not None:
                 action_mask = np.where(ended[:, None], self._masks(info, ~ended), action_mask)
-        outcome = Outcome(true_next, reward, terminated, truncated, acted, endings)
+        outcome = Outcome(
+            true_next, reward, terminated, truncated, acted, self._whole_episodes(endings)
+        )
         return View(shown, action_mask), outcome
 
     def close(self) -> None:
@@ -72,15 +74,16 @@ class VectorEnvs(HostEnvs):
     def _inner_envs_have(self, attribute: str) -> bool:
         return bool(self._call and all(self._call("has_wrapper_attr", attribute)))
 
-    def _ending(self, infos: Any, row: Any, truncated: bool) -> Ending:
-        info = infos[row] if isinstance(infos, list) else row_of(infos, row)
-        if "final_info" in info:  # The rest is then the reset's, or from the vector's wrappers.
-            info = info["final_info"] | {key: info[key] for key in info.keys() & {"episode"}}
-        ending = Ending.of(info)
-        self._gave_totals |= bool(ending.totals)
-        # The recorder is out of reach, so this goes by what it has said, or by Atari's lives.
-        may_go_on = self._records and (self._gave_totals or ending.info.get("lives", 0) > 0)
-        return ending._replace(goes_on=may_go_on and not (ending.totals or truncated))
+    def _whole_episodes(self, endings: dict[int, Ending]) -> dict[int, Ending]:
+        """Leaves out lost lives. They show after the env's reset, which may be a step later."""
+        if not (self._call and self._counter):
+            return endings
+        doubtful = {row: ending for row, ending in endings.items() if not ending.totals}
+        sure = {row: ending for row, ending in endings.items() if ending.totals}
+        if self._mode is AutoresetMode.NEXT_STEP:
+            doubtful, self._unsettled = self._unsettled, doubtful
+        counts = self._call(self._counter) if doubtful else ()
+        return sure | {row: ending for row, ending in doubtful.items() if not counts[row]}
 
     def _masks(self, info: dict[str, Any], excused: Any = False) -> Any:
         if self._call and self._has_mask_method:
@@ -91,3 +94,10 @@ class VectorEnvs(HostEnvs):
             raise EnvFault(MISSING_MASK)
         given = next(mask for mask in info["action_mask"] if mask is not None)
         return stack_masks([given if mask is None else mask for mask in info["action_mask"]])
+
+
+def _ending(infos: Any, row: int) -> Ending:
+    info = infos[row] if isinstance(infos, list) else row_of(infos, row)
+    if "final_info" in info:  # The rest is then the reset's, or from the vector's wrappers.
+        info = info["final_info"] | {key: info[key] for key in info.keys() & {"episode"}}
+    return Ending.of(info)

@@ -25,7 +25,7 @@ import gymnasium
 import numpy as np
 
 from jaxppo._host.batch import EnvList, HostEnvs, Outcome, View
-from jaxppo._host.faults import MISSING_MASK, EnvFault, explain_old_api
+from jaxppo._host.faults import MISSING_MASK, EnvFault, explain
 
 _SECONDS_AWAKE = 0.002
 # JAX and TensorFlow each claim most of a card on first use. CUDA_VISIBLE_DEVICES stays as it is,
@@ -70,7 +70,14 @@ class WorkerPool(HostEnvs):
         return _join([view for view, _ in replies])
 
     def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
-        return _join(self._ask([("step", actions[share]) for share in self._shares]))
+        replies = self._ask([("step", actions[share]) for share in self._shares])
+        view, arrays = _join([(view, outcome[:-1]) for view, outcome in replies])
+        endings = {
+            int(share[row]): ending
+            for share, (_, outcome) in zip(self._shares, replies, strict=True)
+            for row, ending in outcome.endings.items()
+        }
+        return view, Outcome._make([*arrays, endings])
 
     def close(self) -> None:
         for worker in self._workers:
@@ -101,8 +108,6 @@ def _join(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if any((part is None) != (first is None) for part in parts):
         raise EnvFault(MISSING_MASK)
-    if isinstance(first, list):
-        return [item for part in parts for item in part]
     if isinstance(first, dict):
         return {key: _join([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
@@ -147,7 +152,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
                 else:
                     _send(replies, envs.step(argument))
             except Exception as error:
-                explain_old_api(error)
+                explain(error)
                 raise
             _stay_awake(requests)
 

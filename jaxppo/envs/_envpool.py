@@ -34,7 +34,9 @@ class Pool(HostEnvs):
         if "lives" in info:
             self._game += np.stack([info["reward"], np.ones(self.count)], axis=1)
         ended = np.flatnonzero(terminated | truncated)
-        endings = [self._ending(row_of(info, row), row, truncated[row]) for row in ended]
+        # Atari's info has the game's own reward and end, whatever reward_clip and episodic_life do.
+        over = np.flatnonzero(info["terminated"] | truncated) if "lives" in info else ended
+        endings = {row: self._ending(row_of(info, row), row) for row in over.tolist()}
         if ended.size:
             # An env spends the step after its end on a reset. `reset` would also restart a game
             # that has only lost a life.
@@ -47,13 +49,10 @@ class Pool(HostEnvs):
     def close(self) -> None:
         """The pool is the user's to close."""
 
-    def _ending(self, info: dict[str, Any], row: Any, truncated: bool) -> Ending:
+    def _ending(self, info: dict[str, Any], row: int) -> Ending:
         ending = Ending.of({name: x for name, x in info.items() if name not in _BOOKKEEPING})
         if "lives" not in info:
             return ending
-        # Atari's info has the game's own reward and end, whatever reward_clip and episodic_life do.
-        if not (info["terminated"] or truncated):
-            return ending._replace(goes_on=True)
         (score, length), self._game[row] = self._game[row].tolist(), 0
         return ending._replace(totals=(score, int(length)))
 

@@ -199,6 +199,10 @@ def _by_name(name: str, count: int) -> Env | HostEnvs | Callable[[], gymnasium.E
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         cause = str(error).rstrip(". ")
         stop = "" if cause.endswith("?") else "."
-        raise ValueError(f"env {name!r} is not known: {cause}{stop}{_hint(name)}") from None
+        is_version = isinstance(
+            error, gymnasium.error.VersionNotFound | gymnasium.error.DeprecatedEnv
+        )
+        hint = "" if is_version else _hint(name)
+        raise ValueError(f"env {name!r} is not known: {cause}{stop}{hint}") from None
     require_packages(spec)
     return functools.partial(make_registered, spec)

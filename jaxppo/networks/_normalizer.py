@@ -10,6 +10,7 @@ _MAX_STANDARD_DEVIATIONS = 10.0
 _OUTLIER = 100.0
 # A feature that is often far out, such as a force at contact, can still have outliers beyond that.
 _TIERS = 1.0, 1e3, 1e6
+_WILD, _MOST_WILD = 1e6, 0.25  # As from a sensor that is stuck for an episode.
 _SMALLEST_SCALE = 1e-4
 # The variance that marks a feature which has never moved. To `Moments` it is 0, and statistics
 # that were stored without such marks standardise as they always did.
@@ -35,8 +36,9 @@ def update(moments: Moments, x: Array, mask: Array) -> Moments:
     """
     x, features = x.astype(jnp.float32), range(2, x.ndim)
     limit = jnp.maximum(_OUTLIER, 2 * jnp.sqrt(moments.samples + mask.size))
-    far = remoteness(moments, x, mask)[..., None] > limit * jnp.array(_TIERS)
-    outlying = _outliers.if_rare(far).any(-1)
+    far = remoteness(moments, x, mask)
+    outlying = _outliers.if_rare(far[..., None] > limit * jnp.array(_TIERS)).any(-1)
+    outlying |= _outliers.if_rare(far > _WILD, _MOST_WILD)
     mask = mask & (jnp.isfinite(x) & ~outlying).all(features)
     merged = moments.update(x, mask)
 
@@ -44,7 +46,7 @@ def update(moments: Moments, x: Array, mask: Array) -> Moments:
     most = x.max((0, 1), where=_like(mask, x), initial=-jnp.inf)
     is_first = moments.samples == 0
     value = jnp.where(is_first, most, moments.mean)
-    rounding = jnp.minimum(5e-7 * jnp.abs(value), 1e-5)
+    rounding = jnp.minimum(5e-7 * jnp.abs(value), 1e-3)
     unmoved = (least >= value - rounding) & (most <= value + rounding)
     constant = jnp.where(is_first, mask.any(), moments.variance < 0) & unmoved
     return merged._replace(

@@ -1,7 +1,6 @@
 """Finds, inside a compiled program, the observations that the door has to hear of."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,6 +50,8 @@ def misfits(space: Any, observation: Tree, mask: Array, finite: bool = False) ->
         if tests:
             wrong = (tests[0] | tests[-1]) & jnp.isfinite(numbers)
             found.update(_one_of(f"misfit/{name}", wrong, numbers, mask))
+            if hasattr(leaf, "start"):  # The door must hear if there are two.
+                found.update(_one_of(f"negated_misfit/{name}", wrong, -numbers, mask))
         if is_float and finite:
             found.update(_one_of(f"not_finite/{name}", ~jnp.isfinite(x), jnp.zeros(()), mask))
 
@@ -87,9 +88,10 @@ def report(door: Door, metrics: Metrics) -> None:
     for key, value in findings.items():
         what, kind, name = key.removeprefix(_PREFIX).split("/", 2)
         if what == "value" and math.isfinite(value):
-            handle: Callable[[str, float, int], None] = getattr(door, kind)
+            index = int(findings[f"{_PREFIX}index/{kind}/{name}"])
+            sign, method = (-1, "misfit") if kind == "negated_misfit" else (1, kind)
             try:
-                handle(name, float(value), int(findings[f"{_PREFIX}index/{kind}/{name}"]))
+                getattr(door, method)(name, sign * float(value), index)
             except EnvFault as fault:
                 raise named(door.env, fault) from None
 

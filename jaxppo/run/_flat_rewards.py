@@ -18,15 +18,20 @@ class FlatEnvRewards:
     def __init__(self, iterations: int, pretrained: bool) -> None:
         patience = min(max(iterations // 10, _FEWEST_ITERATIONS), _MOST_ITERATIONS)
         self._due, self._pretrained = min(patience, iterations), pretrained
+        self._last = min(_MOST_ITERATIONS, iterations)
         self._seen: list[Metrics] = []
 
     def cause(self, iteration: int, metrics: Metrics) -> str | None:
-        if iteration > self._due or "rollout/reward_std" not in metrics:
+        # A resumed run, which may have solved its task, is not judged.
+        if iteration != len(self._seen) + 1 or iteration > self._last:
+            return None
+        if "rollout/reward_std" not in metrics:
             return None
         self._seen.append(dict(metrics))
-        if len(self._seen) < self._due:  # As in any resumed run, which may have solved its task.
-            return None
         ended = [row for row in self._seen if row["episode/count"]]
+        # Long episodes must have the time to end, and to differ.
+        if iteration < (self._due if len(ended) >= _FEWEST_ITERATIONS else self._last):
+            return None
         mean = self._seen[0]["rollout/reward_mean"]
         steady = _equal(self._seen, "rollout/reward_mean") and all(
             row["rollout/reward_std"] == 0 for row in self._seen

@@ -93,8 +93,9 @@ class Health:
             self._warn(
                 "clamp/reward",
                 f"At iteration {iteration}, the env gave a reward of {reward:.7g}, thousands of "
-                "times any other. The learner clipped it, or it would have flattened all others "
-                "for the rest of the run. If it is meant, bring the rewards nearer in size.",
+                "times any other. The learner cut it down, or it would have flattened all others "
+                "for the rest of the run. If such rewards recur, they will count in full, and "
+                "drown the rest: bring the rewards nearer in size.",
             )
 
     def _check_finite(self, iteration: int, metrics: Metrics) -> None:

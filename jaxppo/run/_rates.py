@@ -15,7 +15,8 @@ from jaxppo._settings import Settings
 from jaxppo.types import Array
 
 _POINTS = 64
-_LATE = 2**31 - 2
+_LATE = 40_000, 2**31 - 2  # A square overflows at the second.
+_HUGE_FOR_ADAM = 0.1
 _COUNTS = "A schedule gets the number of the gradient step, from 0 to {last:,}"
 _NOT_PROGRESS = (
     "and not the share of the run that is left, as in Stable-Baselines3. For a rate that falls "
@@ -42,22 +43,25 @@ def doubts(config: Settings, iterations: int) -> Iterator[str]:
             raise ValueError(
                 f"{field} must be a function from the gradient step's number, a JAX array, to one "
                 "rate, as optax's schedules are. Use jnp.where for `if`, and jax.numpy for math. "
-                f"It raised: {str(error).splitlines()[0]}"
+                f"{counts}, {_NOT_PROGRESS.format(anneal=anneal)} It raised: "
+                f"{str(error).splitlines()[0]}"
             ) from error
         subject = "the size of optimizer's steps" if field == "optimizer" else field
-        *during, late = rates
-        if late > max(1, 10 * during[-1]) and during[-1] > during[0]:
+        during, late = np.split(rates, [-len(_LATE)])
+        climbs = late.max() > max(1, 10 * during[-1]) and during[-1] > during[0]
+        soars = field != "optimizer" and during.max() > max(_HUGE_FOR_ADAM, 10 * during[0])
+        if climbs or soars:
             yield (
-                f"{subject} grows without bound: from {during[0]:.3g} to {during[-1]:.3g} in this "
-                f"run. {counts}, {_NOT_PROGRESS.format(anneal=anneal)}"
+                f"{subject} grows without bound: from {during[0]:.3g} to {during.max():.3g} in "
+                f"this run. {counts}, {_NOT_PROGRESS.format(anneal=anneal)}"
             )
-        elif (negative := np.flatnonzero(rates[:-1] < -1e-6 * abs(during[0]))).size:
+        elif (negative := np.flatnonzero(during < -1e-6 * abs(during[0]))).size:
             yield (
                 f"{subject} is {rates[negative[0]]:.3g} at gradient step {steps[negative[0]]:,}, "
                 f"and a negative rate climbs the loss. {counts}; keep it at 0 or above."
             )
-        elif field != "optimizer" and planned > 2 and not rates[len(during) // 4 : -1].any():
-            first = steps[np.flatnonzero(rates[:-1]).max(initial=-1) + 1]
+        elif field != "optimizer" and planned > 2 and not during[len(during) // 4 :].any():
+            first = steps[np.flatnonzero(during).max(initial=-1) + 1]
             yield f"{subject} is 0 from gradient step {first:,} on, so little is learned. {counts}."
 
 
@@ -76,7 +80,7 @@ class _Same:
 
 @functools.lru_cache(maxsize=4)  # A sweep's members share their schedule.
 def _sample(given: _Same, planned: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns steps over the run and one far beyond it, and the rate at each."""
+    """Returns steps over the run and some far beyond it, and the rate at each."""
     during = np.unique(np.linspace(0, planned - 1, _POINTS).astype(np.int32))
     steps = np.append(during, _LATE).astype(np.int32)
 
