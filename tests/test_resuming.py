@@ -110,6 +110,13 @@ def test_a_gap_in_the_log_is_named(config, harm, left):
         assert jaxppo.train(config.replace(total_steps=320)).history["iteration"].tolist() == left
 
 
+def test_what_cannot_be_read_of_a_short_log_is_kept(config):
+    LOG.write_bytes(unread := LOG.read_bytes().replace(b"\n", b"\r"))
+    with pytest.warns(jaxppo.TrainingWarning, match="lacks 4 of the 4 saved"):
+        jaxppo.train(config.replace(total_steps=320))
+    assert Path("run/metrics.kept-1.jsonl").read_bytes() == unread
+
+
 @pytest.mark.parametrize(
     "edit",
     [str.rstrip, lambda x: x.replace("\n", "\r\n\n"), "\ufeff".__add__, lambda x: x + "\0\0\n"],

@@ -32,13 +32,14 @@ class JsonLines:
 
         Any others are from after the checkpoint, and are about to be made again.
         """
-        if path.exists() and path.stat().st_size and not iteration:
-            _files.set_aside(path, warn=False)  # No checkpoint says that they will be.
-        elif path.exists():
-            lines = _lines_up_to(path, iteration)
-            if late and lines and _iteration_of(lines[-1]) == iteration:
+        if path.exists():
+            lines, status = _lines_up_to(path, iteration) if iteration else [], path.stat()
+            reached = bool(lines) and _iteration_of(lines[-1]) == iteration
+            if reached and late:
                 lines[-1] = _line(json.loads(lines[-1]) | late)
-            kept, status = b"".join(lines), path.stat()
+            kept = b"".join(lines)
+            if not reached and len(kept) < status.st_size:  # The rest may not be made again.
+                _files.set_aside(path, warn=False)
             # A copy of the run that was made of hard links must not grow too.
             if len(kept) != status.st_size or late or status.st_nlink > 1:
                 _files.replace(path, kept)
