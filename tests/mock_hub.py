@@ -16,6 +16,8 @@ class MockHub:
         self._commits, self._names = {}, {}
         self.failures = {}
         """A file's name, or "*", and the status with which it is answered; None for no answer."""
+        self.is_mirror = False
+        """Whether a missing file gets a plain 404, of which the client's cache keeps no note."""
 
     def push(self, name, folder, tag=None):
         """Makes the folder's files the main branch, and returns the commit."""
@@ -40,7 +42,8 @@ class MockHub:
             return self._http.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         headers = {"X-Repo-Commit": commit}
         if (content := self._commits[commit].get(filename)) is None:
-            return self._http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
+            headers = {} if self.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
+            return self._http.Response(404, headers=headers)
         headers |= {"ETag": hashlib.sha1(content).hexdigest(), "Content-Length": str(len(content))}
         body = content if request.method == "GET" else b""
         return self._http.Response(200, headers=headers, content=body)

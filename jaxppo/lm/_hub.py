@@ -29,6 +29,8 @@ class Snapshot(os.PathLike[str]):
     """Whether a PEFT adapter among its files is applied."""
     lacks: set[str] = dataclasses.field(default_factory=set, compare=False)
     """Files that the hub need not be asked for again."""
+    unanswered: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """Files that count as missing only because the hub was out of reach."""
 
     def __str__(self) -> str:
         return self.name
@@ -97,28 +99,48 @@ def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def find_file(source: Source, filename: str, *, warn_if_unsure: bool = False) -> Path | None:
+def find_file(source: Source, filename: str, *, usual: bool = False) -> Path | None:
     """One of the model's files, downloaded if need be, or None if the model has no such file.
 
-    Offline, a file that was never fetched counts as none; `warn_if_unsure` then says so.
+    Without the hub, a file that a cached model never had counts as none. If the file is `usual`,
+    a warning names it.
 
     Raises:
-        ConnectionError: if neither the hub nor its cache can tell.
+        ConnectionError: if the hub is out of reach, and the model is not in the cache.
     """
     model = snapshot(source)
     if (path := model.folder / filename).is_file():
         return path
     if model.commit is None or filename in model.lacks or _is_known_to_lack(model, filename):
         return None
-    if warn_if_unsure and is_offline():
+    if model.unanswered and not usual:  # The client retries each file for half a minute.
+        return None
+    doubt = "HF_HUB_OFFLINE is set" if usual and is_offline() else None
+    try:
+        if fetched := _download(model.name, filename, model.commit):
+            return fetched
+    except ConnectionError:
+        # The cache notes a missing file only if the hub's 404 names a commit; a mirror's may not.
+        if not _is_cached(model):
+            raise
+        model.unanswered.add(filename)
+        doubt = "The hub is out of reach"
+    model.lacks.add(filename)
+    if doubt:
         warnings.warn(
-            f"HF_HUB_OFFLINE is set, and the cache does not tell whether '{model}' has a "
-            f"{filename}. Going on without one; to be sure, run `hf download {model}` online.",
+            f"{doubt}, so '{model}' is read from the cache alone, which does not tell whether it "
+            f"has files such as {filename}. Going on without them; to be sure, run "
+            f"`hf download {model}` online.",
             stacklevel=2,
         )
-    if (fetched := _download(model.name, filename, model.commit)) is None:
-        model.lacks.add(filename)
-    return fetched
+    return None
+
+
+def _is_cached(model: Snapshot) -> bool:
+    """A run fetches the weights after all else, so with them and a tokenizer nothing is missing."""
+    names = [path.name for path in model.folder.iterdir()]
+    has_weights = any(x.startswith("model") and x.endswith(".safetensors") for x in names)
+    return has_weights and any(x.startswith(("tokenizer.", "vocab.")) for x in names)
 
 
 def _is_known_to_lack(model: Snapshot, filename: str) -> bool:
@@ -166,8 +188,9 @@ def _download(name: str, filename: str, revision: str | None) -> Path | None:
 
 
 def require_file(source: Source, filename: str) -> Path:
-    path = find_file(source, filename)
-    if path is None:
+    model = snapshot(source)
+    path = model.folder / filename
+    if not (path.is_file() or (model.commit and _download(model.name, filename, model.commit))):
         raise FileNotFoundError(
             f"Found no {filename} for the model '{source}'. Give a folder written by "
             "save_pretrained, or a hub name (which needs a connection the first time)."

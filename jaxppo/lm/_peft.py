@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -40,19 +39,7 @@ class Adapter:
 def find_adapter(source: _hub.Source) -> Adapter | None:
     """Raises a ValueError for an adapter that is more than plain LoRA."""
     model = _hub.snapshot(source)
-    if not model.with_adapter:
-        return None
-    try:
-        path = _hub.find_file(model, _CONFIG)
-    except ConnectionError:
-        # A cache that other programs filled seldom says, and must still serve without a network.
-        if not any(model.folder.glob("model*.safetensors")):
-            raise
-        model.lacks.add(_CONFIG)
-        message = f"The hub is out of reach, so '{model}' is read as if it had no PEFT adapter."
-        warnings.warn(message, stacklevel=2)
-        return None
-    if path is None:
+    if not (model.with_adapter and (path := _hub.find_file(model, _CONFIG))):
         return None
     config = _hub.read_json(path)
     refused = {name: config[name] for name in _OTHER_METHODS if config.get(name)}

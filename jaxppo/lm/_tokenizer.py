@@ -70,7 +70,7 @@ class Tokenizer:
     def _end_tokens(self) -> set[int]:
         stops = {self.pretrained.eos_token_id}
         for name in ("generation_config.json", "config.json"):
-            if path := _hub.find_file(self.source, name, warn_if_unsure=True):
+            if path := _hub.find_file(self.source, name, usual=True):
                 declared = _hub.read_json(path).get("eos_token_id")
                 if declared is not None:
                     stops.update(declared if isinstance(declared, list) else [declared])

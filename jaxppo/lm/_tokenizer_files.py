@@ -25,7 +25,10 @@ def load_pretrained(model: _hub.Snapshot) -> Any:
         _hub.find_file(model, name)
     try:
         return _hub.import_transformers().AutoTokenizer.from_pretrained(
-            model.name, revision=model.commit or "main", trust_remote_code=False
+            model.name,
+            revision=model.commit or "main",
+            local_files_only=bool(model.unanswered),
+            trust_remote_code=False,
         )
     except OSError:
         raise

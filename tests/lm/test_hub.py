@@ -64,6 +64,26 @@ def test_a_cached_model_needs_no_hub_and_a_mirrors_404_is_a_missing_file(hub, fo
     assert tokenizer.stop_tokens() == (0, 5, 6) and tokenizer.has_chat_template
 
 
+@pytest.mark.parametrize("status", [503, None])
+def test_a_model_from_a_mirror_serves_again_when_the_hub_is_gone(hub, folder, judge, status):
+    hub.is_mirror = True
+    hub.push("org/policy", folder)
+    hub.push("org/judge", judge)
+    config = tiny_rlhf("org/policy", reward=lm.RewardModel("org/judge"), iterations=1)
+    online = jaxppo.train(config.replace(run_dir="run"))
+    hub.failures["*"] = status
+    with pytest.warns(UserWarning, match="read from the cache alone"):
+        assert jaxppo.train(config).history["loss/total"] == online.history["loss/total"]
+        export = jaxppo.load("run").save_pretrained("out")
+    assert {0, 5, 6} <= set(Tokenizer(export).stop_tokens())
+    _hub.require_file("org/policy", "generation_config.json").unlink()
+    with pytest.warns(UserWarning) as caught:
+        Tokenizer("org/policy").stop_tokens()
+    assert "generation_config.json" in str(caught[-1].message)
+    with pytest.raises(ConnectionError, match="second shard"):
+        _hub.require_file("org/policy", "second shard")
+
+
 def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
@@ -75,7 +95,7 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
         find_adapter("org/policy")
     _hub.weight_files("org/policy")
-    with pytest.warns(UserWarning, match="as if it had no PEFT adapter"):
+    with pytest.warns(UserWarning, match=r"out of reach.*adapter_config\.json"):
         assert find_adapter("org/policy") is None
 
 
