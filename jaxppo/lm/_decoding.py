@@ -1,11 +1,12 @@
 """Generated tokens as the text that they add to a prompt."""
 
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CLOSING_TAG = re.compile(r"</\w{2,}>")
 
 
@@ -21,7 +22,13 @@ class Decoding:
 
         Alone, `ids` could lose a first space, and after half a character their first bytes.
         """
-        return self.after(tail if tail and self._is_whole(tail[0]) else self._any_whole, ids)
+        tail = tail if tail and self._is_whole(tail[0]) else self._any_whole
+        text = self.after(tail, ids)
+        if "\ufffd" not in text:
+            return text
+        # For one stray byte, a byte-fallback decoder gives up on the whole characters around it.
+        ends = [-1, *self._stray_bytes(ids), len(ids)]
+        return "\ufffd".join(self.after(tail, ids[a + 1 : b]) for a, b in itertools.pairwise(ends))
 
     def after(self, tail: list[int], ids: list[int], **options: Any) -> str:
         before, joined = self.spell(tail, **options), self.spell(tail + ids, **options)
@@ -31,6 +38,18 @@ class Decoding:
         """Whether a stop token is a signal, and no part of the text as `</answer>` would be."""
         is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
         return token == self._pretrained.eos_token_id or (token in self._special and not is_tag)
+
+    def _stray_bytes(self, ids: list[int]) -> Iterator[int]:
+        """The positions of the byte tokens that are part of no whole character."""
+        pieces = self._pretrained.convert_ids_to_tokens(ids)
+        # An id past the tokenizer's vocabulary has no piece, and so divides nothing.
+        known = [(index, _BYTE_TOKEN.fullmatch(x)) for index, x in enumerate(pieces) if x]
+        data = bytes(int(byte[1], 16) if byte else 0 for _, byte in known)
+        offset = 0
+        for character in data.decode(errors="surrogateescape"):
+            if "\udc80" <= character <= "\udcff":
+                yield known[offset][0]
+            offset += len(character.encode(errors="surrogateescape"))
 
     def _is_whole(self, token: int) -> bool:
         text, piece = self.spell([token]), self._pretrained.convert_ids_to_tokens(token)

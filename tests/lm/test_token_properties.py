@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import pytest
 from tiny_tokenizers import BOS, END, EOS, KINDS, SPECIAL, make_tokenizer, random_text
@@ -132,7 +133,23 @@ def test_any_tokens_at_all_decode_as_transformers_decodes_them(case):
     batch = case.ours.encode_prompts(["the 🙂"], ROOM)
     for rng in draws():
         ids = rng.choices(range(len(case.theirs) + 3), k=8)  # A model may pad its vocabulary.
-        assert "<s>" + case.ours.decode([ids], [[1] * 8], batch)[0] == case.text([BOS, *ids])
+        text, theirs = "<s>" + case.ours.decode([ids], [[1] * 8], batch)[0], case.text([BOS, *ids])
+        if case.kind == "byte-fallback":  # There transformers marks a stray byte's neighbours too.
+            assert re.fullmatch(re.sub("\ufffd+", ".+", re.escape(theirs)), text, re.DOTALL)
+        else:
+            assert text == theirs
+
+
+def test_a_completion_that_is_cut_within_a_character_keeps_its_whole_ones(case):
+    if case.kind == "wordpiece":
+        pytest.skip("Its tokens are whole characters.")
+    batch, written = case.ours.encode_prompts(["the"], ROOM), "ภาพ🙂영화"
+    ids, data = case.bare("<s>" + written)[1:], written.encode()
+    assert len(ids) == len(data)
+    for start, end in itertools.combinations(range(len(ids) + 1), 2):
+        (text,) = case.ours.decode([ids[start:end]], [[1] * (end - start)], batch)
+        expected = data[start:end].decode(errors="replace")
+        assert re.sub("\ufffd+", "?", text) == re.sub("\ufffd+", "?", expected)
 
 
 def test_a_long_text_has_the_same_end_as_if_it_were_tokenised_whole(case):
