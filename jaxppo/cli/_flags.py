@@ -61,6 +61,10 @@ def _flags_class(base: Any, description: str = "") -> Any:
             text = tyro.conf.arg(help=field.metadata.get("help"), metavar="JSON")
             shown = json.dumps(value, default=repr)
             fields.append((field.name, Annotated[str, text], dataclasses.field(default=shown)))
+        elif isinstance(value, list) and str in _typable_options(field):  # As of prompt files.
+            fields.append(
+                (field.name, _flag_type(field, ""), dataclasses.field(default=_UNCHANGED))
+            )
         elif kind := _flag_type(field, value):
             fields.append((field.name, kind, dataclasses.field(default=value)))
     namespace = {"__doc__": description or " "}
