@@ -1,6 +1,7 @@
 """Small tokenizers of the three common kinds, which learn their pieces from a few words."""
 
 import random
+import re
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
@@ -42,6 +43,16 @@ def make_tokenizer(kind, bos=False, eos=False, template=TEMPLATE):
         chat_template=template,
         model_input_names=["input_ids", "attention_mask", *["token_type_ids"] * (kind == KINDS[2])],
     )
+
+
+def byte_fallback_text(tokenizer, ids):
+    """Worked out by hand, because for a stray byte transformers replaces its neighbours too."""
+    pieces = filter(None, tokenizer.convert_ids_to_tokens(ids))
+    data = b"".join(
+        bytes.fromhex(x[3:5]) if x.startswith("<0x") else x.replace("▁", " ").encode()
+        for x in pieces
+    )
+    return re.sub("[\udc80-\udcff]", "\ufffd", data.decode(errors="surrogateescape"))
 
 
 def _numbered(pieces):

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+USUAL_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
+"""Of templates, and so likely to be given in the wrong place."""
+
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 # `apply_chat_template` takes these for itself.
 _RESERVED = (
@@ -80,12 +83,17 @@ def are_tools(value: Any) -> bool:
     )
 
 
-def from_cell(value: Any) -> Any:
-    """Data sets keep nested values as JSON text, and pandas marks a missing one with NaN."""
+def plain(value: Any) -> Any:
+    """pandas marks a missing value with NaN, and holds a list as an array."""
     if isinstance(value, float) and value != value:
         return None
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def from_cell(value: Any) -> Any:
+    """Data sets keep nested values as JSON text."""
     if not isinstance(value, str):
-        return value.tolist() if hasattr(value, "tolist") else value
+        return plain(value)
     try:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError):

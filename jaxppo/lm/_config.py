@@ -136,6 +136,11 @@ class RLHFConfig(Settings):
                 f"{cut} is not supported: training samples from the whole distribution, so that "
                 "PPO's ratio and the KL are right. Lower temperature instead."
             )
+        if astray := next((x for x in names if x in (*_chats.USUAL_ARGUMENTS, "tools")), None):
+            raise TypeError(
+                f"{astray} is no field, but an argument of the chat template. Give it as "
+                f"chat_template_kwargs={{{astray!r}: ...}}."
+            )
         super()._check_names(names)
 
     def __post_init__(self) -> None:

@@ -61,11 +61,27 @@ def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]
     if policy.reading.legacy:
         return
     chats = [x for part in prompts for x in part.prompts if not isinstance(x, str)]
-    names = set(policy.reading.template_arguments).union(*map(_chats.arguments_of, chats))
-    if names and not chats:
-        message = "chat_template_kwargs has no effect: the prompts are plain text, not chats."
-        warnings.warn(message, stacklevel=2)
+    given = [policy.reading.template_arguments, *map(_chats.arguments_of, chats)]
+    names, columns = set().union(*given), {name for part in prompts for name in part.columns}
+    if not chats:
+        if names or "chat_template_kwargs" in columns:
+            message = "chat_template_kwargs has no effect: the prompts are plain text, not chats."
+            warnings.warn(message, stacklevel=2)
         return
+    astray = columns.intersection(_chats.USUAL_ARGUMENTS) - names
+    if astray := astray.difference(_chats.unread(policy.pretrained, astray)):
+        warnings.warn(
+            f"The columns {sorted(astray)} go to the reward, and not to the chat template. To give "
+            "them to it, put them in a column chat_template_kwargs.",
+            stacklevel=2,
+        )
+    texts = {(name, x) for part in given for name, x in part.items() if isinstance(x, str)}
+    for name, text in sorted(x for x in texts if x[1].lower() == "false"):
+        warnings.warn(
+            f"chat_template_kwargs has the text {text!r} for {name}, which a template takes for "
+            "true. Leave out the quotes.",
+            stacklevel=2,
+        )
     for tokenizer in tokenizers:
         names = set(_chats.unread(tokenizer.pretrained, names))
     if names:

@@ -62,7 +62,8 @@ def _doubt(
             "If it is part of the text, put quotes around its cell and double it; a .jsonl file "
             "takes any text."
         )
-        if delimiter == "\t" and len(header) > 1:
+        is_indented = any(text.startswith("\t") for text in lines[1:])  # As quoted code is.
+        if delimiter == "\t" and len(header) > 1 and not is_indented:
             raise MalformedLine(record.line, merged)
         if delimiter == "\t" or len(header) > 1:
             return merged
@@ -117,9 +118,10 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
         try:
             cells = next(reader, None)
         except csv.Error as error:
+            problem = str(error).replace("\t", "\\t")
             raise MalformedLine(
                 line,
-                f"{error!s}. A cell that starts with a double quote must end with one, with the "
+                f"{problem}. A cell that starts with a double quote must end with one, with the "
                 "quotes inside it doubled; a .jsonl file takes any text.",
             ) from None
         finally:

@@ -20,6 +20,8 @@ from jaxppo.lm._rows import Prompt, split_row
 PROMPT_COLUMNS = ("prompt", "messages", "text")
 """The first of these that a row fills is its prompt."""
 
+# A list of these is refused as files of the wrong kind, and not trained on as names.
+_UNREAD_SUFFIXES = (".parquet", ".arrow", ".ndjson", ".xlsx", ".gz", ".zst", ".zip")
 _ANSWER_COLUMNS = ("output", "response", "completion", "answer", "solution", "chosen")
 _ROWS_SEARCHED_FOR_ANSWERS = 20
 _LONGEST_END_MARK = 20
@@ -107,6 +109,8 @@ def load_prompts(
     columns: dict[str, list[Any]] = {}
     found: dict[str | None, None] = {}
     doubts: dict[str, str] = {}
+    if not (paths or keep_rows or legacy) and _all_end_like_files(source):
+        doubts["each ends like a file's name, but no such file exists, so it is a prompt."] = origin
     skipped_empty = 0
     for place, row in rows:
         try:
@@ -144,18 +148,22 @@ def load_prompts(
 
 
 def names_files(source: Any) -> bool:
-    """Whether a list holds files' names. Prompts that only end like one have a space in them."""
-    if not (isinstance(source, list | tuple) and source and all(map(_is_file_name, source))):
-        return False
-    return any(
-        not isinstance(name, str) or " " not in name or os.path.isfile(name)  # noqa: PTH113
+    """Whether a list holds files' names, and not sentences that end like one."""
+    return _all_end_like_files(source) and any(
+        not isinstance(name, str)
+        or (name.isascii() and " " not in name)
+        or os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
         for name in source
     )
 
 
+def _all_end_like_files(source: Any) -> bool:
+    return isinstance(source, list | tuple) and bool(source) and all(map(_is_file_name, source))
+
+
 def _is_file_name(row: Any) -> bool:
     if isinstance(row, str):
-        return row[-6:].lower().endswith(SUFFIXES) and "\n" not in row
+        return row[-16:].lower().endswith(SUFFIXES + _UNREAD_SUFFIXES) and "\n" not in row
     return isinstance(row, os.PathLike)
 
 

@@ -47,10 +47,11 @@ def split_row(row: Any, candidates: Sequence[str], legacy: bool) -> Row:
 
 def _filled(row: Mapping[Any, Any], names: list[Any]) -> Any:
     """Merged data sets have null in the columns that a row lacks, or else nothing beside a chat."""
-    names = [name for name in names if row[name] is not None] or names
-    first = row[names[0]]
+    values = {name: _chats.plain(row[name]) for name in names}
+    names = [name for name in names if values[name] is not None] or names
+    first = values[names[0]]
     if isinstance(first, str | list) and not (first.strip() if isinstance(first, str) else first):
-        return next((x for x in names if isinstance(row[x], list) and row[x]), names[0])
+        return next((x for x in names if isinstance(values[x], list) and values[x]), names[0])
     return names[0]
 
 
@@ -73,6 +74,8 @@ def _checked_prompt(prompt: Any) -> Prompt | None:
     if isinstance(prompt, str):
         _check_text(prompt)
         return str(prompt) if prompt.strip() else None
+    if getattr(prompt, "ndim", None) == 1:  # As pandas reads a chat from Parquet.
+        prompt = prompt.tolist()
     if not isinstance(prompt, list | tuple):
         raise ValueError(f"the prompt is {prompt!r:.100}; give text or a list of chat messages.")
     chat = _chats.Chat(map(_chats.checked_message, prompt), _chats.arguments_of(prompt))

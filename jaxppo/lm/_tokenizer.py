@@ -145,8 +145,6 @@ class Tokenizer:
         return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
 
     def _apply_template(self, chat: Sequence[Any], answer: str | None, **output: bool) -> Any:
-        from jinja2 import TemplateError
-
         if not self.has_chat_template:
             raise ValueError(
                 f"The prompts are chat messages, but '{self.source}' has no chat template. Give "
@@ -163,7 +161,7 @@ class Tokenizer:
             return self.pretrained.apply_chat_template(
                 [*chat, *reply], add_generation_prompt=not reply, **output, **options
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and may raise anything.
             shown = f" with {arguments!r:.200}" if arguments else ""
             raise ValueError(
                 f"The chat template of '{self.source}' refuses {chat!r:.200}{shown}: {error}"

@@ -1,4 +1,5 @@
 import collections
+import csv
 import json
 
 import numpy as np
@@ -122,7 +123,12 @@ def test_a_list_of_files_is_read_in_order_and_other_lists_stay_prompts(tmp_path)
         assert (loaded.prompts, loaded.columns) == (["one", "two"], {"id": [1, None]})
     with pytest.raises(FileNotFoundError, match=r"no prompt file 'typo\.jsonl'"):
         load_prompts(["typo.jsonl"])
-    assert load_prompts(["Open notes.txt"]).prompts == ["Open notes.txt"]
+    (tmp_path / "a.parquet").touch()
+    with pytest.raises(ValueError, match=r"a\.parquet: a prompt file's name must end in"):
+        load_prompts(["a.parquet"])
+    for prompt in ("Open notes.txt", "请解释package.json"):
+        with pytest.warns(UserWarning, match="no such file exists, so it is a prompt"):
+            assert load_prompts([prompt]).prompts == [prompt]
     for options in ({"keep_rows": True}, {"legacy": True}):
         assert load_prompts(["c.jsonl"], **options).prompts == ["c.jsonl"]
     with pytest.warns(UserWarning, match="index 1: this names a file"):
@@ -136,6 +142,8 @@ def test_the_prompt_is_in_the_first_column_that_the_row_fills():
     assert (loaded.prompts, loaded.skipped_empty) == ([CHAT, CHAT, "a", "b"], 1)
     assert loaded.prompt_columns == ("messages", "prompt", "text")
     assert load_prompts(rows, legacy=True).prompts == ["a"]
+    from_pandas = [{"prompt": np.nan, "messages": np.array(CHAT)}, {"prompt": np.nan, "text": "b"}]
+    assert load_prompts(from_pandas).prompts == [CHAT, "b"]
 
 
 def test_a_rows_template_arguments_come_as_data_sets_keep_them():
@@ -183,6 +191,14 @@ def test_cells_keep_their_text(tmp_path, name, content, prompts):
 def test_a_row_that_can_be_read_in_two_ways_gets_a_warning(tmp_path, name, content, message):
     with pytest.warns(UserWarning, match=f"{name}, {message}"):
         load_file(tmp_path, name, content)
+
+
+def test_quoted_code_that_is_indented_with_tabs_is_one_cell(tmp_path):
+    code = "def f():\n\treturn 1"
+    with (tmp_path / "p.tsv").open("w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows([["id", "prompt"], [1, code]])
+    with pytest.warns(UserWarning, match="a double quote opens"):
+        assert load_prompts(tmp_path / "p.tsv").prompts == [code]
 
 
 def test_stray_quotes_merge_no_rows_but_in_a_run_that_began_so(tmp_path):

@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 from rlhf_runs import first_rollout, tiny_rlhf
 from tiny_models import write_model
-from tiny_tokenizers import BOS, END, END_THINK, EOS, TEMPLATE, THINK, make_tokenizer
+from tiny_tokenizers import (
+    BOS,
+    END,
+    END_THINK,
+    EOS,
+    TEMPLATE,
+    THINK,
+    byte_fallback_text,
+    make_tokenizer,
+)
 
 import jaxppo
 from jaxppo.cli import main
@@ -108,7 +117,7 @@ def test_the_reward_reads_what_was_sampled(dated):
     task, _, rows, _ = first_rollout(config)
     pretrained = task.collector.sampler.tokenizer.pretrained
     sampled = [x[mask].tolist() for x, mask in zip(rows.action, rows.mask, strict=True)]
-    assert seen == [pretrained.decode([BOS, *x]).removesuffix("</s>")[3:] for x in sampled]
+    assert seen == [byte_fallback_text(pretrained, x).removesuffix("</s>") for x in sampled]
     assert any("think>" in text for text in seen)
 
 
@@ -165,9 +174,30 @@ def test_the_plan_names_the_column_and_shows_a_prompt_as_the_model_reads_it(date
         ([CHAT], {"enable_thinkng": False}, r"never reads \['enable_thinkng'\]"),
         ([{"prompt": CHAT, "chat_template_kwargs": {"x": 1}}], {}, r"never reads \['x'\]"),
         (["the"], {"enable_thinking": False}, "plain text, not chats"),
+        ([{"prompt": "the", "chat_template_kwargs": {"x": 1}}], {}, "plain text, not chats"),
+        ([{"prompt": CHAT, "enable_thinking": False}], {}, "not to the chat template"),
+        ([CHAT], {"enable_thinking": "false"}, "takes for true"),
     ],
 )
 def test_an_argument_without_effect_gets_a_warning(dated, prompts, arguments, message):
     config = tiny_rlhf(dated, prompts=prompts, chat_template_kwargs=arguments)
     with pytest.warns(UserWarning, match=message), config._build():
         pass
+
+
+def test_an_argument_that_cannot_be_used_is_named(dated):
+    with pytest.raises(TypeError, match=r"chat_template_kwargs=\{'enable_thinking'"):
+        tiny_rlhf(dated, enable_thinking=False)
+    with pytest.raises(ValueError, match=r"chat template .* refuses .*no docstring"):
+        jaxppo.dry_run(tiny_rlhf(dated, prompts=[{"prompt": CHAT, "tools": [lambda: 0]}]))
+
+
+def test_a_flag_replaces_a_list_of_files(model, judge, capsys):
+    for name in "abc":
+        Path(f"{name}.txt").write_text(name)
+    Path("run.toml").write_text(
+        f"model = '{model}'\nprompts = ['a.txt', 'b.txt']\nreward = {{model = '{judge}'}}"
+    )
+    for flags, example in [([], "'a'"), (["--prompts", "c.txt"], "'c'")]:
+        assert main(["train", "run.toml", "--dry-run", *flags]) == 0
+        assert f"example  {example}" in capsys.readouterr().out

@@ -5,7 +5,16 @@ import random
 import re
 
 import pytest
-from tiny_tokenizers import BOS, END, EOS, KINDS, SPECIAL, make_tokenizer, random_text
+from tiny_tokenizers import (
+    BOS,
+    END,
+    EOS,
+    KINDS,
+    SPECIAL,
+    byte_fallback_text,
+    make_tokenizer,
+    random_text,
+)
 
 from jaxppo.lm._hub import import_transformers
 from jaxppo.lm._prompts import load_prompts
@@ -133,11 +142,11 @@ def test_any_tokens_at_all_decode_as_transformers_decodes_them(case):
     batch = case.ours.encode_prompts(["the 🙂"], ROOM)
     for rng in draws():
         ids = rng.choices(range(len(case.theirs) + 3), k=8)  # A model may pad its vocabulary.
-        text, theirs = "<s>" + case.ours.decode([ids], [[1] * 8], batch)[0], case.text([BOS, *ids])
-        if case.kind == "byte-fallback":  # There transformers marks a stray byte's neighbours too.
-            assert re.fullmatch(re.sub("\ufffd+", ".+", re.escape(theirs)), text, re.DOTALL)
+        (text,) = case.ours.decode([ids], [[1] * 8], batch)
+        if case.kind == "byte-fallback":
+            assert text == byte_fallback_text(case.theirs, ids)
         else:
-            assert text == theirs
+            assert "<s>" + text == case.text([BOS, *ids])
 
 
 def test_a_completion_that_is_cut_within_a_character_keeps_its_whole_ones(case):
