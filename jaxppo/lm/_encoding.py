@@ -23,6 +23,8 @@ class Token(NamedTuple):
     type: int = 0
     is_frame: bool = False
     """Whether it opens, divides or closes the input, and so survives a cut."""
+    is_second: bool = False
+    """Whether it is of the second text of a pair."""
 
 
 class Framed(NamedTuple):
@@ -53,6 +55,10 @@ def tokenise(pretrained: Any, texts: Sequence[str], max_length: int) -> Framed:
     types = encoded["token_type_ids"][0] if "token_type_ids" in encoded else [0] * len(ids)
     tokens = list(map(Token, ids, types, map(bool, added)))
     own = [index for index, token in enumerate(tokens) if not token.is_frame]
+    if len(parts) == 2:
+        second = pretrained.encode(parts[1], add_special_tokens=False, verbose=False)
+        for index in own[len(own) - len(second) :]:
+            tokens[index] = tokens[index]._replace(is_second=True)
     start, end = (own[0], own[-1] + 1) if own else (len(tokens), len(tokens))
     return Framed(tokens[:start], tokens[start:end], tokens[end:], shortened)
 
@@ -71,8 +77,17 @@ def take_start(body: list[Token], ids: Sequence[int | None]) -> list[Token]:
 
 
 def cut(tokens: Sequence[Token], max_length: int, shortened: bool) -> Input:
-    """Drops the first tokens that are not the frame's, until the rest fit."""
-    text = [index for index, token in enumerate(tokens) if not token.is_frame]
-    dropped = set(text[: max(len(tokens) - max_length, 0)])
+    """Drops the first tokens that are not the frame's, until the rest fit.
+
+    Of a pair the longer text gives way, as in transformers, so that neither is lost whole.
+    """
+    texts: tuple[list[int], list[int]] = [], []
+    for index, token in enumerate(tokens):
+        if not token.is_frame:
+            texts[token.is_second].append(index)
+    shorter, longer = sorted(texts, key=len)
+    room = max_length - (len(tokens) - len(shorter) - len(longer))
+    share = min(len(shorter), room // 2)
+    dropped = {*shorter[: len(shorter) - share], *longer[: max(len(longer) - (room - share), 0)]}
     kept = [token for index, token in enumerate(tokens) if index not in dropped]
     return Input([x.id for x in kept], [x.type for x in kept], shortened or bool(dropped))

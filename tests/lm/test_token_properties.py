@@ -114,11 +114,11 @@ def test_a_reward_model_reads_one_text_with_all_that_its_tokenizer_adds_once(cas
         assert len(ended) <= limit and ended[-2:] == [case.bare(prompt + completion)[-1], EOS]
 
 
-def test_a_pair_has_its_types_and_loses_the_start_of_its_prompt(case):
+def test_a_pair_has_its_types_and_loses_the_start_of_its_longer_text(case):
     for rng in draws():
         prompt, completion = random_text(rng), rng.choice(["", random_text(rng)])
-        limit = len(case.bare(completion)) + rng.randint(4, 40)
-        expected = case.theirs([prompt], [completion], truncation="only_first", max_length=limit)
+        limit = rng.randint(6, 60)
+        expected = case.theirs([prompt], [completion], truncation=True, max_length=limit)
         encoded = case.scored(prompt, completion, limit, pair=True)
         assert [encoded.ids] == expected["input_ids"]
         assert [encoded.types] == expected.get("token_type_ids", [[0] * len(encoded.ids)])
