@@ -76,7 +76,11 @@ class HugeBounds(NamedTuple):
 
 
 def make_head(
-    space: Any, initial_log_std: float, state_dependent_std: bool, squash: bool, huge_bounds: bool
+    space: Any,
+    initial_log_std: float,
+    state_dependent_std: bool,
+    squash: bool,
+    huge_bounds: bool = True,
 ) -> Head:
     """Without `huge_bounds` no bound of a million or more counts, as some stored runs need."""
     if isinstance(space, spaces.Box):
