@@ -117,6 +117,20 @@ def test_what_cannot_be_read_of_a_short_log_is_kept(config):
     assert Path("run/metrics.kept-1.jsonl").read_bytes() == unread
 
 
+def test_a_line_that_a_user_has_added_to_the_log_is_kept(config):
+    LOG.write_text(added := LOG.read_text() + '{"test_return": 3}\n')
+    with pytest.warns(UserWarning, match="kept as metrics.kept-1.jsonl"):
+        history = jaxppo.train(config.replace(total_steps=320)).history
+    assert history["iteration"].tolist() == [1, 2, 3, 4, 5]
+    assert Path("run/metrics.kept-1.jsonl").read_text() == added
+
+
+def test_load_names_the_checkpoints_that_are_left(config):
+    shutil.rmtree("run/checkpoints/latest")
+    with pytest.raises(FileNotFoundError, match="no latest checkpoint, only 'best'"):
+        jaxppo.load("run")
+
+
 @pytest.mark.parametrize(
     "edit",
     [str.rstrip, lambda x: x.replace("\n", "\r\n\n"), "\ufeff".__add__, lambda x: x + "\0\0\n"],

@@ -1,5 +1,6 @@
 """A resume notices another task by the plain data in a config's code, and by nothing else."""
 
+import argparse
 import dataclasses
 import json
 import time
@@ -46,6 +47,29 @@ class Plain:
         return Counter(self.length).step(*arguments)
 
 
+class Settable(Plain):
+    def set_length(self, length):
+        self.length = length
+
+    def label(self, state):
+        state.length = self.length
+
+
+@dataclasses.dataclass
+class Flags:
+    size: int = 3
+    num_iterations: int = 1
+
+
+def reading(**flags):
+    args = argparse.Namespace(**flags)
+    return lambda: HostCounter(args.size)
+
+
+def reading_a_global(**flags):
+    return eval("lambda: ARGS['size']", {"ARGS": flags})
+
+
 @dataclasses.dataclass(frozen=True)
 class Holder(Counter):
     inner: object = None
@@ -75,10 +99,11 @@ def changes(before, now):
         (partial(make, 3, np.eye(2)), partial(make, 3, -np.eye(2)), "env.layout has changed"),
         (partial(make, 3, {"a": [1]}), partial(make, 3, {"a": [2]}), "env.layout.a.0 was 1"),
         (partial(make, key_reward=0.5), partial(make, key_reward=1.0), "env.key_reward was 0.5"),
-        (closing_over(3), closing_over(4), "env.length was 3, and is now 4"),
-        (lambda n=3: make(n), lambda n=4: make(n), "env.n was 3, and is now 4"),
+        (partial(make, wind_dir=0), partial(make, wind_dir=90), "env.wind_dir was 0"),
+        (partial(make, key_at=(1, 2)), partial(make, key_at=(1, 3)), "env.key_at.1 was 2"),
+        (partial(make, seed=1, g=2), partial(make, seed=1, g=3), "env.g was 2"),
+        (Settable(3), Settable(4), "env.length was 3, and is now 4"),
         (Plain(3), Plain(4), "env.length was 3, and is now 4"),
-        (Plain(mode="easy"), Plain(mode="hard"), "env.mode has changed"),
         (Holder(inner=Plain(3)), Holder(inner=Plain(4)), "env.inner.length was 3"),
         (vector(g=2), vector(g=3), "spec.g was 2, and is now 3"),
     ],
@@ -96,6 +121,18 @@ def test_another_task_is_refused(before, now, message):
         ("env", partial(make, data="/a/b.csv"), partial(make, data="/c/b.csv")),
         ("env", partial(make, seed=1), partial(make, seed=2)),
         ("env", partial(make, SimpleNamespace(total=1)), partial(make, SimpleNamespace(total=2))),
+        ("env", closing_over(3), closing_over(4)),
+        ("env", closing_over(True), closing_over(False)),
+        ("env", lambda n=3: make(n), lambda n=4: make(n)),
+        ("env", reading(size=3), reading(size=4)),
+        ("env", reading_a_global(size=3), reading_a_global(size=4)),
+        ("env", Plain(number=1), Plain(number=2)),
+        ("env", partial(make, level=1), partial(make, level=2)),
+        ("env", partial(make, fail_at=50), partial(make, fail_at=None)),
+        ("env", partial(make, data_dir="/a"), partial(make, data_dir="/b")),
+        ("env", partial(make, Flags()), partial(make, Flags(num_iterations=2))),
+        ("env", partial(make, 3, {"steps": 1}), partial(make, 3, {"steps": 2})),
+        ("env", partial(make, size=3, epochs=1), partial(make, size=3, epochs=2)),
         ("env", Plain(noise=0.123456789), Plain(noise=0.987654321)),
     ],
 )
@@ -109,6 +146,8 @@ def test_what_may_be_another_task_only_warns(field, before, now):
     ("before", "now"),
     [
         (partial(make, 3), partial(make, length=3)),
+        (reading(size=3, steps=1, note="a"), reading(size=3, steps=2, note="b")),
+        (partial(make, tmp=Path("/a")), partial(make, tmp=Path("/b"))),
         (partial(make), partial(make, 3, render_mode="human", log_dir="/tmp/x", port=5000)),
         (partial(make, 3, None, "hunter"), partial(make, 3, None, "gatherer")),
         (partial(make, to="http://a:hunter@b/c"), partial(make, to="10.0.0.1:80")),

@@ -21,11 +21,23 @@ from jaxppo._settings import Settings
 
 # Longer lists, such as prompts, are stored as a digest.
 _MAX_ITEMS = 64
-_SECRET = re.compile(r"(.*_)?(secret|password|(api|access|auth|hf|secret)_?(key|token))", re.I)
+_SECRET = re.compile(
+    r"(.*[_-])?(secret|passw(or)?d|authorization|cookie"
+    r"|(api|access|auth|hf|private|secret)[_-]?(key|token))",
+    re.IGNORECASE,
+)
+# Under any name: a bearer token, the keys of well-known services, and a URL that holds a login.
+_LOOKS_SECRET = re.compile(
+    r"Bearer \S+$|(sk-|ghp_)[\w-]{20,}$|hf_[A-Za-z0-9]{30,}$"
+    r"|\w+://([^/@\s]*:[^/@\s]+@|\S*[?&]\w*(key|token|secret|password)=)"
+)
 
 
-def describe(value: Any) -> Any:
-    """Plain data stays as it is. Code is stored by name alone, and bulk data as a digest."""
+def describe(value: Any, secrets: bool = False) -> Any:
+    """Plain data stays as it is. Code is stored by name alone, and bulk data as a digest.
+
+    What may be a secret goes only into digests.
+    """
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
@@ -39,12 +51,13 @@ def describe(value: Any) -> Any:
     if isinstance(value, optax.GradientTransformation):
         return {"type": "optimizer"}
     if dataclasses.is_dataclass(value):
-        parts = {name: getattr(value, field.name) for name, field in stored_fields(value).items()}
-        return {"type": _type_name(value)} | describe(parts)
+        parts = {name: getattr(value, x.name) for name, x in stored_fields(value, secrets).items()}
+        return {"type": _type_name(value)} | describe(parts, secrets)
     if isinstance(value, Mapping):
-        return {str(key): describe(item) for key, item in value.items()}
+        parts = {str(key): x for key, x in value.items()} if secrets else _without_secrets(value)
+        return {name: describe(item, secrets) for name, item in parts.items()}
     if type(value) in (list, tuple):
-        items = [describe(item) for item in value]
+        items = [describe(item, secrets or len(value) > _MAX_ITEMS) for item in value]
         if len(items) <= _MAX_ITEMS:
             return items
         return {"length": len(items), "sha256": _digest(json.dumps(items).encode())}
@@ -93,21 +106,30 @@ def _same(stored: Any, value: Any, also: Collection[str]) -> bool:
     if isinstance(stored, dict) and dataclasses.is_dataclass(value):
         same_type = stored.get("type") == _type_name(value)
         return same_type and not any(_changed_fields(stored, value, also))
-    if isinstance(stored, dict) and isinstance(value, Mapping) and stored.keys() == value.keys():
-        return all(_same(stored[key], item, also) for key, item in value.items())
+    if isinstance(stored, dict) and isinstance(value, Mapping):
+        before, now = _without_secrets(stored), _without_secrets(value)  # Older runs have them.
+        return before.keys() == now.keys() and all(_same(before[n], now[n], also) for n in now)
     if isinstance(stored, list) and isinstance(value, list | tuple) and len(stored) == len(value):
         return all(_same(old, item, also) for old, item in zip(stored, value, strict=True))
     return False
 
 
-def stored_fields(value: Any) -> dict[str, dataclasses.Field]:
-    """Leaves out what a class hides from `repr` or `==`, and texts that are named as secrets."""
+def stored_fields(value: Any, secrets: bool = False) -> dict[str, dataclasses.Field]:
+    """Leaves out what a class hides from `repr` or `==`, and secrets."""
     return {
         field.metadata.get("stored_as", field.name): field
         for field in dataclasses.fields(value)
         if (field.init and field.repr and field.compare) or "stored_as" in field.metadata
-        if not (_SECRET.fullmatch(field.name) and isinstance(getattr(value, field.name), str))
+        if secrets or not _is_secret(field.name, getattr(value, field.name))
     }
+
+
+def _without_secrets(table: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key): item for key, item in table.items() if not _is_secret(str(key), item)}
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(_SECRET.fullmatch(name) or _LOOKS_SECRET.match(value))
 
 
 def _type_name(value: Any) -> str:

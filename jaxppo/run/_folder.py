@@ -97,6 +97,8 @@ class RunFolder:
         if which not in ("latest", "best", "imitation"):
             raise ValueError(f"checkpoint is {which!r}; use 'latest', 'best' or 'imitation'.")
         if not getattr(self, which).iterations():
+            if which == "latest" and self.best.iterations():
+                raise FileNotFoundError(f"{self.path} has no latest checkpoint, only 'best'.")
             raise FileNotFoundError(f"{self.path} has no {which} checkpoint yet.")
         return getattr(self, which)
 

@@ -40,6 +40,8 @@ class JsonLines:
             kept = b"".join(lines)
             if not reached and len(kept) < status.st_size:  # The rest may not be made again.
                 _files.set_aside(path, warn=False)
+            elif len(kept) < status.st_size and _has_a_stranger(path):
+                _files.set_aside(path)
             # A copy of the run that was made of hard links must not grow too.
             if len(kept) != status.st_size or late or status.st_nlink > 1:
                 _files.replace(path, kept)
@@ -85,6 +87,13 @@ def _lines_up_to(path: Path, iteration: int) -> list[bytes]:
             if logged >= iteration:
                 break
     return lines
+
+
+def _has_a_stranger(path: Path) -> bool:
+    """Whether a line is no row of a run, and no kill's leftover either."""
+    with path.open("rb") as file:
+        lines = filter(_is_whole, file)
+        return any(line.strip(b"\0\r\n\t ") and _iteration_of(line) is None for line in lines)
 
 
 def _is_whole(line: bytes) -> bool:
