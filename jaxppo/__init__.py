@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from jaxppo.agent import Agent as Agent
     from jaxppo.config import Config as Config
     from jaxppo.run._memory import dry_run as dry_run
-    from jaxppo.run._train import Progress as Progress
-    from jaxppo.run._train import Result as Result
+    from jaxppo.run._results import Progress as Progress
+    from jaxppo.run._results import Result as Result
     from jaxppo.run._train import train as train
 
 __version__ = "0.1.0"
@@ -34,8 +34,8 @@ _HOMES = {
     "Config": "config",
     "Imitation": "_imitation.settings",
     "Member": "_study.results",
-    "Progress": "run._train",
-    "Result": "run._train",
+    "Progress": "run._results",
+    "Result": "run._results",
     "Scores": "_evaluation",
     "SummaryRow": "_study.results",
     "SweepResult": "_study.results",

@@ -85,8 +85,14 @@ def stored(config):
 
 def changes(before, now):
     """What refuses a resume, and what only warns."""
-    now = details_of(tiny(**now))
-    return [changed_details(stored(tiny(**before)), now, sure) for sure in (True, False)]
+    return by_weight(stored(tiny(**before)), details_of(tiny(**now)))
+
+
+def by_weight(before, now):
+    return [
+        changed_details(before, {name: x for name, x in now.items() if x.decisive == sure})
+        for sure in (True, False)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -172,6 +178,29 @@ def test_a_run_with_another_argument_is_refused_until_the_entry_is_deleted():
     assert jaxppo.train(other).iterations == 1
 
 
+def test_an_argument_may_change_once_the_env_has_failed():
+    class Brittle(HostCounter):
+        def __init__(self, lasts):
+            super().__init__()
+            self.left = lasts
+
+        def step(self, action):
+            self.left -= 1
+            if not self.left:
+                raise ConnectionError
+            return super().step(action)
+
+    def run(lasts):
+        return jaxppo.train(tiny(env=partial(Brittle, lasts), run_dir="run"))
+
+    with pytest.raises(ConnectionError):
+        run(40)
+    with pytest.warns(jaxppo.TrainingWarning, match="resumes, though env.lasts was 40"):
+        assert run(1000).iterations == 4
+    with pytest.raises(ValueError, match="another task"):
+        run(2000)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_what_an_env_was_made_with_is_compared(workers):
     config = tiny(run_dir="run", total_steps=64, workers=workers)
@@ -190,7 +219,7 @@ def test_a_host_envs_attributes_warn_unless_they_are_random_and_its_wrappers_ref
         return EnvList(make, 2).details
 
     before = {name: detail.value for name, detail in made(3, 10).items()}
-    assert [changed_details(before, made(4, 20), sure) for sure in (True, False)] == [
+    assert by_weight(before, made(4, 20)) == [
         "env.made.TimeLimit.max_episode_steps was 10, and is now 20",
         "env.made.unwrapped.length was 3, and is now 4",
     ]

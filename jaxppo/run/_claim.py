@@ -118,7 +118,7 @@ def check_same_task(
             f"{_WAYS_OUT}"
         )
     _check_details(folder, record, details)
-    changed = changed_details(record.get("details", {}), details, decisive=False)
+    changed = changed_details(record.get("details", {}), details)
     if changed and _processes.is_first():
         message = f"The run in {folder.path} resumes, though {changed}."
         warnings.warn(message, TrainingWarning, stacklevel=2)
@@ -149,7 +149,9 @@ def _check_resumable(folder: RunFolder, config: Settings) -> None:
 def _check_details(
     folder: RunFolder, record: Mapping[str, Any], details: Mapping[str, Detail]
 ) -> None:
-    if changed := changed_details(record.get("details", {}), details, decisive=True):
+    decisive = {name: detail for name, detail in details.items() if detail.decisive}
+    changed = changed_details(record.get("details", {}), decisive)
+    if changed and not record.get("failed"):  # The change may be what mends the env.
         raise ValueError(
             f"{folder.path} holds a run on another task: {changed}. Restore that {_WAYS_OUT} If "
             'the task is the same, delete that entry under "details" in run.json.'

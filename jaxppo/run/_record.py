@@ -1,6 +1,7 @@
 """Keeps a run's `run.json` true while it trains."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxppo._details import Detail
@@ -18,6 +19,16 @@ class Record:
         self.details: dict[str, Detail] = dict(self._at_start)
         self._folder: RunFolder | None = None
         self._written: dict[str, Any] = {}
+        self._failed = False
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """For calls of the env or the reward. If they fail, the next call may have to mend them."""
+        try:
+            yield
+        except BaseException:
+            self._failed = True
+            raise
 
     def open(self, folder: RunFolder, agent: Mapping[str, Any], compact: bool) -> None:
         self._folder, self._agent, self._compact = folder, agent, compact
@@ -33,6 +44,7 @@ class Record:
         entries = {
             "details": {n: x.value for n, x in self.details.items() if n not in self._changing},
             "changing": sorted(self._changing),
+            "failed": self._failed,
             "checkpointed": self._written.get("checkpointed")
             or bool(self._folder.latest.iterations()),
         }

@@ -22,12 +22,12 @@ def details_of(config: Settings) -> dict[str, Detail]:
     return found
 
 
-def changed_details(stored: Mapping[str, Any], now: Mapping[str, Detail], decisive: bool) -> str:
+def changed_details(stored: Mapping[str, Any], now: Mapping[str, Detail]) -> str:
     """A detail that only one side has is no change: the code has been edited, or the run is old."""
     return "; ".join(
         _change(name, stored[name], detail.value)
         for name, detail in now.items()
-        if detail.decisive == decisive and name in stored and stored[name] != detail.value
+        if name in stored and stored[name] != detail.value
     )
 
 

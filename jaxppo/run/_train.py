@@ -1,15 +1,11 @@
 """`train`: starts or resumes a run, and loops until it is over."""
 
 import contextlib
-import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 from jaxppo import _processes
 from jaxppo._settings import Settings
@@ -24,40 +20,13 @@ from jaxppo.run._journal import Journal, check_loggers
 from jaxppo.run._logs import read_history
 from jaxppo.run._memory import check_fits
 from jaxppo.run._record import Record
+from jaxppo.run._results import Progress, Result
 from jaxppo.run._signals import Abandoned, DeferredSignals
 from jaxppo.run._start import Starter, begin
 from jaxppo.types import Metrics
 
 _SECONDS_PER_CHECKPOINT = 60.0
 _TRAINING_PER_SAVING = 50  # A large model is saved less often, so that saving costs 2% at most.
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    """What `train` returns. The counts and the history include what came before a resume."""
-
-    agent: Any
-    steps: int
-    iterations: int
-    run_dir: Path
-    history: dict[str, np.ndarray] = dataclasses.field(repr=False)
-    """Each metric's value in each iteration, or NaN where that iteration has none."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """What a callback gets after each iteration."""
-
-    iteration: int
-    steps: int
-    metrics: Metrics
-    """What this iteration logged. `episode/return` is absent if no episode ended."""
-    _make_agent: Callable[[], Any] = dataclasses.field(repr=False)
-
-    @functools.cached_property
-    def agent(self) -> Any:
-        """A snapshot of the policy. Ask for it during the callback; it can then be kept."""
-        return self._make_agent()
 
 
 def train(config: Settings) -> Result:
@@ -143,7 +112,7 @@ class Run:
         with contextlib.suppress(Abandoned), self.saving_on_exit():
             while going:
                 count = min(_processes.gather(self.next_count(pace)))
-                with self._abandonable(signals):
+                with self._record.noting_failure(), self._abandonable(signals):
                     state, rows = advance(self.state, count)
                 seconds, clock = (time.monotonic() - clock) / len(rows), time.monotonic()
                 try:
@@ -264,7 +233,7 @@ class Run:
     def _evaluate(self, weights: Weights, signals: DeferredSignals | None = None) -> Metrics:
         assert self.task.evaluate
         guard = self._abandonable(signals, lambda: True) if signals else contextlib.nullcontext()
-        with _processes.together(), guard:
+        with self._record.noting_failure(), _processes.together(), guard:
             scores = self.task.evaluate(weights, self.frozen)
         return _processes.gather(scores)[0]
 
