@@ -3,6 +3,7 @@
 import os
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -134,3 +135,15 @@ def test_a_reader_that_is_overtaken_starts_again(moment, step, large, monkeypatc
     monkeypatch.setattr(Checkpoint, moment, overtaken)
     with warnings.catch_warnings(action="error"):
         assert read(checkpoints)[1] == (1 if moment == "restore" and not large else 12)
+
+
+def test_a_reader_in_another_thread_breaks_no_save():
+    checkpoints = Checkpoints(Path("latest"), keep=2)
+    save(checkpoints, 0, compact=False)
+    with ThreadPoolExecutor(1) as thread:
+        saving = thread.submit(lambda: [save(checkpoints, n, compact=False) for n in range(1, 20)])
+        while not saving.done():
+            iteration, value = read(checkpoints)
+            assert value == iteration
+        saving.result()
+    assert read(checkpoints) == (19, 19.0)

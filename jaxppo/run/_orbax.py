@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,25 +14,28 @@ import jax
 from jaxppo import _files, _processes
 
 _INDEX = "manifest.ocdbt"
+# orbax keeps one count of operations for a process, so a load in one thread breaks another's save.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def save(folder: Path, parts: Mapping[str, Mapping[str, Any]], notes: Mapping[str, Any]) -> None:
     context = _v1().Context()
     # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
     context.array.saving.use_compression = False
-    _level_operation_ids()
-    with context, _named_alike(folder.parent) as parent:
-        _v1().save_checkpointables(parent / folder.name, parts, custom_metadata=dict(notes))
+    with _ONE_AT_A_TIME:
+        _level_operation_ids()
+        with context, _named_alike(folder.parent) as parent:
+            _v1().save_checkpointables(parent / folder.name, parts, custom_metadata=dict(notes))
 
 
 def notes(folder: Path) -> dict[str, Any]:
-    with _readable(folder) as name:
+    with _ONE_AT_A_TIME, _readable(folder) as name:
         return _v1().checkpointables_metadata(name).custom_metadata
 
 
 def shapes(folder: Path, part: str) -> Mapping[str, Any]:
     """Opens each array, through the index that a load uses."""
-    with _readable(folder) as name:
+    with _ONE_AT_A_TIME, _readable(folder) as name:
         found = _v1().metadata(name, checkpointable_name=part).metadata
     if found is None:  # orbax only logs the reason.
         raise OSError(f"the arrays of {part} cannot be opened")
@@ -45,7 +49,7 @@ def load(folder: Path, part: str, wanted: Mapping[str, Any], partial: bool) -> d
         # Each process reads its own shards and waits for no other, so one may `load` alone.
         context.multiprocessing.primary_host = jax.process_index()
         context.multiprocessing.active_processes = {jax.process_index()}
-    with context, _readable(folder) as name:
+    with _ONE_AT_A_TIME, context, _readable(folder) as name:
         return _v1().load(name, wanted, checkpointable_name=part)
 
 
