@@ -226,7 +226,7 @@ def _score_on_host(envs: HostEnvs, trial: Trial, agent: Agent) -> Scores:
             # As in training, a lost life clears the memory.
             continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
             memory = memory if continues.all() else masked.zero_out(memory, continues)
-        cut = {row: Episode(row, tally.returns[row], tally.lengths[row], {}) for row in rows}
+        cut = {row: Episode(row, *tally.so_far(row), {}) for row in rows}
         episodes += (cut | ended).values()
         finished += [row in ended for row in rows]
     _, returns, lengths, infos = zip(*episodes, strict=True)

@@ -48,8 +48,8 @@ def main(work, prefix="", members=None):
         sweep(config, {"seed": range(members)})
         return report(start, [time.time()], packages)
     result = train(config)
-    # A run makes its folder as the first iteration ends. A callback would change the run's pace.
-    history, first_end = result.history, (result.run_dir / "run.json").stat().st_mtime
+    # A run opens its logs as the first iteration ends. A callback would change the run's pace.
+    history, first_end = result.history, (result.run_dir / "tensorboard").stat().st_mtime
     ends = history["time/seconds"] - history["time/seconds"][0] + first_end
     counts = history["episode/count"]
     returns = np.stack([np.nan_to_num(history["episode/return"]) * counts, counts], axis=1)

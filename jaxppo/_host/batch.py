@@ -1,7 +1,6 @@
 """A batch of envs that Python steps, and the plainest such batch: a list."""
 
 import abc
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +81,7 @@ class EnvList(HostEnvs):
         self.count, self.name = count, name_of(first)
         self.details = shared_details(first, self._envs[-1])
         self._has_mask_method = first.has_wrapper_attr("action_masks")
+        self._acted = np.ones(count, bool)
         self._counter = recorders_counter(first.has_wrapper_attr)
 
     def reset(self, seeds: Sequence[int]) -> View:
@@ -98,7 +98,7 @@ class EnvList(HostEnvs):
         shown = true_next = spaces.stack(self.observation_space, observations)
         reward = read_rewards(rewards, self.count)
         ends = read_ends(terminated, truncated, self.count)
-        ended, endings = np.flatnonzero(ends[0] | ends[1]).tolist(), {}
+        ended, endings = (ends[0] | ends[1]).nonzero()[0].tolist(), {}
         for index in ended:
             env, ending = self._envs[index], Ending.of(infos[index])
             observations[index], infos[index] = _reset(env)
@@ -106,7 +106,7 @@ class EnvList(HostEnvs):
                 endings[index] = ending
         if ended:
             shown = spaces.stack(self.observation_space, observations)
-        outcome = Outcome(true_next, reward, *ends, np.ones(self.count, bool), endings)
+        outcome = Outcome(true_next, reward, *ends, self._acted, endings)
         return View(shown, self._masks(infos)), outcome
 
     def close(self) -> None:
@@ -151,10 +151,12 @@ def _reset(env: gymnasium.Env, **arguments: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _columns(results: list[Any]) -> list[list[Any]]:
-    with contextlib.suppress(TypeError, ValueError):
-        if len(columns := list(map(list, zip(*results, strict=True)))) == 5:
-            return columns
+def _columns(results: list[Any]) -> list[Any]:
+    try:
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        return [list(observations), rewards, terminated, truncated, list(infos)]
+    except (TypeError, ValueError):
+        pass
     odd = next(x for x in results if not (isinstance(x, tuple | list) and len(x) == 5))
     found = f"{len(odd)} values" if isinstance(odd, tuple | list) else faults.shown(odd)
     raise EnvFault(f"step returned {found}, but {faults.STEP_HAS_FIVE}")

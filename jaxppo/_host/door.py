@@ -69,9 +69,15 @@ class Door:
             name: self._ranges[name].limits(spaces.storage_dtype(leaf))
             for name, leaf in self._leaves.items()
         }
+        # The shape of a plain, unbounded Box, as MuJoCo's are. Its checks would cost 1% of a run.
+        leaf = self._leaves.get("observation")
+        is_plain = leaf is not None and spaces.storage_dtype(leaf) == np.float32
+        self._only_cast = is_plain and not (strict or self._limited["observation"]) and space.shape
 
     def admit(self, batch: Any, unread: Any = False) -> Any:
         """Rows that are `unread` need only have the right shape."""
+        if self._only_cast and batch.shape[1:] == self._only_cast and batch.dtype.kind == "f":
+            return batch.astype(np.float32, copy=False)
         return spaces.map_parts(functools.partial(self._admit, unread), self.space, batch)
 
     def outside(self, name: str, value: Any, index: int) -> None:

@@ -12,6 +12,7 @@ _COUNTERS = {"return_queue": "episode_lengths", "get_episode_rewards": "rewards"
 _NOT_MEASURES = ("action_mask", "final_obs", "final_observation", "terminal_observation")
 _TOTALS = ("r", "l", "t")
 _DEEPEST = 4
+_STEPS_AT_ONCE = 64  # Summing at every step would cost 1% of a run.
 _LARGEST = 1e38  # TensorBoard holds float32.
 
 
@@ -46,22 +47,37 @@ class Tally:
     """Follows a batch of envs from a reset on."""
 
     def __init__(self, count: int) -> None:
-        self.returns, self.lengths = np.zeros(count), np.zeros(count, int)
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, int)
+        self._pending: list[Outcome] = []
+
+    def so_far(self, row: int) -> tuple[float, int]:
+        """Returns an env's return and length since its last episode."""
+        self._add_pending()
+        return float(self._returns[row]), int(self._lengths[row])
 
     def add(self, outcome: "Outcome") -> list[Episode]:
         """Returns the episodes that this step finished."""
-        np.add(self.returns, outcome.reward, out=self.returns, where=outcome.mask)
-        self.lengths += outcome.mask
+        self._pending.append(outcome)
+        if len(self._pending) == _STEPS_AT_ONCE:
+            self._add_pending()
         endings = outcome.endings
         if endings is None:
             rows = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
             endings = dict.fromkeys(rows, Ending({}))
         finished = []
         for row, ending in endings.items():
-            totals = ending.totals or (float(self.returns[row]), int(self.lengths[row]))
-            finished.append(Episode(row, *totals, ending.info))
-            self.returns[row] = self.lengths[row] = 0
+            own = self.so_far(row)
+            finished.append(Episode(row, *(ending.totals or own), ending.info))
+            self._returns[row] = self._lengths[row] = 0
         return finished
+
+    def _add_pending(self) -> None:
+        if self._pending:
+            acted = np.array([outcome.mask for outcome in self._pending])
+            rewards = np.array([outcome.reward for outcome in self._pending])
+            self._returns += rewards.sum(0, float, where=acted)
+            self._lengths += acted.sum(0)
+            self._pending.clear()
 
 
 def columns(infos: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:

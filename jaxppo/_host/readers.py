@@ -9,10 +9,14 @@ from jaxppo._host.faults import EnvFault, shown
 
 
 def read_rewards(rewards: Any, count: int) -> np.ndarray:
-    if isinstance(rewards, np.ndarray) and rewards.shape == (count,) and rewards.dtype != object:
-        return rewards.astype(np.float32)
+    try:
+        given = np.array(rewards)
+        if given.dtype.kind in "biuf" and given.shape == (count,):
+            return given.astype(np.float32)
+    except (TypeError, ValueError, RuntimeError):  # Scalars beside arrays, or another library's.
+        pass
     _check_count("reward", rewards, count)
-    return np.array([x if isinstance(x, float) else _number(x) for x in rewards], np.float32)
+    return np.array([_number(reward) for reward in rewards], np.float32)
 
 
 def read_ends(terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -22,6 +22,8 @@ def map_parts(
     function: Callable[..., Any], space: spaces.Space, *values: Any, name: str = "observation"
 ) -> Any:
     """Like `map_leaves`, and first gives each leaf's name, such as `observation['arm'][0]`."""
+    if isinstance(space, spaces.Box):  # Dict and Tuple are abstract classes, and slow to test for.
+        return function(name, space, *values)
     if isinstance(space, spaces.Dict):
         for value in values:
             if not (hasattr(value, "keys") and all(key in value for key in space)):
@@ -76,6 +78,8 @@ def as_arrays(space: spaces.Space, value: Any) -> Any:
 
 def stack(space: spaces.Space, observations: Sequence[Any]) -> Any:
     """Joins observations along a new first axis, in the types that they came in."""
+    if isinstance(space, spaces.Box):
+        return _as_array("observation", space, observations)
     return map_parts(lambda name, leaf, *xs: _as_array(name, leaf, xs), space, *observations)
 
 
@@ -111,7 +115,7 @@ def as_actions(space: spaces.Space, actions: Any) -> np.ndarray:
     actions = np.array(actions, space.dtype)
     if isinstance(space, spaces.Box) and space.dtype == np.float64:
         # A bound that was rounded to float32 may lie just outside the true one.
-        return np.clip(actions, space.low, space.high)
+        return actions.clip(space.low, space.high)
     return actions
 
 

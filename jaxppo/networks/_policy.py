@@ -120,8 +120,10 @@ class ActorCritic:
 
     def check_choice(self, observation: Tree, given: Any, excused: Any = False) -> None:
         """Refuses, outside `jit`, a mask that allows no action in a row that is not excused."""
+        if given is None and not self.observes_mask:
+            return
         mask = self.action_mask(observation, given)
-        if mask is not None and np.any(self.head.leaves_no_choice(mask), where=~np.array(excused)):
+        if np.any(self.head.leaves_no_choice(mask), where=~np.array(excused)):
             raise ValueError(NO_CHOICE)
 
     def decide(

@@ -18,6 +18,7 @@ from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
+_SMALL_BYTES = 8192
 _MOST_NAMES = 256
 _MANY_NAMES = f"info has had over {_MOST_NAMES} names, and the rest are not logged."
 
@@ -104,7 +105,7 @@ class HostCollector:
             )
             after, outcome = envs.step(as_actions(envs.action_space, action))
             episodes += self._tally.add(outcome)
-            records.append((view, choice, Outcome(*outcome[:-1])))
+            records.append((view, choice, outcome[:-1]))
             view = after
             if choice.memory is not None:
                 continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
@@ -112,7 +113,15 @@ class HostCollector:
                     lambda x, keep=continues: np.where(keep[:, None], x, 0), choice.memory
                 )
         self._view = view
-        return jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records), episodes
+        views, choices, outcomes = jax.tree.map(_by_row, *records)
+        return (views, choices, Outcome(*outcomes)), episodes
+
+
+def _by_row(*steps: np.ndarray) -> np.ndarray:
+    """As `np.stack(steps, axis=1)`, which is slow for many small arrays."""
+    if steps[0].nbytes > _SMALL_BYTES:
+        return np.stack(steps, axis=1)
+    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))
 
 
 def _sums(episodes: list[Episode]) -> dict[str, list[float]]:

@@ -10,10 +10,12 @@ from jaxppo import _outliers
 from jaxppo._host import spaces
 from jaxppo._host.door import Door, Range
 from jaxppo._host.faults import EnvFault, named
+from jaxppo._metrics import names_under
 from jaxppo.networks import _normalizer
 from jaxppo.types import Array, Metrics, Tree
 
 _PREFIX = "suspect/"
+_VALUE, _INDEX = f"{_PREFIX}value/", f"{_PREFIX}index/"
 # Rare values are left out of the normaliser, and sound envs have some, such as forces at contact.
 _FAR, _FAR_IF_RARE = 1e4, 1e6
 
@@ -77,18 +79,18 @@ def first_of(earlier: Metrics, later: Metrics) -> Metrics:
     """Merges the findings of two steps."""
 
     def is_found(key: str) -> Array:
-        return jnp.isfinite(earlier[key.replace(f"{_PREFIX}index/", f"{_PREFIX}value/", 1)])
+        return jnp.isfinite(earlier[key.replace(_INDEX, _VALUE, 1)])
 
     return {key: jnp.where(is_found(key), x, later[key]) for key, x in earlier.items()}
 
 
 def report(door: Door, metrics: Metrics) -> None:
     """Takes the findings out of some metrics, and has the door warn of them or refuse them."""
-    findings = {name: metrics.pop(name) for name in list(metrics) if name.startswith(_PREFIX)}
+    findings = {name: metrics.pop(name) for name in names_under(_PREFIX, metrics)}
     for key, value in findings.items():
-        what, kind, name = key.removeprefix(_PREFIX).split("/", 2)
-        if what == "value" and math.isfinite(value):
-            index = int(findings[f"{_PREFIX}index/{kind}/{name}"])
+        if key.startswith(_VALUE) and math.isfinite(value):
+            kind, name = key.removeprefix(_VALUE).split("/", 1)
+            index = int(findings[f"{_INDEX}{kind}/{name}"])
             sign, method = (-1, "misfit") if kind == "negated_misfit" else (1, kind)
             try:
                 getattr(door, method)(name, sign * float(value), index)
@@ -101,6 +103,6 @@ def _one_of(name: str, wrong: Array, x: Array, mask: Array) -> Metrics:
     wrong &= jnp.expand_dims(mask, range(mask.ndim, wrong.ndim))
     by_feature = jnp.where(wrong, x, -jnp.inf).max(range(mask.ndim)).ravel()
     return {
-        f"{_PREFIX}value/{name}": by_feature.max(),
-        f"{_PREFIX}index/{name}": by_feature.argmax(),
+        f"{_VALUE}{name}": by_feature.max(),
+        f"{_INDEX}{name}": by_feature.argmax(),
     }

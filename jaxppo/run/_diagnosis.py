@@ -2,6 +2,7 @@
 
 import math
 
+from jaxppo._metrics import names_under
 from jaxppo.types import Metrics
 
 _PREFIX = "nonfinite/"
@@ -19,10 +20,12 @@ _IN_ORDER = {
 def first_cause(iteration: int, metrics: Metrics) -> str | None:
     """Names the first quantity that was not finite in an iteration, and where, if any was."""
     found = {
-        name.removeprefix(_PREFIX): value
-        for name, value in metrics.items()
-        if name.startswith(_PREFIX) and not math.isnan(value)
+        name.removeprefix(_PREFIX): metrics[name]
+        for name in names_under(_PREFIX, metrics)
+        if not math.isnan(metrics[name])
     }
+    if not found:
+        return None
     for start, wording in _IN_ORDER.items():
         for name in found:
             if name.startswith(start):
