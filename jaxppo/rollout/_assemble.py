@@ -1,5 +1,6 @@
 """Turns an env's steps into a trajectory and metrics, alike for compiled and host envs."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -127,12 +128,18 @@ def _next_values(
 
 
 def _reward_metrics(rows: Trajectory) -> Metrics:
-    # Measured from the largest, equal rewards have a spread of exactly 0.
-    largest = rows.reward.max(where=rows.mask, initial=-jnp.inf)
-    shortfall = rows.reward - largest
+    # Measured from one of them, equal rewards have a spread of exactly 0. Of an env's first two
+    # steps, one at most is spent on a reset.
+    first = jnp.where(rows.mask[0, :2], rows.reward[0, :2], 0.0)[rows.mask[0, :2].argmax()]
+    offset = jnp.where(rows.mask, rows.reward - first, 0.0)
+    # A CPU is far quicker at a product than at a long sum.
+    weight = rows.mask.astype(jnp.float32)
+    total = functools.partial(jnp.vdot, precision="highest")
+    count = total(weight, weight)
+    mean, square = total(offset, weight) / count, total(offset, offset) / count
     return {
-        "rollout/reward_mean": largest + shortfall.mean(where=rows.mask),
-        "rollout/reward_std": shortfall.std(where=rows.mask),
+        "rollout/reward_mean": first + mean,
+        "rollout/reward_std": jnp.sqrt(jnp.maximum(square - mean**2, 0.0)),
     }
 
 

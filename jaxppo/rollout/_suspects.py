@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo import _outliers
+from jaxppo import _backend, _outliers
 from jaxppo._host import spaces
 from jaxppo._host.door import Door, Range
 from jaxppo._host.faults import EnvFault, named
@@ -55,7 +56,7 @@ def misfits(space: Any, observation: Tree, mask: Array, finite: bool = False) ->
             if hasattr(leaf, "start"):  # The door must hear if there are two.
                 found.update(_one_of(f"negated_misfit/{name}", wrong, -numbers, mask))
         if is_float and finite:
-            found.update(_one_of(f"not_finite/{name}", ~jnp.isfinite(x), jnp.zeros(()), mask))
+            found.update(_one_of(f"not_finite/{name}", ~jnp.isfinite(x), jnp.float32(0), mask))
 
     spaces.map_parts(look, space, observation)
     return found
@@ -101,8 +102,16 @@ def report(door: Door, metrics: Metrics) -> None:
 def _one_of(name: str, wrong: Array, x: Array, mask: Array) -> Metrics:
     """Gives one wrong value, or -inf if there is none, and its flat index in its observation."""
     wrong &= jnp.expand_dims(mask, range(mask.ndim, wrong.ndim))
-    by_feature = jnp.where(wrong, x, -jnp.inf).max(range(mask.ndim)).ravel()
-    return {
-        f"{_VALUE}{name}": by_feature.max(),
-        f"{_INDEX}{name}": by_feature.argmax(),
-    }
+
+    def locate(_: Any) -> tuple[Array, Array]:
+        by_feature = jnp.where(wrong, x, -jnp.inf).max(range(mask.ndim)).ravel()
+        return by_feature.max(), by_feature.argmax().astype(jnp.int32)
+
+    # A CPU is far quicker at a product than at a search, and so skips the search if it can.
+    flags = wrong.astype(jnp.float32)
+    nothing = jnp.float32(-jnp.inf), jnp.int32(0)
+    if _backend.on_cpu():
+        value, index = jax.lax.cond(jnp.vdot(flags, flags) > 0, locate, lambda x: x, nothing)
+    else:
+        value, index = locate(None)
+    return {f"{_VALUE}{name}": value, f"{_INDEX}{name}": index}
