@@ -1,11 +1,14 @@
 """TensorBoard events. This is the only file that knows tensorboardX."""
 
+import copy
+import functools
 import socket
 import struct
 import textwrap
 import time
 import uuid
 from pathlib import Path
+from typing import Any
 
 from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -23,6 +26,8 @@ class TensorBoard:
     """
 
     def __init__(self, folder: Path, steps: int) -> None:
+        # Filling in an event is several times as quick as making one.
+        self._blank_event = functools.lru_cache(4)(_blank_event)
         folder.mkdir(exist_ok=True)
         # Files are read in the order of their names, and two may start in the same second.
         suffix = f".{len(list(folder.iterdir())):06}.{uuid.uuid4().hex[:8]}"
@@ -34,15 +39,17 @@ class TensorBoard:
         self._write(Event(step=steps and steps + 1, session_log=start))
 
     def log(self, steps: int, metrics: Metrics) -> None:
-        event = Event(step=steps, wall_time=time.time())
-        add = event.summary.value.add
-        for name, value in metrics.items():
-            if isinstance(value, str):
+        numbers = {name: x for name, x in metrics.items() if not isinstance(x, str)}
+        event, slots = self._blank_event(tuple(numbers))
+        event.step, event.wall_time = steps, time.time()
+        for slot, value in zip(slots, numbers.values(), strict=True):
+            slot.simple_value = value
+        if len(numbers) < len(metrics):
+            event = copy.deepcopy(event)
+            for name in (name for name in metrics if name not in numbers):
                 # Indented, so that Markdown shows it as it is.
-                verbatim = textwrap.indent(value, "    ", lambda _: True)
+                verbatim = textwrap.indent(metrics[name], "    ", lambda _: True)
                 event.summary.MergeFrom(summary.text(name, verbatim))
-            else:
-                add(tag=name, simple_value=value)
         self._write(event)
 
     def flush(self) -> None:
@@ -56,3 +63,8 @@ class TensorBoard:
         data = event.SerializeToString()
         for part in (struct.pack("<Q", len(data)), data):
             self._file.write(part + struct.pack("<I", masked_crc32c(part)))
+
+
+def _blank_event(names: tuple[str, ...]) -> tuple[Event, list[Any]]:
+    event = Event()
+    return event, [event.summary.value.add(tag=name) for name in names]
