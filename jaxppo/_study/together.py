@@ -20,12 +20,13 @@ from jaxppo import _sharding
 from jaxppo._study.grid import Point, caption
 from jaxppo._study.stack import Inputs, Stack
 from jaxppo._task import Task
+from jaxppo._warn import TrainingWarning
 from jaxppo.config import Config
 from jaxppo.run import _program
 from jaxppo.run._claim import check_same_task, warn_of_a_gap
 from jaxppo.run._display import Display, plan
 from jaxppo.run._folder import RunFolder
-from jaxppo.run._health import Diverged, TrainingWarning
+from jaxppo.run._health import Diverged
 from jaxppo.run._sameness import details_of
 from jaxppo.run._signals import Abandoned, DeferredSignals
 from jaxppo.run._start import Starter

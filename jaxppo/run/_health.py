@@ -6,7 +6,6 @@ from jaxppo import _processes
 from jaxppo._settings import Settings
 from jaxppo._task import Task
 from jaxppo._warn import Once
-from jaxppo._warn import TrainingWarning as TrainingWarning
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.run import _advice, _rates
 from jaxppo.run._diagnosis import first_cause
