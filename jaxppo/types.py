@@ -1,7 +1,7 @@
 """The data that collectors, policies and the learner pass to each other."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -62,6 +62,10 @@ class Trajectory(_Replaceable):
     context: Tree = None
     """What a row starts from, `[rows, ...]`: a recurrent policy's memory, or a prompt."""
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    info: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """The numbers in the env's `info` after each step."""
+    next_observation: Tree = None
+    """The true one, which after an episode's end is not the reset's."""
 
 
 @_pytree
