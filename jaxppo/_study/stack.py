@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo import _backend, _sharding
 from jaxppo._control_flow import select
+from jaxppo._program_bytes import program_bytes
 from jaxppo._study.grid import MAX_MEMBERS, changed
 from jaxppo._task import Task, TrainState
 from jaxppo.config import Config
@@ -61,7 +61,8 @@ class Stack:
         self._lanes = min(_cores(), members, most) if on_one_cpu else 1
         if chunk_size is None:
             unplaced = _with_keys(_to_host(example), example)
-            each = _bytes_bound(one.trace(unplaced, np.int32(0)).jaxpr.jaxpr)
+            # A bound: the true figure is known only after compiling, which needs the chunk's size.
+            each = program_bytes(one.trace(unplaced, np.int32(0)).jaxpr.jaxpr, frees=False)
             fitting = _fitting(each, self.devices * self._lanes)
             self._lanes, most = min(self._lanes, fitting), min(most, max(fitting, self.devices))
         # Equal chunks, so that the last is not mostly padding.
@@ -164,16 +165,6 @@ def _stack(trees: Sequence[Tree]) -> Tree:
 
 def _take(tree: Tree, index: int) -> Tree:
     return jax.tree.map(lambda x: x[index, ...], tree)
-
-
-def _bytes_bound(jaxpr: Any) -> int:
-    """The memory that a program would need if no array were ever freed or fused away.
-
-    The true figure is known only after compiling, which needs the chunk's size.
-    """
-    arrays = [variable.aval for equation in jaxpr.eqns for variable in equation.outvars]
-    own = sum(x.size * x.dtype.itemsize for x in arrays if isinstance(x, jax.core.ShapedArray))
-    return own + sum(map(_bytes_bound, jax.extend.core.subjaxprs(jaxpr)))
 
 
 def _fitting(bytes_each: int, places: int) -> int:

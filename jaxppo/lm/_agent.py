@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxppo import _sharding
-from jaxppo._fields import NON_NEGATIVE, Checked, Limit, setting
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
 from jaxppo.lm import _digests, _hub
 from jaxppo.lm._architecture import Params
 from jaxppo.lm._evaluation import Report, sample_and_score
@@ -29,12 +29,14 @@ from jaxppo.types import Array, Variables
 
 @dataclasses.dataclass(frozen=True)
 class Sampling(Checked):
-    max_new_tokens: int | None = setting(None, "The length limit. None: the run's.", TOKENS)
+    max_new_tokens: int | None = setting(
+        None, "The length limit. None: the run's.", POSITIVE, most=TOKENS
+    )
     temperature: float | None = setting(None, "0 is greedy. None: the run's.", NON_NEGATIVE)
     seed: int | None = setting(
         None, "Seeds the sampling.", Limit("0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
     )
-    samples: int = setting(1, "Completions of each prompt.", ROWS)
+    samples: int = setting(1, "Completions of each prompt.", POSITIVE, most=ROWS)
 
 
 class Origin(NamedTuple):

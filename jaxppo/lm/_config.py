@@ -59,16 +59,27 @@ class RLHFConfig(Settings):
         {}, "Arguments of the chat template, such as enable_thinking. A row's own come first."
     )
 
-    iterations: int = setting(100, "The budget, in rollouts.", COUNT, free_on_resume=True)
-    batch_size: int = setting(32, "Completions in each rollout, over all devices.", ROWS)
-    group_size: int = setting(1, "Completions of each prompt in a rollout.", ROWS)
+    iterations: int = setting(
+        100, "The budget, in rollouts.", POSITIVE, most=COUNT, free_on_resume=True
+    )
+    batch_size: int = setting(
+        32, "Completions in each rollout, over all devices.", POSITIVE, most=ROWS
+    )
+    group_size: int = setting(1, "Completions of each prompt in a rollout.", POSITIVE, most=ROWS)
     generation_batch_size: int | None = setting(
-        None, "Completions generated at once. None: batch_size.", ROWS, free_on_resume=True
+        None,
+        "Completions generated at once. None: batch_size.",
+        POSITIVE,
+        most=ROWS,
+        free_on_resume=True,
     )
     max_prompt_tokens: int | None = setting(
-        None, "Longer prompts keep their end. None: 512, if the model has the room.", TOKENS
+        None,
+        "Longer prompts keep their end. None: 512, if the model has the room.",
+        POSITIVE,
+        most=TOKENS,
     )
-    max_new_tokens: int = setting(32, "The length limit of a completion.", TOKENS)
+    max_new_tokens: int = setting(32, "The length limit of a completion.", POSITIVE, most=TOKENS)
     temperature: float = setting(1.0, "Of the policy and the reference alike.", POSITIVE)
     stop_tokens: tuple[str | int, ...] = setting(
         (), "Tokens that end a completion, besides the model's own end tokens.", NON_NEGATIVE
@@ -108,7 +119,7 @@ class RLHFConfig(Settings):
         None, "Held-out prompts, in any form that prompts takes.", free_on_resume=True
     )
     eval_samples: int = setting(
-        1, "Completions of each held-out prompt.", ROWS, free_on_resume=True
+        1, "Completions of each held-out prompt.", POSITIVE, most=ROWS, free_on_resume=True
     )
     eval_every: int | None = setting(
         None,

@@ -19,7 +19,7 @@ TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 class LoRA(Checked):
     """Trains W + (alpha / rank) up @ down in place of each targeted matrix W, which is frozen."""
 
-    rank: int = setting(16, "The adapters' rank.", RANK)
+    rank: int = setting(16, "The adapters' rank.", POSITIVE, most=RANK)
     _: dataclasses.KW_ONLY
     alpha: float = setting(32.0, "The adapters are scaled by alpha / rank.", POSITIVE)
     targets: tuple[str, ...] = setting(

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import jax
 
 from jaxppo import _backend, _sharding
+from jaxppo._program_bytes import array_bytes
 from jaxppo._settings import Settings
 from jaxppo._task import Need, Task
 from jaxppo.run._display import Display, plan
-from jaxppo.run._traced_memory import array_bytes, gradient_bytes, rollout_bytes
+from jaxppo.run._traced_memory import gradient_bytes, rollout_bytes
 
 _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE = 0.75

@@ -203,7 +203,7 @@ def test_template_arguments_come_from_a_file_and_a_flag():
 def test_absurd_sizes_are_refused_by_field_with_their_limit(model):
     names = ["batch_size", "group_size", "generation_batch_size", "eval_samples", "iterations"]
     for name in [*names, "max_new_tokens", "max_prompt_tokens"]:
-        with pytest.raises(ValueError, match=rf"{name} is .*from 1 to [\d,]+"):
+        with pytest.raises(ValueError, match=rf"{name} is .*the limit is [\d,]+"):
             presets.smollm2.replace(**{name: 1e10})
     with pytest.raises(ValueError, match=r"rank is 100000, .*16,384"):
         lm.LoRA(100_000)
