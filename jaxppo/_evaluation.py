@@ -121,10 +121,13 @@ def _reviewed(scores: Scores, door: Door, trial: Trial) -> Scores:
 
 def _check_same_bounds(policy: ActorCritic, env: Env | HostEnvs, door: Door) -> None:
     ours, theirs = policy.action_space, env.action_space
-    for side in ("low", "high") if hasattr(ours, "low") else ():
-        if not np.allclose(getattr(ours, side), getattr(theirs, side)):
+
+    def compare(leaf: Any, other: Any) -> None:
+        if hasattr(leaf, "low") and not np.allclose([leaf.low, leaf.high], [other.low, other.high]):
             clause = f"the action space is {theirs}, but the agent acts in {ours}."
             door.warn("action bounds", clause)
+
+    spaces.map_leaves(compare, ours, spaces.map_leaves(lambda leaf: leaf, theirs))
 
 
 def check_same_spaces(policy: ActorCritic, env: Env | HostEnvs) -> None:

@@ -155,3 +155,33 @@ class EachLife(gymnasium.Wrapper):
 def clipped_game(recorded=True, lives=False):
     env = gymnasium.wrappers.RecordEpisodeStatistics(Game()) if recorded else Game()
     return gymnasium.wrappers.ClipReward(EachLife(env) if lives else env, -1, 1)
+
+
+class Workshop(HostCounter):
+    """Has nested actions, and attributes and methods to reach."""
+
+    action_space = spaces.Dict(
+        [
+            ("tool", spaces.Discrete(3, start=1)),
+            ("arm", spaces.Tuple([spaces.Box(-1, 1, (2,), np.float64), spaces.MultiBinary(2)])),
+            ("dials", spaces.MultiDiscrete([2, 3])),
+        ]
+    )
+    goals = shape = None
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.reward * action["tool"], *rest
+
+    def take_goal(self, plus=0):
+        return self.goals.pop() + plus
+
+    def fail(self):
+        raise KeyError("no such part")
+
+    def stream(self):
+        return (x for x in ())
+
+
+def wrapped_workshop():
+    return gymnasium.wrappers.TimeLimit(Workshop(), 10)

@@ -121,7 +121,9 @@ class WithBatchNorm(linen.Module):
     [
         (spaces.Dict({"name": spaces.Text(5)}), TWO, {}, "observation space holds a Text"),
         (spaces.Sequence(TWO), TWO, {}, "holds a Sequence"),
-        (box(3), spaces.Tuple([TWO, TWO]), {}, "action space is a Tuple"),
+        (box(3), spaces.Tuple([TWO, spaces.Text(3)]), {}, "action space holds a Text"),
+        (box(3), spaces.Dict(), {}, "action space is an empty Dict"),
+        (box(3), spaces.Dict(a=TWO, b=spaces.Tuple([])), {}, "action space holds an empty Tuple"),
         (box(3), box(1, limit=np.inf), {"squash_actions": True}, "needs finite bounds"),
         (box(3), TWO, {"critic_only_keys": ("x",)}, r"critic_only_keys is \('x',\)"),
         (box(3), TWO, {"network": CNN()}, "holds no image"),

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from jaxppo._details import Detail, shared_details
-from jaxppo._host import faults, spaces
+from jaxppo._host import attributes, faults, spaces
 from jaxppo._host.episodes import Ending, recorders_counter
 from jaxppo._host.faults import EnvFault
 from jaxppo._host.readers import read_ends, read_rewards, stack_masks
@@ -57,10 +57,29 @@ class HostEnvs(abc.ABC):
     def reset(self, seeds: Sequence[int]) -> View: ...
 
     @abc.abstractmethod
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]: ...
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        """Takes a batch of actions, as `spaces.as_actions` gives them."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def get(self, name: str) -> list[Any]:
+        """Returns each env's attribute, from the outermost wrapper that has it."""
+        raise self._out_of_reach(name)
+
+    def set(self, name: str, value: Any) -> None:
+        """Gives an attribute that exists the same value in every env."""
+        raise self._out_of_reach(name)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls each env's method with the same arguments, and returns the results."""
+        raise self._out_of_reach(name)
+
+    def _out_of_reach(self, name: str) -> TypeError:
+        return TypeError(
+            f"{name!r} cannot be reached: these envs ({self.description}) are not separate Python "
+            "objects. Give env as a function that makes one Gymnasium env."
+        )
 
 
 class EnvList(HostEnvs):
@@ -91,7 +110,8 @@ class EnvList(HostEnvs):
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
         return view
 
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        actions = spaces.unstack(self.action_space, actions, self.count)
         results = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
         observations, rewards, terminated, truncated, infos = _columns(results)
         # Copied before any reset, because an env may reuse its observation's memory.
@@ -112,6 +132,15 @@ class EnvList(HostEnvs):
     def close(self) -> None:
         for env in self._envs:
             env.close()
+
+    def get(self, name: str) -> list[Any]:
+        return attributes.get_in(self._envs, name)
+
+    def set(self, name: str, value: Any) -> None:
+        attributes.set_in(self._envs, name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return attributes.call_in(self._envs, name, *args, **kwargs)
 
     def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if self._has_mask_method:

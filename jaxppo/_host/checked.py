@@ -33,7 +33,7 @@ class CheckedEnvs(HostEnvs):
         except Exception as error:
             self._raise(error)
 
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[View, Outcome]:
         try:
             given, outcome = self._envs.step(actions)
             view = self._admit(given)
@@ -47,6 +47,15 @@ class CheckedEnvs(HostEnvs):
 
     def close(self) -> None:
         self._envs.close()
+
+    def get(self, name: str) -> list[Any]:
+        return self._envs.get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._envs.set(name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)
 
     def _admit(self, view: View) -> View:
         self.resetting = self._envs.resetting

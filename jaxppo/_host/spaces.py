@@ -110,13 +110,30 @@ def _as_array(name: str, leaf: Any, batch: Any) -> np.ndarray:
         raise EnvFault(f"the {name} is {shown(odd)}, which does not fit {leaf}.") from None
 
 
-def as_actions(space: spaces.Space, actions: Any) -> np.ndarray:
-    """Copies actions into the space's own type."""
+def as_actions(space: spaces.Space, actions: Any) -> Any:
+    """Copies actions into the space's own types."""
+    if is_nested(space):
+        return map_parts(lambda _, leaf, x: as_actions(leaf, x), space, actions, name="action")
     actions = np.array(actions, space.dtype)
     if isinstance(space, spaces.Box) and space.dtype == np.float64:
         # A bound that was rounded to float32 may lie just outside the true one.
         return actions.clip(space.low, space.high)
     return actions
+
+
+def is_nested(space: spaces.Space) -> bool:
+    """Dict and Tuple have no dtype, which is quicker to see than their abstract classes."""
+    return space.dtype is None
+
+
+def take(space: spaces.Space, batch: Any, rows: Any) -> Any:
+    """Indexes each array of a batch."""
+    return map_leaves(lambda _, x: x[rows], space, batch) if is_nested(space) else batch[rows]
+
+
+def unstack(space: spaces.Space, batch: Any, count: int) -> Any:
+    """Gives a sequence of a batch's rows."""
+    return [take(space, batch, row) for row in range(count)] if is_nested(space) else batch
 
 
 def check_supported(observation_space: spaces.Space, action_space: spaces.Space) -> None:
@@ -127,12 +144,21 @@ def check_supported(observation_space: spaces.Space, action_space: spaces.Space)
                 f"Use Gymnasium's {_LEAF_NAMES}, alone or in a Dict or Tuple."
             )
         _check_size("observation_space", leaf)
-    if not isinstance(action_space, Leaf):
+    _check_actions(action_space, "is")
+
+
+def _check_actions(space: Any, verb: str) -> None:
+    if isinstance(space, Leaf):
+        return _check_size("action_space", space)
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
         raise ValueError(
-            f"The action space is a {_kind(action_space)}, which is not supported. "
-            f"Use Gymnasium's {_LEAF_NAMES}."
+            f"The action space {verb} a {_kind(space)}, which is not supported. "
+            f"Use Gymnasium's {_LEAF_NAMES}, alone or in a Dict or Tuple."
         )
-    _check_size("action_space", action_space)
+    if not len(space):
+        raise ValueError(f"The action space {verb} an empty {_kind(space)}. Give it a part.")
+    for part in space.values() if isinstance(space, spaces.Dict) else space:
+        _check_actions(part, "holds")
 
 
 def _kind(space: Any) -> str:

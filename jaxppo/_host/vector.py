@@ -1,12 +1,13 @@
 """A user's Gymnasium vector env, under any of the three auto-reset modes."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from jaxppo._host import spaces
+from jaxppo._host import attributes, spaces
 from jaxppo._host.batch import HostEnvs, Outcome, View, name_of
 from jaxppo._host.episodes import Ending, recorders_counter, row_of
 from jaxppo._host.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
@@ -28,6 +29,7 @@ class VectorEnvs(HostEnvs):
             self.description += ": steps spent on resets are counted, but not trained on"
         self.resetting: np.ndarray = np.zeros(self.count, bool)
         self._call = getattr(env.unwrapped, "call", None)
+        self._local_envs = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else None
         self._has_mask_method = self._inner_envs_have("action_masks")
         self._counter = recorders_counter(self._inner_envs_have)
         self._unsettled: dict[int, Ending] = {}
@@ -41,7 +43,7 @@ class VectorEnvs(HostEnvs):
         self.unknown_keys = spaces.unknown_keys(self.observation_space, result[0])
         return view
 
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[View, Outcome]:
         space, results = self.observation_space, self._env.step(actions)
         if len(results) != 5:
             raise EnvFault(f"step returned {len(results)} values, but {STEP_HAS_FIVE}")
@@ -70,6 +72,35 @@ class VectorEnvs(HostEnvs):
 
     def close(self) -> None:
         """The env is the user's to close."""
+
+    # Not the vector env's get_attr, which calls what it finds, or set_attr, which deals out a list.
+    def get(self, name: str) -> list[Any]:
+        if self._local_envs:
+            return attributes.get_in(self._local_envs, name)
+        return list(self._caller(name)("get_wrapper_attr", name))
+
+    def set(self, name: str, value: Any) -> None:
+        if self._local_envs:
+            return attributes.set_in(self._local_envs, name, value)
+        self._caller(name)("set_wrapper_attr", name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        if self._local_envs:
+            return attributes.call_in(self._local_envs, name, *args, **kwargs)
+        attributes.check_call(name)
+        return list(self._caller(name)(name, *args, **kwargs))
+
+    def _caller(self, name: str) -> Any:
+        """Looks first, because an AsyncVectorEnv ends the process in which an error is raised."""
+        if self._call is None:
+            raise self._out_of_reach(name)
+        if self._inner_envs_have(name):
+            return self._call
+        # Its processes cannot list their envs' names, but a new env can.
+        for make in getattr(self._env.unwrapped, "env_fns", ())[:1]:
+            with contextlib.closing(make()) as sample:
+                raise attributes.missing(sample, name)
+        raise AttributeError(f"Not every env of {self.name} has {name!r}.")
 
     def _inner_envs_have(self, attribute: str) -> bool:
         return bool(self._call and all(self._call("has_wrapper_attr", attribute)))

@@ -24,6 +24,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from jaxppo._host import spaces
 from jaxppo._host.batch import EnvList, HostEnvs, Outcome, View
 from jaxppo._host.faults import MISSING_MASK, EnvFault, explain
 
@@ -69,8 +70,9 @@ class WorkerPool(HostEnvs):
         self.unknown_keys = replies[0][1]
         return _join([view for view, _ in replies])
 
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
-        replies = self._ask([("step", actions[share]) for share in self._shares])
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        space = self.action_space
+        replies = self._ask([("step", spaces.take(space, actions, x)) for x in self._shares])
         view, arrays = _join([(view, outcome[:-1]) for view, outcome in replies])
         endings = {
             int(share[row]): ending
@@ -89,6 +91,29 @@ class WorkerPool(HostEnvs):
                 worker.wait(timeout=3)
             worker.kill()
             worker.wait()
+
+    def get(self, name: str) -> list[Any]:
+        return self._reach("get", name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._reach("set", name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._reach("call", name, *args, **kwargs)
+
+    def _reach(self, method: str, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Request and replies travel as bytes, so that one that cannot be read jams no pipe."""
+        try:
+            request = cloudpickle.dumps((method, name, args, kwargs))
+        except Exception as error:
+            raise TypeError(f"What {name!r} is given cannot go to workers: {error}") from error
+        results: list[Any] = []
+        for reply in self._ask([("reach", request)] * len(self._workers)):
+            result = pickle.loads(reply)
+            if isinstance(result, Exception):
+                raise result
+            results += result or []
+        return results
 
     def _ask(self, requests: Sequence[Any]) -> list[Any]:
         replies = []
@@ -149,12 +174,37 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
                 if method == "reset":
                     _seed_globals(argument)
                     _send(replies, (envs.reset(argument), envs.unknown_keys))
+                elif method == "reach":
+                    _send(replies, _reach(envs, argument))
                 else:
                     _send(replies, envs.step(argument))
             except Exception as error:
                 explain(error)
                 raise
             _stay_awake(requests)
+
+
+def _reach(envs: EnvList, request: bytes) -> bytes:
+    """Returns the results of `get`, `set` or `call`, or the error, after which work goes on."""
+    try:
+        method, name, args, kwargs = pickle.loads(request)
+        results = getattr(envs, method)(name, *args, **kwargs)
+        try:
+            return cloudpickle.dumps(results)
+        except Exception as error:
+            raise TypeError(f"What {name!r} gave cannot leave its worker: {error}") from None
+    except Exception as error:
+        error.add_note(f"In an env worker:\n{traceback.format_exc()}")
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            pickle.loads(reply := cloudpickle.dumps(error))
+            return reply
+        return pickle.dumps(_failure(error))
+
+
+def _failure(error: Exception) -> RuntimeError:
+    report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
+    report.add_note(traceback.format_exc())
+    return report
 
 
 def _stay_awake(requests: IO[bytes]) -> None:
@@ -182,10 +232,7 @@ def _main() -> None:
     try:
         _serve(sys.stdin.buffer, replies)
     except Exception as error:
-        report: Exception = error
-        if not isinstance(error, EnvFault):
-            report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
-            report.add_note(traceback.format_exc())
+        report = error if isinstance(error, EnvFault) else _failure(error)
         with contextlib.suppress(BrokenPipeError), replies:
             _send(replies, report)
 

@@ -31,11 +31,7 @@ def record(expert: Any, envs: HostEnvs, steps: int, key: Array) -> Demonstration
     records, recorded = [], 0
     while recorded < steps:
         action, memory = act(view, memory, ended)
-        action = checked("A batch of the expert's actions", envs.action_space, action)
-        if len(action) != envs.count:
-            raise ValueError(
-                f"The expert gave {len(action)} actions for {envs.count} observations."
-            )
+        action = _checked_actions(envs, action)
         after, outcome = envs.step(spaces.as_actions(envs.action_space, action))
         ended = outcome.terminated | outcome.truncated | ~outcome.mask
         kept = outcome.mask & (recorded + np.cumsum(outcome.mask) <= steps)
@@ -45,6 +41,19 @@ def record(expert: Any, envs: HostEnvs, steps: int, key: Array) -> Demonstration
     # Each env's steps follow the last one's, so its final step must end an episode.
     shown.ended[~np.pad(kept[:, 1:], ((0, 0), (0, 1)))] = True
     return jax.tree.map(lambda x: x[kept], shown)
+
+
+def _checked_actions(envs: HostEnvs, given: Any) -> Tree:
+    def check(name: str, leaf: Any, values: Any) -> np.ndarray:
+        values = checked(f"A batch of the expert's {name}", leaf, values)
+        if len(values) != envs.count:
+            raise ValueError(f"The expert gave {len(values)} {name} for {envs.count} observations.")
+        return values
+
+    space = envs.action_space
+    if isinstance(given, list) and spaces.is_nested(space):  # One action for each env.
+        given = spaces.map_parts(lambda _, __, *xs: xs, space, *given, name="expert's action")
+    return spaces.map_parts(check, space, given, name="actions")
 
 
 def _batched(expert: Any, rows: int) -> Callable[[View, Tree, np.ndarray], tuple[Any, Tree]]:

@@ -27,7 +27,7 @@ class Pool(HostEnvs):
         self._game = np.zeros((self.count, 2))
         return View(spaces.as_arrays(self.observation_space, self._pool.reset()[0]), None)
 
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[View, Outcome]:
         space = self.observation_space
         observation, reward, terminated, truncated, info = self._pool.step(actions)
         shown = true_next = spaces.as_arrays(space, observation)
@@ -40,7 +40,8 @@ class Pool(HostEnvs):
         if ended.size:
             # An env spends the step after its end on a reset. `reset` would also restart a game
             # that has only lost a life.
-            restarted = self._pool.step(actions[ended], ended.astype(np.int32))[0]
+            ignored = spaces.take(self.action_space, actions, ended)
+            restarted = self._pool.step(ignored, ended.astype(np.int32))[0]
             shown = spaces.with_rows(space, true_next, ended, restarted)
         ends = np.array(terminated, bool), np.array(truncated, bool)
         reward, acted = np.array(reward, np.float32), np.ones(self.count, bool)

@@ -98,7 +98,9 @@ class HostCollector:
         envs, own = self._envs, _processes.own_share(self._rows)
         view = self._view or envs.reset(env_seeds(key, self._rows)[own])
         records, episodes = [], []
-        for noise in np.asarray(self._noise(local, key))[:, own]:
+        draws, structure = jax.tree.flatten(self._noise(local, key))
+        for parts in zip(*(np.asarray(x)[:, own] for x in draws), strict=True):
+            noise = structure.unflatten(parts)  # type: ignore[attr-defined]
             self._policy.check_choice(*view, envs.resetting)
             action, choice = self._choose(
                 local, view.observation, self._memory, noise, view.action_mask
