@@ -15,12 +15,13 @@ from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
-from jaxppo._host.episodes import Episode, Tally, columns
-from jaxppo._host.faults import EnvFault, named
+from jaxppo._host.episodes import Episode, Tally
+from jaxppo._host.faults import naming
+from jaxppo._host.infos import columns
 from jaxppo._warn import Once
 from jaxppo.agent import Agent
 from jaxppo.envs._open import EnvLike, door_for, open_env
-from jaxppo.envs._protocol import Env, observed_like, reset_batch, step_batch
+from jaxppo.envs._protocol import Env, logged_info, observed_like, reset_batch, step_batch
 from jaxppo.networks._policy import NO_CHOICE, ActorCritic
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._host import env_seeds
@@ -191,7 +192,7 @@ def _play(
 
     playing = state, observation, policy.blank_memory(rows), jnp.zeros((), jnp.int32)
     zeros, no = jnp.zeros(rows, jnp.float32), jnp.zeros(rows, bool)
-    info = dict.fromkeys(jax.eval_shape(advance, *playing)[0].info, zeros)
+    info = dict.fromkeys(logged_info(jax.eval_shape(advance, *playing)[0].info), zeros)
     return jax.lax.while_loop(
         lambda carry: (carry[0][3] < min(trial.max_steps, 2**31 - 1)) & ~carry[1][2].all(),
         one_step,
@@ -217,10 +218,8 @@ def _score_on_host(envs: HostEnvs, trial: Trial, agent: Agent) -> Scores:
         ended: dict[int, Episode] = {}
         for _ in range(trial.max_steps):
             policy.check_choice(*view, envs.resetting)
-            try:
+            with naming(door.env):
                 observation = door.admit(spaces.as_arrays(door.space, view[0]), envs.resetting)
-            except EnvFault as fault:
-                raise named(door.env, fault) from None
             action, memory = agent._choose(observation, memory, view.action_mask, sampling)
             view, outcome = envs.step(action)
             ended = {x.row: x for x in tally.add(outcome) if x.row in rows} | ended

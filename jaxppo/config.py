@@ -28,7 +28,7 @@ from jaxppo.networks._policy import ActorCritic, Blueprint
 from jaxppo.networks._specs import MLP, Network, Recurrent
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._compiled import MOST_ENDS, CompiledCollector
-from jaxppo.rollout._host import HostCollector
+from jaxppo.rollout._host import PythonCollector
 from jaxppo.rollout._restarts import Spares
 from jaxppo.types import Collector
 
@@ -207,7 +207,7 @@ class Config(Settings):
     ) -> tuple[Collector, Guess | None]:
         rows, time = self._rows, self.rollout_steps
         collector: Collector = (
-            HostCollector(env, door, policy, time, mesh)
+            PythonCollector(env, door, policy, time, mesh)
             if isinstance(env, HostEnvs)
             else CompiledCollector(
                 env, door, policy, rows, time, mesh, spares.count if spares else None

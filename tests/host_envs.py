@@ -185,3 +185,25 @@ class Workshop(HostCounter):
 
 def wrapped_workshop():
     return gymnasium.wrappers.TimeLimit(Workshop(), 10)
+
+
+class Costly(HostCounter):
+    """Its cost is the step's number. All such envs write into one info dict."""
+
+    info: dict = {}  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.steps = 0
+        self.info.clear()
+        self.info.update(cost=-1.0, from_reset=1)
+        return super().reset(seed=seed)[0], self.info
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        self.steps += 1
+        self.info.clear()
+        self.info.update(cost=self.count[0], arm={"moved": np.bool_(action)}, name="x", ram=[1, 2])
+        self.info.update({"won": True} if results[2] else {})
+        self.info.update({"late": 7} if self.steps > 12 else {})
+        return *results, self.info

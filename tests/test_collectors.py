@@ -67,7 +67,7 @@ def test_no_two_envs_share_a_random_stream(env):
 def test_workers_change_nothing():
     config = tiny(env="gymnasium:CartPole-v1")
     here, there = (first_rollout(config.replace(workers=n))[0] for n in (0, 2))
-    jax.tree.map(np.testing.assert_array_equal, here, there)
+    np.testing.assert_equal(jax.tree.leaves(here), jax.tree.leaves(there))
 
 
 def test_a_native_vector_env_trains():

@@ -1,7 +1,7 @@
 """A batch of envs that Python steps, and the plainest such batch: a list."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,6 +11,7 @@ from jaxppo._details import Detail, shared_details
 from jaxppo._host import attributes, faults, spaces
 from jaxppo._host.episodes import Ending, recorders_counter
 from jaxppo._host.faults import EnvFault
+from jaxppo._host.infos import Columns, InfoReader, columns
 from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
 
@@ -33,6 +34,8 @@ class Outcome(NamedTuple):
     """False for an env that ignored its action and spent the step on a reset."""
     endings: dict[int, Ending] | None = None
     """The episodes that are over, by env; a lost life is none. None: those that the flags end."""
+    info: Columns = {}  # noqa: RUF012 (a Mapping is not edited)
+    """The numbers that `HostEnvs.gather_info` asked for; never those of a reset."""
 
 
 class HostEnvs(abc.ABC):
@@ -52,6 +55,7 @@ class HostEnvs(abc.ABC):
     """The parts of the first observation that the space does not have."""
     resetting: np.ndarray | bool = False
     """True for the envs that will ignore their next action, and spend that step on a reset."""
+    _info_reader: InfoReader | None = None
 
     @abc.abstractmethod
     def reset(self, seeds: Sequence[int]) -> View: ...
@@ -62,6 +66,10 @@ class HostEnvs(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def gather_info(self, names: Collection[str] | None) -> None:
+        """Chooses the names in `Outcome.info`, which at first are none. None: all numbers."""
+        self._info_reader = InfoReader(names) if names is None or names else None
 
     def get(self, name: str) -> list[Any]:
         """Returns each env's attribute, from the outermost wrapper that has it."""
@@ -112,7 +120,11 @@ class EnvList(HostEnvs):
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
         actions = spaces.unstack(self.action_space, actions, self.count)
-        results = [env.step(action) for env, action in zip(self._envs, actions, strict=True)]
+        results, numbers = [], []
+        for env, action in zip(self._envs, actions, strict=True):
+            results.append(result := env.step(action))
+            if self._info_reader:  # At once, because envs may all write into one dict.
+                numbers.append(self._info_reader.of_one(_columns([result])[4][0]))
         observations, rewards, terminated, truncated, infos = _columns(results)
         # Copied before any reset, because an env may reuse its observation's memory.
         shown = true_next = spaces.stack(self.observation_space, observations)
@@ -126,7 +138,8 @@ class EnvList(HostEnvs):
                 endings[index] = ending
         if ended:
             shown = spaces.stack(self.observation_space, observations)
-        outcome = Outcome(true_next, reward, *ends, self._acted, endings)
+        info = columns(numbers) if numbers else {}
+        outcome = Outcome(true_next, reward, *ends, self._acted, endings, info)
         return View(shown, self._masks(infos)), outcome
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Puts every batch of host envs behind the door, and names the env in what goes wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,13 +21,13 @@ class CheckedEnvs(HostEnvs):
         self.count, self.description = envs.count, envs.description
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self.first = getattr(envs, "first", None)
-        self._door = Door(envs.observation_space, name, once)
+        self.door = Door(envs.observation_space, name, once)
         self._early: list[Any] | None = []
 
     def reset(self, seeds: Sequence[int]) -> View:
         try:
             view = self._envs.reset(seeds)
-            self._door.unknown(self._envs.unknown_keys)
+            self.door.unknown(self._envs.unknown_keys)
             self.masked = view.action_mask is not None
             return self._admit(view)
         except Exception as error:
@@ -40,13 +40,16 @@ class CheckedEnvs(HostEnvs):
             # An episode's last observation is often a filler, and the policy never acts on it.
             last = view.observation
             if outcome.next_observation is not given.observation:
-                last = self._door.admit(outcome.next_observation, unread=True)
+                last = self.door.admit(outcome.next_observation, unread=True)
             return view, Outcome(last, *outcome[1:])
         except Exception as error:
             self._raise(error)
 
     def close(self) -> None:
         self._envs.close()
+
+    def gather_info(self, names: Collection[str] | None) -> None:
+        self._envs.gather_info(names)
 
     def get(self, name: str) -> list[Any]:
         return self._envs.get(name)
@@ -61,7 +64,7 @@ class CheckedEnvs(HostEnvs):
         self.resetting = self._envs.resetting
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
-        observation = self._door.admit(view.observation, self.resetting)
+        observation = self.door.admit(view.observation, self.resetting)
         if self._early is not None:
             self._early.append(view.observation)
             if len(self._early) == _STEPS_TO_JUDGE_PRECISION:
@@ -79,7 +82,7 @@ class CheckedEnvs(HostEnvs):
             lost = (size > _COARSE) & (spread > 1e-3) & (spread < 4 * np.spacing(np.float32(size)))
         if lost.any() and spaces.storage_dtype(leaf).kind == "f":
             index = int(lost.argmax())
-            self._door.warn(
+            self.door.warn(
                 f"{name} precision",
                 f"{place(name, leaf, index)} holds {given[0, index]:.15g} and moves by only "
                 f"{spread[index]:.3g}, which the cast to float32 loses. Subtract an offset in "
@@ -87,9 +90,7 @@ class CheckedEnvs(HostEnvs):
             )
 
     def _raise(self, error: Exception) -> NoReturn:
-        try:
+        with faults.naming(self.name):
             if not isinstance(error, faults.EnvFault):
                 faults.explain(error)
             raise error
-        except faults.EnvFault as fault:
-            raise faults.named(self.name, fault) from fault.__cause__

@@ -1,19 +1,18 @@
 """The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+from jaxppo._host.infos import numbers
 
 if TYPE_CHECKING:
     from jaxppo._host.batch import Outcome
 
 _COUNTERS = {"return_queue": "episode_lengths", "get_episode_rewards": "rewards"}
-_NOT_MEASURES = ("action_mask", "final_obs", "final_observation", "terminal_observation")
 _TOTALS = ("r", "l", "t")
-_DEEPEST = 4
 _STEPS_AT_ONCE = 64  # Summing at every step would cost 1% of a run.
-_LARGEST = 1e38  # TensorBoard holds float32.
 
 
 class Ending(NamedTuple):
@@ -28,12 +27,12 @@ class Ending(NamedTuple):
         if not isinstance(info, Mapping):
             return cls({})
         recorded = info.get("episode")
-        found = dict(_numbers(recorded)) if isinstance(recorded, Mapping) else {}
+        found = dict(numbers(recorded)) if isinstance(recorded, Mapping) else {}
         if not ("r" in found and "l" in found):
-            return cls(dict(_numbers(info)))
+            return cls(dict(numbers(info)))
         rest = {name: x for name, x in info.items() if name != "episode"}
         others = {name: x for name, x in found.items() if name not in _TOTALS}
-        return cls(others | dict(_numbers(rest)), (found["r"], int(found["l"])))
+        return cls(others | dict(numbers(rest)), (found["r"], int(found["l"])))
 
 
 class Episode(NamedTuple):
@@ -80,41 +79,9 @@ class Tally:
             self._pending.clear()
 
 
-def columns(infos: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
-    """Returns each name's value in each episode, or NaN where an episode lacks it."""
-    names = dict.fromkeys(name for info in infos for name in info)
-    return {name: np.array([info.get(name, np.nan) for info in infos]) for name in names}
-
-
 def recorders_counter(has_attribute: Callable[[str], bool]) -> str | None:
     """Names an attribute of an env's `RecordEpisodeStatistics` or `Monitor`, if it has one.
 
     It is 0 or empty after a true reset. If it is not, only a wrapper ended, as for a lost life.
     """
     return next((counter for sign, counter in _COUNTERS.items() if has_attribute(sign)), None)
-
-
-def row_of(infos: Mapping[str, Any], row: Any) -> dict[str, Any]:
-    """Takes one env's info out of a vector env's, where `_name` says which envs gave `name`."""
-    info = {}
-    for name, values in infos.items():
-        is_presence = isinstance(name, str) and name[:1] == "_" and name[1:] in infos
-        if is_presence or (f"_{name}" in infos and not infos[f"_{name}"][row]):
-            continue
-        if isinstance(values, Mapping):
-            info[name] = row_of(values, row)
-        elif (isinstance(values, list) or getattr(values, "shape", ()) != ()) and row < len(values):
-            info[name] = values[row]
-    return info
-
-
-def _numbers(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    for name, value in info.items():
-        if name in _NOT_MEASURES:
-            continue
-        if isinstance(value, Mapping) and prefix.count("/") < _DEEPEST:
-            yield from _numbers(value, f"{prefix}{name}/")
-        elif hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,)):
-            value = value.item()
-        if isinstance(value, int | float) and abs(value) < _LARGEST:
-            yield f"{prefix}{name}", float(value)

@@ -1,8 +1,10 @@
 """What is wrong with an env's output, in words. Whoever knows the env's name adds it."""
 
+import contextlib
 import re
 import reprlib
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
@@ -51,6 +53,15 @@ def sentence(env: str | None, clause: object) -> str:
 
 def named(env: str | None, fault: EnvFault) -> ValueError:
     return ValueError(sentence(env, fault))
+
+
+@contextlib.contextmanager
+def naming(env: str | None, advice: str = "") -> Iterator[None]:
+    """Turns an `EnvFault` into an error that names the env."""
+    try:
+        yield
+    except EnvFault as fault:
+        raise ValueError(sentence(env, f"{fault} {advice}".rstrip())) from fault.__cause__
 
 
 def shown(value: Any) -> str:

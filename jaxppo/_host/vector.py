@@ -9,8 +9,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from jaxppo._host import attributes, spaces
 from jaxppo._host.batch import HostEnvs, Outcome, View, name_of
-from jaxppo._host.episodes import Ending, recorders_counter, row_of
+from jaxppo._host.episodes import Ending, recorders_counter
 from jaxppo._host.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
+from jaxppo._host.infos import Columns, InfoReader, columns, row_of
 from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
 
@@ -52,7 +53,10 @@ class VectorEnvs(HostEnvs):
         reward = read_rewards(reward, self.count)
         terminated, truncated = read_ends(terminated, truncated, self.count)
         ended, acted = terminated | truncated, ~self.resetting
-        endings = {row: _ending(info, row) for row in np.flatnonzero(ended & acted).tolist()}
+        last_infos = {row: _last_info(info, row) for row in np.flatnonzero(ended & acted).tolist()}
+        endings = {row: Ending.of(last) for row, last in last_infos.items()}
+        reader = self._info_reader
+        numbers = _numbers(reader, info, acted & ~ended, last_infos) if reader else {}
         action_mask = self._masks(info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
             self.resetting = ended
@@ -66,7 +70,7 @@ class VectorEnvs(HostEnvs):
             if action_mask is not None:
                 action_mask = np.where(ended[:, None], self._masks(info, ~ended), action_mask)
         outcome = Outcome(
-            true_next, reward, terminated, truncated, acted, self._whole_episodes(endings)
+            true_next, reward, terminated, truncated, acted, self._whole_episodes(endings), numbers
         )
         return View(shown, action_mask), outcome
 
@@ -127,8 +131,15 @@ class VectorEnvs(HostEnvs):
         return stack_masks([given if mask is None else mask for mask in info["action_mask"]])
 
 
-def _ending(infos: Any, row: int) -> Ending:
+def _last_info(infos: Any, row: int) -> Any:
     info = infos[row] if isinstance(infos, list) else row_of(infos, row)
     if "final_info" in info:  # The rest is then the reset's, or from the vector's wrappers.
         info = info["final_info"] | {key: info[key] for key in info.keys() & {"episode"}}
-    return Ending.of(info)
+    return info
+
+
+def _numbers(reader: InfoReader, infos: Any, going: np.ndarray, last: dict[int, Any]) -> Columns:
+    found = reader.of_vector(infos, going)
+    for name, values in columns([reader.of_one(info) for info in last.values()]).items():
+        found.setdefault(name, np.full(len(going), np.nan))[list(last)] = values
+    return found

@@ -17,14 +17,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import IO, Any
 
 import cloudpickle
 import gymnasium
 import numpy as np
 
-from jaxppo._host import spaces
+from jaxppo._host import infos, spaces
 from jaxppo._host.batch import EnvList, HostEnvs, Outcome, View
 from jaxppo._host.faults import MISSING_MASK, EnvFault, explain
 
@@ -44,6 +44,7 @@ class WorkerPool(HostEnvs):
         self.count = count
         self.description = f"Gymnasium, in {workers} worker process{'es' * (workers > 1)}"
         self._shares = np.array_split(np.arange(count), workers)
+        self._sizes = list(map(len, self._shares))
         try:
             recipe = cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
@@ -73,13 +74,14 @@ class WorkerPool(HostEnvs):
     def step(self, actions: Any) -> tuple[View, Outcome]:
         space = self.action_space
         replies = self._ask([("step", spaces.take(space, actions, x)) for x in self._shares])
-        view, arrays = _join([(view, outcome[:-1]) for view, outcome in replies])
+        view, arrays = _join([(view, outcome[:5]) for view, outcome in replies])
         endings = {
             int(share[row]): ending
             for share, (_, outcome) in zip(self._shares, replies, strict=True)
             for row, ending in outcome.endings.items()
         }
-        return view, Outcome._make([*arrays, endings])
+        info = infos.joined([outcome.info for _, outcome in replies], self._sizes)
+        return view, Outcome._make([*arrays, endings, info])
 
     def close(self) -> None:
         for worker in self._workers:
@@ -92,6 +94,9 @@ class WorkerPool(HostEnvs):
             worker.kill()
             worker.wait()
 
+    def gather_info(self, names: Collection[str] | None) -> None:
+        self._reach("gather_info", names)
+
     def get(self, name: str) -> list[Any]:
         return self._reach("get", name)
 
@@ -101,7 +106,7 @@ class WorkerPool(HostEnvs):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._reach("call", name, *args, **kwargs)
 
-    def _reach(self, method: str, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    def _reach(self, method: str, name: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Request and replies travel as bytes, so that one that cannot be read jams no pipe."""
         try:
             request = cloudpickle.dumps((method, name, args, kwargs))
@@ -185,7 +190,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 def _reach(envs: EnvList, request: bytes) -> bytes:
-    """Returns the results of `get`, `set` or `call`, or the error, after which work goes on."""
+    """Returns the results of one of the envs' methods, or the error, after which work goes on."""
     try:
         method, name, args, kwargs = pickle.loads(request)
         results = getattr(envs, method)(name, *args, **kwargs)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from jaxppo._extras import require
 from jaxppo._fields import POSITIVE, Checked, setting, suggest
-from jaxppo.envs._protocol import Step
+from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in
 from jaxppo.types import Array, Tree
 
 _DEFAULT_EPISODE_LENGTH = 1000  # As in Brax.
@@ -76,15 +76,20 @@ class Brax(Checked):
         return State(inner, jnp.zeros((), jnp.int32), totals), inner.obs
 
     def step(self, state: State, action: Array, key: Array) -> Step:
-        def substep(state: State, _: None) -> tuple[State, tuple[Array, Array]]:
+        def substep(state: State, _: None) -> tuple[State, Tree]:
             inner = jax.tree.map(_as_type, self._step(state.inner, action), self._shapes)
-            totals = jax.tree.map(jnp.add, state.totals, _scalar_metrics(inner))
-            return State(inner, state.time + 1, totals), (inner.reward, inner.done != 0)
+            metrics = _scalar_metrics(inner)
+            totals = jax.tree.map(jnp.add, state.totals, metrics)
+            return State(inner, state.time + 1, totals), ((inner.reward, metrics), inner.done != 0)
 
-        state, (rewards, done) = jax.lax.scan(substep, state, length=self.action_repeat)
-        reward = jnp.sum(rewards, where=jnp.cumsum(done) - done == 0)  # None after the end.
+        state, (gains, done) = jax.lax.scan(substep, state, length=self.action_repeat)
+        before_end = jnp.cumsum(done) - done == 0
+        reward, metrics = jax.tree.map(lambda x: jnp.sum(x, where=before_end), gains)
+        # Logs want the episode's totals, and a loss term the step's own numbers.
+        own = scalars_in(getattr(state.inner, "info", None) or {}) | metrics
+        info = state.totals | {f"{THIS_STEP}{name}": x for name, x in own.items()}
         out_of_time = state.time >= cast(int, self.episode_length)
-        return Step(state, state.inner.obs, reward, done.any(), out_of_time, state.totals)
+        return Step(state, state.inner.obs, reward, done.any(), out_of_time, info)
 
     # Under jit the physics is traced once, and a step that edits its state's dicts edits copies.
     @functools.cached_property

@@ -9,7 +9,8 @@ from jaxppo._extras import require
 from jaxppo._fields import suggest
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs, Outcome, View
-from jaxppo._host.episodes import Ending, row_of
+from jaxppo._host.episodes import Ending
+from jaxppo._host.infos import row_of
 
 _BOOKKEEPING = ("elapsed_step", "env_id", "players", "reward", "terminated")
 
@@ -37,6 +38,10 @@ class Pool(HostEnvs):
         # Atari's info has the game's own reward and end, whatever reward_clip and episodic_life do.
         over = np.flatnonzero(info["terminated"] | truncated) if "lives" in info else ended
         endings = {row: self._ending(row_of(info, row), row) for row in over.tolist()}
+        acted, numbers = np.ones(self.count, bool), {}
+        if self._info_reader:
+            own = {name: x for name, x in info.items() if name not in _BOOKKEEPING}
+            numbers = self._info_reader.of_vector(own, acted)
         if ended.size:
             # An env spends the step after its end on a reset. `reset` would also restart a game
             # that has only lost a life.
@@ -44,8 +49,8 @@ class Pool(HostEnvs):
             restarted = self._pool.step(ignored, ended.astype(np.int32))[0]
             shown = spaces.with_rows(space, true_next, ended, restarted)
         ends = np.array(terminated, bool), np.array(truncated, bool)
-        reward, acted = np.array(reward, np.float32), np.ones(self.count, bool)
-        return View(shown, None), Outcome(true_next, reward, *ends, acted, endings)
+        reward = np.array(reward, np.float32)
+        return View(shown, None), Outcome(true_next, reward, *ends, acted, endings, numbers)
 
     def close(self) -> None:
         """The pool is the user's to close."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxppo._extras import require
 from jaxppo._fields import suggest
-from jaxppo.envs._protocol import Step
+from jaxppo.envs._protocol import Step, scalars_in
 from jaxppo.types import Array, Tree
 
 _BOOKKEEPING = ("discount", "final_observation", "terminated", "truncated")
@@ -49,11 +49,7 @@ class Gymnax:
                 "1.0 and later, which tell a time limit from an ending. Upgrade gymnax or the env."
             )
         _, state, reward, terminated, truncated, info = results
-        scalars = {
-            name: x
-            for name, x in info.items()
-            if name not in _BOOKKEEPING and getattr(x, "shape", None) == ()
-        }
+        scalars = scalars_in({name: x for name, x in info.items() if name not in _BOOKKEEPING})
         ends = jnp.squeeze(terminated), jnp.squeeze(truncated)
         return Step(state, info["final_observation"], jnp.squeeze(reward), *ends, scalars)
 

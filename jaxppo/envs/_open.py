@@ -120,9 +120,10 @@ def env_name(env: EnvLike) -> str:
 
 
 def door_for(env: EnvLike, opened: Env | HostEnvs, once: Once) -> Door:
-    """For what compiled programs find in the env's observations."""
-    name = opened.name if isinstance(opened, HostEnvs) else env_name(env)
-    return Door(opened.observation_space, name, once)
+    """Returns the door of what `open_env` gave, which also judges what compiled programs find."""
+    if isinstance(opened, CheckedEnvs):
+        return opened.door
+    return Door(opened.observation_space, env_name(env), once)
 
 
 def describe(env: EnvLike, opened: Env | HostEnvs) -> str:

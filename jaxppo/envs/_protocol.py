@@ -13,6 +13,9 @@ import numpy as np
 from jaxppo._warn import TrainingWarning
 from jaxppo.types import Array, Tree
 
+THIS_STEP = "this_step/"
+"""In `Step.info`, this before a name gives what a trajectory holds for it, and is not logged."""
+
 
 class Step(NamedTuple):
     """The result of one action in one env."""
@@ -26,7 +29,7 @@ class Step(NamedTuple):
     truncated: Array | bool
     """The episode was cut short, as by a time limit."""
     info: Mapping[str, Array] | None = None
-    """Scalars whose values on an episode's last step are logged as `episode/<name>`."""
+    """Scalars for `batch.info`. Those of an episode's last step are logged as `episode/<name>`."""
 
 
 @runtime_checkable
@@ -83,6 +86,7 @@ def _as_step(env: Env, result: Any) -> Step:
     step = Step(*result)
     if not isinstance(step.info, Mapping | None):
         raise ValueError(f"{source} an info that is no dict, but a {type(step.info).__name__}.")
+    step = step._replace(info=flattened(step.info or {}))
     scalars = {name: getattr(step, name) for name in ("reward", "terminated", "truncated")}
     scalars |= {f"info[{name!r}]": x for name, x in (step.info or {}).items()}
     for name, x in scalars.items():
@@ -91,6 +95,38 @@ def _as_step(env: Env, result: Any) -> Step:
         if shape := jnp.shape(x):
             raise ValueError(f"{source} {name} the shape {shape}, not ().")
     return step
+
+
+def flattened(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Joins the names of nested dicts with `/`."""
+    flat: dict[str, Any] = {}
+    for name, x in info.items():
+        flat |= (
+            flattened(x, f"{prefix}{name}/") if isinstance(x, Mapping) else {f"{prefix}{name}": x}
+        )
+    return flat
+
+
+def scalars_in(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """Keeps the single numbers of another library's info."""
+
+    def is_scalar(x: Any) -> bool:
+        if getattr(x, "shape", None) != ():
+            return isinstance(x, int | float)
+        return any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, bool))
+
+    return {name: x for name, x in flattened(info).items() if is_scalar(x)}
+
+
+def logged_info(info: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: x for name, x in info.items() if not name.startswith(THIS_STEP)}
+
+
+def trajectory_info(info: Mapping[str, Array]) -> dict[str, Array]:
+    own = {
+        name.removeprefix(THIS_STEP): x for name, x in info.items() if name.startswith(THIS_STEP)
+    }
+    return {name: x.astype(jnp.float32) for name, x in (logged_info(info) | own).items()}
 
 
 def observed_like(stepped: Tree, started: Tree) -> Tree:

@@ -11,9 +11,11 @@ from jaxppo import _sharding
 from jaxppo._host.door import Door
 from jaxppo.advantages import running_returns
 from jaxppo.envs import Env
+from jaxppo.envs._protocol import logged_info, trajectory_info
 from jaxppo.networks._policy import ActorCritic
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._assemble import Choice, assemble, choose, draw_noise
+from jaxppo.rollout._info import Info
 from jaxppo.rollout._scan import Envs, Steps, reset, scan_with_memory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
@@ -64,6 +66,7 @@ class CompiledCollector:
         envs, memory, steps = scan(variables, state, noise, keys)
         mask = jnp.ones_like(steps.terminated)
         trajectory, metrics = assemble(self.policy, variables, steps, mask, state.memory)
+        trajectory = trajectory.replace(info=Info(trajectory_info(steps.info)))
         tally, episodes = _episode_metrics(steps, state.tally)
         metrics |= episodes | _suspects.misfits(self.door.space, steps.observation, mask)
         if self.spares:
@@ -84,6 +87,6 @@ def _episode_metrics(steps: Steps, tally: Array) -> tuple[Array, Metrics]:
     ended = steps.terminated | steps.truncated
     gains = jnp.stack([steps.reward, jnp.ones_like(steps.reward)], 1)
     sums, tally = running_returns(gains, jnp.stack([ended, ended], 1), tally)
-    at_end = steps.info | {"return": sums[:, 0], "length": sums[:, 1]}
+    at_end = logged_info(steps.info) | {"return": sums[:, 0], "length": sums[:, 1]}
     metrics = {f"episode/{k}": x.astype(jnp.float32).mean(where=ended) for k, x in at_end.items()}
     return tally, metrics | {"episode/count": ended.sum()}

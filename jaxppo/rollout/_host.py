@@ -10,17 +10,18 @@ from jax.sharding import Mesh
 from jaxppo import _compiler, _processes, _sharding
 from jaxppo._host.batch import HostEnvs, Outcome, View
 from jaxppo._host.door import Door
-from jaxppo._host.episodes import Episode, Tally, columns
+from jaxppo._host.episodes import Episode, Tally
+from jaxppo._host.infos import MOST_NAMES, columns
 from jaxppo._host.spaces import as_actions
 from jaxppo.networks._policy import ActorCritic
 from jaxppo.rollout._assemble import assemble, choose, draw_noise
+from jaxppo.rollout._info_gatherer import InfoGatherer
 from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 _SMALL_BYTES = 8192
-_MOST_NAMES = 256
-_MANY_NAMES = f"info has had over {_MOST_NAMES} names, and the rest are not logged."
+_MANY_NAMES = f"info has had over {MOST_NAMES} names, and the rest are not logged."
 
 
 def env_seeds(key: Array, count: int) -> list[int]:
@@ -29,27 +30,34 @@ def env_seeds(key: Array, count: int) -> list[int]:
     return (sequence.generate_state(count) >> 2).tolist()
 
 
-class HostCollector:
-    """A host env cannot be saved, so this has no state to save: a resumed run resets its envs."""
+class PythonCollector:
+    """A `Collector` for envs that Python steps. Each rollout goes on where the last one stopped.
+
+    Such an env cannot be saved, so this has no state to save: a resumed run resets its envs.
+    """
 
     traceable = False
 
     def __init__(
         self, envs: HostEnvs, door: Door, policy: ActorCritic, time: int, mesh: Mesh
     ) -> None:
-        self._door, self._info_names = door, dict[str, None]()
-        self._envs, self._policy, self._time, self._mesh = envs, policy, time, mesh
-        self._view: View | None = None
-        self._memory = jax.device_get(policy.blank_memory(envs.count))
-        self._tally = Tally(envs.count)
+        self._envs, self._door, self._policy, self._mesh = envs, door, policy, mesh
+        self.restart()
         self._rows = envs.count * _processes.count()
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
         options = _compiler.for_many_calls(params, envs.count * time)
         jit = functools.partial(jax.jit, compiler_options=options)
         self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
-        self._assemble = jit(functools.partial(assemble, policy))
+        self._assemble = jit(functools.partial(_assemble, policy))
         options = _compiler.for_many_calls(params, envs.count)
         self._choose = quick_call(functools.partial(choose, policy), options)
+
+    def restart(self) -> None:
+        """Makes the next `collect` reset the envs, as a new collector's does."""
+        self._view: View | None = None
+        self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
+        self._tally, self._logged_names = Tally(self._envs.count), set[str]()
+        self._gatherer = InfoGatherer(self._mesh, self._door.warn)
 
     def init(self, variables: Variables, key: Array) -> None:
         return None
@@ -57,11 +65,12 @@ class HostCollector:
     def collect(
         self, variables: Variables, state: None, key: Array
     ) -> tuple[None, Trajectory, Metrics]:
+        """Steps the envs, and returns no state, the rollout and its metrics."""
         first_memory = self._memory
         # One device acts: a batch this small is not worth sending to several at every step.
         local = _sharding.local_copy((variables, key))
         with _processes.together():
-            stacked, episodes = self._play(*local)
+            stacked, infos, episodes = self._play(*local)
         (views, choices, outcomes), first_memory = _sharding.join_rows(
             (stacked, first_memory), self._mesh
         )
@@ -78,6 +87,8 @@ class HostCollector:
         trajectory, metrics = self._assemble(
             variables, steps, outcomes.mask, first_memory, views.action_mask
         )
+        info = self._gatherer.info(infos, stacked[2].mask)
+        trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
         counted = _processes.gather((int((~stacked[2].mask).sum()), _sums(episodes)))
         metrics |= {"rollout/reset_steps": sum(resets for resets, _ in counted)}
         return None, trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
@@ -85,8 +96,8 @@ class HostCollector:
     def _episode_metrics(self, sums: list[dict[str, list[float]]]) -> Metrics:
         metrics: Metrics = {"episode/return": np.nan, "episode/length": np.nan}
         for name in dict.fromkeys(name for part in sums for name in part):
-            if name in self._info_names or len(self._info_names) < _MOST_NAMES:
-                self._info_names[name] = None
+            if name in self._logged_names or len(self._logged_names) < MOST_NAMES:
+                self._logged_names.add(name)
                 total, count = np.sum([part[name] for part in sums if name in part], axis=0)
                 metrics[f"episode/{name}"] = total / count
             else:
@@ -97,7 +108,8 @@ class HostCollector:
         """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
         envs, own = self._envs, _processes.own_share(self._rows)
         view = self._view or envs.reset(env_seeds(key, self._rows)[own])
-        records, episodes = [], []
+        envs.gather_info(self._gatherer.start_rollout())
+        records, infos, episodes = [], [], []
         draws, structure = jax.tree.flatten(self._noise(local, key))
         for parts in zip(*(np.asarray(x)[:, own] for x in draws), strict=True):
             noise = structure.unflatten(parts)  # type: ignore[attr-defined]
@@ -107,7 +119,8 @@ class HostCollector:
             )
             after, outcome = envs.step(as_actions(envs.action_space, action))
             episodes += self._tally.add(outcome)
-            records.append((view, choice, outcome[:-1]))
+            records.append((view, choice, outcome[:5]))
+            infos.append(outcome.info)
             view = after
             if choice.memory is not None:
                 continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
@@ -116,7 +129,13 @@ class HostCollector:
                 )
         self._view = view
         views, choices, outcomes = jax.tree.map(_by_row, *records)
-        return (views, choices, Outcome(*outcomes)), episodes
+        return (views, choices, Outcome(*outcomes)), infos, episodes
+
+
+def _assemble(*arguments: Any) -> tuple[Trajectory, Metrics]:
+    """A program would copy an input to return it."""
+    trajectory, metrics = assemble(*arguments)
+    return trajectory.replace(next_observation=None), metrics
 
 
 def _by_row(*steps: np.ndarray) -> np.ndarray:

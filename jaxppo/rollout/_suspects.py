@@ -10,7 +10,7 @@ import numpy as np
 from jaxppo import _backend, _outliers
 from jaxppo._host import spaces
 from jaxppo._host.door import Door, Range
-from jaxppo._host.faults import EnvFault, named
+from jaxppo._host.faults import EnvFault, naming
 from jaxppo._metrics import names_under
 from jaxppo.networks import _normalizer
 from jaxppo.types import Array, Metrics, Tree
@@ -30,11 +30,8 @@ def check_layout(door: Door, observation: Tree) -> None:
         if x.shape[1:] != leaf.shape:
             raise spaces.wrong_shape(name, leaf, x.shape[1:])
 
-    try:
+    with naming(door.env, "A JAX env's reset returns (state, observation), in that order."):
         spaces.map_parts(check, door.space, observation)
-    except EnvFault as fault:
-        order = "A JAX env's reset returns (state, observation), in that order."
-        raise named(door.env, EnvFault(f"{fault} {order}")) from None
     door.unknown(spaces.unknown_keys(door.space, observation))
 
 
@@ -93,10 +90,8 @@ def report(door: Door, metrics: Metrics) -> None:
             kind, name = key.removeprefix(_VALUE).split("/", 1)
             index = int(findings[f"{_INDEX}{kind}/{name}"])
             sign, method = (-1, "misfit") if kind == "negated_misfit" else (1, kind)
-            try:
+            with naming(door.env):
                 getattr(door, method)(name, sign * float(value), index)
-            except EnvFault as fault:
-                raise named(door.env, fault) from None
 
 
 def _one_of(name: str, wrong: Array, x: Array, mask: Array) -> Metrics:
