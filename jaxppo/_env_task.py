@@ -57,7 +57,7 @@ def pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs) 
 
 
 def check_huge_bounds(policy: ActorCritic, door: Door) -> None:
-    meant, doubtful = HugeBounds.of(policy.action_space, policy.blueprint.squash_actions)
+    meant, doubtful = HugeBounds.of(policy.action_space, policy.settings["squash_actions"])
     if doubtful.any() or (meant.any() and not policy.huge_bounds):
         door.warn(
             "huge bounds",
@@ -66,7 +66,7 @@ def check_huge_bounds(policy: ActorCritic, door: Door) -> None:
             "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
             "it, or set squash_actions=True in a new run.",
         )
-    if policy.huge_bounds and not policy.blueprint.squash_actions:
+    if policy.huge_bounds and not policy.settings["squash_actions"]:
         door.warn(
             "huge bounds are meant",
             f"the action space {policy.action_space} has huge bounds, which are taken as meant: "

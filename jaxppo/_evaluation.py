@@ -178,7 +178,7 @@ def _play(
         returns, lengths, finished, info, stuck, suspects = so_far
         mask = policy.action_mask(observation, None)
         if mask is not None:
-            stuck |= policy.head.leaves_no_choice(mask) & ~finished
+            stuck |= policy.action_head.leaves_no_choice(mask) & ~finished
         step, memory = advance(state, observation, memory, time)
         shown = observed_like(step.observation, observation)
         return (step.state, shown, memory, time + 1), (

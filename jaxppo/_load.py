@@ -1,6 +1,5 @@
 """`load`: rebuilds an agent from a run's folder."""
 
-import dataclasses
 import os
 from typing import Any
 
@@ -10,7 +9,8 @@ from jaxppo._host import spaces
 from jaxppo._task import Weights
 from jaxppo.agent import Agent
 from jaxppo.masked import Moments
-from jaxppo.networks._policy import ActorCritic, Blueprint
+from jaxppo.networks._policy import ActorCritic
+from jaxppo.networks._settings import stored_settings
 from jaxppo.networks._specs import BUILT_IN, Network, Recurrent, from_table
 from jaxppo.run._checkpoints import Checkpoints
 from jaxppo.run._describe import describe
@@ -69,14 +69,13 @@ def _language_agent(record: dict[str, Any], checkpoints: Checkpoints, model: Any
 
 
 def _stored_policy(record: dict[str, Any], network: Network | None) -> ActorCritic:
-    fields = {field.name: record["config"][field.name] for field in dataclasses.fields(Blueprint)}
+    fields = stored_settings(record["config"])
     fields["network"] = _network(fields["network"], network)
-    fields["critic_only_keys"] = tuple(fields["critic_only_keys"])
     return ActorCritic(
         spaces.from_json(record["agent"]["observation_space"]),
         spaces.from_json(record["agent"]["action_space"]),
-        Blueprint(**fields),
-        record["agent"].get("huge_bounds", False),
+        **fields,
+        huge_bounds=record["agent"].get("huge_bounds", False),
     )
 
 

@@ -89,7 +89,7 @@ class Agent:
 
         `memory=None` starts an episode. In a batch, `restart` is true for rows that start one.
         """
-        optional = set(self._policy.blueprint.critic_only_keys) - {MASK_KEY}
+        optional = set(self._policy.settings["critic_only_keys"]) - {MASK_KEY}
         observation, rows, single = self._as_batch(observation, optional)
         mask = None
         if action_mask is not None:

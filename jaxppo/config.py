@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxppo import _compiler, _env_task, _processes, _sharding, losses
 from jaxppo._evaluation import MOST_EPISODES, Trial, open_evaluator
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, Limit, setting
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, setting
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
 from jaxppo._imitation.reference import WithReference
@@ -21,10 +21,10 @@ from jaxppo._imitation.settings import Imitation
 from jaxppo._settings import Settings
 from jaxppo._task import Guess, Task
 from jaxppo._warn import Once
-from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.envs._open import check_env, describe, door_for, open_env
 from jaxppo.envs._protocol import Env
-from jaxppo.networks._policy import ActorCritic, Blueprint
+from jaxppo.networks._policy import ActorCritic
+from jaxppo.networks._settings import LOG_STD
 from jaxppo.networks._specs import MLP, Network, Recurrent
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._compiled import MOST_ENDS, CompiledCollector
@@ -39,7 +39,6 @@ _MOST_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 nu
 _MOST_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
 # The same in every run, so that runs are compared on the same episodes.
 _EVAL_SEED = 2**31
-_LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,7 +81,7 @@ class Config(Settings):
         (), "Keys of a Dict observation that the actor does not see."
     )
     initial_log_std: float = setting(
-        0.0, "The first log-std of Box actions, whose bounds count as -1 and 1.", _LOG_STD
+        0.0, "The first log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
     )
     state_dependent_std: bool = setting(False, "Let the network output the log-std.")
     squash_actions: bool = setting(False, "Bound Box actions by tanh, not by clipping.")
@@ -228,13 +227,18 @@ class Config(Settings):
         return ({"reference": losses.reference_term(weight)} if weight else {}) | super()._terms()
 
     def _policy(self, env: Env | HostEnvs, huge_bounds: bool) -> ActorCritic:
-        if not isinstance(env.action_space, gymnasium.spaces.Box):
-            gaussian = "initial_log_std", "state_dependent_std", "squash_actions"
-            self._refuse_unused(f"the actions are {env.action_space}, not a Box", *gaussian)
         if self.imitation and not isinstance(env.action_space, gymnasium.spaces.MultiBinary):
             reason = f"the actions are {env.action_space}, not MultiBinary"
             self.imitation._refuse_unused(reason, "on_weight")
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Blueprint)}
         return ActorCritic(
-            env.observation_space, env.action_space, Blueprint(**fields), huge_bounds
+            env.observation_space,
+            env.action_space,
+            network=self.network,
+            shared_trunk=self.shared_trunk,
+            normalize_observations=self.normalize_observations,
+            initial_log_std=self.initial_log_std,
+            state_dependent_std=self.state_dependent_std,
+            squash_actions=self.squash_actions,
+            critic_only_keys=self.critic_only_keys,
+            huge_bounds=huge_bounds,
         )

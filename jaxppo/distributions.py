@@ -7,6 +7,7 @@ of its noise before the first step, which on a CPU is much faster than a draw fo
 import functools
 import math
 from collections.abc import Callable
+from typing import Self
 
 import chex
 import jax
@@ -64,6 +65,14 @@ class Distribution:
         """Returns `-E[log_prob]`, in nats."""
         raise NotImplementedError
 
+    def kl(self, other: Self) -> Array:
+        """Returns `KL(self || other) = E[log_prob - other.log_prob]` exactly, in nats.
+
+        `other` is of the same kind, and the batches broadcast. Where it forbids an action that
+        this one allows, the result is huge, in place of infinite.
+        """
+        raise NotImplementedError
+
 
 @_pytree
 class Categorical(Distribution):
@@ -103,6 +112,11 @@ class Categorical(Distribution):
         p = jnp.exp(log_p)
         return -_sum(p * jnp.where(p > 0, log_p, 0))
 
+    def kl(self, other: Self) -> Array:
+        _check_comparable(self, other, "logits")
+        log_p, log_q = (_log_softmax(x._allowed_logits()) for x in (self, other))
+        return _sum(_kl_share(log_p, log_q))
+
 
 @_pytree
 class MultiCategorical(Categorical):
@@ -116,6 +130,10 @@ class MultiCategorical(Categorical):
 
     def entropy(self) -> Array:
         return super().entropy().sum(-1)
+
+    def kl(self, other: Self) -> Array:
+        _check_comparable(self, other, "logits", event_axes=2)
+        return super().kl(other).sum(-1)
 
 
 @_pytree
@@ -154,6 +172,13 @@ class Bernoulli(Distribution):
         size = jnp.minimum(jnp.abs(self._allowed_logits()), 100.0)
         return jnp.sum(jax.nn.softplus(-size) + size * jax.nn.sigmoid(-size), axis=-1)
 
+    def kl(self, other: Self) -> Array:
+        _check_comparable(self, other, "logits")
+        p, q = (jnp.clip(x._allowed_logits(), _IMPOSSIBLE, -_IMPOSSIBLE) for x in (self, other))
+        on = _kl_share(jax.nn.log_sigmoid(p), jax.nn.log_sigmoid(q))
+        off = _kl_share(jax.nn.log_sigmoid(-p), jax.nn.log_sigmoid(-q))
+        return jnp.sum(on + off, axis=-1)
+
 
 @jax.custom_vjp
 def bound_log_std(raw: Array) -> Array:
@@ -180,6 +205,7 @@ class Gaussian(Distribution):
     s = bound_log_std(log_std)
     log_prob = -sum(((action - mean) / exp(s))^2 / 2 + s + log(2 pi) / 2)
     entropy = sum(s + log(2 pi e) / 2)
+    kl = sum(s' - s + (exp(2 s) + (mean - mean')^2) / (2 exp(2 s')) - 1 / 2)
     """
 
     mean: Array
@@ -208,6 +234,13 @@ class Gaussian(Distribution):
     def entropy(self) -> Array:
         return jnp.sum(self.bounded_log_std() + _HALF_LOG_TWO_PI + 0.5, axis=-1)
 
+    def kl(self, other: Self) -> Array:
+        _check_comparable(self, other, "mean")
+        log_std = other.bounded_log_std()
+        log_ratio = self.bounded_log_std() - log_std
+        distance = (self.mean - other.mean) * jnp.exp(-log_std)
+        return jnp.sum((jnp.expm1(2 * log_ratio) + distance**2) / 2 - log_ratio, axis=-1)
+
 
 @_pytree
 class SquashedGaussian(Gaussian):
@@ -215,6 +248,7 @@ class SquashedGaussian(Gaussian):
 
     Actions are held as `u`, because `tanh` rounds to +-1 and cannot be undone; apply it on the
     way to the env. `log_prob` and `entropy` are those of `tanh(u)`, the latter by quadrature.
+    `kl` is the same for `u` and `tanh(u)`.
     """
 
     def log_prob(self, action: Array) -> Array:
@@ -225,6 +259,20 @@ class SquashedGaussian(Gaussian):
         points = self.mean[..., None] + jnp.exp(self.bounded_log_std())[..., None] * nodes
         slope = jnp.sum(_log_tanh_slope(points) * (weights / weights.sum()), axis=(-2, -1))
         return super().entropy() + slope
+
+
+def _check_comparable(p: Distribution, q: Distribution, field: str, event_axes: int = 1) -> None:
+    if type(p) is not type(q):
+        raise TypeError(f"kl of a {type(p).__name__} needs another, not a {type(q).__name__}.")
+    own, other = (jnp.shape(getattr(x, field)) for x in (p, q))
+    if own[-event_axes:] != other[-event_axes:]:
+        raise ValueError(f"kl needs the same actions in both, but {field} has {own} and {other}.")
+
+
+def _kl_share(log_p: Array, log_q: Array) -> Array:
+    """Returns `p log(p / q)`, which is 0 where `p` is."""
+    p = jnp.exp(log_p)
+    return p * jnp.where(p > 0, log_p - log_q, 0)
 
 
 def _draw(sampler: Callable[..., Array], key: Array, like: Array) -> Array:

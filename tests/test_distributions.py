@@ -1,3 +1,5 @@
+import dataclasses
+import itertools
 import math
 
 import jax
@@ -101,3 +103,54 @@ def test_the_squashed_density_integrates_to_one():
     squashed = jnp.linspace(-1, 1, 4001)[1:-1, None]
     many = repeated(SquashedGaussian(jnp.array([0.3]), jnp.array([-0.5])), len(squashed))
     assert jnp.exp(many.log_prob(jnp.arctanh(squashed))).sum() / 2000 == pytest.approx(1, abs=1e-3)
+
+
+def moved(one, change):
+    field = dataclasses.fields(one)[0].name
+    return dataclasses.replace(one, **{field: change(getattr(one, field))})
+
+
+@pytest.mark.parametrize(
+    ("p", "actions"),
+    [
+        (EXAMPLES[0], range(3)),
+        (Categorical(jnp.arange(6.0), jnp.arange(6) != 4), [0, 1, 2, 3, 5]),
+        (EXAMPLES[1], list(itertools.product(range(3), range(2)))),
+        (EXAMPLES[2], list(itertools.product([0, 1], [0, 1], [0]))),
+    ],
+)
+def test_discrete_kl_is_the_sum_over_all_actions(p, actions):
+    q, actions = moved(p, jnp.cos), jnp.array(actions)
+    log_p, log_q = (np.array(repeated(x, len(actions)).log_prob(actions)) for x in (p, q))
+    assert p.kl(q) == pytest.approx(np.sum(np.exp(log_p) * (log_p - log_q)), rel=1e-5)
+    assert repeated(p, 2).kl(p).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("kind", [Gaussian, SquashedGaussian])
+def test_gaussian_kl_by_hand(kind):
+    p, q = kind(jnp.array([0.0, 3.0]), 0.0), kind(jnp.array([1.0, 3.0]), jnp.log(jnp.array([2, 1])))
+    assert p.kl(q) == pytest.approx(math.log(2) + (1 + 1) / 8 - 0.5)
+    assert q.kl(p) == pytest.approx(-math.log(2) + (4 + 1) / 2 - 0.5)
+
+
+@pytest.mark.parametrize("one", EXAMPLES, ids=lambda one: type(one).__name__)
+def test_kl_is_finite_at_extremes_and_on_padding(one):
+    if isinstance(one, Gaussian):
+        far = [type(one)(ROW * size, ROW * size) for size in (1e3, -1e3)]
+    else:
+        far = [moved(one, lambda x, size=size: x * size) for size in (1e3, -1e20)]
+        far.append(moved(one, lambda x: x.at[..., 0].set(-jnp.inf)))
+    padding = jax.tree.map(jnp.zeros_like, one)
+    kl = jax.jit(jax.value_and_grad(lambda pair: pair[0].kl(pair[1]), allow_int=True))
+    for pair in itertools.product([one, padding, *far], repeat=2):
+        value, slopes = kl(pair)
+        assert 0 <= value < np.inf
+        assert all_finite([x for x in jax.tree.leaves(slopes) if x.dtype == np.float32])
+    assert padding.kl(padding) == 0
+
+
+def test_kl_refuses_another_kind_or_size():
+    with pytest.raises(TypeError, match="Gaussian needs another, not a SquashedGaussian"):
+        EXAMPLES[3].kl(EXAMPLES[4])
+    with pytest.raises(ValueError, match=r"logits has \(3,\) and \(1,\)"):
+        Bernoulli(ROW).kl(Bernoulli(ROW[:1]))

@@ -91,7 +91,7 @@ def as_rows(shown: Demonstrations, policy: ActorCritic, batch_size: int) -> tupl
     action = (
         np.clip(shown.action, space.low, space.high) if isinstance(space, Box) else shown.action
     )
-    action = policy.head.from_env(action)
+    action = policy.action_head.from_env(action)
     steps = len(action)
     table = np.arange(steps)[:, None] if policy.independent_steps else _pack(shown.ended)
     minibatches = min(-(-steps // batch_size), len(table))

@@ -45,7 +45,7 @@ def compile_fit(
     rate = optax.linear_schedule(settings.learning_rate, 0, settings.epochs * minibatches)
     learner = Learner(
         policy=policy,
-        terms=cloning_terms(settings.on_weight, policy.blueprint.initial_log_std),
+        terms=cloning_terms(settings.on_weight, policy.settings["initial_log_std"]),
         advantage=lambda rows: (rows.reward, rows.reward),
         normalize_advantages=False,
         optimizer=optax.adam(rate),

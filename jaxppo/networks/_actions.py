@@ -18,7 +18,7 @@ from jaxppo.types import Array, Tree
 _HUGE, _LARGEST_AMOUNT, _INFINITE = 1e6, 1e9, 1e30
 
 
-class Head(abc.ABC):
+class ActionHead(abc.ABC):
     space: Any
     outputs: int
     """How many numbers the network must produce."""
@@ -81,7 +81,7 @@ def make_head(
     state_dependent_std: bool,
     squash: bool,
     huge_bounds: bool = True,
-) -> Head:
+) -> ActionHead:
     """Without `huge_bounds` no bound of a million or more counts, as some stored runs need."""
     if isinstance(space, spaces.Box):
         return _BoxHead(space, initial_log_std, state_dependent_std, squash, huge_bounds)
@@ -92,7 +92,7 @@ def make_head(
     return _MultiBinaryHead(space)
 
 
-class _DiscreteHead(Head):
+class _DiscreteHead(ActionHead):
     def __init__(self, space: spaces.Discrete) -> None:
         self.space = space
         self.outputs = self.mask_size = int(space.n)
@@ -110,7 +110,7 @@ class _DiscreteHead(Head):
         return ~mask.any(-1)
 
 
-class _MultiDiscreteHead(Head):
+class _MultiDiscreteHead(ActionHead):
     def __init__(self, space: spaces.MultiDiscrete) -> None:
         self.space = space
         sizes = space.nvec.reshape(-1, 1).astype(int)
@@ -135,7 +135,7 @@ class _MultiDiscreteHead(Head):
         return ~(mask[..., self._table] & self._exists).any(-1).all(-1)
 
 
-class _MultiBinaryHead(Head):
+class _MultiBinaryHead(ActionHead):
     def __init__(self, space: spaces.MultiBinary) -> None:
         self.space = space
         self.outputs = self.mask_size = math.prod(space.shape)
@@ -154,7 +154,7 @@ class _MultiBinaryHead(Head):
         return action.reshape(len(action), -1).astype(bool)
 
 
-class _BoxHead(Head):
+class _BoxHead(ActionHead):
     def __init__(
         self,
         space: spaces.Box,

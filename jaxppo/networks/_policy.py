@@ -2,8 +2,12 @@
 
 import dataclasses
 import functools
+import math
 import operator
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,71 +16,92 @@ from gymnasium import spaces
 
 from jaxppo import _backend, masked
 from jaxppo._control_flow import scan_in_groups
-from jaxppo._host.spaces import to_json
+from jaxppo._host.spaces import check_supported, leaves, to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._dense import dense
+from jaxppo.networks._settings import MASK_KEY, Head, PolicySettings
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
-from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables
+from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables, _pytree, _Replaceable
 
-MASK_KEY = "action_mask"
 NO_CHOICE = "The action mask allows no action. Allow at least one, or end the episode."
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Blueprint:
-    """The fields of `Config` that shape the policy."""
+@_pytree
+class Decision(_Replaceable):
+    """What a policy makes of a batch of observations. Every array is `[rows, ...]`."""
 
-    network: Network
-    shared_trunk: bool
-    normalize_observations: bool
-    initial_log_std: float
-    state_dependent_std: bool
-    squash_actions: bool
-    critic_only_keys: tuple[str, ...]
-
-
-class Decision(NamedTuple):
     distribution: Distribution
     value: Array
-    memory: Tree
+    memory: Tree = None
+    """To pass with the next observation; None for a feed-forward network."""
+    extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    """The extra heads' outputs, by name."""
 
 
 class ActorCritic:
+    """A policy for an env's spaces. It holds no weights, and its methods are pure.
+
+    `Config` explains the arguments. Without `huge_bounds`, no bound of an action counts if it is a
+    million or more. To change what the policy does, in acting and in learning alike, override
+    `read_out`. Compiled programs keep what they saw of a policy, so do not change one in place.
+    """
+
     def __init__(
         self,
         observation_space: Any,
         action_space: Any,
-        blueprint: Blueprint,
+        *,
+        network: Network = MLP(),  # noqa: B008 (it is frozen)
+        shared_trunk: bool = False,
+        normalize_observations: bool = True,
+        initial_log_std: float = 0.0,
+        state_dependent_std: bool = False,
+        squash_actions: bool = False,
+        critic_only_keys: Sequence[str] = (),
+        heads: Mapping[str, Head] = MappingProxyType({}),
         huge_bounds: bool = True,
     ) -> None:
+        check_supported(observation_space, action_space)
         self.observation_space, self.action_space = observation_space, action_space
-        self.blueprint = blueprint
-        meant = HugeBounds.of(action_space, blueprint.squash_actions).meant
+        meant = HugeBounds.of(action_space, bool(squash_actions)).meant
         self.huge_bounds = huge_bounds and bool(meant.any())
-        self.independent_steps = not isinstance(blueprint.network, Recurrent)
-        self.head = make_head(
-            action_space,
-            blueprint.initial_log_std,
-            blueprint.state_dependent_std,
-            blueprint.squash_actions,
-            self.huge_bounds,
+        self._settings = settings = PolicySettings(
+            network=network,
+            shared_trunk=shared_trunk,
+            normalize_observations=normalize_observations,
+            initial_log_std=initial_log_std,
+            state_dependent_std=state_dependent_std,
+            squash_actions=squash_actions,
+            critic_only_keys=critic_only_keys,  # type: ignore[arg-type]
+            heads=heads,
+            huge_bounds=self.huge_bounds,
+        )
+        if not any(isinstance(leaf, spaces.Box) for leaf in leaves(action_space)):
+            settings.refuse_gaussian_options(action_space)
+        self.action_head = make_head(
+            action_space, initial_log_std, state_dependent_std, squash_actions, self.huge_bounds
         )
         keys = list(observation_space) if isinstance(observation_space, spaces.Dict) else []
         self.observes_mask = MASK_KEY in keys
-        hidden = set(blueprint.critic_only_keys)
-        if hidden and not hidden < set(keys):
+        if critic_only_keys and not set(critic_only_keys) < set(keys):
             raise ValueError(
-                f"critic_only_keys is {blueprint.critic_only_keys}, but must name some, and not "
+                f"critic_only_keys is {critic_only_keys}, but must name some, and not "
                 f"all, of a Dict observation's keys. This observation's keys are {keys}."
             )
-        example = jax.eval_shape(
-            lambda: self._inputs(self._init_stats(), _observations.blank(observation_space, 1))
-        )
-        roles = ["actor"] if blueprint.shared_trunk else ["actor", "critic"]
-        self._trunks = {role: Trunk(blueprint.network, example[role]) for role in roles}
+        self._trunks = self._make_trunks()
+
+    @property
+    def independent_steps(self) -> bool:
+        """False if the network has a memory."""
+        return not isinstance(self._settings.network, Recurrent)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keyword arguments that build this policy again, or a subclass like it."""
+        return vars(self._settings) | {"heads": dict(self._settings.heads)}
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -85,26 +110,43 @@ class ActorCritic:
         """Equal policies share their compiled programs, as the agents of a sweep should."""
         return isinstance(other, ActorCritic) and self._identity == other._identity
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Trunks hold closures, and a copy of a user's code may go on to differ from the original.
+        return {name: x for name, x in vars(self).items() if name not in ("_trunks", "_identity")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._trunks = self._make_trunks()
+
     @functools.cached_property
     def _identity(self) -> object:
-        network = self.blueprint.network
-        if not isinstance(
-            network.encoder if isinstance(network, Recurrent) else network, MLP | CNN
-        ):
+        """A policy with a user's code in it equals only itself: that code may read anything."""
+        network = self._settings.network
+        encoder = network.encoder if isinstance(network, Recurrent) else network
+        if type(self) is not ActorCritic or not isinstance(encoder, MLP | CNN):
             return object()
-        both = to_json(self.observation_space), to_json(self.action_space)
-        return repr((both, self.blueprint, self.huge_bounds))
+        return repr((to_json(self.observation_space), to_json(self.action_space), self._settings))
 
     def init(self, key: Array) -> Variables:
+        """Returns new `params`, under "actor" and "critic", and empty observation statistics."""
         # A small gain makes the first policy nearly the same in every state.
-        heads = {"actor": (self.head.init(), 0.01), "critic": ({"bias": jnp.zeros(1, "f")}, 1.0)}
+        heads = {
+            "actor": (self.action_head.init(), 0.01),
+            "critic": ({"bias": jnp.zeros(1, jnp.float32)}, 1.0),
+        }
         params = {}
         kernel_key, *trunk_keys = jax.random.split(key, 3)
         for (role, (head, gain)), trunk_key in zip(heads.items(), trunk_keys, strict=True):
-            shape = len(head["bias"]), self._trunks.get(role, self._trunks["actor"]).size
             trunk = self._trunks[role].init(trunk_key) if role in self._trunks else {}
-            params[role] = trunk | {"head": head | {"kernel": _orthogonal.Orthogonal(shape, gain)}}
-        return Variables(_orthogonal.draw(params, kernel_key), self._init_stats())
+            params[role] = trunk | {"head": self._with_kernel(role, head, gain)}
+        params = _orthogonal.draw(params, kernel_key)
+        for name, extra in self._settings.heads.items():
+            bias = jnp.zeros(math.prod(extra.shape), jnp.float32)
+            # Keyed by name, so that adding a head changes no other weight.
+            own_key = jax.random.fold_in(kernel_key, np.uint32(zlib.crc32(name.encode())))
+            layer = _orthogonal.draw(self._with_kernel(extra.on, {"bias": bias}, 1.0), own_key)
+            params[extra.on].setdefault("heads", {})[name] = layer
+        return Variables(params, self._init_stats())
 
     def blank_memory(self, rows: int) -> Tree:
         """Returns the memory at an episode's start, or None for a feed-forward network."""
@@ -123,32 +165,72 @@ class ActorCritic:
         if given is None and not self.observes_mask:
             return
         mask = self.action_mask(observation, given)
-        if np.any(self.head.leaves_no_choice(mask), where=~np.array(excused)):
+        if np.any(self.action_head.leaves_no_choice(mask), where=~np.array(excused)):
             raise ValueError(NO_CHOICE)
 
     def decide(
-        self, variables: Variables, observation: Tree, memory: Tree, action_mask: Any = None
+        self, variables: Variables, observation: Tree, memory: Tree = None, action_mask: Any = None
     ) -> Decision:
-        """Takes one step for a batch. Under `jit`, what the caller ignores is not computed."""
+        """Takes one step for a batch of raw observations. `memory=None` starts an episode.
+
+        Under `jit`, what the caller ignores is not computed.
+        """
         params, inputs = variables.params, self._inputs(variables.stats, observation)
+        if memory is None:
+            memory = self.blank_memory(len(jax.tree.leaves(inputs)[0]))
         features, remembered = {}, {}
         for role, trunk in self._trunks.items():
             encoded = trunk.encode(params[role], inputs[role])
             remembered[role], features[role] = trunk.remember(
                 params[role], memory and memory[role], encoded
             )
-        outputs = self._heads(params, features, self.action_mask(observation, action_mask))
-        return Decision(*outputs, memory and remembered)
+        decision = self._read(variables, features, observation, action_mask)
+        return decision.replace(memory=memory and remembered)
+
+    def read_out(
+        self, variables: Variables, features: dict[str, Array], observation: Tree, action_mask: Any
+    ) -> Decision:
+        """Applies the heads. Acting and learning both pass through here, so override this.
+
+        Args:
+            variables: the weights, with any that an overriding `init` added.
+            features: the trunks' outputs, `[rows, n]`, under "actor" and "critic".
+            observation: the raw batch.
+            action_mask: the mask in force, `[rows, size]`, or None.
+
+        Treat each row on its own: rows are envs when acting, and shuffled steps when learning.
+        """
+        params = variables.params
+        actor = params["actor"]["head"]
+        outputs = _linear(actor, features["actor"])
+        value = _linear(params["critic"]["head"], features["critic"])
+        extras = {
+            name: _linear(params[x.on]["heads"][name], features[x.on]).reshape(-1, *x.shape)
+            for name, x in self._settings.heads.items()
+        }
+        distribution = self.action_head.distribution(actor, outputs, action_mask)
+        return Decision(distribution, value[:, 0], extras=extras)
+
+    def to_env(self, action: Tree) -> Tree:
+        """Maps a batch of the distribution's actions into the action space."""
+        return self.action_head.to_env(action)
 
     def act(
-        self, variables: Variables, observation: Tree, memory: Tree, action_mask: Any, key: Any
-    ) -> tuple[Array, Tree]:
+        self,
+        variables: Variables,
+        observation: Tree,
+        memory: Tree = None,
+        action_mask: Any = None,
+        key: Array | None = None,
+    ) -> tuple[Tree, Tree]:
         """Returns the env's actions, the likeliest if `key` is None, and the next memory."""
-        distribution, _, memory = self.decide(variables, observation, memory, action_mask)
+        decision = self.decide(variables, observation, memory, action_mask)
+        distribution = decision.distribution
         action = distribution.mode() if key is None else distribution.sample(key)
-        return self.head.to_env(action), memory
+        return self.to_env(action), decision.memory
 
     def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
+        """Scores the batch's actions. `extras` has "distribution", and the extra heads."""
         params = variables.params
         observation, action, action_mask = jax.tree.map(
             lambda x: jax.lax.collapse(x, 0, 2),
@@ -160,35 +242,46 @@ class ActorCritic:
             features[role] = trunk.encode(params[role], inputs[role])
             if not self.independent_steps:
                 features[role] = self._replay(role, params[role], features[role], batch)
-        distribution, value = self._heads(
-            params, features, self.action_mask(observation, action_mask)
-        )
+        decision = self._read(variables, features, observation, action_mask)
+        distribution = decision.distribution
         flat = Evaluation(
             distribution.log_prob(action),
             distribution.entropy(),
-            value,
-            {"distribution": distribution},
+            decision.value,
+            decision.extras | {"distribution": distribution},
         )
         return jax.tree.map(lambda x: x.reshape(batch.mask.shape + x.shape[1:]), flat)
 
     def update_stats(self, stats: Tree, trajectory: Trajectory) -> Tree:
+        """Folds a rollout's observations into the normaliser's statistics."""
         return _observations.update_stats(
             self.observation_space, stats, trajectory.observation, trajectory.mask
         )
 
+    def _make_trunks(self) -> dict[str, Trunk]:
+        example = jax.eval_shape(
+            lambda: self._inputs(self._init_stats(), _observations.blank(self.observation_space, 1))
+        )
+        roles = ["actor"] if self._settings.shared_trunk else ["actor", "critic"]
+        return {role: Trunk(self._settings.network, example[role]) for role in roles}
+
+    def _with_kernel(self, role: str, layer: dict[str, Tree], gain: float) -> dict[str, Tree]:
+        shape = len(layer["bias"]), self._trunks.get(role, self._trunks["actor"]).size
+        return layer | {"kernel": _orthogonal.Orthogonal(shape, gain)}
+
     def _flat_mask(self, mask: Tree) -> Any:
         if isinstance(mask, tuple):  # One for each choice of a MultiDiscrete.
             mask = mask[0].__array_namespace__().concat(mask, axis=1)
-        self.head.check_mask(mask.shape[1:])
+        self.action_head.check_mask(mask.shape[1:])
         return mask.reshape(len(mask), -1).astype(bool)
 
     def _init_stats(self) -> Tree:
-        normalize = self.blueprint.normalize_observations
+        normalize = self._settings.normalize_observations
         return _observations.init_stats(self.observation_space, normalize)
 
     def _inputs(self, stats: Tree, observation: Tree) -> dict[str, Tree]:
         seen = everything = _observations.encode(self.observation_space, stats, observation)
-        if hidden := self.blueprint.critic_only_keys:
+        if hidden := self._settings.critic_only_keys:
             seen = {key: part for key, part in everything.items() if key not in hidden}
         return {"actor": seen, "critic": everything}
 
@@ -204,10 +297,13 @@ class ActorCritic:
         _, outputs = scan_in_groups(step, batch.context[role], by_time, _backend.unroll())
         return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
-    def _heads(
-        self, params: Tree, features: dict[str, Array], action_mask: Any
-    ) -> tuple[Distribution, Array]:
-        actor, critic = params["actor"]["head"], params["critic"]["head"]
-        outputs = dense(features["actor"], actor["kernel"].T, actor["bias"])
-        value = dense(features.get("critic", features["actor"]), critic["kernel"].T, critic["bias"])
-        return self.head.distribution(actor, outputs, action_mask), value[:, 0]
+    def _read(
+        self, variables: Variables, features: dict[str, Array], observation: Tree, given_mask: Any
+    ) -> Decision:
+        features = {"critic": features["actor"]} | features
+        mask = self.action_mask(observation, given_mask)
+        return self.read_out(variables, features, observation, mask)
+
+
+def _linear(layer: Tree, features: Array) -> Array:
+    return dense(features, layer["kernel"].T, layer["bias"])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxppo import _backend, distributions, masked
 from jaxppo.networks._observations import blank
-from jaxppo.networks._policy import MASK_KEY, ActorCritic
+from jaxppo.networks._policy import MASK_KEY, ActorCritic, Decision
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._quarantine import quarantine
 from jaxppo.rollout._scan import Steps
@@ -21,7 +21,7 @@ _NEAR_BOUND = 0.1
 class Choice(NamedTuple):
     """The policy's side of a step."""
 
-    action: Array
+    action: Tree
     distribution: distributions.Distribution
     """It scores the action after the rollout, which is cheaper than at each step."""
     memory: Tree
@@ -33,22 +33,20 @@ def choose(
     variables: Variables,
     observation: Tree,
     memory: Tree,
-    noise: Array,
+    noise: Tree,
     action_mask: Any = None,
-) -> tuple[Array, Choice]:
+) -> tuple[Tree, Choice]:
     """Samples a batch of actions, and returns them as the env takes them and as they are kept."""
-    distribution, _, memory = policy.decide(variables, observation, memory, action_mask)
-    action = distribution.transform(noise)
+    decision = policy.decide(variables, observation, memory, action_mask)
+    action = decision.distribution.transform(noise)
     # A NaN observation must not come back to the env as an action, or its cause would be hidden.
-    return policy.head.to_env(jnp.nan_to_num(action)), Choice(action, distribution, memory)
+    for_env = policy.to_env(jax.tree.map(jnp.nan_to_num, action))
+    return for_env, Choice(action, decision.distribution, decision.memory)
 
 
-def draw_noise(
-    policy: ActorCritic, variables: Variables, key: Array, time: int, rows: int
-) -> Array:
+def draw_noise(policy: ActorCritic, variables: Variables, key: Array, time: int, rows: int) -> Tree:
     """Draws a whole rollout's action noise, `[time, rows, ...]`."""
-    outputs = jnp.zeros((time, rows, policy.head.outputs), jnp.float32)
-    return policy.head.distribution(variables.params["actor"]["head"], outputs, None).noise(key)
+    return _blank_decision(policy, variables, time, rows).distribution.noise(key)
 
 
 def assemble(
@@ -73,58 +71,100 @@ def assemble(
         mask=mask,
         context=first_memory,
         extras={} if action_mask is None else {MASK_KEY: action_mask},
+        info=steps.info,
+        next_observation=steps.next_observation,
     )
     evaluation = policy.evaluate(variables, trajectory)
-    trajectory = trajectory.replace(value=evaluation.value)
-    trajectory = trajectory.replace(next_value=_next_values(policy, variables, trajectory, steps))
+    heads = {name: x for name, x in evaluation.extras.items() if name != "distribution"}
+    now = evaluation.value, heads
+    next_value, next_heads = _next_estimates(
+        policy, variables, trajectory, steps.extras.memory, now
+    )
+    extras = trajectory.extras | _extras(steps.extras.distribution, heads, next_heads)
+    trajectory = trajectory.replace(value=evaluation.value, next_value=next_value, extras=extras)
     metrics = _log_std_metrics(evaluation.extras["distribution"], mask)
     allowed = jax.vmap(policy.action_mask)(steps.observation, action_mask)
     if allowed is not None:
-        metrics["rollout/empty_action_masks"] = (policy.head.leaves_no_choice(allowed) & mask).sum()
-    trajectory, faults = quarantine(trajectory, steps.next_observation)
+        stuck = policy.action_head.leaves_no_choice(allowed)
+        metrics["rollout/empty_action_masks"] = (stuck & mask).sum()
+    trajectory, faults = quarantine(trajectory)
     space, mask = policy.observation_space, trajectory.mask
     metrics |= _suspects.outliers(space, variables.stats, steps.observation, mask)
     return trajectory, metrics | faults | _reward_metrics(trajectory)
 
 
 def trajectory_shapes(policy: ActorCritic, variables: Variables, rows: int, time: int) -> Any:
+    """Returns the shapes of what `assemble` gives, without the env's `info` and masks."""
+
     def blank_trajectory(variables: Variables) -> Trajectory:
-        observation = blank(policy.observation_space, 1)
-        action = policy.decide(variables, observation, policy.blank_memory(1)).distribution.mode()
-        numbers, flags = [jnp.zeros(1)] * 4, [jnp.zeros(1, bool)] * 3
-        step = Trajectory(observation, action, *numbers, *flags)  # type: ignore[arg-type]
-        whole = jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, time, *x.shape[1:])), step)
-        return whole.replace(context=policy.blank_memory(rows))
+        decision = _blank_decision(policy, variables, rows, time)
+        observation = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (rows, time, *x.shape)), blank(policy.observation_space)
+        )
+        numbers, flags = decision.value, jnp.zeros((rows, time), bool)
+        return Trajectory(
+            observation,
+            decision.distribution.mode(),
+            *(numbers, numbers, numbers, numbers),
+            *(flags, flags, flags),
+            context=policy.blank_memory(rows),
+            extras=_extras(decision.distribution, decision.extras, decision.extras),
+            next_observation=observation,
+        )
 
     return jax.eval_shape(blank_trajectory, variables)
 
 
-def _next_values(
-    policy: ActorCritic, variables: Variables, trajectory: Trajectory, steps: Steps
-) -> Array:
-    """Takes the next step's value, or asks the critic where that step does not follow on."""
-    times = jnp.arange(trajectory.mask.shape[1])
-    pending = (
-        trajectory.mask & ~trajectory.terminated & (trajectory.truncated | (times == times[-1]))
-    )
-    shifted = jnp.where(trajectory.terminated, 0, jnp.roll(trajectory.value, -1, axis=1))
-    successors = steps.next_observation, steps.extras.memory
-    if _backend.straight_line(variables):
-        flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), successors)
-        values = policy.decide(variables, *flat).value.reshape(pending.shape)
-        return jnp.where(pending, values, shifted)
+def _blank_decision(policy: ActorCritic, variables: Variables, *batch: int) -> Decision:
+    """Returns zeros in the shapes of a batch of decisions."""
+    inputs = blank(policy.observation_space, 1), policy.blank_memory(1)
+    one = jax.eval_shape(policy.decide, variables, *inputs).replace(memory=None)
+    return jax.tree.map(lambda x: jnp.zeros(batch + x.shape[1:], x.dtype), one)
 
-    def fill_one_per_row(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        values, pending = carry
-        time = jnp.argmax(pending, axis=1)
-        observation, memory = jax.tree.map(
-            lambda x: jax.vmap(lambda row, t: row[t])(x, time), successors
+
+def _extras(
+    acted: distributions.Distribution, heads: dict[str, Tree], next_heads: dict[str, Tree]
+) -> dict[str, Tree]:
+    return {"distribution": acted} | heads | {f"next_{name}": x for name, x in next_heads.items()}
+
+
+def _next_estimates(
+    policy: ActorCritic, variables: Variables, rows: Trajectory, memory: Tree, now: Tree
+) -> Tree:
+    """Returns `now`, the value and the extra heads, for each step's true next observation.
+
+    It takes the next step's, and asks the policy only where that step does not follow on.
+    """
+    times = jnp.arange(rows.mask.shape[1])
+    pending = rows.mask & ~rows.terminated & (rows.truncated | (times == times[-1]))
+    shifted = jax.tree.map(lambda x: _where(rows.terminated, 0, jnp.roll(x, -1, axis=1)), now)
+    successors = rows.next_observation, memory
+
+    def estimate(observation: Tree, memory: Tree) -> Tree:
+        decision = policy.decide(variables, observation, memory)
+        return decision.value, decision.extras
+
+    if _backend.straight_line(variables):
+        flat = estimate(*jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), successors))
+        return jax.tree.map(
+            lambda x, old: _where(pending, x.reshape(old.shape), old), flat, shifted
         )
+
+    def fill_one_per_row(carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        known, pending = carry
+        time = jnp.argmax(pending, axis=1)
+        inputs = jax.tree.map(lambda x: jax.vmap(lambda row, t: row[t])(x, time), successors)
         filled = pending & (times == time[:, None])
-        value = policy.decide(variables, observation, memory).value
-        return jnp.where(filled, value[:, None], values), pending & ~filled
+        known = jax.tree.map(
+            lambda x, old: _where(filled, x[:, None], old), estimate(*inputs), known
+        )
+        return known, pending & ~filled
 
     return jax.lax.while_loop(lambda c: c[1].any(), fill_one_per_row, (shifted, pending))[0]
+
+
+def _where(steps: Array, new: Any, old: Array) -> Array:
+    return jnp.where(jnp.expand_dims(steps, range(2, old.ndim)), jnp.asarray(new, old.dtype), old)
 
 
 def _reward_metrics(rows: Trajectory) -> Metrics:

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import masked
-from jaxppo.types import Array, Metrics, Trajectory, Tree
+from jaxppo.types import Array, Metrics, Trajectory
 
 
-def quarantine(trajectory: Trajectory, next_observation: Tree) -> tuple[Trajectory, Metrics]:
+def quarantine(trajectory: Trajectory) -> tuple[Trajectory, Metrics]:
     """Masks out each row that holds one, whole: advantages and memory run along a row.
 
     The metrics count such steps by source, and place the first. They are NaN if there is none.
@@ -16,7 +16,7 @@ def quarantine(trajectory: Trajectory, next_observation: Tree) -> tuple[Trajecto
     faults = {"reward": _not_finite(trajectory.reward)}
     for (path, before), after in zip(
         jax.tree.leaves_with_path(trajectory.observation),
-        jax.tree.leaves(next_observation),
+        jax.tree.leaves(trajectory.next_observation),
         strict=True,
     ):
         if jnp.issubdtype(before.dtype, jnp.floating):

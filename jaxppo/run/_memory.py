@@ -99,7 +99,8 @@ def _is_small(task: Task) -> bool:
 
 def _estimate(task: Task) -> Estimate:
     shapes = task.shapes()
-    variables, trajectory = shapes.variables, shapes.trajectory
+    # A program keeps the next observations only if a term reads them.
+    variables, trajectory = shapes.variables, shapes.trajectory.replace(next_observation=None)
     stored = functools.partial(_sharding.bytes_per_device, mesh=task.mesh)
     rollout = sum(map(array_bytes, jax.tree.leaves(trajectory))) // task.mesh.size
     state = {

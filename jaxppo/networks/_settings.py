@@ -1,0 +1,78 @@
+"""What shapes an `ActorCritic` beside its spaces, and how a run stores that."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from jaxppo._fields import POSITIVE, Checked, Limit, setting
+from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
+from jaxppo.networks._specs import Network
+
+MASK_KEY = "action_mask"
+LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
+_TAKEN_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
+
+# The names in run.json, which never change. Every run has the first; a later one has a default.
+_ALWAYS_STORED = (
+    "network",
+    "shared_trunk",
+    "normalize_observations",
+    "initial_log_std",
+    "state_dependent_std",
+    "squash_actions",
+    "critic_only_keys",
+)
+_STORED_LATER: dict[str, Any] = {"heads": {}}
+
+
+@dataclasses.dataclass(frozen=True)
+class Head(Checked):
+    """An extra output: a linear layer on a trunk's features, which only your loss terms train."""
+
+    shape: tuple[int, ...] = setting((), "The shape of one step's output.", POSITIVE, most=2**24)
+    on: Literal["actor", "critic"] = setting("critic", "Whose features it reads.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicySettings(Checked):
+    """Checks the arguments of `ActorCritic`."""
+
+    network: Network
+    shared_trunk: bool
+    normalize_observations: bool
+    initial_log_std: float = setting(0.0, "", LOG_STD)
+    state_dependent_std: bool = False
+    squash_actions: bool = False
+    critic_only_keys: tuple[str, ...] = ()
+    heads: Mapping[str, Head]
+    huge_bounds: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_heads(self.heads)
+        if self.shared_trunk:
+            self._refuse_unused("with shared_trunk both see the same", "critic_only_keys")
+
+    def refuse_gaussian_options(self, action_space: Any) -> None:
+        gaussian = "initial_log_std", "state_dependent_std", "squash_actions"
+        self._refuse_unused(f"the actions are {action_space}, not a Box", *gaussian)
+
+
+def check_heads(heads: Mapping[str, Head]) -> None:
+    for name, head in heads.items():
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise ValueError(f"heads has the name {name!r}; use letters, digits and underscores.")
+        if name in _TAKEN_EXTRAS or name.startswith("next_"):
+            raise ValueError(
+                f"heads has the name {name!r}, but a batch's extras already use "
+                f"{', '.join(_TAKEN_EXTRAS)} and names that start with next_. Choose another."
+            )
+        if not isinstance(head, Head):
+            raise ValueError(f"heads[{name!r}] is {head!r}, but must be a networks.Head.")
+
+
+def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `ActorCritic`'s arguments from a stored config. `network` is still its JSON."""
+    found = {name: config[name] for name in _ALWAYS_STORED}
+    found |= {name: config.get(name, default) for name, default in _STORED_LATER.items()}
+    return found | {"heads": {k: Head(x["shape"], x["on"]) for k, x in found["heads"].items()}}
