@@ -1,14 +1,18 @@
 """Dataclass fields that carry their own help text and limits, and the checks that hold them."""
 
+import copy
 import dataclasses
 import difflib
 import math
 import numbers
 import os
+import sys
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+_Checked = TypeVar("_Checked", bound="Checked")
 
 
 class Limit(NamedTuple):
@@ -28,12 +32,20 @@ def setting(
     *,
     most: int | None = None,
     free_on_resume: bool = False,
+    read: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     """Declares a field.
 
     `most` is the limit of a size. `free_on_resume` says that a resumed run may change the field.
+    `read` makes its value from what a TOML file gives and from its present value.
     """
-    metadata = {"help": help, "limit": limit, "most": most, "free_on_resume": free_on_resume}
+    metadata = {
+        "help": help,
+        "limit": limit,
+        "most": most,
+        "free_on_resume": free_on_resume,
+        "read": read,
+    }
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -55,18 +67,30 @@ class Checked:
 
     __dataclass_fields__: typing.ClassVar[dict[str, Any]]
 
+    # These are no fields, so that they take no part in `==`, `repr` or a run's record.
+    _from_preset: typing.ClassVar[frozenset[str]] = frozenset()
+    """The fields whose values a preset chose, and not the user."""
+    _set_aside: typing.ClassVar[Mapping[str, Any]] = {}
+    """The preset's values for those of them that are moot, and hold their defaults for now."""
+    _being_made: typing.ClassVar[bool] = False
+
     def __new__(cls, *_: Any, **fields: Any) -> Self:
-        cls._check_names(fields)
-        return super().__new__(cls)
+        check_names(cls, fields)
+        old = _being_replaced(sys._getframe(1))
+        if type(old) is not cls or not old._from_preset:
+            return super().__new__(cls)
+        # All fields are passed, so a default that stands in for a preset's value may be meant.
+        return old.replace(
+            **{n: x for n, x in fields.items() if x is not getattr(old, n) or n in old._set_aside}
+        )
 
     @classmethod
-    def _check_names(cls, names: Iterable[str]) -> None:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in names:
-            if name not in known:
-                raise TypeError(f"{cls.__name__} has no field {name!r}. {suggest(name, known)}")
+    def _explain_names(cls, names: Iterable[str]) -> None:
+        """Lets a class refuse, in its own words, names that are no fields but are often tried."""
 
     def __post_init__(self) -> None:
+        # After `dataclasses.replace`, `__init__` has put them back.
+        vars(self).update({name: _default(self, name) for name in self._set_aside})
         for field in dataclasses.fields(self):
             given = getattr(self, field.name)
             try:
@@ -85,20 +109,91 @@ class Checked:
 
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        if not self._from_preset:
+            return dataclasses.replace(self, **changes)
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        check_names(type(self), changes)
+        new: Any = object.__new__(type(self))
+        vars(new).update(_from_preset=self._from_preset.difference(changes), _being_made=True)
+        new.__init__(**{**fields, **self._set_aside, **changes})
+        del vars(new)["_being_made"]
+        return new
 
     def _refuse_unused(self, reason: str, *names: str) -> None:
-        """Refuses fields that were changed but would have no effect."""
-        for name in names:
-            value = getattr(self, name)
-            if value != self.__dataclass_fields__[name].default:
-                raise ValueError(f"{name} is {value!r}, but would have no effect: {reason}.")
+        refuse_unused(self, reason, *names)
+
+
+def _being_replaced(caller: types.FrameType) -> Any:
+    """What `dataclasses.replace` is copying, if that is the caller. It offers no hook."""
+    if caller.f_globals is not vars(dataclasses):
+        return None
+    return caller.f_locals.get(caller.f_code.co_varnames[0])
+
+
+def check_names(kind: Any, names: Iterable[str]) -> None:
+    """Refuses names that are no fields of a dataclass."""
+    names, known = list(names), [field.name for field in dataclasses.fields(kind)]
+    if issubclass(kind, Checked):
+        kind._explain_names(names)
+    for name in names:
+        if name not in known:
+            raise TypeError(f"{kind.__name__} has no field {name!r}. {suggest(name, known)}")
+
+
+def refuse_unused(config: _Checked, reason: str, *names: str) -> _Checked:
+    """Refuses fields that would have no effect, or gives them their defaults if a preset set them.
+
+    A finished config never changes, so a caller outside `__post_init__` gets those in a copy.
+    """
+    if config._from_preset and not config._being_made:
+        config = copy.copy(config)
+    for name in names:
+        value = getattr(config, name)
+        if value != _default(config, name) and not set_aside(config, name):
+            raise ValueError(f"{name} is {value!r}, but would have no effect: {reason}.")
+    return config
+
+
+def set_aside(config: Checked, name: str) -> bool:
+    """Returns whether a moot value is a preset's, and if so resets the field in place."""
+    if name not in config._from_preset:
+        return False
+    aside = {name: getattr(config, name), **config._set_aside}
+    vars(config).update({"_set_aside": aside, name: _default(config, name)})
+    return True
+
+
+def as_preset(config: _Checked) -> _Checked:
+    """Notes in a config, and in its parts, that the user chose none of their values."""
+    values = {f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.init}
+    chosen = {name: x for name, x in values.items() if x is not _default(config, name)}
+    vars(config)["_from_preset"] = frozenset(chosen)
+    for value in chosen.values():
+        if isinstance(value, Checked):
+            as_preset(value)
+    return config
+
+
+def _default(config: Checked, name: str) -> Any:
+    field = config.__dataclass_fields__[name]
+    return field.default_factory() if callable(field.default_factory) else field.default
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     """Returns the members of a union, or the one type."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def typable_options(field: dataclasses.Field) -> list[Any]:
+    """Those of a field's types whose values can be typed on a command line."""
+    return [option for option in alternatives(field.type) if _is_typable(option)]
+
+
+def _is_typable(option: Any) -> bool:
+    if typing.get_origin(option) is tuple:
+        return set(alternatives(typing.get_args(option)[0])) <= {int, float, str}
+    return typing.get_origin(option) is Literal or option in (int, float, bool, str, types.NoneType)
 
 
 def _conform(value: Any, annotation: Any) -> Any:

@@ -10,7 +10,7 @@ from jaxppo._task import Weights
 from jaxppo.agent import Agent
 from jaxppo.masked import Moments
 from jaxppo.networks._policy import ActorCritic
-from jaxppo.networks._settings import stored_settings
+from jaxppo.networks._settings import stored_settings, unused_options
 from jaxppo.networks._specs import BUILT_IN, Network, Recurrent, from_table
 from jaxppo.run._checkpoints import Checkpoints
 from jaxppo.run._describe import describe
@@ -71,9 +71,12 @@ def _language_agent(record: dict[str, Any], checkpoints: Checkpoints, model: Any
 def _stored_policy(record: dict[str, Any], network: Network | None) -> ActorCritic:
     fields = stored_settings(record["config"])
     fields["network"] = _network(fields["network"], network)
+    action_space = spaces.from_json(record["agent"]["action_space"])
+    for name in unused_options(action_space):  # A preset may have set them.
+        del fields[name]
     return ActorCritic(
         spaces.from_json(record["agent"]["observation_space"]),
-        spaces.from_json(record["agent"]["action_space"]),
+        action_space,
         **fields,
         huge_bounds=record["agent"].get("huge_bounds", False),
     )

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxppo import _compiler, _env_task, _processes, _sharding, losses
 from jaxppo._evaluation import MOST_EPISODES, Trial, open_evaluator
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, setting
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, set_aside, setting
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
 from jaxppo._imitation.reference import WithReference
@@ -24,8 +24,8 @@ from jaxppo._warn import Once
 from jaxppo.envs._open import check_env, describe, door_for, open_env
 from jaxppo.envs._protocol import Env
 from jaxppo.networks._policy import ActorCritic
-from jaxppo.networks._settings import LOG_STD
-from jaxppo.networks._specs import MLP, Network, Recurrent
+from jaxppo.networks._settings import LOG_STD, refuse_unused_options
+from jaxppo.networks._specs import MLP, Network, Recurrent, from_table
 from jaxppo.rollout import _suspects
 from jaxppo.rollout._compiled import MOST_ENDS, CompiledCollector
 from jaxppo.rollout._host import PythonCollector
@@ -75,7 +75,9 @@ class Config(Settings):
         True, "Divide rewards by the running root mean square of the discounted return."
     )
 
-    network: Network = setting(MLP(), "A built-in network, or your own Flax module.")
+    network: Network = setting(
+        MLP(), "A built-in network, or your own Flax module.", read=from_table
+    )
     shared_trunk: bool = setting(False, "Let actor and critic share all but their last layer.")
     critic_only_keys: tuple[str, ...] = setting(
         (), "Keys of a Dict observation that the actor does not see."
@@ -104,7 +106,7 @@ class Config(Settings):
         if self.shared_trunk:
             self._refuse_unused("with shared_trunk both see the same", "critic_only_keys")
         if isinstance(self.env, VectorEnv):
-            if self.num_envs not in (None, self.env.num_envs):
+            if self.num_envs not in (None, self.env.num_envs) and not set_aside(self, "num_envs"):
                 raise ValueError(
                     f"num_envs is {self.num_envs}, but the vector env has {self.env.num_envs}. "
                     "Leave num_envs out."
@@ -230,15 +232,16 @@ class Config(Settings):
         if self.imitation and not isinstance(env.action_space, gymnasium.spaces.MultiBinary):
             reason = f"the actions are {env.action_space}, not MultiBinary"
             self.imitation._refuse_unused(reason, "on_weight")
+        used = refuse_unused_options(self, env.action_space)
         return ActorCritic(
             env.observation_space,
             env.action_space,
             network=self.network,
             shared_trunk=self.shared_trunk,
             normalize_observations=self.normalize_observations,
-            initial_log_std=self.initial_log_std,
-            state_dependent_std=self.state_dependent_std,
-            squash_actions=self.squash_actions,
+            initial_log_std=used.initial_log_std,
+            state_dependent_std=used.state_dependent_std,
+            squash_actions=used.squash_actions,
             critic_only_keys=self.critic_only_keys,
             huge_bounds=huge_bounds,
         )

@@ -7,12 +7,12 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxppo._fields import suggest
+from jaxppo._overrides import changed, value_at
 from jaxppo._settings import Settings
 
 Grid: TypeAlias = Mapping[str, Iterable[Any] | Mapping[str, Any]]
@@ -52,29 +52,6 @@ def expand(config: Settings, grid: Grid) -> list[Point]:
             raise ValueError(f"In the grid, at {caption(labels)}: {error}") from None
         points.append(Point(_folder_name(labels), labels, member))
     return points
-
-
-def changed(
-    base: Any, changes: Mapping[str, Any], replace: Callable[..., Any] = dataclasses.replace
-) -> Any:
-    """Applies changes by dotted path, all at once, as one may be valid only with another."""
-    fields, nested = {}, collections.defaultdict[str, dict[str, Any]](dict)
-    for path, value in changes.items():
-        name, dot, rest = path.partition(".")
-        _part(base, name)
-        if dot:
-            nested[name][rest] = value
-        else:
-            fields[name] = value
-    for name, inner in nested.items():
-        fields[name] = changed(fields.get(name, _part(base, name)), inner, replace)
-    return {**base, **fields} if isinstance(base, Mapping) else replace(base, **fields)
-
-
-def value_at(base: Any, path: str) -> Any:
-    for name in path.split("."):
-        base = _part(base, name)
-    return base
 
 
 def caption(labels: Mapping[str, str]) -> str:
@@ -137,19 +114,6 @@ def _is_plain(value: Any) -> bool:
         return len(value) <= _MAX_ITEMS and all(map(_is_plain, value))
     is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
     return is_number or value is None or isinstance(value, str | os.PathLike)
-
-
-def _part(base: Any, name: str) -> Any:
-    if isinstance(base, Mapping):
-        parts = base
-    elif dataclasses.is_dataclass(base) and not isinstance(base, type):
-        parts = {f.name: getattr(base, f.name) for f in dataclasses.fields(base) if f.init}
-    else:
-        raise ValueError(f"{label(base)} has no fields, so {name!r} cannot be set in it.")
-    if name not in parts:
-        advice = suggest(name, parts) if parts else "It is empty."
-        raise ValueError(f"The {type(base).__name__} has no field {name!r}. {advice}")
-    return parts[name]
 
 
 def _folder_name(labels: Mapping[str, str]) -> str:

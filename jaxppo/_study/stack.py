@@ -15,8 +15,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo import _backend, _sharding
 from jaxppo._control_flow import select
+from jaxppo._overrides import changed
 from jaxppo._program_bytes import program_bytes
-from jaxppo._study.grid import MAX_MEMBERS, changed
+from jaxppo._study.grid import MAX_MEMBERS
 from jaxppo._task import Task, TrainState
 from jaxppo.config import Config
 from jaxppo.run import _program

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import jaxppo
 from jaxppo._evaluation import Trial
-from jaxppo._fields import POSITIVE, setting, with_default
+from jaxppo._fields import POSITIVE, refuse_unused, setting, with_default
 from jaxppo._paths import check_local
 from jaxppo._text import printable
 from jaxppo.cli._flags import parse, subject
@@ -34,7 +34,7 @@ class _EvalFlags(Trial):
         super().__post_init__()
         check_local(self.video, "video")
         if self.video is None:
-            self._refuse_unused("there is no --video", "video_episodes")
+            refuse_unused(self, "there is no --video", "video_episodes")
 
 
 def run(arguments: list[str]) -> None:

@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxppo._fields import Checked, alternatives, suggest
+from jaxppo._fields import suggest, typable_options
+from jaxppo._overrides import changed, has_fields, optional_part, part_to_change
 
 # Whole numbers may be typed as 1e6; the field's own check refuses 1.5.
-_FLAG_TYPES = {int: int | float, float: float, bool: bool, str: str, types.NoneType: None}
+_FLAG_TYPES = {int: int | float, types.NoneType: None}
 _METAVARS = {int: "INT", float: "FLOAT", types.NoneType: "None"}
 # An optional part has two entries among the flags: `--lora None`, and those like `--lora.rank`.
 _PART = "_fields"
@@ -25,25 +26,8 @@ def parse(base: Any, arguments: Sequence[str], program: str, description: str = 
     flags = _flags_class(base, description)
     _refuse_unknown(arguments, set(_names(flags())))
     parsed = tyro.cli(flags, args=list(arguments), prog=program)
-    return _apply(base, flags(), parsed, [word.replace("-", "_") for word in arguments])
-
-
-def optional_part(field: dataclasses.Field) -> Any:
-    """The class of typable settings that a field may hold or not, such as LoRA; or else None."""
-    options = alternatives(field.type)
-    parts = [x for x in options if isinstance(x, type) and issubclass(x, Checked)]
-    if len(parts) == 1 < len(options) and all(map(_typable_options, dataclasses.fields(parts[0]))):
-        return parts[0]
-    return None
-
-
-def blank(part: Any) -> Any:
-    """An unchecked part with its defaults, and "" where it has none. `replace` checks it."""
-    unchecked = object.__new__(part)
-    for field in dataclasses.fields(part):
-        default = "" if field.default is dataclasses.MISSING else field.default
-        object.__setattr__(unchecked, field.name, default)
-    return unchecked
+    typed = {_path(argument) for argument in arguments if argument.startswith("--")}
+    return changed(base, _changes(base, flags(), parsed, typed))
 
 
 def _flags_class(base: Any, description: str = "") -> Any:
@@ -54,14 +38,14 @@ def _flags_class(base: Any, description: str = "") -> Any:
             continue
         if part := optional_part(field):
             fields += _part_flags(field, value, part)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        elif has_fields(value):
             nested = _flags_class(value)
             fields.append((field.name, nested, dataclasses.field(default=nested())))
         elif field.type == Mapping[str, Any]:
             text = tyro.conf.arg(help=field.metadata.get("help"), metavar="JSON")
             shown = json.dumps(value, default=repr)
             fields.append((field.name, Annotated[str, text], dataclasses.field(default=shown)))
-        elif isinstance(value, list) and str in _typable_options(field):  # As of prompt files.
+        elif isinstance(value, list) and str in typable_options(field):  # As of prompt files.
             fields.append(
                 (field.name, _flag_type(field, ""), dataclasses.field(default=_UNCHANGED))
             )
@@ -72,29 +56,18 @@ def _flags_class(base: Any, description: str = "") -> Any:
 
 
 def _part_flags(field: dataclasses.Field, value: Any, part: Any) -> list[tuple]:
-    nested = _flags_class(value if isinstance(value, part) else blank(part))
+    nested = _flags_class(part_to_change(field, value))
     named = Annotated[nested, tyro.conf.arg(name=field.name)]  # type: ignore[valid-type]
     flags: list[tuple] = [(field.name + _PART, named, dataclasses.field(default=nested()))]
-    if options := _typable_options(field):
+    if options := typable_options(field):
         if isinstance(value, part):
             options, value = [*options, Literal["unchanged"]], _UNCHANGED
         flags.append((field.name, _annotated(field, options), dataclasses.field(default=value)))
     return flags
 
 
-def _typable(option: Any) -> Any:
-    if typing.get_origin(option) is tuple:
-        items = alternatives(typing.get_args(option)[0])
-        return option if set(items) <= {int, float, str} else False
-    return option if typing.get_origin(option) is Literal else _FLAG_TYPES.get(option, False)
-
-
-def _typable_options(field: dataclasses.Field) -> list[Any]:
-    return [option for option in alternatives(field.type) if _typable(option) is not False]
-
-
 def _flag_type(field: dataclasses.Field, value: Any) -> Any:
-    options = _typable_options(field)
+    options = typable_options(field)
     plain = value is None or isinstance(value, bool | int | float | str | tuple)
     if not plain or set(options) <= {types.NoneType}:
         return None
@@ -105,7 +78,7 @@ def _annotated(field: dataclasses.Field, options: list[Any]) -> Any:
     metavar = (
         "|".join(map(_METAVARS.__getitem__, options)) if set(options) <= set(_METAVARS) else None
     )
-    kind = typing.Union[tuple(map(_typable, options))]  # type: ignore[valid-type]  # noqa: UP007
+    kind = typing.Union[tuple(_FLAG_TYPES.get(x, x) for x in options)]  # type: ignore[valid-type]  # noqa: UP007
     return Annotated[kind, tyro.conf.arg(help=field.metadata.get("help"), metavar=metavar)]
 
 
@@ -127,25 +100,30 @@ def _refuse_unknown(arguments: Sequence[str], known: set[str]) -> None:
             raise ValueError(f"There is no flag {flag}. {suggest(flag, known)}")
 
 
-def _apply(base: Any, defaults: Any, parsed: Any, words: Sequence[str] = ()) -> Any:
-    changes = {}
-    for name, value in vars(parsed).items():
-        default, field = getattr(defaults, name), name.removesuffix(_PART)
-        if field != name:
-            # Even a flag that gives the default, as in `--lora.rank 16`, asks for the part.
-            if any(word.startswith(f"__{field}.") for word in words):
-                part, old = optional_part(base.__dataclass_fields__[field]), getattr(base, field)
-                changes[field] = _apply(
-                    old if isinstance(old, part) else blank(part), default, value
-                )
-        elif value != default:
-            if name in changes:
+def _path(flag: str) -> str:
+    return flag.partition("=")[0].removeprefix("--").replace("-", "_")
+
+
+def _changes(base: Any, defaults: Any, parsed: Any, typed: set[str]) -> dict[str, Any]:
+    """By dotted path. A flag that gives the present value counts too: the user has chosen it."""
+    changes: dict[str, Any] = {}
+    for flag, value in vars(parsed).items():
+        name, default = flag.removesuffix(_PART), getattr(defaults, flag)
+        field, old = base.__dataclass_fields__[name], getattr(base, name)
+        if has_fields(value):
+            inside = {path.partition(".")[2] for path in typed if path.startswith(f"{name}.")}
+            if inside:
+                changes[name] = part = part_to_change(field, old)
+                inner = _changes(part, default, value, inside)
+                changes |= {f"{name}.{path}": x for path, x in inner.items()}
+        elif name in changes:
+            if value != default:
                 raise ValueError(f"--{name} is {value}, so leave out the --{name}.* flags.")
-            if base.__dataclass_fields__[name].type == Mapping[str, Any]:
-                value = getattr(base, name) | _json_object(name, value)
-            nested = dataclasses.is_dataclass(value)
-            changes[name] = _apply(getattr(base, name), default, value) if nested else value
-    return dataclasses.replace(base, **changes)
+        elif typed & {name, f"no_{name}"}:
+            if field.type == Mapping[str, Any]:
+                value = old | _json_object(name, value)
+            changes[name] = old if value == default == _UNCHANGED else value
+    return changes
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxppo._overrides import read_value, value_at
 from jaxppo._settings import Settings
-from jaxppo._study.grid import value_at
 from jaxppo._study.sweep import sweep
 from jaxppo._text import printable
 from jaxppo.cli._flags import parse, subject
-from jaxppo.cli._sources import PRESETS, _changed, find_config_and_grid
+from jaxppo.cli._sources import PRESETS, find_config_and_grid
 
 _EXAMPLE = "--grid seed=0..7 learning_rate=1e-4,1e-3"
 _DESCRIPTION = f"""Trains every combination of some values, or resumes the sweep in --run-dir.
@@ -108,5 +108,5 @@ def _converted(config: Settings, path: str, values: Iterable[Any]) -> Iterator[A
         if isinstance(value, dict) or value in ("None", "none"):
             parent, _, name = path.rpartition(".")
             owner = value_at(config, parent) if parent else config
-            value = getattr(_changed(owner, {name: value}), name)
+            value = read_value(owner, name, value)
         yield value

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxppo._fields import FRACTION, Checked, setting, suggest
+from jaxppo._fields import FRACTION, Checked, refuse_unused, setting, suggest
 
 _MAX_DOMAINS = 32
 _MAX_SLOTS = 16
@@ -54,7 +54,7 @@ class Domain(Checked):
                 "rename the booking's detail."
             )
         if not self.booking:
-            self._refuse_unused("booking is empty", "booking_rate")
+            refuse_unused(self, "booking is empty", "booking_rate")
         if not (self.constraints or self.requests or self.booking):
             raise ValueError(f"The domain {self.name!r} needs constraints, requests or a booking.")
         booking = {slot: _booking_values(slot, values) for slot, values in self.booking.items()}

@@ -18,6 +18,7 @@ from jaxppo.lm._limits import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
 from jaxppo.lm._lora import LoRA
 from jaxppo.lm._memory import trimming_after_compilation
 from jaxppo.lm._reward_model import RewardModel
+from jaxppo.lm._reward_tables import read_reward
 from jaxppo.lm._rewards import reward_parts
 from jaxppo.types import Array, Policy, Scalar
 
@@ -51,6 +52,7 @@ class RLHFConfig(Settings):
     reward: RewardModel | Any = setting(
         dataclasses.MISSING,
         "A RewardModel, a function (prompts, completions, **columns), or a dict of those.",
+        read=read_reward,
     )
     prompt_column: str | None = setting(
         None, "The column that holds the prompt. None: prompt, messages or text."
@@ -140,7 +142,7 @@ class RLHFConfig(Settings):
     )
 
     @classmethod
-    def _check_names(cls, names: Iterable[str]) -> None:
+    def _explain_names(cls, names: Iterable[str]) -> None:
         names = list(names)
         if cut := next((name for name in names if name in ("top_k", "top_p", "min_p")), None):
             raise TypeError(
@@ -152,7 +154,6 @@ class RLHFConfig(Settings):
                 f"{astray} is no field, but an argument of the chat template. Give it as "
                 f"chat_template_kwargs={{{astray!r}: ...}}."
             )
-        super()._check_names(names)
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_tokens, str):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxppo._fields import check_names
 from jaxppo.lm import _hub
 from jaxppo.lm._example_tasks import one_short_sentence
 from jaxppo.lm._reward_model import RewardModel
@@ -11,6 +12,16 @@ from jaxppo.lm._rewards import Reward, Weighted, reward_parts
 
 # A name in a file can stand for these alone, so reading one runs nobody else's code.
 _BUILT_IN_REWARDS = {"one_short_sentence": one_short_sentence}
+
+
+def read_reward(value: Any, old: Any) -> Reward:
+    """A file's table, which changes the old RewardModel unless it names a reward of its own."""
+    if not isinstance(value, dict):
+        raise ValueError(f"reward is {value!r}, but must be a table: reward = {{model = ...}}.")
+    names_a_reward = value.keys() & {"model", "function"} or dict in map(type, value.values())
+    if isinstance(old, RewardModel) and not names_a_reward:
+        value = dataclasses.asdict(old) | value
+    return reward_from_table(value)
 
 
 def reward_from_table(table: Mapping[str, Any]) -> Reward:
@@ -24,7 +35,7 @@ def _part_from_table(table: Mapping[str, Any]) -> Any:
     fields = {key.replace("-", "_"): value for key, value in table.items()}
     weight = fields.pop("weight", 1.0)
     if "function" not in fields:
-        RewardModel._check_names(fields)
+        check_names(RewardModel, fields)
         if "model" not in fields:
             raise ValueError('a reward needs a model, as in model = "a hub name or a folder".')
         reward: Any = RewardModel(**fields)

@@ -16,12 +16,12 @@ from gymnasium import spaces
 
 from jaxppo import _backend, masked
 from jaxppo._control_flow import scan_in_groups
-from jaxppo._host.spaces import check_supported, leaves, to_json
+from jaxppo._host.spaces import check_supported, to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._dense import dense
-from jaxppo.networks._settings import MASK_KEY, Head, PolicySettings
+from jaxppo.networks._settings import MASK_KEY, Head, PolicySettings, refuse_unused_options
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
 from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables, _pytree, _Replaceable
@@ -79,8 +79,7 @@ class ActorCritic:
             heads=heads,
             huge_bounds=self.huge_bounds,
         )
-        if not any(isinstance(leaf, spaces.Box) for leaf in leaves(action_space)):
-            settings.refuse_gaussian_options(action_space)
+        refuse_unused_options(settings, action_space)
         self.action_head = make_head(
             action_space, initial_log_std, state_dependent_std, squash_actions, self.huge_bounds
         )

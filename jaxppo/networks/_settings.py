@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from jaxppo._fields import POSITIVE, Checked, Limit, setting
+from gymnasium import spaces
+
+from jaxppo._fields import POSITIVE, Checked, Limit, refuse_unused, setting
+from jaxppo._host.spaces import leaves
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import Network
 
@@ -51,11 +54,18 @@ class PolicySettings(Checked):
         super().__post_init__()
         check_heads(self.heads)
         if self.shared_trunk:
-            self._refuse_unused("with shared_trunk both see the same", "critic_only_keys")
+            refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
 
-    def refuse_gaussian_options(self, action_space: Any) -> None:
-        gaussian = "initial_log_std", "state_dependent_std", "squash_actions"
-        self._refuse_unused(f"the actions are {action_space}, not a Box", *gaussian)
+
+def unused_options(action_space: Any) -> tuple[str, ...]:
+    has_box = any(isinstance(leaf, spaces.Box) for leaf in leaves(action_space))
+    return () if has_box else ("initial_log_std", "state_dependent_std", "squash_actions")
+
+
+def refuse_unused_options(settings: Any, action_space: Any) -> Any:
+    """Returns the settings to build with, which are a `Config` or `PolicySettings`."""
+    reason = f"the actions are {action_space}, not a Box"
+    return refuse_unused(settings, reason, *unused_options(action_space))
 
 
 def check_heads(heads: Mapping[str, Head]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 from flax import linen, nnx
 
 from jaxppo._fields import POSITIVE, Checked, setting, suggest, with_default
+from jaxppo._overrides import changed_by_table
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "gelu", "silu"]
 _WIDEST, _DEEPEST, _MOST_WEIGHTS = 1_000_000, 1_000, 1_000_000_000
@@ -68,7 +69,9 @@ Encoder: TypeAlias = MLP | CNN | linen.Module | nnx.Module | Callable[[Any, nnx.
 @dataclasses.dataclass(frozen=True)
 class Recurrent(Checked):
     size: int = setting(64, "The width of the memory.", POSITIVE, most=10_000)
-    encoder: Encoder = setting(MLP((64,)), "The feed-forward network before the memory.")
+    encoder: Encoder = setting(
+        MLP((64,)), "The feed-forward network before the memory.", read=lambda x, _: from_table(x)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,14 +89,14 @@ Network: TypeAlias = Encoder | GRU | LSTM
 BUILT_IN = {network.__name__: network for network in (MLP, CNN, GRU, LSTM)}
 
 
-def from_table(table: dict[str, Any], base: Any = MLP()) -> Network:
+def from_table(table: Any, base: Any = MLP()) -> Network:
     """Builds a network from `{"type": name, **fields}`. With no type, the fields change `base`."""
+    if not isinstance(table, dict):
+        return table
     fields = dict(table)
     name = fields.pop("type", None)
     if name is not None:
         if name not in BUILT_IN:
             raise ValueError(f"The network type {name!r} is not known. {suggest(name, BUILT_IN)}")
         base = BUILT_IN[name]()
-    if isinstance(fields.get("encoder"), dict):
-        fields["encoder"] = from_table(fields["encoder"])
-    return base.replace(**fields)
+    return changed_by_table(base, fields)

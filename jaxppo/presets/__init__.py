@@ -1,10 +1,14 @@
 """Tuned configs. Change one with `replace`, or with flags after `jaxppo train NAME`.
 
+A value that a change makes moot goes back to its default, unless the user set it.
+
 Each is imported on first use, so that a control run does not wait for transformers.
 """
 
 import importlib
 from typing import Any
+
+from jaxppo._fields import as_preset
 
 _HOMES = {
     **dict.fromkeys(["acrobot", "cartpole", "halfcheetah", "pendulum"], "_control"),
@@ -20,7 +24,7 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"There is no preset {name!r}. Choose from: {', '.join(_HOMES)}.")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return as_preset(getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name))
 
 
 def __dir__() -> list[str]:
