@@ -13,11 +13,12 @@ import numpy as np
 from jaxppo import masked
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._host import spaces
-from jaxppo._host.batch import HostEnvs
+from jaxppo._host.batch import HostEnvs, View
 from jaxppo._host.door import Door
 from jaxppo._host.episodes import Episode, Tally
 from jaxppo._host.faults import naming
 from jaxppo._host.infos import columns
+from jaxppo._host.playing import Actor, transitions
 from jaxppo._warn import Once
 from jaxppo.agent import Agent
 from jaxppo.envs._open import EnvLike, door_for, open_env
@@ -58,7 +59,7 @@ class Scores:
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial(Checked):
+class EvaluationSettings(Checked):
     episodes: int = setting(10, "How many episodes to play.", POSITIVE, most=MOST_EPISODES)
     seed: int = setting(0, "Seeds the envs and any sampling.", NON_NEGATIVE)
     deterministic: bool = setting(True, "Take the likeliest action, not a sample.")
@@ -68,11 +69,11 @@ class Trial(Checked):
 def evaluate(
     agent: Agent,
     env: EnvLike,
-    episodes: int = Trial.episodes,
+    episodes: int = EvaluationSettings.episodes,
     *,
-    seed: int = Trial.seed,
-    deterministic: bool = Trial.deterministic,
-    max_steps: int = Trial.max_steps,
+    seed: int = EvaluationSettings.seed,
+    deterministic: bool = EvaluationSettings.deterministic,
+    max_steps: int = EvaluationSettings.max_steps,
 ) -> Scores:
     """Plays exactly `episodes` episodes in `env`, which takes the forms that `Config.env` does.
 
@@ -84,37 +85,37 @@ def evaluate(
             f"evaluate takes an Agent, not a {type(agent).__name__}: use result.agent or "
             "jaxppo.load(run_dir). A language model has its own agent.evaluate(prompts)."
         )
-    trial = Trial(episodes, seed, deterministic, max_steps)
-    with open_evaluator(agent._policy, env, trial, Once()) as score:
+    settings = EvaluationSettings(episodes, seed, deterministic, max_steps)
+    with open_evaluator(agent._policy, env, settings, Once()) as score:
         return score(agent)
 
 
 @contextlib.contextmanager
 def open_evaluator(
-    policy: ActorCritic, env: EnvLike, trial: Trial, once: Once
+    policy: ActorCritic, env: EnvLike, settings: EvaluationSettings, once: Once
 ) -> Iterator[Callable[[Agent], Scores]]:
     """Gives a function that scores agents of one policy, and compiles only once."""
-    with open_env(env, min(trial.episodes, _HOST_ROWS), once=once) as opened:
+    with open_env(env, min(settings.episodes, _HOST_ROWS), once=once) as opened:
         check_same_spaces(policy, opened)
         door = door_for(env, opened, once)
         _check_same_bounds(policy, opened, door)
         if isinstance(opened, HostEnvs):
-            play = functools.partial(_score_on_host, opened, trial)
+            play = functools.partial(score_on_host, opened, settings)
         else:
-            compiled = jax.jit(functools.partial(_play, policy, opened, door, trial))
-            play = functools.partial(_score_compiled, compiled, door, trial)
-        yield lambda agent: _reviewed(play(agent), door, trial)
+            compiled = jax.jit(functools.partial(_play, policy, opened, door, settings))
+            play = functools.partial(_score_compiled, compiled, door, settings)
+        yield lambda agent: _reviewed(play(agent), door, settings)
 
 
-def _reviewed(scores: Scores, door: Door, trial: Trial) -> Scores:
+def _reviewed(scores: Scores, door: Door, settings: EvaluationSettings) -> Scores:
     if not np.isfinite(scores.returns).all():
         door.warn("evaluation's reward", "a reward was NaN or infinite, and so is the score.")
     # Whoever sets max_steps expects the cut.
-    if trial.max_steps == Trial.max_steps and not scores.finished.all():
+    if settings.max_steps == EvaluationSettings.max_steps and not scores.finished.all():
         door.warn(
             "evaluation cut",
-            f"{np.sum(~scores.finished)} of {trial.episodes} episodes had not ended after "
-            f"{trial.max_steps:,} steps, and evaluation cut them there. Their returns are only "
+            f"{np.sum(~scores.finished)} of {settings.episodes} episodes had not ended after "
+            f"{settings.max_steps:,} steps, and evaluation cut them there. Their returns are only "
             "those so far. Give the env a time limit.",
         )
     return scores
@@ -144,32 +145,39 @@ def check_same_spaces(policy: ActorCritic, env: Env | HostEnvs) -> None:
             raise ValueError(f"The agent's {name} is {ours}, but the env's is {theirs}.")
 
 
-def _score_compiled(play: Callable[..., Tree], door: Door, trial: Trial, agent: Agent) -> Scores:
+def _score_compiled(
+    play: Callable[..., Tree], door: Door, settings: EvaluationSettings, agent: Agent
+) -> Scores:
     variables, chunks = Variables(agent._weights.params, agent._weights.stats), []
     agent._check_masked(None, "evaluate", _MASK_IN_ENV)
-    for index in range(-(-trial.episodes // _COMPILED_ROWS)):
+    for index in range(-(-settings.episodes // _COMPILED_ROWS)):
         *results, stuck, suspects = jax.device_get(play(variables, index))
         _suspects.report(door, suspects)
         chunks.append((*results, stuck))
-    *results, stuck = jax.tree.map(lambda *xs: np.concatenate(xs)[: trial.episodes], *chunks)
+    *results, stuck = jax.tree.map(lambda *xs: np.concatenate(xs)[: settings.episodes], *chunks)
     if stuck.any():
         raise ValueError(NO_CHOICE)
     return Scores(*results)
 
 
 def _play(
-    policy: ActorCritic, env: Env, door: Door, trial: Trial, variables: Variables, chunk: Array
+    policy: ActorCritic,
+    env: Env,
+    door: Door,
+    settings: EvaluationSettings,
+    variables: Variables,
+    chunk: Array,
 ) -> Tree:
     """Plays one episode in each of a batch of envs."""
-    rows = min(trial.episodes, _COMPILED_ROWS)
-    reset_key, key = jax.random.split(jax.random.fold_in(jax.random.key(trial.seed), chunk))
+    rows = min(settings.episodes, _COMPILED_ROWS)
+    reset_key, key = jax.random.split(jax.random.fold_in(jax.random.key(settings.seed), chunk))
     state, observation = reset_batch(env, jax.random.split(reset_key, rows))
     _suspects.check_layout(door, observation)
     look = functools.partial(_suspects.misfits, door.space, finite=True)
 
     def advance(state: Tree, observation: Tree, memory: Tree, time: Array) -> Tree:
         keys = jax.random.split(jax.random.fold_in(key, time), rows + 1)
-        act_key = None if trial.deterministic else keys[-1]
+        act_key = None if settings.deterministic else keys[-1]
         action, memory = policy.act(variables, observation, memory, None, act_key)
         return step_batch(env, state, action, keys[:-1]), memory
 
@@ -194,42 +202,70 @@ def _play(
     zeros, no = jnp.zeros(rows, jnp.float32), jnp.zeros(rows, bool)
     info = dict.fromkeys(logged_info(jax.eval_shape(advance, *playing)[0].info), zeros)
     return jax.lax.while_loop(
-        lambda carry: (carry[0][3] < min(trial.max_steps, 2**31 - 1)) & ~carry[1][2].all(),
+        lambda carry: (carry[0][3] < min(settings.max_steps, 2**31 - 1)) & ~carry[1][2].all(),
         one_step,
         (playing, (zeros, zeros.astype(jnp.int32), no, info, no, look(observation, no))),
     )[1]
 
 
-def _score_on_host(envs: HostEnvs, trial: Trial, agent: Agent) -> Scores:
-    """Plays in rounds. In each, every env starts afresh and only its first episode counts."""
-    seeds = iter(env_seeds(jax.random.key(trial.seed), trial.episodes + envs.count))
-    policy, sampling = agent._policy, None
-    if not trial.deterministic:
-        sampling = np.random.default_rng(trial.seed)
-    # The env has been held to its own space. The agent's may have another type.
-    door = Door(policy.observation_space, envs.name or None, None, strict=True)
+def score_on_host(
+    envs: HostEnvs,
+    settings: EvaluationSettings,
+    agent: Agent,
+    watch: Callable[[View], None] | None = None,
+) -> Scores:
+    """Plays in rounds. In each, every env starts afresh and only its first episode counts.
+
+    `watch` gets each view in which the agent acts, before the envs move on.
+    """
+    seeds = env_seeds(jax.random.key(settings.seed), settings.episodes + envs.count)
+    act = _actor(agent, envs, settings, watch)
     episodes: list[Episode] = []
     finished: list[bool] = []
-    for first in range(0, trial.episodes, envs.count):
-        rows = range(min(envs.count, trial.episodes - first))
-        view = envs.reset([next(seeds) for _ in range(envs.count)])
-        agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
-        memory, tally = policy.blank_memory(envs.count), Tally(envs.count)
+    for first in range(0, settings.episodes, envs.count):
+        rows, tally = range(min(envs.count, settings.episodes - first)), Tally(envs.count)
+        played = transitions(envs, act, agent.action_space, seeds[first : first + envs.count])
         ended: dict[int, Episode] = {}
-        for _ in range(trial.max_steps):
-            policy.check_choice(*view, envs.resetting)
-            with naming(door.env):
-                observation = door.admit(spaces.as_arrays(door.space, view[0]), envs.resetting)
-            action, memory = agent._choose(observation, memory, view.action_mask, sampling)
-            view, outcome = envs.step(action)
-            ended = {x.row: x for x in tally.add(outcome) if x.row in rows} | ended
+        for _, transition in zip(range(settings.max_steps), played, strict=False):
+            ended = {x.row: x for x in tally.add(transition.outcome) if x.row in rows} | ended
             if len(ended) == len(rows):
                 break
-            # As in training, a lost life clears the memory.
-            continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
-            memory = memory if continues.all() else masked.zero_out(memory, continues)
         cut = {row: Episode(row, *tally.so_far(row), {}) for row in rows}
         episodes += (cut | ended).values()
         finished += [row in ended for row in rows]
     _, returns, lengths, infos = zip(*episodes, strict=True)
     return Scores(np.array(returns), np.array(lengths), np.array(finished), columns(infos))
+
+
+def _actor(
+    agent: Agent, envs: HostEnvs, settings: EvaluationSettings, watch: Callable[[View], None] | None
+) -> Actor:
+    """Unlike `agent.step`, it names the env in errors, and excuses the rows that are resetting."""
+    policy, variables = agent._policy, Variables(agent._weights.params, agent._weights.stats)
+    random = None if settings.deterministic else np.random.default_rng(settings.seed)
+    # The env has been held to its own space. The agent's may have another type.
+    door = Door(policy.observation_space, envs.name or None, None, strict=True)
+
+    def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
+        agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
+        policy.check_choice(*view, envs.resetting)
+        with naming(door.env):
+            observation = door.admit(spaces.as_arrays(door.space, view.observation), envs.resetting)
+        if watch:
+            watch(view)
+        if memory is None:
+            memory = policy.blank_memory(envs.count)
+        elif ended.any():
+            memory = masked.zero_out(memory, jnp.asarray(~ended))
+        bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
+        return _act(policy, variables, observation, memory, view.action_mask, bits)
+
+    return act
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _act(
+    policy: ActorCritic, variables: Variables, observation: Tree, memory: Tree, mask: Any, bits: Any
+) -> tuple[Tree, Tree]:
+    key = None if bits is None else jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return policy.act(variables, observation, memory, mask, key)

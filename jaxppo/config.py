@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
 
 from jaxppo import _compiler, _env_task, _processes, _sharding, losses
-from jaxppo._evaluation import MOST_EPISODES, Trial, open_evaluator
+from jaxppo._evaluation import MOST_EPISODES, EvaluationSettings, open_evaluator
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, set_aside, setting
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
@@ -170,7 +170,7 @@ class Config(Settings):
             _env_task.check_huge_bounds(policy, door)
             make_agent, evaluate = functools.partial(_env_task.agent, policy, env, was_masked), None
             if self.eval_every:
-                trial = Trial(self.eval_episodes, _EVAL_SEED)
+                trial = EvaluationSettings(self.eval_episodes, _EVAL_SEED)
                 eval_env = self.env if self.eval_env is None else self.eval_env
                 score = stack.enter_context(open_evaluator(policy, eval_env, trial, once))
                 evaluate = functools.partial(_env_task.evaluation_metrics, score, make_agent)

@@ -168,3 +168,14 @@ def test_brax_gives_terms_each_steps_metrics_and_logs_their_totals():
     }
     assert metrics["episode/cost"] == 10
     assert not any("this_step" in name for name in metrics)
+
+
+def cost_term(evaluation, batch):
+    return batch.info["cost"]
+
+
+def test_a_term_reads_it_in_every_iteration():
+    terms = {"cost": jaxppo.losses.Term(cost_term, 1.0)}
+    result = jaxppo.train(tiny(env=Costly, rollout_steps=12, loss_terms=terms, devices=2))
+    assert len(result.history["loss/cost"]) > 2
+    np.testing.assert_allclose(result.history["loss/cost"], 2, rtol=1e-6)

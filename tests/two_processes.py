@@ -27,6 +27,14 @@ class Seeded(gymnasium.Wrapper):
         ENV_SEEDS.extend([] if seed is None else [seed])
         return super().reset(seed=seed, options=options)
 
+    def step(self, action):
+        observation, *rest, _ = super().step(action)
+        return observation, *rest, {"place": observation[0], f"only_in_{os.getpid()}": 1}
+
+
+def place_term(evaluation, batch):
+    return evaluation.log_prob * batch.info["place"]
+
 
 def watched(prompts, completions):
     SCORED.append(prompts)
@@ -35,9 +43,10 @@ def watched(prompts, completions):
 
 def configs(**fields):
     fields = {"devices": None} | fields
+    terms = {"place": jaxppo.losses.Term(place_term, 1.0)}
     return {
         "compiled": tiny(run_dir="compiled", eval_every=2, **fields),
-        "host": tiny(env=Seeded, run_dir="host", model_shards=2, **fields),
+        "host": tiny(env=Seeded, run_dir="host", model_shards=2, loss_terms=terms, **fields),
         "language": tiny_rlhf(
             "model", reward=watched, run_dir="language", model_shards=4, **fields
         ),

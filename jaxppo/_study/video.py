@@ -12,15 +12,15 @@ import gymnasium
 import jax
 import numpy as np
 
-from jaxppo._evaluation import Scores, Trial, _score_on_host, check_same_spaces
+from jaxppo._evaluation import EvaluationSettings, Scores, check_same_spaces, score_on_host
 from jaxppo._extras import require
-from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.batch import HostEnvs, View
 from jaxppo._host.registered import make_registered
 from jaxppo._study.film import Film
 from jaxppo.agent import Agent
 from jaxppo.envs._open import EnvLike, env_name, open_env
-from jaxppo.envs._protocol import Env, reset_batch, step_batch
 from jaxppo.networks._observations import _image_axes
+from jaxppo.rollout._stepped import SteppedJaxEnvs
 
 _DEFAULT_FPS = 30
 _PLANE_COLOURS = np.array(
@@ -34,9 +34,9 @@ def record_video(
     path: str | os.PathLike[str],
     episodes: int = 1,
     *,
-    seed: int = Trial.seed,
-    deterministic: bool = Trial.deterministic,
-    max_steps: int = Trial.max_steps,
+    seed: int = EvaluationSettings.seed,
+    deterministic: bool = EvaluationSettings.deterministic,
+    max_steps: int = EvaluationSettings.max_steps,
 ) -> Scores:
     """Writes episodes to an .mp4 or .gif file, and returns their scores.
 
@@ -44,13 +44,15 @@ def record_video(
     envs, or a JAX env's `render(state)`. An env without one is filmed by its image observations.
     The other arguments are those of `evaluate`.
     """
-    trial, film = Trial(episodes, seed, deterministic, max_steps), Film(path)
+    settings, film = EvaluationSettings(episodes, seed, deterministic, max_steps), Film(path)
     if not isinstance(agent, Agent):
         raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
     with _open_camera(env) as camera:
         check_same_spaces(agent._policy, camera.envs)
         with film.recording(camera.fps):
-            return _score_on_host(_Filmed(camera, film.add), trial, agent)
+            return score_on_host(
+                camera.envs, settings, agent, lambda x: film.add(camera.picture(x))
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,60 +62,10 @@ class _Camera:
     fps: float = _DEFAULT_FPS
 
 
-class _Filmed(HostEnvs):
-    """One env, which hands over a picture of each state in which the agent acts."""
-
-    count = 1
-
-    def __init__(self, camera: _Camera, add: Callable[[Any], None]) -> None:
-        self._camera, self._add = camera, add
-
-    def reset(self, seeds: Any) -> View:
-        self._view = self._camera.envs.reset(seeds)
-        return self._view
-
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
-        self._add(self._camera.picture(self._view))
-        self._view, outcome = self._camera.envs.step(actions)
-        return self._view, outcome
-
-    def close(self) -> None:
-        """The camera closes the env."""
-
-
-class _Stepped(HostEnvs):
-    """One JAX env, stepped from Python."""
-
-    count = 1
-
-    def __init__(self, env: Env) -> None:
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._reset = jax.jit(functools.partial(reset_batch, env))
-        self._step = jax.jit(functools.partial(step_batch, env))
-
-    def reset(self, seeds: Any) -> View:
-        self._key = jax.random.key(seeds[0])
-        self.state, observation = self._reset(self._next_keys())
-        return View(jax.device_get(observation), None)
-
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
-        step = self._step(self.state, actions, self._next_keys())
-        self.state, (observation, *rest) = step.state, jax.device_get(step[1:5])
-        return View(observation, None), Outcome(observation, *rest, np.ones(1, bool))  # type: ignore[call-arg]
-
-    def close(self) -> None:
-        """There is nothing to free."""
-
-    def _next_keys(self) -> Any:
-        keys = jax.random.split(self._key)
-        self._key = keys[0]
-        return keys[1:]
-
-
 @contextlib.contextmanager
 def _open_camera(env: EnvLike) -> Iterator[_Camera]:
     with open_env(_drawing(env), 1) as opened:
-        envs: Any = opened if isinstance(opened, HostEnvs) else _Stepped(opened)
+        envs: Any = opened if isinstance(opened, HostEnvs) else SteppedJaxEnvs(opened, 1)
         if envs.count > 1:
             raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
         first = getattr(opened, "first", None)

@@ -9,7 +9,7 @@ import jaxppo
 from jaxppo._fields import Limit, setting
 from jaxppo.cli._flags import parse, subject
 from jaxppo.dialogue import RulePolicy, compare
-from jaxppo.dialogue._analysis import CHANGEABLE, Trial, shared_simulator
+from jaxppo.dialogue._analysis import CHANGEABLE, AnalysisSettings, shared_simulator
 from jaxppo.dialogue._goals import TEST_GOALS
 from jaxppo.dialogue._report import SAMPLES
 
@@ -17,7 +17,7 @@ _CHECKPOINTS = "latest", "best", "imitation"
 
 
 @dataclasses.dataclass(frozen=True)
-class _AnalyzeFlags(Trial):
+class _AnalyzeFlags(AnalysisSettings):
     checkpoint: tuple[str, ...] = setting(
         ("latest",), f"Which weights of each run to score: any of {', '.join(_CHECKPOINTS)}."
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._evaluation import Trial
+from jaxppo._evaluation import EvaluationSettings
 from jaxppo._fields import POSITIVE, refuse_unused, setting, with_default
 from jaxppo._paths import check_local
 from jaxppo._text import printable
@@ -18,8 +18,8 @@ from jaxppo.run._folder import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
-class _EvalFlags(Trial):
-    episodes: int = with_default(Trial, "episodes", 100)
+class _EvalFlags(EvaluationSettings):
+    episodes: int = with_default(EvaluationSettings, "episodes", 100)
     env: str | None = setting(None, "The env's name. None: the one that the run trained in.")
     checkpoint: Literal["latest", "best", "imitation"] = setting(
         "latest", "Which weights to score."
@@ -49,10 +49,12 @@ def run(arguments: list[str]) -> None:
         raise ValueError(f"{run_dir} is a sweep. Name one of the members' folders inside it.")
     agent = jaxppo.load(run_dir, flags.checkpoint)
     env = flags.env or _stored_env(run_dir)
-    trial = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Trial)}
+    settings = {
+        field.name: getattr(flags, field.name) for field in dataclasses.fields(EvaluationSettings)
+    }
     # Filmed first, so that an env that cannot draw is refused at once.
-    filmed = _film(agent, env, flags, trial) if flags.video is not None else {}
-    scores = jaxppo.evaluate(agent, env, **trial)
+    filmed = _film(agent, env, flags, settings) if flags.video is not None else {}
+    scores = jaxppo.evaluate(agent, env, **settings)
     env = env_name(env)
     unfinished = int((~scores.finished).sum())
     if flags.json:
@@ -79,7 +81,7 @@ def _with_video_path(arguments: list[str], default: Path) -> list[str]:
     ]
 
 
-def _film(agent: Any, env: str, flags: Any, trial: dict[str, Any]) -> dict[str, Any]:
+def _film(agent: Any, env: str, flags: Any, settings: dict[str, Any]) -> dict[str, Any]:
     # pygame would greet on stdout, and look for a screen and a sound card.
     quiet = {
         "PYGAME_HIDE_SUPPORT_PROMPT": "1",
@@ -87,7 +89,7 @@ def _film(agent: Any, env: str, flags: Any, trial: dict[str, Any]) -> dict[str, 
         "SDL_AUDIODRIVER": "dummy",
     }
     os.environ.update(quiet | dict(os.environ))
-    options = trial | {"episodes": flags.video_episodes}
+    options = settings | {"episodes": flags.video_episodes}
     scores = jaxppo.record_video(agent, env, flags.video, **options)
     return {"video": flags.video, "video_returns": scores.returns.tolist()}
 

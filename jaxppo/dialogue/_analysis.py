@@ -18,7 +18,7 @@ CHANGEABLE = {"database": "_digest"} | {n: n for n in ("error_rate", "patience",
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial(Checked):
+class AnalysisSettings(Checked):
     deterministic: bool = setting(True, "Take an agent's likeliest acts, not a sample.")
     seed: int = setting(
         0,
@@ -31,8 +31,8 @@ def analyze(
     policy: Any,
     simulator: Simulator | None = None,
     *,
-    deterministic: bool = Trial.deterministic,
-    seed: int = Trial.seed,
+    deterministic: bool = AnalysisSettings.deterministic,
+    seed: int = AnalysisSettings.seed,
 ) -> Report:
     """Plays one dialogue for each of 1,000 goals that training never draws.
 
@@ -51,11 +51,11 @@ def compare(
     policies: Mapping[str, Any],
     simulator: Simulator | None = None,
     *,
-    deterministic: bool = Trial.deterministic,
-    seed: int = Trial.seed,
+    deterministic: bool = AnalysisSettings.deterministic,
+    seed: int = AnalysisSettings.seed,
 ) -> Comparison:
     """Like `analyze`, for several policies by name. All meet the same goals and the same users."""
-    trial = Trial(deterministic, seed)
+    settings = AnalysisSettings(deterministic, seed)
     if not (isinstance(policies, Mapping) and policies):
         raise ValueError(f"policies is {policies!r:.80}, but must be a dict from name to policy.")
     if simulator is None:
@@ -66,7 +66,7 @@ def compare(
         _check_policy(name, policy, simulator)
     return Comparison(
         {
-            str(name): make_report(simulator, play(policy, simulator, **vars(trial)))
+            str(name): make_report(simulator, play(policy, simulator, **vars(settings)))
             for name, policy in policies.items()
         }
     )

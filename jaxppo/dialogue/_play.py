@@ -1,20 +1,20 @@
 """Plays a policy against every test goal, and keeps all that happened."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.playing import transitions
 from jaxppo.agent import Agent
 from jaxppo.dialogue._goals import TEST_GOALS
 from jaxppo.dialogue._simulator import Simulator
 from jaxppo.dialogue._world import State
 from jaxppo.types import Array, Tree
-
-Actor = Callable[[Tree, np.ndarray], Any]
-"""Maps a batch of observations, and which dialogues are still going, to actions."""
 
 
 class Played(NamedTuple):
@@ -27,18 +27,49 @@ class Played(NamedTuple):
 
 def play(policy: Any, simulator: Simulator, deterministic: bool, seed: int) -> Played:
     """The user's chances depend on the seed alone, so all policies meet the same users."""
-    act = _actor(policy, simulator, deterministic, seed)
-    state, observation, prompt = _begin(simulator, np.uint32(seed))
-    going, lengths, history = np.ones(TEST_GOALS, bool), np.zeros(TEST_GOALS, int), []
-    for time in range(1, simulator.max_turns + 1):
-        actions = _checked(act(jax.device_get(observation), going), TEST_GOALS, simulator)
-        state, observation, turn, reply = _turn(simulator, state, actions, np.uint32(seed), time)
-        history.append((turn, prompt))
-        prompt, lengths, going = reply, lengths + going, going & ~np.asarray(turn.ended)
-        if not going.any():
+    dialogues = _TestDialogues(simulator)
+    choose = _chooser(policy, simulator, deterministic, seed)
+
+    def act(view: View, memory: Tree, _: np.ndarray) -> tuple[np.ndarray, Tree]:
+        actions, memory = choose(view.observation, memory, dialogues.going)
+        return _checked(actions, TEST_GOALS, simulator), memory
+
+    lengths = np.zeros(TEST_GOALS, int)
+    played = transitions(dialogues, act, simulator.action_space, [seed] * TEST_GOALS)
+    for transition in itertools.islice(played, simulator.max_turns):
+        lengths += transition.outcome.mask
+        if not dialogues.going.any():
             break
-    turns, prompts = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *history)
+    turns, prompts = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *dialogues.history)
     return Played(turns, prompts, lengths)
+
+
+class _TestDialogues(HostEnvs):
+    """One dialogue for each test goal. One that has ended is masked out, and never starts again."""
+
+    count = TEST_GOALS
+
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator = simulator
+
+    def reset(self, seeds: Sequence[int]) -> View:
+        self._seed, self.going = np.uint32(seeds[0]), np.ones(TEST_GOALS, bool)
+        self.history: list[Tree] = []
+        self._state, observation, self._prompt = _begin(self._simulator, self._seed)
+        return View(jax.device_get(observation), None)
+
+    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
+        self._state, observation, turn, reply = _turn(
+            self._simulator, self._state, actions.astype(bool), self._seed, len(self.history) + 1
+        )
+        self.history.append((turn, self._prompt))
+        observation, reward, ended = jax.device_get((observation, turn.reward, turn.ended))
+        outcome = Outcome(observation, reward, ended, np.zeros_like(ended), self.going)
+        self._prompt, self.going = reply, self.going & ~ended
+        return View(observation, None), outcome
+
+    def close(self) -> None:
+        """A simulator holds nothing."""
 
 
 def _keys(seed: Array, time: Array | int) -> Array:
@@ -59,26 +90,24 @@ def _turn(simulator: Simulator, state: State, actions: Array, seed: Array, time:
     return state, jax.vmap(world.observe)(state), turn, reply
 
 
-def _actor(policy: Any, simulator: Simulator, deterministic: bool, seed: int) -> Actor:
+def _chooser(
+    policy: Any, simulator: Simulator, deterministic: bool, seed: int
+) -> Callable[[Tree, Tree, np.ndarray], tuple[Any, Tree]]:
+    """Gives a map from observations, memory and the dialogues still going to actions and memory."""
     if isinstance(policy, Agent):
-        memory, random = None, np.random.default_rng(seed)
-
-        def remembering(observation: Tree, _: np.ndarray) -> Any:
-            nonlocal memory
-            draw = int(random.integers(2**63))
-            actions, memory = policy.step(observation, memory, deterministic, seed=draw)
-            return actions
-
-        return remembering
+        random = np.random.default_rng(seed)
+        return lambda observation, memory, _: policy.step(
+            observation, memory, deterministic, seed=int(random.integers(2**63))
+        )
     if hasattr(policy, "act"):
-        return lambda observation, _: policy.act(observation)
+        return lambda observation, *_: (policy.act(observation), None)
 
-    def one_by_one(observation: Tree, going: np.ndarray) -> np.ndarray:
+    def one_by_one(observation: Tree, _: None, going: np.ndarray) -> tuple[np.ndarray, None]:
         actions = np.zeros((TEST_GOALS, len(simulator.acts)), bool)
         for row in np.flatnonzero(going):
             action = policy({name: part[row].copy() for name, part in observation.items()})
             actions[row] = _checked(action, None, simulator)
-        return actions
+        return actions, None
 
     return one_by_one
 

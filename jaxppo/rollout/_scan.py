@@ -23,7 +23,7 @@ class Steps(NamedTuple):
     """What happened in a rollout. Every array is `[rows, time, ...]`."""
 
     observation: Tree
-    action: Array
+    action: Tree
     reward: Array
     next_observation: Tree
     """The true one, which at an episode's end is not the next step's `observation`."""
@@ -40,7 +40,7 @@ def reset(env: Env, key: Array, rows: int) -> Envs:
 
 
 def scan(
-    env: Env, act: Callable[[Tree, Array], tuple[Array, Tree]], envs: Envs, key: Array, time: int
+    env: Env, act: Callable[[Tree, Array], tuple[Tree, Tree]], envs: Envs, key: Array, time: int
 ) -> tuple[Envs, Steps]:
     """Takes `time` steps in each env, and starts a new episode wherever one ends.
 
@@ -53,21 +53,25 @@ def scan(
         time: the number of steps.
     """
     rows = len(jax.tree.leaves(envs.observation)[0])
-    act_key, env_key = jax.random.split(key)
     envs, _, steps = scan_with_memory(
         env,
         lambda observation, _, key: (*act(observation, key), None),
         envs,
         None,
-        jax.random.split(act_key, time),
-        jax.random.split(env_key, (time, rows, 2)),
+        *split_keys(key, time, rows),
     )
     return envs, steps
 
 
+def split_keys(key: Array, time: int, rows: int) -> tuple[Array, Array]:
+    """Returns a key for each step's actions, and the envs' keys for `scan_with_memory`."""
+    act_key, env_key = jax.random.split(key)
+    return jax.random.split(act_key, time), jax.random.split(env_key, (time, rows, 2))
+
+
 def scan_with_memory(
     env: Env,
-    act: Callable[[Tree, Tree, Tree], tuple[Array, Tree, Tree]],
+    act: Callable[[Tree, Tree, Tree], tuple[Tree, Tree, Tree]],
     envs: Envs,
     memory: Tree,
     noise: Tree,

@@ -84,3 +84,12 @@ def test_a_pools_info_is_logged_without_its_bookkeeping():
     _, metrics, *_ = first_rollout(tiny(env="envpool:Hopper-v5", rollout_steps=64))
     names = {name.removeprefix("episode/") for name in metrics if name.startswith("episode/")}
     assert names == {"return", "length", "count", "x_position", "x_velocity"}
+
+
+def test_a_pools_info_is_each_steps_own_and_its_envs_are_out_of_reach():
+    rows, *_ = first_rollout(tiny(env="envpool:Hopper-v5", rollout_steps=64))
+    assert set(rows.info) == {"x_position", "x_velocity"}
+    assert rows.terminated.any()
+    assert rows.info["x_velocity"][rows.terminated].all()  # A reset's is 0.
+    with open_env("envpool:CartPole-v1", 2) as envs, pytest.raises(TypeError, match="EnvPool"):
+        envs.get("gravity")
