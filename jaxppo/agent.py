@@ -1,11 +1,14 @@
 """A trained policy, for use outside training."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxppo import _sharding
@@ -20,6 +23,23 @@ from jaxppo.networks._policy import MASK_KEY, ActorCritic
 from jaxppo.types import Array, Tree, Variables
 
 __all__ = ["Agent"]
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _not_traceable(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                "An agent's act, step and value check their inputs with NumPy, and cannot be "
+                "traced. Under jit, vmap or grad, use `action, memory = agent.apply(agent.params, "
+                "observation)`, or `agent.policy.decide(agent.variables, observations)`."
+            ) from error
+
+    return cast(_Method, explained)
 
 
 class Agent:
@@ -42,6 +62,30 @@ class Agent:
         self._random = np.random.default_rng()
         blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
         self._memory_structure: Any = jax.tree.structure(blank_memory)
+
+    def __getstate__(self) -> dict[str, Any]:
+        env = None
+        with contextlib.suppress(Exception):  # An agent needs no env to act.
+            env = pickle.dumps(self._env)
+        weights = jax.device_get(self._weights)._asdict()
+        return {"policy": self._policy, "weights": weights, "env": env, "masked": self._masked}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        env = None
+        with contextlib.suppress(Exception):  # Its code may not exist in this process.
+            env = pickle.loads(state["env"])
+        # This gives a copy its own random stream, so that workers do not all sample alike.
+        Agent.__init__(self, state["policy"], Weights(**state["weights"]), env, state["masked"])
+
+    @property
+    def policy(self) -> ActorCritic:
+        """The network, whose pure methods take `variables`."""
+        return self._policy
+
+    @property
+    def variables(self) -> Variables:
+        """`params`, and the observation normaliser's statistics."""
+        return Variables(self._weights.params, self._weights.stats)
 
     @property
     def observation_space(self) -> gymnasium.Space:
@@ -75,6 +119,7 @@ class Agent:
             )
         return self.step(observation, None, deterministic, action_mask, seed=seed)[0]
 
+    @_not_traceable
     def step(
         self,
         observation: Any,
@@ -89,8 +134,7 @@ class Agent:
 
         `memory=None` starts an episode. In a batch, `restart` is true for rows that start one.
         """
-        optional = set(self._policy.settings["critic_only_keys"]) - {MASK_KEY}
-        observation, rows, single = self._as_batch(observation, optional)
+        observation, rows, single = self._as_batch(observation, self._optional_keys())
         mask = None
         if action_mask is not None:
             mask = stack_masks([action_mask] if single else action_mask)
@@ -101,11 +145,42 @@ class Agent:
         random = self._random if seed is None else np.random.default_rng(seed)
         memory = self._memory(memory, rows, restart)
         action, memory = self._choose(observation, memory, mask, None if deterministic else random)
-        if single:
-            discrete = isinstance(self.action_space, gymnasium.spaces.Discrete)
-            action = action[0] if discrete else action[0, ...]
-        return action, memory
+        return spaces.map_leaves(_first, self.action_space, action) if single else action, memory
 
+    def apply(
+        self,
+        params: dict[str, Tree],
+        observation: Any,
+        memory: Tree = None,
+        *,
+        action_mask: Any = None,
+        key: Array | None = None,
+    ) -> tuple[Tree, Tree]:
+        """The pure form of `step`, for `jit`, `vmap` and `grad`. It checks shapes, but no values.
+
+        Args:
+            params: `agent.params`, or others like them.
+            observation: raw; one or a batch.
+            memory: from the call before. None starts an episode.
+            action_mask: true for the actions that are allowed.
+            key: samples an action. None gives the likeliest.
+
+        Returns:
+            The env's action, as JAX arrays, and the next memory, which is None without one.
+        """
+        observation, rows, single = self._as_batch(observation, self._optional_keys(), pure=True)
+        self._check_masked(action_mask, "act", "Pass it as action_mask=.")
+        if action_mask is not None:
+            masks = jax.tree.map(jnp.asarray, action_mask, is_leaf=lambda x: isinstance(x, list))
+            action_mask = jax.tree.map(lambda x: x[None], masks) if single else masks
+            if any(x.shape[:1] != (rows,) for x in jax.tree.leaves(action_mask)):
+                shapes = jax.tree.map(jnp.shape, masks)
+                raise ValueError(f"There are {rows} observations, but action_mask is {shapes}.")
+        variables, memory = self.variables.replace(params=params), self._memory(memory, rows)
+        action, memory = _apply(self._policy, variables, observation, memory, action_mask, key)
+        return jax.tree.map(lambda x: x[0], action) if single else action, memory
+
+    @_not_traceable
     def value(self, observation: Any, memory: Tree = None) -> Any:
         """Returns the critic's estimate of the discounted return, in the env's own reward units."""
         observation, rows, single = self._as_batch(observation)
@@ -113,6 +188,9 @@ class Agent:
             _value(self._policy, self._weights, observation, self._memory(memory, rows))
         )
         return value[0] if single else value
+
+    def _optional_keys(self) -> set[str]:
+        return set(self._policy.settings["critic_only_keys"]) - {MASK_KEY}
 
     def _check_masked(self, mask: Any, kind: str, advice: str) -> None:
         if self._masked and mask is None:
@@ -124,7 +202,7 @@ class Agent:
 
     def _choose(
         self, observation: Tree, memory: Tree, mask: Any, random: np.random.Generator | None
-    ) -> tuple[np.ndarray, Tree]:
+    ) -> tuple[Tree, Tree]:
         """Acts on a batch that has been checked: greedily, unless `random` is given."""
         bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
         action, memory = _act(self._policy, self._weights, observation, memory, mask, bits)
@@ -143,17 +221,20 @@ class Agent:
             raise ValueError(f"There are {rows} observations, but restart has {np.size(restart)}.")
         return jax.tree.map(lambda x: np.where(np.reshape(restart, (rows, 1)), 0, x), memory)
 
-    def _as_batch(self, observation: Any, optional: Iterable[str] = ()) -> tuple[Tree, int, bool]:
+    def _as_batch(
+        self, observation: Any, optional: Iterable[str] = (), pure: bool = False
+    ) -> tuple[Tree, int, bool]:
         space: Any = self.observation_space
         is_dict = hasattr(observation, "keys")
         absent = {key: space[key] for key in optional if is_dict and key not in observation}
         door = self._door(frozenset(absent))
         batches: set[tuple[int, ...]] = set()
+        as_rows = functools.partial(_as_rows, jnp if pure else np, batches)
         try:
-            arrays = spaces.map_parts(functools.partial(_as_rows, batches), door.space, observation)
+            arrays = spaces.map_parts(as_rows, door.space, observation)
             if len(batches) > 1:
                 raise ValueError(f"The observation's parts have different batch sizes: {batches}.")
-            arrays = door.admit(arrays)
+            arrays = arrays if pure else door.admit(arrays)
         except EnvFault as fault:
             raise named(None, fault) from None
         door.unknown(spaces.unknown_keys(door.space, observation))
@@ -172,10 +253,14 @@ class Agent:
         return self._doors[absent]
 
 
-def _as_rows(batches: set[tuple[int, ...]], name: str, leaf: Any, given: Any) -> np.ndarray:
+def _first(leaf: gymnasium.Space, actions: np.ndarray) -> Any:
+    return actions[0] if isinstance(leaf, gymnasium.spaces.Discrete) else actions[0, ...]
+
+
+def _as_rows(numpy: Any, batches: set[tuple[int, ...]], name: str, leaf: Any, given: Any) -> Any:
     """Returns a part of the observation as a batch, and adds its own batch shape to `batches`."""
     try:
-        x = np.asarray(given)
+        x = numpy.asarray(given)
     except ValueError:
         raise EnvFault(f"the {name} is {shown(given)}, which does not fit {leaf}.") from None
     if leaf.shape not in (x.shape, x.shape[1:]):
@@ -194,6 +279,11 @@ def _act(
 ) -> tuple[Array, Tree]:
     key = None if bits is None else jax.random.wrap_key_data(bits, impl="threefry2x32")
     return policy.act(Variables(weights.params, weights.stats), observation, memory, mask, key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(policy: ActorCritic, *inputs: Any) -> tuple[Tree, Tree]:
+    return policy.act(*inputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -16,6 +16,7 @@ from jaxppo._evaluation import MOST_EPISODES, EvaluationSettings, open_evaluator
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, set_aside, setting
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
+from jaxppo._host.spaces import leaves
 from jaxppo._imitation.reference import WithReference
 from jaxppo._imitation.settings import Imitation
 from jaxppo._settings import Settings
@@ -229,7 +230,10 @@ class Config(Settings):
         return ({"reference": losses.reference_term(weight)} if weight else {}) | super()._terms()
 
     def _policy(self, env: Env | HostEnvs, huge_bounds: bool) -> ActorCritic:
-        if self.imitation and not isinstance(env.action_space, gymnasium.spaces.MultiBinary):
+        has_bits = any(
+            isinstance(x, gymnasium.spaces.MultiBinary) for x in leaves(env.action_space)
+        )
+        if self.imitation and not has_bits:
             reason = f"the actions are {env.action_space}, not MultiBinary"
             self.imitation._refuse_unused(reason, "on_weight")
         used = refuse_unused_options(self, env.action_space)

@@ -7,14 +7,15 @@ of its noise before the first step, which on a CPU is much faster than a draw fo
 import functools
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo.types import Array, _pytree
+from jaxppo._transposition import transposed_by
+from jaxppo.types import Array, Tree, _pytree
 
 __all__ = [
     "MAX_LOG_STD",
@@ -23,6 +24,7 @@ __all__ = [
     "Categorical",
     "Distribution",
     "Gaussian",
+    "Joint",
     "MultiCategorical",
     "SquashedGaussian",
     "bound_log_std",
@@ -180,22 +182,27 @@ class Bernoulli(Distribution):
         return jnp.sum(on + off, axis=-1)
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def bound_log_std(raw: Array) -> Array:
     """Clips to [`MIN_LOG_STD`, `MAX_LOG_STD`], and lets a minimiser come back from outside.
 
     A plain clip has no gradient beyond its bounds, so a parameter that crosses one is stuck.
-    Here the gradient passes whenever descending it leads back in.
+    Here the gradient passes whenever descending it leads back in. Forward mode cannot know
+    the way of descent, and gives the clip's own derivative.
     """
     return jnp.clip(raw, MIN_LOG_STD, MAX_LOG_STD)
 
 
-def _inward_gradient(raw: Array, gradient: Array) -> tuple[Array]:
+@bound_log_std.defjvp
+def _bounded_derivative(raws: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    bounded = bound_log_std(*raws)
+    tangent = jnp.where(bounded == raws[0], tangents[0], 0)
+    return bounded, transposed_by(_inward_gradient, tangent, raws, tangents)
+
+
+def _inward_gradient(gradient: Array, raw: Array) -> tuple[Array]:
     outward = jnp.where(gradient < 0, raw >= MAX_LOG_STD, raw <= MIN_LOG_STD)
     return (jnp.where(outward, 0, gradient),)
-
-
-bound_log_std.defvjp(lambda raw: (bound_log_std(raw), raw), _inward_gradient)
 
 
 @_pytree
@@ -261,9 +268,56 @@ class SquashedGaussian(Gaussian):
         return super().entropy() + slope
 
 
-def _check_comparable(p: Distribution, q: Distribution, field: str, event_axes: int = 1) -> None:
+@_pytree
+class Joint(Distribution):
+    """Independent distributions in any nesting of dicts and tuples. Actions are nested alike."""
+
+    parts: Tree
+
+    def map(self, function: Callable[..., Any], *others: Tree) -> Tree:
+        """Returns `function(part, *the same part of each other)`, nested like `parts`."""
+        return jax.tree.map(function, self.parts, *others, is_leaf=_is_distribution)
+
+    def noise(self, key: Array) -> Tree:
+        count = len(jax.tree.leaves(self.parts, is_leaf=_is_distribution))
+        keys = iter(jax.random.split(key, count))
+        return self.map(lambda part: part.noise(next(keys)))
+
+    def transform(self, noise: Tree) -> Tree:
+        return self.map(lambda part, own: part.transform(own), noise)
+
+    def mode(self) -> Tree:
+        return self.map(lambda part: part.mode())
+
+    def log_prob(self, action: Tree) -> Array:
+        return _total(self.map(lambda part, own: part.log_prob(own), action))
+
+    def entropy(self) -> Array:
+        return _total(self.map(lambda part: part.entropy()))
+
+    def kl(self, other: Self) -> Array:
+        _check_same_kind(self, other)
+        own, others = (jax.tree.structure(x.parts, _is_distribution) for x in (self, other))
+        if own != others:  # type: ignore[operator]
+            raise ValueError(f"kl needs the same parts in both, but has {own} and {others}.")
+        return _total(self.map(lambda p, q: p.kl(q), other.parts))
+
+
+def _is_distribution(node: Any) -> bool:
+    return isinstance(node, Distribution)
+
+
+def _total(scores: Tree) -> Array:
+    return functools.reduce(jnp.add, jax.tree.leaves(scores))
+
+
+def _check_same_kind(p: Distribution, q: Distribution) -> None:
     if type(p) is not type(q):
         raise TypeError(f"kl of a {type(p).__name__} needs another, not a {type(q).__name__}.")
+
+
+def _check_comparable(p: Distribution, q: Distribution, field: str, event_axes: int = 1) -> None:
+    _check_same_kind(p, q)
     own, other = (jnp.shape(getattr(x, field)) for x in (p, q))
     if own[-event_axes:] != other[-event_axes:]:
         raise ValueError(f"kl needs the same actions in both, but {field} has {own} and {other}.")

@@ -1,14 +1,24 @@
+import copy
 import functools
 import json
+import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
-from probes import Counter, HostCounter, tiny
+from gymnasium import spaces
+from menu import Flat, Normed
+from probes import Counter, HostCounter, assert_trees_close, box, tiny
 
 import jaxppo
+from jaxppo._task import Weights
+from jaxppo.masked import Moments
+from jaxppo.networks import GRU, MLP, ActorCritic
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +89,62 @@ def test_load_names_what_is_wrong(pendulum):
     Path("moved/run.json").write_text(json.dumps(record | {"format_version": 99}))
     with pytest.raises(ValueError, match="format version 99"):
         jaxppo.load("moved")
+
+
+def untrained(observations, actions, env=None, **settings):
+    policy = ActorCritic(observations, actions, **settings)
+    shapes, random = jax.eval_shape(policy.init, jax.random.key(0)), np.random.default_rng(0)
+    variables = jax.tree.map(lambda x: random.random(x.shape, "f"), shapes)
+    return jaxppo.Agent(policy, Weights(variables.params, variables.stats, Moments.empty()), env)
+
+
+def test_the_pure_form_acts_alike_and_has_the_right_slopes(pendulum):
+    agent, observations = pendulum.agent, np.float32([[0.6, 0.8, 1], [1, 0, -2]])
+
+    def torque(params, observation):
+        return agent.apply(params, observation)[0][0]
+
+    both = jax.jit(jax.vmap(jax.value_and_grad(torque, (0, 1)), (None, 0)))
+    torques, (by_params, by_observation) = both(agent.params, observations)
+    np.testing.assert_allclose(torques, agent.act(observations)[:, 0], atol=1e-6)
+    nudge = np.float32([0, 0, 0.01])
+    slope = (agent.act(observations + nudge) - agent.act(observations - nudge))[:, 0] / 0.02
+    np.testing.assert_allclose(by_observation[:, 2], slope, rtol=0.01)
+    np.testing.assert_allclose(by_params["actor"]["head"]["bias"], 2)  # Torques span -2 to 2.
+    with pytest.raises(TypeError, match=r"agent\.apply\(agent\.params"):
+        jax.jit(agent.act)(observations)
+
+
+def test_the_pure_form_remembers_samples_and_obeys_masks():
+    seen = spaces.Dict({"a": box(2), "secret": box(1)})
+    agent = untrained(seen, spaces.Discrete(3), network=GRU(4), critic_only_keys=["secret"])
+    observation = {"a": np.float32([0.5, -1])}
+
+    @jax.jit
+    @jax.vmap
+    def twice(key):
+        memory = agent.apply(agent.params, observation)[1]
+        return agent.apply(agent.params, observation, memory, action_mask=[1, 0, 1], key=key)
+
+    actions, memory = twice(jax.random.split(jax.random.key(0), 50))
+    assert set(actions.tolist()) == {0, 2}
+    expected = agent.step(observation, agent.step(observation)[1])[1]
+    assert_trees_close(jax.tree.map(lambda x: x[0], memory), expected, atol=1e-6)
+    with pytest.raises(ValueError, match=r"2 observations, but action_mask is \(3,\)"):
+        agent.apply(agent.params, {"a": np.zeros((2, 2))}, action_mask=[1, 0, 1])
+
+
+@pytest.mark.parametrize("network", [MLP((4,)), GRU(4, Normed()), Flat])
+def test_a_copy_acts_alike_whatever_its_env(network):
+    agent = untrained(box(2), box(1, limit=np.inf), lambda: "not picklable", network=network)
+    expected = agent.step([0.5, -1])
+    for twin in (pickle.loads(pickle.dumps(agent)), copy.deepcopy(agent)):
+        assert_trees_close(twin.step([0.5, -1]), expected)
+        assert twin.step([0, 0], None, False)[0] != agent.step([0, 0], None, False)[0]
+
+
+def test_an_agent_reaches_a_process_that_lacks_its_env(counter):
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer).value([1]))"
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(counter))
+    assert float(printed) == pytest.approx(counter.value([1]))
+    assert copy.deepcopy(counter)._env == Counter()

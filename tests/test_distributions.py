@@ -15,6 +15,7 @@ from jaxppo.distributions import (
     Bernoulli,
     Categorical,
     Gaussian,
+    Joint,
     MultiCategorical,
     SquashedGaussian,
 )
@@ -28,13 +29,14 @@ EXAMPLES = [
     Gaussian(ROW, -ROW),
     SquashedGaussian(ROW, -ROW),
 ]
+JOINT = Joint({"b": EXAMPLES[0], "a": (EXAMPLES[0], EXAMPLES[3])})
 
 
 def repeated(distribution, count):
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), distribution)
 
 
-@pytest.mark.parametrize("one", EXAMPLES, ids=lambda one: type(one).__name__)
+@pytest.mark.parametrize("one", [*EXAMPLES, JOINT], ids=lambda one: type(one).__name__)
 def test_entropy_is_the_mean_surprise_of_samples(one):
     surprise = jax.jit(lambda many: -many.log_prob(many.sample(KEY)).mean())(repeated(one, 40_000))
     assert surprise == pytest.approx(float(one.entropy()), abs=0.04)
@@ -154,3 +156,16 @@ def test_kl_refuses_another_kind_or_size():
         EXAMPLES[3].kl(EXAMPLES[4])
     with pytest.raises(ValueError, match=r"logits has \(3,\) and \(1,\)"):
         Bernoulli(ROW).kl(Bernoulli(ROW[:1]))
+
+
+def test_a_joint_adds_up_parts_that_draw_apart():
+    other = jax.tree.map(jnp.cos, JOINT)
+    choice, (_, normal) = other.parts["b"], other.parts["a"]
+    np.testing.assert_allclose(
+        JOINT.kl(other), 2 * EXAMPLES[0].kl(choice) + EXAMPLES[3].kl(normal), 1e-6
+    )
+    action = repeated(JOINT, 4000).sample(KEY)
+    by_chance = np.sum(jax.nn.softmax(ROW) ** 2)
+    assert np.mean(action["b"] == action["a"][0]) == pytest.approx(float(by_chance), abs=0.03)
+    with pytest.raises(ValueError, match="the same parts"):
+        JOINT.kl(Joint({"b": choice}))

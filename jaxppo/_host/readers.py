@@ -7,6 +7,11 @@ import numpy as np
 
 from jaxppo._host.faults import EnvFault, shown
 
+DICT_MASK = (
+    "an action mask is a dict. Give one array: the masks of all parts that are no Box, end to end "
+    "in the action space's order."
+)
+
 
 def read_rewards(rewards: Any, count: int) -> np.ndarray:
     try:
@@ -25,6 +30,8 @@ def read_ends(terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, 
 
 def stack_masks(masks: Sequence[Any]) -> np.ndarray:
     """Flattens each env's mask, which for MultiDiscrete may be a tuple with one for each choice."""
+    if isinstance(masks, dict):
+        raise EnvFault(DICT_MASK)
     flat = [_flat_mask(mask) for mask in masks]
     if len(sizes := set(map(len, flat))) > 1:
         raise EnvFault(
@@ -47,6 +54,8 @@ def _has_odd_entry(mask: Any) -> bool:
 
 
 def _flat_mask(mask: Any) -> np.ndarray:
+    if isinstance(mask, dict):
+        raise EnvFault(DICT_MASK)
     ragged = isinstance(mask, list | tuple) and len(mask) and np.ndim(mask[0])
     return np.concatenate(mask, axis=None) if ragged else np.ravel(mask)
 

@@ -12,7 +12,7 @@ from jaxppo._host.batch import HostEnvs, Outcome, View, name_of
 from jaxppo._host.episodes import Ending, recorders_counter
 from jaxppo._host.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
 from jaxppo._host.infos import Columns, InfoReader, columns, row_of
-from jaxppo._host.readers import read_ends, read_rewards, stack_masks
+from jaxppo._host.readers import DICT_MASK, read_ends, read_rewards, stack_masks
 
 
 class VectorEnvs(HostEnvs):
@@ -127,6 +127,8 @@ class VectorEnvs(HostEnvs):
             return None
         if not np.all(info.get("_action_mask", True) | excused):
             raise EnvFault(MISSING_MASK)
+        if isinstance(info["action_mask"], dict):
+            raise EnvFault(DICT_MASK)
         given = next(mask for mask in info["action_mask"] if mask is not None)
         return stack_masks([given if mask is None else mask for mask in info["action_mask"]])
 

@@ -1,5 +1,6 @@
 """Checks demonstrations against a policy's spaces, and lays them out as rows."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from jaxppo._host import spaces
-from jaxppo._host.door import Door
+from jaxppo._host.door import Door, Range
 from jaxppo._host.faults import EnvFault
 from jaxppo._host.readers import stack_masks
 from jaxppo._imitation.settings import Imitation
@@ -20,25 +21,16 @@ class Demonstrations(NamedTuple):
     """Steps in order, `[steps, ...]`, with actions as the env takes them."""
 
     observation: Tree
-    action: np.ndarray
+    action: Tree
     action_mask: np.ndarray | None
     ended: np.ndarray
 
 
 def from_arrays(given: Imitation, policy: ActorCritic) -> Demonstrations:
     space = policy.observation_space
-    action = checked("imitation.actions", policy.action_space, given.actions)
-    steps = len(action)
-    try:
-        parts = given.observations
-        if isinstance(parts, list):
-            parts = spaces.map_leaves(lambda _, *xs: xs, space, *parts)
-        spaces.map_leaves(lambda *_: None, space, parts)
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"imitation.observations does not fit {space}: {error!r}") from None
-    observation = spaces.map_leaves(
-        lambda leaf, x: _valid("imitation.observations", leaf, x), space, parts
-    )
+    action = _each_part("imitation.actions", checked, policy.action_space, given.actions)
+    steps = len(jax.tree.leaves(action)[0])
+    observation = _each_part("imitation.observations", _valid, space, given.observations)
     try:
         observation = Door(space, None, Once()).admit(observation)
     except EnvFault as fault:
@@ -49,12 +41,29 @@ def from_arrays(given: Imitation, policy: ActorCritic) -> Demonstrations:
         )
     ended = np.ones(steps, bool) if given.episode_ends is None else np.ravel(given.episode_ends)
     mask = None if given.action_masks is None else stack_masks(given.action_masks)
+    if len(sizes := {len(x) for x in jax.tree.leaves(action)}) > 1:
+        raise ValueError(f"The parts of imitation.actions have {sorted(sizes)} steps.")
     named = {"observations": observation, "episode_ends": ended, "action_masks": mask}
     for name, tree in named.items():
         for x in jax.tree.leaves(tree):
             if len(x) != steps:
                 raise ValueError(f"imitation has {steps} actions, but {len(x)} {name}.")
     return Demonstrations(observation, action, mask, ended.astype(bool))
+
+
+def _each_part(source: str, check: Callable[..., np.ndarray], space: Space, values: Any) -> Tree:
+    """Checks a list of steps, or arrays `[steps, ...]` that are nested like the space."""
+    try:
+        if isinstance(values, list):
+            values = spaces.map_parts(lambda _, __, *xs: xs, space, *values, name="step")
+        spaces.map_parts(lambda *_: None, space, values, name="value")
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{source} does not fit {space}: {error!r}") from None
+    return spaces.map_parts(check, space, values, name=source)
+
+
+def _clipped(leaf: Space, action: np.ndarray) -> np.ndarray:
+    return np.clip(action, leaf.low, leaf.high) if isinstance(leaf, Box) else action
 
 
 def checked(source: str, leaf: Space, values: Any) -> np.ndarray:
@@ -76,9 +85,8 @@ def _valid(source: str, space: Any, values: Any) -> np.ndarray:
     array = array.reshape(len(array), *space.shape)
     valid = np.isfinite(array)
     if not isinstance(space, Box):
-        start = getattr(space, "start", 0)
-        size = getattr(space, "nvec", space.n if hasattr(space, "start") and not space.shape else 2)
-        valid &= (array >= start) & (array < start + size) & (np.where(valid, array, 0) % 1 == 0)
+        low, high = Range.of(space)
+        valid &= (array >= low) & (array <= high) & (np.where(valid, array, 0) % 1 == 0)
     if not valid.all():
         index = np.argwhere(~valid)[0][0]
         raise ValueError(f"{source} holds {array[index]} at index {index}, outside {space}.")
@@ -87,12 +95,8 @@ def _valid(source: str, space: Any, values: Any) -> np.ndarray:
 
 def as_rows(shown: Demonstrations, policy: ActorCritic, batch_size: int) -> tuple[Trajectory, int]:
     """Returns padded rows that divide into minibatches, and the number of those."""
-    space = policy.action_space
-    action = (
-        np.clip(shown.action, space.low, space.high) if isinstance(space, Box) else shown.action
-    )
-    action = policy.action_head.from_env(action)
-    steps = len(action)
+    action = spaces.map_leaves(_clipped, policy.action_space, shown.action)
+    action, steps = policy.action_head.from_env(action), len(shown.ended)
     table = np.arange(steps)[:, None] if policy.independent_steps else _pack(shown.ended)
     minibatches = min(-(-steps // batch_size), len(table))
     table = np.pad(table, ((0, -len(table) % minibatches), (0, 0)), constant_values=-1)

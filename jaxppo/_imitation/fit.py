@@ -21,16 +21,19 @@ _FORBIDDEN_LOG_PROB = -1e20
 
 
 def cloning_terms(on_weight: float, log_std: float) -> dict[str, losses.Term]:
-    def imitation(now: Evaluation, batch: Batch) -> Array:
-        policy = now.extras["distribution"]
+    def error(policy: distributions.Distribution, action: Any) -> Any:
+        if isinstance(policy, distributions.Joint):
+            return sum(jax.tree.leaves(policy.map(error, action)))
         if isinstance(policy, distributions.Bernoulli):
-            weights = jnp.where(batch.action, on_weight, 1.0)
-            return -jnp.sum(weights * policy.bit_log_probs(batch.action), axis=-1)
+            weights = jnp.where(action, on_weight, 1.0)
+            return -jnp.sum(weights * policy.bit_log_probs(action), axis=-1)
         if isinstance(policy, distributions.Gaussian):
             # The likelihood of a steady expert would shrink the std until PPO could not explore.
-            errors = (policy.mean - batch.action) ** 2 + (policy.log_std - log_std) ** 2
-            return errors.sum(-1)
-        return -now.log_prob
+            return jnp.sum((policy.mean - action) ** 2 + (policy.log_std - log_std) ** 2, axis=-1)
+        return -policy.log_prob(action)
+
+    def imitation(now: Evaluation, batch: Batch) -> Array:
+        return error(now.extras["distribution"], batch.action)
 
     return {
         "imitation": losses.Term(imitation),

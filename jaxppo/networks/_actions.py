@@ -4,7 +4,9 @@ A policy's own actions are flat and start at 0, and a bounded Box is [-1, 1] to 
 """
 
 import abc
+import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -12,10 +14,12 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo import distributions
+from jaxppo._host.spaces import is_nested, leaves, map_leaves
 from jaxppo.types import Array, Tree
 
 # Envs often write "no bound" as a huge number, which must not become the action's scale.
 _HUGE, _LARGEST_AMOUNT, _INFINITE = 1e6, 1e9, 1e30
+_MASK_LAYOUT = ": the masks of all parts that are no Box, end to end in the space's order"
 
 
 class ActionHead(abc.ABC):
@@ -23,6 +27,8 @@ class ActionHead(abc.ABC):
     outputs: int
     """How many numbers the network must produce."""
     mask_size: int = 0
+    log_stds: int = 0
+    """How many log-stds are parameters of their own."""
 
     def init(self) -> dict[str, Tree]:
         """Returns the output layer's bias, and any other parameters."""
@@ -33,11 +39,11 @@ class ActionHead(abc.ABC):
         """`outputs` is `[..., outputs]`, and `mask` is `[..., mask_size]` or None."""
 
     @abc.abstractmethod
-    def to_env(self, action: Array) -> Array:
+    def to_env(self, action: Tree) -> Tree:
         """Maps a batch of the policy's actions into the action space."""
 
     @abc.abstractmethod
-    def from_env(self, action: np.ndarray) -> np.ndarray:
+    def from_env(self, action: Tree) -> Tree:
         """Undoes `to_env`."""
 
     def leaves_no_choice(self, mask: Any) -> Any:
@@ -50,7 +56,7 @@ class ActionHead(abc.ABC):
         if math.prod(shape) != self.mask_size:
             raise ValueError(
                 f"The action mask has the shape {shape}, but {self.space} needs "
-                f"{self.mask_size} entries."
+                f"{self.mask_size} entries{_MASK_LAYOUT * is_nested(self.space)}."
             )
 
 
@@ -64,6 +70,9 @@ class HugeBounds(NamedTuple):
 
     @classmethod
     def of(cls, space: Any, squash: bool) -> "HugeBounds":
+        if is_nested(space):
+            parts = (cls.of(leaf, squash) for leaf in leaves(space))
+            return cls(*map(np.concatenate, zip(*parts, strict=True)))
         if not isinstance(space, spaces.Box):
             return cls(np.zeros(0, bool), np.zeros(0, bool))
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
@@ -83,6 +92,9 @@ def make_head(
     huge_bounds: bool = True,
 ) -> ActionHead:
     """Without `huge_bounds` no bound of a million or more counts, as some stored runs need."""
+    if is_nested(space):
+        options = initial_log_std, state_dependent_std, squash, huge_bounds
+        return _JointHead(space, [make_head(leaf, *options) for leaf in leaves(space)])
     if isinstance(space, spaces.Box):
         return _BoxHead(space, initial_log_std, state_dependent_std, squash, huge_bounds)
     if isinstance(space, spaces.Discrete):
@@ -167,6 +179,7 @@ class _BoxHead(ActionHead):
         self._state_dependent_std, self._squash = state_dependent_std, squash
         self._size = math.prod(space.shape)
         self.outputs = self._size * (2 if state_dependent_std else 1)
+        self.log_stds = 0 if state_dependent_std else self._size
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         self._low, self._high = (np.clip(b, -3e38, 3e38).astype(np.float32) for b in (low, high))
         bounded = (low > -_HUGE) & (high < _HUGE)
@@ -199,3 +212,54 @@ class _BoxHead(ActionHead):
         radius = np.where(self._radius > 0, self._radius, 1)
         unit = ((action.reshape(len(action), -1) - self._centre) / radius).astype(np.float32)
         return np.arctanh(np.clip(unit, -0.999, 0.999)) if self._squash else unit
+
+
+class _JointHead(ActionHead):
+    """The heads of a Dict's or Tuple's parts. Outputs, masks and log-stds lie end to end."""
+
+    def __init__(self, space: spaces.Dict | spaces.Tuple, heads: list[ActionHead]) -> None:
+        self.space, self._heads = space, heads
+        self.outputs = sum(head.outputs for head in heads)
+        self.mask_size = sum(head.mask_size for head in heads)
+        self.log_stds = sum(head.log_stds for head in heads)
+
+    def init(self) -> dict[str, Tree]:
+        parts = [head.init() for head in self._heads]
+        names = {name for part in parts for name in part}
+        return {name: jnp.concatenate([x[name] for x in parts if name in x]) for name in names}
+
+    def distribution(self, params: Tree, outputs: Array, mask: Any) -> distributions.Distribution:
+        shares = zip(
+            self._shares(params.get("log_std"), "log_stds"),
+            self._shares(outputs, "outputs"),
+            self._shares(mask, "mask_size"),
+            strict=True,
+        )
+
+        def part(head: ActionHead) -> distributions.Distribution:
+            log_std, *inputs = next(shares)
+            return head.distribution({"log_std": log_std}, *inputs)
+
+        return distributions.Joint(self._map(part))
+
+    def to_env(self, action: Tree) -> Tree:
+        return self._map(lambda head, x: head.to_env(x), action)
+
+    def from_env(self, action: Tree) -> Tree:
+        return self._map(lambda head, x: head.from_env(x), action)
+
+    def leaves_no_choice(self, mask: Any) -> Any:
+        pairs = zip(self._heads, self._shares(mask, "mask_size"), strict=True)
+        return sum(head.leaves_no_choice(own) for head, own in pairs if own is not None) > 0
+
+    def _map(self, function: Callable[..., Any], *values: Tree) -> Tree:
+        heads = iter(self._heads)
+        return map_leaves(lambda _, *parts: function(next(heads), *parts), self.space, *values)
+
+    def _shares(self, whole: Any, size: str) -> list[Any]:
+        """Cuts the last axis by the heads' sizes of that name. An empty share is None."""
+        ends = itertools.accumulate((getattr(head, size) for head in self._heads), initial=0)
+        return [
+            whole[..., start:end] if whole is not None and end > start else None
+            for start, end in itertools.pairwise(ends)
+        ]

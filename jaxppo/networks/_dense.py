@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import _backend
+from jaxppo._transposition import transposed_by
 from jaxppo.types import Array
 
 # A product over so few terms is cheaper written out, and fused with its neighbours, than called.
@@ -18,13 +19,19 @@ def dense(x: Array, kernel: Array, bias: Array) -> Array:
     return _on_cpu(x, kernel, bias) if _backend.on_cpu() else x @ kernel + bias
 
 
-@jax.custom_vjp
+@jax.custom_jvp
 def _on_cpu(x: Array, kernel: Array, bias: Array) -> Array:
     return _product(x, kernel) + bias
 
 
-def _gradients(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array, Array]:
-    x, kernel = operands
+@_on_cpu.defjvp
+def _derivative(operands: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    (x, kernel, bias), (d_x, d_kernel, d_bias) = operands, tangents
+    tangent = d_x @ kernel + x @ d_kernel + d_bias
+    return _product(x, kernel) + bias, transposed_by(_gradients, tangent, (x, kernel), tangents)
+
+
+def _gradients(cotangent: Array, x: Array, kernel: Array) -> tuple[Array, Array, Array]:
     inputs, outputs = kernel.shape
     d_x = _product(cotangent, kernel.T)
     # Left to itself, XLA folds a transpose into the product, which its fast kernels then refuse.
@@ -36,9 +43,6 @@ def _gradients(operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, 
     # The bias is the kernel of a constant input, which spares a pass over the cotangent.
     both = hold(jnp.concatenate([x.T, jnp.ones((1, len(x)), x.dtype)])) @ cotangent
     return d_x, both[:-1], both[-1]
-
-
-_on_cpu.defvjp(lambda x, kernel, bias: (_product(x, kernel) + bias, (x, kernel)), _gradients)
 
 
 def _product(a: Array, b: Array) -> Array:

@@ -16,6 +16,7 @@ from gymnasium import spaces
 
 from jaxppo import _backend, masked
 from jaxppo._control_flow import scan_in_groups
+from jaxppo._host.readers import DICT_MASK
 from jaxppo._host.spaces import check_supported, to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
@@ -269,8 +270,12 @@ class ActorCritic:
         return layer | {"kernel": _orthogonal.Orthogonal(shape, gain)}
 
     def _flat_mask(self, mask: Tree) -> Any:
-        if isinstance(mask, tuple):  # One for each choice of a MultiDiscrete.
-            mask = mask[0].__array_namespace__().concat(mask, axis=1)
+        if any(isinstance(x, Mapping) for x in jax.tree.leaves(mask, lambda x: hasattr(x, "keys"))):
+            raise ValueError(f"In the observation or action_mask, {DICT_MASK}")
+        if isinstance(mask, tuple):  # One for each choice of a MultiDiscrete, or part of a Tuple.
+            parts = [x.reshape(len(x), -1) for x in jax.tree.leaves(mask)]
+            is_numpy = all(isinstance(x, np.ndarray) for x in parts)
+            mask = (np if is_numpy else jnp).concatenate(parts, axis=1)
         self.action_head.check_mask(mask.shape[1:])
         return mask.reshape(len(mask), -1).astype(bool)
 

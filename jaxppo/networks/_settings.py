@@ -64,7 +64,7 @@ def unused_options(action_space: Any) -> tuple[str, ...]:
 
 def refuse_unused_options(settings: Any, action_space: Any) -> Any:
     """Returns the settings to build with, which are a `Config` or `PolicySettings`."""
-    reason = f"the actions are {action_space}, not a Box"
+    reason = f"the actions are {action_space}, not a Box and with none inside"
     return refuse_unused(settings, reason, *unused_options(action_space))
 
 

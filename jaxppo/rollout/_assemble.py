@@ -184,9 +184,13 @@ def _reward_metrics(rows: Trajectory) -> Metrics:
 
 
 def _log_std_metrics(distribution: distributions.Distribution, mask: Array) -> Metrics:
-    if not isinstance(distribution, distributions.Gaussian):
+    def is_gaussian(node: Any) -> bool:
+        return isinstance(node, distributions.Gaussian)
+
+    gaussians = list(filter(is_gaussian, jax.tree.leaves(distribution, is_gaussian)))
+    if not gaussians:
         return {}
-    log_std = distribution.bounded_log_std()
+    log_std = jnp.concatenate([x.bounded_log_std() for x in gaussians], axis=-1)
     per_step = {
         "policy/log_std": log_std,
         "clamp/log_std_upper": log_std > distributions.MAX_LOG_STD - _NEAR_BOUND,

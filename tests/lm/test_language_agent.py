@@ -1,7 +1,9 @@
 """What comes out of a run: the agent, `load`, `jaxppo eval` and `jaxppo export`."""
 
 import contextlib
+import copy
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -131,3 +133,9 @@ def test_only_language_models_are_exported(capsys):
     Path("run/run.json").write_text(json.dumps(record))
     assert main(["export", "run"]) == 1
     assert "only language models" in capsys.readouterr().err
+
+
+def test_a_copy_of_the_agent_writes_alike(run):
+    expected = run.agent.generate(TEXTS, temperature=0)
+    for twin in (pickle.loads(pickle.dumps(run.agent)), copy.deepcopy(run.agent)):
+        assert twin.generate(TEXTS, temperature=0) == expected
