@@ -86,7 +86,7 @@ def evaluate(
             "jaxppo.load(run_dir). A language model has its own agent.evaluate(prompts)."
         )
     settings = EvaluationSettings(episodes, seed, deterministic, max_steps)
-    with open_evaluator(agent._policy, env, settings, Once()) as score:
+    with open_evaluator(agent.policy, env, settings, Once()) as score:
         return score(agent)
 
 
@@ -148,7 +148,7 @@ def check_same_spaces(policy: ActorCritic, env: Env | HostEnvs) -> None:
 def _score_compiled(
     play: Callable[..., Tree], door: Door, settings: EvaluationSettings, agent: Agent
 ) -> Scores:
-    variables, chunks = Variables(agent._weights.params, agent._weights.stats), []
+    variables, chunks = agent.variables, []
     agent._check_masked(None, "evaluate", _MASK_IN_ENV)
     for index in range(-(-settings.episodes // _COMPILED_ROWS)):
         *results, stuck, suspects = jax.device_get(play(variables, index))
@@ -241,7 +241,7 @@ def _actor(
     agent: Agent, envs: HostEnvs, settings: EvaluationSettings, watch: Callable[[View], None] | None
 ) -> Actor:
     """Unlike `agent.step`, it names the env in errors, and excuses the rows that are resetting."""
-    policy, variables = agent._policy, Variables(agent._weights.params, agent._weights.stats)
+    policy, variables = agent.policy, agent.variables
     random = None if settings.deterministic else np.random.default_rng(settings.seed)
     # The env has been held to its own space. The agent's may have another type.
     door = Door(policy.observation_space, envs.name or None, None, strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 from jaxppo import _sharding
 from jaxppo._host import spaces
 from jaxppo._host.door import Door
-from jaxppo._host.faults import EnvFault, named, shown
+from jaxppo._host.faults import EnvFault, naming, shown
 from jaxppo._host.readers import stack_masks
 from jaxppo._task import Weights
 from jaxppo._warn import Once
@@ -230,13 +230,11 @@ class Agent:
         door = self._door(frozenset(absent))
         batches: set[tuple[int, ...]] = set()
         as_rows = functools.partial(_as_rows, jnp if pure else np, batches)
-        try:
+        with naming(None):
             arrays = spaces.map_parts(as_rows, door.space, observation)
             if len(batches) > 1:
                 raise ValueError(f"The observation's parts have different batch sizes: {batches}.")
             arrays = arrays if pure else door.admit(arrays)
-        except EnvFault as fault:
-            raise named(None, fault) from None
         door.unknown(spaces.unknown_keys(door.space, observation))
         batch = batches.pop()
         rows = batch[0] if batch else 1

@@ -51,10 +51,6 @@ def sentence(env: str | None, clause: object) -> str:
     return printable(f"In the env {env}, {text}" if env else text[0].upper() + text[1:])
 
 
-def named(env: str | None, fault: EnvFault) -> ValueError:
-    return ValueError(sentence(env, fault))
-
-
 @contextlib.contextmanager
 def naming(env: str | None, advice: str = "") -> Iterator[None]:
     """Turns an `EnvFault` into an error that names the env."""

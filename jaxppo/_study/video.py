@@ -48,7 +48,7 @@ def record_video(
     if not isinstance(agent, Agent):
         raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
     with _open_camera(env) as camera:
-        check_same_spaces(agent._policy, camera.envs)
+        check_same_spaces(agent.policy, camera.envs)
         with film.recording(camera.fps):
             return score_on_host(
                 camera.envs, settings, agent, lambda x: film.add(camera.picture(x))
