@@ -17,7 +17,7 @@ from benchmarks import results, sides
 from benchmarks.peers.ours import control
 from benchmarks.tables import table
 from benchmarks.workloads import WORKLOADS
-from jaxppo.run._train import Run
+from jaxppo.run._run import Run
 
 # Long enough for a checkpoint by the clock, beside the one at the end.
 ITERATIONS = 30_000
@@ -35,16 +35,16 @@ def seconds_to_first_iteration(folder):
 
 def bookkeeping(folder):
     """Times all that the runner does between two calls of the compiled program."""
-    take, spans = Run.take, []
+    record, spans = Run.record, []
 
     def timed(*arguments):
         start = time.perf_counter()
-        going = take(*arguments)
+        going = record(*arguments)
         spans.append((start, time.perf_counter()))
         return going
 
     config = control(dataclasses.replace(WORKLOADS["small"], iterations=ITERATIONS))
-    with mock.patch.object(Run, "take", timed):
+    with mock.patch.object(Run, "record", timed):
         jaxppo.train(config.replace(run_dir=f"{folder}/long", quiet=True))
     return {"whole": spans[-1][1] - spans[0][0], "spent": sum(end - start for start, end in spans)}
 

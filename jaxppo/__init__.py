@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from jaxppo.advantages import gae as gae
     from jaxppo.agent import Agent as Agent
     from jaxppo.config import Config as Config
+    from jaxppo.method import Method as Method
     from jaxppo.run._memory import dry_run as dry_run
-    from jaxppo.run._results import Progress as Progress
+    from jaxppo.run._progress import Progress as Progress
     from jaxppo.run._results import Result as Result
     from jaxppo.run._train import train as train
+    from jaxppo.task import Task as Task
 
 __version__ = "0.1.0"
 
@@ -34,11 +36,13 @@ _HOMES = {
     "Config": "config",
     "Imitation": "_imitation.settings",
     "Member": "_study.results",
-    "Progress": "run._results",
+    "Method": "method",
+    "Progress": "run._progress",
     "Result": "run._results",
     "Scores": "_evaluation",
     "SummaryRow": "_study.results",
     "SweepResult": "_study.results",
+    "Task": "task",
     "TrainingWarning": "_warn",
     "discounted_returns": "advantages",
     "dry_run": "run._memory",
@@ -52,7 +56,7 @@ _HOMES = {
 }
 _MODULES = [
     *("advantages", "distributions", "envs", "learner", "losses", "masked", "networks"),
-    *("dialogue", "lm", "presets", "rollout", "types"),
+    *("descent", "dialogue", "lm", "method", "presets", "rollout", "task", "types"),
 ]
 
 __all__ = [*_HOMES, *_MODULES]

@@ -27,6 +27,11 @@ def assume(platform: str) -> contextlib.AbstractContextManager[None]:
     return _assumed(platform)
 
 
+def as_accelerator() -> contextlib.AbstractContextManager[None]:
+    """Assumes a GPU where there is only a CPU."""
+    return assume("gpu" if on_cpu() else platform())
+
+
 def branches_on_host() -> bool:
     """Whether a branch, or a loop whose length the data decide, stops the device for the host."""
     return platform() == "gpu"

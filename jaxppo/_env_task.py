@@ -1,62 +1,229 @@
-"""The parts of an env's `Task` that follow from its env and its policy."""
+"""Puts an env, a policy, a collector and a learner together into a task."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from gymnasium.spaces import MultiBinary
+from jax.sharding import Mesh
 
-from jaxppo import _backend
-from jaxppo._evaluation import Scores
+from jaxppo import (
+    _backend,
+    _env_health,
+    _env_stored,
+    _env_transfer,
+    _processes,
+    _sharding,
+    _traced_needs,
+)
+from jaxppo._env_access import JaxEnvAccess, PythonEnvAccess
+from jaxppo._env_settings import EnvSettings, check_devices
+from jaxppo._evaluation import EvaluationSettings, Scores, open_evaluator
+from jaxppo._fields import refuse_unused
 from jaxppo._host import spaces
 from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
-from jaxppo._imitation import demonstrations, expert, fit
-from jaxppo._imitation.settings import Imitation
-from jaxppo._task import Pretrain, Shapes, Weights
+from jaxppo._imitation.reference import WithReference
+from jaxppo._imitation.stage import Imitator
+from jaxppo._support import Check, Footprint, Guess, Shapes, Support, Warn, Weights
+from jaxppo._warn import Once
 from jaxppo.agent import Agent
+from jaxppo.envs._open import describe, door_for, open_env
 from jaxppo.envs._protocol import Env
 from jaxppo.networks._actions import HugeBounds
 from jaxppo.networks._policy import ActorCritic
+from jaxppo.networks._settings import refuse_unused_options
+from jaxppo.rollout import _suspects
 from jaxppo.rollout._assemble import trajectory_shapes
+from jaxppo.rollout._compiled import MOST_ENDS, JaxCollector
+from jaxppo.rollout._host import PythonCollector
 from jaxppo.rollout._restarts import Spares
-from jaxppo.types import Array, Metrics, Variables
+from jaxppo.task import Task
+from jaxppo.types import Collector, Metrics, Variables
+
+# The same in every run, so that runs are compared on the same episodes.
+_EVAL_SEED = 2**31
 
 
-def first_spares(env: Env | HostEnvs, policy: ActorCritic, rows: int, time: int) -> Spares | None:
-    if isinstance(env, HostEnvs) or not _backend.branches_on_host():
+@contextlib.contextmanager
+def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator[Task[Agent]]:
+    mesh = _sharding.make_mesh(config.devices, config.model_shards)
+    if config.total_steps:
+        check_devices(config, mesh)
+    own_rows = config._rows // _processes.count()
+    with contextlib.ExitStack() as resources:
+        once, workers = Once(), min(config.workers, own_rows)
+        env = resources.enter_context(open_env(config.env, own_rows, workers, once))
+        parts = _Parts(config, env, door_for(config.env, env, once), once, mesh, resources, stored)
+        policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
+        _check_huge_bounds(policy, parts.door)
+        collector, support = parts.around(policy)
+        if not config.total_steps:
+            assert support.stage
+            yield support.stage(jax.random.key(config.seed), alone=True)
+            return
+        discount = "gamma" if config.normalize_rewards else None
+        iterations = config.planned_iterations
+        yield Task(
+            config=config,
+            learner=config._learner(policy, iterations, mesh.size, reward_discount=discount),
+            collector=collector,
+            mesh=mesh,
+            rows=config._rows,
+            iterations=iterations,
+            steps_per_iteration=config._rows * config.rollout_steps,
+            support=support,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """An open env, which any policy for its spaces can be given."""
+
+    config: EnvSettings
+    env: Env | HostEnvs
+    door: Door
+    once: Once
+    mesh: Mesh
+    resources: contextlib.ExitStack
+    stored: Mapping[str, Any] | None
+
+    @functools.cached_property
+    def _access(self) -> JaxEnvAccess | PythonEnvAccess:
+        env = self.env
+        return PythonEnvAccess(env) if isinstance(env, HostEnvs) else JaxEnvAccess(env)
+
+    def around(self, policy: ActorCritic) -> tuple[Collector, Support[Agent]]:
+        config, env = self.config, self.env
+        _check_fits(policy, env)
+        rows, time = config._rows, config.rollout_steps
+        variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
+        inner: Any = (
+            PythonCollector(env, self.door, policy, time, self.mesh)
+            if isinstance(env, HostEnvs)
+            else JaxCollector(env, policy, rows, time, _door=self.door)
+        )
+        has_reference = config.imitation and config.imitation.kl_coef
+        spares = None
+        if inner.traceable and _backend.branches_on_host() and _backend.straight_line(variables()):
+            spares = Spares.first(inner.env, rows // self.mesh.size, time)
+
+        def make_agent(weights: Weights) -> Agent:
+            own = weights._replace(
+                params={name: weights.params[name] for name in variables().params}
+            )
+            return Agent(policy, own, env if inner.traceable else None, self._is_masked(policy))
+
+        def restart() -> None:
+            self._access.check_unchanged()
+            if not inner.traceable:
+                inner.restart()
+
+        shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
+        support = Support(
+            overview={"env": describe(config.env, env), "rollout": f"{rows} envs x {time} steps"},
+            stored=lambda: _env_stored.record(policy, self._is_masked(policy)),
+            pinned=("huge_bounds",),
+            newer_format=bool(policy.settings["heads"] or spaces.is_nested(env.action_space)),
+            details=env.details if isinstance(env, HostEnvs) else {},
+            footprint=Footprint(
+                shapes=lambda _: shapes(),
+                needs=_traced_needs.needs,
+                traced=True,
+                rollout_fields="num_envs or rollout_steps",
+                model="network",
+            ),
+            transfer=_env_transfer.TRANSFER,
+            checks=self._checks,
+            mend=_env_transfer.without_an_old_scale,
+            make_agent=make_agent,
+            evaluate=self._evaluator(policy, make_agent),
+            guess=_guess(spares),
+            envs=self._access,
+            restart=restart,
+            with_policy=self.around,
+        )
+        if config.imitation:
+            imitator = Imitator(config, config.imitation, policy, env, support)
+            support = dataclasses.replace(support, stage=imitator.task)
+        return WithReference(inner, policy, rows) if has_reference else inner, support
+
+    def _is_masked(self, policy: ActorCritic) -> bool:
+        """Whether acting needs a mask from outside the observation. The first reset shows it."""
+        gives_masks = isinstance(self.env, HostEnvs) and self.env.masked
+        return (self.stored or {}).get("masked", False) or (
+            gives_masks and not policy.observes_mask
+        )
+
+    def _checks(self, task: Task, config: EnvSettings, warn: Warn) -> list[Check]:
+        def observations(_: int, metrics: Metrics) -> None:
+            _suspects.report(self.door, metrics)
+
+        return [observations, *_env_health.checks(task, config, warn)]
+
+    def _evaluator(self, policy: ActorCritic, make_agent: Callable[[Weights], Agent]) -> Any:
+        config = self.config
+        if not config.eval_every:
+            return None
+        settings = EvaluationSettings(config.eval_episodes, _EVAL_SEED)
+        env = config.env if config.eval_env is None else config.eval_env
+        score = self.resources.enter_context(open_evaluator(policy, env, settings, self.once))
+        return lambda weights, _: _metrics_of(score(make_agent(weights)))
+
+
+def _policy(config: EnvSettings, env: Env | HostEnvs, huge_bounds: bool) -> ActorCritic:
+    space = env.action_space
+    used = refuse_unused_options(config, space)
+    if config.imitation and not any(isinstance(x, MultiBinary) for x in spaces.leaves(space)):
+        refuse_unused(config.imitation, f"the actions are {space}, not MultiBinary", "on_weight")
+    return ActorCritic(
+        env.observation_space,
+        space,
+        network=config.network,
+        shared_trunk=config.shared_trunk,
+        normalize_observations=config.normalize_observations,
+        initial_log_std=used.initial_log_std,
+        state_dependent_std=used.state_dependent_std,
+        squash_actions=used.squash_actions,
+        critic_only_keys=config.critic_only_keys,
+        heads=config._heads,
+        huge_bounds=huge_bounds,
+    )
+
+
+def _check_fits(policy: Any, env: Env | HostEnvs) -> None:
+    if not isinstance(policy, ActorCritic):
+        raise TypeError(
+            f"policy is a {type(policy).__name__}, but an env needs a networks.ActorCritic. Derive "
+            "from that, and override read_out."
+        )
+    for name in ("observation_space", "action_space"):
+        if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):
+            raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+
+
+def _guess(spares: Spares | None) -> Guess | None:
+    if spares is None:
         return None
-    return Spares.first(env, rows, time) if _backend.straight_line(_variables(policy)) else None
+    return Guess(spares.count, MOST_ENDS, lambda needed, runs: _guess(spares.grown(needed, runs)))
 
 
-def _variables(policy: ActorCritic) -> Variables:
-    return jax.eval_shape(lambda: policy.init(jax.random.key(0)))
-
-
-def shapes(policy: ActorCritic, rows: int, time: int, spares: Spares | None) -> Shapes:
-    variables = _variables(policy)
+def _shapes(
+    policy: ActorCritic,
+    variables: Callable[[], Variables],
+    rows: int,
+    time: int,
+    spares: Spares | None,
+) -> Shapes:
     others = {"spare starts of episodes": spares.count * spares.bytes_each} if spares else {}
-    return Shapes(variables, trajectory_shapes(policy, variables, rows, time), others)
+    return Shapes(variables(), trajectory_shapes(policy, variables(), rows, time), others)
 
 
-def pretraining(imitation: Imitation, policy: ActorCritic, env: Env | HostEnvs) -> Pretrain:
-    # Arrays are checked at once; an expert plays only if the run turns out to be new.
-    given = None if imitation.expert is not None else demonstrations.from_arrays(imitation, policy)
-    envs = expert.on_host(env)
-    programs = functools.cache(functools.partial(fit.compile_fit, imitation, policy))
-
-    def pretrain(
-        variables: Variables, key: Array, say: Callable[[str], None]
-    ) -> tuple[Variables, Metrics]:
-        play_key, fit_key = jax.random.split(key)
-        shown = given or expert.record(imitation.expert, envs, imitation.steps, play_key)
-        return fit.fit(imitation, policy, programs, shown, variables, fit_key, say)
-
-    return pretrain
-
-
-def check_huge_bounds(policy: ActorCritic, door: Door) -> None:
+def _check_huge_bounds(policy: ActorCritic, door: Door) -> None:
     meant, doubtful = HugeBounds.of(policy.action_space, policy.settings["squash_actions"])
     if doubtful.any() or (meant.any() and not policy.huge_bounds):
         door.warn(
@@ -74,32 +241,7 @@ def check_huge_bounds(policy: ActorCritic, door: Door) -> None:
         )
 
 
-def _is_masked(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> bool:
-    """Whether acting needs a mask from outside the observation, which shows at the first reset."""
-    return was_masked or (isinstance(env, HostEnvs) and env.masked and not policy.observes_mask)
-
-
-def stored(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool) -> dict[str, Any]:
-    marks = {"huge_bounds": policy.huge_bounds, "masked": _is_masked(policy, env, was_masked)}
-    return {
-        "kind": "control",
-        "observation_space": spaces.to_json(env.observation_space),
-        "action_space": spaces.to_json(env.action_space),
-    } | {name: True for name, holds in marks.items() if holds}
-
-
-def agent(policy: ActorCritic, env: Env | HostEnvs, was_masked: bool, weights: Weights) -> Agent:
-    compiled = None if isinstance(env, HostEnvs) else env
-    return Agent(policy, weights, compiled, _is_masked(policy, env, was_masked))
-
-
-def evaluation_metrics(
-    score: Callable[[Agent], Scores],
-    make_agent: Callable[[Weights], Agent],
-    weights: Weights,
-    frozen: None,
-) -> Metrics:
-    scores = score(make_agent(weights))
+def _metrics_of(scores: Scores) -> Metrics:
     given = {name: values[~np.isnan(values)] for name, values in scores.info.items()}
     means = {name: float(values.mean()) for name, values in given.items() if values.size}
     means |= {"return": scores.mean_return, "length": scores.mean_length}

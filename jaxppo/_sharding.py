@@ -145,3 +145,16 @@ def to_host(tree: Any) -> Any:
     return jax.tree.map(
         lambda x: np.array(x if getattr(x, "is_fully_addressable", True) else local_copy(x)), tree
     )
+
+
+def from_all_devices(rows: Any, axis_name: str | None) -> Any:
+    """Under `pmap`, joins every device's rows."""
+    return rows if axis_name is None else jax.lax.all_gather(rows, axis_name, tiled=True)
+
+
+def of_this_device(rows: jax.Array, axis_name: str | None) -> jax.Array:
+    """Undoes `from_all_devices`."""
+    if axis_name is None:
+        return rows
+    shares = rows.reshape(jax.lax.axis_size(axis_name), -1, *rows.shape[1:])
+    return shares[jax.lax.axis_index(axis_name)]

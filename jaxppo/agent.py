@@ -16,7 +16,7 @@ from jaxppo._host import spaces
 from jaxppo._host.door import Door
 from jaxppo._host.faults import EnvFault, naming, shown
 from jaxppo._host.readers import stack_masks
-from jaxppo._task import Weights
+from jaxppo._support import Weights
 from jaxppo._warn import Once
 from jaxppo.networks._observations import blank
 from jaxppo.networks._policy import MASK_KEY, ActorCritic

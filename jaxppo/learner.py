@@ -1,23 +1,31 @@
 """The one PPO update, for any policy whose decisions come as masked rows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo import _backend, _outliers, losses, masked
-from jaxppo._control_flow import branch, loop, select
-from jaxppo._shuffle import permutations
-from jaxppo.advantages import running_returns
+from jaxppo import _coefficients, _methods, _outliers, _terms, losses, masked
+from jaxppo._control_flow import select
+from jaxppo._sharding import from_all_devices, of_this_device
+from jaxppo.advantages import gae_targets, running_returns
+from jaxppo.descent import Descent, GradientStep, Move
+from jaxppo.method import Method
 from jaxppo.types import (
     AdvantageFunction,
     Array,
     Batch,
+    Coefficient,
+    Evaluation,
     Metrics,
     Policy,
     Scalar,
+    Schedule,
+    Scope,
     Trajectory,
     Tree,
     Variables,
@@ -31,7 +39,8 @@ __all__ = ["Learner", "LearnerState"]
 # whose KL is a small share of the limit; otherwise the run would settle just below the brake.
 _CALM = 0.1
 _BACK_OFF, _RECOVERY, _LEAST_THROTTLE = 0.5, 1.05, 1 / 64
-_COUNTS = ("update/gradient_steps", "update/skipped", "update/braked")
+# rsl_rl's rule for a rate that follows a KL target.
+_KL_BAND, _RATE_CHANGE, _LEAST_RATE, _MOST_RATE = 2.0, 1.5, 1e-5, 1e-2
 
 
 @_pytree
@@ -46,8 +55,27 @@ class LearnerState(_Replaceable):
     running_return: Array
     """Each row's discounted return so far, `[rows]`."""
     throttle: Array
-    """A factor on all steps but the critic's: 1, until the KL brake bites."""
+    """A factor on the policy's steps: 1, until the KL brake bites."""
     iteration: Array
+    coefficients: dict[str, Array] = dataclasses.field(default_factory=dict)
+    """Each named coefficient's value, or NaN while it follows its schedule."""
+    methods: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    """Each method's own state."""
+
+    @classmethod
+    def first(
+        cls, variables: Variables, optimizer: optax.GradientTransformation, rows: int
+    ) -> Self:
+        """Returns the state before any learning, for rollouts of `rows` rows."""
+        return cls(
+            params=variables.params,
+            stats=variables.stats,
+            optimizer=optimizer.init(variables.params),
+            return_moments=masked.Moments.empty(),
+            running_return=jnp.zeros(rows, jnp.float32),
+            throttle=jnp.ones((), jnp.float32),
+            iteration=jnp.zeros((), jnp.int32),
+        )
 
     def variables(self, frozen: Tree = None) -> Variables:
         """Returns what the policy reads."""
@@ -63,266 +91,363 @@ class Learner:
 
     policy: Policy
     terms: Mapping[str, losses.Term]
-    advantage: AdvantageFunction
     optimizer: optax.GradientTransformation
+    advantage: AdvantageFunction | None = None
+    """None: GAE, with `gamma` and `gae_lambda`."""
+    methods: Mapping[str, Method] = dataclasses.field(default_factory=dict)
+    coefficients: Mapping[str, Scalar | Schedule] = dataclasses.field(default_factory=dict)
+    """Those that the state holds. Any `Coefficient` here or in a term may be one's name."""
+    gamma: Coefficient = 0.99
+    gae_lambda: Coefficient = 0.95
+    learning_rate: Coefficient = 1.0
+    """A factor on the optimiser's update, as `step_size` is."""
+    critic_learning_rate: Coefficient | None = None
     step_size: Callable[[Array, str], Scalar] = lambda step, group: 1.0
     """A factor on the optimiser's update, by planned gradient step and top-level key of `params`.
 
     optax's own schedules count the steps taken, and so fall behind when the KL brake bites.
     """
-    max_grad_norm: Scalar | None = None
+    max_grad_norm: Coefficient | None = None
     epochs: int = 4
     minibatches: int = 4
     micro_batches: int = 1
-    target_kl: Scalar | None = None
+    target_kl: Coefficient | None = None
+    desired_kl: Coefficient | None = None
+    """It steers the coefficient that `learning_rate` names."""
     normalize_advantages: bool = True
-    reward_discount: Scalar | None = None
+    reward_discount: Coefficient | None = None
     """The discount of the returns that rewards are normalised by; `None` leaves rewards alone."""
-    clip: Scalar = 0.2
+    clip: Coefficient = 0.2
     """Only for the metric `policy/clip_fraction`."""
     shards: int = 1
     """How many devices share the rows. Each shuffles its own, so no rows travel."""
+    axis_name: str | None = None
+    """A `pmap` axis whose devices have rollouts of their own, and take the same steps."""
     frozen_stats_iterations: int = 0
     """How many iterations pass before the policy's statistics start to move."""
     unit_rate: bool = False
-    """Whether the optimiser's own rate is 1. `step_size` is then the learning rate, and logged."""
+    """Whether the optimiser's own rate is 1. The factors are then the learning rate, and logged."""
 
-    def init(self, variables: Variables, rows: int) -> LearnerState:
-        """Returns the state before the first update, for rollouts of `rows` rows."""
-        return LearnerState(
-            params=variables.params,
-            stats=variables.stats,
-            optimizer=self.optimizer.init(variables.params),
-            return_moments=masked.Moments.empty(),
-            running_return=jnp.zeros(rows, jnp.float32),
-            throttle=jnp.ones((), jnp.float32),
-            iteration=jnp.zeros((), jnp.int32),
-        )
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed. A new optimiser brings its own rate."""
+        if "optimizer" in changes and not changes.keys() & {"learning_rate", "unit_rate"}:
+            rates = ("learning_rate", "critic_learning_rate", "desired_kl")
+            others = {name: x for name, x in self.coefficients.items() if name not in rates}
+            own = {"learning_rate": 1.0, "unit_rate": False, "coefficients": others}
+            changes = dict.fromkeys(rates) | own | changes
+        return dataclasses.replace(self, **changes)
+
+    def init(
+        self,
+        variables: Variables,
+        rows: int,
+        *,
+        example: Trajectory | None = None,
+        key: Array | None = None,
+    ) -> LearnerState:
+        """Returns the state before the first update, for rollouts of `rows` rows.
+
+        `variables.coefficients` overrides first values. Methods need an `example` of a rollout,
+        for its shapes, and a `key`.
+        """
+        held = jax.tree.map(jnp.asarray, _coefficients.initial(self._declared))
+        held = _coefficients.changed(held, variables.coefficients)
+        params, states = dict[str, Tree](), dict[str, Tree]()
+        if self.methods:
+            if example is None or key is None:
+                raise ValueError("A learner with methods needs init(..., example=, key=).")
+            zeros = jax.tree.map(jnp.zeros_like, example)
+            batch = _as_batch(zeros, zeros.reward, zeros.reward)
+            values = _coefficients.at_step(self._declared, held, jnp.zeros((), jnp.int32))
+            params, states = _methods.start(self.methods, values, batch, key)
+        variables = variables.replace(params=params | variables.params)
+        state = LearnerState.first(variables, self.optimizer, rows)
+        return state.replace(coefficients=held, methods=states)
 
     def update(
         self, state: LearnerState, trajectory: Trajectory, key: Array, frozen: Tree = None
     ) -> tuple[LearnerState, Metrics]:
         """Does one iteration's learning."""
-        trajectory = _without_padding(trajectory)
-        before = self._rates(state)
+        hook = functools.partial(_methods.run_hook, learner=self, key=key, frozen=frozen)
+        rollout = _terms.without_padding(trajectory)
+        state, rollout, metrics = hook("after_rollout", state=state, batch=rollout)
         if self.reward_discount is not None:
-            reward, cut = _outliers.clip_rewards(trajectory.reward, state.return_moments)
-            trajectory, before["clamp/reward"] = trajectory.replace(reward=reward), cut
-            state, trajectory = _normalize_rewards(state, trajectory, self.reward_discount)
-            state = state.replace(return_moments=_outliers.widened(state.return_moments, cut))
-        batch = self.prepare(trajectory)
-        state, metrics = self._descend(state, batch, key, frozen)
-        metrics |= before
+            state, rollout, metrics["clamp/reward"] = self._scale_rewards(state, rollout)
+        batch = self.prepare(rollout, state)
         metrics["value/explained_variance"] = masked.explained_variance(
             batch.value, batch.value_target, batch.mask
         )
-        metrics["update/throttle"] = state.throttle
-        if self.target_kl is not None:
-            state = state.replace(throttle=_next_throttle(metrics, self.target_kl))
+        state, batch, logged = hook("before_update", state=state, batch=batch)
         faults = jnp.sum(batch.mask & ~jnp.isfinite(batch.advantage + batch.value_target))
-        metrics["nonfinite/advantage"] = _or_nan(faults)
-        # Only now may the statistics move: the ratio must start each update at 1.
-        stats = self.policy.update_stats(state.stats, trajectory)
-        stats = select(state.iteration >= self.frozen_stats_iterations, stats, state.stats)
-        return state.replace(stats=stats, iteration=state.iteration + 1), metrics
+        metrics |= logged | {"nonfinite/advantage": jnp.where(faults > 0, faults, jnp.nan)}
+        metrics |= self._coefficient_metrics(state) | {"update/throttle": state.throttle}
 
-    def prepare(self, trajectory: Trajectory) -> Batch:
+        state, descended = self.descend(state, batch, key, frozen)
+        metrics |= descended
+        if self.target_kl is not None:
+            throttle = _next_throttle(metrics, self._value(self.target_kl, state))
+            state = state.replace(throttle=throttle)
+        state, _, logged = hook("after_update", state=state, batch=batch)
+        if self.methods:
+            logged["update/weight_norm"] = optax.tree.norm(state.params)
+
+        # Only now may the statistics move: the ratio must start each update at 1.
+        stats = self.policy.update_stats(state.stats, from_all_devices(rollout, self.axis_name))
+        stats = select(state.iteration >= self.frozen_stats_iterations, stats, state.stats)
+        return state.replace(stats=stats, iteration=state.iteration + 1), metrics | logged
+
+    def prepare(self, trajectory: Trajectory, state: LearnerState | None = None) -> Batch:
         """Adds the advantages, normalised over the whole rollout, and the value targets."""
-        advantage, value_target = self.advantage(_without_padding(trajectory))
+        estimate = self.advantage or gae_targets(
+            self._value(self.gamma, state), self._value(self.gae_lambda, state)
+        )
+        advantage, value_target = estimate(_terms.without_padding(trajectory))
         for result in (advantage, value_target):
-            _check_per_step("The advantage function", result, trajectory.mask)
+            if (shape := getattr(result, "shape", type(result).__name__)) != trajectory.mask.shape:
+                raise ValueError(
+                    f"The advantage function returned {shape}, but must return one number for "
+                    f"each step, [rows, time] = {trajectory.mask.shape}."
+                )
         if self.normalize_advantages:
-            advantage = masked.normalize(advantage, trajectory.mask)
-        fields = {f.name: getattr(trajectory, f.name) for f in dataclasses.fields(Trajectory)}
-        return Batch(**fields, advantage=advantage, value_target=value_target)
+            normalized = masked.normalize(
+                *from_all_devices((advantage, trajectory.mask), self.axis_name)
+            )
+            advantage = of_this_device(normalized, self.axis_name)
+        return _as_batch(trajectory, advantage, value_target)
+
+    def descend(
+        self,
+        state: LearnerState,
+        batch: Batch,
+        key: Array,
+        frozen: Tree = None,
+        terms: Mapping[str, losses.Term] | None = None,
+        **settings: Any,
+    ) -> tuple[LearnerState, Metrics]:
+        """Takes the gradient steps of all epochs, or stops when the KL brake bites.
+
+        With other `terms` it is an extra phase: no KL steers it, schedules stand at the
+        iteration's first step, and `settings` changes fields such as `epochs`.
+        """
+        first = self._first_step(state)
+        learner = self.replace(**settings)
+        if terms is not None:
+            learner = learner.replace(target_kl=None, desired_kl=None)
+        _terms.check_shapes(batch)
+        if self.policy.independent_steps:
+            batch = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), batch)
+
+        def at(step: GradientStep) -> tuple[LearnerState, Array]:
+            held = state.coefficients | step.carry
+            return state.replace(coefficients=held), step.number if terms is None else first
+
+        def loss(params: Tree, part: Batch, step: GradientStep) -> tuple[Array, Metrics]:
+            now, number = at(step)
+            variables = self._variables_at(now, number, frozen).replace(params=params)
+            size = _terms.Size.of(step.minibatch.mask, self.axis_name)
+            return learner._loss(variables, part, size, number, now.methods, terms)
+
+        def steer(step: GradientStep, metrics: Metrics) -> Move:
+            empty = _terms.Size.of(step.minibatch.mask, self.axis_name).steps == 0
+            return learner._move(*at(step), metrics, empty)
+
+        steered = [str(self.learning_rate)] if learner.desired_kl is not None else []
+        if not set(steered) <= state.coefficients.keys():
+            raise ValueError("desired_kl needs learning_rate to be the name of a coefficient.")
+        outcome = learner._descent(state, None if terms is None else first).run(
+            loss,
+            state.params,
+            state.optimizer,
+            batch,
+            key,
+            first_step=first,
+            steer=steer,
+            carry={name: state.coefficients[name] for name in steered},
+            frozen=(state.stats, frozen),
+        )
+        state = state.replace(
+            params=outcome.params,
+            optimizer=outcome.optimizer_state,
+            coefficients=state.coefficients | outcome.carry,
+        )
+        return state, outcome.metrics | {"policy/initial_kl": outcome.first_metrics["policy/kl"]}
 
     def loss(
         self, variables: Variables, batch: Batch, count: Array | None = None
     ) -> tuple[Array, Metrics]:
-        """Returns the weighted sum of the terms' means, and metrics.
+        """Returns the weighted sum of the terms' means, as at the first step, and metrics.
 
         If `batch` is part of a minibatch, `count` is the number of steps in the whole, so that
         the parts' results add up to the whole's.
         """
-        batch = _without_padding(batch)
-        now = masked.zero_out(self.policy.evaluate(variables, batch), batch.mask)
-        per_step: dict[str, Tree] = {}
-        for name, term in self.terms.items():
-            per_step[f"loss/{name}"] = term.function(now, batch)
-            _check_per_step(f"The loss term {name!r}", per_step[f"loss/{name}"], batch.mask)
-            if isinstance(term.weight, float | int) and not term.weight:  # Only logged.
-                per_step[f"loss/{name}"] = jax.lax.stop_gradient(per_step[f"loss/{name}"])
-        per_step["loss/total"] = sum(
-            term.weight * per_step[f"loss/{name}"] for name, term in self.terms.items()
-        )
-        log_ratio = losses.log_ratio(now.log_prob, batch.log_prob)
-        per_step |= {
-            "policy/entropy": now.entropy,
-            "policy/kl": losses.k3(batch.log_prob, now.log_prob),
-            "policy/clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > self.clip,
-            "clamp/log_ratio": jnp.abs(log_ratio) >= losses.MAX_LOG_RATIO,
-        }
-        count = jnp.maximum(batch.mask.sum() if count is None else count, 1)
-        # One sum for all metrics, in the order of the loop's table, is faster than one for each.
-        names = sorted(per_step)
-        table = jnp.where(
-            batch.mask, jnp.stack([per_step[n] for n in names], dtype=jnp.float32), 0.0
-        )
-        means = dict(zip(names, table.sum((1, 2)) / count, strict=True))
-        return jnp.where(batch.mask, per_step["loss/total"], 0.0).sum() / count, means
+        size = _terms.Size.of(batch.mask)
+        if count is not None:
+            size = _terms.Size(count, size.rows * count / jnp.maximum(size.steps, 1))
+        return self._first_loss(variables, batch, size)
 
     def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
         """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
-        count = batch.mask.sum()
+        size = _terms.Size.of(batch.mask, self.axis_name)
 
-        def of_part(part: Batch) -> tuple[Tree, Metrics]:
-            def loss(params: Tree) -> tuple[Array, Metrics]:
-                return self.loss(variables.replace(params=params), part, count)
+        def loss(params: Tree, part: Batch, _: GradientStep) -> tuple[Array, Metrics]:
+            return self._first_loss(variables.replace(params=params), part, size)
 
-            return jax.grad(loss, has_aux=True)(variables.params)
+        step = GradientStep(jnp.zeros((), jnp.int32), batch)
+        return self._descent().gradient(loss, variables.params, step)
 
-        if self.micro_batches == 1:
-            return of_part(batch)
+    def variables(self, state: LearnerState, frozen: Tree = None) -> Variables:
+        """Returns what a collector reads, with the coefficients of the next gradient step."""
+        return self._variables_at(state, self._first_step(state), frozen)
 
-        def add(total: Tree, part: Batch) -> tuple[Tree, Metrics]:
-            gradient, metrics = of_part(part)
-            return optax.tree.add(total, gradient), metrics
-
-        # A part takes every n-th row, so that each device has its share of each part.
-        parts = jax.tree.map(
-            lambda x: x.reshape(-1, self.micro_batches, *x.shape[1:]).swapaxes(0, 1), batch
+    def _loss(
+        self,
+        variables: Variables,
+        batch: Batch,
+        size: _terms.Size,
+        step: Array,
+        states: Mapping[str, Tree],
+        terms: Mapping[str, losses.Term] | None = None,
+    ) -> tuple[Array, Metrics]:
+        batch = _terms.without_padding(batch)
+        now = masked.zero_out(self.policy.evaluate(variables, batch), batch.mask)
+        now = now.replace(scope=Scope(self.policy, variables, step))
+        log_ratio = losses.log_ratio(now.log_prob, batch.log_prob)
+        measures = {
+            "policy/entropy": now.entropy,
+            "policy/kl": losses.k3(batch.log_prob, now.log_prob),
+            "policy/clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > now.value_of(self.clip),
+            "clamp/log_ratio": jnp.abs(log_ratio) >= losses.MAX_LOG_RATIO,
+        }
+        if self.desired_kl is not None:
+            measures["policy/exact_kl"] = _exact_kl(now, batch, otherwise=measures["policy/kl"])
+        terms_at = functools.partial(
+            _methods.with_their_terms,
+            self.terms if terms is None else terms,
+            self.methods if terms is None else {},
+            variables.coefficients,
+            states,
         )
-        gradient, metrics = jax.lax.scan(add, optax.tree.zeros_like(variables.params), parts)
-        return gradient, jax.tree.map(jnp.sum, metrics)
+        return _terms.total_loss(terms_at, now, batch, size, measures)
 
-    def _rates(self, state: LearnerState) -> Metrics:
-        """Those of the iteration's first gradient step, before the throttle."""
-        step = state.iteration * self.epochs * self.minibatches
-        names = {"actor": "update/learning_rate", "critic": "update/critic_learning_rate"}
-        return {
-            name: jnp.float32(self.step_size(step, group)).reshape(())
-            for group, name in names.items()
-            if self.unit_rate and jax.tree.leaves(state.params.get(group))
+    def _move(self, state: LearnerState, step: Array, metrics: Metrics, empty: Array) -> Move:
+        """Decides how far a gradient step goes, and whether the KL brake bites."""
+        steered = {}
+        if self.desired_kl is not None:
+            rate = self._value(self.learning_rate, state, step)
+            desired = self._value(self.desired_kl, state, step)
+            # Before the first step the KL is 0, and says nothing about the rate.
+            informed = ~empty & (step > self._first_step(state))
+            adapted = _adapted_rate(rate, metrics["policy/exact_kl"], desired)
+            steered = {self.learning_rate: jnp.where(informed, adapted, rate)}
+            state = state.replace(coefficients=state.coefficients | steered)
+        sizes = {
+            group: self._rate(state, step, group)
+            * (1 if group == "critic" or group in self.methods else state.throttle)
+            for group in state.params
         }
+        limit = jnp.inf if self.target_kl is None else self._value(self.target_kl, state, step)
+        return Move(sizes, skip=empty, stop=metrics["policy/kl"] > limit, carry=steered)
 
-    def _descend(
-        self, state: LearnerState, batch: Batch, key: Array, frozen: Tree
-    ) -> tuple[LearnerState, Metrics]:
-        """Takes the gradient steps of all epochs, or stops when the KL brake bites."""
-        planned = self.epochs * self.minibatches
-        if self.policy.independent_steps:
-            batch = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), batch)
-        by_shard = jax.tree.map(lambda x: x.reshape(self.shards, -1, *x.shape[1:]), batch)
-        order = permutations(key, self.shards * self.epochs, by_shard.mask.shape[1])
-        order = order.reshape(self.shards, planned, -1)
+    def _scale_rewards(
+        self, state: LearnerState, rows: Trajectory
+    ) -> tuple[LearnerState, Trajectory, Array]:
+        """Divides by the discounted returns' magnitude. Also returns any outlier that was cut."""
+        everyones = from_all_devices(rows.reward, self.axis_name)
+        reward, cut = _outliers.clip_rewards(everyones, state.return_moments)
+        reward, ended = of_this_device(reward, self.axis_name), rows.terminated | rows.truncated
+        discount = self._value(self.reward_discount, state)
+        returns, running = running_returns(reward, ended, state.running_return, discount)
+        moments = state.return_moments.update(
+            *from_all_devices((returns, rows.mask), self.axis_name)
+        )
+        state = state.replace(
+            return_moments=_outliers.widened(moments, cut),
+            running_return=jnp.where(jnp.isfinite(running), running, 0),
+        )
+        return state, rows.replace(reward=reward / moments.magnitude()), cut
 
-        @jax.jit  # Traced once, for its shapes and for the loop.
-        def step(state: LearnerState, index: Array) -> tuple[LearnerState, Metrics]:
-            take = jax.vmap(lambda x, rows: x.at[rows].get(mode="promise_in_bounds"))
-            minibatch = jax.tree.map(
-                lambda x: jax.lax.collapse(take(x, order[:, index]), 0, 2), by_shard
-            )
-            return self._step(state, minibatch, state.iteration * planned + index, frozen)
+    def _descent(self, state: LearnerState | None = None, step: Array | None = None) -> Descent:
+        def max_grad_norm(number: Array) -> Scalar:
+            return self._value(self.max_grad_norm, state, number if step is None else step)
 
-        def record(index: Array, carry: Tree) -> tuple[Tree, Array]:
-            state, metrics = step(carry[0], index)
-            row = jnp.stack([metrics[name] for name in names]).astype(jnp.float32)
-            return (state, carry[1].at[index].set(row)), metrics["update/braked"]
+        return Descent(
+            optimizer=self.optimizer,
+            epochs=self.epochs,
+            minibatches=self.minibatches,
+            micro_batches=self.micro_batches,
+            max_grad_norm=None if self.max_grad_norm is None else max_grad_norm,
+            shards=self.shards,
+            axis_name=self.axis_name,
+        )
 
-        names = list(step.eval_shape(state, jnp.zeros((), jnp.int32))[1])
-        table = jnp.zeros((planned, len(names)), jnp.float32)
-        straight = _backend.straight_line(state.variables(frozen))
-        state, table = loop(record, (state, table), planned, straight=straight)
-        return state, _summarize(names, table) | {
-            "update/weight_norm": optax.tree.norm(state.params)
+    def _first_loss(self, variables: Variables, batch: Batch, size: _terms.Size) -> Any:
+        step = jnp.zeros((), jnp.int32)
+        values = _coefficients.at_step(self._declared, variables.coefficients, step)
+        return self._loss(variables.replace(coefficients=values), batch, size, step, {})
+
+    def _coefficient_metrics(self, state: LearnerState) -> Metrics:
+        """At the iteration's first gradient step. The rates are before the throttle."""
+        step = self._first_step(state)
+        values: Metrics = dict(self.variables(state).coefficients)
+        terms = _methods.with_their_terms(
+            self.terms, self.methods, values, state.methods, state.params
+        )
+        for name, term in terms.items():
+            if not isinstance(term.weight, str) and term.weight is not losses.Term.weight:
+                values[f"loss_terms.{name}.weight"] = self._value(term.weight, state)
+        metrics: Metrics = {
+            f"coefficient/{name}": x for name, x in values.items() if jnp.size(x) == 1
         }
+        rates = {"actor": "update/learning_rate", "critic": "update/critic_learning_rate"}
+        for group, name in rates.items():
+            if self.unit_rate and jax.tree.leaves(state.params.get(group)):
+                metrics[name] = self._rate(state, step, group)
+        return {name: jnp.float32(x).reshape(()) for name, x in metrics.items()}
 
-    def _step(
-        self, state: LearnerState, minibatch: Batch, step: Array, frozen: Tree
-    ) -> tuple[LearnerState, Metrics]:
-        variables = state.variables(frozen)
-        gradient, metrics = self.gradient(variables, minibatch)
-        norm = optax.tree.norm(gradient)
+    def _rate(self, state: LearnerState, step: Array, group: str) -> Scalar:
+        rate = self.learning_rate
+        if group == "critic" and self.critic_learning_rate is not None:
+            rate = self.critic_learning_rate
+        return self._value(rate, state, step) * self.step_size(step, group)
 
-        def descend(old: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
-            (params, optimizer), clipped = old, gradient
-            if self.max_grad_norm is not None:
-                clipped = optax.tree.scale(jnp.minimum(self.max_grad_norm / norm, 1), gradient)
-            updates: Tree
-            updates, optimizer = optax.with_extra_args_support(self.optimizer).update(
-                clipped,
-                optimizer,
-                params,
-                # Line searches and plateau schedules ask for these three.
-                value=metrics["loss/total"],
-                grad=clipped,
-                value_fn=lambda params: self.loss(variables.replace(params=params), minibatch)[0],
-            )
-            for group in updates:
-                size = self.step_size(step, group) * (1 if group == "critic" else state.throttle)
-                updates = updates | {group: optax.tree.scale(size, updates[group])}
-            return optax.apply_updates(params, updates), optimizer
+    @functools.cached_property
+    def _declared(self) -> _coefficients.Declared:
+        return _methods.declared_by(self)
 
-        finite = jnp.isfinite(norm)
-        braked = finite & (self.target_kl is not None and metrics["policy/kl"] > self.target_kl)
-        applied = finite & ~braked & (minibatch.mask.sum() > 0)
-        old, straight = (state.params, state.optimizer), _backend.straight_line(variables)
-        params, optimizer = branch(applied, descend, old, straight=straight)
-        return state.replace(params=params, optimizer=optimizer), metrics | {
-            "update/gradient_norm": norm,
-            "update/gradient_steps": applied,
-            "update/skipped": ~applied & ~braked,
-            "update/braked": braked,
-        }
+    def _first_step(self, state: LearnerState | None) -> Array:
+        iteration = jnp.zeros((), jnp.int32) if state is None else state.iteration
+        return iteration * (self.epochs * self.minibatches)
+
+    def _variables_at(self, state: LearnerState, step: Array, frozen: Tree) -> Variables:
+        values = _coefficients.at_step(self._declared, state.coefficients, step)
+        return Variables(state.params, state.stats, frozen, values)
+
+    def _value(self, coefficient: Any, state: LearnerState | None, step: Any = None) -> Scalar:
+        step = self._first_step(state) if step is None else step
+        held = state.coefficients if state else {}
+        return _coefficients.value_of(coefficient, self._declared, held, step)
 
 
-def _summarize(names: list[str], table: Array) -> Metrics:
-    """Adds up the counts, and averages the rest over the steps whose gradient was finite."""
+def _as_batch(rows: Trajectory, advantage: Array, value_target: Array) -> Batch:
+    fields = {field.name: getattr(rows, field.name) for field in dataclasses.fields(Trajectory)}
+    return Batch(**fields, advantage=advantage, value_target=value_target)
 
-    def named(columns: Array) -> Metrics:
-        return dict(zip(names, columns, strict=True))
 
-    steps, sums = named(table.T), named(table.sum(0))
-    finite = steps["update/gradient_steps"] + steps["update/braked"] > 0
-    summary = named(table.mean(0, where=finite[:, None]))
-    summary |= {name: sums[name] for name in names if name in _COUNTS}
-    faults = named(_or_nan(jnp.sum(~jnp.isfinite(table), 0)))
-    terms = [name for name in names if name.startswith("loss/") and name != "loss/total"]
-    summary |= {f"nonfinite/{name}": faults[name] for name in terms}
-    summary["nonfinite/gradient"] = faults["update/gradient_norm"]
-    return summary | {"policy/initial_kl": steps["policy/kl"][0]}
+def _exact_kl(now: Evaluation, batch: Batch, otherwise: Array) -> Array:
+    if "distribution" not in now.extras.keys() & batch.extras.keys():
+        return otherwise
+    return batch.extras["distribution"].kl(now.extras["distribution"])
+
+
+def _adapted_rate(rate: Scalar, kl: Array, desired: Scalar) -> Array:
+    lower = jnp.maximum(rate / _RATE_CHANGE, _LEAST_RATE)
+    higher = jnp.minimum(rate * _RATE_CHANGE, _MOST_RATE)
+    return jnp.where(
+        kl > desired * _KL_BAND, lower, jnp.where(kl < desired / _KL_BAND, higher, rate)
+    )
 
 
 def _next_throttle(metrics: Metrics, target_kl: Scalar) -> Array:
     recovery = jnp.where(metrics["policy/kl"] < _CALM * target_kl, _RECOVERY, 1.0)
     change = jnp.where(metrics["update/braked"], _BACK_OFF, recovery)
     return jnp.clip(metrics["update/throttle"] * change, _LEAST_THROTTLE, 1)
-
-
-def _or_nan(count: Array) -> Array:
-    """A count of faults, which the logs then show only where there are any."""
-    return jnp.where(count > 0, count, jnp.nan)
-
-
-def _normalize_rewards(
-    state: LearnerState, rows: Trajectory, discount: Scalar
-) -> tuple[LearnerState, Trajectory]:
-    ended = rows.terminated | rows.truncated
-    returns, running = running_returns(rows.reward, ended, state.running_return, discount)
-    moments = state.return_moments.update(returns, rows.mask)
-    running = jnp.where(jnp.isfinite(running), running, 0)
-    state = state.replace(return_moments=moments, running_return=running)
-    return state, rows.replace(reward=rows.reward / moments.magnitude())
-
-
-def _without_padding(rows: Tree) -> Tree:
-    return masked.zero_out(rows.replace(context=None), rows.mask).replace(context=rows.context)
-
-
-def _check_per_step(source: str, result: Array, mask: Array) -> None:
-    shape = getattr(result, "shape", type(result).__name__)
-    if shape != mask.shape:
-        raise ValueError(
-            f"{source} returned {shape}, but must return one number for each step, "
-            f"[rows, time] = {mask.shape}. The learner does the masking and averaging."
-        )

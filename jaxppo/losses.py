@@ -11,7 +11,7 @@ from typing import Literal
 import chex
 import jax.numpy as jnp
 
-from jaxppo.types import Array, Batch, Evaluation, Scalar
+from jaxppo.types import Array, Batch, Coefficient, Evaluation, Scalar
 
 __all__ = [
     "MAX_LOG_RATIO",
@@ -122,27 +122,31 @@ class Term:
     """One part of the loss. The learner masks and averages `function`, then applies `weight`."""
 
     function: Callable[[Evaluation, Batch], Array]
-    """Returns a loss for each step, `[rows, time]`."""
-    weight: Scalar = 1.0
+    """Returns a loss for each step, `[rows, time]`, for each row, `[rows]`, or in all, `[]`."""
+    weight: Coefficient = 1.0
 
 
 def ppo_terms(
     *,
-    clip: Scalar = 0.2,
-    value_coef: Scalar = 0.5,
-    entropy_coef: Scalar = 0.0,
-    dual_clip: Scalar | None = None,
-    value_clip: Scalar | None = None,
+    clip: Coefficient = 0.2,
+    value_coef: Coefficient = 0.5,
+    entropy_coef: Coefficient = 0.0,
+    dual_clip: Coefficient | None = None,
+    value_clip: Coefficient | None = None,
 ) -> dict[str, Term]:
     """Returns PPO's loss: the terms `policy`, `value` and `entropy`."""
 
     def policy(now: Evaluation, batch: Batch) -> Array:
-        return clipped_surrogate(now.log_prob, batch.log_prob, batch.advantage, clip, dual_clip)
+        cap = None if dual_clip is None else _value(now, dual_clip)
+        return clipped_surrogate(
+            now.log_prob, batch.log_prob, batch.advantage, _value(now, clip), cap
+        )
 
     def value(now: Evaluation, batch: Batch) -> Array:
         if value_clip is None:
             return value_loss(now.value, batch.value_target)
-        return clipped_value_loss(now.value, batch.value, batch.value_target, value_clip)
+        reach = _value(now, value_clip)
+        return clipped_value_loss(now.value, batch.value, batch.value_target, reach)
 
     def entropy(now: Evaluation, batch: Batch) -> Array:
         return entropy_loss(now.entropy)
@@ -154,13 +158,22 @@ def ppo_terms(
     }
 
 
-def reference_term(weight: Scalar, estimator: KLEstimator = "k3") -> Term:
+def reference_term(weight: Coefficient, estimator: KLEstimator = "k3") -> Term:
     """Returns a `kl_penalty` towards the policy that gave `batch.extras["reference_log_prob"]`."""
 
     def reference(now: Evaluation, batch: Batch) -> Array:
         return kl_penalty(now.log_prob, batch.extras["reference_log_prob"], estimator)
 
     return Term(reference, weight)
+
+
+def _value(now: Evaluation, coefficient: Coefficient) -> Scalar:
+    # With plain numbers, any object that has the arrays can stand for an evaluation.
+    return (
+        now.value_of(coefficient)
+        if isinstance(coefficient, str) or callable(coefficient)
+        else coefficient
+    )
 
 
 def _minimum(x: Array, limit: Scalar) -> Array:

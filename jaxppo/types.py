@@ -10,11 +10,14 @@ __all__ = [
     "AdvantageFunction",
     "Array",
     "Batch",
+    "Coefficient",
     "Collector",
     "Evaluation",
     "Metrics",
     "Policy",
     "Scalar",
+    "Schedule",
+    "Scope",
     "Trajectory",
     "Tree",
     "Variables",
@@ -22,7 +25,11 @@ __all__ = [
 
 Array: TypeAlias = jax.Array
 Scalar: TypeAlias = float | jax.Array
-"""A coefficient. It may be traced, so that one program serves many values."""
+"""A number. It may be traced, so that one program serves many values."""
+Schedule: TypeAlias = Callable[[Array], Scalar]
+"""A function of the planned gradient step's number, as optax's schedules are."""
+Coefficient: TypeAlias = Scalar | Schedule | str
+"""A number, a schedule, or the name of one that the learner keeps in its state."""
 Tree: TypeAlias = Any
 """Any pytree of arrays."""
 Metrics: TypeAlias = dict[str, Any]
@@ -84,6 +91,39 @@ class Evaluation(_Replaceable):
     entropy: Array
     value: Array
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    scope: "Scope | None" = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    """The learner adds it before any term sees the evaluation."""
+
+    @property
+    def params(self) -> dict[str, Tree]:
+        """The weights that are being differentiated."""
+        return self._known_scope().variables.params
+
+    @property
+    def step(self) -> Array:
+        """The planned gradient step's number, from 0."""
+        return self._known_scope().step
+
+    @property
+    def coefficients(self) -> Mapping[str, Array]:
+        """Each named coefficient's value at this step."""
+        return self._known_scope().variables.coefficients
+
+    def on(self, batch: Trajectory) -> "Evaluation":
+        """Runs the same policy, with the same weights, on other observations or actions."""
+        scope = self._known_scope()
+        return scope.policy.evaluate(scope.variables, batch).replace(scope=scope)
+
+    def value_of(self, coefficient: Coefficient) -> Scalar:
+        """Returns a coefficient's value at this step."""
+        if isinstance(coefficient, str):
+            return self.coefficients[coefficient]
+        return coefficient(self.step) if callable(coefficient) else coefficient
+
+    def _known_scope(self) -> "Scope":
+        if self.scope is None:
+            raise AttributeError("This evaluation is not a learner's: give it a scope=Scope(...).")
+        return self.scope
 
 
 @_pytree
@@ -96,6 +136,8 @@ class Variables(_Replaceable):
     """Updated between iterations, and saved: the observation normaliser."""
     frozen: Tree = None
     """Never changed, donated or saved: a reference model, a LoRA base."""
+    coefficients: Mapping[str, Array] = dataclasses.field(default_factory=dict)
+    """The value that each named coefficient has now."""
 
 
 class Policy(Protocol):
@@ -113,6 +155,15 @@ class Policy(Protocol):
 
     def update_stats(self, stats: Tree, trajectory: Trajectory) -> Tree:
         """Folds a rollout into `Variables.stats`, once the learning on it is over."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scope:
+    """What an evaluation was made with."""
+
+    policy: Policy
+    variables: Variables
+    step: Array
 
 
 class Collector(Protocol):

@@ -71,25 +71,28 @@ def first_state(task):
 
 def main_program(config, cards):
     """Compiles whole iterations for a JAX env, and otherwise the update."""
-    with machine(cards), config._build() as task:
+    with machine(cards), config.build() as task:
         state, frozen = first_state(task)
-        program = _program.main_program(task, state)
+        program = _program.main_program(task, state, task.support.guess)
         if task.collector.traceable:
             return program.lower(state, frozen, 1).compile()
-        rollout = placed(task.shapes().trajectory, _sharding.by_row(task.mesh))
-        return program.lower(state, rollout, state.key, frozen).compile()
+        rollout = placed(
+            task.support.footprint.shapes(task).trajectory, _sharding.by_row(task.mesh)
+        )
+        return program.lower(state, rollout, frozen).compile()
 
 
-def sweep_program(config, cards, members, coefficients):
-    """Compiles an iteration of members that differ in their seeds and the named coefficients."""
-    with machine(cards), config.replace(devices=1)._build() as task:
-        mesh, number = _sharding.make_mesh(cards), jax.ShapeDtypeStruct((), "float32")
-        inputs = stack.Inputs(*first_state(task), dict.fromkeys(coefficients, number))
+def sweep_program(config, cards, members):
+    """Compiles an iteration of members that differ in their seeds and coefficients."""
+    with machine(cards), config.replace(devices=1).build() as task:
+        mesh, inputs = _sharding.make_mesh(cards), stack.Inputs(*first_state(task))
         stacked = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype),
             (inputs, jax.ShapeDtypeStruct((), "int32")),
         )
-        program = stack.for_all(functools.partial(stack.advance_member, config, task), mesh)
+        program = stack.for_all(
+            functools.partial(stack.advance_member, task, task.support.guess), mesh
+        )
         return program.lower(*placed(stacked, _sharding.by_row(mesh))).compile()
 
 

@@ -46,17 +46,20 @@ def attention(*, fused):
 
 
 def programs(config, *, fused=True):
-    with attention(fused=fused), h100.machine(config.devices), config._build() as task:
+    with attention(fused=fused), h100.machine(config.devices), config.build() as task:
         state, frozen = h100.first_state(task)
         variables, by_row = state.learner.variables(frozen), _sharding.by_row(task.mesh)
-        rollout, sampler = h100.placed(task.shapes().trajectory, by_row), task.collector.sampler
+        rollout, sampler = (
+            h100.placed(task.support.footprint.shapes(task).trajectory, by_row),
+            task.collector.sampler,
+        )
         context, rows = jax.tree.map(
             lambda x: x.update(shape=(sampler.batch_size, *x.shape[1:])),
             (rollout.context, rollout.action.update(shape=(task.rows,))),
         )
         options = sampler.policy, sampler.max_new_tokens, sampler.stop_tokens, True
         sampling = _sampler._complete.lower(*options, variables, context, rows, state.key)
-        update = _program.main_program(task, state).lower(state, rollout, state.key, frozen)
+        update = _program.main_program(task, state, None).lower(state, rollout, frozen)
         held = sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
             for x in jax.tree.leaves((state, frozen))
@@ -66,7 +69,7 @@ def programs(config, *, fused=True):
 
 def reward_program(config, tokens):
     """The classifier of a run whose reward is one model, for texts of that many tokens."""
-    with attention(fused=True), h100.machine(config.devices), config._build() as task:
+    with attention(fused=True), h100.machine(config.devices), config.build() as task:
         (judge,) = task.collector.scorer.models.values()
         model, rows, time = judge.largest_batch(task.rows, tokens)
         weights = h100.placed(judge.shapes, _sharding.by_parameter(judge.shapes, task.mesh))

@@ -142,9 +142,9 @@ def tiny(**fields):
 
 def first_rollout(config):
     """Returns the first trajectory that a run would learn from, and its metrics."""
-    with config._build() as task:
+    with config.build() as task:
         key = jax.random.key(0)
-        variables = task.initial_variables(key)
+        variables = task.new_variables(key)
         collect = task.collector.collect
         collect = jax.jit(collect) if task.collector.traceable else collect
         _, trajectory, metrics = collect(variables, task.collector.init(variables, key), key)

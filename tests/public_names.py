@@ -9,6 +9,9 @@ RECORD = Path(__file__).with_suffix(".txt")
 # These come from `train`, `load` and the like, and users do not construct them.
 RESULTS = {"Agent", "Comparison", "Dialogue", "LanguageAgent", "Measures", "Member", "Progress"}
 RESULTS |= {"Report", "Result", "Scores", "SummaryRow", "SweepResult"}
+RESULTS |= {"Iteration", "PythonCollector", "Task", "TrainState"}
+# Their docstrings say that they are for jaxppo's own use.
+INTERNAL = {"Task.support", "Iteration.learner", "Iteration.learner_state", "Iteration.frozen"}
 
 
 def public_names():
@@ -39,7 +42,8 @@ def _describe(path, value):
         if base.__module__.startswith("jaxppo"):
             fields = inspect.get_annotations(base)
             for name in [*vars(base), *fields]:
-                if not name.startswith("_") and name not in found[path]:
+                hidden = name.startswith("_") or f"{base.__name__}.{name}" in INTERNAL
+                if not hidden and name not in found[path]:
                     found.setdefault(f"{path}.{name}", _arguments(getattr(value, name, None)))
     return found
 
@@ -48,6 +52,7 @@ def _arguments(function):
     if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return []
     parameters = inspect.signature(function).parameters.values()
+    parameters = [p for p in parameters if not (p.kind is p.KEYWORD_ONLY and p.name[0] == "_")]
     keywords = sorted(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
     positional = [p.name for p in parameters if p.name not in keywords]
     return positional + ["*", *keywords] * bool(keywords)

@@ -32,8 +32,8 @@ def tiny_rlhf(model, **fields):
 
 def first_rollout(config, disturb=0.0):
     """The task, its variables, and one rollout with its metrics. `disturb` stands for training."""
-    with config._build() as task:
-        state, frozen, *_ = _start.begin(config, _start.Starter(task), None)
+    with config.build() as task:
+        state, frozen, *_ = _start.begin(config, _start.Starter(task), {})
         random = np.random.default_rng(0)
         params = jax.tree.map(
             lambda x: jax.device_put(

@@ -62,7 +62,7 @@ def test_bounds_that_are_taken_for_infinity_are_named():
         pytest.warns(
             jaxppo.TrainingWarning, match="Invest, the action space .* taken to mean none"
         ),
-        tiny(env=Invest(-1e7, 1e7))._build(),
+        tiny(env=Invest(-1e7, 1e7)).build(),
     ):
         pass
 

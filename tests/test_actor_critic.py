@@ -10,10 +10,10 @@ from gymnasium import spaces
 from probes import Bulky, Counter, assert_trees_close, box, differ, tiny
 
 from jaxppo import _backend, distributions
+from jaxppo._describe import describe
 from jaxppo.networks import GRU, MLP, ActorCritic, Head
 from jaxppo.networks._settings import stored_settings
 from jaxppo.rollout._assemble import trajectory_shapes
-from jaxppo.run._describe import describe
 
 KEY = jax.random.key(0)
 HEADS = {"cost": Head(), "guess": Head((2, 3), on="actor")}
@@ -23,10 +23,9 @@ def policy_for(env, kind=ActorCritic, **settings):
     return kind(env.observation_space, env.action_space, **{"network": MLP((8,))} | settings)
 
 
-def collect(monkeypatch, env, policy):
-    config = tiny(env=env, rollout_steps=7)
-    monkeypatch.setattr(type(config), "_policy", lambda *_: policy)
-    with config._build() as task:
+def collect(env, policy):
+    with tiny(env=env, rollout_steps=7).build() as plain:
+        task = plain.replace(policy=policy)
 
         def run():
             variables = policy.init(KEY)
@@ -48,11 +47,11 @@ def test_heads_change_no_other_weight():
 
 
 @pytest.mark.parametrize(("platform", "network"), [("cpu", GRU(4)), ("gpu", MLP((8,)))])
-def test_a_rollout_holds_the_heads_now_and_next(monkeypatch, platform, network):
+def test_a_rollout_holds_the_heads_now_and_next(platform, network):
     env = Bulky(end_rate=0.5, size=3)
     policy = policy_for(env, network=network, heads=HEADS)
     with _backend.assume(platform):
-        variables, rows = collect(monkeypatch, env, policy)
+        variables, rows = collect(env, policy)
     shapes = trajectory_shapes(policy, variables, 4, 7)
     assert jax.eval_shape(lambda: rows.replace(info={})) == shapes
     rows, decide, memory = jax.device_get(rows), jax.jit(policy.decide), policy.blank_memory(4)
@@ -82,9 +81,9 @@ class Follower(ActorCritic):
         return action[:, 0].astype(jnp.int32)
 
 
-def test_one_override_changes_acting_and_learning(monkeypatch):
+def test_one_override_changes_acting_and_learning():
     policy = policy_for(Counter(), Follower)
-    variables, rows = collect(monkeypatch, Counter(), policy)
+    variables, rows = collect(Counter(), policy)
     np.testing.assert_array_equal(rows.action, rows.observation == 0)
     np.testing.assert_array_equal(rows.info["final_count"], rows.observation[..., 0] + 1)
     assert jax.jit(policy.evaluate)(variables, rows).entropy.max() < 1e-9

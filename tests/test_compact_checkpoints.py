@@ -29,7 +29,8 @@ def test_arrays_of_any_type_and_the_notes_come_back(saved):
         for name, array in checkpoints.at(7).restore(part, tree).items():
             assert (array.dtype, array.shape) == (tree[name].dtype, tree[name].shape)
             assert (array == tree[name]).all()
-    only_a = checkpoints.at(7).restore("weights", {"a": jnp.zeros((3, 2))}, prefix="a")
+    others = tuple(parts["weights"].keys() - {"a"})
+    only_a = checkpoints.at(7).restore("weights", {"a": jnp.zeros((3, 2))}, others)
     np.testing.assert_array_equal(only_a["a"], [[0, 3], [1, 4], [2, 5]])
 
 

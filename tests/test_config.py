@@ -14,7 +14,6 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import Config, losses, networks
-from jaxppo.run import _program
 
 # Another value for each field that shapes the learning.
 CHANGES = {
@@ -49,6 +48,9 @@ CHANGES = {
     "state_dependent_std": True,
     "squash_actions": True,
     "seed": 1,
+    "desired_kl": 0.01,
+    "heads": {"cost": networks.Head()},
+    "methods": {"idle": type("Counting", (jaxppo.Method,), {"init_state": lambda *_: 0})()},
 }
 # These act on the runner or need another env, and each has a test of its effect elsewhere.
 ELSEWHERE = {
@@ -60,12 +62,10 @@ ELSEWHERE = {
 
 def program(config):
     """A first iteration, less any work that is not used, as text and constants."""
-    with config._build() as task:
+    with config.build() as task:
 
         def run():
-            keys = _program.keys_of(config.seed)
-            state = _program.start(task, task.initial_variables(keys[0]), keys)
-            return _program.iterate(task, state, None)
+            return task.iterate(task.init(jax.random.key(config.seed)))
 
         traced = jax.make_jaxpr(run)()
     used, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
@@ -125,7 +125,7 @@ def test_every_field_changes_the_run(name, baseline):
         pytest.param({"devices": 5}, "devices is 5, but JAX sees 4", marks=pytest.mark.four_cpus),
         ({"total_steps": 1e15}, "limit is 2,147,483,647"),
         ({"init_from": "nowhere"}, "nowhere is not a jaxppo run"),
-        ({"loss_terms": {"mine": losses.Term(lambda now, _: now.value[:, 0])}}, "'mine' returned"),
+        ({"loss_terms": {"mine": losses.Term(lambda now, _: now.value[0])}}, "'mine' returned"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing_behind(fields, message):

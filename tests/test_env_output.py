@@ -17,7 +17,7 @@ from host_envs import Gives, HostCounter, UsesGlobals
 from probes import Counter, box, first_rollout, tiny
 
 import jaxppo
-from jaxppo._task import Weights
+from jaxppo._support import Weights
 from jaxppo.envs import Step
 from jaxppo.envs._open import open_env
 
@@ -33,10 +33,10 @@ def play(env, workers=0, steps=20):
 
 
 def agent_for(space):
-    with tiny(env=functools.partial(Gives, space, None))._build() as task:
-        variables = task.initial_variables(jax.random.key(0))
+    with tiny(env=functools.partial(Gives, space, None)).build() as task:
+        variables = task.new_variables(jax.random.key(0))
         moments = jaxppo.masked.Moments.empty()
-        return task.make_agent(Weights(variables.params, variables.stats, moments))
+        return task.support.make_agent(Weights(variables.params, variables.stats, moments))
 
 
 @pytest.mark.parametrize(

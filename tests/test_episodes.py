@@ -109,7 +109,7 @@ def test_info_cannot_replace_the_counts():
 def test_an_evaluation_that_is_cut_says_so(env, monkeypatch):
     monkeypatch.setattr(EvaluationSettings, "max_steps", 50)
     monkeypatch.setattr(
-        "jaxppo.config.EvaluationSettings", functools.partial(EvaluationSettings, max_steps=50)
+        "jaxppo._env_task.EvaluationSettings", functools.partial(EvaluationSettings, max_steps=50)
     )
     with pytest.warns(jaxppo.TrainingWarning, match="10 of 10 episodes had not ended after 50"):
         history = jaxppo.train(tiny(env=env, eval_every=1, total_steps=64)).history

@@ -70,7 +70,7 @@ def test_a_run_that_cannot_fit_is_refused_before_any_weight_is_read(
 def test_a_run_that_is_close_gets_a_warning_and_one_that_fits_nothing(llama, card):
     config = large_run(llama, 1)
     total = sum(jaxppo.dry_run(config).values())
-    with config._build() as task:
+    with config.build() as task:
         card(total - 1)
         with pytest.warns(UserWarning, match="may not fit.*XLA_CLIENT_MEM_FRACTION"):
             _memory.check_fits(task)
@@ -97,7 +97,7 @@ def test_the_check_runs_no_term_that_reads_what_only_a_rollout_has(card):
     card(GB)
     shown = jaxppo.Imitation(observations=[[0.0] * 4] * 4, actions=[0] * 4, kl_coef=0.1)
     config = tiny(env="CartPole-v1", imitation=shown)
-    with config._build() as task:
+    with config.build() as task:
         _memory.check_fits(task)
     assert jaxppo.dry_run(config) == jaxppo.dry_run(config.replace(imitation=None))
 

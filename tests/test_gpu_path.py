@@ -12,7 +12,7 @@ from rlhf_runs import tiny_rlhf
 from tiny_models import write_model
 
 import jaxppo
-from jaxppo import _backend, losses, networks, rollout
+from jaxppo import _backend, _layout, _sharding, losses, networks, rollout
 from jaxppo.rollout import _restarts
 from jaxppo.run import _program
 
@@ -36,9 +36,9 @@ def programs(monkeypatch):
     """Lists the spares of each program that a run compiles."""
     sizes, original = [], _program.main_program
 
-    def recording(task, state):
-        sizes.append(task.guess and task.guess.size)
-        return original(task, state)
+    def recording(task, state, guess):
+        sizes.append(guess and guess.size)
+        return original(task, state, guess)
 
     monkeypatch.setattr(_program, "main_program", recording)
     return sizes
@@ -101,7 +101,7 @@ def test_only_a_large_model_keeps_its_branches(weights):
     rows, _, _, variables = first_rollout(tiny())
     own = sum(x.size for x in jax.tree.leaves(variables))
     frozen = jax.ShapeDtypeStruct((weights - own,), jnp.float32)
-    with _backend.assume("gpu"), tiny()._build() as task:
+    with _backend.assume("gpu"), tiny().build() as task:
         inputs = task.learner.init(variables, 4), rows, jax.random.key(0), frozen
         program = str(jax.make_jaxpr(task.learner.update)(*inputs))
     # On a GPU the branch around a step is a loop of one turn or none, within that over steps.
@@ -139,7 +139,7 @@ def test_a_large_env_pays_for_few_resets_and_never_starts_alike(end_rate):
 def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
     env = CountingResets(0.005)
     config = tiny(env=env, num_envs=32, rollout_steps=32)
-    with _backend.assume("gpu"):
+    with _backend.assume("gpu"), _layout.tracing(_sharding.make_mesh(1), guess=2):
         rows, metrics, *_ = first_rollout(config)
     jax.effects_barrier()
     assert 0 < metrics["rollout/most_ends"] <= 2

@@ -1,5 +1,8 @@
 import dataclasses
+import json
 import os
+import signal
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -7,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from probes import HostCounter, Sign, assert_trees_close, box, differ, tiny
+from probes import HostCounter, Sign, assert_same_run, assert_trees_close, box, differ, tiny
 
 import jaxppo
 from jaxppo import Imitation, distributions, networks
 from jaxppo._imitation import expert
-from jaxppo._imitation.fit import cloning_terms
+from jaxppo._imitation.cloning import cloning_loss
 from jaxppo.envs import Step
-from jaxppo.run import _start
-from jaxppo.types import Evaluation
+from jaxppo.run._run import Run
 
 QUICK = {"epochs": 20, "batch_size": 32, "learning_rate": 0.03}
 SIGNS = np.array([[-1.0], [1.0]] * 50)
@@ -47,9 +49,8 @@ class Acts(Sign):
 def test_arrays_are_imitated_for_every_action_space(space, answers, fields):
     imitation = Imitation(observations=SIGNS, actions=answers * 50, **QUICK)
     config = tiny(env=Acts(action_space=space), imitation=imitation, **fields)
-    with config._build() as task:
-        weights, _ = _start.begin(config, _start.Starter(task), None).imitated
-        agent = task.make_agent(weights)
+    with config.build() as task:
+        agent = task.agent(task.init(jax.random.key(0)))
     np.testing.assert_allclose(agent.act(SIGNS[:2]), answers, atol=0.2)
     assert (agent.params["actor"]["head"].get("log_std", np.zeros(1)) == 0).all()
 
@@ -127,9 +128,8 @@ def test_steps_spent_on_resets_are_not_demonstrations():
 
 
 def test_bits_that_are_on_weigh_more():
-    now = Evaluation(None, None, None, {"distribution": distributions.Bernoulli(jnp.zeros(3))})
-    batch = dataclasses.make_dataclass("Batch", ["action"])(jnp.array([True, False, False]))
-    loss = cloning_terms(5.0, 0.0)["imitation"].function(now, batch)
+    bits, action = distributions.Bernoulli(jnp.zeros(3)), jnp.array([True, False, False])
+    loss = cloning_loss(bits, action, 5.0, 0.0)
     assert loss == pytest.approx(7 * np.log(2))
 
 
@@ -159,3 +159,41 @@ def test_bad_demonstrations_are_refused_and_leave_no_files(fields, message):
     with pytest.raises(ValueError, match=message):
         imitate(Sign(), Imitation(**{"observations": SIGNS, "actions": [0] * 100} | fields))
     assert not os.listdir()
+
+
+def test_imitation_is_logged_and_resumes_where_it_stopped(monkeypatch):
+    imitation = Imitation(observations=SIGNS, actions=[0, 1] * 50, epochs=4, batch_size=32)
+    config = tiny(env=Sign(), imitation=imitation, total_steps=64, checkpoint_every=1)
+    whole, record = jaxppo.train(config), Run.record
+
+    def interrupt(run, *arguments):
+        if run.counts.iteration == 1:
+            signal.raise_signal(signal.SIGINT)
+        return record(run, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Run, "record", interrupt)
+        jaxppo.train(config.replace(run_dir="run"))
+    log = Path("run/imitation/metrics.jsonl")
+    before = log.read_text()
+    assert len(before.splitlines()) == 2
+    assert_same_run(jaxppo.train(config.replace(run_dir="run")), whole, 0)
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    assert log.read_text().startswith(before)
+    assert [row["steps"] for row in rows] == [100, 200, 300, 400]
+    assert rows[-1]["loss/imitation"] == whole.history["imitation/loss"][0]
+
+
+def test_imitation_alone_is_a_run_like_any_other():
+    imitation = Imitation(expert=lambda x: int(x[0] > 0), steps=200, **QUICK)
+    config = tiny(env=Sign(), imitation=imitation, total_steps=0, eval_every=10, run_dir="run")
+    assert jaxppo.train(config.replace(callbacks=[lambda x: x.iteration == 3])).steps == 600
+    result = jaxppo.train(config)
+    assert (result.iterations, result.steps) == (20, 4000)
+    assert result.history["eval/return"][-1] == 1
+    assert "policy/kl" not in result.history
+    before_ppo, _ = imitate(Sign(), imitation)
+    for checkpoint in ("latest", "imitation"):
+        assert_trees_close(jaxppo.load("run", checkpoint).params, before_ppo.params)
+    with pytest.raises(ValueError, match=r"imitation alone.*init_from"):
+        jaxppo.train(config.replace(total_steps=64))

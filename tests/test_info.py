@@ -53,9 +53,9 @@ def test_a_vector_envs_absent_rows_are_not_zeros():
 
 @contextlib.contextmanager
 def rollouts(env):
-    with tiny(env=env, rollout_steps=12)._build() as task:
+    with tiny(env=env, rollout_steps=12).build() as task:
         key = jax.random.key(0)
-        collect = functools.partial(task.collector.collect, task.initial_variables(key), None, key)
+        collect = functools.partial(task.collector.collect, task.new_variables(key), None, key)
         yield task.collector, lambda: collect()[1]
 
 

@@ -8,6 +8,7 @@ import pytest
 from probes import all_finite, assert_trees_close, differ, first_rollout, tiny
 
 from jaxppo import _sharding, advantages, losses
+from jaxppo._packing import Elementwise
 from jaxppo.distributions import Categorical
 from jaxppo.learner import Learner
 from jaxppo.types import Evaluation, Trajectory, Variables
@@ -165,28 +166,29 @@ def test_any_optimiser_works(variables, rows, optimizer):
     assert differ(before.params, after.params)
 
 
-def test_a_term_that_averages_is_refused(variables, rows):
-    learner = make(terms={"mine": losses.Term(lambda now, _: now.value.mean())})
-    with pytest.raises(ValueError, match=r"'mine' returned \(\).*\[rows, time\]"):
+def test_a_term_of_another_shape_is_refused(variables, rows):
+    learner = make(terms={"mine": losses.Term(lambda now, _: now.value[:, :1])})
+    with pytest.raises(ValueError, match=r"'mine' returned \(32, 1\).*\[rows, time\]"):
         learner.loss(variables, learner.prepare(rows))
 
 
 def test_packed_parameters_learn_as_unpacked_ones_do():
     config = tiny(env="Pendulum-v1", critic_learning_rate=0.01)
     trajectory, _, _, variables = first_rollout(config)
-    with config._build() as task:
+    adam = optax.adam(1.0, eps=1e-5)
+    with config.build() as task:
         packed, plain = (
             jax.jit(learner.update)(learner.init(variables, 4), trajectory, jax.random.key(0))
-            for learner in (task.learner, Learner(**vars(task.learner)))
+            for learner in (task.learner, task.learner.replace(optimizer=adam, unit_rate=True))
         )
-    assert type(task.learner) is not Learner
+    assert isinstance(task.learner.optimizer, Elementwise)
     assert_trees_close(packed[0], plain[0], atol=1e-6, rtol=1e-4)
 
 
 def test_the_brake_halves_the_actors_steps_and_calm_iterations_restore_them():
     config = tiny(optimizer=optax.sgd(1.0), epochs=1, minibatches=1)
     trajectory, _, _, variables = first_rollout(config)
-    with config._build() as task:
+    with config.build() as task:
         update, start = jax.jit(task.learner.update), task.learner.init(variables, 4)
     braked, metrics = update(start, trajectory.replace(log_prob=trajectory.log_prob - 3), KEY)
     assert (metrics["update/braked"], braked.throttle) == (1, 0.5)

@@ -45,9 +45,9 @@ def second_rollout(pair, actions):
     env, network = PAIRS[pair](actions)
     workers = 2 * pair.startswith("workers")
     config = tiny(env=env, network=network, rollout_steps=5, workers=workers, entropy_coef=0.1)
-    with config._build() as task:
+    with config.build() as task:
         key, collector = jax.random.key(0), task.collector
-        variables = task.initial_variables(key)
+        variables = task.new_variables(key)
         collect = jax.jit(collector.collect) if collector.traceable else collector.collect
         state = jax.jit(collector.init)(variables, key)
         for seed in range(2):

@@ -4,6 +4,7 @@ A kill is a copy of the folder, taken just before one of the renames and deletio
 """
 
 import contextlib
+import copy
 import functools
 import random
 import re
@@ -22,7 +23,7 @@ import jaxppo
 from jaxppo._study import stack
 from jaxppo._study.folder import SweepFolder
 from jaxppo.lm._export import save_pretrained
-from jaxppo.run import _program, _train
+from jaxppo.run import _train
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._start import Starter
 
@@ -34,6 +35,12 @@ PLACES = (
     *("checkpoints/best/99", "sweep/sweep.tmp", "sweep/seed=1/run.tmp"),
 )
 CONFIG = tiny(env=Counter(), checkpoint_every=2, total_steps=64 * LONGEST)
+
+
+def _with_shapes(task):
+    starter = Starter(task)
+    assert starter.state_shapes  # Cached, so that its copies have them.
+    return starter
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -51,13 +58,12 @@ def compiled_once():
         return cached
 
     def for_task(task):
-        starter = first_starter(task)
+        starter = copy.copy(first_starter(task))
         starter.task = task
         return starter
 
-    first_starter = once(Starter)
+    first_starter = once(_with_shapes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_program, "compile_task", once(_program.compile_task))
         patch.setattr(_train, "Starter", for_task)
         patch.setattr(_train, "check_fits", once(_train.check_fits))
         patch.setattr(stack, "_cores", lambda: 1)

@@ -8,10 +8,10 @@ from rlhf_runs import tiny_rlhf
 
 import jaxppo
 from jaxppo import _paths, dialogue
+from jaxppo._describe import describe, differences
 from jaxppo._study.curves import find_groups
 from jaxppo.cli import main
 from jaxppo.lm import _export
-from jaxppo.run._describe import describe, differences
 
 USES = {
     "run_dir": lambda url: tiny(run_dir=url),

@@ -10,10 +10,10 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import networks
+from jaxppo._describe import describe
 from jaxppo._study.curves import find_groups, resample
 from jaxppo._study.plot import PlotOptions, draw_page
 from jaxppo.cli import main
-from jaxppo.run._describe import describe
 from jaxppo.run._folder import RunFolder
 
 

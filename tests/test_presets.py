@@ -11,10 +11,10 @@ import pytest
 
 import jaxppo
 from jaxppo import losses, networks, presets
+from jaxppo._describe import describe
 from jaxppo._study.grid import expand
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
-from jaxppo.run._describe import describe
 
 SGD, TERM = optax.sgd(0.1), losses.Term(lambda now, batch: now.value)
 CRITIC = ["critic_learning_rate", "gae_lambda"]

@@ -13,6 +13,7 @@ from jaxppo.run import _start
 from jaxppo.run._checkpoint import Checkpoint
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._journal import _parts
+from jaxppo.task import weights_of
 
 SMALL_CHANGE = 256  # Bytes, for keys and counters.
 
@@ -63,19 +64,20 @@ def test_a_run_is_restored_into_shapes(kind, held_beside, tmp_path):
     if kind == "language":
         config = tiny_rlhf(write_model(tmp_path / "model", "llama", num_hidden_layers=1))
     config, folder = config.replace(devices=4, model_shards=2), RunFolder("run")
-    with config._build() as task:
+    with config.build() as task:
         starter = _start.Starter(task)
-        new, frozen, counts, _ = _start.begin(config, starter, None)
+        new, frozen, counts, _ = _start.begin(config, starter, {})
         folder.latest.save(1, _parts(new), vars(counts))
         folder.write({"type": "Config"}, {"kind": kind})
-        assert size(new.weights) > 10 * SMALL_CHANGE
+        assert size(weights_of(new)) > 10 * SMALL_CHANGE
 
-        for own, fields in ((folder, {}), (None, {"init_from": "run"})):
-            start, held = held_beside(
-                lambda own=own, fields=fields: _start.begin(config.replace(**fields), starter, own)
-            )
+        for restore in (
+            lambda: _start.resume(config, starter, folder, {}),
+            lambda: _start.begin(config.replace(init_from="run"), starter, {}),
+        ):
+            start, held = held_beside(restore)
             assert size(frozen) <= held[0] < size(frozen) + SMALL_CHANGE
-            assert held[-1] < size((frozen, new.weights)) + SMALL_CHANGE
+            assert held[-1] < size((frozen, weights_of(new))) + SMALL_CHANGE
             pairs = zip(jax.tree.leaves(start[:2]), jax.tree.leaves((new, frozen)), strict=True)
             for ours, expected in pairs:
                 assert ours.sharding.is_equivalent_to(expected.sharding, ours.ndim)

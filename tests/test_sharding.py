@@ -24,8 +24,8 @@ def on_first_device(tree):
 
 
 def started(config):
-    with config._build() as task:
-        return task, *_start.begin(config, _start.Starter(task), None)[:2]
+    with config.build() as task:
+        return task, *_start.begin(config, _start.Starter(task), {})[:2]
 
 
 def test_every_layout_gives_one_devices_gradient(model):
@@ -92,10 +92,10 @@ def test_an_accelerators_own_code_lowers_for_it(platform, target, model):
     with _backend.assume(platform):
         network = networks.GRU(8, networks.CNN((8,)))
         task, *inputs = started(tiny(env=Glimpse(), network=network, num_envs=8, devices=4))
-        control = lowered(functools.partial(_program.iterate, task), *inputs)
+        control = lowered(functools.partial(_program.iterate, task, None), *inputs)
         config = tiny_rlhf(model, dtype="bfloat16", remat=True, devices=4, model_shards=2)
         task, state, frozen = started(config)
-        inputs = state.learner, task.shapes().trajectory, state.key, frozen
+        inputs = state.learner, task.support.footprint.shapes(task).trajectory, state.key, frozen
         language = lowered(task.learner.update, *inputs)
     # A CPU's code has products in place of convolutions, and barriers in its dense layers.
     assert "stablehlo.convolution" in control

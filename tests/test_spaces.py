@@ -17,7 +17,7 @@ from probes import Counter, box, tiny
 
 import jaxppo
 from jaxppo import rollout
-from jaxppo._task import Weights
+from jaxppo._support import Weights
 from jaxppo.envs._open import module_in, open_env
 from jaxppo.masked import Moments
 from jaxppo.networks import CNN, GRU, _observations
@@ -27,9 +27,9 @@ TWO = spaces.Discrete(2)
 
 
 def untrained(seen, actions, **fields):
-    with tiny(env=host(seen, actions), **fields)._build() as task:
-        variables = task.initial_variables(jax.random.key(0))
-        return task.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
+    with tiny(env=host(seen, actions), **fields).build() as task:
+        variables = task.new_variables(jax.random.key(0))
+        return task.support.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
 
 
 def encoded(space, observation):

@@ -15,7 +15,7 @@ from jaxppo import losses, networks
 from jaxppo._settings import Settings
 from jaxppo._study import stack
 from jaxppo.cli import main
-from jaxppo.run import _train
+from jaxppo.run import _run
 
 
 @pytest.fixture(autouse=True)
@@ -104,15 +104,15 @@ def test_members_spread_over_devices_match_runs_on_those_devices(capsys):
 def test_an_interrupted_sweep_resumes_and_its_members_are_ordinary_runs(monkeypatch, capsys):
     config, grid = tiny(run_dir="sweep", checkpoint_every=1), {"seed": range(4)}
     whole = jaxppo.sweep(config.replace(run_dir="whole", checkpoint_every=None), grid, chunk_size=2)
-    take = _train.Run.take
+    record = _run.Run.record
 
     def interrupt(run, *arguments):
         if run._config.seed == 3 and run.counts.iteration == 1:
             signal.raise_signal(signal.SIGINT)
-        return take(run, *arguments)
+        return record(run, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_train.Run, "take", interrupt)
+        patch.setattr(_run.Run, "record", interrupt)
         jaxppo.sweep(config, grid, chunk_size=2)
     saved = [max(os.listdir(f"sweep/seed={seed}/checkpoints/latest")) for seed in range(4)]
     assert saved == ["4", "4", "3", "2"]  # The last two resume from different iterations.
@@ -163,10 +163,14 @@ def test_callbacks_see_one_member_after_another_and_init_from_can_be_swept():
 class OtherKind(Settings):
     length: int = 3
 
-    _iterations = 1
+    planned_iterations = 1
 
-    def _build(self):
-        return tiny(env=lambda: HostCounter(self.length), total_steps=64)._build()
+    @contextlib.contextmanager
+    def _open(self, stored):
+        with tiny(env=lambda: HostCounter(self.length), total_steps=64).build() as task:
+            yield dataclasses.replace(
+                task, support=dataclasses.replace(task.support, checks=lambda *_: [])
+            )
 
 
 def test_a_member_whose_weights_overflow_is_marked_and_the_others_finish():

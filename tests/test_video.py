@@ -13,7 +13,7 @@ from probes import Counter, HostCounter, tiny
 
 import jaxppo
 from jaxppo._study.video import _as_picture
-from jaxppo._task import Weights
+from jaxppo._support import Weights
 from jaxppo.cli import main
 
 # imageio's reader forks, and replaces itself with ffmpeg at once.
@@ -21,9 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
 
 
 def untrained(env):
-    with tiny(env=env)._build() as task:
-        variables = task.initial_variables(jax.random.key(0))
-        return task.make_agent(Weights(variables.params, variables.stats, None))
+    with tiny(env=env).build() as task:
+        variables = task.new_variables(jax.random.key(0))
+        return task.support.make_agent(Weights(variables.params, variables.stats, None))
 
 
 def frames_of(path):

@@ -11,18 +11,25 @@ import numpy as np
 import optax
 import pytest
 from probes import Counter, HostCounter, tiny
+from rlhf_runs import tiny_rlhf
 
 import jaxppo
-from jaxppo import losses, networks
+from jaxppo import _env_health, losses, networks
+from jaxppo.lm import _health
 from jaxppo.run._health import Health
 
 SOUND = {"update/weight_norm": 1, "update/gradient_steps": 1}
 
 
-def said(rows=(), iterations=100, first=1, **fields):
-    task = types.SimpleNamespace(iterations=iterations, inspect=lambda _: None, pretrain=None)
+def said(rows=(), iterations=100, first=1, checks=_env_health.checks, **fields):
+    config = jaxppo.Config(env="Pendulum-v1", **fields)
+    if checks is _health.checks:
+        config = tiny_rlhf("model")
+    support = types.SimpleNamespace(checks=checks, replaced={})
+    learner = types.SimpleNamespace(methods={})
+    task = types.SimpleNamespace(iterations=iterations, support=support, learner=learner)
     with warnings.catch_warnings(record=True, action="always") as seen:
-        health = Health(jaxppo.Config(env="Pendulum-v1", **fields), task)
+        health = Health(config, task)
         for iteration, row in enumerate(rows, first):
             health.check(iteration, SOUND | row)
     return [str(x.message) for x in seen if x.category is jaxppo.TrainingWarning]
@@ -150,10 +157,10 @@ def test_a_run_with_flat_rewards_warns(env):
 
 def test_equal_scores_warn_only_when_they_last():
     equal, mixed = ({"rollout/equal_groups": x, "rollout/score_std": 0.3} for x in (1.0, 0.9))
-    assert said([*[equal] * 4, mixed] * 20) == []
-    (message,) = said([equal] * 100)
+    assert said([*[equal] * 4, mixed] * 20, checks=_health.checks) == []
+    (message,) = said([equal] * 100, checks=_health.checks)
     assert "up to iteration 5, each group's completions have had equal scores" in message
-    assert "all completions" in said([{"rollout/score_std": 0.0}] * 2, iterations=2)[0]
+    assert "all completions" in said([{"rollout/score_std": 0.0}] * 2, 2, checks=_health.checks)[0]
 
 
 @pytest.mark.parametrize(

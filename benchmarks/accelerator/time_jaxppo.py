@@ -14,8 +14,8 @@ from benchmarks.accelerator import expect, findings, sizes
 from benchmarks.peers import ours
 from jaxppo import sweep, train
 from jaxppo._study.stack import Stack
-from jaxppo._study.together import _Group
-from jaxppo.run._train import Run
+from jaxppo._study.together import _Pool
+from jaxppo.run._run import Run
 
 
 def control(workload):
@@ -37,7 +37,7 @@ def seeds(workload):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     start = _clock()
     with (
-        _spans(_Group, "_loop") as chunks,
+        _spans(_Pool, "_train_chunk") as chunks,
         _spans(Stack, "advance") as calls,
         _spans(Run, "_save") as saves,
     ):

@@ -30,7 +30,7 @@ class WithReference:
         return self.inner.traceable
 
     def init(self, variables: Variables, key: Array) -> State:
-        reference = jax.tree.map(jnp.copy, variables)
+        reference = jax.tree.map(jnp.copy, Variables(variables.params, variables.stats))
         return State(
             self.inner.init(variables, key), reference, self.policy.blank_memory(self.rows)
         )

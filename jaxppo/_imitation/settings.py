@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, setting
+from jaxppo.types import Schedule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -22,7 +23,7 @@ class Imitation(Checked):
     batch_size: int = setting(256, "Demonstrated steps in each gradient step.", POSITIVE)
     learning_rate: float = setting(3e-3, "Adam's first rate, which falls linearly to 0.", POSITIVE)
     on_weight: float = setting(1.0, "The weight of MultiBinary bits that are on.", POSITIVE)
-    kl_coef: float = setting(
+    kl_coef: float | Schedule = setting(
         0.0, "The weight in PPO's loss of the KL to the imitated policy.", NON_NEGATIVE
     )
 

@@ -35,10 +35,13 @@ class Member:
     history: dict[str, np.ndarray] = dataclasses.field(repr=False)
     _labels: dict[str, str] = dataclasses.field(repr=False)
     _absolute_dir: Path = dataclasses.field(repr=False)
+    _policy: Any = dataclasses.field(default=None, repr=False)
 
     @functools.cached_property
     def agent(self) -> Any:
         """Loaded on first use, so that a sweep does not hold every member's weights."""
+        if self._policy:
+            return load(self._absolute_dir, policy=self._policy)
         return load(self._absolute_dir, network=getattr(self.config, "network", None))
 
 
@@ -137,7 +140,7 @@ class SweepResult:
     def _unequal_training(self) -> str | None:
         """Members that an earlier call took past this one's budget are not like the rest."""
         finished = [member for member in self if member.finished]
-        if len({m.iterations / m.config._iterations for m in finished}) < 2:
+        if len({m.iterations / m.config.planned_iterations for m in finished}) < 2:
             return None
         steps = [member.steps for member in finished]
         return (

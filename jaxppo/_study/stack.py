@@ -1,7 +1,5 @@
 """One compiled program that advances many runs: `vmap` on each device, `shard_map` over them."""
 
-import copy
-import dataclasses
 import functools
 import math
 import os
@@ -15,13 +13,12 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo import _backend, _sharding
 from jaxppo._control_flow import select
-from jaxppo._overrides import changed
 from jaxppo._program_bytes import program_bytes
 from jaxppo._study.grid import MAX_MEMBERS
-from jaxppo._task import Task, TrainState
-from jaxppo.config import Config
+from jaxppo._support import Guess
 from jaxppo.run import _program
 from jaxppo.run._checkpoint import is_key
+from jaxppo.task import Task, TrainState
 from jaxppo.types import Array, Metrics, Tree
 
 # A core gains no speed from more, and smaller chunks give finished members sooner.
@@ -31,12 +28,10 @@ _FILES_PER_MEMBER = 4  # It holds three open, and the rest of the process needs 
 
 
 class Inputs(NamedTuple):
-    """All that differs between two members."""
+    """All that differs between two members. Their coefficients are in the state."""
 
     state: TrainState
     frozen: Tree
-    coefficients: dict[str, Any]
-    """The swept ones, by path."""
 
 
 class Stack:
@@ -44,16 +39,15 @@ class Stack:
 
     def __init__(
         self,
-        config: Config,
         task: Task,
         example: Inputs,
         members: int,
         devices: int,
         chunk_size: int | None,
     ) -> None:
-        self._config, self._task = config, task
+        self._task, self._guess = task, task.support.guess
         # Traced once, for its size and for the program.
-        one = jax.jit(functools.partial(advance_member, config, task))
+        one = jax.jit(functools.partial(advance_member, task, self._guess))
         most = min(chunk_size or MAX_MEMBERS, _open_file_limit() // _FILES_PER_MEMBER)
         self.devices = min(devices, members, most)
         # XLA cannot spread such small operations over a CPU's cores, but threads can each run the
@@ -111,9 +105,11 @@ class Stack:
             state, table = _take(lanes[index % self._lanes], index // self._lanes)
             results.append((state, table.rows(count)))
         metrics = [row for _, rows in results for row in rows]
-        if larger := self._task.outgrown(metrics, self.width // self.devices):
-            self._task = larger
-            self._compiled = self._compile(functools.partial(advance_member, self._config, larger))
+        if (
+            guess := _program.fitting_guess(self._guess, metrics, self.width // self.devices)
+        ) is not self._guess:
+            self._guess = guess
+            self._compiled = self._compile(functools.partial(advance_member, self._task, guess))
             return self.advance(counts)
         self._inputs = list(inputs)
         return results
@@ -130,22 +126,12 @@ def for_all(one: Callable[..., Any], mesh: Mesh) -> Any:
 
 
 def advance_member(
-    config: Config, task: Task, inputs: Inputs, count: Array
+    task: Task, guess: Guess | None, inputs: Inputs, count: Array
 ) -> tuple[Tree, _program.Table]:
-    traced, model = changed(config, inputs.coefficients, _replace_unchecked), task.learner
-    discount = None if model.reward_discount is None else traced.gamma
-    learner = traced._learner(model.policy, task.iterations, model.shards, discount)
-    iterate = functools.partial(_program.iterate, dataclasses.replace(task, learner=learner))
+    iterate = functools.partial(_program.iterate, task, guess)
     state, table = _program.repeat(iterate, inputs.state, inputs.frozen, count)
     # A GPU's program is one iteration, which a member with none left must not keep.
     return select(count > 0, state, inputs.state) if _backend.branches_on_host() else state, table
-
-
-def _replace_unchecked(base: Any, **fields: Any) -> Any:
-    """The checks cannot read a traced value. Each member's own has been through them."""
-    result = copy.copy(base)
-    vars(result).update(fields)
-    return result
 
 
 def _to_host(tree: Tree) -> Tree:

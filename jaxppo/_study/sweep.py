@@ -3,16 +3,20 @@
 import dataclasses
 
 from jaxppo import _processes, _sharding
+from jaxppo._env_settings import check_devices
 from jaxppo._fields import POSITIVE, Checked, setting
+from jaxppo._methods import declared_by
 from jaxppo._settings import Settings
 from jaxppo._study import together
 from jaxppo._study.folder import SweepFolder
 from jaxppo._study.grid import Grid, Point, caption, expand
 from jaxppo._study.results import Member, SweepResult
+from jaxppo.config import Config
 from jaxppo.run._display import Display
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._logs import read_history
 from jaxppo.run._train import train
+from jaxppo.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,27 +26,29 @@ class Chunking(Checked):
     )
 
 
-def sweep(config: Settings, grid: Grid, *, chunk_size: int | None = None) -> SweepResult:
+def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None) -> SweepResult:
     """Trains `config` with each combination of the grid's values. The same call resumes.
 
     On a JAX env, members that differ only in seeds and coefficients train as one program. All
     others train in turn. Each member is an ordinary run in a folder inside `config.run_dir`.
 
     Args:
-        config: what the members share.
+        config: what the members share. With a task, they differ only in seeds and coefficients.
         grid: each field's values, as in `{"seed": range(8), "network.hidden": [[32], [64]]}`.
             A dict of values gives them names.
         chunk_size: the most members to train at once. None: as many as fit and help.
     """
+    task = config if isinstance(config, Task) else None
+    config = task.config if task else config  # type: ignore[assignment]
     if not isinstance(config, Settings):
-        raise TypeError(f"sweep takes a config, not a {type(config).__name__}.")
+        raise TypeError(f"sweep takes a config or a task, not a {type(config).__name__}.")
     if config.coordinator or _processes.count() > 1:
         raise ValueError("A sweep runs in one process. Give each host a part of the grid instead.")
     chunk_size = Chunking(chunk_size).chunk_size
     points = expand(config, grid)
     if config.run_dir:
         SweepFolder(config.run_dir).check_usable(points)
-    batches = _batches(points)
+    batches = [_checked_for(task, points)] if task else _batches(points)
     folder = SweepFolder(config.run_dir or RunFolder.new().path)
     display = Display(len(points), config.quiet)
     trained: dict[str, Point] = {}
@@ -52,8 +58,8 @@ def sweep(config: Settings, grid: Grid, *, chunk_size: int | None = None) -> Swe
         for number, batch in enumerate(batches, 1):
             if len(batches) > 1:
                 display.say({f"{number}/{len(batches)}": caption(_common_labels(batch))})
-            trained |= {point.name: point for point in _train(batch, folder, chunk_size)}
-        result = SweepResult(folder.path, tuple(_member(trained[p.name]) for p in points))
+            trained |= {point.name: point for point in _train(batch, task, folder, chunk_size)}
+        result = SweepResult(folder.path, tuple(_member(trained[p.name], task) for p in points))
         folder.write_summary(result._as_json())
     result._warn_of_unequal_training()
     display.say({"done": f"{len(points)} members, saved in {folder.path}"})
@@ -69,21 +75,60 @@ def _batches(points: list[Point]) -> list[list[Point]]:
         groups.setdefault(together.program_of(point), []).append(point)
     batches = []
     for group in groups.values():
-        batches += [group] if together.can_share(group[0].config) else [[p] for p in group]
+        batches += [group] if _can_share(group[0].config) else [[p] for p in group]
     return batches
 
 
-def _train(batch: list[Point], folder: SweepFolder, chunk_size: int | None) -> list[Point]:
+def _can_share(config: Settings) -> bool:
+    """Also opens the env and builds the policy, so that a fault in them shows at once."""
+    if not isinstance(config, Config) or config.model_shards > 1 or not config.total_steps:
+        return False
+    with config.replace(devices=1, run_dir=None).build() as task:
+        return task.collector.traceable
+
+
+def _checked_for(task: Task, points: list[Point]) -> list[Point]:
+    """A task that is built can take other numbers, but no other parts."""
+    for point in points:
+        free = {"init_from", *["seed"] * task.support.any_seed}
+        free |= together.swept_coefficients(point).keys() & declared_by(task.learner).keys()
+        for path in point.labels.keys() - free:
+            raise ValueError(
+                f"{path}={point.labels[path]} needs another task than this one. A sweep of a task "
+                "takes seeds, and numbers for its coefficients. Build a task for each other value."
+            )
+    return points
+
+
+def _train(
+    batch: list[Point], task: Task | None, folder: SweepFolder, chunk_size: int | None
+) -> list[Point]:
     """Returns the members with the configs that they ran with."""
     batch = [p._replace(config=p.config.replace(run_dir=folder.path / p.name)) for p in batch]
     devices = _sharding.make_mesh(batch[0].config.devices).size
-    batch = [point._replace(config=together.runnable_alone(point.config)) for point in batch]
+    if task:
+        together.train_members(batch, task, devices, chunk_size)
+        return batch
+    batch = [point._replace(config=_runnable_alone(point.config)) for point in batch]
     if len(batch) == 1:
         with together.outliving_divergence():
             train(batch[0].config)
-    else:
-        together.train_together(batch, devices, chunk_size)
+        return batch
+    begun = (p.config for p in batch if RunFolder(str(p.config.run_dir)).record.exists())
+    with next(begun, batch[0].config).build() as shared:
+        together.train_members(batch, shared, devices, chunk_size)
     return batch
+
+
+def _runnable_alone(config: Settings) -> Settings:
+    """A sweep spreads whole members, so it can use devices that a single run could not."""
+    if not isinstance(config, Config) or config.model_shards > 1:
+        return config
+    try:
+        check_devices(config, _sharding.make_mesh(config.devices))
+    except ValueError:
+        return config.replace(devices=1)
+    return config
 
 
 def _common_labels(batch: list[Point]) -> dict[str, str]:
@@ -93,7 +138,7 @@ def _common_labels(batch: list[Point]) -> dict[str, str]:
     }
 
 
-def _member(point: Point) -> Member:
+def _member(point: Point, task: Task | None) -> Member:
     folder = RunFolder(str(point.config.run_dir))
     saved = max(folder.latest.iterations(), default=0)
     # A member that diverged at once has no folder.
@@ -106,10 +151,11 @@ def _member(point: Point) -> Member:
         values=point.values,
         steps=steps,
         iterations=iterations,
-        finished=iterations >= point.config._iterations,
+        finished=iterations >= point.config.planned_iterations,
         run_dir=folder.path,
         config=point.config,
         history=history,
         _labels=point.labels,
+        _policy=task.support.replaced.get("policy") if task else None,
         _absolute_dir=folder.path.absolute(),
     )

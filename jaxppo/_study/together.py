@@ -7,9 +7,7 @@ run does. Only the iterations themselves are pooled.
 import collections
 import contextlib
 import dataclasses
-import re
 import statistics
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,23 +17,20 @@ import numpy as np
 from jaxppo import _sharding
 from jaxppo._study.grid import Point, caption
 from jaxppo._study.stack import Inputs, Stack
-from jaxppo._task import Task
 from jaxppo._warn import TrainingWarning
-from jaxppo.config import Config
-from jaxppo.run import _program
 from jaxppo.run._claim import check_same_task, warn_of_a_gap
 from jaxppo.run._display import Display, plan
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._health import Diverged
+from jaxppo.run._home import stored_agent
+from jaxppo.run._loop import run_to_the_end
+from jaxppo.run._run import Run
 from jaxppo.run._sameness import details_of
-from jaxppo.run._signals import Abandoned, DeferredSignals
+from jaxppo.run._signals import DeferredSignals
 from jaxppo.run._start import Starter
-from jaxppo.run._train import Run
+from jaxppo.run._train import open_run, train_with
+from jaxppo.task import Task
 
-_COEFFICIENT = re.compile(
-    r"(critic_)?learning_rate|max_grad_norm|target_kl|gamma|gae_lambda|(dual_|value_)?clip"
-    r"|(value|entropy)_coef|loss_terms\.[^.]+\.weight"
-)
 _ONLY_AT_THE_START = ("seed", "init_from")
 # Between calls every member's state comes to the host, so calls are longer than a single run's.
 _PATIENCE = 4
@@ -44,45 +39,42 @@ _PATIENCE_PER_MEMBER = 1 / 64  # A call costs the host nearly half a millisecond
 
 def program_of(point: Point) -> tuple[str | None, ...]:
     """Members for which this is equal can share a program."""
-    free = {*_coefficients(point), *_ONLY_AT_THE_START}
+    free = {*swept_coefficients(point), *_ONLY_AT_THE_START}
     return tuple(None if path in free else text for path, text in point.labels.items())
 
 
-def can_share(config: Any) -> bool:
-    """Also opens the env and builds the policy, so that a fault in them shows at once."""
-    if not isinstance(config, Config) or config.model_shards > 1:
-        return False
-    with config.replace(devices=1)._build() as task:
-        return task.collector.traceable
+def swept_coefficients(point: Point) -> dict[str, Any]:
+    """The swept values that are data in a state. None and schedules change the program."""
+    held = getattr(point.config, "coefficients", {})
+    return {
+        path: np.float32(held[path])
+        for path in point.labels
+        if path in held and not callable(held[path])
+    }
 
 
-def runnable_alone(config: Any) -> Any:
-    """A sweep spreads whole members, so it can use devices that a single run could not."""
-    if not isinstance(config, Config) or config.model_shards > 1:
-        return config
-    mesh = _sharding.make_mesh(config.devices)
-    try:
-        _sharding.check_rows("num_envs", config._rows, mesh)
-        config._check_split(*config._shuffled, mesh.size)
-    except ValueError:
-        return config.replace(devices=1)
-    return config
-
-
-def train_together(points: Sequence[Point], devices: int, chunk_size: int | None) -> None:
-    config: Any = points[0].config
-    alone = config.replace(devices=1)
-    folders = (RunFolder(str(point.config.run_dir)) for point in points)
-    begun = next((folder for folder in folders if folder.record.exists()), None)
-    with alone._build_resumed(begun.read()["agent"]) if begun else alone._build() as task:
+def train_members(
+    points: Sequence[Point], task: Task, devices: int, chunk_size: int | None
+) -> None:
+    """Trains members of one program on an open task."""
+    # A callback may count on seeing one run from its start to its end.
+    if (
+        task.collector.traceable
+        and len(points) > 1
+        and not points[0].config.callbacks
+        and task.mesh.shape[_sharding.MODEL] == 1
+    ):
         # A member lives on one device, but shuffles as its single run would on all of its own.
-        shards = _sharding.make_mesh(config.devices).size
-        task = dataclasses.replace(task, learner=dataclasses.replace(task.learner, shards=shards))
-        # A callback may count on seeing one run from its start to its end.
-        _Group(points, task, devices, 1 if config.callbacks else chunk_size).train()
+        alone = dataclasses.replace(task, mesh=_sharding.make_mesh(1))
+        _Pool(points, alone, devices, chunk_size).train()
+        return
+    starter = Starter(task)
+    for point in points:
+        with _naming(point), outliving_divergence():
+            train_with(point.config, starter, swept_coefficients(point))
 
 
-class _Group:
+class _Pool:
     def __init__(
         self, points: Sequence[Point], task: Task, devices: int, limit: int | None
     ) -> None:
@@ -104,64 +96,51 @@ class _Group:
         with contextlib.closing(self._display):
             while waiting:
                 with DeferredSignals() as signals, contextlib.ExitStack() as resources:
-                    stack, chunk = self._open(waiting, resources)
-                    signals.hold()
-                    with contextlib.suppress(Abandoned), contextlib.ExitStack() as saving:
-                        for _, run in chunk:
-                            saving.enter_context(run.saving_on_exit())
-                        self._loop(stack, chunk, signals)
+                    self._train_chunk(*self._open(waiting, resources), signals)
 
     def _open(
         self, waiting: collections.deque[Point], resources: contextlib.ExitStack
-    ) -> tuple[Stack, list[tuple[Point, Run]]]:
+    ) -> tuple[Stack, dict[Run, Point]]:
         """Starts or resumes the next chunk's runs. The first of all shows how many fit."""
-        chunk: list[tuple[Point, Run]] = []
+        chunk: dict[Run, Point] = {}
         inputs = []
         while waiting and (self._stack is None or len(chunk) < self._stack.width):
             point = waiting.popleft()
+            config, swept = point.config.replace(quiet=True), swept_coefficients(point)
             with _naming(point):
-                run = Run(point.config.replace(quiet=True), resources, self._starter)
-            chunk.append((point, run))
-            inputs.append(Inputs(run.state, run.frozen, _coefficients(point)))
+                run = open_run(config, resources, self._starter, swept, len(self._points))
+            chunk[run] = point
+            inputs.append(Inputs(run.state, run.frozen))
             self._stack = self._stack or self._compile(inputs[0])
         assert self._stack
         self._stack.load(inputs)
-        for _, run in chunk:
-            run.company = len(chunk)
+        for run in chunk:
+            run.pool_size = len(chunk)
         return self._stack, chunk
 
     def _compile(self, example: Inputs) -> Stack:
         # Sized for all members, finished or not, so that a resumed sweep rounds as it did before.
-        config: Any = self._points[0].config
-        stack = Stack(config, self._task, example, len(self._points), self._devices, self._limit)
+        stack = Stack(self._task, example, len(self._points), self._devices, self._limit)
         kind = self._task.mesh.devices.item().device_kind
         self._display.say({"devices": f"{stack.devices} x {kind}, {stack.width} members at a time"})
         return stack
 
-    def _loop(self, stack: Stack, chunk: list[tuple[Point, Run]], signals: DeferredSignals) -> None:
-        going, clock = [not run.finished for _, run in chunk], time.monotonic()
-        patience = max(_PATIENCE, _PATIENCE_PER_MEMBER * len(chunk))
-        while any(going):
-            counts = [
-                run.next_count(self._pace) if goes else 0
-                for (_, run), goes in zip(chunk, going, strict=True)
-            ]
-            results = stack.advance(counts)
-            seconds, clock = (time.monotonic() - clock) / max(counts), time.monotonic()
-            untaken = collections.deque(index for index, count in enumerate(counts) if count)
-            try:
-                while untaken:
-                    point, run = chunk[index := untaken.popleft()]
-                    going[index] = False
-                    with _naming(point), outliving_divergence():
-                        going[index] = run.take(*results[index], seconds, signals)
-                    self._done[point.name] = run.counts.iteration
-            finally:
-                for index in untaken:  # Another member has failed.
-                    with contextlib.suppress(Exception):
-                        chunk[index][1].take_and_stop(*results[index], seconds)
-            self._show([run for _, run in chunk], seconds * max(counts) / sum(counts))
-            self._pace = _program.iterations_per_call(seconds / patience)
+    def _train_chunk(self, stack: Stack, chunk: dict[Run, Point], signals: DeferredSignals) -> None:
+        @contextlib.contextmanager
+        def around(run: Run) -> Iterator[None]:
+            with _naming(chunk[run]), outliving_divergence():
+                yield
+            self._done[chunk[run].name] = run.counts.iteration
+
+        self._pace = run_to_the_end(
+            list(chunk),
+            stack.advance,
+            signals,
+            pace=self._pace,
+            patience=max(_PATIENCE, _PATIENCE_PER_MEMBER * len(chunk)),
+            around=around,
+            report=lambda seconds: self._show(list(chunk), seconds),
+        )
 
     def _show(self, runs: list[Run], seconds_each: float) -> None:
         done, steps = sum(self._done.values()), self._task.steps_per_iteration
@@ -171,15 +150,6 @@ class _Group:
         self._display.show(done, done * steps, score, steps / seconds_each, left)
 
 
-def _coefficients(point: Point) -> dict[str, Any]:
-    """The swept values that can be traced. None and schedules change the program."""
-    return {
-        path: np.float32(value)
-        for path, value in point.values.items()
-        if _COEFFICIENT.fullmatch(path) and not callable(value) and value is not None
-    }
-
-
 def _done(point: Point, task: Task) -> int:
     """A member that is finished is never opened as a `Run`, so it is checked here."""
     folder = RunFolder(str(point.config.run_dir))
@@ -187,10 +157,10 @@ def _done(point: Point, task: Task) -> int:
     if saved < task.iterations:
         return saved
     checkpoint = folder.latest.at(saved)
-    if checkpoint.damage() or (task.evaluate and checkpoint.notes().get("unevaluated")):
+    if checkpoint.damage() or (task.support.evaluate and checkpoint.notes().get("unevaluated")):
         return task.iterations - 1
     with _naming(point):
-        check_same_task(folder, task.stored(), details_of(point.config))
+        check_same_task(folder, stored_agent(task), details_of(point.config))
         warn_of_a_gap(folder, saved)
     return task.iterations
 

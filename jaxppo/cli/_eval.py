@@ -48,6 +48,7 @@ def run(arguments: list[str]) -> None:
     if RunFolder(run_dir).holds_a_sweep() and not RunFolder(run_dir).record.exists():
         raise ValueError(f"{run_dir} is a sweep. Name one of the members' folders inside it.")
     agent = jaxppo.load(run_dir, flags.checkpoint)
+    assert isinstance(agent, jaxppo.Agent)
     env = flags.env or _stored_env(run_dir)
     settings = {
         field.name: getattr(flags, field.name) for field in dataclasses.fields(EvaluationSettings)

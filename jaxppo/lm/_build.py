@@ -4,17 +4,17 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxppo import _processes, _sharding
-from jaxppo._task import Shapes, Task, Weights
-from jaxppo.lm import _commits, _footprint, _stored
+from jaxppo._support import Footprint, Shapes, Support, Transfer, Weights
+from jaxppo.lm import _commits, _footprint, _health, _stored
 from jaxppo.lm._agent import LanguageAgent, Origin
 from jaxppo.lm._architecture import Architecture, read_architecture
-from jaxppo.lm._collector import RLHFCollector
+from jaxppo.lm._collector import RLHFCollector, for_sampling
 from jaxppo.lm._evaluation import evaluation_seed, metrics_of, sample_and_score
 from jaxppo.lm._overview import overview, survey, warn_of_unread_arguments
 from jaxppo.lm._policy import LanguagePolicy
@@ -23,22 +23,24 @@ from jaxppo.lm._reading import Reading
 from jaxppo.lm._reward_model import RewardModel, critic_architecture, load_critic
 from jaxppo.lm._rewards import Scorer
 from jaxppo.lm._sampler import Sampler
+from jaxppo.lm._settings import RLHFSettings
 from jaxppo.lm._shaping import Shaping
 from jaxppo.lm._tokenizer import Tokenizer
 from jaxppo.lm._weights import blank_params, load_sharded
+from jaxppo.task import Task
 from jaxppo.types import Array, Metrics, Tree, Variables
-
-if TYPE_CHECKING:
-    from jaxppo.lm._config import RLHFConfig
 
 _DEFAULT_PROMPT_TOKENS = 512
 
 
-def build_task(config: "RLHFConfig", resumed: Mapping[str, Any] | None = None) -> Task:
+def build_task(
+    config: RLHFSettings, resumed: Mapping[str, Any] | None = None
+) -> Task[LanguageAgent]:
     """Does the quick checks first. The policy's weights are read only when the run starts.
 
     `resumed` is what the run has stored, if it began earlier.
     """
+    given = config
     mesh = _sharding.make_mesh(config.devices, config.model_shards)
     generation_batch = config.generation_batch_size or config.batch_size
     _sharding.check_rows("batch_size", config.batch_size, mesh)
@@ -81,7 +83,7 @@ def build_task(config: "RLHFConfig", resumed: Mapping[str, Any] | None = None) -
     lengths = _footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
     base: dict[str, Tree] = {}
 
-    def initial_variables(key: Array) -> Variables:
+    def read_variables(_: LanguagePolicy, key: Array) -> Variables:
         for judge in scorer.models.values():
             jax.block_until_ready(judge.params)  # A faulty file should not wait for a rollout.
         variables = policy.init(key, functools.partial(load_sharded, mesh=mesh))
@@ -99,7 +101,7 @@ def build_task(config: "RLHFConfig", resumed: Mapping[str, Any] | None = None) -
         assert held_out and held_out_scorer
         make_key = jax.jit(jax.random.key, out_shardings=_sharding.replicated(mesh))
         key = make_key(np.uint32(evaluation_seed(config.seed)))
-        variables = Variables(weights.params, frozen=frozen)
+        variables = for_sampling(Variables(weights.params, frozen=frozen))
         rows = held_out.repeat(config.eval_samples)
         return metrics_of(
             sample_and_score(sampler, held_out_scorer, variables, rows, key)[1], "eval"
@@ -115,21 +117,35 @@ def build_task(config: "RLHFConfig", resumed: Mapping[str, Any] | None = None) -
         seed=config.seed,
         mesh=mesh,
     )
+    support = Support(
+        overview=overview(config, sampler, *surveys),
+        exact_steps=False,
+        stored=stored,
+        pinned=() if resumed else ("commits", "stop_tokens", *reading.to_record()),
+        footprint=Footprint(
+            shapes=lambda _: _shapes(collector, lengths),
+            needs=lambda _, shapes: _footprint.needs(config, collector, lengths, shapes),
+            traced=False,
+            rollout_fields="batch_size",
+            model="model",
+            fewer_trained="train adapters with lora=lm.LoRA()",
+        ),
+        transfer=Transfer(meaning=("lora",)),
+        checks=_health.checks,
+        read_variables=read_variables,
+        make_agent=make_agent,
+        evaluate=evaluate if held_out else None,
+        any_seed=False,
+    )
     return Task(
+        config=given,
         learner=config._learner(policy, config.iterations, mesh.size),
         collector=collector,
         mesh=mesh,
         rows=config.batch_size,
         iterations=config.iterations,
         steps_per_iteration=config.batch_size * config.max_new_tokens,
-        exact_steps=False,
-        overview=overview(config, sampler, *surveys),
-        stored=stored,
-        initial_variables=initial_variables,
-        shapes=functools.partial(_shapes, collector, lengths),
-        needs=functools.partial(_footprint.needs, config, collector, lengths),
-        make_agent=make_agent,
-        evaluate=evaluate if held_out else None,
+        support=support,
     )
 
 
@@ -142,7 +158,7 @@ def _shapes(collector: RLHFCollector, lengths: _footprint.PromptLengths) -> Shap
     return Shapes(variables, collector.trajectory_shapes(lengths.learned), others, cache)
 
 
-def _policy(config: "RLHFConfig", model: Architecture, tokenizer: Tokenizer) -> LanguagePolicy:
+def _policy(config: RLHFSettings, model: Architecture, tokenizer: Tokenizer) -> LanguagePolicy:
     policy = LanguagePolicy(
         model=model, temperature=config.temperature, lora=config.lora, source=tokenizer.source
     )
@@ -157,7 +173,7 @@ def _policy(config: "RLHFConfig", model: Architecture, tokenizer: Tokenizer) -> 
 
 
 def _stop_tokens(
-    config: "RLHFConfig", tokenizer: Tokenizer, resumed: Mapping[str, Any] | None
+    config: RLHFSettings, tokenizer: Tokenizer, resumed: Mapping[str, Any] | None
 ) -> tuple[int, ...]:
     now = tokenizer.stop_tokens(config.stop_tokens, own=not config.ignore_eos)
     kept = tuple(resumed["stop_tokens"]) if resumed else now
@@ -167,7 +183,7 @@ def _stop_tokens(
     return kept
 
 
-def _prompt_limit(config: "RLHFConfig", policy: LanguagePolicy) -> int:
+def _prompt_limit(config: RLHFSettings, policy: LanguagePolicy) -> int:
     models = [m for m in (policy.model, policy.critic) if isinstance(m, Architecture)]
     positions = min(model.max_length for model in models)
     room = positions - config.max_new_tokens
@@ -180,8 +196,9 @@ def _prompt_limit(config: "RLHFConfig", policy: LanguagePolicy) -> int:
     return config.max_prompt_tokens or min(room, _DEFAULT_PROMPT_TOKENS)
 
 
-def _shaping(config: "RLHFConfig") -> Shaping:
+def _shaping(config: RLHFSettings) -> Shaping:
     own: dict[str, Any] = {
+        "kl_coef": 0.0 if callable(config.kl_coef) else config.kl_coef,
         "kl_in_reward": config.algorithm != "grpo",
         "kl_estimator": config.kl_estimator or "k1",
     }

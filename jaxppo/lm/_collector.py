@@ -44,6 +44,10 @@ class RLHFCollector:
     def collect(
         self, variables: Variables, state: State, key: Array
     ) -> tuple[State, Trajectory, Metrics]:
+        if "kl_coef" in variables.coefficients:
+            shaping = state.shaping._replace(kl_coef=variables.coefficients["kl_coef"])
+            state = state._replace(shaping=shaping)
+        variables = for_sampling(variables)
         count, size = self.prompts_per_batch, len(self.prompts)
         drawn = int(state.batches) * count
         groups = np.arange(count, dtype=np.int32).repeat(self.group_size)
@@ -75,6 +79,12 @@ class RLHFCollector:
             return assemble(self.shaping, state, context, done, each, each, tokens[:, 0])[1]
 
         return jax.eval_shape(blank)
+
+
+def for_sampling(variables: Variables) -> Variables:
+    """Only what the model reads, so that training and evaluation share their programs."""
+    params = {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
+    return Variables(params, frozen=variables.frozen)
 
 
 def _spread(scores: np.ndarray, group_size: int) -> Metrics:

@@ -3,15 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxppo import _processes
 from jaxppo.lm import _hub
 from jaxppo.lm._reward_model import RewardModel
 from jaxppo.lm._rewards import reward_parts
-
-if TYPE_CHECKING:
-    from jaxppo.lm._config import RLHFConfig
+from jaxppo.lm._settings import RLHFSettings
 
 Commits = Mapping[str, Mapping[str, Any]]
 """For each role that a hub model plays: its `model`, the `revision` asked for, and the `commit`."""
@@ -25,7 +23,7 @@ def stored_commit(commits: Commits, role: str, model: _hub.Source, revision: str
     return revision
 
 
-def pin(config: "RLHFConfig", stored: Commits) -> tuple["RLHFConfig", Commits]:
+def pin(config: RLHFSettings, stored: Commits) -> tuple[RLHFSettings, Commits]:
     """The config with a commit for each revision, the same in every process, and their record."""
     commits: dict[str, Any] = {}
 

@@ -6,21 +6,19 @@ most that a phase holds is what it carries along, and the largest of its parts.
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxppo import _backend, _sharding
-from jaxppo._task import Need, Shapes
+from jaxppo._support import Need, Shapes
 from jaxppo.lm import _attention, _head
 from jaxppo.lm._architecture import Architecture
 from jaxppo.lm._collector import RLHFCollector
 from jaxppo.lm._sampler import Sampler
+from jaxppo.lm._settings import RLHFSettings
 from jaxppo.lm._weights import parameter_shapes
-
-if TYPE_CHECKING:
-    from jaxppo.lm._config import RLHFConfig
 
 _FLOAT = 4
 # The backward pass has arrays of many sizes and lifetimes, and XLA's packing leaves gaps.
@@ -42,7 +40,7 @@ def cache_bytes(sampler: Sampler, rows: int, prompt_tokens: int) -> int:
 
 
 def needs(
-    config: "RLHFConfig", collector: RLHFCollector, lengths: PromptLengths, shapes: Shapes
+    config: RLHFSettings, collector: RLHFCollector, lengths: PromptLengths, shapes: Shapes
 ) -> dict[str, Need]:
     sampler, mesh = collector.sampler, collector.mesh
     policy, new, shards = sampler.policy, sampler.max_new_tokens, mesh.shape[_sharding.MODEL]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,11 +12,9 @@ from jaxppo.lm._peft import find_adapter
 from jaxppo.lm._prompts import Prompts
 from jaxppo.lm._rewards import Scorer
 from jaxppo.lm._sampler import Sampler
+from jaxppo.lm._settings import RLHFSettings
 from jaxppo.lm._tokenizer import Tokenizer, bucket
 from jaxppo.lm._weights import parameter_shapes
-
-if TYPE_CHECKING:
-    from jaxppo.lm._config import RLHFConfig
 
 _SHOWN_START, _SHOWN_END = 200, 400
 
@@ -93,7 +91,7 @@ def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]
 
 
 def overview(
-    config: "RLHFConfig", sampler: Sampler, prompts: Survey, held_out: Survey | None = None
+    config: RLHFSettings, sampler: Sampler, prompts: Survey, held_out: Survey | None = None
 ) -> dict[str, str]:
     model, source = sampler.policy.model, sampler.tokenizer.source
     per_batch = config.batch_size // config.group_size

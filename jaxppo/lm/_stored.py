@@ -5,13 +5,13 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from jaxppo.lm import _digests, _hub
 from jaxppo.lm._agent import LanguageAgent, Origin
-from jaxppo.lm._architecture import Params, read_architecture
+from jaxppo.lm._architecture import read_architecture
 from jaxppo.lm._commits import Commits, stored_commit
 from jaxppo.lm._example_tasks import DATA
 from jaxppo.lm._lora import LoRA, init_adapters
@@ -22,15 +22,13 @@ from jaxppo.lm._reward_model import LoadedRewardModel, RewardModel
 from jaxppo.lm._reward_tables import reward_to_table
 from jaxppo.lm._rewards import Scorer, reward_parts
 from jaxppo.lm._sampler import Sampler
+from jaxppo.lm._settings import RLHFSettings
 from jaxppo.lm._tokenizer import Tokenizer
 from jaxppo.lm._weights import load_params, parameter_shapes
 
-if TYPE_CHECKING:
-    from jaxppo.lm._config import RLHFConfig
-
 
 def record(
-    config: "RLHFConfig", sampler: Sampler, scorer: Scorer, prompts: Prompts, commits: Commits
+    config: RLHFSettings, sampler: Sampler, scorer: Scorer, prompts: Prompts, commits: Commits
 ) -> dict[str, Any]:
     tokenizer = sampler.tokenizer
     judges = {
@@ -75,9 +73,9 @@ def _file_name(file: str | os.PathLike[str]) -> str:
 
 
 def load_agent(
-    run: Mapping[str, Any], restore: Callable[[Params], Params], model: _hub.Source | None = None
+    run: Mapping[str, Any], read: Callable[..., Any], model: _hub.Source | None = None
 ) -> LanguageAgent:
-    """Rebuilds the agent of a `run.json`. `restore` reads the actor, given its shapes."""
+    """Rebuilds the agent of a `run.json`. `read` gives the weights, given their shapes."""
     config, stored = run["config"], run["agent"]
     name, reading = model or stored["model"], Reading.from_record(stored)
     try:
@@ -115,4 +113,7 @@ def load_agent(
         stop_tokens=tuple(stored["stop_tokens"]),
         batch_size=config["generation_batch_size"] or config["batch_size"],
     )
-    return LanguageAgent(sampler, origin, restore(shapes), base, copy=False)
+    actor = read({"params": {"actor": shapes}}, ("params.critic", "return_moments"))["params"][
+        "actor"
+    ]
+    return LanguageAgent(sampler, origin, actor, base, copy=False)

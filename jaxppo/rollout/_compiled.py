@@ -1,16 +1,20 @@
 """The collector for JAX envs."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from jaxppo import _sharding
+from jaxppo import _layout, _sharding
+from jaxppo._coefficients import OF_ENV
 from jaxppo._host.door import Door
+from jaxppo._warn import Once
 from jaxppo.advantages import running_returns
 from jaxppo.envs import Env
+from jaxppo.envs._attributes import with_attributes
 from jaxppo.envs._protocol import logged_info, trajectory_info
 from jaxppo.networks._policy import ActorCritic
 from jaxppo.rollout import _suspects
@@ -30,57 +34,64 @@ class State(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class CompiledCollector:
+class JaxCollector:
+    """A `Collector` that plays `time` steps in each of `rows` copies of a JAX env. It is pure.
+
+    A coefficient named `env.NAME` stands in for the env's attribute of that name.
+    """
+
     env: Env
-    door: Door
     policy: ActorCritic
     rows: int
     time: int
-    mesh: Mesh
-    spares: int | None = None
-    """Starts to draw in advance for each row. A rollout is void if `MOST_ENDS` is above it."""
+    _door: Door | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     traceable = True
 
     def init(self, variables: Variables, key: Array) -> State:
         tally = jnp.zeros((self.rows, 2), jnp.float32)
         state = State(reset(self.env, key, self.rows), self.policy.blank_memory(self.rows), tally)
-        _suspects.check_layout(self.door, state.envs.observation)
-        return _sharding.split_rows(state, self.mesh)
+        door = self._door or Door(self.env.observation_space, type(self.env).__name__, Once())
+        _suspects.check_layout(door, state.envs.observation)
+        mesh = _layout.current().mesh
+        return _sharding.split_rows(state, mesh) if mesh else state
 
     def collect(
         self, variables: Variables, state: State, key: Array
     ) -> tuple[State, Trajectory, Metrics]:
+        # With so many spare starts for each row, a rollout is void if `MOST_ENDS` is above it.
+        mesh, spares = _layout.current()
         # Drawn for all envs at once, so that no two share a stream, on whichever devices.
         keys = jax.random.split(key, self.time * self.rows * 2 + 1)
         noise = draw_noise(self.policy, variables, keys[-1], self.time, self.rows)
         keys = keys[:-1].reshape(self.time, self.rows, 2)
-        scan = self._scan
-        if self.mesh.size > 1:
+        scan = functools.partial(self._scan, spares)
+        if mesh and mesh.size > 1:
             # Each device steps its own envs, and waits for no other until the rollout is over.
             rows, time_rows = PartitionSpec(_sharding.ROWS), PartitionSpec(None, _sharding.ROWS)
             specs = PartitionSpec(), rows, time_rows, time_rows
-            scan = jax.shard_map(
-                scan, mesh=self.mesh, in_specs=specs, out_specs=rows, check_vma=False
-            )
+            scan = jax.shard_map(scan, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
         envs, memory, steps = scan(variables, state, noise, keys)
         mask = jnp.ones_like(steps.terminated)
         trajectory, metrics = assemble(self.policy, variables, steps, mask, state.memory)
         trajectory = trajectory.replace(info=Info(trajectory_info(steps.info)))
         tally, episodes = _episode_metrics(steps, state.tally)
-        metrics |= episodes | _suspects.misfits(self.door.space, steps.observation, mask)
-        if self.spares:
+        metrics |= episodes | _suspects.misfits(self.env.observation_space, steps.observation, mask)
+        if spares:
             metrics[MOST_ENDS] = (steps.terminated | steps.truncated).sum(1).max()
         return State(envs, memory, tally), trajectory, metrics
 
     def _scan(
-        self, variables: Variables, state: State, noise: Array, keys: Array
+        self, spares: int | None, variables: Variables, state: State, noise: Array, keys: Array
     ) -> tuple[Envs, Tree, Steps]:
         def act(observation: Tree, memory: Tree, noise: Array) -> tuple[Array, Choice, Tree]:
             action, choice = choose(self.policy, variables, observation, memory, noise)
             return action, choice, choice.memory
 
-        return scan_with_memory(self.env, act, state.envs, state.memory, noise, keys, self.spares)
+        named = variables.coefficients.items()
+        changes = {name.removeprefix(OF_ENV): x for name, x in named if name.startswith(OF_ENV)}
+        env = with_attributes(self.env, changes)
+        return scan_with_memory(env, act, state.envs, state.memory, noise, keys, spares)
 
 
 def _episode_metrics(steps: Steps, tally: Array) -> tuple[Array, Metrics]:

@@ -67,6 +67,8 @@ class PythonCollector:
     ) -> tuple[None, Trajectory, Metrics]:
         """Steps the envs, and returns no state, the rollout and its metrics."""
         first_memory = self._memory
+        if type(self._policy) is ActorCritic:  # It reads none, and each costs time at every step.
+            variables = variables.replace(coefficients={})
         # One device acts: a batch this small is not worth sending to several at every step.
         local = _sharding.local_copy((variables, key))
         with _processes.together():

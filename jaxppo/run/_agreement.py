@@ -3,8 +3,8 @@
 import jax
 
 from jaxppo import _processes, _sharding
-from jaxppo._settings import Settings
-from jaxppo.run._describe import describe, differences
+from jaxppo._describe import describe, differences
+from jaxppo._run_settings import RunSettings
 
 _FREE_BUT_SHARED = (
     *("total_steps", "iterations", "micro_batches", "model_shards", "remat"),
@@ -12,7 +12,7 @@ _FREE_BUT_SHARED = (
 )
 
 
-def check_same_everywhere(config: Settings) -> None:
+def check_same_everywhere(config: RunSettings) -> None:
     if _processes.count() > 1:
         _sharding.check_equal_processes(jax.devices())  # Without it, nothing can be gathered.
         first = _processes.gather(describe(config))[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxppo import _processes
-from jaxppo._task import Weights
+from jaxppo._support import Weights
 from jaxppo.run._checkpoints import Checkpoints
 from jaxppo.run._journal import Counts
 

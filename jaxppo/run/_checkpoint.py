@@ -56,19 +56,19 @@ class Checkpoint:
     def notes(self) -> dict[str, Any]:
         return self._read(_compact.notes if _compact.holds(self.path) else _orbax.notes)
 
-    def restore(self, part: str, like: Tree, prefix: str = "") -> Tree:
+    def restore(self, part: str, like: Tree, without: tuple[str, ...] = ()) -> Tree:
         """Reads one part into the structure, shapes, types and shardings of `like`.
 
-        With a `prefix`, only the arrays whose names start with it are read.
+        The arrays at or under the dotted names in `without` are not read.
         """
         wanted = _flatten(jax.tree.map(_stored_form, like))
-        compact = _compact.holds(self.path)
-        found = {name: x for name, x in self._found(part).items() if name.startswith(prefix)}
+        compact, left_out = _compact.holds(self.path), tuple(f"{name}." for name in without)
+        found = {n: x for n, x in self._found(part).items() if not f"{n}.".startswith(left_out)}
         self._check_fit(found, wanted)
         if compact:
             arrays = {name: _compact.place(found[name], wanted[name]) for name in wanted}
         else:
-            arrays = self._read(_orbax.load, part, wanted, bool(prefix))
+            arrays = self._read(_orbax.load, part, wanted, bool(without))
 
         def rebuild(path: Any, old: Any) -> Any:
             if not old.size:
@@ -123,7 +123,10 @@ def _name(path: Any) -> str:
 
 def _stored_form(x: Any) -> jax.ShapeDtypeStruct:
     stored = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
-    sharding = x.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    # A sweep holds its members' arrays on the host.
+    sharding = getattr(x, "sharding", None) or jax.sharding.make_single_device_sharding(
+        jax.local_devices()[0]
+    )
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
 
 

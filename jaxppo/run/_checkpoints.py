@@ -43,7 +43,7 @@ class Checkpoints:
         _warn_of_fallback(iteration, problems)
         return iteration
 
-    def read_weights(self, like: Tree, prefix: str = "") -> tuple[int, Tree]:
+    def read_weights(self, like: Tree, without: tuple[str, ...] = ()) -> tuple[int, Tree]:
         """Returns the newest undamaged weights and their iteration, also beside a training run.
 
         That run may remove a checkpoint at any moment, and then the reading starts again.
@@ -55,9 +55,9 @@ class Checkpoints:
                     relied_on.intersection_update(n for n in saved if n >= iteration)
                     original = Checkpoint(saved[iteration])
                     if not (copy := stack.enter_context(original.private_copy())):
-                        weights = original.restore("weights", like, prefix)
+                        weights = original.restore("weights", like, without)
                 _warn_of_fallback(iteration, problems)
-                return iteration, copy.restore("weights", like, prefix) if copy else weights
+                return iteration, copy.restore("weights", like, without) if copy else weights
 
     def save(
         self,

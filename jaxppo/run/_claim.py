@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import warnings
@@ -11,14 +12,14 @@ from typing import Any
 import jax
 
 from jaxppo import _files, _processes
+from jaxppo._describe import differences
 from jaxppo._details import Detail
-from jaxppo._settings import Settings
-from jaxppo._task import TrainState
+from jaxppo._run_settings import RunSettings
 from jaxppo._warn import TrainingWarning
-from jaxppo.run._describe import differences
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._logs import gap, read_history
 from jaxppo.run._sameness import changed_details, changed_spaces, details_of
+from jaxppo.task import Task, TrainState
 
 _WAYS_OUT = "to resume, or choose another run_dir; init_from carries the weights over."
 # The last two, the best, and the one that is being written.
@@ -31,7 +32,7 @@ class Claim(contextlib.ExitStack):
     Of several processes the first holds the lock, and its `run_dir` counts.
     """
 
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: RunSettings) -> None:
         super().__init__()
         self._named = RunFolder(config.run_dir) if config.run_dir else None
         found = _processes.by_first(lambda: self._lock_existing(config))
@@ -62,7 +63,7 @@ class Claim(contextlib.ExitStack):
         if disk.total and not self.existing and disk.free < _CHECKPOINTS_AT_ONCE * size:
             warnings.warn(message, TrainingWarning, stacklevel=2)
 
-    def _lock_existing(self, config: Settings) -> str | None:
+    def _lock_existing(self, config: RunSettings) -> str | None:
         if not self._named:
             _files.check_writable(RunFolder("runs").path)
             return None
@@ -80,7 +81,7 @@ class Claim(contextlib.ExitStack):
         return str(folder.path)
 
 
-def check_usable(folder: RunFolder, config: Settings) -> None:
+def check_usable(folder: RunFolder, config: RunSettings) -> None:
     """Refuses a folder in which training would destroy something, or could not be saved."""
     if folder.record.exists():
         _check_resumable(folder, config)
@@ -112,6 +113,11 @@ def check_same_task(
                 f"{folder.path} holds a run with other data: the content of {name} has changed. "
                 f"Restore it {_WAYS_OUT}"
             )
+    if (before := record["agent"].get("replaced", {})) != (now := agent.get("replaced", {})):
+        raise ValueError(
+            f"{folder.path} holds a run whose task had other parts: those replaced were "
+            f"{before or 'none'}, and are now {now or 'none'}. Restore them {_WAYS_OUT}"
+        )
     if changed := changed_spaces(record["agent"], agent):
         raise ValueError(
             f"{folder.path} holds a run on an env with other spaces: {changed}. Restore them "
@@ -124,17 +130,34 @@ def check_same_task(
         warnings.warn(message, TrainingWarning, stacklevel=2)
 
 
+def check_built_for(folder: RunFolder, task: Task) -> None:
+    """A task that was built without this run's record may read its data in another way."""
+    before, now = folder.read()["agent"], json.loads(json.dumps(task.support.stored()))
+    for name in task.support.pinned:
+        if before.get(name) != now.get(name):
+            raise ValueError(
+                f"{folder.path} began with other {name} than this task has. Set run_dir in the "
+                "config before it builds the task."
+            )
+
+
 def warn_of_a_gap(folder: RunFolder, iteration: int) -> None:
     if message := gap(folder.metrics, read_history(folder.metrics, iteration), iteration):
         warnings.warn(message, TrainingWarning, stacklevel=2)
 
 
-def _check_resumable(folder: RunFolder, config: Settings) -> None:
+def _check_resumable(folder: RunFolder, config: RunSettings) -> None:
     record = folder.read()
     if changed := differences(record["config"], config):
         raise ValueError(
             f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Restore them "
             f"{_WAYS_OUT}"
+        )
+    was_alone = record["config"].get("total_steps") == 0
+    if was_alone != (getattr(config, "total_steps", None) == 0):
+        raise ValueError(
+            f"{folder.path} holds a run {'of imitation alone' if was_alone else 'with PPO'}, and "
+            f"total_steps cannot change {'from' if was_alone else 'to'} 0. Restore it {_WAYS_OUT}"
         )
     _check_details(folder, record, details_of(config))
     if saved := folder.latest.iterations():
@@ -158,13 +181,15 @@ def _check_details(
         )
 
 
-def _has_saved(folder: RunFolder, record: Mapping[str, Any], config: Settings) -> bool:
+def _has_saved(folder: RunFolder, record: Mapping[str, Any], config: RunSettings) -> bool:
     """Tells a run that has lost its checkpoints from one that was killed before the first."""
     if "checkpointed" in record:
         return bool(record["checkpointed"])
     # An older record does not say, but a run saves at its end, and with an unevaluated best.
     if folder.latest.was_cut_short() or folder.best.was_cut_short():
         return False
-    logged = read_history(folder.metrics, config._iterations)["iteration"]
+    logged = read_history(folder.metrics, config.planned_iterations)["iteration"]
     unevaluated = not record["config"].get("eval_every")
-    return len(logged) >= config._iterations or (unevaluated and bool(folder.best.iterations()))
+    return len(logged) >= config.planned_iterations or (
+        unevaluated and bool(folder.best.iterations())
+    )

@@ -11,6 +11,7 @@ _IN_ORDER = {
     "observation": "the env's {}",
     "reward": "the env's reward",
     "policy": "the log-probability that the network gave",
+    "state/": "the method's {}, which therefore stays as it was,",
     "advantage": "an advantage or value target",
     "loss/": "the term {}",
     "gradient": "the gradient",

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from jaxppo import _processes, _sharding
-from jaxppo._task import Task
 from jaxppo._text import printable
+from jaxppo.task import Task
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -18,15 +18,16 @@ _SECONDS_BETWEEN_LINES = 5.0
 def plan(task: Task) -> dict[str, str]:
     learner, iterations = task.learner, task.iterations
     epochs = iterations * learner.epochs
+    steps = iterations * task.steps_per_iteration
     brake = "" if learner.target_kl is None else " (fewer if the KL brake bites)"
     processes, shards = _processes.count(), task.mesh.shape[_sharding.MODEL]
     return {
-        **task.overview,
+        **task.support.overview,
         "devices": f"{task.mesh.size} x {task.mesh.devices.flat[0].device_kind}"
         + f" in {processes} processes" * (processes > 1)
         + f", weights split over {shards}" * (shards > 1),
         "plan": (
-            f"{'' if task.exact_steps else 'at most '}{iterations * task.steps_per_iteration:,} "
+            f"{'at most ' * (not task.support.exact_steps)}{steps:,} "
             f"steps, {iterations:,} iterations, {epochs:,} epochs, "
             f"{epochs * learner.minibatches:,} gradient steps{brake}"
         ),
@@ -34,9 +35,9 @@ def plan(task: Task) -> dict[str, str]:
 
 
 class Display:
-    def __init__(self, iterations: int, quiet: bool) -> None:
+    def __init__(self, iterations: int, quiet: bool, measure: str = "return") -> None:
         quiet = quiet or not _processes.is_first()
-        self._iterations, self._quiet = iterations, quiet
+        self._iterations, self._quiet, self._measure = iterations, quiet, measure
         self._last_line = -_SECONDS_BETWEEN_LINES
         self._bar = Progress(
             BarColumn(bar_width=16),
@@ -57,7 +58,7 @@ class Display:
         self, iteration: int, steps: int, score: float | None, speed: float, seconds_left: float
     ) -> None:
         status = (
-            f"{steps:,} steps  return {'-' if score is None else format(score, '.4g')}  "
+            f"{steps:,} steps  {self._measure} {'-' if score is None else format(score, '.4g')}  "
             f"{speed:,.0f} steps/s  {datetime.timedelta(seconds=round(seconds_left))} left"
         )
         if not self._bar.disable:

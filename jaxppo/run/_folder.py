@@ -18,7 +18,10 @@ from jaxppo.run import _lock
 from jaxppo.run._checkpoints import Checkpoints
 
 FORMAT_VERSION = 2
-"""Version 2 added compact checkpoints. A run that has none is still stored as version 1."""
+"""Version 2 added compact checkpoints, methods, heads, changes during a run and imitation alone.
+
+A run that has none of those is still stored as version 1.
+"""
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
 
@@ -68,12 +71,12 @@ class RunFolder:
         return record
 
     def write(
-        self, config: Mapping[str, Any], agent: Mapping[str, Any], compact: bool = False, **own: Any
+        self, config: Mapping[str, Any], agent: Mapping[str, Any], version: int = 1, **own: Any
     ) -> None:
         """Keeps any entries that a user has added."""
         before = self.read() if self.record.exists() else {"format_version": 1}
         record = {
-            "format_version": max(before["format_version"], 2 if compact else 1),
+            "format_version": max(before["format_version"], version),
             "config": config,
             "agent": agent,
             "versions": {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES},
@@ -96,6 +99,8 @@ class RunFolder:
         """Refuses a kind of which the run has none."""
         if which not in ("latest", "best", "imitation"):
             raise ValueError(f"checkpoint is {which!r}; use 'latest', 'best' or 'imitation'.")
+        if which == "imitation" and self.read()["config"].get("total_steps") == 0:
+            which = "latest"  # That run is imitation alone.
         if not getattr(self, which).iterations():
             if which == "latest" and self.best.iterations():
                 raise FileNotFoundError(f"{self.path} has no latest checkpoint, only 'best'.")

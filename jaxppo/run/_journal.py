@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import math
 import time
+from typing import Any
 
 from jaxppo import _processes
-from jaxppo._settings import Settings
-from jaxppo._task import TrainState
+from jaxppo._run_settings import RunSettings
 from jaxppo.run import _wandb
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._logs import JsonLines, Logger
+from jaxppo.task import TrainState, weights_of
 from jaxppo.types import Metrics, Tree
 
 # The recent return is an average over about this many episodes.
@@ -30,31 +31,34 @@ class Counts:
     """This iteration's evaluation was due, and did not end."""
 
 
-def restore(folder: RunFolder, like: TrainState) -> tuple[TrainState, Counts]:
+def restore(folder: RunFolder, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    """Returns the last checkpoint's notes too. They, and no array, hold the coefficients."""
     checkpoint = folder.latest.at(_processes.by_first(lambda: folder.latest.newest(whole=True)))
     parts = {name: checkpoint.restore(name, tree) for name, tree in _parts(like).items()}
     training = parts["training"]
     collector, key = training.pop("collector"), training.pop("key")
     learner = like.learner.replace(**parts["weights"]._asdict(), **training)
-    return TrainState(learner, collector, key), Counts(**checkpoint.notes())
+    return TrainState(learner, collector, key), dict(checkpoint.notes())
 
 
 def _parts(state: TrainState) -> dict[str, Tree]:
+    """These names are stored. So are the field names of the NamedTuples within."""
     learner = state.learner
     return {
-        "weights": state.weights,
+        "weights": weights_of(state),
         "training": {
             "optimizer": learner.optimizer,
             "running_return": learner.running_return,
             "throttle": learner.throttle,
             "iteration": learner.iteration,
+            "methods": learner.methods,
             "collector": state.collector,
             "key": state.key,
         },
     }
 
 
-def check_loggers(config: Settings) -> None:
+def check_loggers(config: RunSettings) -> None:
     """The journal opens only after the first iteration, which is late to miss a package."""
     if config.wandb_project:
         _wandb.check(config.wandb_project)
@@ -62,15 +66,21 @@ def check_loggers(config: Settings) -> None:
 
 class Journal:
     def __init__(
-        self, folder: RunFolder, counts: Counts, config: Settings, compact: bool, late: Metrics
+        self,
+        folder: RunFolder,
+        counts: Counts,
+        wandb_project: str | None,
+        compact: bool,
+        late: Metrics,
     ) -> None:
         """`late` holds metrics that belong to the last iteration before a resume."""
         self.folder, self.counts, self._compact = folder, counts, compact
         self._loggers: list[Logger] = []
+        self._unwritten: list[tuple[int, Metrics]] = []
         self._flushed = time.monotonic()
-        _processes.by_first(lambda: self._open_loggers(config, _loggable(late)))
+        _processes.by_first(lambda: self._open_loggers(wandb_project, _loggable(late)))
 
-    def _open_loggers(self, config: Settings, late: Metrics) -> None:
+    def _open_loggers(self, wandb_project: str | None, late: Metrics) -> None:
         from jaxppo.run._tensorboard import TensorBoard  # Slow, and not needed before now.
 
         folder, counts = self.folder, self.counts
@@ -78,24 +88,27 @@ class Journal:
             on_failure.callback(self.close)
             self._loggers.append(JsonLines(folder.metrics, counts.iteration, late))
             self._loggers.append(TensorBoard(folder.tensorboard, counts.steps))
-            if config.wandb_project:
-                self._loggers.append(_wandb.WeightsAndBiases(folder, config.wandb_project))
+            if wandb_project:
+                self._loggers.append(_wandb.WeightsAndBiases(folder, wandb_project))
             for logger in self._loggers[1:] if late else ():
                 logger.log(counts.steps, late)
             on_failure.pop_all()
 
-    def record(self, rows: list[Metrics], steps: list[int], seconds: float) -> Metrics:
-        """Logs some iterations, and returns the last as it was logged.
+    def count(self, rows: list[Metrics], steps: list[int], seconds: float) -> Metrics:
+        """Counts some iterations, and returns the last one's row, which can grow until `write`.
 
-        All are counted first, so that the counts fit the run's state even if a logger fails.
+        The counts then fit the run's state even if a logger fails.
         """
-        counted = [self._count(*pair, seconds) for pair in zip(rows, steps, strict=True)]
+        self._unwritten += [self._count(*pair, seconds) for pair in zip(rows, steps, strict=True)]
+        return self._unwritten[-1][1]
+
+    def write(self) -> None:
+        rows, self._unwritten = self._unwritten, []
         for logger in self._loggers:
-            for total, row in counted:
+            for total, row in rows:
                 logger.log(total, row)
         if time.monotonic() - self._flushed > 2:
             self._flush()
-        return counted[-1][1]
 
     def _count(self, metrics: Metrics, steps: int, seconds: float) -> tuple[int, Metrics]:
         counts = self.counts
@@ -105,7 +118,7 @@ class Journal:
         row: Metrics = {"iteration": counts.iteration} | _loggable(metrics)
         row |= {"time/seconds": counts.seconds, "time/steps_per_second": steps / seconds}
         if "episode/return" in row:
-            new = row["episode/count"]
+            new = row.get("episode/count") or 1
             counts.recent_episodes = min(counts.recent_episodes, _RECENT_EPISODES) + new
             old = counts.recent_return or 0.0
             counts.recent_return = (
@@ -113,13 +126,13 @@ class Journal:
             )
         return counts.steps, row
 
-    def save_latest(self, state: TrainState) -> None:
+    def save_latest(self, state: TrainState, notes: dict[str, Any]) -> None:
         try:
             # The logs go first, so that they never end before the checkpoint.
             _processes.by_first(self._flush)
         finally:
             self.folder.latest.save(
-                self.counts.iteration, _parts(state), vars(self.counts), self._compact
+                self.counts.iteration, _parts(state), vars(self.counts) | notes, self._compact
             )
 
     def close(self) -> None:

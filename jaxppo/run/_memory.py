@@ -14,9 +14,10 @@ import jax
 from jaxppo import _backend, _sharding
 from jaxppo._program_bytes import array_bytes
 from jaxppo._settings import Settings
-from jaxppo._task import Need, Task
+from jaxppo._support import Need, Shapes
 from jaxppo.run._display import Display, plan
-from jaxppo.run._traced_memory import gradient_bytes, rollout_bytes
+from jaxppo.task import Task
+from jaxppo.types import Tree, Variables
 
 _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE = 0.75
@@ -54,14 +55,14 @@ class Estimate(NamedTuple):
         return {name: size for name, size in parts.items() if size}
 
 
-def dry_run(config: Settings) -> dict[str, int]:
+def dry_run(config: Settings | Task) -> dict[str, int]:
     """Prints the plan, and returns an estimate of the bytes that each GPU needs, by purpose.
 
     It needs no GPU, reads no weights, trains nothing and writes nothing.
     """
     with contextlib.ExitStack() as resources:
-        with _as_accelerator():
-            task = resources.enter_context(config._build())
+        with _backend.as_accelerator():
+            task = config if isinstance(config, Task) else resources.enter_context(config.build())
         estimate = _estimate(task)
         memory = estimate.by_purpose()
         rows = memory | {"in all, on each device": estimate.most}
@@ -74,7 +75,7 @@ def dry_run(config: Settings) -> dict[str, int]:
         }
         if (limit := _limit(task)) and (problem := _problem(task, estimate, limit)):
             lines["here"] = problem
-        Display(task.iterations, config.quiet).say(plan(task) | lines)
+        Display(task.iterations, task.config.quiet).say(plan(task) | lines)
     return memory
 
 
@@ -82,7 +83,7 @@ def check_fits(task: Task) -> None:
     """Refuses a run that cannot fit on its devices, and warns of one that may not."""
     limit = _limit(task)
     # Tracing for it would slow the start of every small run on a CPU.
-    if not limit or (_on_cpus(task) and not task.needs and _is_small(task)):
+    if not limit or (_on_cpus(task) and task.support.footprint.traced and _is_small(task)):
         return
     estimate = _estimate(task)
     if problem := _problem(task, estimate, limit):
@@ -92,13 +93,15 @@ def check_fits(task: Task) -> None:
 
 
 def _is_small(task: Task) -> bool:
-    weights = sum(x.size for x in jax.tree.leaves(task.shapes().variables.params))
+    weights = sum(
+        x.size for x in jax.tree.leaves(task.support.footprint.shapes(task).variables.params)
+    )
     steps = task.steps_per_iteration
     return max(weights, steps) < _MANY and weights * steps < _MUCH_WORK
 
 
 def _estimate(task: Task) -> Estimate:
-    shapes = task.shapes()
+    shapes = task.support.footprint.shapes(task)
     # A program keeps the next observations only if a term reads them.
     variables, trajectory = shapes.variables, shapes.trajectory.replace(next_observation=None)
     stored = functools.partial(_sharding.bytes_per_device, mesh=task.mesh)
@@ -110,18 +113,11 @@ def _estimate(task: Task) -> Estimate:
         **shapes.others,
         "rollout": 2 * rollout,  # As it was collected, and as the learner holds it.
     }
-    if task.needs:
-        phases = task.needs(shapes)
-    else:
-        with _as_accelerator():
-            collecting = rollout_bytes(task, variables, trajectory)
-            learning = gradient_bytes(task, variables, trajectory)
-        gradient = min(stored(variables.params), learning)
-        phases = {
-            "the rollout": Need(0, collecting, "lower num_envs or rollout_steps"),
-            "the update": Need(gradient, learning - gradient, "raise micro_batches or minibatches"),
-        }
-    sure = _SURE_SCRATCH if task.needs and _backend.platform() == "gpu" else 0
+    footprint = task.support.footprint
+    if task.learner.methods:
+        state["methods"] = _of_methods(task, shapes) - state["trained weights"] - state["optimiser"]
+    phases = footprint.needs(task, shapes)
+    sure = 0 if footprint.traced or _backend.platform() != "gpu" else _SURE_SCRATCH
     busiest = max(need.held + int(sure * need.scratch) for need in phases.values())
     return Estimate(state, phases, shapes.cache, sum(state.values()) - rollout + busiest)
 
@@ -149,15 +145,16 @@ def _problem(task: Task, estimate: Estimate, limit: int) -> str | None:
 
 def _state_advice(task: Task, estimate: Estimate) -> str:
     state, shards = estimate.state, task.mesh.shape[_sharding.MODEL]
+    footprint = task.support.footprint
     if state["rollout"] > sum(state.values()) / 2:
-        return f"lower {'batch_size' if task.needs else 'num_envs or rollout_steps'}"
+        return f"lower {footprint.rollout_fields}"
     ways = []
-    if task.needs and state["trained weights"] >= state["frozen weights"]:
-        ways.append("train adapters with lora=lm.LoRA()")
+    if footprint.fewer_trained and state["trained weights"] >= state["frozen weights"]:
+        ways.append(footprint.fewer_trained)
     if not _on_cpus(task):
         more = ", with more devices" * (shards == task.mesh.size)
         ways.append(f"raise model_shards (now {shards}{more})")
-    return ", or ".join([*ways, f"choose a smaller {'model' if task.needs else 'network'}"])
+    return ", or ".join([*ways, f"choose a smaller {footprint.model}"])
 
 
 def _limit(task: Task) -> int | None:
@@ -176,8 +173,15 @@ def _limit(task: Task) -> int | None:
     return None
 
 
-def _as_accelerator() -> contextlib.AbstractContextManager[None]:
-    return _backend.assume("gpu" if _backend.on_cpu() else _backend.platform())
+def _of_methods(task: Task, shapes: Shapes) -> int:
+    """All weights, the optimiser and the methods' state, which may hold many rollouts."""
+
+    def first(variables: Variables) -> Tree:
+        key = jax.random.key(0)
+        state = task.learner.init(variables, task.rows, example=shapes.trajectory, key=key)
+        return state.params, state.optimizer, state.methods
+
+    return _sharding.bytes_per_device(jax.eval_shape(first, shapes.variables), task.mesh)
 
 
 def _on_cpus(task: Task) -> bool:

@@ -3,28 +3,20 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo import _backend, _compiler, _sharding
-from jaxppo._task import Task, TrainState
-from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
+from jaxppo import _backend, _compiler, _layout, _sharding
+from jaxppo._support import Guess
+from jaxppo.task import Task, TrainState
+from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _MAX_ITERATIONS_PER_CALL = 256
 _SECONDS_PER_CALL = 0.25
 _MAX_BYTES_TO_COPY = 32 << 20
-
-Advance = Callable[[TrainState, int], tuple[TrainState, list[Metrics]]]
-"""Runs some iterations, and returns the new state and each one's metrics. It may use up the old."""
-
-
-class Keys(NamedTuple):
-    weights: Array
-    collector: Array
-    iterations: Array
 
 
 @jax.tree_util.register_dataclass
@@ -41,31 +33,92 @@ class Table:
         return [dict(zip(self.names, row, strict=True)) for row in lists]
 
 
-def keys_of(seed: int | Array) -> Keys:
-    return Keys(*jax.random.split(jax.random.key(seed), 3))
+class Program:
+    """Runs a task's iterations. Here a state has no frozen part, which is never donated."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._guess = task, task.support.guess
+        self._compiled: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+
+    def prepare(self, state: TrainState, frozen: Tree) -> Any:
+        """Compiles, unless it has. A JAX env's attribute that is first set makes a new form."""
+        form = (
+            self._guess,
+            *((name, x.dtype, x.shape) for name, x in sorted(state.coefficients.items())),
+        )
+        if form not in self._compiled:
+            program = main_program(self._task, state, self._guess)
+            if self._task.collector.traceable:
+                program = program.lower(state, frozen, 1).compile()
+            self._compiled[form] = program, self._copier(state)
+        return self._compiled[form]
+
+    def advance(
+        self, state: TrainState, frozen: Tree, count: int
+    ) -> tuple[TrainState, list[Metrics]]:
+        """The runner's one branch: `count` iterations if the collector can be traced, else one.
+
+        Returns the new state and each iteration's metrics. It may use up the old state.
+        """
+        program, copy = self.prepare(state, frozen)
+        if not self._task.collector.traceable:
+            state, trajectory, metrics = self._task.collect(copy(state).replace(frozen=frozen))
+            state, learned = program(state.replace(frozen=None), trajectory, frozen)
+            return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
+        after, table = queue(lambda state, left: program(state, frozen, left), copy(state), count)
+        rows, before = table.rows(count), self._guess
+        self._guess = fitting_guess(before, rows)
+        if self._guess is before:
+            return after, rows
+        del after
+        self._compiled.clear()
+        return self.advance(state, frozen, count)
+
+    def _copier(self, state: TrainState) -> Callable[[TrainState], TrainState]:
+        """A small state is copied first, so that it can still be saved if the iterations fail."""
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        if self._guess or size > _MAX_BYTES_TO_COPY:
+            return lambda state: state
+        return jax.jit(
+            functools.partial(jax.tree.map, jnp.copy),
+            out_shardings=jax.tree.map(lambda x: x.sharding, state),
+            compiler_options=_compiler.for_one_call(),
+        )
 
 
-def start(task: Task, variables: Variables, keys: Keys) -> TrainState:
-    """Returns the state before the first iteration."""
-    learner = task.learner.init(variables, task.rows)
-    learner = learner.replace(
-        params=_sharding.split_parameters(learner.params, task.mesh),
-        optimizer=_sharding.split_parameters(learner.optimizer, task.mesh),
-        running_return=_sharding.split_rows(learner.running_return, task.mesh),
+def main_program(task: Task, state: TrainState, guess: Guess | None) -> Any:
+    """Returns `repeat` under `jit` if the collector can be traced, and else the update alone."""
+    many = functools.partial(repeat, functools.partial(iterate, task, guess))
+    return jax.jit(
+        many if task.collector.traceable else functools.partial(_learn, task),
+        # After a wrong guess, the state is needed again.
+        donate_argnums=() if guess else 0,
+        out_shardings=(jax.tree.map(lambda x: x.sharding, state), _sharding.replicated(task.mesh)),
+        compiler_options=compiler_options(task, state),
     )
-    return TrainState(learner, task.collector.init(variables, keys.collector), keys.iterations)
 
 
-def iterate(task: Task, state: TrainState, frozen: Tree) -> tuple[TrainState, Metrics]:
-    """One iteration of a task whose collector can be traced."""
-    collect_key, learn_key = _keys(state.key, state.learner.iteration)
-    collector, trajectory, metrics = task.collector.collect(
-        state.learner.variables(frozen), state.collector, collect_key
-    )
-    state, learned = _learn(
-        task, state._replace(collector=collector), trajectory, learn_key, frozen
-    )
+def iterate(
+    task: Task, guess: Guess | None, state: TrainState, frozen: Tree
+) -> tuple[TrainState, Metrics]:
+    """`task.iterate`, laid out on the task's devices, and with the metrics for its checks."""
+    with _layout.tracing(task.mesh, guess.size if guess else None):
+        state, trajectory, metrics = task.collect(state.replace(frozen=frozen))
+    state, learned = _learn(task, state, trajectory, frozen)
     return state, metrics | learned
+
+
+def fitting_guess(guess: Guess | None, rows: list[Metrics], runs: int = 1) -> Guess | None:
+    """Takes the needs out of some iterations' metrics, and returns the same guess if it met them.
+
+    Otherwise the iterations are void, and must run again. `runs` share each device's memory.
+    """
+    if guess is None:
+        return None
+    if any(guess.metric not in row for row in rows):  # A user's collector has left it out.
+        return None
+    needed = max((int(row.pop(guess.metric)) for row in rows), default=0)
+    return guess if needed <= guess.size else guess.larger(needed, runs)
 
 
 def repeat(
@@ -82,7 +135,7 @@ def repeat(
 
     def once(state: Tree) -> tuple[Tree, Array]:
         state, metrics = iteration(state, frozen)
-        return state, jnp.stack([metrics[name].astype(jnp.float32) for name in names])
+        return state, jnp.stack([jnp.asarray(metrics[name], jnp.float32) for name in names])
 
     if _backend.branches_on_host():
         state, row = once(state)
@@ -119,77 +172,11 @@ def compiler_options(task: Task, state: TrainState, members: int = 1) -> dict[st
     return _compiler.for_many_calls(state.learner.params, members * minibatch)
 
 
-def main_program(task: Task, state: TrainState) -> Any:
-    """Returns `repeat` under `jit` if the collector can be traced, and else `_learn`."""
-    many = functools.partial(repeat, functools.partial(iterate, task))
-    return jax.jit(
-        many if task.collector.traceable else functools.partial(_learn, task),
-        # After a wrong guess, the state is needed again.
-        donate_argnums=() if task.guess else 0,
-        out_shardings=(jax.tree.map(lambda x: x.sharding, state), _sharding.replicated(task.mesh)),
-        compiler_options=compiler_options(task, state),
-    )
-
-
-def compile_task(task: Task, state: TrainState, frozen: Tree) -> Advance:
-    """The runner's one branch: many iterations a call if the collector can be traced, else one.
-
-    A small state is copied first, so that it can still be saved if those iterations fail.
-    """
-    advance = (_compile_whole if task.collector.traceable else _compile_parts)(task, state, frozen)
-    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-    if task.guess or size > _MAX_BYTES_TO_COPY:
-        return advance
-    copy = jax.jit(
-        functools.partial(jax.tree.map, jnp.copy),
-        out_shardings=jax.tree.map(lambda x: x.sharding, state),
-        compiler_options=_compiler.for_one_call(),
-    )
-    return lambda state, count: advance(copy(state), count)
-
-
-def _compile_parts(task: Task, state: TrainState, frozen: Tree) -> Advance:
-    learn = main_program(task, state)
-    keys = jax.jit(_keys, compiler_options=_compiler.for_one_call())
-
-    def advance_once(state: TrainState, _: int) -> tuple[TrainState, list[Metrics]]:
-        collect_key, learn_key = keys(state.key, state.learner.iteration)
-        collector, trajectory, metrics = task.collector.collect(
-            state.learner.variables(frozen), state.collector, collect_key
-        )
-        state, learned = learn(state._replace(collector=collector), trajectory, learn_key, frozen)
-        return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
-
-    return advance_once
-
-
-def _compile_whole(task: Task, state: TrainState, frozen: Tree) -> Advance:
-    compiled = main_program(task, state).lower(state, frozen, 1).compile()
-
-    def advance(state: TrainState, count: int) -> tuple[TrainState, list[Metrics]]:
-        nonlocal task, compiled
-        after, table = queue(lambda state, left: compiled(state, frozen, left), state, count)
-        rows = table.rows(count)
-        if not (larger := task.outgrown(rows)):
-            return after, rows
-        del after
-        task, compiled = larger, main_program(larger, state).lower(state, frozen, 1).compile()
-        return advance(state, count)
-
-    return advance
-
-
 def _learn(
-    task: Task, state: TrainState, trajectory: Trajectory, key: Array, frozen: Tree
+    task: Task, state: TrainState, trajectory: Trajectory, frozen: Tree
 ) -> tuple[TrainState, Metrics]:
-    learner, metrics = task.learner.update(state.learner, trajectory, key, frozen)
-    return state._replace(learner=learner), metrics
-
-
-def _keys(key: Array, iteration: Array) -> tuple[Array, ...]:
-    """Returns an iteration's keys for collecting and for learning."""
-    numbers = 2 * iteration.astype(jnp.uint32) + jnp.arange(2, dtype=jnp.uint32)
-    return tuple(jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
+    state, metrics = task.learn(state.replace(frozen=frozen), trajectory)
+    return state.replace(frozen=None), metrics
 
 
 def _plain(value: Any) -> float | str:

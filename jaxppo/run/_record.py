@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxppo._describe import describe
 from jaxppo._details import Detail
-from jaxppo._settings import Settings
-from jaxppo.run._describe import describe
+from jaxppo._run_settings import RunSettings
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._sameness import details_of
 
 
 class Record:
-    def __init__(self, config: Settings) -> None:
+    def __init__(self, config: RunSettings) -> None:
         self._config = config
         # Now, because a reward or an env may change itself.
         self._described, self._at_start = describe(config), details_of(config)
@@ -20,6 +20,8 @@ class Record:
         self._folder: RunFolder | None = None
         self._written: dict[str, Any] = {}
         self._failed = False
+        self.version = 1
+        """The oldest format that can hold the run."""
 
     @contextlib.contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -30,9 +32,10 @@ class Record:
             self._failed = True
             raise
 
-    def open(self, folder: RunFolder, agent: Mapping[str, Any], compact: bool) -> None:
-        self._folder, self._agent, self._compact = folder, agent, compact
+    def open(self, folder: RunFolder, agent: Mapping[str, Any]) -> None:
+        self._folder, self._agent = folder, agent
         self._changing = set(folder.read().get("changing", ()) if folder.record.exists() else ())
+        self._written.pop("version", None)  # So that it is written.
         self.update()
 
     def update(self) -> None:
@@ -41,13 +44,14 @@ class Record:
             return
         now = details_of(self._config)
         self._changing |= {name for name, x in self._at_start.items() if now.get(name) != x}
-        entries = {
+        entries: dict[str, Any] = {
             "details": {n: x.value for n, x in self.details.items() if n not in self._changing},
             "changing": sorted(self._changing),
             "failed": self._failed,
+            "version": self.version,
             "checkpointed": self._written.get("checkpointed")
             or bool(self._folder.latest.iterations()),
         }
         if entries != self._written:
-            self._folder.write(self._described, self._agent, self._compact, **entries)
+            self._folder.write(self._described, self._agent, **entries)
             self._written = entries

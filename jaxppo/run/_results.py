@@ -1,39 +1,21 @@
-"""What a run hands to its caller, and to callbacks."""
+"""What a run hands to its caller."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Generic
 
 import numpy as np
 
-from jaxppo.types import Metrics
+from jaxppo._support import AgentType
 
 
 @dataclasses.dataclass(frozen=True)
-class Result:
+class Result(Generic[AgentType]):
     """What `train` returns. The counts and the history include what came before a resume."""
 
-    agent: Any
+    agent: AgentType
     steps: int
     iterations: int
     run_dir: Path
     history: dict[str, np.ndarray] = dataclasses.field(repr=False)
     """Each metric's value in each iteration, or NaN where that iteration has none."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """What a callback gets after each iteration."""
-
-    iteration: int
-    steps: int
-    metrics: Metrics
-    """What this iteration logged. `episode/return` is absent if no episode ended."""
-    _make_agent: Callable[[], Any] = dataclasses.field(repr=False)
-
-    @functools.cached_property
-    def agent(self) -> Any:
-        """A snapshot of the policy. Ask for it during the callback; it can then be kept."""
-        return self._make_agent()

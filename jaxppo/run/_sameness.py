@@ -5,16 +5,16 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxppo._describe import stored_fields
 from jaxppo._details import Detail, Source, details
-from jaxppo._settings import Settings
-from jaxppo.run._describe import stored_fields
+from jaxppo._run_settings import RunSettings
 
 # The rest is the method. Its closures often hold the budget, which a resume may raise.
 _TASK_FIELDS = ("env", "reward")
 _SPACES = ("observation_space", "action_space")
 
 
-def details_of(config: Settings) -> dict[str, Detail]:
+def details_of(config: RunSettings) -> dict[str, Detail]:
     found: dict[str, Detail] = {}
     for path, code in _code_in("", config):
         of_task = path.partition(".")[0] in _TASK_FIELDS

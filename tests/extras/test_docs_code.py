@@ -1,5 +1,6 @@
 """Runs the docs' Python, commands and TOML in order, on short budgets and tiny language models."""
 
+import dataclasses
 import re
 import shlex
 from pathlib import Path
@@ -20,6 +21,8 @@ ONE_PROCESS = dict.fromkeys(["coordinator", "num_processes", "process_id"]) | {"
 
 
 def shortened(config):
+    if isinstance(config, jaxppo.Task):
+        return dataclasses.replace(config, iterations=1)
     config = config.replace(**ONE_PROCESS, model_shards=1, epochs=1)
     if config.run_dir:
         config = config.replace(run_dir=config.run_dir.lstrip("/"))

@@ -15,7 +15,8 @@ EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
 
 def run(name, budget, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [name, str(budget)])
+    monkeypatch.setattr(sys, "argv", [name, *str(budget).split()])
+    monkeypatch.syspath_prepend(EXPERIMENTS)
     return runpy.run_path(str(EXPERIMENTS / name), run_name="__main__")
 
 
@@ -26,8 +27,8 @@ def test_a_script_trains_and_reports(name, monkeypatch, capsys):
 
 
 @pytest.mark.four_cpus
-def test_the_pmap_loop_learns_and_its_replicas_stay_equal(monkeypatch):
-    names = run("pmap_loop.py", 100_000, monkeypatch)
+def test_the_loop_of_pure_functions_learns_and_its_replicas_stay_equal(monkeypatch):
+    names = run("from_pure_functions.py", 100_000, monkeypatch)
     assert names["falls"].sum() < 40  # A random policy falls about 180 times.
     for replicas in jax.device_get(jax.tree.leaves(names["params"])):
         assert len(replicas) == 4

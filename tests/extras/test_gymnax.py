@@ -20,10 +20,10 @@ NAMES = [name for name in gymnax.registered_envs if not name.startswith("MNIST")
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_env_fits_the_collector(name):
-    with tiny(env=f"gymnax:{name}")._build() as task:
+    with tiny(env=f"gymnax:{name}").build() as task:
 
         def collect(key):
-            variables = task.initial_variables(key)
+            variables = task.new_variables(key)
             return task.collector.collect(variables, task.collector.init(variables, key), key)[1]
 
         assert jax.eval_shape(collect, jax.random.key(0)).reward.shape == (4, 16)

@@ -29,8 +29,10 @@ MOST_MEGABYTES = {
 
 
 def weights_of(config):
-    with config.replace(devices=1)._build() as task:
-        return sum(x.size for x in jax.tree.leaves(task.shapes().variables.params))
+    with config.replace(devices=1).build() as task:
+        return sum(
+            x.size for x in jax.tree.leaves(task.support.footprint.shapes(task).variables.params)
+        )
 
 
 def numbers_moved(operation):
@@ -69,7 +71,7 @@ def test_an_iteration(kind, cards):
 @pytest.mark.parametrize("cards", [1, 8])
 def test_a_sweep_launches_no_more_for_its_members_and_shares_nothing(cards):
     config, members = jaxppo.Config(env="CartPole-v1", num_envs=4, target_kl=0.02), 2048
-    compiled = h100.sweep_program(config, cards, members, ["learning_rate", "target_kl"])
+    compiled = h100.sweep_program(config, cards, members)
     operations = hlo.operations(compiled)
     print(hlo.kernels(operations), "kernels")
     assert not hlo.waits(operations)

@@ -181,7 +181,7 @@ def test_the_plan_names_the_column_and_shows_a_prompt_as_the_model_reads_it(date
 )
 def test_an_argument_without_effect_gets_a_warning(dated, prompts, arguments, message):
     config = tiny_rlhf(dated, prompts=prompts, chat_template_kwargs=arguments)
-    with pytest.warns(UserWarning, match=message), config._build():
+    with pytest.warns(UserWarning, match=message), config.build():
         pass
 
 

@@ -8,6 +8,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import lm, presets
+from jaxppo._ppo_settings import PPOSettings
 from jaxppo._settings import Settings
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
@@ -45,7 +46,7 @@ IN_TRAINING_TESTS |= {"revision", "chat_template_kwargs"}
 
 def pieces(config):
     """All that a rollout and an update are made from."""
-    with config._build() as task:
+    with config.build() as task:
         collector = task.collector
         sampling = vars(collector.sampler) | {"tokenizer": None}
         rest = vars(collector) | {"sampler": sampling, "scorer": None}
@@ -53,7 +54,10 @@ def pieces(config):
 
 
 def test_every_field_changes_the_run(model):
-    own = {f.name for f in dataclasses.fields(lm.RLHFConfig)} - set(Settings.__dataclass_fields__)
+    own = {f.name for f in dataclasses.fields(lm.RLHFConfig)} - {
+        *Settings.__dataclass_fields__,
+        *PPOSettings.__dataclass_fields__,
+    }
     assert own <= CHANGES.keys() | IN_TRAINING_TESTS
     config = tiny_rlhf(model, prompts=[{"prompt": "a", "other": "b"}], **BASE)
     baseline = pieces(config)

@@ -81,7 +81,7 @@ def test_advantages_loss_and_gradients(task):
     config = jaxppo.Config(
         env=TASKS[task], num_envs=ENVS, entropy_coef=0.01, normalize_observations=False
     )
-    with config._build() as ours:
+    with config.build() as ours:
         learner, variables = ours.learner, ours.initial_variables(jax.random.key(0))
 
     def with_peers_weights():

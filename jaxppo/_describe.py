@@ -17,7 +17,7 @@ import optax
 
 from jaxppo._details import assigned_later
 from jaxppo._paths import is_url
-from jaxppo._settings import Settings
+from jaxppo._run_settings import RunSettings
 
 # Longer lists, such as prompts, are stored as a digest.
 _MAX_ITEMS = 64
@@ -71,7 +71,7 @@ def describe(value: Any, secrets: bool = False) -> Any:
 
 
 def differences(
-    stored: Mapping[str, Any], config: Settings, also: Collection[str] = ()
+    stored: Mapping[str, Any], config: RunSettings, also: Collection[str] = ()
 ) -> list[str]:
     """Lists the fields that a resumed run must keep, or that are in `also`, and that differ."""
     if stored["type"] != _type_name(config):

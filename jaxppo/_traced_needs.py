@@ -5,19 +5,32 @@ from typing import Any
 
 import jax
 
-from jaxppo import _sharding
+from jaxppo import _backend, _sharding
 from jaxppo._program_bytes import array_bytes, program_bytes
-from jaxppo._task import Task
+from jaxppo._support import Need, Shapes
 from jaxppo.losses import Term
+from jaxppo.task import Task
 from jaxppo.types import Trajectory, Variables
 
 _STAND_INS: dict[str, Any] = {
     "terms": {"all": Term(lambda now, batch: now.log_prob + now.entropy + now.value)},
     "advantage": lambda rows: (rows.reward, rows.value),
+    "methods": {},
 }
 
 
-def gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
+def needs(task: Task, shapes: Shapes) -> dict[str, Need]:
+    with _backend.as_accelerator():
+        collecting = _rollout_bytes(task, shapes.variables, shapes.trajectory)
+        learning = _gradient_bytes(task, shapes.variables, shapes.trajectory)
+    gradient = min(_sharding.bytes_per_device(shapes.variables.params, task.mesh), learning)
+    return {
+        "the rollout": Need(0, collecting, "lower num_envs or rollout_steps"),
+        "the update": Need(gradient, learning - gradient, "raise micro_batches or minibatches"),
+    }
+
+
+def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
     """The most that one device holds at once while it differentiates its part of a minibatch."""
     # The run's own terms and advantage are light, and may read extras that only a rollout has.
     learner, mesh = dataclasses.replace(task.learner, **_STAND_INS), task.mesh
@@ -44,7 +57,7 @@ def gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> 
     return program_bytes(program, size) + running_sum + gathered
 
 
-def rollout_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
+def _rollout_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
     """The most that one device holds while the critic reads all its rows, beside the next steps."""
     own = jax.tree.map(
         lambda x: x.update(shape=(len(x) // task.mesh.size, *x.shape[1:])), trajectory

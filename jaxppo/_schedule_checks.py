@@ -1,4 +1,4 @@
-"""Reads a run's schedules before it starts, for rates with which it cannot learn."""
+"""Reads a run's schedules before it starts, for values with which it cannot learn."""
 
 import contextlib
 import functools
@@ -11,9 +11,10 @@ import numpy as np
 import optax
 
 from jaxppo import _compiler
-from jaxppo._settings import Settings
+from jaxppo._ppo_settings import PPOSettings
 from jaxppo.types import Array
 
+_RATES = "learning_rate", "critic_learning_rate"
 _POINTS = 64
 _LATE = 40_000, 2**31 - 2  # A square overflows at the second.
 _HUGE_FOR_ADAM = 0.1
@@ -24,7 +25,7 @@ _NOT_PROGRESS = (
 )
 
 
-def doubts(config: Settings, iterations: int) -> Iterator[str]:
+def doubts(config: PPOSettings, iterations: int) -> Iterator[str]:
     if config.critic_warmup >= iterations:
         yield (
             f"critic_warmup is {config.critic_warmup}, and the run has {iterations} iterations, so "
@@ -33,7 +34,8 @@ def doubts(config: Settings, iterations: int) -> Iterator[str]:
     planned = iterations * config.epochs * config.minibatches
     anneal = " and anneal_learning_rate=True" * (not config.anneal_learning_rate)
     counts = _COUNTS.format(last=planned - 1)
-    for field in ("learning_rate", "critic_learning_rate", "optimizer"):
+    yield from _coefficient_doubts(config, planned)
+    for field in (*_RATES, "optimizer"):
         given = getattr(config, field)
         if given is None or isinstance(given, float):
             continue
@@ -78,7 +80,7 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-@functools.lru_cache(maxsize=4)  # A sweep's members share their schedule.
+@functools.lru_cache(maxsize=32)  # A sweep's members share their schedule.
 def _sample(given: _Same, planned: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns steps over the run and some far beyond it, and the rate at each."""
     during = np.unique(np.linspace(0, planned - 1, _POINTS).astype(np.int32))
@@ -93,6 +95,37 @@ def _sample(given: _Same, planned: int) -> tuple[np.ndarray, np.ndarray]:
     with contextlib.suppress(Exception):  # Many optimisers need the real weights or the loss.
         return steps, sample(functools.partial(_step_size, given.value))
     return steps, np.zeros(len(steps))
+
+
+def _coefficient_doubts(config: PPOSettings, planned: int) -> Iterator[str]:
+    counts = _COUNTS.format(last=planned - 1)
+    for name, schedule in config.coefficients.items():
+        if not callable(schedule) or name in _RATES:
+            continue
+        try:
+            steps, values = _sample(_Same(schedule), planned)
+        except TypeError as error:
+            raise ValueError(
+                f"{name} must be a number, or a function from the gradient step's number, a JAX "
+                "array, to one number, as optax's schedules are. Use jnp.where for `if`, and "
+                f"jax.numpy for math. It raised: {str(error).splitlines()[0]}"
+            ) from error
+        during, late = np.split(values, [-len(_LATE)])
+        field = config.__dataclass_fields__.get(name)
+        limit = field.metadata["limit"] if field else None
+        for step, value in zip(steps, during, strict=False):
+            if not np.isfinite(value):
+                raise ValueError(f"{name} is {value} at gradient step {step:,}. {counts}.")
+            if limit and not limit.holds(value):
+                where = f"{name} is {value:.3g} at gradient step {step:,}"
+                yield f"{where}, but should be {limit.wording}. {counts}."
+                break
+        else:
+            if late.max() > 10 * during[-1] and during[-1] > max(1, 10 * during[0]):
+                yield (
+                    f"{name} grows without bound: from {during[0]:.3g} to {during.max():.3g} in "
+                    f"this run. {counts}, and not the share of the run that is left."
+                )
 
 
 def _one(rate: Any) -> Array:

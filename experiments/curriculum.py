@@ -1,0 +1,29 @@
+"""A curriculum: gravity starts weak, and grows whenever the car reaches the flag often enough."""
+
+from common import MOUNTAIN_CAR, options, train_with_a_break
+
+import jaxppo
+
+FIRST, FULL = 0.0005, 0.0025
+
+
+def raise_gravity(progress):
+    # The level lives in the envs, so a resumed run goes on from it.
+    gravity = FIRST if progress.iteration == 1 else progress.envs.get("gravity")[0]
+    if progress.metrics.get("episode/return", 0) > 0.7:
+        gravity = min(gravity + 0.0001, FULL)
+    progress.envs.set("gravity", gravity)
+    progress.log({"curriculum/gravity": gravity})
+    if gravity == FULL:
+        progress.set_coefficient("entropy_coef", 0.0)
+
+
+steps, _ = options(307_200)
+for kind, env in MOUNTAIN_CAR.items():
+    workers = 2 if kind == "Gymnasium" else 0
+    config = jaxppo.Config(env=env, total_steps=steps, num_envs=16, workers=workers)
+    config = config.replace(learning_rate=1e-3, entropy_coef=0.01, callbacks=[raise_gravity])
+    result = train_with_a_break(config)
+    success = jaxppo.evaluate(result.agent, env, episodes=50).mean_return  # In new envs.
+    gravity = result.history["curriculum/gravity"][-1]
+    print(f"{kind}: gravity {gravity:.4f} at the end, success {success:.2f} at full gravity")

@@ -1,0 +1,206 @@
+"""How the learner starts its methods, gathers their terms and calls their hooks."""
+
+import copy
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo._carry import like
+from jaxppo.losses import Term
+from jaxppo.method import Iteration, Method
+from jaxppo.types import Array, Batch, Metrics, Tree
+
+_HOOKS = ("after_rollout", "before_update", "after_update")
+_OVERRIDABLE = (*_HOOKS, "init_params", "init_state")
+# The groups of weights, and the families of metrics, that PPO has itself.
+_TAKEN = (
+    *("actor", "critic", "clamp", "coefficient", "episode", "eval", "imitation", "loss"),
+    *("nonfinite", "policy", "rollout", "suspect", "time", "update", "value"),
+)
+
+
+def check(methods: Mapping[Any, Any]) -> None:
+    for name, method in methods.items():
+        if not (isinstance(name, str) and name.isidentifier()) or name in _TAKEN:
+            raise ValueError(
+                f"methods has the name {name!r}; use a word of your own, and none of "
+                f"{', '.join(_TAKEN)}."
+            )
+        if not isinstance(method, Method):
+            raise ValueError(
+                f"methods[{name!r}] is {method!r}, but must be an instance of a class that derives "
+                "from jaxppo.Method."
+            )
+        unused = [x for x in _OVERRIDABLE if getattr(type(method), x) is getattr(Method, x)]
+        for attribute in dir(method):
+            near = difflib.get_close_matches(attribute, unused, 1, 0.85)
+            if near and not hasattr(Method, attribute):
+                raise ValueError(
+                    f"{type(method).__name__} has {attribute!r}, which nothing calls. Did you "
+                    f"mean {near[0]!r}?"
+                )
+        for part in ("heads", "terms"):
+            if not callable(getattr(method, part)):
+                raise ValueError(
+                    f"{type(method).__name__}.{part} must be a method: def {part}(self)."
+                )
+
+
+def heads_of(methods: Mapping[str, Method], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the methods' heads to a config's own. Two may share a head that both ask for."""
+    heads = dict(own)
+    for name, method in methods.items():
+        for head, wanted in bind(name, method, {}).heads().items():
+            if heads.setdefault(head, wanted) != wanted:
+                raise ValueError(
+                    f"methods[{name!r}] needs the head {head!r} as {wanted}, but it is "
+                    f"{heads[head]}. Rename one of them."
+                )
+    return heads
+
+
+def start(
+    methods: Mapping[str, Method], coefficients: Mapping[str, Array], batch: Batch, key: Array
+) -> tuple[dict[str, Tree], dict[str, Tree]]:
+    """Returns the weights of the methods that have any, and every method's state."""
+    params, states = {}, {}
+    for index, (name, method) in enumerate(methods.items()):
+        params_key, state_key = jax.random.split(jax.random.fold_in(key, index))
+        own = _as_arrays(bind(name, method, coefficients).init_params(params_key, batch))
+        if len(_floats(own)) < len(jax.tree.leaves(own)):
+            raise ValueError(
+                f"{type(method).__name__}.init_params gave whole numbers, which have no gradient. "
+                "Use floats, or keep them in init_state."
+            )
+        if jax.tree.leaves(own):
+            params[name] = own
+        bound = bind(name, method, coefficients, params=own)
+        states[name] = _as_arrays(bound.init_state(state_key, batch))
+    return params, states
+
+
+def with_their_terms(
+    terms: Mapping[str, Term],
+    methods: Mapping[str, Method],
+    coefficients: Mapping[str, Array],
+    states: Mapping[str, Tree],
+    params: Mapping[str, Tree],
+) -> dict[str, Term]:
+    merged, owners = dict(terms), dict[str, str]()
+    for name, method in methods.items():
+        bound = bind(name, method, coefficients, params=params.get(name), state=states.get(name))
+        for label, term in bound.terms().items():
+            source = f"{type(method).__name__}.terms"
+            if owners.setdefault(label, name) != name:
+                raise ValueError(
+                    f"The methods {owners[label]!r} and {name!r} both have the term {label!r}. "
+                    "Rename one, as with self.name."
+                )
+            if term is None and label in merged:
+                del merged[label]
+            elif isinstance(term, Term) and label != "total":
+                merged[label] = term
+            else:
+                raise ValueError(
+                    f"{source} gave {label!r} as {term!r}, but must give losses.Term(function, "
+                    f"weight) by any name but 'total', or None for one of {list(merged)}."
+                )
+    return merged
+
+
+def coefficients_of(methods: Mapping[str, Method]) -> dict[str, Any]:
+    """Returns the methods' coefficients, by their path in a config."""
+    return {
+        f"methods.{name}.{field}": getattr(method, field)
+        for name, method in methods.items()
+        for field in _coefficient_fields(method)
+    }
+
+
+def declared_by(learner: Any) -> dict[str, Any]:
+    """Returns all coefficients that a learner's state holds, its methods' too."""
+    return {**learner.coefficients, **coefficients_of(learner.methods)}
+
+
+def bind(name: str, method: Method, coefficients: Mapping[str, Array], **parts: Tree) -> Method:
+    """Returns a copy that reads its name, the given parts and its coefficients' values."""
+    bound = copy.copy(method)
+    object.__setattr__(bound, "_bound", {"name": name, **parts})
+    for field in _coefficient_fields(method) if coefficients else ():
+        object.__setattr__(bound, field, coefficients[f"methods.{name}.{field}"])
+    return bound
+
+
+def run_hook(
+    hook: str, learner: Any, state: Any, batch: Any, key: Array, frozen: Tree
+) -> tuple[Any, Any, Metrics]:
+    """Calls one hook of each method in turn, and returns the learner's state and the batch."""
+    metrics: Metrics = {}
+    for index, (name, method) in enumerate(learner.methods.items()):
+        if getattr(type(method), hook) is getattr(Method, hook):
+            continue
+        own, source = state.methods.get(name), f"{type(method).__name__}.{hook}"
+        values = learner.variables(state).coefficients
+        bound = bind(name, method, values, params=state.params.get(name), state=own)
+        attributes = dict(vars(bound))
+        own_key = jax.random.fold_in(jax.random.fold_in(key, _HOOKS.index(hook)), index)
+        after = getattr(bound, hook)(
+            Iteration(
+                batch=batch,
+                state=own,
+                key=own_key,
+                metrics={},
+                learner=learner,
+                learner_state=state,
+                frozen=frozen,
+            )
+        )
+        if not isinstance(after, Iteration):
+            raise TypeError(
+                f"{source} returned {type(after).__name__}, but must return the iteration, as in "
+                "`return iteration.replace(...)`."
+            )
+        for attribute in (x for x in vars(bound) if vars(bound)[x] is not attributes.get(x)):
+            raise ValueError(
+                f"{source} sets self.{attribute}, but runs only once, while it is traced. Keep "
+                "what changes in the state: return iteration.replace(state=...)."
+            )
+        new = like(f"The state from {source}", after.state, own)
+        spoiled = sum(jnp.isnan(x).sum() for x in _floats(new)) > sum(
+            jnp.isnan(x).sum() for x in _floats(own)
+        )
+        params = like(f"The params from {source}", after.params, state.params)
+        kept = jax.tree.map(lambda old, x, no=spoiled: jnp.where(no, old, x), own, new)
+        state = after.learner_state.replace(params=params, methods=state.methods | {name: kept})
+        metrics |= {f"{name}/{metric}": x for metric, x in after.metrics.items()}
+        metrics[f"nonfinite/state/{name}.{hook}"] = jnp.where(spoiled, 1.0, jnp.nan)
+        batch = after.batch
+    return state, batch, metrics
+
+
+def _as_arrays(tree: Tree) -> Tree:
+    """Python numbers become arrays of a fixed type, which a loop's carry needs."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+
+
+def _floats(tree: Tree) -> list[Array]:
+    return [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+
+def _coefficient_fields(method: Method) -> list[str]:
+    def counts(field: dataclasses.Field) -> bool:
+        value, annotation = getattr(method, field.name), str(field.type)
+        declared = any(word in annotation for word in ("float", "Scalar", "Schedule"))
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        is_number = is_number or getattr(value, "shape", None) == ()
+        schedule = callable(value) and not annotation.startswith(
+            ("collections", "typing.Call", "Call")
+        )
+        return isinstance(value, float) or (declared and (is_number or schedule))
+
+    fields: Any = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+    return [field.name for field in fields if field.init and counts(field)]

@@ -1,0 +1,103 @@
+"""Turns named terms into one loss: masks each, averages it, and applies its weight."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo import masked
+from jaxppo.losses import Term
+from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
+
+TermsAt = Callable[[dict[str, Tree]], Mapping[str, Term]]
+"""Gives the terms for some weights, which a method's terms may read."""
+
+
+class Size(NamedTuple):
+    """Of a whole minibatch. A part's means divide by it, and so add up to the whole's."""
+
+    steps: Array
+    rows: Array
+    """Those that hold a step."""
+
+    @classmethod
+    def of(cls, mask: Array, axis_name: str | None = None) -> "Size":
+        size = cls(mask.sum(), mask.any(1).sum())
+        return size if axis_name is None else jax.lax.psum(size, axis_name)
+
+
+def check_shapes(rows: Tree) -> None:
+    for path, x in jax.tree.leaves_with_path(rows.replace(context=None)):
+        if jnp.shape(x)[:2] != rows.mask.shape:
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} has the shape {jnp.shape(x)}, but every array "
+                f"of a batch must start with [rows, time] = {rows.mask.shape}."
+            )
+
+
+def without_padding(rows: Tree) -> Tree:
+    check_shapes(rows)
+    return masked.zero_out(rows.replace(context=None), rows.mask).replace(context=rows.context)
+
+
+def total_loss(
+    terms_at: TermsAt, now: Evaluation, batch: Batch, size: Size, measures: Mapping[str, Array]
+) -> tuple[Array, Metrics]:
+    """Returns the weighted sum of the terms' means, and the mean of each term and measure."""
+    steps = jnp.maximum(size.steps, 1)
+    per_step, others, weights = dict(measures), {}, {}
+    for name, term in terms_at(now.params).items():
+        weight = weights[f"loss/{name}"] = now.value_of(term.weight)
+        if _may_spoil_the_gradient(term):
+            seen = _without_gradient_at_zero(weight, now)
+            value = terms_at(seen.params)[name].function(seen, batch)
+        else:
+            value = term.function(now, batch)
+        shape = getattr(value, "shape", () if isinstance(value, float | int) else None)
+        if shape == batch.mask.shape:
+            per_step[f"loss/{name}"] = value
+        elif shape == batch.mask.shape[:1]:
+            total = jnp.where(batch.mask.any(1), value, 0.0).sum()
+            others[f"loss/{name}"] = total / jnp.maximum(size.rows, 1)
+        elif shape == ():
+            others[f"loss/{name}"] = jnp.where(batch.mask.any(), value, 0.0) * (
+                batch.mask.sum() / steps
+            )
+        else:
+            raise ValueError(
+                f"The loss term {name!r} returned {shape or type(value).__name__}, but must return "
+                f"one number for each step, [rows, time] = {batch.mask.shape}, for each row, or in "
+                "all. The learner does the masking and averaging."
+            )
+    weighted = sum(weights[name] * x for name, x in per_step.items() if name in weights)
+    rest = sum(weights[name] * x for name, x in others.items())
+    per_step["loss/total"] = jnp.broadcast_to(weighted, batch.mask.shape)
+    # One sum for all metrics, in the order of the loop's table, is faster than one for each.
+    names = sorted(per_step)
+    table = jnp.where(batch.mask, jnp.stack([per_step[n] for n in names], dtype=jnp.float32), 0.0)
+    means = dict(zip(names, table.sum((1, 2)) / steps, strict=True)) | others
+    loss = jnp.where(batch.mask, weighted, 0.0).sum() / steps
+    if not others:
+        return loss, means
+    return loss + rest, means | {"loss/total": means["loss/total"] + rest}
+
+
+def _may_spoil_the_gradient(term: Term) -> bool:
+    """A term of weight 0 is only logged, but 0 would not cancel a user's gradient of NaN."""
+    never_zero = isinstance(term.weight, float | int) and term.weight != 0
+    return not never_zero and getattr(term.function, "__module__", None) != Term.__module__
+
+
+def _without_gradient_at_zero(weight: Tree, now: Evaluation) -> Evaluation:
+    def gate(x: Array) -> Array:
+        if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
+            return x
+        return jnp.where(weight != 0, x, jax.lax.stop_gradient(x))
+
+    assert now.scope
+    variables = now.scope.variables.replace(params=jax.tree.map(gate, now.params))
+    return jax.tree.map(gate, now).replace(
+        scope=dataclasses.replace(now.scope, variables=variables)
+    )

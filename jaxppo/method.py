@@ -1,0 +1,177 @@
+"""A paper's method as one object, which adds to PPO what it needs. docs/extending.md builds one."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo import _coefficients
+from jaxppo._carry import like
+from jaxppo._control_flow import branch
+from jaxppo.losses import Term
+from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
+
+__all__ = ["Iteration", "Method"]
+
+
+class Method:
+    """Derive from it, and override what you need. All of it is traced, and so must be pure.
+
+    If the class is a dataclass, each `float` field is a coefficient: it may be given a schedule,
+    is logged, can be swept and set by a callback, and reads here as its current value.
+    """
+
+    _bound: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        """Its key in `methods`."""
+        return self._read("name")
+
+    @property
+    def params(self) -> Tree:
+        """Its own weights. In a term, they are being differentiated."""
+        return self._read("params")
+
+    @property
+    def state(self) -> Tree:
+        """Its own state. A hook changes it by returning `iteration.replace(state=...)`."""
+        return self._read("state")
+
+    def heads(self) -> Mapping[str, Any]:
+        """Returns extra outputs for the network, as `{name: networks.Head(...)}`."""
+        return {}
+
+    def init_params(self, key: Array, batch: Batch) -> Tree:
+        """Returns weights that descend with the policy's. `batch` is a rollout of zeros."""
+        return None
+
+    def init_state(self, key: Array, batch: Batch) -> Tree:
+        """Returns arrays to carry between iterations. `batch` is a rollout of zeros."""
+        return None
+
+    def terms(self) -> Mapping[str, Term | None]:
+        """Returns terms to add, or to replace by name. None removes one."""
+        return {}
+
+    def after_rollout(self, iteration: "Iteration") -> "Iteration":
+        """Sees the env's own rewards, before they are scaled and advantages are made of them."""
+        return iteration
+
+    def before_update(self, iteration: "Iteration") -> "Iteration":
+        """Sees the batch with its advantages and value targets."""
+        return iteration
+
+    def after_update(self, iteration: "Iteration") -> "Iteration":
+        """Sees the weights after the last gradient step."""
+        return iteration
+
+    def _read(self, part: str) -> Any:
+        if part not in vars(self).get("_bound", ()):
+            raise AttributeError(f"{type(self).__name__} has no {part} yet, only in its hooks.")
+        return self._bound[part]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Iteration:
+    """What a method's hook gets, and returns with its changes."""
+
+    batch: Any
+    """The rollout, `[rows, time, ...]`: a `Trajectory` in `after_rollout`, and then a `Batch`."""
+    state: Tree
+    """The method's own."""
+    key: Array
+    """A new one for each hook, method and iteration."""
+    metrics: Metrics
+    """What `log` has been given."""
+    learner: Any
+    learner_state: Any
+    frozen: Tree
+    """This and the two before it are for jaxppo's own use, and may change."""
+
+    @property
+    def number(self) -> Array:
+        """How many iterations came before this one."""
+        return self.learner_state.iteration
+
+    @property
+    def params(self) -> dict[str, Tree]:
+        """All weights: under `"actor"`, `"critic"` and each method's name."""
+        return self.learner_state.params
+
+    @property
+    def coefficients(self) -> Mapping[str, Array]:
+        """Each coefficient's value at the iteration's first gradient step."""
+        return self.learner.variables(self.learner_state).coefficients
+
+    def replace(
+        self,
+        *,
+        batch: Any = ...,
+        state: Tree = ...,
+        params: Tree = ...,
+        coefficients: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Returns a copy with some of these changed. Name only the coefficients that change."""
+        learner_state = self.learner_state
+        if params is not ...:
+            learner_state = learner_state.replace(params=params)
+        for name in (coefficients or {}).keys() - learner_state.coefficients.keys():
+            raise _coefficients.unknown(name, learner_state.coefficients)
+        held = _coefficients.changed(learner_state.coefficients, coefficients or {})
+        return dataclasses.replace(
+            self,
+            batch=self.batch if batch is ... else batch,
+            state=self.state if state is ... else state,
+            learner_state=learner_state.replace(coefficients=held),
+        )
+
+    def log(self, **metrics: Any) -> Self:
+        """Returns a copy that logs each number, unless it is NaN, as `<method>/<name>`."""
+        for name, value in metrics.items():
+            if jnp.size(value) != 1:
+                raise ValueError(
+                    f"log got {name} of the shape {jnp.shape(value)}; give one number."
+                )
+        numbers = {name: jnp.float32(value).reshape(()) for name, value in metrics.items()}
+        return dataclasses.replace(self, metrics=self.metrics | numbers)
+
+    def evaluate(self, batch: Any) -> Evaluation:
+        """Runs the policy, with the current weights, on any rows."""
+        variables = self.learner.variables(self.learner_state, self.frozen)
+        return self.learner.policy.evaluate(variables, batch)
+
+    def descend(self, batch: Batch, terms: Mapping[str, Term], **settings: Any) -> Self:
+        """Takes more gradient steps on other terms, and logs those as `loss/<term>`.
+
+        It shares PPO's optimiser and rate, but not its KL brake. `settings` changes fields of the
+        learner for these steps, such as `epochs` and `minibatches`.
+        """
+        key, shuffle_key = jax.random.split(self.key)
+        state, metrics = self.learner.descend(
+            self.learner_state, batch, shuffle_key, self.frozen, terms, **settings
+        )
+        logged = {name: metrics[name] for name in metrics if name.startswith("loss/")}
+        logged |= {name: metrics[f"update/{name}"] for name in ("gradient_steps", "skipped")}
+        return dataclasses.replace(self, key=key, learner_state=state).log(**logged)
+
+    def when(self, condition: Array, change: Callable[[Self], Self]) -> Self:
+        """Returns `change(self)` where a traced condition holds, as `if` cannot."""
+
+        @jax.jit  # Traced once, for its metrics' names and for the branch.
+        def changed(parts: Tree) -> Tree:
+            after = change(dataclasses.replace(self, **parts))
+            if not isinstance(after, Iteration):
+                raise TypeError("The function given to `when` must return the iteration.")
+            kept = {name: like(name, getattr(after, name), parts[name]) for name in parts}
+            return kept, after.metrics
+
+        parts = {name: getattr(self, name) for name in ("batch", "state", "key", "learner_state")}
+        absent = dict.fromkeys(changed.eval_shape(parts)[1], jnp.float32(jnp.nan))
+        before = parts, absent | self.metrics
+        parts, metrics = branch(
+            jnp.asarray(condition), lambda x: changed(x[0]), before, straight=False
+        )
+        return dataclasses.replace(self, **parts, metrics=metrics)

@@ -1,0 +1,65 @@
+"""What a term sees, and the shapes that it may return."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from probes import assert_trees_close, first_rollout, tiny
+from test_learner import KEY, Bigram, generate, make
+
+import jaxppo
+from jaxppo.losses import Term
+
+
+@pytest.mark.parametrize("micro_batches", [1, 4])
+def test_terms_for_each_row_and_in_all_do_not_depend_on_the_split(micro_batches):
+    variables = Bigram().init(KEY)
+    rows = generate(variables, KEY)
+    rows = rows.replace(mask=rows.mask.at[:3].set(False))
+    terms = {
+        "length": Term(lambda now, batch: batch.mask.sum(1) * now.params["critic"].sum() + 1, 2.0),
+        "decay": Term(lambda now, _: optax.tree.norm(now.params["actor"], squared=True), 0.5),
+    }
+    learner = make(terms=terms, micro_batches=micro_batches)
+    gradient, metrics = jax.jit(learner.gradient)(variables, learner.prepare(rows))
+    mean_length, square = rows.mask.sum() / 29, (variables.params["actor"] ** 2).sum()
+    expected = {"actor": variables.params["actor"], "critic": np.full(4, 2 * mean_length)}
+    assert_trees_close(gradient, expected, rtol=1e-5)
+    assert metrics["loss/length"] == pytest.approx(1)
+    assert metrics["loss/total"] == pytest.approx(2 + 0.5 * square)
+
+
+def test_a_term_runs_the_policy_on_other_inputs_and_is_differentiated_through_it():
+    trajectory, _, policy, variables = first_rollout(tiny())
+
+    def mirrored(batch):
+        return batch.replace(observation=-batch.observation)
+
+    term = Term(lambda now, batch: now.on(mirrored(batch)).value ** 2)
+    learner = make(policy=policy, terms={"mirrored": term})
+    expected = jax.grad(
+        lambda params: jnp.mean(
+            policy.evaluate(variables.replace(params=params), mirrored(trajectory)).value ** 2
+        )
+    )(variables.params)
+    ours = learner.gradient(variables, learner.prepare(trajectory))[0]
+    assert_trees_close(ours, expected, atol=1e-6)
+
+
+def test_terms_see_the_step_the_old_distribution_and_the_weights():
+    terms = {
+        "step": Term(lambda now, _: now.step, 0.0),
+        "kl": Term(lambda now, old: old.extras["distribution"].kl(now.extras["distribution"]), 0.0),
+        "rows": Term(lambda now, _: len(now.params["critic"]["head"]["kernel"].T), 0.0),
+        # Its gradient is NaN, and with a weight of 0 must do no harm.
+        "root": Term(
+            lambda now, _: jnp.sqrt(0 * now.value + 0 * now.params["critic"]["head"]["bias"]), 0
+        ),
+    }
+    history = jaxppo.train(tiny(loss_terms=terms, learning_rate=0.01)).history
+    assert history["loss/step"].tolist() == [1.5, 5.5, 9.5, 13.5]
+    assert history["loss/rows"].tolist() == [8] * 4
+    assert history["update/gradient_steps"].tolist() == [4] * 4
+    np.testing.assert_allclose(history["loss/kl"], history["policy/kl"], rtol=0.5)
+    assert history["loss/kl"].min() > 0
