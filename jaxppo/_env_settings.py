@@ -7,14 +7,15 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
 
-from jaxppo import _methods, _processes, _sharding, losses
+from jaxppo import _processes, _sharding, losses
 from jaxppo._evaluation import MOST_EPISODES
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, set_aside, setting
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, refuse_unused, set_aside, setting
 from jaxppo._imitation.settings import Imitation
-from jaxppo._ppo_settings import PPOSettings
+from jaxppo._ppo_settings import PPOSettings, check_split
 from jaxppo._settings import Settings
 from jaxppo.agent import Agent
 from jaxppo.envs._open import check_env
+from jaxppo.method._running import heads_of
 from jaxppo.networks._settings import LOG_STD, Head, check_heads
 from jaxppo.networks._specs import MLP, Network, Recurrent, from_table
 
@@ -90,9 +91,9 @@ class EnvSettings(Settings[Agent], PPOSettings):
         if self.eval_env is not None:
             check_env(self.eval_env, "eval_env")
         if self.eval_every is None:
-            self._refuse_unused("eval_every is None", "eval_env", "eval_episodes")
+            refuse_unused(self, "eval_every is None", "eval_env", "eval_episodes")
         if self.shared_trunk:
-            self._refuse_unused("with shared_trunk both see the same", "critic_only_keys")
+            refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
         if isinstance(self.env, VectorEnv):
             if self.num_envs not in (None, self.env.num_envs) and not set_aside(self, "num_envs"):
                 raise ValueError(
@@ -122,7 +123,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
                 "A rollout of one step has no advantage left after normalize_advantages. "
                 "Raise num_envs or rollout_steps."
             )
-        self._check_split(*self._shuffled)
+        check_split(self, *self._shuffled)
 
     @property
     def _rows(self) -> int:
@@ -144,7 +145,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
 
     @property
     def _heads(self) -> dict[str, Head]:
-        return _methods.heads_of(self.methods, self.heads)
+        return heads_of(self.methods, self.heads)
 
     def _own_coefficients(self) -> dict[str, Any]:
         weight = self.imitation.kl_coef if self.imitation else 0
@@ -159,4 +160,4 @@ class EnvSettings(Settings[Agent], PPOSettings):
 def check_devices(config: EnvSettings, mesh: Mesh) -> None:
     """Refuses a rollout that the devices cannot share equally."""
     _sharding.check_rows("num_envs", config._rows, mesh)
-    config._check_split(*config._shuffled, mesh.size)
+    check_split(config, *config._shuffled, mesh.size)

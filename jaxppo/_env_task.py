@@ -29,6 +29,7 @@ from jaxppo._host.batch import HostEnvs
 from jaxppo._host.door import Door
 from jaxppo._imitation.reference import WithReference
 from jaxppo._imitation.stage import Imitator
+from jaxppo._ppo_settings import make_learner
 from jaxppo._support import Check, Footprint, Guess, Shapes, Support, Warn, Weights
 from jaxppo._warn import Once
 from jaxppo.agent import Agent
@@ -70,7 +71,7 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
         iterations = config.planned_iterations
         yield Task(
             config=config,
-            learner=config._learner(policy, iterations, mesh.size, reward_discount=discount),
+            learner=make_learner(config, policy, iterations, mesh.size, reward_discount=discount),
             collector=collector,
             mesh=mesh,
             rows=config._rows,

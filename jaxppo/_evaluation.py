@@ -241,7 +241,7 @@ def _actor(
     agent: Agent, envs: HostEnvs, settings: EvaluationSettings, watch: Callable[[View], None] | None
 ) -> Actor:
     """Unlike `agent.step`, it names the env in errors, and excuses the rows that are resetting."""
-    policy, variables = agent.policy, agent.variables
+    policy, variables = agent.policy, Variables(agent._weights.params, agent._weights.stats)
     random = None if settings.deterministic else np.random.default_rng(settings.seed)
     # The env has been held to its own space. The agent's may have another type.
     door = Door(policy.observation_space, envs.name or None, None, strict=True)

@@ -119,9 +119,6 @@ class Checked:
         del vars(new)["_being_made"]
         return new
 
-    def _refuse_unused(self, reason: str, *names: str) -> None:
-        refuse_unused(self, reason, *names)
-
 
 def _being_replaced(caller: types.FrameType) -> Any:
     """What `dataclasses.replace` is copying, if that is the caller. It offers no hook."""

@@ -8,11 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from jaxppo import _coefficients, _methods, losses
-from jaxppo._fields import FRACTION, NON_NEGATIVE, POSITIVE, Checked, Limit, setting
+from jaxppo import _coefficients, losses
+from jaxppo._fields import FRACTION, NON_NEGATIVE, POSITIVE, Checked, Limit, refuse_unused, setting
 from jaxppo._packing import Elementwise
 from jaxppo.learner import Learner
 from jaxppo.method import Method
+from jaxppo.method._running import check_methods, coefficients_of
 from jaxppo.types import AdvantageFunction, Array, Policy, Scalar, Schedule
 
 _MAX_INT32 = 2**31 - 1
@@ -98,19 +99,19 @@ class PPOSettings(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _methods.check(self.methods)
+        check_methods(self.methods)
         for name, term in self.loss_terms.items():
             _check_term(name, term)
-            self._refuse_unused(f"loss_terms replaces {name!r}", *_FIELDS_OF_TERM.get(name, ()))
+            refuse_unused(self, f"loss_terms replaces {name!r}", *_FIELDS_OF_TERM.get(name, ()))
         if not (self._terms() or self.methods):
             raise ValueError("loss_terms removes every term, which leaves nothing to learn from.")
         if self.optimizer is not None:
             rates = "learning_rate", "critic_learning_rate", "desired_kl"
-            self._refuse_unused("optimizer has its own rate", *rates)
+            refuse_unused(self, "optimizer has its own rate", *rates)
         if self.desired_kl is not None:
             self._check_desired_kl()
         if self.advantage is not None:
-            self._refuse_unused("advantage replaces GAE", "gae_lambda")
+            refuse_unused(self, "advantage replaces GAE", "gae_lambda")
         for term in self._terms().values():
             if isinstance(term.weight, str) and term.weight not in self.coefficients:
                 raise _coefficients.unknown(term.weight, self.coefficients)
@@ -118,7 +119,7 @@ class PPOSettings(Checked):
     @property
     def coefficients(self) -> dict[str, Scalar | Schedule]:
         """The numbers and schedules that are data in the run's state, by their path in here."""
-        return self._own_coefficients() | _methods.coefficients_of(self.methods)
+        return self._own_coefficients() | coefficients_of(self.methods)
 
     def _own_coefficients(self) -> dict[str, Any]:
         """Leaves out those that would have no effect."""
@@ -146,44 +147,8 @@ class PPOSettings(Checked):
             terms[name] = term if named else losses.Term(term.function, _weight_of(name))  # type: ignore[union-attr]
         return {name: term for name, term in terms.items() if term is not None}
 
-    def _learner(self, policy: Policy, iterations: int, shards: int, **others: Any) -> Learner:
-        per_iteration = self.epochs * self.minibatches
-        if iterations * per_iteration > _MAX_INT32:
-            raise ValueError(
-                f"The run would take {iterations * per_iteration:,} gradient steps; the limit is "
-                f"{_MAX_INT32:,}. Shorten it, or use larger rollouts."
-            )
-
-        def step_size(step: Array, group: str) -> Scalar:
-            iteration = step // per_iteration
-            size = 1 - iteration / iterations if self.anneal_learning_rate else 1.0
-            if group == "actor" and self.critic_warmup:
-                size = jnp.where(iteration < self.critic_warmup, 0.0, size)
-            return size
-
-        coefficients, adam = self._own_coefficients(), optax.adam(1.0, eps=1e-5)
-        fields = {name: name for name in _OF_THE_LEARNER if name in coefficients} | {
-            "policy": policy,
-            "terms": self._terms(),
-            "methods": self.methods,
-            "coefficients": coefficients,
-            "advantage": self.advantage,
-            # Weights that are split over devices must keep their shapes.
-            "optimizer": self.optimizer
-            or (adam if getattr(self, "model_shards", 1) > 1 else Elementwise(*adam)),
-            "step_size": step_size,
-            "epochs": self.epochs,
-            "minibatches": self.minibatches,
-            "micro_batches": self.micro_batches,
-            "normalize_advantages": self.normalize_advantages,
-            "shards": shards,
-            "frozen_stats_iterations": self.critic_warmup,
-            "unit_rate": self.optimizer is None,
-        }
-        return Learner(**fields | others)  # type: ignore[arg-type]
-
     def _check_desired_kl(self) -> None:
-        self._refuse_unused("desired_kl steers the rate", "anneal_learning_rate")
+        refuse_unused(self, "desired_kl steers the rate", "anneal_learning_rate")
         if callable(self.learning_rate):
             raise ValueError("desired_kl steers the rate, so learning_rate must be a number.")
         if self.epochs * self.minibatches == 1:
@@ -192,16 +157,57 @@ class PPOSettings(Checked):
                 "first. Raise epochs or minibatches."
             )
 
-    def _check_split(self, items: int, what: str, devices: int = 1) -> None:
-        """Refuses a rollout that does not divide evenly; no step is dropped or seen twice."""
-        parts = {"minibatches": self.minibatches, "micro_batches": self.micro_batches}
-        total = self.minibatches * self.micro_batches * devices
-        if items % total:
-            named = [f"{name}={n}" for name, n in (parts | {"devices": devices}).items() if n > 1]
-            raise ValueError(
-                f"A rollout has {items} {what}, which cannot be split equally for "
-                f"{' x '.join(named)}. Make it a multiple of {total}."
-            )
+
+def make_learner(
+    config: PPOSettings, policy: Policy, iterations: int, shards: int, **others: Any
+) -> Learner:
+    """`others` sets fields of the learner that depend on the kind of task."""
+    per_iteration = config.epochs * config.minibatches
+    if iterations * per_iteration > _MAX_INT32:
+        raise ValueError(
+            f"The run would take {iterations * per_iteration:,} gradient steps; the limit is "
+            f"{_MAX_INT32:,}. Shorten it, or use larger rollouts."
+        )
+
+    def step_size(step: Array, group: str) -> Scalar:
+        iteration = step // per_iteration
+        size = 1 - iteration / iterations if config.anneal_learning_rate else 1.0
+        if group == "actor" and config.critic_warmup:
+            size = jnp.where(iteration < config.critic_warmup, 0.0, size)
+        return size
+
+    coefficients, adam = config._own_coefficients(), optax.adam(1.0, eps=1e-5)
+    fields = {name: name for name in _OF_THE_LEARNER if name in coefficients} | {
+        "policy": policy,
+        "terms": config._terms(),
+        "methods": config.methods,
+        "coefficients": coefficients,
+        "advantage": config.advantage,
+        # Weights that are split over devices must keep their shapes.
+        "optimizer": config.optimizer
+        or (adam if getattr(config, "model_shards", 1) > 1 else Elementwise(*adam)),
+        "step_size": step_size,
+        "epochs": config.epochs,
+        "minibatches": config.minibatches,
+        "micro_batches": config.micro_batches,
+        "normalize_advantages": config.normalize_advantages,
+        "shards": shards,
+        "frozen_stats_iterations": config.critic_warmup,
+        "unit_rate": config.optimizer is None,
+    }
+    return Learner(**fields | others)  # type: ignore[arg-type]
+
+
+def check_split(config: PPOSettings, items: int, what: str, devices: int = 1) -> None:
+    """Refuses a rollout that does not divide evenly; no step is dropped or seen twice."""
+    parts = {"minibatches": config.minibatches, "micro_batches": config.micro_batches}
+    total = config.minibatches * config.micro_batches * devices
+    if items % total:
+        named = [f"{name}={n}" for name, n in (parts | {"devices": devices}).items() if n > 1]
+        raise ValueError(
+            f"A rollout has {items} {what}, which cannot be split equally for "
+            f"{' x '.join(named)}. Make it a multiple of {total}."
+        )
 
 
 def _check_term(name: Any, term: Any) -> None:

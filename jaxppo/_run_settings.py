@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, Limit, refuse_unused, setting
 from jaxppo._paths import check_local
 
 
@@ -82,7 +82,7 @@ class RunSettings(Checked):
 
     def _check_processes(self) -> None:
         if self.coordinator is None:
-            self._refuse_unused("coordinator is None", "num_processes", "process_id")
+            refuse_unused(self, "coordinator is None", "num_processes", "process_id")
         elif self.coordinator != "auto":
             host, _, port = self.coordinator.rpartition(":")
             if not (host and port.isdecimal() and 0 < int(port) < 2**16) or "/" in host:

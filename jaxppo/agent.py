@@ -251,6 +251,11 @@ class Agent:
         return self._doors[absent]
 
 
+def training_env(agent: Agent) -> Any:
+    """The JAX env that it trained in, the JSON that its run stores for the env, or None."""
+    return agent._env
+
+
 def _first(leaf: gymnasium.Space, actions: np.ndarray) -> Any:
     return actions[0] if isinstance(leaf, gymnasium.spaces.Discrete) else actions[0, ...]
 

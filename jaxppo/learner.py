@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo import _coefficients, _methods, _outliers, _terms, losses, masked
+from jaxppo import _coefficients, _outliers, _terms, losses, masked
 from jaxppo._control_flow import select
 from jaxppo._sharding import from_all_devices, of_this_device
 from jaxppo.advantages import gae_targets, running_returns
 from jaxppo.descent import Descent, GradientStep, Move
 from jaxppo.method import Method
+from jaxppo.method._running import declared_by, run_hook, start_methods, with_their_terms
 from jaxppo.types import (
     AdvantageFunction,
     Array,
@@ -159,7 +160,7 @@ class Learner:
             zeros = jax.tree.map(jnp.zeros_like, example)
             batch = _as_batch(zeros, zeros.reward, zeros.reward)
             values = _coefficients.at_step(self._declared, held, jnp.zeros((), jnp.int32))
-            params, states = _methods.start(self.methods, values, batch, key)
+            params, states = start_methods(self.methods, values, batch, key)
         variables = variables.replace(params=params | variables.params)
         state = LearnerState.first(variables, self.optimizer, rows)
         return state.replace(coefficients=held, methods=states)
@@ -168,7 +169,7 @@ class Learner:
         self, state: LearnerState, trajectory: Trajectory, key: Array, frozen: Tree = None
     ) -> tuple[LearnerState, Metrics]:
         """Does one iteration's learning."""
-        hook = functools.partial(_methods.run_hook, learner=self, key=key, frozen=frozen)
+        hook = functools.partial(run_hook, learner=self, key=key, frozen=frozen)
         rollout = _terms.without_padding(trajectory)
         state, rollout, metrics = hook("after_rollout", state=state, batch=rollout)
         if self.reward_discount is not None:
@@ -321,7 +322,7 @@ class Learner:
         if self.desired_kl is not None:
             measures["policy/exact_kl"] = _exact_kl(now, batch, otherwise=measures["policy/kl"])
         terms_at = functools.partial(
-            _methods.with_their_terms,
+            with_their_terms,
             self.terms if terms is None else terms,
             self.methods if terms is None else {},
             variables.coefficients,
@@ -389,9 +390,7 @@ class Learner:
         """At the iteration's first gradient step. The rates are before the throttle."""
         step = self._first_step(state)
         values: Metrics = dict(self.variables(state).coefficients)
-        terms = _methods.with_their_terms(
-            self.terms, self.methods, values, state.methods, state.params
-        )
+        terms = with_their_terms(self.terms, self.methods, values, state.methods, state.params)
         for name, term in terms.items():
             if not isinstance(term.weight, str) and term.weight is not losses.Term.weight:
                 values[f"loss_terms.{name}.weight"] = self._value(term.weight, state)
@@ -412,7 +411,7 @@ class Learner:
 
     @functools.cached_property
     def _declared(self) -> _coefficients.Declared:
-        return _methods.declared_by(self)
+        return declared_by(self)
 
     def _first_step(self, state: LearnerState | None) -> Array:
         iteration = jnp.zeros((), jnp.int32) if state is None else state.iteration

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxppo._details import Detail, shared_details
 from jaxppo._host import attributes, faults, spaces
-from jaxppo._host.episodes import Ending, recorders_counter
+from jaxppo._host.episodes import Ending, Outcome, recorders_counter
 from jaxppo._host.faults import EnvFault
-from jaxppo._host.infos import Columns, InfoReader, columns
+from jaxppo._host.infos import InfoReader, columns
 from jaxppo._host.readers import read_ends, read_rewards, stack_masks
 
 
@@ -20,22 +20,6 @@ class View(NamedTuple):
 
     observation: Any
     action_mask: np.ndarray | None
-
-
-class Outcome(NamedTuple):
-    """What followed from one action in each env."""
-
-    next_observation: Any
-    """The true one, which at an episode's end is not the one in the next `View`."""
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    mask: np.ndarray
-    """False for an env that ignored its action and spent the step on a reset."""
-    endings: dict[int, Ending] | None = None
-    """The episodes that are over, by env; a lost life is none. None: those that the flags end."""
-    info: Columns = {}  # noqa: RUF012 (a Mapping is not edited)
-    """The numbers that `HostEnvs.gather_info` asked for; never those of a reset."""
 
 
 class HostEnvs(abc.ABC):

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxppo._host import faults, spaces
-from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.batch import HostEnvs, View
 from jaxppo._host.door import Door, place
+from jaxppo._host.episodes import Outcome
 from jaxppo._warn import Once
 
 _STEPS_TO_JUDGE_PRECISION = 16

@@ -1,14 +1,11 @@
 """The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxppo._host.infos import numbers
-
-if TYPE_CHECKING:
-    from jaxppo._host.batch import Outcome
+from jaxppo._host.infos import Columns, numbers
 
 _COUNTERS = {"return_queue": "episode_lengths", "get_episode_rewards": "rewards"}
 _TOTALS = ("r", "l", "t")
@@ -35,6 +32,22 @@ class Ending(NamedTuple):
         return cls(others | dict(numbers(rest)), (found["r"], int(found["l"])))
 
 
+class Outcome(NamedTuple):
+    """What followed from one action in each env."""
+
+    next_observation: Any
+    """The true one, which at an episode's end is not the one in the next `View`."""
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    mask: np.ndarray
+    """False for an env that ignored its action and spent the step on a reset."""
+    endings: dict[int, Ending] | None = None
+    """The episodes that are over, by env; a lost life is none. None: those that the flags end."""
+    info: Columns = {}  # noqa: RUF012 (a Mapping is not edited)
+    """The numbers that `gather_info` asked for; never those of a reset."""
+
+
 class Episode(NamedTuple):
     row: int
     total_reward: float
@@ -54,7 +67,7 @@ class Tally:
         self._add_pending()
         return float(self._returns[row]), int(self._lengths[row])
 
-    def add(self, outcome: "Outcome") -> list[Episode]:
+    def add(self, outcome: Outcome) -> list[Episode]:
         """Returns the episodes that this step finished."""
         self._pending.append(outcome)
         if len(self._pending) == _STEPS_AT_ONCE:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import gymnasium
 import numpy as np
 
-from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.batch import HostEnvs, View
+from jaxppo._host.episodes import Outcome
 from jaxppo._host.spaces import as_actions
 
 Actor: TypeAlias = Callable[[View, Any, np.ndarray], tuple[Any, Any]]

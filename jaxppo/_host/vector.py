@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from jaxppo._host import attributes, spaces
-from jaxppo._host.batch import HostEnvs, Outcome, View, name_of
-from jaxppo._host.episodes import Ending, recorders_counter
+from jaxppo._host.batch import HostEnvs, View, name_of
+from jaxppo._host.episodes import Ending, Outcome, recorders_counter
 from jaxppo._host.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
 from jaxppo._host.infos import Columns, InfoReader, columns, row_of
 from jaxppo._host.readers import DICT_MASK, read_ends, read_rewards, stack_masks

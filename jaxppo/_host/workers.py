@@ -25,7 +25,8 @@ import gymnasium
 import numpy as np
 
 from jaxppo._host import infos, spaces
-from jaxppo._host.batch import EnvList, HostEnvs, Outcome, View
+from jaxppo._host.batch import EnvList, HostEnvs, View
+from jaxppo._host.episodes import Outcome
 from jaxppo._host.faults import MISSING_MASK, EnvFault, explain
 
 _SECONDS_AWAKE = 0.002

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, setting
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, Checked, refuse_unused, setting
 from jaxppo.types import Schedule
 
 
@@ -34,7 +34,7 @@ class Imitation(Checked):
         if self.expert is None:
             if not {"observations", "actions"} <= set(given):
                 raise ValueError("Imitation needs both observations and actions, or an expert.")
-            self._refuse_unused("there is no expert", "steps")
+            refuse_unused(self, "there is no expert", "steps")
         elif given:
             raise ValueError(f"Imitation has both an expert and {given[0]}; give one of the two.")
         elif not (callable(self.expert) or hasattr(self.expert, "act")):

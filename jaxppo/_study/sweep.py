@@ -5,13 +5,13 @@ import dataclasses
 from jaxppo import _processes, _sharding
 from jaxppo._env_settings import check_devices
 from jaxppo._fields import POSITIVE, Checked, setting
-from jaxppo._methods import declared_by
 from jaxppo._settings import Settings
 from jaxppo._study import together
 from jaxppo._study.folder import SweepFolder
 from jaxppo._study.grid import Grid, Point, caption, expand
 from jaxppo._study.results import Member, SweepResult
 from jaxppo.config import Config
+from jaxppo.method._running import declared_by
 from jaxppo.run._display import Display
 from jaxppo.run._folder import RunFolder
 from jaxppo.run._logs import read_history

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxppo._fields import Checked, Limit, setting
-from jaxppo.agent import Agent
+from jaxppo.agent import Agent, training_env
 from jaxppo.dialogue._acts import all_acts
 from jaxppo.dialogue._domains import as_domain
 from jaxppo.dialogue._play import play
@@ -89,10 +89,10 @@ def shared_simulator(policies: Mapping[str, Any], **changes: Any) -> Simulator:
 
 
 def _home(name: str, agent: Agent, changes: dict[str, Any]) -> Simulator:
-    if isinstance(agent._env, Simulator):
-        return agent._env.replace(**changes) if changes else agent._env
-    if is_stored_simulator(agent._env):
-        return from_stored(agent._env, **changes)
+    if isinstance(training_env(agent), Simulator):
+        return training_env(agent).replace(**changes) if changes else training_env(agent)
+    if is_stored_simulator(training_env(agent)):
+        return from_stored(training_env(agent), **changes)
     raise ValueError(
         f"{name} was not trained in a dialogue.Simulator, so there is none to analyze it in. "
         "`jaxppo eval` and jaxppo.evaluate score agents of other envs."
@@ -101,7 +101,7 @@ def _home(name: str, agent: Agent, changes: dict[str, Any]) -> Simulator:
 
 def _check_policy(name: str, policy: Any, simulator: Simulator) -> None:
     if isinstance(policy, Agent):
-        env, ours = policy._env, (simulator.observation_space, simulator.action_space)
+        env, ours = training_env(policy), (simulator.observation_space, simulator.action_space)
         domains = env["domains"] if is_stored_simulator(env) else getattr(env, "domains", None)
         acts = all_acts(tuple(map(as_domain, domains))) if domains else simulator.acts
         if acts != simulator.acts or (policy.observation_space, policy.action_space) != ours:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.batch import HostEnvs, View
+from jaxppo._host.episodes import Outcome
 from jaxppo._host.playing import transitions
 from jaxppo.agent import Agent
 from jaxppo.dialogue._goals import TEST_GOALS

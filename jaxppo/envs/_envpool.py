@@ -8,8 +8,8 @@ import numpy as np
 from jaxppo._extras import require
 from jaxppo._fields import suggest
 from jaxppo._host import spaces
-from jaxppo._host.batch import HostEnvs, Outcome, View
-from jaxppo._host.episodes import Ending
+from jaxppo._host.batch import HostEnvs, View
+from jaxppo._host.episodes import Ending, Outcome
 from jaxppo._host.infos import row_of
 
 _BOOKKEEPING = ("elapsed_step", "env_id", "players", "reward", "terminated")

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from jaxppo import _processes, _sharding
+from jaxppo._fields import refuse_unused
+from jaxppo._ppo_settings import check_split, make_learner
 from jaxppo._support import Footprint, Shapes, Support, Transfer, Weights
 from jaxppo.lm import _commits, _footprint, _health, _stored
 from jaxppo.lm._agent import LanguageAgent, Origin
@@ -23,7 +25,7 @@ from jaxppo.lm._reading import Reading
 from jaxppo.lm._reward_model import RewardModel, critic_architecture, load_critic
 from jaxppo.lm._rewards import Scorer
 from jaxppo.lm._sampler import Sampler
-from jaxppo.lm._settings import RLHFSettings
+from jaxppo.lm._settings import RLHFSettings, advantage_fields
 from jaxppo.lm._shaping import Shaping
 from jaxppo.lm._tokenizer import Tokenizer
 from jaxppo.lm._weights import blank_params, load_sharded
@@ -45,7 +47,7 @@ def build_task(
     generation_batch = config.generation_batch_size or config.batch_size
     _sharding.check_rows("batch_size", config.batch_size, mesh)
     _sharding.check_rows("generation_batch_size", generation_batch, mesh)
-    config._check_split(config.batch_size, "completions (batch_size)", mesh.size)
+    check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
     reading = Reading.from_record(resumed) if resumed else Reading(config.chat_template_kwargs)
     reading = Reading.from_record(_processes.gather(reading.to_record())[0])  # One date for all.
     load = functools.partial(load_prompts, column=config.prompt_column, legacy=reading.legacy)
@@ -69,7 +71,7 @@ def build_task(
         mesh=mesh,
     )
     if not sampler.stop_tokens:
-        config._refuse_unused("no token stops a completion", "unfinished_penalty")
+        refuse_unused(config, "no token stops a completion", "unfinished_penalty")
     scorer = Scorer(config.reward, prompts.columns, _sharding.local_mesh(mesh), reading)
     tokenizers = [tokenizer, *(judge.tokenizer for judge in scorer.models.values())]
     warn_of_unread_arguments(tokenizers, [prompts, held_out] if held_out else [prompts])
@@ -139,7 +141,9 @@ def build_task(
     )
     return Task(
         config=given,
-        learner=config._learner(policy, config.iterations, mesh.size),
+        learner=make_learner(
+            config, policy, config.iterations, mesh.size, **advantage_fields(config)
+        ),
         collector=collector,
         mesh=mesh,
         rows=config.batch_size,

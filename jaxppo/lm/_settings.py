@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from jaxppo import _methods, losses
-from jaxppo._fields import NON_NEGATIVE, POSITIVE, setting, with_default
-from jaxppo._ppo_settings import PPOSettings
+from jaxppo import losses
+from jaxppo._fields import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
+from jaxppo._ppo_settings import PPOSettings, check_split
 from jaxppo._settings import Settings
-from jaxppo.learner import Learner
 from jaxppo.lm import _chats, _groups
 from jaxppo.lm._agent import LanguageAgent
 from jaxppo.lm._limits import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
@@ -18,7 +17,8 @@ from jaxppo.lm._lora import LoRA
 from jaxppo.lm._reward_model import RewardModel
 from jaxppo.lm._reward_tables import read_reward
 from jaxppo.lm._rewards import reward_parts
-from jaxppo.types import Policy, Schedule
+from jaxppo.method._running import heads_of
+from jaxppo.types import Schedule
 
 _GROUP_ADVANTAGES = {"grpo": _groups.grpo_advantage, "rloo": _groups.rloo_advantage}
 _CRITIC_FIELDS = (
@@ -158,7 +158,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
             object.__setattr__(self, "stop_tokens", (self.stop_tokens,))
         super().__post_init__()
         reward_parts(self.reward)
-        if heads := _methods.heads_of(self.methods, {}):
+        if heads := heads_of(self.methods, {}):
             raise ValueError(
                 f"methods need the heads {list(heads)}, but a language model has none."
             )
@@ -182,11 +182,11 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
                 f"generation_batch_size is {self.generation_batch_size}, but a rollout has only "
                 f"batch_size={self.batch_size} completions."
             )
-        self._check_split(self.batch_size, "completions (batch_size)")
+        check_split(self, self.batch_size, "completions (batch_size)")
         self._check_algorithm()
         self._check_kl()
         if self.eval_prompts is None:
-            self._refuse_unused("eval_prompts is None", "eval_every", "eval_samples")
+            refuse_unused(self, "eval_prompts is None", "eval_every", "eval_samples")
 
     def _check_template_arguments(self) -> None:
         _chats.check_arguments(self.chat_template_kwargs)
@@ -200,9 +200,9 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
 
     def _check_algorithm(self) -> None:
         if self.algorithm != "ppo":
-            self._refuse_unused(f"{self.algorithm} has no critic", *_CRITIC_FIELDS)
+            refuse_unused(self, f"{self.algorithm} has no critic", *_CRITIC_FIELDS)
         elif self.advantage is not None:
-            self._refuse_unused("advantage replaces GAE", "gamma")
+            refuse_unused(self, "advantage replaces GAE", "gamma")
         compares = (self.advantage or _GROUP_ADVANTAGES.get(self.algorithm)) in (
             _GROUP_ADVANTAGES.values()
         )
@@ -219,9 +219,9 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
                 "to 0. Use 'k2' or 'k3'."
             )
         if self.kl_coef == 0:
-            self._refuse_unused("kl_coef is 0", "adaptive_kl_target", "kl_estimator")
+            refuse_unused(self, "kl_coef is 0", "adaptive_kl_target", "kl_estimator")
         if self.adaptive_kl_target is None:
-            self._refuse_unused("adaptive_kl_target is None", "adaptive_kl_horizon")
+            refuse_unused(self, "adaptive_kl_target is None", "adaptive_kl_horizon")
         elif callable(self.kl_coef):
             raise ValueError("adaptive_kl_target steers kl_coef, which must then be a number.")
         elif self.adaptive_kl_horizon < self.batch_size:
@@ -248,12 +248,11 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
             terms.setdefault("reference", _groups.reference_term(self.kl_estimator or "k3"))
         return terms
 
-    def _learner(self, policy: Policy, iterations: int, shards: int, **others: Any) -> Learner:
-        normalize = self.normalize_advantages
-        return super()._learner(
-            policy,
-            iterations,
-            shards,
-            advantage=self.advantage or _GROUP_ADVANTAGES.get(self.algorithm),
-            normalize_advantages=self.algorithm == "ppo" if normalize is None else normalize,
-        )
+
+def advantage_fields(config: RLHFSettings) -> dict[str, Any]:
+    """The learner's fields that follow from the algorithm."""
+    normalize = config.normalize_advantages
+    return {
+        "advantage": config.advantage or _GROUP_ADVANTAGES.get(config.algorithm),
+        "normalize_advantages": config.algorithm == "ppo" if normalize is None else normalize,
+    }

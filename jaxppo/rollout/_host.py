@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo import _compiler, _processes, _sharding
-from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.batch import HostEnvs, View
 from jaxppo._host.door import Door
-from jaxppo._host.episodes import Episode, Tally
+from jaxppo._host.episodes import Episode, Outcome, Tally
 from jaxppo._host.infos import MOST_NAMES, columns
 from jaxppo._host.spaces import as_actions
 from jaxppo.networks._policy import ActorCritic

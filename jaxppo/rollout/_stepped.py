@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._host.batch import HostEnvs, Outcome, View
+from jaxppo._host.batch import HostEnvs, View
+from jaxppo._host.episodes import Outcome
 from jaxppo.envs._protocol import Env, reset_batch
 from jaxppo.rollout._scan import Envs, scan_with_memory, split_keys
 from jaxppo.types import Array, Tree

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo import _coefficients, _methods, _processes, _sharding
+from jaxppo import _coefficients, _processes, _sharding
+from jaxppo.method._running import declared_by
 from jaxppo.task import Task, TrainState
 
 _MOST_NUMBERS = 100_000
@@ -16,7 +17,7 @@ _MOST_NUMBERS = 100_000
 class Changes:
     def __init__(self, task: Task, swept: Mapping[str, Any]) -> None:
         self._task = task
-        self.first = _coefficients.initial(_methods.declared_by(task.learner)) | dict(swept)
+        self.first = _coefficients.initial(declared_by(task.learner)) | dict(swept)
         """The coefficients that the run began with."""
         self.pending: dict[str, Any] = {}
         """Coefficients that callbacks have set, and that the state does not hold yet."""

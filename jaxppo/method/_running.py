@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxppo._carry import like
 from jaxppo.losses import Term
-from jaxppo.method import Iteration, Method
+from jaxppo.method._carry import like
+from jaxppo.method._interface import Iteration, Method
 from jaxppo.types import Array, Batch, Metrics, Tree
 
 _HOOKS = ("after_rollout", "before_update", "after_update")
@@ -23,7 +23,7 @@ _TAKEN = (
 )
 
 
-def check(methods: Mapping[Any, Any]) -> None:
+def check_methods(methods: Mapping[Any, Any]) -> None:
     for name, method in methods.items():
         if not (isinstance(name, str) and name.isidentifier()) or name in _TAKEN:
             raise ValueError(
@@ -63,7 +63,7 @@ def heads_of(methods: Mapping[str, Method], own: Mapping[str, Any]) -> dict[str,
     return heads
 
 
-def start(
+def start_methods(
     methods: Mapping[str, Method], coefficients: Mapping[str, Array], batch: Batch, key: Array
 ) -> tuple[dict[str, Tree], dict[str, Tree]]:
     """Returns the weights of the methods that have any, and every method's state."""

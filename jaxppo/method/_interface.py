@@ -1,4 +1,4 @@
-"""A paper's method as one object, which adds to PPO what it needs. docs/extending.md builds one."""
+"""What a method overrides, and what its hooks get."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import _coefficients
-from jaxppo._carry import like
 from jaxppo._control_flow import branch
 from jaxppo.losses import Term
+from jaxppo.method._carry import like
 from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
-
-__all__ = ["Iteration", "Method"]
 
 
 class Method:
