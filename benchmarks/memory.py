@@ -90,7 +90,7 @@ def flat():
 
 
 def load_cost(path):
-    from jaxppo.lm._prompts import load_prompts, stream_indices
+    from jaxppo.lm.data.prompts import load_prompts, stream_indices
 
     start, before = time.process_time(), psutil.Process().memory_info().rss / 1e6
     loaded = load_prompts(path)

@@ -17,7 +17,7 @@ from benchmarks import results, sides
 from benchmarks.peers.ours import control
 from benchmarks.tables import table
 from benchmarks.workloads import WORKLOADS
-from jaxppo.run._run import Run
+from jaxppo.run.bookkeeping import Run
 
 # Long enough for a checkpoint by the clock, beside the one at the end.
 ITERATIONS = 30_000

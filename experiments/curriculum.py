@@ -1,6 +1,6 @@
 """A curriculum: gravity starts weak, and grows whenever the car reaches the flag often enough."""
 
-from common import MOUNTAIN_CAR, options, train_with_a_break
+from common import CAR_CONFIG, MOUNTAIN_CAR, options, train_with_a_break
 
 import jaxppo
 
@@ -21,9 +21,8 @@ def raise_gravity(progress):
 steps, _ = options(307_200)
 for kind, env in MOUNTAIN_CAR.items():
     workers = 2 if kind == "Gymnasium" else 0
-    config = jaxppo.Config(env=env, total_steps=steps, num_envs=16, workers=workers)
-    config = config.replace(learning_rate=1e-3, entropy_coef=0.01, callbacks=[raise_gravity])
-    result = train_with_a_break(config)
+    config = CAR_CONFIG.replace(env=env, total_steps=steps, workers=workers)
+    result = train_with_a_break(config.replace(callbacks=[raise_gravity]))
     success = jaxppo.evaluate(result.agent, env, episodes=50).mean_return  # In new envs.
     gravity = result.history["curriculum/gravity"][-1]
     print(f"{kind}: gravity {gravity:.4f} at the end, success {success:.2f} at full gravity")

@@ -1,9 +1,10 @@
 """PPO-Lagrangian (Ray et al. 2019): the highest return whose mean cost stays under a limit."""
 
 import dataclasses
+from itertools import product
 
 import jax.numpy as jnp
-from common import PENDULUM, late, options, train_with_a_break
+from common import LOG_COST, PENDULUM, late, options, train_with_a_break
 
 import jaxppo
 from jaxppo import losses, masked, networks
@@ -12,7 +13,7 @@ from jaxppo import losses, masked, networks
 @dataclasses.dataclass
 class Lagrangian(jaxppo.Method):
     limit: float
-    rate: float = 0.5
+    rate: float = 0.01
     margin: float = 0.1  # The cost settles around its aim, so aim below the limit.
 
     def heads(self):
@@ -32,32 +33,19 @@ class Lagrangian(jaxppo.Method):
         cost, value, ahead = batch.info["cost"], batch.extras["cost"], batch.extras["next_cost"]
         mean = masked.mean(cost, batch.mask)
         multiplier = jnp.maximum(self.state + self.rate * (mean / self.limit - 1 + self.margin), 0)
-        harm = jaxppo.gae(
-            (1 - gamma) * cost, value, ahead, batch.terminated, batch.truncated, gamma
-        )
+        ends = batch.terminated, batch.truncated
+        harm = jaxppo.gae((1 - gamma) * cost, value, ahead, *ends, gamma)
         advantage = batch.advantage - multiplier * masked.normalize(harm, batch.mask)
         extras = batch.extras | {"cost_target": harm + value}
         batch = batch.replace(advantage=advantage / (1 + multiplier), extras=extras)
-        return iteration.replace(batch=batch, state=multiplier).log(
-            cost=mean, multiplier=multiplier
-        )
+        return iteration.replace(batch=batch, state=multiplier).log(multiplier=multiplier)
 
 
 if __name__ == "__main__":
     steps, seeds = options(409_600, seeds=3)
-    # Without a rate the multiplier stays 0, which leaves PPO, and the cost is still logged.
-    both = {"PPO": Lagrangian(limit=0.1, rate=0.0), "Lagrangian": Lagrangian(limit=0.1, rate=0.02)}
-    for kind, env in PENDULUM.items():
-        for label, method in both.items():
-            for seed in seeds:
-                fields = {
-                    "env": env,
-                    "total_steps": steps,
-                    "seed": seed,
-                    "methods": {"safe": method},
-                }
-                result = train_with_a_break(jaxppo.presets.pendulum.replace(**fields))
-                cost, score = late(result, "safe/cost"), late(result, "episode/return")
-                print(
-                    f"{kind}, {label}, seed {seed}: cost {cost:.3f} (limit 0.1), return {score:.0f}"
-                )
+    both = {"PPO": {}, "Lagrangian": {"safe": Lagrangian(limit=0.2)}}
+    for (kind, env), (label, methods), seed in product(PENDULUM.items(), both.items(), seeds):
+        config = jaxppo.presets.pendulum.replace(env=env, total_steps=steps, loss_terms=LOG_COST)
+        result = train_with_a_break(config.replace(seed=seed, methods=methods))
+        cost, score = late(result, "loss/cost"), late(result, "episode/return")
+        print(f"{kind}, {label}, seed {seed}: cost {cost:.3f} (limit 0.2), return {score:.0f}")

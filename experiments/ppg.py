@@ -14,6 +14,14 @@ def bare(batch):
     return batch.replace(extras={}, info={}, next_observation=None)
 
 
+def auxiliary_error(now, rows):
+    return losses.value_loss(now.extras["auxiliary"], rows.value_target)
+
+
+def drift(now, rows):
+    return rows.extras["before"].kl(now.extras["distribution"])
+
+
 @dataclasses.dataclass
 class PPG(jaxppo.Method):
     period: int = 8
@@ -34,16 +42,11 @@ class PPG(jaxppo.Method):
     def auxiliary_phase(self, iteration):
         rows = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), iteration.state)
         rows = rows.replace(extras={"before": iteration.evaluate(rows).extras["distribution"]})
-        functions = {
-            "auxiliary": lambda now, rows: losses.value_loss(
-                now.extras["auxiliary"], rows.value_target
-            ),
-            "value": lambda now, rows: losses.value_loss(now.value, rows.value_target),
+        terms = {
+            "auxiliary": losses.Term(auxiliary_error, 0.5),
+            "value": losses.ppo_terms()["value"],
+            "cloning": losses.Term(drift, self.cloning),
         }
-        terms = {name: losses.Term(function, 0.5) for name, function in functions.items()}
-        terms["cloning"] = losses.Term(
-            lambda now, rows: rows.extras["before"].kl(now.extras["distribution"]), self.cloning
-        )
         return iteration.descend(rows, terms, epochs=self.epochs, minibatches=4 * self.period)
 
 
@@ -51,6 +54,5 @@ steps, _ = options(204_800)
 for kind, env in CARTPOLE.items():
     config = jaxppo.presets.cartpole.replace(env=env, total_steps=steps, methods={"ppg": PPG()})
     result = train_with_a_break(config.replace(epochs=1, minibatches=8))
-    error, drift = late(result, "ppg/loss/auxiliary"), late(result, "ppg/loss/cloning")
-    score = late(result, "episode/return")
-    print(f"{kind}: return {score:.0f}, auxiliary error {error:.4f}, KL in that phase {drift:.5f}")
+    score, error = late(result, "episode/return"), late(result, "ppg/loss/auxiliary")
+    print(f"{kind}: return {score:.0f}, error of the auxiliary head {error:.4f}")

@@ -1,8 +1,9 @@
 """Random network distillation (Burda et al. 2018): a bonus for states that are still new."""
 
 import dataclasses
+from itertools import product
 
-from common import MOUNTAIN_CAR, late, options, train_with_a_break
+from common import CAR_CONFIG, MOUNTAIN_CAR, late, options, train_with_a_break
 from flax import linen as nn
 
 import jaxppo
@@ -37,18 +38,10 @@ class RND(jaxppo.Method):
         return iteration.replace(batch=batch, state=self.state | {"seen": seen})
 
 
-def config_for(env, steps):
-    return jaxppo.Config(
-        env=env, total_steps=steps, num_envs=16, learning_rate=1e-3, entropy_coef=0.01
-    )
-
-
 if __name__ == "__main__":
-    steps, seeds = options(204_800, seeds=3)
-    for kind, env in MOUNTAIN_CAR.items():
-        for label, methods in {"PPO": {}, "RND": {"rnd": RND()}}.items():
-            for seed in seeds:
-                result = train_with_a_break(
-                    config_for(env, steps).replace(seed=seed, methods=methods)
-                )
-                print(f"{kind}, {label}, seed {seed}: success {late(result, 'episode/return'):.2f}")
+    steps, seeds = options(153_600, seeds=3)
+    both = {"PPO": {}, "RND": {"rnd": RND()}}
+    for (kind, env), (label, methods), seed in product(MOUNTAIN_CAR.items(), both.items(), seeds):
+        config = CAR_CONFIG.replace(env=env, total_steps=steps, seed=seed, methods=methods)
+        success = late(train_with_a_break(config), "episode/return")
+        print(f"{kind}, {label}, seed {seed}: success {success:.2f}")

@@ -1,22 +1,24 @@
-"""RND finds the flag while a Lagrangian keeps the car off the wall. Then a sweep of both."""
+"""RND finds the flag while a Lagrangian keeps the car off the wall. Then a sweep with both."""
 
-from common import MOUNTAIN_CAR, late, options, train_with_a_break
+from common import CAR_CONFIG, LOG_COST, MOUNTAIN_CAR, late, options, train_with_a_break
 from lagrangian import Lagrangian
-from rnd import RND, config_for
+from rnd import RND
 
 import jaxppo
 
-steps, seeds = options(409_600, seeds=2)
-methods = {"rnd": RND(), "safe": Lagrangian(limit=0.01, rate=0.02)}
+steps, seeds = options(307_200, seeds=2)
+safe = Lagrangian(limit=0.01, rate=0.001)
 
 for kind, env in MOUNTAIN_CAR.items():
-    config = config_for(env, steps).replace(methods=methods)
-    result = train_with_a_break(config)
-    success, cost = late(result, "episode/return"), late(result, "safe/cost")
-    print(f"{kind}: success {success:.2f}, cost {cost:.4f} (limit 0.01)")
+    config = CAR_CONFIG.replace(env=env, total_steps=steps, loss_terms=LOG_COST, quiet=True)
+    for methods in ({"rnd": RND()}, {"rnd": RND(), "safe": safe}):
+        config = config.replace(methods=methods)
+        result = train_with_a_break(config)
+        success, cost = late(result, "episode/return"), late(result, "loss/cost")
+        print(
+            f"{kind}, {' and '.join(methods)}: success {success:.2f}, cost {cost:.4f} (limit 0.01)"
+        )
 
     # On the JAX env, all members are one program.
-    members = jaxppo.sweep(
-        config.replace(quiet=True), {"methods.rnd.scale": [0, 0.01], "seed": seeds}
-    )
+    members = jaxppo.sweep(config, {"methods.rnd.scale": [0.003, 0.01], "seed": seeds})
     print(members)

@@ -1,5 +1,13 @@
 """Fast, functional PPO in JAX.
 
+The package has five floors, and each imports only from those before it:
+
+    mathematics   types  masked  distributions  advantages  losses
+    learning      descent  learner  method/  task
+    tasks         envs/  networks/  rollout/  _control/  lm/  dialogue/
+    runner        run/
+    tools         _sweeps/  _plots/  presets/  cli/
+
 Names are imported on first use, so that an env worker process does not load JAX.
 """
 
@@ -7,26 +15,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxppo._evaluation import Scores as Scores
-    from jaxppo._evaluation import evaluate as evaluate
-    from jaxppo._imitation.settings import Imitation as Imitation
+    from jaxppo._common import TrainingWarning as TrainingWarning
+    from jaxppo._control import Imitation as Imitation
+    from jaxppo._control import Scores as Scores
+    from jaxppo._control import evaluate as evaluate
     from jaxppo._load import load as load
-    from jaxppo._study.plot import plot as plot
-    from jaxppo._study.results import Member as Member
-    from jaxppo._study.results import SummaryRow as SummaryRow
-    from jaxppo._study.results import SweepResult as SweepResult
-    from jaxppo._study.sweep import sweep as sweep
-    from jaxppo._study.video import record_video as record_video
-    from jaxppo._warn import TrainingWarning as TrainingWarning
+    from jaxppo._plots import plot as plot
+    from jaxppo._plots import record_video as record_video
+    from jaxppo._sweeps import Member as Member
+    from jaxppo._sweeps import SummaryRow as SummaryRow
+    from jaxppo._sweeps import SweepResult as SweepResult
+    from jaxppo._sweeps import sweep as sweep
     from jaxppo.advantages import discounted_returns as discounted_returns
     from jaxppo.advantages import gae as gae
     from jaxppo.agent import Agent as Agent
     from jaxppo.config import Config as Config
     from jaxppo.method import Method as Method
-    from jaxppo.run._memory import dry_run as dry_run
-    from jaxppo.run._progress import Progress as Progress
-    from jaxppo.run._results import Result as Result
-    from jaxppo.run._train import train as train
+    from jaxppo.run import Progress as Progress
+    from jaxppo.run import Result as Result
+    from jaxppo.run import dry_run as dry_run
+    from jaxppo.run import train as train
     from jaxppo.task import Task as Task
 
 __version__ = "0.1.0"
@@ -34,25 +42,25 @@ __version__ = "0.1.0"
 _HOMES = {
     "Agent": "agent",
     "Config": "config",
-    "Imitation": "_imitation.settings",
-    "Member": "_study.results",
+    "Imitation": "_control",
+    "Member": "_sweeps",
     "Method": "method",
-    "Progress": "run._progress",
-    "Result": "run._results",
-    "Scores": "_evaluation",
-    "SummaryRow": "_study.results",
-    "SweepResult": "_study.results",
+    "Progress": "run",
+    "Result": "run",
+    "Scores": "_control",
+    "SummaryRow": "_sweeps",
+    "SweepResult": "_sweeps",
     "Task": "task",
-    "TrainingWarning": "_warn",
+    "TrainingWarning": "_common",
     "discounted_returns": "advantages",
-    "dry_run": "run._memory",
-    "evaluate": "_evaluation",
+    "dry_run": "run",
+    "evaluate": "_control",
     "gae": "advantages",
     "load": "_load",
-    "plot": "_study.plot",
-    "record_video": "_study.video",
-    "sweep": "_study.sweep",
-    "train": "run._train",
+    "plot": "_plots",
+    "record_video": "_plots",
+    "sweep": "_sweeps",
+    "train": "run",
 }
 _MODULES = [
     *("advantages", "distributions", "envs", "learner", "losses", "masked", "networks"),

@@ -4,20 +4,19 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any, overload
 
-from jaxppo.agent import Agent
-from jaxppo.networks._policy import ActorCritic
-from jaxppo.networks._specs import Network
-from jaxppo.run._folder import RunFolder
+from jaxppo._control import Agent
+from jaxppo.networks import ActorCritic, Network
+from jaxppo.run import RunFolder
 from jaxppo.types import Tree
 
 if TYPE_CHECKING:
     from jaxppo.lm import LanguageAgent
 
 _Path = str | os.PathLike[str]
-# For each stored kind, the module with its `load_agent`, and the arguments that this takes.
+# For each stored kind, the package with its `load_agent`, and the arguments that this takes.
 _LOADERS = {
-    "control": ("jaxppo._env_stored", ("network", "policy")),
-    "rlhf": ("jaxppo.lm._stored", ("model",)),
+    "control": ("jaxppo._control", ("network", "policy")),
+    "rlhf": ("jaxppo.lm", ("model",)),
 }
 
 

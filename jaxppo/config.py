@@ -1,26 +1,5 @@
-"""The config of a run on an env."""
+"""Keeps `from jaxppo.config import Config` working."""
 
-import contextlib
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
-
-from jaxppo._env_settings import EnvSettings
-from jaxppo._env_task import open_task
-from jaxppo.agent import Agent
-from jaxppo.task import Task
+from jaxppo._control import Config
 
 __all__ = ["Config"]
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(EnvSettings):
-    """What `train` needs to learn a policy for an env. It is checked as soon as it is made.
-
-    docs/configuration.md lists the fields.
-    """
-
-    def _open(
-        self, stored: Mapping[str, Any] | None
-    ) -> contextlib.AbstractContextManager[Task[Agent]]:
-        return open_task(self, stored)

@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo import _backend
-from jaxppo._control_flow import branch, loop, select
-from jaxppo._packing import packing_for
-from jaxppo._shuffle import permutations
+from jaxppo._devices import backend, control_flow, packing, shuffle
 from jaxppo.types import Array, Metrics, Scalar, Schedule, Tree
 
 __all__ = ["Descent", "GradientStep", "Loss", "Move", "Outcome"]
@@ -102,10 +99,10 @@ class Descent:
         by_shard = jax.tree.map(
             lambda x: x.reshape(self.shards, count // self.shards, *x.shape[1:]), rows
         )
-        order = permutations(key, self.shards * self.epochs, count // self.shards)
+        order = shuffle.permutations(key, self.shards * self.epochs, count // self.shards)
         order = order.reshape(self.shards, planned, -1)
-        pack, unpack = packing_for(self.optimizer, params)
-        straight = _backend.straight_line((params, frozen))
+        pack, unpack = packing.packing_for(self.optimizer, params)
+        straight = backend.straight_line((params, frozen))
 
         def packed_loss(params: Tree, rows: Tree, step: GradientStep) -> tuple[Array, Metrics]:
             return loss(unpack(params), rows, step)
@@ -126,7 +123,9 @@ class Descent:
         state = pack((params, optimizer_state)), carry
         names = list(one_step.eval_shape(state, jnp.zeros((), jnp.int32))[1])
         table = jnp.zeros((planned, len(names)), jnp.float32)
-        (packed, carry), table = loop(record, (state, table), planned, straight=straight)
+        (packed, carry), table = control_flow.loop(
+            record, (state, table), planned, straight=straight
+        )
         metrics = _summarize(names, table) | {"update/weight_norm": optax.tree.norm(packed[0])}
         params, optimizer_state = unpack(packed)
         return Outcome(params, optimizer_state, carry, metrics, _named(names, table[0]))
@@ -182,8 +181,8 @@ class Descent:
         finite = jnp.isfinite(norm)
         braked = finite & move.stop
         applied = finite & ~braked & jnp.logical_not(move.skip)
-        new = branch(applied, descend, old, straight=straight)
-        return (new, select(finite, move.carry, step.carry)), metrics | {
+        new = control_flow.branch(applied, descend, old, straight=straight)
+        return (new, control_flow.select(finite, move.carry, step.carry)), metrics | {
             "update/gradient_norm": norm,
             "update/gradient_steps": applied,
             "update/skipped": ~applied & ~braked,

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._transposition import transposed_by
-from jaxppo.types import Array, Tree, _pytree
+from jaxppo.types import Array, Tree, pytree
 
 __all__ = [
     "MAX_LOG_STD",
@@ -76,7 +76,7 @@ class Distribution:
         raise NotImplementedError
 
 
-@_pytree
+@pytree
 class Categorical(Distribution):
     """One of `n` choices, `p = softmax(logits)`. Logits are `[..., n]`, and actions `[...]`.
 
@@ -120,7 +120,7 @@ class Categorical(Distribution):
         return _sum(_kl_share(log_p, log_q))
 
 
-@_pytree
+@pytree
 class MultiCategorical(Categorical):
     """`k` independent choices. Logits are `[..., k, n]`, and actions `[..., k]`.
 
@@ -138,7 +138,7 @@ class MultiCategorical(Categorical):
         return super().kl(other).sum(-1)
 
 
-@_pytree
+@pytree
 class Bernoulli(Distribution):
     """`n` independent bits, `p = sigmoid(logits)`. Logits and actions are `[..., n]`.
 
@@ -205,7 +205,7 @@ def _inward_gradient(gradient: Array, raw: Array) -> tuple[Array]:
     return (jnp.where(outward, 0, gradient),)
 
 
-@_pytree
+@pytree
 class Gaussian(Distribution):
     """`n` independent normals. The mean and actions are `[..., n]`; `log_std` broadcasts to that.
 
@@ -249,7 +249,7 @@ class Gaussian(Distribution):
         return jnp.sum((jnp.expm1(2 * log_ratio) + distance**2) / 2 - log_ratio, axis=-1)
 
 
-@_pytree
+@pytree
 class SquashedGaussian(Gaussian):
     """The distribution of `tanh(u)` for a Gaussian `u`.
 
@@ -268,7 +268,7 @@ class SquashedGaussian(Gaussian):
         return super().entropy() + slope
 
 
-@_pytree
+@pytree
 class Joint(Distribution):
     """Independent distributions in any nesting of dicts and tuples. Actions are nested alike."""
 

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo import _coefficients, _outliers, _terms, losses, masked
-from jaxppo._control_flow import select
-from jaxppo._sharding import from_all_devices, of_this_device
+from jaxppo import losses, masked
+from jaxppo._devices import control_flow, sharding
+from jaxppo._learning import named_coefficients, objective, outliers
 from jaxppo.advantages import gae_targets, running_returns
 from jaxppo.descent import Descent, GradientStep, Move
-from jaxppo.method import Method
-from jaxppo.method._running import declared_by, run_hook, start_methods, with_their_terms
+from jaxppo.method import Method, declared_by, run_hook, start_methods, with_their_terms
 from jaxppo.types import (
     AdvantageFunction,
     Array,
@@ -24,14 +23,14 @@ from jaxppo.types import (
     Evaluation,
     Metrics,
     Policy,
+    Replaceable,
     Scalar,
     Schedule,
     Scope,
     Trajectory,
     Tree,
     Variables,
-    _pytree,
-    _Replaceable,
+    pytree,
 )
 
 __all__ = ["Learner", "LearnerState"]
@@ -44,8 +43,8 @@ _BACK_OFF, _RECOVERY, _LEAST_THROTTLE = 0.5, 1.05, 1 / 64
 _KL_BAND, _RATE_CHANGE, _LEAST_RATE, _MOST_RATE = 2.0, 1.5, 1e-5, 1e-2
 
 
-@_pytree
-class LearnerState(_Replaceable):
+@pytree
+class LearnerState(Replaceable):
     """What one update hands to the next."""
 
     params: dict[str, Tree]
@@ -151,15 +150,15 @@ class Learner:
         `variables.coefficients` overrides first values. Methods need an `example` of a rollout,
         for its shapes, and a `key`.
         """
-        held = jax.tree.map(jnp.asarray, _coefficients.initial(self._declared))
-        held = _coefficients.changed(held, variables.coefficients)
+        held = jax.tree.map(jnp.asarray, named_coefficients.initial(self._declared))
+        held = named_coefficients.changed(held, variables.coefficients)
         params, states = dict[str, Tree](), dict[str, Tree]()
         if self.methods:
             if example is None or key is None:
                 raise ValueError("A learner with methods needs init(..., example=, key=).")
             zeros = jax.tree.map(jnp.zeros_like, example)
             batch = _as_batch(zeros, zeros.reward, zeros.reward)
-            values = _coefficients.at_step(self._declared, held, jnp.zeros((), jnp.int32))
+            values = named_coefficients.at_step(self._declared, held, jnp.zeros((), jnp.int32))
             params, states = start_methods(self.methods, values, batch, key)
         variables = variables.replace(params=params | variables.params)
         state = LearnerState.first(variables, self.optimizer, rows)
@@ -170,7 +169,7 @@ class Learner:
     ) -> tuple[LearnerState, Metrics]:
         """Does one iteration's learning."""
         hook = functools.partial(run_hook, learner=self, key=key, frozen=frozen)
-        rollout = _terms.without_padding(trajectory)
+        rollout = objective.without_padding(trajectory)
         state, rollout, metrics = hook("after_rollout", state=state, batch=rollout)
         if self.reward_discount is not None:
             state, rollout, metrics["clamp/reward"] = self._scale_rewards(state, rollout)
@@ -193,8 +192,12 @@ class Learner:
             logged["update/weight_norm"] = optax.tree.norm(state.params)
 
         # Only now may the statistics move: the ratio must start each update at 1.
-        stats = self.policy.update_stats(state.stats, from_all_devices(rollout, self.axis_name))
-        stats = select(state.iteration >= self.frozen_stats_iterations, stats, state.stats)
+        stats = self.policy.update_stats(
+            state.stats, sharding.from_all_devices(rollout, self.axis_name)
+        )
+        stats = control_flow.select(
+            state.iteration >= self.frozen_stats_iterations, stats, state.stats
+        )
         return state.replace(stats=stats, iteration=state.iteration + 1), metrics | logged
 
     def prepare(self, trajectory: Trajectory, state: LearnerState | None = None) -> Batch:
@@ -202,7 +205,7 @@ class Learner:
         estimate = self.advantage or gae_targets(
             self._value(self.gamma, state), self._value(self.gae_lambda, state)
         )
-        advantage, value_target = estimate(_terms.without_padding(trajectory))
+        advantage, value_target = estimate(objective.without_padding(trajectory))
         for result in (advantage, value_target):
             if (shape := getattr(result, "shape", type(result).__name__)) != trajectory.mask.shape:
                 raise ValueError(
@@ -211,9 +214,9 @@ class Learner:
                 )
         if self.normalize_advantages:
             normalized = masked.normalize(
-                *from_all_devices((advantage, trajectory.mask), self.axis_name)
+                *sharding.from_all_devices((advantage, trajectory.mask), self.axis_name)
             )
-            advantage = of_this_device(normalized, self.axis_name)
+            advantage = sharding.of_this_device(normalized, self.axis_name)
         return _as_batch(trajectory, advantage, value_target)
 
     def descend(
@@ -234,7 +237,7 @@ class Learner:
         learner = self.replace(**settings)
         if terms is not None:
             learner = learner.replace(target_kl=None, desired_kl=None)
-        _terms.check_shapes(batch)
+        objective.check_shapes(batch)
         if self.policy.independent_steps:
             batch = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), batch)
 
@@ -245,11 +248,11 @@ class Learner:
         def loss(params: Tree, part: Batch, step: GradientStep) -> tuple[Array, Metrics]:
             now, number = at(step)
             variables = self._variables_at(now, number, frozen).replace(params=params)
-            size = _terms.Size.of(step.minibatch.mask, self.axis_name)
+            size = objective.Size.of(step.minibatch.mask, self.axis_name)
             return learner._loss(variables, part, size, number, now.methods, terms)
 
         def steer(step: GradientStep, metrics: Metrics) -> Move:
-            empty = _terms.Size.of(step.minibatch.mask, self.axis_name).steps == 0
+            empty = objective.Size.of(step.minibatch.mask, self.axis_name).steps == 0
             return learner._move(*at(step), metrics, empty)
 
         steered = [str(self.learning_rate)] if learner.desired_kl is not None else []
@@ -281,14 +284,14 @@ class Learner:
         If `batch` is part of a minibatch, `count` is the number of steps in the whole, so that
         the parts' results add up to the whole's.
         """
-        size = _terms.Size.of(batch.mask)
+        size = objective.Size.of(batch.mask)
         if count is not None:
-            size = _terms.Size(count, size.rows * count / jnp.maximum(size.steps, 1))
+            size = objective.Size(count, size.rows * count / jnp.maximum(size.steps, 1))
         return self._first_loss(variables, batch, size)
 
     def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
         """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
-        size = _terms.Size.of(batch.mask, self.axis_name)
+        size = objective.Size.of(batch.mask, self.axis_name)
 
         def loss(params: Tree, part: Batch, _: GradientStep) -> tuple[Array, Metrics]:
             return self._first_loss(variables.replace(params=params), part, size)
@@ -304,12 +307,12 @@ class Learner:
         self,
         variables: Variables,
         batch: Batch,
-        size: _terms.Size,
+        size: objective.Size,
         step: Array,
         states: Mapping[str, Tree],
         terms: Mapping[str, losses.Term] | None = None,
     ) -> tuple[Array, Metrics]:
-        batch = _terms.without_padding(batch)
+        batch = objective.without_padding(batch)
         now = masked.zero_out(self.policy.evaluate(variables, batch), batch.mask)
         now = now.replace(scope=Scope(self.policy, variables, step))
         log_ratio = losses.log_ratio(now.log_prob, batch.log_prob)
@@ -328,7 +331,7 @@ class Learner:
             variables.coefficients,
             states,
         )
-        return _terms.total_loss(terms_at, now, batch, size, measures)
+        return objective.total_loss(terms_at, now, batch, size, measures)
 
     def _move(self, state: LearnerState, step: Array, metrics: Metrics, empty: Array) -> Move:
         """Decides how far a gradient step goes, and whether the KL brake bites."""
@@ -353,16 +356,19 @@ class Learner:
         self, state: LearnerState, rows: Trajectory
     ) -> tuple[LearnerState, Trajectory, Array]:
         """Divides by the discounted returns' magnitude. Also returns any outlier that was cut."""
-        everyones = from_all_devices(rows.reward, self.axis_name)
-        reward, cut = _outliers.clip_rewards(everyones, state.return_moments)
-        reward, ended = of_this_device(reward, self.axis_name), rows.terminated | rows.truncated
+        everyones = sharding.from_all_devices(rows.reward, self.axis_name)
+        reward, cut = outliers.clip_rewards(everyones, state.return_moments)
+        reward, ended = (
+            sharding.of_this_device(reward, self.axis_name),
+            rows.terminated | rows.truncated,
+        )
         discount = self._value(self.reward_discount, state)
         returns, running = running_returns(reward, ended, state.running_return, discount)
         moments = state.return_moments.update(
-            *from_all_devices((returns, rows.mask), self.axis_name)
+            *sharding.from_all_devices((returns, rows.mask), self.axis_name)
         )
         state = state.replace(
-            return_moments=_outliers.widened(moments, cut),
+            return_moments=outliers.widened(moments, cut),
             running_return=jnp.where(jnp.isfinite(running), running, 0),
         )
         return state, rows.replace(reward=reward / moments.magnitude()), cut
@@ -381,9 +387,9 @@ class Learner:
             axis_name=self.axis_name,
         )
 
-    def _first_loss(self, variables: Variables, batch: Batch, size: _terms.Size) -> Any:
+    def _first_loss(self, variables: Variables, batch: Batch, size: objective.Size) -> Any:
         step = jnp.zeros((), jnp.int32)
-        values = _coefficients.at_step(self._declared, variables.coefficients, step)
+        values = named_coefficients.at_step(self._declared, variables.coefficients, step)
         return self._loss(variables.replace(coefficients=values), batch, size, step, {})
 
     def _coefficient_metrics(self, state: LearnerState) -> Metrics:
@@ -410,7 +416,7 @@ class Learner:
         return self._value(rate, state, step) * self.step_size(step, group)
 
     @functools.cached_property
-    def _declared(self) -> _coefficients.Declared:
+    def _declared(self) -> named_coefficients.Declared:
         return declared_by(self)
 
     def _first_step(self, state: LearnerState | None) -> Array:
@@ -418,13 +424,13 @@ class Learner:
         return iteration * (self.epochs * self.minibatches)
 
     def _variables_at(self, state: LearnerState, step: Array, frozen: Tree) -> Variables:
-        values = _coefficients.at_step(self._declared, state.coefficients, step)
+        values = named_coefficients.at_step(self._declared, state.coefficients, step)
         return Variables(state.params, state.stats, frozen, values)
 
     def _value(self, coefficient: Any, state: LearnerState | None, step: Any = None) -> Scalar:
         step = self._first_step(state) if step is None else step
         held = state.coefficients if state else {}
-        return _coefficients.value_of(coefficient, self._declared, held, step)
+        return named_coefficients.value_of(coefficient, self._declared, held, step)
 
 
 def _as_batch(rows: Trajectory, advantage: Array, value_target: Array) -> Batch:

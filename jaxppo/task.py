@@ -11,22 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxppo import _coefficients, _layout, _sharding
-from jaxppo._fields import suggest
-from jaxppo._run_settings import RunSettings
-from jaxppo._support import AgentType, Support, Weights
-from jaxppo._warn import TrainingWarning
+from jaxppo._common import TrainingWarning, suggest
+from jaxppo._devices import layout, sharding
+from jaxppo._learning import AgentType, RunSettings, Support, Weights, named_coefficients
 from jaxppo.learner import Learner, LearnerState
 from jaxppo.types import (
     Array,
     Collector,
     Metrics,
     Policy,
+    Replaceable,
     Trajectory,
     Tree,
     Variables,
-    _pytree,
-    _Replaceable,
+    pytree,
 )
 
 __all__ = ["Task", "TrainState"]
@@ -36,8 +34,8 @@ _RUN_FIELDS = ("seed", "run_dir", "callbacks", "checkpoint_every", "quiet", "wan
 _METHODS_STREAM = 2**32 - 1  # `split` gives the same keys as `fold_in` with small numbers.
 
 
-@_pytree
-class TrainState(_Replaceable):
+@pytree
+class TrainState(Replaceable):
     """All the arrays of a run."""
 
     learner: LearnerState
@@ -63,7 +61,7 @@ class TrainState(_Replaceable):
 
     def with_coefficients(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> Self:
         """Returns a copy with some coefficients set. `"env.NAME"` sets a JAX env's attribute."""
-        held = _coefficients.changed(self.coefficients, {**(changes or {}), **more})
+        held = named_coefficients.changed(self.coefficients, {**(changes or {}), **more})
         return self.replace(learner=self.learner.replace(coefficients=held))
 
 
@@ -207,7 +205,7 @@ class Task(Generic[AgentType]):
         state = stage.init(key, stage.new_variables(key))
         for _ in range(stage.iterations):
             state, _ = stage.iterate(state)
-        return _sharding.to_host(state.learner.variables())
+        return sharding.to_host(state.learner.variables())
 
     def _start(self, key: Array, variables: Variables) -> TrainState:
         _, collector_key, iterations_key = jax.random.split(key, 3)
@@ -219,7 +217,7 @@ class Task(Generic[AgentType]):
             for_methods["example"] = self.support.footprint.shapes(self).trajectory
             for_methods["key"] = jax.random.fold_in(key, _METHODS_STREAM)
         learner = self.learner.init(variables, self.rows, **for_methods)
-        if mesh := _layout.current().mesh:
+        if mesh := layout.current().mesh:
             learner = _spread(learner, mesh, self.rows)
         collector = self.collector.init(variables.replace(coefficients={}), collector_key)
         return TrainState(learner, collector, iterations_key)
@@ -232,9 +230,9 @@ class Task(Generic[AgentType]):
 
     def _on_its_devices(self) -> contextlib.AbstractContextManager[None]:
         """Python's collectors put their rows on the mesh, so the state must be there too."""
-        if self.collector.traceable or _layout.current().mesh:
+        if self.collector.traceable or layout.current().mesh:
             return contextlib.nullcontext()
-        return _layout.tracing(self.mesh)
+        return layout.tracing(self.mesh)
 
     @functools.cached_property
     def _compiled_iterate(self) -> Any:
@@ -265,11 +263,11 @@ def _keys(key: Array, iteration: Array) -> tuple[Array, ...]:
 def _spread(state: LearnerState, mesh: Mesh, rows: int) -> LearnerState:
     def place(x: Array) -> Array:
         by_row = x.ndim and len(x) and len(x) % rows == 0
-        return (_sharding.split_rows if by_row else _sharding.split_parameters)(x, mesh)
+        return (sharding.split_rows if by_row else sharding.split_parameters)(x, mesh)
 
     return state.replace(
-        params=_sharding.split_parameters(state.params, mesh),
-        optimizer=_sharding.split_parameters(state.optimizer, mesh),
+        params=sharding.split_parameters(state.params, mesh),
+        optimizer=sharding.split_parameters(state.optimizer, mesh),
         running_return=place(state.running_return),
         methods=jax.tree.map(place, state.methods),
     )

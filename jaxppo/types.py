@@ -39,18 +39,18 @@ _Class = TypeVar("_Class")
 
 
 @dataclass_transform(frozen_default=True)
-def _pytree(cls: type[_Class]) -> type[_Class]:
+def pytree(cls: type[_Class]) -> type[_Class]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 
-class _Replaceable:
+class Replaceable:
     def replace(self, **changes: Any) -> Self:
         """Returns a copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
-@_pytree
-class Trajectory(_Replaceable):
+@pytree
+class Trajectory(Replaceable):
     """Rows of decisions. Every array is `[rows, time, ...]`, except those in `context`."""
 
     observation: Tree
@@ -75,7 +75,7 @@ class Trajectory(_Replaceable):
     """The true one, which after an episode's end is not the reset's."""
 
 
-@_pytree
+@pytree
 class Batch(Trajectory):
     """A trajectory with its learning targets; what a loss term reads."""
 
@@ -83,8 +83,8 @@ class Batch(Trajectory):
     value_target: Array = dataclasses.field(kw_only=True)
 
 
-@_pytree
-class Evaluation(_Replaceable):
+@pytree
+class Evaluation(Replaceable):
     """What the current policy makes of a batch. Every array is `[rows, time, ...]`."""
 
     log_prob: Array
@@ -126,8 +126,8 @@ class Evaluation(_Replaceable):
         return self.scope
 
 
-@_pytree
-class Variables(_Replaceable):
+@pytree
+class Variables(Replaceable):
     """All the arrays that a policy reads."""
 
     params: dict[str, Tree]

@@ -7,9 +7,9 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from jaxppo import _sharding
-from jaxppo._study import stack
-from jaxppo.run import _program, _start
+from jaxppo._devices import sharding
+from jaxppo._sweeps import stack
+from jaxppo.run import compilation, start
 
 MEMORY = 84_942_979_072
 # NVIDIA's figures for the H100 SXM, under the names of XLA's GpuDeviceInfoProto.
@@ -65,7 +65,7 @@ def placed(shapes, shardings):
 
 def first_state(task):
     """Returns the shapes and places of a run's state and frozen weights, as `train` makes them."""
-    starter = _start.Starter(task)
+    starter = start.Starter(task)
     return starter.state_shapes, starter.input_shapes[1]
 
 
@@ -73,19 +73,17 @@ def main_program(config, cards):
     """Compiles whole iterations for a JAX env, and otherwise the update."""
     with machine(cards), config.build() as task:
         state, frozen = first_state(task)
-        program = _program.main_program(task, state, task.support.guess)
+        program = compilation.main_program(task, state, task.support.guess)
         if task.collector.traceable:
             return program.lower(state, frozen, 1).compile()
-        rollout = placed(
-            task.support.footprint.shapes(task).trajectory, _sharding.by_row(task.mesh)
-        )
+        rollout = placed(task.support.footprint.shapes(task).trajectory, sharding.by_row(task.mesh))
         return program.lower(state, rollout, frozen).compile()
 
 
 def sweep_program(config, cards, members):
     """Compiles an iteration of members that differ in their seeds and coefficients."""
     with machine(cards), config.replace(devices=1).build() as task:
-        mesh, inputs = _sharding.make_mesh(cards), stack.Inputs(*first_state(task))
+        mesh, inputs = sharding.make_mesh(cards), stack.Inputs(*first_state(task))
         stacked = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype),
             (inputs, jax.ShapeDtypeStruct((), "int32")),
@@ -93,7 +91,7 @@ def sweep_program(config, cards, members):
         program = stack.for_all(
             functools.partial(stack.advance_member, task, task.support.guess), mesh
         )
-        return program.lower(*placed(stacked, _sharding.by_row(mesh))).compile()
+        return program.lower(*placed(stacked, sharding.by_row(mesh))).compile()
 
 
 def bytes_needed(compiled):

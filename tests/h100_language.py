@@ -8,9 +8,11 @@ from unittest import mock
 import h100
 import jax
 
-from jaxppo import _sharding
-from jaxppo.lm import _attention, _classifier, _sampler
-from jaxppo.run import _program
+from jaxppo._devices import sharding
+from jaxppo.lm.models import attention as _attention
+from jaxppo.lm.models import classifier
+from jaxppo.lm.models import sampler as _sampler
+from jaxppo.run import compilation
 
 # These spare work on the kernels' machine code, after all buffers are placed.
 _QUICK = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizations": True}
@@ -39,7 +41,7 @@ def attention(*, fused):
     jax.clear_caches()  # The choice is no part of a trace's key.
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     with (
-        mock.patch.object(_attention, "_has_cudnn_attention", return_value=fused),
+        mock.patch.object(_attention, "has_cudnn_attention", return_value=fused),
         mock.patch(version, return_value=91_200),
     ):
         yield
@@ -48,7 +50,7 @@ def attention(*, fused):
 def programs(config, *, fused=True):
     with attention(fused=fused), h100.machine(config.devices), config.build() as task:
         state, frozen = h100.first_state(task)
-        variables, by_row = state.learner.variables(frozen), _sharding.by_row(task.mesh)
+        variables, by_row = state.learner.variables(frozen), sharding.by_row(task.mesh)
         rollout, sampler = (
             h100.placed(task.support.footprint.shapes(task).trajectory, by_row),
             task.collector.sampler,
@@ -59,7 +61,7 @@ def programs(config, *, fused=True):
         )
         options = sampler.policy, sampler.max_new_tokens, sampler.stop_tokens, True
         sampling = _sampler._complete.lower(*options, variables, context, rows, state.key)
-        update = _program.main_program(task, state, None).lower(state, rollout, frozen)
+        update = compilation.main_program(task, state, None).lower(state, rollout, frozen)
         held = sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
             for x in jax.tree.leaves((state, frozen))
@@ -72,6 +74,6 @@ def reward_program(config, tokens):
     with attention(fused=True), h100.machine(config.devices), config.build() as task:
         (judge,) = task.collector.scorer.models.values()
         model, rows, time = judge.largest_batch(task.rows, tokens)
-        weights = h100.placed(judge.shapes, _sharding.by_parameter(judge.shapes, task.mesh))
+        weights = h100.placed(judge.shapes, sharding.by_parameter(judge.shapes, task.mesh))
         text = (jax.ShapeDtypeStruct((rows, time), kind) for kind in ("int32", bool))
-        return _classifier.classify.lower(model, weights, *text).compile(_QUICK)
+        return classifier.classify.lower(model, weights, *text).compile(_QUICK)

@@ -11,7 +11,7 @@ from flax import linen, nnx
 from gymnasium.vector import SyncVectorEnv
 from host_envs import LENGTH, HostMenu, is_legal, masks, with_mask
 
-from jaxppo._host.spaces import map_leaves, storage_dtype
+from jaxppo._python_envs.spaces import map_leaves, storage_dtype
 from jaxppo.envs import Step
 
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxppo import lm
-from jaxppo.run import _start
+from jaxppo.run import start
 
 PROMPTS = ["a", "bb", "cab", "d d", "the film", "f", "go", "hi", "is it", "j."]
 VOWELS = set("aeiou")
@@ -33,7 +33,7 @@ def tiny_rlhf(model, **fields):
 def first_rollout(config, disturb=0.0):
     """The task, its variables, and one rollout with its metrics. `disturb` stands for training."""
     with config.build() as task:
-        state, frozen, *_ = _start.begin(config, _start.Starter(task), {})
+        state, frozen, *_ = start.begin(config, start.Starter(task), {})
         random = np.random.default_rng(0)
         params = jax.tree.map(
             lambda x: jax.device_put(

@@ -5,6 +5,7 @@ that are now written in it. The older ones stay as they are.
 """
 
 import contextlib
+import dataclasses
 import json
 import shutil
 import tempfile
@@ -19,7 +20,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import advantages, dialogue, lm, losses, networks
-from jaxppo.run import _checksums
+from jaxppo.run import checksums
 
 FOLDER = Path(__file__).parent / "stored"
 TEXTS = ["k", "the end", "me"]
@@ -46,6 +47,36 @@ class Own(linen.Module):
     @linen.compact
     def __call__(self, x):
         return linen.Dense(4)(x)
+
+
+@dataclasses.dataclass
+class Tracking(jaxppo.Method):
+    rate: float = 0.5
+
+    def heads(self):
+        return {"guess": networks.Head((2,), on="actor")}
+
+    def init_params(self, key, batch):
+        return {"level": np.float32(1)}
+
+    def init_state(self, key, batch):
+        return {"seen": 0.0}
+
+    def terms(self):
+        return {
+            "guess": losses.Term(lambda now, _: now.extras["guess"].sum(-1) * self.params["level"])
+        }
+
+    def after_update(self, iteration):
+        seen = self.state["seen"] + self.rate
+        return iteration.replace(state={"seen": seen}).log(seen=seen)
+
+
+def change_once(progress):
+    if progress.iteration == 1:
+        progress.set_coefficient("methods.tracking.rate", 2.0)
+        progress.envs.set("gravity", 5.0)
+    progress.log(gravity=progress.envs.get("gravity")[0])
 
 
 def vowels(prompts, completions):
@@ -103,6 +134,13 @@ KINDS = {
     "dialogue": with_database,
     "rlhf": lambda n: language(n, reward=vowels, algorithm="grpo", group_size=2),
     "lora": with_judge,
+    "methods": lambda n: control(
+        n,
+        env="gymnasium:CartPole-v1",
+        methods={"tracking": Tracking()},
+        desired_kl=0.01,
+        callbacks=[change_once],
+    ),
     "sweep": lambda n: control(n, env="Acrobot-v1"),
 }
 
@@ -138,7 +176,7 @@ def store(result, archive):
     for record in [*Path().rglob("run.json"), *Path().rglob("commit_success.txt")]:
         record.write_text(record.read_text().replace(str(Path.cwd()), "/elsewhere"))
     for sums in Path().rglob("checksums.json"):
-        _checksums.write(sums.parent)
+        checksums.write(sums.parent)
     for events in list(Path().rglob("events.out.*")):
         events.rename(events.with_name("events.out.tfevents.0"))
     shutil.make_archive(str(archive.with_suffix("")), "zip")

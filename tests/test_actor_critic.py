@@ -9,11 +9,12 @@ import pytest
 from gymnasium import spaces
 from probes import Bulky, Counter, assert_trees_close, box, differ, tiny
 
-from jaxppo import _backend, distributions
-from jaxppo._describe import describe
+from jaxppo import distributions
+from jaxppo._devices import backend
+from jaxppo._learning.description import describe
 from jaxppo.networks import GRU, MLP, ActorCritic, Head
 from jaxppo.networks._settings import stored_settings
-from jaxppo.rollout._assemble import trajectory_shapes
+from jaxppo.rollout._trajectories import trajectory_shapes
 
 KEY = jax.random.key(0)
 HEADS = {"cost": Head(), "guess": Head((2, 3), on="actor")}
@@ -50,7 +51,7 @@ def test_heads_change_no_other_weight():
 def test_a_rollout_holds_the_heads_now_and_next(platform, network):
     env = Bulky(end_rate=0.5, size=3)
     policy = policy_for(env, network=network, heads=HEADS)
-    with _backend.assume(platform):
+    with backend.assume(platform):
         variables, rows = collect(env, policy)
     shapes = trajectory_shapes(policy, variables, 4, 7)
     assert jax.eval_shape(lambda: rows.replace(info={})) == shapes

@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 
 import jaxppo
-from jaxppo import _backend
+from jaxppo._devices import backend
 from jaxppo.advantages import running_returns
 
 
 @pytest.fixture(autouse=True, params=["cpu", "gpu"])
 def each_way_to_sum(request):
-    with _backend.assume(request.param):
+    with backend.assume(request.param):
         yield
 
 

@@ -16,7 +16,7 @@ from menu import Flat, Normed
 from probes import Counter, HostCounter, assert_trees_close, box, tiny
 
 import jaxppo
-from jaxppo._support import Weights
+from jaxppo._learning.support import Weights
 from jaxppo.masked import Moments
 from jaxppo.networks import GRU, MLP, ActorCritic
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import pytest
 from folders import ODD_NAMES, contents, put
 
-from jaxppo.run import _checkpoint, _checksums, _orbax
-from jaxppo.run._checkpoint import Checkpoint
-from jaxppo.run._checkpoints import Checkpoints
+from jaxppo.run import checkpoint, checksums, orbax_format
+from jaxppo.run.checkpoint import Checkpoint
+from jaxppo.run.checkpoints import Checkpoints
 
 LIKE = {"w": jnp.zeros(3)}
 
@@ -41,8 +41,10 @@ def test_any_path_holds_a_checkpoint(name):
 
 def test_arrays_that_were_stored_without_an_index_are_read():
     checkpoints = Checkpoints(Path("[old] proj"), keep=2)
-    _orbax._v1().save_checkpointables(checkpoints.folder / "4", {"weights": {"w": jnp.ones(3)}})
-    _checksums.write(checkpoints.folder / "4")
+    orbax_format._v1().save_checkpointables(
+        checkpoints.folder / "4", {"weights": {"w": jnp.ones(3)}}
+    )
+    checksums.write(checkpoints.folder / "4")
     before = contents(".")
     assert Path("[old] proj/4/weights/manifest.ocdbt") not in before
     assert read(checkpoints) == (4, 1.0)
@@ -50,7 +52,7 @@ def test_arrays_that_were_stored_without_an_index_are_read():
 
 
 def test_a_save_that_cannot_be_read_back_replaces_nothing(monkeypatch):
-    checkpoints, write = Checkpoints(Path("best"), keep=1), _orbax.save
+    checkpoints, write = Checkpoints(Path("best"), keep=1), orbax_format.save
     save(checkpoints, 1)
 
     def lose_the_arrays(folder, *arguments):
@@ -58,7 +60,7 @@ def test_a_save_that_cannot_be_read_back_replaces_nothing(monkeypatch):
         (folder / "weights/manifest.ocdbt").unlink()
         shutil.rmtree(folder / "weights/ocdbt.process_0")
 
-    monkeypatch.setattr(_orbax, "save", lose_the_arrays)
+    monkeypatch.setattr(orbax_format, "save", lose_the_arrays)
     with pytest.raises(OSError, match="2 could not be written, and earlier ones are unharmed"):
         save(checkpoints, 2, compact=False)
     assert os.listdir("best") == ["1"]
@@ -122,7 +124,7 @@ def test_a_kill_between_any_two_renames_leaves_a_best(iteration, monkeypatch):
 @pytest.mark.parametrize("moment", ["damage", "private_copy", "restore"])
 @pytest.mark.parametrize("step", [0, 1])
 def test_a_reader_that_is_overtaken_starts_again(moment, step, large, monkeypatch):
-    monkeypatch.setattr(_checkpoint, "_MAX_BYTES_TO_COPY", 0 if large else 10**6)
+    monkeypatch.setattr(checkpoint, "_MAX_BYTES_TO_COPY", 0 if large else 10**6)
     checkpoints, method, saves = Checkpoints(Path("best"), keep=1), getattr(Checkpoint, moment), []
     save(checkpoints, 1)
 

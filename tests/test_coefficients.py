@@ -15,7 +15,7 @@ from probes import assert_same_run, box, first_rollout, tiny
 import jaxppo
 from jaxppo.envs import Step
 from jaxppo.losses import Term
-from jaxppo.run import _program
+from jaxppo.run import compilation
 
 VALUES = {
     **{"learning_rate": 0.01, "critic_learning_rate": 0.02, "max_grad_norm": 0.3},
@@ -65,8 +65,8 @@ class HostPaying(gymnasium.Env):
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, original = [], _program.main_program
-    monkeypatch.setattr(_program, "main_program", lambda *x: calls.append(x) or original(*x))
+    calls, original = [], compilation.main_program
+    monkeypatch.setattr(compilation, "main_program", lambda *x: calls.append(x) or original(*x))
     return calls
 
 

@@ -142,7 +142,7 @@ def test_numbers_may_come_in_any_form():
 
 def test_importing_leaves_jax_alone():
     script = """
-import sys, jaxppo._host.workers
+import sys, jaxppo._python_envs.worker_pool
 assert "jax" not in sys.modules
 import jax
 before = dict(jax.config.values)

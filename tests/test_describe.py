@@ -7,7 +7,7 @@ import json
 from probes import tiny
 
 from jaxppo import losses, networks
-from jaxppo._describe import describe, differences
+from jaxppo._learning.description import describe, differences
 
 
 def test_a_field_that_is_newer_than_the_run_had_its_default():

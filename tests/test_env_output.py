@@ -17,7 +17,7 @@ from host_envs import Gives, HostCounter, UsesGlobals
 from probes import Counter, box, first_rollout, tiny
 
 import jaxppo
-from jaxppo._support import Weights
+from jaxppo._learning.support import Weights
 from jaxppo.envs import Step
 from jaxppo.envs._open import open_env
 

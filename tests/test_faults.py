@@ -134,7 +134,7 @@ def test_a_crashing_worker_stops_the_run_after_a_save():
 def test_a_stuck_worker_does_not_outlive_a_killed_parent():
     script = """
 import os, pathlib, time
-from jaxppo._host.workers import WorkerPool
+from jaxppo._python_envs.worker_pool import WorkerPool
 def stuck():
     pathlib.Path(f"{os.getpid()}.pid").touch()
     time.sleep(600)

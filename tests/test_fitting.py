@@ -6,8 +6,9 @@ from language_shapes import large_run, write_shape
 from probes import tiny
 
 import jaxppo
-from jaxppo import _backend, lm
-from jaxppo.run import _memory
+from jaxppo import lm
+from jaxppo._devices import backend
+from jaxppo.run import memory_plan
 
 GB = 10**9
 
@@ -21,9 +22,9 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def card(monkeypatch):
     """Gives each device that many bytes."""
-    monkeypatch.setattr(_memory, "_on_cpus", lambda task: False)
-    with _backend.assume("gpu"):
-        yield lambda size: monkeypatch.setattr(_memory, "_limit", lambda task: size)
+    monkeypatch.setattr(memory_plan, "_on_cpus", lambda task: False)
+    with backend.assume("gpu"):
+        yield lambda size: monkeypatch.setattr(memory_plan, "_limit", lambda task: size)
 
 
 def test_generation_holds_a_bfloat16_copy_and_a_cache_for_the_real_prompts(llama, capsys):
@@ -73,16 +74,16 @@ def test_a_run_that_is_close_gets_a_warning_and_one_that_fits_nothing(llama, car
     with config.build() as task:
         card(total - 1)
         with pytest.warns(UserWarning, match="may not fit.*XLA_CLIENT_MEM_FRACTION"):
-            _memory.check_fits(task)
+            memory_plan.check_fits(task)
         card(total)
         with warnings.catch_warnings(action="error"):
-            _memory.check_fits(task)
+            memory_plan.check_fits(task)
 
 
 def test_a_model_larger_than_the_hosts_memory_and_swap_is_refused(llama, monkeypatch, tmp_path):
     figures = tmp_path / "meminfo"
     figures.write_text("MemTotal: 7000000 kB\nMemFree: 5 kB\nSwapTotal: 2000000 kB\n")
-    monkeypatch.setattr(_memory, "_MEMINFO", figures)
+    monkeypatch.setattr(memory_plan, "_MEMINFO", figures)
     with pytest.raises(ValueError, match=re.escape("has 9.2 GB")):
         jaxppo.train(large_run(llama, 1))
 
@@ -98,11 +99,11 @@ def test_the_check_runs_no_term_that_reads_what_only_a_rollout_has(card):
     shown = jaxppo.Imitation(observations=[[0.0] * 4] * 4, actions=[0] * 4, kl_coef=0.1)
     config = tiny(env="CartPole-v1", imitation=shown)
     with config.build() as task:
-        _memory.check_fits(task)
+        memory_plan.check_fits(task)
     assert jaxppo.dry_run(config) == jaxppo.dry_run(config.replace(imitation=None))
 
 
 def test_a_network_too_large_for_the_host_is_refused(monkeypatch):
-    monkeypatch.setattr(_memory, "_limit", lambda task: 8 * GB)
+    monkeypatch.setattr(memory_plan, "_limit", lambda task: 8 * GB)
     with pytest.raises(ValueError, match=r"cannot fit.*smaller network"):
         jaxppo.train(tiny(network=jaxppo.networks.MLP((30_000, 30_000))))

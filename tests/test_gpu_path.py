@@ -12,15 +12,16 @@ from rlhf_runs import tiny_rlhf
 from tiny_models import write_model
 
 import jaxppo
-from jaxppo import _backend, _layout, _sharding, losses, networks, rollout
+from jaxppo import losses, networks, rollout
+from jaxppo._devices import backend, layout, sharding
 from jaxppo.rollout import _restarts
-from jaxppo.run import _program
+from jaxppo.run import compilation
 
 
 def on_both(function, *inputs):
     results = []
     for platform in ("gpu", "cpu"):
-        with _backend.assume(platform):
+        with backend.assume(platform):
             results.append(function(*inputs))
     return results
 
@@ -34,13 +35,13 @@ def same_history(config):
 @pytest.fixture
 def programs(monkeypatch):
     """Lists the spares of each program that a run compiles."""
-    sizes, original = [], _program.main_program
+    sizes, original = [], compilation.main_program
 
     def recording(task, state, guess):
         sizes.append(guess and guess.size)
         return original(task, state, guess)
 
-    monkeypatch.setattr(_program, "main_program", recording)
+    monkeypatch.setattr(compilation, "main_program", recording)
     return sizes
 
 
@@ -84,7 +85,7 @@ def test_spares_that_do_not_fit_give_way_to_resets_on_demand(programs, monkeypat
 
 def test_a_sweeps_members_grow_their_spares_and_stop_on_their_own():
     config, grid = tiny(env=Bulky(), rollout_steps=11, run_dir="sweep"), {"seed": [0, 1]}
-    with _backend.assume("gpu"):
+    with backend.assume("gpu"):
         ahead, behind = jaxppo.sweep(config.replace(total_steps=88), grid).members
         shutil.rmtree(behind.run_dir)
         ahead, behind = jaxppo.sweep(config, grid).members
@@ -101,7 +102,7 @@ def test_only_a_large_model_keeps_its_branches(weights):
     rows, _, _, variables = first_rollout(tiny())
     own = sum(x.size for x in jax.tree.leaves(variables))
     frozen = jax.ShapeDtypeStruct((weights - own,), jnp.float32)
-    with _backend.assume("gpu"), tiny().build() as task:
+    with backend.assume("gpu"), tiny().build() as task:
         inputs = task.learner.init(variables, 4), rows, jax.random.key(0), frozen
         program = str(jax.make_jaxpr(task.learner.update)(*inputs))
     # On a GPU the branch around a step is a loop of one turn or none, within that over steps.
@@ -139,7 +140,7 @@ def test_a_large_env_pays_for_few_resets_and_never_starts_alike(end_rate):
 def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
     env = CountingResets(0.005)
     config = tiny(env=env, num_envs=32, rollout_steps=32)
-    with _backend.assume("gpu"), _layout.tracing(_sharding.make_mesh(1), guess=2):
+    with backend.assume("gpu"), layout.tracing(sharding.make_mesh(1), guess=2):
         rows, metrics, *_ = first_rollout(config)
     jax.effects_barrier()
     assert 0 < metrics["rollout/most_ends"] <= 2

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from host_envs import Workshop, wrapped_workshop
 
-from jaxppo._host import spaces
+from jaxppo._python_envs import spaces
 from jaxppo.envs._open import open_env
 
 VECTORS = {

@@ -14,10 +14,10 @@ from probes import HostCounter, Sign, assert_same_run, assert_trees_close, box, 
 
 import jaxppo
 from jaxppo import Imitation, distributions, networks
-from jaxppo._imitation import expert
-from jaxppo._imitation.cloning import cloning_loss
+from jaxppo._control.imitation import expert
+from jaxppo._control.imitation.cloning import cloning_loss
 from jaxppo.envs import Step
-from jaxppo.run._run import Run
+from jaxppo.run.bookkeeping import Run
 
 QUICK = {"epochs": 20, "batch_size": 32, "learning_rate": 0.03}
 SIGNS = np.array([[-1.0], [1.0]] * 50)

@@ -14,7 +14,7 @@ from host_envs import Costly, HostCounter
 from probes import Counter, first_rollout, tiny
 
 import jaxppo
-from jaxppo._host.infos import InfoReader
+from jaxppo._python_envs.infos import InfoReader
 from jaxppo.envs import Brax
 from jaxppo.envs._open import open_env
 

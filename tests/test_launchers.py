@@ -9,8 +9,8 @@ import jax
 import pytest
 from jax._src import distributed
 
-from jaxppo import _processes
-from jaxppo._host.workers import WorkerPool
+from jaxppo._devices import processes
+from jaxppo._python_envs.worker_pool import WorkerPool
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
 
@@ -52,7 +52,7 @@ def test_tasks_share_out_all_of_their_hosts_gpus(environment, expected):
         mock.patch("jax.distributed.initialize") as initialize,
         mock.patch.object(jax.config, "update"),
     ):
-        _processes.connect("auto", None, None)
+        processes.connect("auto", None, None)
     assert initialize.call_args.kwargs["local_device_ids"] == expected
 
 

@@ -7,8 +7,9 @@ import optax
 import pytest
 from probes import all_finite, assert_trees_close, differ, first_rollout, tiny
 
-from jaxppo import _sharding, advantages, losses
-from jaxppo._packing import Elementwise
+from jaxppo import advantages, losses
+from jaxppo._devices import sharding
+from jaxppo._devices.packing import Elementwise
 from jaxppo.distributions import Categorical
 from jaxppo.learner import Learner
 from jaxppo.types import Evaluation, Trajectory, Variables
@@ -107,7 +108,7 @@ def test_nan_in_padding_changes_neither_loss_nor_gradient(variables, rows):
 def test_tokens_weigh_the_same_however_they_are_split(variables, rows, micro_batches, devices):
     mask = jnp.zeros((ROWS, TIME), bool).at[0, 0].set(True).at[-1, :3].set(True)
     batch = make().prepare(rows).replace(mask=mask, reward=jnp.zeros(mask.shape).at[0, 0].set(4))
-    batch = jax.device_put(batch, _sharding.by_row(_sharding.make_mesh(devices)))
+    batch = jax.device_put(batch, sharding.by_row(sharding.make_mesh(devices)))
     learner = make(terms={"given": losses.Term(lambda _, b: b.reward)}, micro_batches=micro_batches)
     assert jax.jit(learner.gradient)(variables, batch)[1]["loss/given"] == 1
 
@@ -116,7 +117,7 @@ def test_tokens_weigh_the_same_however_they_are_split(variables, rows, micro_bat
 def test_the_raw_gradient_does_not_depend_on_the_split(variables, rows, micro_batches, devices):
     batch = make().prepare(rows)
     expected = jax.jit(make().gradient)(variables, batch)
-    batch = jax.device_put(batch, _sharding.by_row(_sharding.make_mesh(devices)))
+    batch = jax.device_put(batch, sharding.by_row(sharding.make_mesh(devices)))
     split = jax.jit(make(micro_batches=micro_batches).gradient)(variables, batch)
     assert_trees_close(split, expected, atol=1e-6)
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from probes import tiny
 
 import jaxppo
-from jaxppo import _sharding
+from jaxppo._devices import sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ def see(monkeypatch):
 def test_a_copy_of_the_weights_spans_the_fewest_hosts(see, processes, shards, hosts_in_a_copy):
     devices = cards(processes)
     see(devices)
-    mesh = _sharding.make_mesh(None, shards)
+    mesh = sharding.make_mesh(None, shards)
     assert dict(mesh.shape) == {"data": len(devices) // shards, "model": shards}
     assert mesh.axis_types == (AxisType.Auto,) * 2
     assert set(mesh.devices.flat) == set(devices)
@@ -77,19 +77,19 @@ def test_tpus_keep_the_layout_that_jax_gives_each_slice(see, slices):
     see(list(itertools.chain(*chips)))
     expected = [jax.make_mesh((2, 4), ("a", "b"), devices=part).devices for part in chips]
     assert list(expected[0].flat) != chips[0]
-    assert _sharding.make_mesh(None, 4).devices.tolist() == np.concatenate(expected).tolist()
+    assert sharding.make_mesh(None, 4).devices.tolist() == np.concatenate(expected).tolist()
 
 
 def test_what_cannot_work_on_several_hosts_is_refused(see, monkeypatch):
     see(cards([(0, 8), (1, 8)]))
     with pytest.raises(ValueError, match=r"devices is 8, .* all 16\. .*CUDA_VISIBLE_DEVICES"):
-        _sharding.make_mesh(8)
+        sharding.make_mesh(8)
     with pytest.raises(ValueError, match=r"model_shards is 3, but must divide .* 16"):
-        _sharding.make_mesh(None, 3)
+        sharding.make_mesh(None, 3)
     see(cards([(0, 8), (1, 4)]))
     unequal = "Process 0 has 8 devices and process 1 has 4"
     with pytest.raises(ValueError, match=unequal):
-        _sharding.make_mesh(None)
-    monkeypatch.setattr("jaxppo._processes.count", lambda: 2)
+        sharding.make_mesh(None)
+    monkeypatch.setattr("jaxppo._devices.processes.count", lambda: 2)
     with pytest.raises(ValueError, match=unequal):
         jaxppo.train(tiny(devices=None))

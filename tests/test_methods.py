@@ -15,7 +15,7 @@ from tiny_models import write_model
 import jaxppo
 from jaxppo import masked, networks
 from jaxppo.losses import Term
-from jaxppo.run import _program
+from jaxppo.run import compilation
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*every reward has been")
 
@@ -88,7 +88,7 @@ def test_two_methods_combine_and_resume(fields):
 
 
 def test_a_methods_fields_are_swept_in_one_program(monkeypatch):
-    monkeypatch.setattr(_program, "main_program", None)
+    monkeypatch.setattr(compilation, "main_program", None)
     result = jaxppo.sweep(both(env=Counter()), {"methods.bonus.amount": [0, 5], "seed": [0]})
     assert [member.history["phase/reward"][-1] for member in result] == [1, 6]
     assert differ(result[0].agent.params, result[1].agent.params)

@@ -20,12 +20,12 @@ from probes import Counter, assert_trees_close, tiny
 from tiny_models import load, write_model
 
 import jaxppo
-from jaxppo._study import stack
-from jaxppo._study.folder import SweepFolder
-from jaxppo.lm._export import save_pretrained
-from jaxppo.run import _train
-from jaxppo.run._folder import RunFolder
-from jaxppo.run._start import Starter
+from jaxppo._sweeps import stack
+from jaxppo._sweeps.folder import SweepFolder
+from jaxppo.lm.models.export import save_pretrained
+from jaxppo.run import training
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.start import Starter
 
 LONGEST = 12
 ACTIONS = ("train", "stop", "kill", "resume", "extend", "sweep", "export", "copy", "load", "litter")
@@ -64,8 +64,8 @@ def compiled_once():
 
     first_starter = once(_with_shapes)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_train, "Starter", for_task)
-        patch.setattr(_train, "check_fits", once(_train.check_fits))
+        patch.setattr(training, "Starter", for_task)
+        patch.setattr(training, "check_fits", once(training.check_fits))
         patch.setattr(stack, "_cores", lambda: 1)
         patch.setattr(stack.Stack, "_compile", once(stack.Stack._compile, lambda x, _: x.width))
         yield

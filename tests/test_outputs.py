@@ -15,9 +15,9 @@ from probes import Counter, tiny
 from tiny_models import load, write_model
 
 import jaxppo
-from jaxppo._study.film import Film
-from jaxppo._study.folder import SweepFolder
-from jaxppo.lm._export import save_pretrained
+from jaxppo._plots.film import Film
+from jaxppo._sweeps.folder import SweepFolder
+from jaxppo.lm.models.export import save_pretrained
 
 
 @pytest.fixture(scope="module")

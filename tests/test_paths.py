@@ -7,11 +7,12 @@ from probes import tiny
 from rlhf_runs import tiny_rlhf
 
 import jaxppo
-from jaxppo import _paths, dialogue
-from jaxppo._describe import describe, differences
-from jaxppo._study.curves import find_groups
+from jaxppo import dialogue
+from jaxppo._common import paths
+from jaxppo._learning.description import describe, differences
+from jaxppo._plots.curves import find_groups
 from jaxppo.cli import main
-from jaxppo.lm import _export
+from jaxppo.lm.models import export
 
 USES = {
     "run_dir": lambda url: tiny(run_dir=url),
@@ -21,7 +22,7 @@ USES = {
     "plot": jaxppo.plot,
     "plot's output": lambda url: jaxppo.plot(".", output=url),
     "video": lambda url: jaxppo.record_video(None, "CartPole-v1", url),
-    "export": lambda url: _export.save_pretrained(url, "model", None, {}),
+    "export": lambda url: export.save_pretrained(url, "model", None, {}),
     "model": lambda url: jaxppo.train(tiny_rlhf(url)),
     "prompts": lambda url: jaxppo.train(tiny_rlhf("model", prompts=url)),
     "database": lambda url: dialogue.Simulator(database=url),
@@ -69,7 +70,7 @@ def test_urls_are_told_from_paths():
         with pytest.raises(ValueError, match=r"run_dir is .* URL"):
             tiny(run_dir=url)
     for path in ("C:/runs", "runs/gs://b", "12:30/run", "run:1", "org/model", "~no such user"):
-        assert _paths.local_path(path, "run_dir") == Path(path)
+        assert paths.local_path(path, "run_dir") == Path(path)
 
 
 def test_a_local_run_with_a_urls_name_still_opens():

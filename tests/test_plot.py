@@ -10,11 +10,11 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._describe import describe
-from jaxppo._study.curves import find_groups, resample
-from jaxppo._study.plot import PlotOptions, draw_page
+from jaxppo._learning.description import describe
+from jaxppo._plots.curves import find_groups, resample
+from jaxppo._plots.figures import PlotOptions, draw_page
 from jaxppo.cli import main
-from jaxppo.run._folder import RunFolder
+from jaxppo.run.folder import RunFolder
 
 
 def write_run(path, returns, extra=None, **fields):

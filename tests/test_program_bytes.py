@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxppo._program_bytes import program_bytes
+from jaxppo._devices.program_bytes import program_bytes
 
 
 def test_a_result_is_held_until_its_last_use_or_for_ever():

@@ -9,10 +9,10 @@ from rlhf_runs import tiny_rlhf
 from tiny_models import write_model
 
 import jaxppo
-from jaxppo.run import _start
-from jaxppo.run._checkpoint import Checkpoint
-from jaxppo.run._folder import RunFolder
-from jaxppo.run._journal import _parts
+from jaxppo.run import start as _start
+from jaxppo.run.checkpoint import Checkpoint
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.journal import _parts
 from jaxppo.task import weights_of
 
 SMALL_CHANGE = 256  # Bytes, for keys and counters.

@@ -16,8 +16,8 @@ from folders import contents, put
 from probes import Counter, assert_trees_close, tiny
 
 import jaxppo
-from jaxppo._study.curves import find_groups
-from jaxppo.run._folder import RunFolder
+from jaxppo._plots.curves import find_groups
+from jaxppo.run.folder import RunFolder
 
 LOG = Path("run/metrics.jsonl")
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from jaxppo._roll_call import RollCall
+from jaxppo._devices.roll_call import RollCall
 
 
 class Store(dict):

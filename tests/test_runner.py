@@ -12,7 +12,7 @@ from probes import Counter, assert_trees_close, differ, tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxppo
-from jaxppo.run import _checksums
+from jaxppo.run import checksums
 
 
 def curve(run_dir, tag="loss/total"):
@@ -73,7 +73,7 @@ def test_step_counts_pass_two_to_the_31(finished):
     stored = json.loads(notes.read_text())
     stored["custom_metadata"]["steps"] = 2**31 - 10
     notes.write_text(json.dumps(stored))
-    _checksums.write(notes.parent)
+    checksums.write(notes.parent)
     result = jaxppo.train(config.replace(total_steps=384))
     assert result.steps == result.history["steps"][-1] == max(curve("run")[0]) == 2_147_483_766
     assert jaxppo.train(config).steps == 2_147_483_766

@@ -16,8 +16,8 @@ import pytest
 from probes import Counter, HostCounter, tiny
 
 import jaxppo
-from jaxppo._host.batch import EnvList
-from jaxppo.run._sameness import changed_details, details_of
+from jaxppo._python_envs.batch import EnvList
+from jaxppo.run.sameness import changed_details, details_of
 
 PENDULUM = partial(gymnasium.make, "Pendulum-v1")
 

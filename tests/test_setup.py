@@ -8,7 +8,7 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 ON_ONE_CARD = """
 import os, jax, pytest
-from jaxppo import _sharding
+from jaxppo._devices import sharding
 
 def test_settings():
     assert not jax.config.jax_platforms and "JAX_PLATFORMS" not in os.environ
@@ -18,14 +18,14 @@ def test_settings():
     assert os.environ["XLA_FLAGS"] == "--xla_gpu_deterministic_ops=true"
 
 def test_two_devices():
-    _sharding.make_mesh(2)
+    sharding.make_mesh(2)
 
 @pytest.mark.four_cpus
 def test_about_the_cpu():
     assert False
 
 def test_another_error():
-    _sharding.make_mesh(1, 3)
+    sharding.make_mesh(1, 3)
 """
 
 

@@ -9,9 +9,10 @@ from rlhf_runs import first_rollout, tiny_rlhf
 from tiny_models import write_model
 
 import jaxppo
-from jaxppo import _backend, _sharding, lm, networks
+from jaxppo import lm, networks
+from jaxppo._devices import backend, sharding
 from jaxppo.cli import main
-from jaxppo.run import _program, _start
+from jaxppo.run import compilation, start
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def on_first_device(tree):
 
 def started(config):
     with config.build() as task:
-        return task, *_start.begin(config, _start.Starter(task), {})[:2]
+        return task, *start.begin(config, start.Starter(task), {})[:2]
 
 
 def test_every_layout_gives_one_devices_gradient(model):
@@ -34,8 +35,8 @@ def test_every_layout_gives_one_devices_gradient(model):
     gradient = jax.jit(task.learner.gradient)
     expected = gradient(*inputs)[0]
     for shards in (1, 2, 4):
-        mesh = _sharding.make_mesh(4, shards)
-        places = _sharding.by_parameter(inputs[0], mesh), _sharding.by_row(mesh)
+        mesh = sharding.make_mesh(4, shards)
+        places = sharding.by_parameter(inputs[0], mesh), sharding.by_row(mesh)
         assert_trees_close(gradient(*jax.device_put(inputs, places))[0], expected, atol=1e-5)
 
 
@@ -89,10 +90,10 @@ def test_an_accelerators_own_code_lowers_for_it(platform, target, model):
     def lowered(function, *inputs):
         return jax.jit(function).trace(*inputs).lower(lowering_platforms=(target,)).as_text()
 
-    with _backend.assume(platform):
+    with backend.assume(platform):
         network = networks.GRU(8, networks.CNN((8,)))
         task, *inputs = started(tiny(env=Glimpse(), network=network, num_envs=8, devices=4))
-        control = lowered(functools.partial(_program.iterate, task, None), *inputs)
+        control = lowered(functools.partial(compilation.iterate, task, None), *inputs)
         config = tiny_rlhf(model, dtype="bfloat16", remat=True, devices=4, model_shards=2)
         task, state, frozen = started(config)
         inputs = state.learner, task.support.footprint.shapes(task).trajectory, state.key, frozen
@@ -107,7 +108,7 @@ def test_an_accelerators_own_code_lowers_for_it(platform, target, model):
 
 
 def test_a_dry_run_reads_no_weights_and_writes_nothing(model, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("jaxppo.lm._weights._Checkpoint", None)
+    monkeypatch.setattr("jaxppo.lm.models.weights._Checkpoint", None)
     memory = jaxppo.dry_run(tiny_rlhf(model, max_prompt_tokens=11))
     # Keys and values of 8 rows x 1 layer, in float32, for the longest prompt's 8 tokens and 4 more.
     heads = first_layer_kv_width(model)
@@ -123,5 +124,5 @@ def test_a_dry_run_reads_no_weights_and_writes_nothing(model, capsys, monkeypatc
 
 
 def first_layer_kv_width(model):
-    architecture = lm._architecture.read_architecture(model)
+    architecture = lm.models.architecture.read_architecture(model)
     return architecture.kv_heads * architecture.head_size

@@ -10,12 +10,13 @@ from gymnasium import spaces
 from probes import HostCounter, tiny
 
 import jaxppo
-from jaxppo import _outliers, envs
+from jaxppo import envs
+from jaxppo._learning import outliers
 from jaxppo.masked import Moments
-from jaxppo.networks import _normalizer
+from jaxppo.networks import normalizer
 
 ALL = np.ones((8, 128), bool)
-update = jax.jit(_normalizer.update)
+update = jax.jit(normalizer.update)
 
 
 def fed(*batches):
@@ -66,16 +67,16 @@ def test_a_lasting_change_of_scale_is_followed():
 
 def test_a_constant_is_scaled_by_its_size_until_it_moves():
     constant = np.tile([9.81, 0, -4e6], (8, 128, 1))
-    seen = _normalizer.normalize(fed(constant, constant), np.float32([9.80, 1, -4e6]))
+    seen = normalizer.normalize(fed(constant, constant), np.float32([9.80, 1, -4e6]))
     np.testing.assert_allclose(seen, [-0.01 / 9.81, 1, 0], atol=1e-6)
     moved = fed(constant, constant + np.array([0.5, 2, 0]))
-    seen = _normalizer.normalize(moved, np.float32([10.31, 0, -4.4e6]))
+    seen = normalizer.normalize(moved, np.float32([10.31, 0, -4.4e6]))
     np.testing.assert_allclose(seen, [1, -1, -0.1], atol=1e-3)
 
 
 def test_statistics_stored_with_no_variance_standardise_as_they_did():
     stored = Moments(np.float32([9.81]), np.float32([0]), np.float32(1024))
-    assert _normalizer.normalize(stored, np.float32([9.80])) == -10
+    assert normalizer.normalize(stored, np.float32([9.80])) == -10
 
 
 def test_only_a_reward_that_dwarfs_all_others_is_cut():
@@ -84,10 +85,10 @@ def test_only_a_reward_that_dwarfs_all_others_is_cut():
     sparse[0, 0] = 1e9
     peaked = np.exp(-80 * random.random((8, 128)) ** 0.2)
     for reward in (sparse, peaked, 1e6 * random.normal(size=(8, 128)), 1 + sparse / 1e6):
-        clipped, largest = _outliers.clip_rewards(np.float32(reward), none)
+        clipped, largest = outliers.clip_rewards(np.float32(reward), none)
         np.testing.assert_array_equal(clipped, np.float32(reward))
         assert np.isnan(largest)
-    clipped, largest = _outliers.clip_rewards(np.float32(2 - sparse), none)
+    clipped, largest = outliers.clip_rewards(np.float32(2 - sparse), none)
     assert (clipped[0, 0], clipped[0, 1], largest) == (-20, 2, -1e9)
 
 

@@ -9,7 +9,7 @@ from stored_runs import FOLDER, KINDS, Own, archive_for, behaviour, train
 
 import jaxppo
 from jaxppo.dialogue._town import town
-from jaxppo.run._folder import FORMAT_VERSION
+from jaxppo.run.folder import FORMAT_VERSION
 
 ARCHIVES = sorted(FOLDER.glob("*/*.zip"))
 
@@ -38,6 +38,9 @@ def test_a_stored_run_opens_and_resumes(archive):
     assert resumed.history["iteration"].tolist() == [1, 2, 3]
     assert resumed.history["loss/total"][:2].tolist() == expected["losses"]
     assert resumed.history["update/gradient_steps"][-1] > 0
+    if kind == "methods":
+        assert resumed.history["tracking/seen"].tolist() == [0.5, 2.5, 4.5]
+        assert resumed.history["gravity"].tolist() == [5, 5, 5]
     # One more iteration moves the stored weights, and not far.
     *_, before, after = resumed.history["update/weight_norm"]
     assert before != after == pytest.approx(before, rel=0.1)

@@ -12,10 +12,10 @@ from probes import Counter, HostCounter, assert_same_run, assert_trees_close, di
 
 import jaxppo
 from jaxppo import losses, networks
-from jaxppo._settings import Settings
-from jaxppo._study import stack
+from jaxppo._configs.settings import Settings
+from jaxppo._sweeps import stack
 from jaxppo.cli import main
-from jaxppo.run import _run
+from jaxppo.run import bookkeeping
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_members_spread_over_devices_match_runs_on_those_devices(capsys):
 def test_an_interrupted_sweep_resumes_and_its_members_are_ordinary_runs(monkeypatch, capsys):
     config, grid = tiny(run_dir="sweep", checkpoint_every=1), {"seed": range(4)}
     whole = jaxppo.sweep(config.replace(run_dir="whole", checkpoint_every=None), grid, chunk_size=2)
-    record = _run.Run.record
+    record = bookkeeping.Run.record
 
     def interrupt(run, *arguments):
         if run._config.seed == 3 and run.counts.iteration == 1:
@@ -112,7 +112,7 @@ def test_an_interrupted_sweep_resumes_and_its_members_are_ordinary_runs(monkeypa
         return record(run, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_run.Run, "record", interrupt)
+        patch.setattr(bookkeeping.Run, "record", interrupt)
         jaxppo.sweep(config, grid, chunk_size=2)
     saved = [max(os.listdir(f"sweep/seed={seed}/checkpoints/latest")) for seed in range(4)]
     assert saved == ["4", "4", "3", "2"]  # The last two resume from different iterations.

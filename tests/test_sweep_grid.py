@@ -11,8 +11,8 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._study import together
-from jaxppo._study.grid import expand
+from jaxppo._sweeps import lockstep
+from jaxppo._sweeps.grid import expand
 from jaxppo.cli import _sweep, main
 
 
@@ -49,7 +49,7 @@ def test_fields_that_are_valid_only_together_change_together():
 def test_only_numbers_share_a_program():
     grid = {"target_kl": [0.1, 0.2, None], "seed": [0, 1], "epochs": [1, 2]}
     points = expand(tiny(), grid)
-    programs = [together.program_of(point) for point in points]
+    programs = [lockstep.program_of(point) for point in points]
     assert sorted(map(programs.count, set(programs))) == [2, 2, 4, 4]
 
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageSequence
 from probes import Counter, HostCounter, tiny
 
 import jaxppo
-from jaxppo._study.video import _as_picture
-from jaxppo._support import Weights
+from jaxppo._learning.support import Weights
+from jaxppo._plots.video import _as_picture
 from jaxppo.cli import main
 
 # imageio's reader forks, and replaces itself with ffmpeg at once.

@@ -14,16 +14,17 @@ from probes import Counter, HostCounter, tiny
 from rlhf_runs import tiny_rlhf
 
 import jaxppo
-from jaxppo import _env_health, losses, networks
-from jaxppo.lm import _health
-from jaxppo.run._health import Health
+from jaxppo import losses, networks
+from jaxppo._control import health as of_envs
+from jaxppo.lm.stages import health as of_language
+from jaxppo.run.health import Health
 
 SOUND = {"update/weight_norm": 1, "update/gradient_steps": 1}
 
 
-def said(rows=(), iterations=100, first=1, checks=_env_health.checks, **fields):
+def said(rows=(), iterations=100, first=1, checks=of_envs.checks, **fields):
     config = jaxppo.Config(env="Pendulum-v1", **fields)
-    if checks is _health.checks:
+    if checks is of_language.checks:
         config = tiny_rlhf("model")
     support = types.SimpleNamespace(checks=checks, replaced={})
     learner = types.SimpleNamespace(methods={})
@@ -157,10 +158,12 @@ def test_a_run_with_flat_rewards_warns(env):
 
 def test_equal_scores_warn_only_when_they_last():
     equal, mixed = ({"rollout/equal_groups": x, "rollout/score_std": 0.3} for x in (1.0, 0.9))
-    assert said([*[equal] * 4, mixed] * 20, checks=_health.checks) == []
-    (message,) = said([equal] * 100, checks=_health.checks)
+    assert said([*[equal] * 4, mixed] * 20, checks=of_language.checks) == []
+    (message,) = said([equal] * 100, checks=of_language.checks)
     assert "up to iteration 5, each group's completions have had equal scores" in message
-    assert "all completions" in said([{"rollout/score_std": 0.0}] * 2, 2, checks=_health.checks)[0]
+    assert (
+        "all completions" in said([{"rollout/score_std": 0.0}] * 2, 2, checks=of_language.checks)[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ from folders import stop_at
 from probes import Counter, HostCounter, assert_same_run, assert_trees_close, tiny
 
 import jaxppo
-from jaxppo.run import _program, _signals
-from jaxppo.run._folder import RunFolder
-from jaxppo.run._tensorboard import TensorBoard
+from jaxppo.run import compilation, signals
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.tensorboard_logger import TensorBoard
 
 ERRORS = [ZeroDivisionError, SystemExit, KeyboardInterrupt]
 
@@ -92,7 +92,7 @@ def test_a_sweep_saves_every_member_when_one_raises():
 
 
 def test_weights_that_overflow_inside_a_call_leave_the_iteration_before(monkeypatch):
-    monkeypatch.setattr(_program, "iterations_per_call", lambda _: 100)
+    monkeypatch.setattr(compilation, "iterations_per_call", lambda _: 100)
     config = tiny(run_dir="run", total_steps=640, target_kl=None)
     with pytest.raises(RuntimeError, match="iteration 6 the weights stopped being finite"):
         jaxppo.train(config.replace(learning_rate=lambda n: jnp.where(n < 20, 1e-3, 1e30)))
@@ -117,7 +117,7 @@ class Hang:
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr(_signals, "_SECONDS_OF_GRACE", 0.01)
+    monkeypatch.setattr(signals, "_SECONDS_OF_GRACE", 0.01)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -140,7 +140,7 @@ def test_ctrl_c_while_a_members_evaluation_hangs(short_grace):
 
 
 def test_a_second_signal_ends_the_wait_and_still_saves(monkeypatch):
-    monkeypatch.setattr(_signals, "_SECONDS_OF_GRACE", 600)
+    monkeypatch.setattr(signals, "_SECONDS_OF_GRACE", 600)
 
     def twice():
         signal.raise_signal(signal.SIGINT)

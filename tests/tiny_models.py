@@ -8,10 +8,10 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from jaxppo.lm import _hub as hub
-from jaxppo.lm._architecture import DECODERS, ENCODERS, read_architecture
-from jaxppo.lm._export import checkpoint_tensors
-from jaxppo.lm._weights import load_params, parameter_shapes
+from jaxppo.lm.hub import model_files as hub
+from jaxppo.lm.models.architecture import DECODERS, ENCODERS, read_architecture
+from jaxppo.lm.models.export import checkpoint_tensors
+from jaxppo.lm.models.weights import load_params, parameter_shapes
 
 STOP = "<|endoftext|>"
 STOP_ID = 0

@@ -5,7 +5,7 @@ import re
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from jaxppo.lm._hub import import_transformers
+from jaxppo.lm.hub.model_files import import_transformers
 
 KINDS = ("byte-level", "byte-fallback", "wordpiece")
 SPECIAL = ["<unk>", "<s>", "</s>", "<|end|>", "<think>", "</think>"]

@@ -11,6 +11,7 @@ import jaxppo
 from benchmarks.accelerator import expect, findings
 from jaxppo import networks, presets
 from jaxppo.envs import Step
+from jaxppo.losses import Term
 
 
 def sized(config, iterations=3, envs_on_card=256, **changes):
@@ -51,6 +52,34 @@ def images():
     screen = Screen(84 if findings.on_card() else 8)
     config = jaxppo.Config(env=screen, network=networks.CNN(), rollout_steps=16, shared_trunk=True)
     expect.trained(jaxppo.train(sized(config, envs_on_card=64)))
+
+
+def method():
+    """A head, a state, a second phase, a steered rate and a callback that changes the env."""
+
+    def shorten(progress):
+        progress.envs.set("max_steps", 100 + progress.iteration)
+
+    config = sized(presets.pendulum, iterations=4, checkpoint_every=2, epochs=2, desired_kl=0.01)
+    config = config.replace(methods={"phase": SecondPhase()}, callbacks=[shorten])
+    result = jaxppo.train(config)
+    expect.trained(result)
+    steps = np.nan_to_num(result.history["phase/gradient_steps"]).tolist()
+    findings.check("the second phase runs every other time", steps == [0, 8, 0, 8], str(steps))
+    expect.resumes([result], lambda: [jaxppo.train(config)])
+
+
+class SecondPhase(jaxppo.Method):
+    def heads(self):
+        return {"guess": networks.Head(on="actor")}
+
+    def init_state(self, key, batch):
+        return 0
+
+    def after_update(self, iteration):
+        terms = {"guess": Term(lambda now, batch: (now.extras["guess"] - batch.value_target) ** 2)}
+        iteration = iteration.replace(state=1 - self.state)
+        return iteration.when(self.state == 1, lambda it: it.descend(it.batch, terms, epochs=1))
 
 
 def dialogue_after_imitation():

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.accelerator import findings, models, sizes
-from jaxppo.lm._architecture import read_architecture
-from jaxppo.lm._attention import attend
-from jaxppo.lm._policy import LanguagePolicy
-from jaxppo.lm._weights import load_params
+from jaxppo.lm.models.architecture import read_architecture
+from jaxppo.lm.models.attention import attend
+from jaxppo.lm.models.policy import LanguagePolicy
+from jaxppo.lm.models.weights import load_params
 
 _ROWS = 4
 # bfloat16 keeps 8 bits, so one rounding is off by up to 0.004. A wrong mask is off by about 1.

@@ -71,6 +71,7 @@ def stages(platform):
         check("dialogue, imitation", "check_control:dialogue_after_imitation", 80),
         check("compiled control", "check_control:compiled", 60, exact=True),
         check("sweep", "check_control:sweep", 60, exact=True),
+        check("method", "check_control:method", 60, exact=True),
         check("recurrent", "check_control:recurrent", 60),
         check("images", "check_control:images", 60),
         check("host env", "check_control:host", 60),

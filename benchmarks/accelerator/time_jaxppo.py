@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.accelerator import expect, findings, sizes
 from benchmarks.peers import ours
 from jaxppo import sweep, train
-from jaxppo._study.stack import Stack
-from jaxppo._study.together import _Pool
-from jaxppo.run._run import Run
+from jaxppo._sweeps.lockstep import _Pool
+from jaxppo._sweeps.stack import Stack
+from jaxppo.run.bookkeeping import Run
 
 
 def control(workload):
@@ -100,5 +100,5 @@ def grpo(workload):
 def _clock():
     """No side's time includes opening the card. A run would import its logger in mid-flight."""
     jax.devices()
-    importlib.import_module("jaxppo.run._tensorboard")
+    importlib.import_module("jaxppo.run.tensorboard_logger")
     return time.perf_counter()

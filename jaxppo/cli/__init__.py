@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxppo._fields import suggest
-from jaxppo._text import printable
+from jaxppo._common import printable, suggest
 
 __all__ = ["main"]
 

@@ -6,12 +6,17 @@ import json
 from typing import Any
 
 import jaxppo
-from jaxppo._fields import Limit, setting
+from jaxppo._common import Limit, setting
 from jaxppo.cli._flags import parse, subject
-from jaxppo.dialogue import RulePolicy, compare
-from jaxppo.dialogue._analysis import CHANGEABLE, AnalysisSettings, shared_simulator
-from jaxppo.dialogue._goals import TEST_GOALS
-from jaxppo.dialogue._report import SAMPLES
+from jaxppo.dialogue import (
+    CHANGEABLE,
+    SAMPLES,
+    TEST_GOALS,
+    AnalysisSettings,
+    RulePolicy,
+    compare,
+    shared_simulator,
+)
 
 _CHECKPOINTS = "latest", "best", "imitation"
 

@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._evaluation import EvaluationSettings
-from jaxppo._fields import POSITIVE, refuse_unused, setting, with_default
-from jaxppo._paths import check_local
-from jaxppo._text import printable
+from jaxppo._common import POSITIVE, check_local, printable, refuse_unused, setting, with_default
+from jaxppo._control import EvaluationSettings
 from jaxppo.cli._flags import parse, subject
-from jaxppo.envs._open import env_name, module_in
-from jaxppo.run._folder import RunFolder
+from jaxppo.envs import env_name, module_in
+from jaxppo.run import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +96,7 @@ def _film(agent: Any, env: str, flags: Any, settings: dict[str, Any]) -> dict[st
 def _stored_env(run_dir: str) -> Any:
     name = RunFolder(run_dir).read()["config"]["env"]
     if not isinstance(name, str):
-        from jaxppo.dialogue._stored import from_stored, is_stored_simulator
+        from jaxppo.dialogue import from_stored, is_stored_simulator
 
         if is_stored_simulator(name):
             return from_stored(name)

@@ -6,14 +6,10 @@ import sys
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._fields import setting, with_default
+from jaxppo._common import setting, with_default
 from jaxppo.cli._flags import parse
-from jaxppo.lm._agent import Sampling
-from jaxppo.lm._evaluation import evaluation_seed
-from jaxppo.lm._reward_model import RewardModel
-from jaxppo.lm._reward_tables import reward_from_table
-from jaxppo.lm._stored import eval_prompts_files
-from jaxppo.run._folder import RunFolder
+from jaxppo.lm import RewardModel, Sampling, eval_prompts_files, evaluation_seed, reward_from_table
+from jaxppo.run import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 import jaxppo
-from jaxppo._fields import Checked, setting
-from jaxppo._paths import check_local
-from jaxppo._text import printable
+from jaxppo._common import Checked, check_local, printable, setting
 from jaxppo.cli._flags import parse, subject
-from jaxppo.run._folder import RunFolder
+from jaxppo.run import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,14 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxppo._fields import suggest, typable_options
-from jaxppo._overrides import changed, has_fields, optional_part, part_to_change
+from jaxppo._common import (
+    changed,
+    has_fields,
+    optional_part,
+    part_to_change,
+    suggest,
+    typable_options,
+)
 
 # Whole numbers may be typed as 1e6; the field's own check refuses 1.5.
 _FLAG_TYPES = {int: int | float, types.NoneType: None}

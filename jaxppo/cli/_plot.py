@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 
-from jaxppo._study.plot import PlotOptions, plot
-from jaxppo._text import printable
+from jaxppo._common import printable
+from jaxppo._plots import PlotOptions, plot
 from jaxppo.cli._flags import parse, subject
 
 

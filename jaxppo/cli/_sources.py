@@ -6,12 +6,17 @@ import tomllib
 from typing import Any
 
 from jaxppo import presets
-from jaxppo._fields import check_names, suggest
-from jaxppo._nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
-from jaxppo._overrides import changed_by_table
-from jaxppo._paths import local_path
-from jaxppo._settings import Settings
-from jaxppo.config import Config
+from jaxppo._common import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    changed_by_table,
+    check_names,
+    is_too_deep,
+    local_path,
+    suggest,
+)
+from jaxppo._configs import Settings
+from jaxppo._control import Config
 
 PRESETS = [name.replace("_", "-") for name in presets.__all__]
 _MAX_FILE_BYTES = 1 << 20
@@ -77,8 +82,7 @@ def _from_table(table: dict[str, Any]) -> Settings:
 
 def _language_config(table: dict[str, Any]) -> Settings:
     """Takes the fields that have no default out of the table."""
-    from jaxppo.lm import RLHFConfig
-    from jaxppo.lm._reward_tables import read_reward
+    from jaxppo.lm import RLHFConfig, read_reward
 
     check_names(RLHFConfig, (key.replace("-", "_") for key in table))
     if missing := [name for name in _LANGUAGE_FIELDS if name not in table]:

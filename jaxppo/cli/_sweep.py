@@ -7,10 +7,9 @@ import tomllib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxppo._overrides import read_value, value_at
-from jaxppo._settings import Settings
-from jaxppo._study.sweep import sweep
-from jaxppo._text import printable
+from jaxppo._common import printable, read_value, value_at
+from jaxppo._configs import Settings
+from jaxppo._sweeps import sweep
 from jaxppo.cli._flags import parse, subject
 from jaxppo.cli._sources import PRESETS, find_config_and_grid
 

@@ -8,6 +8,16 @@ from jaxppo.dialogue._rule import RulePolicy
 from jaxppo.dialogue._simulator import Simulator
 from jaxppo.dialogue._transcripts import Dialogue
 
+# isort: split
+# For jaxppo's other packages. Only what `__all__` lists is public.
+from jaxppo.dialogue._analysis import CHANGEABLE as CHANGEABLE
+from jaxppo.dialogue._analysis import AnalysisSettings as AnalysisSettings
+from jaxppo.dialogue._analysis import shared_simulator as shared_simulator
+from jaxppo.dialogue._goals import TEST_GOALS as TEST_GOALS
+from jaxppo.dialogue._report import SAMPLES as SAMPLES
+from jaxppo.dialogue._stored import from_stored as from_stored
+from jaxppo.dialogue._stored import is_stored_simulator as is_stored_simulator
+
 __all__ = [
     "Act",
     "Comparison",

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._fields import Checked, Limit, setting
-from jaxppo.agent import Agent, training_env
+from jaxppo._common import Checked, Limit, setting
+from jaxppo._control import Agent, training_env
 from jaxppo.dialogue._acts import all_acts
 from jaxppo.dialogue._domains import as_domain
 from jaxppo.dialogue._play import play
@@ -89,10 +89,11 @@ def shared_simulator(policies: Mapping[str, Any], **changes: Any) -> Simulator:
 
 
 def _home(name: str, agent: Agent, changes: dict[str, Any]) -> Simulator:
-    if isinstance(training_env(agent), Simulator):
-        return training_env(agent).replace(**changes) if changes else training_env(agent)
-    if is_stored_simulator(training_env(agent)):
-        return from_stored(training_env(agent), **changes)
+    env = training_env(agent)
+    if isinstance(env, Simulator):
+        return env.replace(**changes) if changes else env
+    if is_stored_simulator(env):
+        return from_stored(env, **changes)
     raise ValueError(
         f"{name} was not trained in a dialogue.Simulator, so there is none to analyze it in. "
         "`jaxppo eval` and jaxppo.evaluate score agents of other envs."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxppo._fields import FRACTION, Checked, refuse_unused, setting, suggest
+from jaxppo._common import FRACTION, Checked, refuse_unused, setting, suggest
 
 _MAX_DOMAINS = 32
 _MAX_SLOTS = 16

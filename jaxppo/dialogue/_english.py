@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._text import printable
+from jaxppo._common import printable
 
 _MAX_VALUE_LENGTH = 60
 # For each slot: what it is called, and how a value is put. Any other is called by its own name.

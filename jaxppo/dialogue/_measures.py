@@ -24,7 +24,7 @@ _LEFT_BECAUSE = {
 }
 
 
-class Counts(NamedTuple):
+class OutcomeCounts(NamedTuple):
     """Each is `[dialogues, parts]`, or `[dialogues]` once the parts are taken together."""
 
     present: np.ndarray
@@ -38,15 +38,15 @@ class Counts(NamedTuple):
     turns: np.ndarray
     acts: np.ndarray
 
-    def together(self, chosen: np.ndarray) -> "Counts":
+    def summed(self, chosen: np.ndarray) -> "OutcomeCounts":
         """Sums over the chosen parts. A dialogue succeeds or completes only if all those do."""
-        sums = Counts(*((x * chosen).sum(1) for x in self))
+        sums = OutcomeCounts(*((x * chosen).sum(1) for x in self))
         present = sums.present > 0
         whole = {n: present & (getattr(sums, n) == sums.present) for n in ("met", "satisfied")}
         return sums._replace(present=present, **whole)
 
 
-def count(world: World, played: Played) -> Counts:
+def count(world: World, played: Played) -> OutcomeCounts:
     goals, turns = world.goals.test, played.turns
     parts = Parts(*(table[goals] for table in world.goals.parts))
     present, times = goals != NO_PART, np.arange(turns.stage.shape[1])
@@ -55,7 +55,7 @@ def count(world: World, played: Played) -> Counts:
     last = np.arange(len(goals))[:, None], (during * times).max(2)
     reached = during.any(2)
     told = (during[..., None] & turns.said.acts.inform[:, None]).any(2)
-    return Counts(
+    return OutcomeCounts(
         present=present,
         met=reached & turns.met[last],
         satisfied=reached & turns.satisfied[last],
@@ -69,7 +69,7 @@ def count(world: World, played: Played) -> Counts:
     )
 
 
-def measure(c: Counts) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
+def measure(c: OutcomeCounts) -> tuple[dict[str, float], dict[str, tuple[float, float]]]:
     """Returns the measures and their 95% intervals. One with nothing to measure is NaN."""
     fractions = {
         "success_rate": (c.met, c.present),
@@ -117,7 +117,7 @@ def _resamples() -> np.ndarray:
     return np.random.RandomState(0).multinomial(TEST_GOALS, shares, _RESAMPLES).astype(float)
 
 
-def causes(played: Played, counts: Counts) -> list[str | None]:
+def causes(played: Played, counts: OutcomeCounts) -> list[str | None]:
     """Names why each dialogue failed: the first thing that went wrong beyond repair."""
     found: list[str | None] = []
     for row, length in enumerate(played.lengths):

@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxppo._host.batch import HostEnvs, View
-from jaxppo._host.episodes import Outcome
-from jaxppo._host.playing import transitions
-from jaxppo.agent import Agent
+from jaxppo._control import Agent
+from jaxppo._python_envs import Outcome, PythonEnvs, View, transitions
 from jaxppo.dialogue._goals import TEST_GOALS
 from jaxppo.dialogue._simulator import Simulator
 from jaxppo.dialogue._world import State
@@ -45,7 +43,7 @@ def play(policy: Any, simulator: Simulator, deterministic: bool, seed: int) -> P
     return Played(turns, prompts, lengths)
 
 
-class _TestDialogues(HostEnvs):
+class _TestDialogues(PythonEnvs):
     """One dialogue for each test goal. One that has ended is masked out, and never starts again."""
 
     count = TEST_GOALS

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._text import printable
+from jaxppo._common import printable
 from jaxppo.dialogue import _measures
 from jaxppo.dialogue._play import Played
 from jaxppo.dialogue._simulator import Simulator
@@ -159,7 +159,7 @@ def make_report(simulator: Simulator, played: Played) -> Report:
     counts = _measures.count(world, played)
 
     def measured(chosen: np.ndarray) -> dict[str, Any]:
-        together = counts.together(chosen)
+        together = counts.summed(chosen)
         values, intervals = _measures.measure(together)
         return {"goals": int(together.present.sum()), **values, "intervals": intervals}
 

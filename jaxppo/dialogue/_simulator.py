@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._fields import FRACTION, Checked, Limit, setting, suggest
-from jaxppo._paths import local_path
+from jaxppo._common import FRACTION, Checked, Limit, local_path, setting, suggest
 from jaxppo.dialogue import _tracker
 from jaxppo.dialogue._acts import Act, Layout, all_acts
 from jaxppo.dialogue._database import Record, clean_records, read_records

@@ -6,4 +6,21 @@ from jaxppo.envs._gymnax import Gymnax
 from jaxppo.envs._protocol import Env, Step
 from jaxppo.envs._recall import Recall
 
+# isort: split
+# For jaxppo's other packages. Only what `__all__` lists is public.
+from jaxppo.envs._attributes import attribute_of as attribute_of
+from jaxppo.envs._attributes import with_attributes as with_attributes
+from jaxppo.envs._open import EnvLike as EnvLike
+from jaxppo.envs._open import check_env as check_env
+from jaxppo.envs._open import describe as describe
+from jaxppo.envs._open import door_for as door_for
+from jaxppo.envs._open import env_name as env_name
+from jaxppo.envs._open import module_in as module_in
+from jaxppo.envs._open import open_env as open_env
+from jaxppo.envs._protocol import logged_info as logged_info
+from jaxppo.envs._protocol import observed_like as observed_like
+from jaxppo.envs._protocol import reset_batch as reset_batch
+from jaxppo.envs._protocol import step_batch as step_batch
+from jaxppo.envs._protocol import trajectory_info as trajectory_info
+
 __all__ = ["Acrobot", "Brax", "CartPole", "Env", "Gymnax", "Pendulum", "Recall", "Step"]

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._extras import require
-from jaxppo._fields import POSITIVE, Checked, setting, suggest
+from jaxppo._common import POSITIVE, Checked, require, setting, suggest
 from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in
 from jaxppo.types import Array, Tree
 

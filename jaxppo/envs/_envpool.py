@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._extras import require
-from jaxppo._fields import suggest
-from jaxppo._host import spaces
-from jaxppo._host.batch import HostEnvs, View
-from jaxppo._host.episodes import Ending, Outcome
-from jaxppo._host.infos import row_of
+from jaxppo._common import require, suggest
+from jaxppo._python_envs import Ending, Outcome, PythonEnvs, View, row_of, spaces
 
 _BOOKKEEPING = ("elapsed_step", "env_id", "players", "reward", "terminated")
 
 
-class Pool(HostEnvs):
+class Pool(PythonEnvs):
     """A user's own pool, which keeps the seed that it was made with."""
 
     description = "EnvPool, with the seed that it was made with"

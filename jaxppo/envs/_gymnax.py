@@ -7,8 +7,7 @@ from typing import Any
 import gymnasium
 import jax.numpy as jnp
 
-from jaxppo._extras import require
-from jaxppo._fields import suggest
+from jaxppo._common import require, suggest
 from jaxppo.envs._protocol import Step, scalars_in
 from jaxppo.types import Array, Tree
 

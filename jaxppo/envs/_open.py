@@ -12,14 +12,19 @@ from typing import Any, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from jaxppo._host import faults, spaces
-from jaxppo._host.batch import EnvList, HostEnvs
-from jaxppo._host.checked import CheckedEnvs
-from jaxppo._host.door import Door
-from jaxppo._host.registered import make_registered, require_packages
-from jaxppo._host.vector import VectorEnvs
-from jaxppo._host.workers import WorkerPool
-from jaxppo._warn import Once
+from jaxppo._common import Once
+from jaxppo._python_envs import (
+    CheckedEnvs,
+    Door,
+    EnvList,
+    PythonEnvs,
+    VectorEnvs,
+    faults,
+    make_registered,
+    require_packages,
+    spaces,
+    worker_pool,
+)
 from jaxppo.envs import _brax, _envpool, _gymnax
 from jaxppo.envs._classic import Acrobot, CartPole, Pendulum
 from jaxppo.envs._protocol import Env
@@ -33,13 +38,13 @@ BUILT_IN: dict[str, Env] = {
     "Acrobot-v1": Acrobot(),
     "Recall-v0": Recall(),
 }
-_ADAPTERS: dict[str, Callable[[str, int], Env | HostEnvs]] = {
+_ADAPTERS: dict[str, Callable[[str, int], Env | PythonEnvs]] = {
     "gymnax": lambda name, _: _gymnax.by_name(name),
     "envpool": _envpool.NamedPool,
     "playground": lambda name, _: _brax.by_name(name),
 }
 # Env comes last: testing for it reads the spaces, which in an adapter can take seconds or fail.
-_READY = HostEnvs, VectorEnv, _brax.Brax, _gymnax.Gymnax, Env
+_READY = PythonEnvs, VectorEnv, _brax.Brax, _gymnax.Gymnax, Env
 _MOST_HOST_ENVS = 200_000
 # Families that are in Gymnasium's registry only once a module is imported, and its package.
 _REGISTRARS = {
@@ -78,7 +83,7 @@ def check_env(env: Any, field: str = "env") -> None:
 @contextlib.contextmanager
 def open_env(
     env: EnvLike, count: int, workers: int = 0, once: Once | None = None
-) -> Iterator[Env | HostEnvs]:
+) -> Iterator[Env | PythonEnvs]:
     """Opens `count` copies of a host env, unless it is already a batch, or one JAX env.
 
     What a host env gives is checked, and `once` gives the warnings.
@@ -96,10 +101,12 @@ def open_env(
             f"num_envs is {count:,}, but the limit for envs that Python steps is "
             f"{_MOST_HOST_ENVS:,} in a process. Lower it, or use a JAX env."
         )
-    opened: HostEnvs
+    opened: PythonEnvs
     if is_factory:
-        opened = WorkerPool(source, count, workers) if workers else EnvList(source, count)
-    elif isinstance(source, HostEnvs):
+        opened = (
+            worker_pool.WorkerPool(source, count, workers) if workers else EnvList(source, count)
+        )
+    elif isinstance(source, PythonEnvs):
         opened = source
     elif isinstance(source, VectorEnv):
         opened = VectorEnvs(source)
@@ -119,16 +126,16 @@ def env_name(env: EnvLike) -> str:
     return getattr(named, "__name__", type(named).__name__)
 
 
-def door_for(env: EnvLike, opened: Env | HostEnvs, once: Once) -> Door:
+def door_for(env: EnvLike, opened: Env | PythonEnvs, once: Once) -> Door:
     """Returns the door of what `open_env` gave, which also judges what compiled programs find."""
     if isinstance(opened, CheckedEnvs):
         return opened.door
     return Door(opened.observation_space, env_name(env), once)
 
 
-def describe(env: EnvLike, opened: Env | HostEnvs) -> str:
+def describe(env: EnvLike, opened: Env | PythonEnvs) -> str:
     """Says which env this is and what runs it."""
-    if isinstance(opened, HostEnvs):
+    if isinstance(opened, PythonEnvs):
         return f"{opened.name} ({opened.description})"
     built_in = isinstance(opened, tuple(map(type, BUILT_IN.values())))
     return f"{env_name(env)} ({'built-in ' * built_in}JAX env, compiled)"
@@ -143,7 +150,7 @@ def module_in(name: str) -> str:
 
 def _steps_itself(env: Any) -> bool:
     """Whether an object keeps its own state as a Gymnasium env does, without being one."""
-    if callable(env) or _envpool.is_pool(env) or isinstance(env, HostEnvs):
+    if callable(env) or _envpool.is_pool(env) or isinstance(env, PythonEnvs):
         return False
     try:
         inspect.signature(env.step).bind("action")
@@ -187,7 +194,7 @@ def _adapted(env: Any) -> Any:
     return _brax.Brax(env) if _brax.is_brax(env) else env
 
 
-def _by_name(name: str, count: int) -> Env | HostEnvs | Callable[[], gymnasium.Env]:
+def _by_name(name: str, count: int) -> Env | PythonEnvs | Callable[[], gymnasium.Env]:
     if name in BUILT_IN:
         return BUILT_IN[name]
     prefix, _, rest = name.partition(":")

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._warn import TrainingWarning
+from jaxppo._common import TrainingWarning
 from jaxppo.types import Array, Tree
 
 THIS_STEP = "this_step/"

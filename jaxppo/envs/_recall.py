@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._fields import POSITIVE, Checked, setting
+from jaxppo._common import POSITIVE, Checked, setting
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array
 

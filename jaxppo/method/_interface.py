@@ -7,8 +7,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxppo import _coefficients
-from jaxppo._control_flow import branch
+from jaxppo._devices import control_flow
+from jaxppo._learning import named_coefficients
 from jaxppo.losses import Term
 from jaxppo.method._carry import like
 from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
@@ -117,8 +117,8 @@ class Iteration:
         if params is not ...:
             learner_state = learner_state.replace(params=params)
         for name in (coefficients or {}).keys() - learner_state.coefficients.keys():
-            raise _coefficients.unknown(name, learner_state.coefficients)
-        held = _coefficients.changed(learner_state.coefficients, coefficients or {})
+            raise named_coefficients.unknown(name, learner_state.coefficients)
+        held = named_coefficients.changed(learner_state.coefficients, coefficients or {})
         return dataclasses.replace(
             self,
             batch=self.batch if batch is ... else batch,
@@ -169,7 +169,7 @@ class Iteration:
         parts = {name: getattr(self, name) for name in ("batch", "state", "key", "learner_state")}
         absent = dict.fromkeys(changed.eval_shape(parts)[1], jnp.float32(jnp.nan))
         before = parts, absent | self.metrics
-        parts, metrics = branch(
+        parts, metrics = control_flow.branch(
             jnp.asarray(condition), lambda x: changed(x[0]), before, straight=False
         )
         return dataclasses.replace(self, **parts, metrics=metrics)

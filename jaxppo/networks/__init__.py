@@ -4,4 +4,22 @@ from jaxppo.networks._policy import ActorCritic, Decision
 from jaxppo.networks._settings import Head
 from jaxppo.networks._specs import CNN, GRU, LSTM, MLP
 
+# isort: split
+# For jaxppo's other packages. Only what `__all__` lists is public.
+from jaxppo.networks import normalizer as normalizer
+from jaxppo.networks._actions import HugeBounds as HugeBounds
+from jaxppo.networks._observations import blank as blank
+from jaxppo.networks._observations import image_axes as image_axes
+from jaxppo.networks._policy import NO_CHOICE as NO_CHOICE
+from jaxppo.networks._settings import LOG_STD as LOG_STD
+from jaxppo.networks._settings import MASK_KEY as MASK_KEY
+from jaxppo.networks._settings import check_heads as check_heads
+from jaxppo.networks._settings import refuse_unused_options as refuse_unused_options
+from jaxppo.networks._settings import stored_settings as stored_settings
+from jaxppo.networks._settings import unused_options as unused_options
+from jaxppo.networks._specs import BUILT_IN as BUILT_IN
+from jaxppo.networks._specs import Network as Network
+from jaxppo.networks._specs import Recurrent as Recurrent
+from jaxppo.networks._specs import from_table as from_table
+
 __all__ = ["CNN", "GRU", "LSTM", "MLP", "ActorCritic", "Decision", "Head"]

@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo import distributions
-from jaxppo._host.spaces import is_nested, leaves, map_leaves
+from jaxppo._python_envs import is_nested, leaves, map_leaves
 from jaxppo.types import Array, Tree
 
 # Envs often write "no bound" as a huge number, which must not become the action's scale.

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxppo import _backend
+from jaxppo._devices import backend
 from jaxppo.types import Array
 
 
@@ -12,7 +12,7 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
 
     On a CPU, XLA's gradient of a convolution inside a loop is many times slower than a product.
     """
-    if _backend.on_cpu():
+    if backend.on_cpu():
         return _by_patches(x, kernel, stride)
     strides, layout = (stride, stride), ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)

@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxppo import _backend
+from jaxppo._devices import backend
 from jaxppo._transposition import transposed_by
 from jaxppo.types import Array
 
@@ -16,7 +16,7 @@ _FEW_INPUTS = 32
 
 def dense(x: Array, kernel: Array, bias: Array) -> Array:
     """Returns `x @ kernel + bias`, for `x` of `[batch, inputs]`."""
-    return _on_cpu(x, kernel, bias) if _backend.on_cpu() else x @ kernel + bias
+    return _on_cpu(x, kernel, bias) if backend.on_cpu() else x @ kernel + bias
 
 
 @jax.custom_jvp

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._host.spaces import map_leaves, storage_dtype
+from jaxppo._python_envs import map_leaves, storage_dtype
 from jaxppo.masked import Moments
-from jaxppo.networks import _normalizer
+from jaxppo.networks import normalizer
 from jaxppo.types import Array, Tree
 
 _SMALLEST_IMAGE_SIDE = 5
@@ -19,7 +19,7 @@ _BRIGHTEST_PIXEL = 255
 
 
 def is_normalizable(leaf: spaces.Space) -> bool:
-    return isinstance(leaf, spaces.Box) and not (_image_axes(leaf) and _brightest(leaf))
+    return isinstance(leaf, spaces.Box) and not (image_axes(leaf) and _brightest(leaf))
 
 
 def blank(space: spaces.Space, *batch: int) -> Tree:
@@ -37,7 +37,7 @@ def init_stats(space: spaces.Space, normalize: bool) -> Tree:
 
 def update_stats(space: spaces.Space, stats: Tree, observation: Tree, mask: Array) -> Tree:
     return map_leaves(
-        lambda _, old, x: old and _normalizer.update(old, x, mask), space, stats, observation
+        lambda _, old, x: old and normalizer.update(old, x, mask), space, stats, observation
     )
 
 
@@ -60,14 +60,14 @@ def _encode_leaf(leaf: Any, moments: Moments | None, x: Array) -> Array:
         return (x.reshape(rows, -1)[:, owners] == values).astype(jnp.float32)
     x = x.astype(jnp.float32)
     if moments is not None:
-        x = _normalizer.normalize(moments, x)
-    if isinstance(leaf, spaces.Box) and (axes := _image_axes(leaf)):
+        x = normalizer.normalize(moments, x)
+    if isinstance(leaf, spaces.Box) and (axes := image_axes(leaf)):
         x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
         return x.reshape(*x.shape[:3], -1) / (_brightest(leaf) or 1.0)
     return x.reshape(rows, -1)
 
 
-def _image_axes(box: spaces.Box) -> tuple[int, int] | None:
+def image_axes(box: spaces.Box) -> tuple[int, int] | None:
     """Returns the axes of height and width if the box is an image, or a stack of frames."""
     shape = box.shape
     if len(shape) == 2:

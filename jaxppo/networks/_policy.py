@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo import _backend, masked
-from jaxppo._control_flow import scan_in_groups
-from jaxppo._host.readers import DICT_MASK
-from jaxppo._host.spaces import check_supported, to_json
+from jaxppo import masked
+from jaxppo._devices import backend, control_flow
+from jaxppo._python_envs import DICT_MASK, check_supported, to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
@@ -25,13 +24,13 @@ from jaxppo.networks._dense import dense
 from jaxppo.networks._settings import MASK_KEY, Head, PolicySettings, refuse_unused_options
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
-from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables, _pytree, _Replaceable
+from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
 
 NO_CHOICE = "The action mask allows no action. Allow at least one, or end the episode."
 
 
-@_pytree
-class Decision(_Replaceable):
+@pytree
+class Decision(Replaceable):
     """What a policy makes of a batch of observations. Every array is `[rows, ...]`."""
 
     distribution: Distribution
@@ -298,7 +297,9 @@ class ActorCritic:
 
         continues = batch.mask & ~batch.terminated & ~batch.truncated
         by_time = features.reshape(*batch.mask.shape, -1).swapaxes(0, 1), continues.T
-        _, outputs = scan_in_groups(step, batch.context[role], by_time, _backend.unroll())
+        _, outputs = control_flow.scan_in_groups(
+            step, batch.context[role], by_time, backend.unroll()
+        )
         return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
     def _read(

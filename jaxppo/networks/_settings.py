@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from gymnasium import spaces
 
-from jaxppo._fields import POSITIVE, Checked, Limit, refuse_unused, setting
-from jaxppo._host.spaces import leaves
+from jaxppo._common import POSITIVE, Checked, Limit, refuse_unused, setting
+from jaxppo._python_envs import leaves
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import Network
 

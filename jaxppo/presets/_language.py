@@ -1,11 +1,11 @@
 """Presets for language models. Their prompts are model-written."""
 
-from jaxppo.lm import LoRA, RewardModel, RLHFConfig, _example_tasks
+from jaxppo.lm import LoRA, RewardModel, RLHFConfig, example_tasks
 
 sentiment = RLHFConfig(
     model="distilbert/distilgpt2",
-    prompts=_example_tasks.FILM_REVIEWS,
-    eval_prompts=_example_tasks.FILM_REVIEWS_HELD_OUT,
+    prompts=example_tasks.FILM_REVIEWS,
+    eval_prompts=example_tasks.FILM_REVIEWS_HELD_OUT,
     eval_samples=8,
     reward=RewardModel("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "POSITIVE"),
     iterations=65,
@@ -20,10 +20,10 @@ sentiment = RLHFConfig(
 
 smollm2 = RLHFConfig(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    prompts=_example_tasks.CHAT_REQUESTS,
-    eval_prompts=_example_tasks.CHAT_REQUESTS_HELD_OUT,
+    prompts=example_tasks.CHAT_REQUESTS,
+    eval_prompts=example_tasks.CHAT_REQUESTS_HELD_OUT,
     eval_samples=2,
-    reward=_example_tasks.one_short_sentence,
+    reward=example_tasks.one_short_sentence,
     lora=LoRA(),
     iterations=14,
     batch_size=16,

@@ -1,7 +1,16 @@
 """The collectors that tasks on envs have, and rollouts of JAX envs as pure functions."""
 
 from jaxppo.rollout._compiled import JaxCollector
-from jaxppo.rollout._host import PythonCollector
+from jaxppo.rollout._python import PythonCollector
 from jaxppo.rollout._scan import Envs, Steps, reset, scan
+
+# isort: split
+# For jaxppo's other packages. Only what `__all__` lists is public.
+from jaxppo.rollout import suspects as suspects
+from jaxppo.rollout._compiled import MOST_ENDS as MOST_ENDS
+from jaxppo.rollout._python import env_seeds as env_seeds
+from jaxppo.rollout._restarts import Spares as Spares
+from jaxppo.rollout._stepped import SteppedJaxEnvs as SteppedJaxEnvs
+from jaxppo.rollout._trajectories import trajectory_shapes as trajectory_shapes
 
 __all__ = ["Envs", "JaxCollector", "PythonCollector", "Steps", "reset", "scan"]

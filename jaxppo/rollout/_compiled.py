@@ -8,19 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxppo import _layout, _sharding
-from jaxppo._coefficients import OF_ENV
-from jaxppo._host.door import Door
-from jaxppo._warn import Once
+from jaxppo._common import Once
+from jaxppo._devices import layout, sharding
+from jaxppo._learning import OF_ENV
+from jaxppo._python_envs import Door
 from jaxppo.advantages import running_returns
-from jaxppo.envs import Env
-from jaxppo.envs._attributes import with_attributes
-from jaxppo.envs._protocol import logged_info, trajectory_info
-from jaxppo.networks._policy import ActorCritic
-from jaxppo.rollout import _suspects
-from jaxppo.rollout._assemble import Choice, assemble, choose, draw_noise
+from jaxppo.envs import Env, logged_info, trajectory_info, with_attributes
+from jaxppo.networks import ActorCritic
+from jaxppo.rollout import suspects
 from jaxppo.rollout._info import Info
 from jaxppo.rollout._scan import Envs, Steps, reset, scan_with_memory
+from jaxppo.rollout._trajectories import Choice, choose, draw_noise, make_trajectory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
 MOST_ENDS = "rollout/most_ends"
@@ -52,15 +50,15 @@ class JaxCollector:
         tally = jnp.zeros((self.rows, 2), jnp.float32)
         state = State(reset(self.env, key, self.rows), self.policy.blank_memory(self.rows), tally)
         door = self._door or Door(self.env.observation_space, type(self.env).__name__, Once())
-        _suspects.check_layout(door, state.envs.observation)
-        mesh = _layout.current().mesh
-        return _sharding.split_rows(state, mesh) if mesh else state
+        suspects.check_layout(door, state.envs.observation)
+        mesh = layout.current().mesh
+        return sharding.split_rows(state, mesh) if mesh else state
 
     def collect(
         self, variables: Variables, state: State, key: Array
     ) -> tuple[State, Trajectory, Metrics]:
         # With so many spare starts for each row, a rollout is void if `MOST_ENDS` is above it.
-        mesh, spares = _layout.current()
+        mesh, spares = layout.current()
         # Drawn for all envs at once, so that no two share a stream, on whichever devices.
         keys = jax.random.split(key, self.time * self.rows * 2 + 1)
         noise = draw_noise(self.policy, variables, keys[-1], self.time, self.rows)
@@ -68,15 +66,15 @@ class JaxCollector:
         scan = functools.partial(self._scan, spares)
         if mesh and mesh.size > 1:
             # Each device steps its own envs, and waits for no other until the rollout is over.
-            rows, time_rows = PartitionSpec(_sharding.ROWS), PartitionSpec(None, _sharding.ROWS)
+            rows, time_rows = PartitionSpec(sharding.ROWS), PartitionSpec(None, sharding.ROWS)
             specs = PartitionSpec(), rows, time_rows, time_rows
             scan = jax.shard_map(scan, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
         envs, memory, steps = scan(variables, state, noise, keys)
         mask = jnp.ones_like(steps.terminated)
-        trajectory, metrics = assemble(self.policy, variables, steps, mask, state.memory)
+        trajectory, metrics = make_trajectory(self.policy, variables, steps, mask, state.memory)
         trajectory = trajectory.replace(info=Info(trajectory_info(steps.info)))
         tally, episodes = _episode_metrics(steps, state.tally)
-        metrics |= episodes | _suspects.misfits(self.env.observation_space, steps.observation, mask)
+        metrics |= episodes | suspects.misfits(self.env.observation_space, steps.observation, mask)
         if spares:
             metrics[MOST_ENDS] = (steps.terminated | steps.truncated).sum(1).max()
         return State(envs, memory, tally), trajectory, metrics

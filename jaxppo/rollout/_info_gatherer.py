@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo import _processes, _sharding
-from jaxppo._host.infos import MOST_NAMES, Columns
+from jaxppo._devices import processes, sharding
+from jaxppo._python_envs import MOST_NAMES, Columns
 from jaxppo.rollout._info import SPARE_COLUMNS, Info, Reads
 
 
@@ -30,7 +30,7 @@ class InfoGatherer:
         if self._reads is None:
             self._reads = self._first_reads(steps)
             zeros = np.zeros(mask.shape, np.float32), np.zeros(spare_shape, np.float32)
-            self._zeros = _sharding.join_rows(zeros, self._mesh)
+            self._zeros = sharding.join_rows(zeros, self._mesh)
         reads, (unread, spare) = self._reads, self._zeros
         gathered = [x for x in reads.names if x in reads.read or not reads.closed]
         tables = {name: _table(reads, name, steps, mask) for name in gathered}
@@ -38,13 +38,13 @@ class InfoGatherer:
             late = np.zeros(spare_shape, np.float32)
             for column, name in enumerate(reads.spares):
                 late[..., column] = _table(reads, name, steps, mask)
-            spare = _sharding.join_rows(late, self._mesh)
-        arrays = _sharding.join_rows(tables, self._mesh) if tables else {}
+            spare = sharding.join_rows(late, self._mesh)
+        arrays = sharding.join_rows(tables, self._mesh) if tables else {}
         return Info({name: arrays.get(name, unread) for name in reads.names}, spare, reads)
 
     def _first_reads(self, steps: Sequence[Columns]) -> Reads:
         own = list(dict.fromkeys(name for step in steps for name in step))
-        shares = _processes.gather(own[: MOST_NAMES + 1])
+        shares = processes.gather(own[: MOST_NAMES + 1])
         names = list(dict.fromkeys(name for share in shares for name in share))
         return Reads(sorted(names[:MOST_NAMES]), len(names) > MOST_NAMES, self._warn)
 

@@ -14,8 +14,8 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxppo._control_flow import select
-from jaxppo.envs._protocol import Env, reset_batch
+from jaxppo._devices import control_flow
+from jaxppo.envs import Env, reset_batch
 from jaxppo.types import Array, Tree
 
 _MOST_NUMBERS_OF_SMALL_ENV = 64
@@ -47,12 +47,12 @@ def restarter(env: Env, envs: Tree, keys: Array, spares: int | None) -> Restart:
 
 def _from_this_step(starts: Tree, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
     take = functools.partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
-    return jax.vmap(select)(ended, jax.tree.map(take, starts), envs)
+    return jax.vmap(control_flow.select)(ended, jax.tree.map(take, starts), envs)
 
 
 def _from_spares(starts: Tree, envs: Tree, ended: Array, _: Array, earlier_ends: Array) -> Tree:
     place = earlier_ends, jnp.arange(len(ended))
-    return jax.vmap(select)(
+    return jax.vmap(control_flow.select)(
         ended, jax.tree.map(lambda x: x.at[place].get(mode="clip"), starts), envs
     )
 

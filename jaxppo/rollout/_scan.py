@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxppo import _backend, masked
-from jaxppo.envs._protocol import Env, observed_like, reset_batch, step_batch
+from jaxppo import masked
+from jaxppo._devices import backend
+from jaxppo.envs import Env, observed_like, reset_batch, step_batch
 from jaxppo.rollout._restarts import is_small, restarter
 from jaxppo.types import Array, Tree
 
@@ -99,6 +100,6 @@ def scan_with_memory(
 
     start: Tree = envs, memory, 0, jnp.zeros(keys.shape[1], jnp.int32)
     # A large env's step has many kernels of its own, and copies of it would be slow to compile.
-    unroll = _backend.unroll() if is_small(envs) else 1
+    unroll = backend.unroll() if is_small(envs) else 1
     (envs, memory, *_), steps = jax.lax.scan(one_step, start, (noise, keys[..., 0]), unroll=unroll)
     return envs, memory, jax.tree.map(lambda x: x.swapaxes(0, 1), steps)

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._host.batch import HostEnvs, View
-from jaxppo._host.episodes import Outcome
-from jaxppo.envs._protocol import Env, reset_batch
+from jaxppo._python_envs import Outcome, PythonEnvs, View
+from jaxppo.envs import Env, reset_batch
 from jaxppo.rollout._scan import Envs, scan_with_memory, split_keys
 from jaxppo.types import Array, Tree
 
 
-class SteppedJaxEnvs(HostEnvs):
+class SteppedJaxEnvs(PythonEnvs):
     """A single env takes its keys from one chain, and a batch splits them as a rollout does."""
 
     description = "JAX, stepped from Python"

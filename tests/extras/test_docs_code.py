@@ -11,7 +11,7 @@ from tiny_models import write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo.cli import _sweep, main
-from jaxppo.lm import _hub
+from jaxppo.lm.hub import model_files
 from tests.dialogue.baselines import write_town
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +35,7 @@ def shortened(config):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    train, sweep, dry_run, locate = jaxppo.train, jaxppo.sweep, jaxppo.dry_run, _hub.locate
+    train, sweep, dry_run, locate = jaxppo.train, jaxppo.sweep, jaxppo.dry_run, model_files.locate
     monkeypatch.setattr(jaxppo, "train", lambda config: train(shortened(config)))
     monkeypatch.setattr(jaxppo, "dry_run", lambda config: dry_run(shortened(config)))
     for module in (jaxppo, _sweep):
@@ -45,7 +45,7 @@ def stand_ins(monkeypatch):
     presets = jaxppo.presets
     hub = {presets.sentiment.model: policy, presets.smollm2.model: policy}
     hub[presets.sentiment.reward.model] = judge
-    monkeypatch.setattr(_hub, "locate", lambda source: locate(hub.get(source, source)))
+    monkeypatch.setattr(model_files, "locate", lambda source: locate(hub.get(source, source)))
 
     Path("multiwoz").mkdir()
     write_town(Path("multiwoz/db"))

@@ -4,7 +4,7 @@ import pytest
 from probes import first_rollout, tiny
 
 import jaxppo
-from jaxppo._host.episodes import Tally
+from jaxppo._python_envs.episodes import Tally
 from jaxppo.envs._open import open_env
 from jaxppo.networks import GRU, MLP
 

@@ -1,15 +1,19 @@
 """Every script in experiments/, on a short budget."""
 
+import importlib
+import re
 import runpy
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from tiny_models import write_model
 
+import jaxppo
 from jaxppo import presets
-from jaxppo.lm import _hub
+from jaxppo.lm.hub import model_files
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 
@@ -62,9 +66,82 @@ def test_a_language_script_trains_and_reports(name, tmp_path, monkeypatch, capsy
     policy = str(write_model(tmp_path / "policy", "gpt2", n_layer=1, n_positions=positions))
     judge = str(write_model(tmp_path / "judge", "distilbert", labels=["NEGATIVE", "POSITIVE"]))
     monkeypatch.setattr(
-        _hub,
+        model_files,
         "locate",
         lambda source: judge if "sst-2" in str(source) or source == judge else policy,
     )
     assert run(name, 1, monkeypatch)["result"].iterations == 1
     assert "after: return" in capsys.readouterr().out
+
+
+@pytest.fixture
+def on_one_device(monkeypatch):
+    """Also takes a script's runs in one piece: the methods' own tests resume."""
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    common = importlib.import_module("common")
+    monkeypatch.setattr(
+        common, "train_with_a_break", lambda x: jaxppo.train(x.replace(devices=1, quiet=True))
+    )
+    return common
+
+
+def numbers_after(word, printed):
+    return [float(x) for x in re.findall(rf"{word} (-?[\d.]+)", printed)]
+
+
+def test_the_lagrangian_lowers_the_cost(on_one_device, monkeypatch, capsys, optimised):
+    monkeypatch.delitem(on_one_device.PENDULUM, "Gymnasium")
+    run("lagrangian.py", "131072 1", monkeypatch)
+    plain, safe = numbers_after("cost", capsys.readouterr().out)
+    assert safe < 0.3 < 0.4 < plain
+
+
+@pytest.mark.filterwarnings("ignore:.*every reward has been")
+def test_rnd_finds_the_flag_and_ppo_does_not(on_one_device, monkeypatch, capsys, optimised):
+    monkeypatch.delitem(on_one_device.MOUNTAIN_CAR, "Gymnasium")
+    run("rnd.py", "153600 1", monkeypatch)
+    plain, curious = numbers_after("success", capsys.readouterr().out)
+    assert plain < 0.2 < 0.8 < curious
+
+
+def test_two_methods_run_together_and_in_a_sweep(on_one_device, monkeypatch):
+    monkeypatch.delitem(on_one_device.MOUNTAIN_CAR, "JAX")
+    members = run("two_methods.py", "4096 1", monkeypatch)["members"]
+    scales = [x.history["coefficient/methods.rnd.scale"][0] for x in members]
+    assert scales == pytest.approx([0.003, 0.01])
+    assert {"safe/multiplier", "loss/distillation"} <= members[0].history.keys()
+
+
+def test_ppgs_phase_comes_every_eighth_iteration(on_one_device, monkeypatch):
+    monkeypatch.delitem(on_one_device.CARTPOLE, "JAX")
+    history = run("ppg.py", 16_384, monkeypatch)["result"].history
+    assert np.nan_to_num(history["ppg/gradient_steps"]).tolist() == [0] * 7 + [6 * 32]
+
+
+def test_the_symmetry_loss_lowers_the_asymmetry(on_one_device, monkeypatch, capsys):
+    monkeypatch.delitem(on_one_device.CARTPOLE, "JAX")
+    run("symmetry.py", 8192, monkeypatch)
+    logged, trained = numbers_after("asymmetry", capsys.readouterr().out)
+    assert trained < logged / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*every reward has been")
+def test_the_curriculum_goes_on_after_its_break(monkeypatch, optimised):
+    monkeypatch.syspath_prepend(EXPERIMENTS)
+    monkeypatch.delitem(importlib.import_module("common").MOUNTAIN_CAR, "Gymnasium")
+    gravity = run("curriculum.py", 81_920, monkeypatch)["result"].history["curriculum/gravity"]
+    assert (np.diff(gravity) >= -1e-9).all()
+    assert gravity[-1] > gravity[len(gravity) // 2] > gravity[0]
+
+
+def test_a_population_raises_rates_that_are_too_low(monkeypatch, optimised):
+    names = run("population.py", 65_536, monkeypatch)
+    assert np.median(names["rates"][-1]) > 3 * np.median(names["rates"][0])
+    assert names["scores"][-1].mean() > 2 * names["scores"][0].mean()
+
+
+@pytest.mark.four_cpus
+def test_the_pmap_loop_learns_and_its_replicas_stay_equal(monkeypatch, capsys):
+    params = run("pmap_loop.py", 100_000, monkeypatch)["state"].params
+    assert numbers_after("return:", capsys.readouterr().out)[0] > 200
+    assert all((x == x[0]).all() for x in jax.device_get(jax.tree.leaves(params)))

@@ -6,9 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxppo.lm import _attention as attention
-from jaxppo.lm import _decoder as decoder
-from jaxppo.lm import _head as head
+from jaxppo.lm.models import attention, decoder, head
 
 hidden_states = jax.jit(decoder.hidden_states, static_argnums=0, static_argnames="last")
 TOKENS = np.array([[5, 9, 0, 7, 3, 2]])
@@ -36,7 +34,7 @@ def test_attention_equals_a_plain_loop(fused, monkeypatch):
         lengths.append((query.shape[1], key.shape[1]))
         return xla_attention(query, key, value, mask=mask)
 
-    monkeypatch.setattr(attention, "_has_cudnn_attention", lambda: fused)
+    monkeypatch.setattr(attention, "has_cudnn_attention", lambda: fused)
     monkeypatch.setattr(jax.nn, "dot_product_attention", without_cudnn)
     inputs = [jnp.asarray(x, jnp.bfloat16 if fused else jnp.float32) for x in (query, key, value)]
     got = np.asarray(jax.jit(lambda *x: attention.attend(*x))(*inputs, visible), np.float32)

@@ -7,10 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxppo.lm import _decoder as decoder
-from jaxppo.lm import _head as head
-from jaxppo.lm._generation import generate, sample
-from jaxppo.lm._tokenizer import pad
+from jaxppo.lm.data.tokenizer import pad
+from jaxppo.lm.models import decoder, head
+from jaxppo.lm.models.generation import generate, sample
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 9, 0, 7, 3], [4], [2, 2, 8, 1, 6, 7, 30, 12]]
@@ -116,9 +115,10 @@ def test_bad_settings_are_named(counter, name, value):
 SHARDED = """
 import sys, jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from jaxppo.lm._architecture import read_architecture
-from jaxppo.lm._generation import generate
-from jaxppo.lm._weights import load_params, parameter_shapes
+from jaxppo.lm.models.architecture import read_architecture
+from jaxppo.lm.models.generation import generate
+from jaxppo.lm.models.weights import load_params
+from jaxppo.lm.models.weights import parameter_shapes
 
 jax.config.update("jax_num_cpu_devices", 4)
 mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxppo.lm._head import log_prob_and_entropy
+from jaxppo.lm.models.head import log_prob_and_entropy
 
 
 def test_worked_numbers(tiny):

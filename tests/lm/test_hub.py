@@ -15,10 +15,11 @@ from tiny_models import write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo.cli import main
-from jaxppo.lm import _digests, _hub
-from jaxppo.lm._peft import find_adapter
-from jaxppo.lm._reading import Reading
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.hub import model_files
+from jaxppo.lm.hub.peft import find_adapter
+from jaxppo.lm.models import digests
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_an_outage_is_never_a_missing_file(hub, folder, file, status):
     hub.failures[file] = status
     with pytest.raises(ConnectionError, match=f"hub {'answered' if status else 'did not'}"):
         Tokenizer("org/policy").stop_tokens()
-        _hub.weight_files("org/policy")
+        model_files.weight_files("org/policy")
 
 
 def test_a_cached_model_needs_no_hub_and_a_mirrors_404_is_a_missing_file(hub, folder, monkeypatch):
@@ -57,7 +58,7 @@ def test_a_cached_model_needs_no_hub_and_a_mirrors_404_is_a_missing_file(hub, fo
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert Tokenizer("org/policy").stop_tokens() == (0,)
     hub.failures["other.json"] = 404
-    assert _hub.find_file("org/policy", "other.json") is None
+    assert model_files.find_file("org/policy", "other.json") is None
     assert Tokenizer("org/policy").stop_tokens() == (0, 5, 6)
     hub.failures["*"] = 503
     tokenizer = Tokenizer("org/policy")
@@ -76,12 +77,12 @@ def test_a_model_from_a_mirror_serves_again_when_the_hub_is_gone(hub, folder, ju
         assert jaxppo.train(config).history["loss/total"] == online.history["loss/total"]
         export = jaxppo.load("run").save_pretrained("out")
     assert {0, 5, 6} <= set(Tokenizer(export).stop_tokens())
-    _hub.require_file("org/policy", "generation_config.json").unlink()
+    model_files.require_file("org/policy", "generation_config.json").unlink()
     with pytest.warns(UserWarning) as caught:
         Tokenizer("org/policy").stop_tokens()
     assert "generation_config.json" in str(caught[-1].message)
     with pytest.raises(ConnectionError, match="second shard"):
-        _hub.require_file("org/policy", "second shard")
+        model_files.require_file("org/policy", "second shard")
 
 
 def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
@@ -94,7 +95,7 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     hub.failures["adapter_config.json"] = 503
     with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
         find_adapter("org/policy")
-    _hub.weight_files("org/policy")
+    model_files.weight_files("org/policy")
     with pytest.warns(UserWarning, match=r"out of reach.*adapter_config\.json"):
         assert find_adapter("org/policy") is None
 
@@ -146,9 +147,9 @@ def test_a_resume_notices_a_new_head_new_labels_and_a_new_template(folder):
     jaxppo.train(config)
 
     def new_head(path):
-        tensors, before = load_file(path), _digests.of_sample(judge)
+        tensors, before = load_file(path), digests.of_sample(judge)
         save_file(tensors | {"classifier.weight": -tensors["classifier.weight"]}, path)
-        assert _digests.of_sample(judge) == before
+        assert digests.of_sample(judge) == before
 
     def new_labels(path):
         edit_json(path, id2label={0: "good", 1: "bad"})

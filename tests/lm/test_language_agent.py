@@ -16,8 +16,8 @@ from tiny_models import load, write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo.cli import main
-from jaxppo.lm._generation import generate
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.models.generation import generate
 
 TEXTS = ["k", "the end", "me"]
 

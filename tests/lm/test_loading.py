@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tiny_models import load, write_config
 
-from jaxppo.lm._architecture import read_architecture
-from jaxppo.lm._weights import parameter_shapes
+from jaxppo.lm.models.architecture import read_architecture
+from jaxppo.lm.models.weights import parameter_shapes
 
 
 @pytest.fixture

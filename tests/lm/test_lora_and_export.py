@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from tiny_models import load
 
-from jaxppo.lm import _decoder as decoder
-from jaxppo.lm._export import save_pretrained
-from jaxppo.lm._lora import LoRA, attach, init_adapters
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.models import decoder
+from jaxppo.lm.models.export import save_pretrained
+from jaxppo.lm.models.lora import LoRA, attach, init_adapters
 
 KEY = jax.random.key(0)
 BATCH = np.array([[5, 9, 0, 7]]), np.ones((1, 4), bool)

@@ -9,11 +9,13 @@ from rlhf_runs import PROMPTS, tiny_rlhf
 from tiny_models import load, write_model
 
 import jaxppo
-from jaxppo import _backend, _sharding, lm
-from jaxppo.lm import _attention, _lora
-from jaxppo.lm._generation import generate
-from jaxppo.lm._policy import LanguagePolicy
-from jaxppo.lm._reward_model import LoadedRewardModel
+from jaxppo import lm
+from jaxppo._devices import backend, sharding
+from jaxppo.lm.models import attention
+from jaxppo.lm.models import lora as _lora
+from jaxppo.lm.models.generation import generate
+from jaxppo.lm.models.policy import LanguagePolicy
+from jaxppo.lm.rewards.reward_model import LoadedRewardModel
 
 RANDOM = np.random.default_rng(0)
 CONTEXT = {"tokens": RANDOM.integers(33, size=(4, 3)), "mask": np.tri(4, 3, dtype=bool)[:, ::-1]}
@@ -21,7 +23,7 @@ TOKENS, MASK = RANDOM.integers(33, size=(4, 3)), np.ones((4, 3), bool)
 
 
 def split(params, shards):
-    return jax.device_put(params, _sharding.by_parameter(params, _sharding.make_mesh(4, shards)))
+    return jax.device_put(params, sharding.by_parameter(params, sharding.make_mesh(4, shards)))
 
 
 # A table of 36 tokens is split by token, and one of 33 along its width.
@@ -61,14 +63,14 @@ def test_split_weights_on_the_gpus_path_give_one_cpus_results(
         return jax.value_and_grad(loss)(trained), samples
 
     expected = jax.device_get(results(trained, base))
-    with _backend.assume("gpu"):
+    with backend.assume("gpu"):
         got = jax.device_get(results(*split((trained, base), shards)))
     chex.assert_trees_all_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("scores", [1, 70, 10**6])
 def test_attention_in_chunks_has_the_values_and_gradients_of_the_whole(scores, monkeypatch):
-    monkeypatch.setattr(_attention, "CHUNK_SCORES", scores)
+    monkeypatch.setattr(attention, "CHUNK_SCORES", scores)
     query, weights = RANDOM.normal(size=(2, 3, 3, 4, 8)).astype("f")
     key, value = RANDOM.normal(size=(2, 3, 2, 5, 8)).astype("f")
     visible = (RANDOM.random((3, 3, 5)) < 0.5) | np.eye(3, 5, dtype=bool)
@@ -78,8 +80,8 @@ def test_attention_in_chunks_has_the_values_and_gradients_of_the_whole(scores, m
         return mixed, pull_back(weights)
 
     def ours(*inputs):
-        with _backend.assume("gpu"):
-            return _attention.attend(*inputs, jnp.asarray(visible))
+        with backend.assume("gpu"):
+            return attention.attend(*inputs, jnp.asarray(visible))
 
     def theirs(query, key, value):
         inputs = query, key.swapaxes(1, 2), value.swapaxes(1, 2)
@@ -101,7 +103,7 @@ def kernel_calls(monkeypatch):
         calls.append(query.shape)
         return plain(query, key, value, mask=mask)
 
-    monkeypatch.setattr(_attention, "_has_cudnn_attention", lambda: True)
+    monkeypatch.setattr(attention, "has_cudnn_attention", lambda: True)
     monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
     return calls
 
@@ -134,6 +136,6 @@ def test_a_split_reward_model_scores_any_number_of_rows_with_the_fused_kernel(
     rows = ["a", "b", "c", "a b", "b a"], [" a"] * 5
     expected, _ = LoadedRewardModel(reward).score(*rows)
     halved = dataclasses.replace(reward, dtype="bfloat16")
-    got, _ = LoadedRewardModel(halved, _sharding.make_mesh(4, 4)).score(*rows)
+    got, _ = LoadedRewardModel(halved, sharding.make_mesh(4, 4)).score(*rows)
     np.testing.assert_allclose(got, expected, atol=0.05)
     assert {rows for rows, *_ in kernel_calls} == {2}

@@ -10,8 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 from tiny_models import load
 
-from jaxppo.lm import _digests
-from jaxppo.lm._reading import Reading
+from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.models import digests
 
 MODULE = "base_model.model.transformer.h.0.mlp.c_fc"
 DOWN, UP = np.arange(64, dtype="f").reshape(4, 16), np.arange(256, dtype="f").reshape(64, 4)
@@ -37,7 +37,7 @@ def test_its_factors_are_added_and_its_head_replaces_the_models(judge, settings,
     kernels = [x["layers"]["0"]["mlp"]["up"]["kernel"] for x in (before, after)]
     np.testing.assert_allclose(kernels[1], kernels[0] + scale * UP @ DOWN, rtol=1e-6)
     assert (after["score"]["kernel"] == 1).all()
-    assert _digests.of_weights(folder) != _digests.of_weights(judge)
+    assert digests.of_weights(folder) != digests.of_weights(judge)
 
 
 def test_runs_that_stored_no_reading_go_on_without_it(judge):

@@ -20,9 +20,9 @@ from tiny_tokenizers import (
 
 import jaxppo
 from jaxppo.cli import main
-from jaxppo.lm import _encoding
-from jaxppo.lm._reading import Reading
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data import encoding
+from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "the"}]
 TOOLS = [{"name": "f"}]
@@ -145,9 +145,9 @@ def test_a_stop_token_is_the_one_that_spells_it_within_a_text(dated):
 
 
 def test_only_the_ends_of_a_20_megabyte_prompt_are_tokenised(dated, monkeypatch):
-    tokenizer, sizes, shorten = Tokenizer(dated), [], _encoding._without_middle
+    tokenizer, sizes, shorten = Tokenizer(dated), [], encoding._without_middle
     monkeypatch.setattr(
-        _encoding, "_without_middle", lambda *x: sizes.append(len(y := shorten(*x))) or y
+        encoding, "_without_middle", lambda *x: sizes.append(len(y := shorten(*x))) or y
     )
     text = "the film " * 2_300_000 + "was good"
     expected = [BOS, *tokenizer.pretrained.encode(text[-99:])[-7:]]

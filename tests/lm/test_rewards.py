@@ -7,11 +7,11 @@ import pytest
 from tiny_models import load, write_model
 from tiny_tokenizers import make_tokenizer
 
-from jaxppo.lm import _decoder as decoder
-from jaxppo.lm._classifier import classify
-from jaxppo.lm._reward_model import RewardModel, critic_architecture, load_critic
-from jaxppo.lm._rewards import Scorer, Weighted
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.models import decoder
+from jaxppo.lm.models.classifier import classify
+from jaxppo.lm.rewards.reward_model import RewardModel, critic_architecture, load_critic
+from jaxppo.lm.rewards.scorer import Scorer, Weighted
 
 CHAT = [{"role": "user", "content": "the film"}]
 

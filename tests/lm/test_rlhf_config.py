@@ -8,11 +8,11 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import lm, presets
-from jaxppo._ppo_settings import PPOSettings
-from jaxppo._settings import Settings
+from jaxppo._configs.ppo_settings import PPOSettings
+from jaxppo._configs.settings import Settings
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
-from jaxppo.lm._example_tasks import one_short_sentence
+from jaxppo.lm.data.example_tasks import one_short_sentence
 
 BASE = {"adaptive_kl_target": 1.0, "group_size": 2}
 CHANGES = {

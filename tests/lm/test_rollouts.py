@@ -9,8 +9,8 @@ from rlhf_runs import PROMPTS, first_rollout, tiny_rlhf
 from tiny_models import STOP_ID, write_model
 
 from jaxppo import lm, losses
-from jaxppo.lm._rewards import Scorer
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.rewards.scorer import Scorer
 
 LORA = lm.LoRA(rank=2)
 

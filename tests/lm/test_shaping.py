@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxppo import advantages, lm
-from jaxppo.lm._collector import State, assemble
-from jaxppo.lm._sampler import Completions
-from jaxppo.lm._shaping import Shaping
+from jaxppo.lm.models.sampler import Completions
+from jaxppo.lm.stages.collector import State, completions_to_trajectory
+from jaxppo.lm.stages.shaping import Shaping
 
 
 def trajectory(shaping, lengths, scores, finished=True, groups=0, log_prob=-1.0, value=0.0):
@@ -18,7 +18,9 @@ def trajectory(shaping, lengths, scores, finished=True, groups=0, log_prob=-1.0,
     done = Completions(np.zeros(mask.shape, np.int32), mask, finished, *full)
     kl = (log_prob + 2) * np.float32(lengths)
     state = State(np.int32(0), shaping.init())
-    return jax.device_get(assemble(shaping, state, {}, done, np.float32(scores), kl, groups))
+    return jax.device_get(
+        completions_to_trajectory(shaping, state, {}, done, np.float32(scores), kl, groups)
+    )
 
 
 def test_the_score_lands_on_the_stop_token():

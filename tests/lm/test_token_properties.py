@@ -16,10 +16,10 @@ from tiny_tokenizers import (
     random_text,
 )
 
-from jaxppo.lm._hub import import_transformers
-from jaxppo.lm._prompts import load_prompts
-from jaxppo.lm._reading import Reading
-from jaxppo.lm._tokenizer import Tokenizer
+from jaxppo.lm.data.prompts import load_prompts
+from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.hub.model_files import import_transformers
 
 TOOLS = [{"type": "function", "function": {"name": "film"}}]
 ROOM = 10_000

@@ -2,8 +2,8 @@ import pytest
 import tokenizers
 from tiny_models import STOP, write_config, write_model
 
-from jaxppo.lm import _hub as hub
-from jaxppo.lm._tokenizer import Tokenizer, bucket
+from jaxppo.lm.data.tokenizer import Tokenizer, bucket
+from jaxppo.lm.hub import model_files as hub
 
 CHAT = [{"role": "user", "content": "hi"}]
 

@@ -12,12 +12,11 @@ from tiny_models import letter_tokenizer, load, tiny_config
 
 import jaxppo
 from jaxppo.cli import main
-from jaxppo.lm import _decoder as decoder
-from jaxppo.lm import _head as head
-from jaxppo.lm._export import save_pretrained
-from jaxppo.lm._generation import generate
-from jaxppo.lm._lora import LoRA, attach, init_adapters
-from jaxppo.lm._tokenizer import Tokenizer, pad
+from jaxppo.lm.data.tokenizer import Tokenizer, pad
+from jaxppo.lm.models import decoder, head
+from jaxppo.lm.models.export import save_pretrained
+from jaxppo.lm.models.generation import generate
+from jaxppo.lm.models.lora import LoRA, attach, init_adapters
 
 TEXTS = ["the film was", "it is a long way to the cinema, and when we got there it was closed."]
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]

@@ -1,0 +1,70 @@
+"""Plain plumbing for every floor. Env workers import it, so it must not import JAX."""
+
+from jaxppo._common.extras import require
+from jaxppo._common.fields import (
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    Checked,
+    Limit,
+    as_preset,
+    check_names,
+    refuse_unused,
+    set_aside,
+    setting,
+    suggest,
+    typable_options,
+    with_default,
+)
+from jaxppo._common.files import write_json
+from jaxppo._common.metric_names import names_under
+from jaxppo._common.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
+from jaxppo._common.overrides import (
+    changed,
+    changed_by_table,
+    has_fields,
+    optional_part,
+    part_to_change,
+    read_value,
+    value_at,
+)
+from jaxppo._common.paths import check_local, is_url, local_path
+from jaxppo._common.text import printable
+from jaxppo._common.warn import Once, TrainingWarning
+
+__all__ = [
+    "FRACTION",
+    "MAX_DEPTH",
+    "NON_NEGATIVE",
+    "POSITIVE",
+    "TOO_DEEP",
+    "Checked",
+    "Limit",
+    "Once",
+    "TrainingWarning",
+    "as_preset",
+    "changed",
+    "changed_by_table",
+    "check_local",
+    "check_names",
+    "code_details",
+    "files",
+    "has_fields",
+    "is_too_deep",
+    "is_url",
+    "local_path",
+    "names_under",
+    "optional_part",
+    "part_to_change",
+    "printable",
+    "read_value",
+    "refuse_unused",
+    "require",
+    "set_aside",
+    "setting",
+    "suggest",
+    "typable_options",
+    "value_at",
+    "with_default",
+    "write_json",
+]

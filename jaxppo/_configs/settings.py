@@ -1,0 +1,42 @@
+"""What every config is: a short way to put a task together."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, Generic
+
+from jaxppo._common import local_path
+from jaxppo._devices import processes
+from jaxppo._learning import AgentType, RunSettings
+from jaxppo.task import Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(RunSettings, Generic[AgentType]):
+    def build(self) -> contextlib.AbstractContextManager[Task[AgentType]]:
+        """Opens the task, and what it needs, such as envs, for as long as the context lasts.
+
+        If `run_dir` holds a run, the task keeps what that began with, such as a model's commit.
+        """
+        processes.connect(self.coordinator, self.num_processes, self.process_id)
+        return self._open(self._stored())
+
+    def _open(
+        self, stored: Mapping[str, Any] | None
+    ) -> contextlib.AbstractContextManager[Task[AgentType]]:
+        """`stored` is what `Support.stored` gave when the run began, if it has."""
+        raise NotImplementedError
+
+    def _stored(self) -> Mapping[str, Any] | None:
+        if not self.run_dir:
+            return None
+        # The runner says what is wrong with a record, and refuses one of another kind.
+        with contextlib.suppress(
+            OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError
+        ):
+            path = local_path(self.run_dir, "run_dir") / "run.json"
+            record = json.loads(path.read_text(encoding="utf-8-sig"))
+            if record["config"]["type"].strip("<>") == type(self).__name__:
+                return dict(record["agent"])
+        return None

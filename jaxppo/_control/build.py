@@ -1,0 +1,239 @@
+"""Puts an env, a policy, a collector and a learner together into a task."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.spaces import MultiBinary
+from jax.sharding import Mesh
+
+from jaxppo._common import Once, refuse_unused
+from jaxppo._configs import make_learner
+from jaxppo._control import footprint, health, stored, transfer
+from jaxppo._control.agent import Agent
+from jaxppo._control.env_access import JaxEnvAccess, PythonEnvAccess
+from jaxppo._control.evaluation import EvaluationSettings, Scores, open_evaluator
+from jaxppo._control.imitation import Imitator, WithReference
+from jaxppo._control.settings import EnvSettings, check_devices
+from jaxppo._devices import backend, processes, sharding
+from jaxppo._learning import Check, Footprint, Guess, Shapes, Support, Warn, Weights
+from jaxppo._python_envs import Door, PythonEnvs, spaces
+from jaxppo.envs import Env, describe, door_for, open_env
+from jaxppo.networks import ActorCritic, HugeBounds, refuse_unused_options
+from jaxppo.rollout import (
+    MOST_ENDS,
+    JaxCollector,
+    PythonCollector,
+    Spares,
+    suspects,
+    trajectory_shapes,
+)
+from jaxppo.task import Task
+from jaxppo.types import Collector, Metrics, Variables
+
+# The same in every run, so that runs are compared on the same episodes.
+_EVAL_SEED = 2**31
+
+
+@contextlib.contextmanager
+def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator[Task[Agent]]:
+    mesh = sharding.make_mesh(config.devices, config.model_shards)
+    if config.total_steps:
+        check_devices(config, mesh)
+    own_rows = config._rows // processes.count()
+    with contextlib.ExitStack() as resources:
+        once, workers = Once(), min(config.workers, own_rows)
+        env = resources.enter_context(open_env(config.env, own_rows, workers, once))
+        parts = _Parts(config, env, door_for(config.env, env, once), once, mesh, resources, stored)
+        policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
+        _check_huge_bounds(policy, parts.door)
+        collector, support = parts.around(policy)
+        if not config.total_steps:
+            assert support.stage
+            yield support.stage(jax.random.key(config.seed), alone=True)
+            return
+        discount = "gamma" if config.normalize_rewards else None
+        iterations = config.planned_iterations
+        yield Task(
+            config=config,
+            learner=make_learner(config, policy, iterations, mesh.size, reward_discount=discount),
+            collector=collector,
+            mesh=mesh,
+            rows=config._rows,
+            iterations=iterations,
+            steps_per_iteration=config._rows * config.rollout_steps,
+            support=support,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """An open env, which any policy for its spaces can be given."""
+
+    config: EnvSettings
+    env: Env | PythonEnvs
+    door: Door
+    once: Once
+    mesh: Mesh
+    resources: contextlib.ExitStack
+    stored: Mapping[str, Any] | None
+
+    @functools.cached_property
+    def _access(self) -> JaxEnvAccess | PythonEnvAccess:
+        env = self.env
+        return PythonEnvAccess(env) if isinstance(env, PythonEnvs) else JaxEnvAccess(env)
+
+    def around(self, policy: ActorCritic) -> tuple[Collector, Support[Agent]]:
+        config, env = self.config, self.env
+        _check_fits(policy, env)
+        rows, time = config._rows, config.rollout_steps
+        variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
+        inner: Any = (
+            PythonCollector(env, self.door, policy, time, self.mesh)
+            if isinstance(env, PythonEnvs)
+            else JaxCollector(env, policy, rows, time, _door=self.door)
+        )
+        has_reference = config.imitation and config.imitation.kl_coef
+        spares = None
+        if inner.traceable and backend.branches_on_host() and backend.straight_line(variables()):
+            spares = Spares.first(inner.env, rows // self.mesh.size, time)
+
+        def make_agent(weights: Weights) -> Agent:
+            own = weights._replace(
+                params={name: weights.params[name] for name in variables().params}
+            )
+            return Agent(policy, own, env if inner.traceable else None, self._is_masked(policy))
+
+        def restart() -> None:
+            self._access.check_unchanged()
+            if not inner.traceable:
+                inner.restart()
+
+        shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
+        support = Support(
+            overview={"env": describe(config.env, env), "rollout": f"{rows} envs x {time} steps"},
+            stored=lambda: stored.record(policy, self._is_masked(policy)),
+            pinned=("huge_bounds",),
+            newer_format=bool(policy.settings["heads"] or spaces.is_nested(env.action_space)),
+            details=env.details if isinstance(env, PythonEnvs) else {},
+            footprint=Footprint(
+                shapes=lambda _: shapes(),
+                needs=footprint.needs,
+                traced=True,
+                rollout_fields="num_envs or rollout_steps",
+                model="network",
+            ),
+            transfer=transfer.TRANSFER,
+            checks=self._checks,
+            mend=transfer.without_an_old_scale,
+            make_agent=make_agent,
+            evaluate=self._evaluator(policy, make_agent),
+            guess=_guess(spares),
+            envs=self._access,
+            restart=restart,
+            with_policy=self.around,
+        )
+        if config.imitation:
+            imitator = Imitator(config, config.imitation, policy, env, support)
+            support = dataclasses.replace(support, stage=imitator.task)
+        return WithReference(inner, policy, rows) if has_reference else inner, support
+
+    def _is_masked(self, policy: ActorCritic) -> bool:
+        """Whether acting needs a mask from outside the observation. The first reset shows it."""
+        gives_masks = isinstance(self.env, PythonEnvs) and self.env.masked
+        return (self.stored or {}).get("masked", False) or (
+            gives_masks and not policy.observes_mask
+        )
+
+    def _checks(self, task: Task, config: EnvSettings, warn: Warn) -> list[Check]:
+        def observations(_: int, metrics: Metrics) -> None:
+            suspects.report(self.door, metrics)
+
+        return [observations, *health.checks(task, config, warn)]
+
+    def _evaluator(self, policy: ActorCritic, make_agent: Callable[[Weights], Agent]) -> Any:
+        config = self.config
+        if not config.eval_every:
+            return None
+        settings = EvaluationSettings(config.eval_episodes, _EVAL_SEED)
+        env = config.env if config.eval_env is None else config.eval_env
+        score = self.resources.enter_context(open_evaluator(policy, env, settings, self.once))
+        return lambda weights, _: _metrics_of(score(make_agent(weights)))
+
+
+def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> ActorCritic:
+    space = env.action_space
+    used = refuse_unused_options(config, space)
+    if config.imitation and not any(isinstance(x, MultiBinary) for x in spaces.leaves(space)):
+        refuse_unused(config.imitation, f"the actions are {space}, not MultiBinary", "on_weight")
+    return ActorCritic(
+        env.observation_space,
+        space,
+        network=config.network,
+        shared_trunk=config.shared_trunk,
+        normalize_observations=config.normalize_observations,
+        initial_log_std=used.initial_log_std,
+        state_dependent_std=used.state_dependent_std,
+        squash_actions=used.squash_actions,
+        critic_only_keys=config.critic_only_keys,
+        heads=config._heads,
+        huge_bounds=huge_bounds,
+    )
+
+
+def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
+    if not isinstance(policy, ActorCritic):
+        raise TypeError(
+            f"policy is a {type(policy).__name__}, but an env needs a networks.ActorCritic. Derive "
+            "from that, and override read_out."
+        )
+    for name in ("observation_space", "action_space"):
+        if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):
+            raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+
+
+def _guess(spares: Spares | None) -> Guess | None:
+    if spares is None:
+        return None
+    return Guess(spares.count, MOST_ENDS, lambda needed, runs: _guess(spares.grown(needed, runs)))
+
+
+def _shapes(
+    policy: ActorCritic,
+    variables: Callable[[], Variables],
+    rows: int,
+    time: int,
+    spares: Spares | None,
+) -> Shapes:
+    others = {"spare starts of episodes": spares.count * spares.bytes_each} if spares else {}
+    return Shapes(variables(), trajectory_shapes(policy, variables(), rows, time), others)
+
+
+def _check_huge_bounds(policy: ActorCritic, door: Door) -> None:
+    meant, doubtful = HugeBounds.of(policy.action_space, policy.settings["squash_actions"])
+    if doubtful.any() or (meant.any() and not policy.huge_bounds):
+        door.warn(
+            "huge bounds",
+            f"the action space {policy.action_space} has huge bounds, which are taken to mean "
+            "none: actions start near 0, and move in units of 1. If that is right, write np.inf. "
+            "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
+            "it, or set squash_actions=True in a new run.",
+        )
+    if policy.huge_bounds and not policy.settings["squash_actions"]:
+        door.warn(
+            "huge bounds are meant",
+            f"the action space {policy.action_space} has huge bounds, which are taken as meant: "
+            "actions start midway between them. If a bound stands for none, write np.inf.",
+        )
+
+
+def _metrics_of(scores: Scores) -> Metrics:
+    given = {name: values[~np.isnan(values)] for name, values in scores.info.items()}
+    means = {name: float(values.mean()) for name, values in given.items() if values.size}
+    means |= {"return": scores.mean_return, "length": scores.mean_length}
+    means["unfinished"] = float(np.mean(~scores.finished))
+    return {f"eval/{name}": mean for name, mean in means.items()}

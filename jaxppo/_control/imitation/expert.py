@@ -1,0 +1,64 @@
+"""Records an expert's play. The expert is called from Python, so it need not be traceable."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxppo._control.agent import Agent
+from jaxppo._control.imitation.demonstrations import Demonstrations, checked
+from jaxppo._python_envs import Actor, PythonEnvs, View, spaces, transitions
+from jaxppo.envs import Env
+from jaxppo.rollout import SteppedJaxEnvs, env_seeds
+from jaxppo.types import Array, Tree
+
+# Few enough that each plays whole episodes, whatever num_envs is.
+_COMPILED_ROWS = 16
+
+
+def on_host(env: Env | PythonEnvs) -> PythonEnvs:
+    return env if isinstance(env, PythonEnvs) else SteppedJaxEnvs(env, _COMPILED_ROWS)
+
+
+def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrations:
+    records, recorded = [], 0
+    act, seeds = _actor(expert, envs), env_seeds(key, envs.count)
+    for view, action, outcome, ended in transitions(envs, act, envs.action_space, seeds):
+        kept = outcome.mask & (recorded + np.cumsum(outcome.mask) <= steps)
+        records.append((Demonstrations(view.observation, action, view.action_mask, ended), kept))
+        recorded += kept.sum()
+        if recorded == steps:
+            break
+    shown, kept = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records)
+    # Each env's steps follow the last one's, so its final step must end an episode.
+    shown.ended[~np.pad(kept[:, 1:], ((0, 0), (0, 1)))] = True
+    return jax.tree.map(lambda x: x[kept], shown)
+
+
+def _checked_actions(envs: PythonEnvs, given: Any) -> Tree:
+    def check(name: str, leaf: Any, values: Any) -> np.ndarray:
+        values = checked(f"A batch of the expert's {name}", leaf, values)
+        if len(values) != envs.count:
+            raise ValueError(f"The expert gave {len(values)} {name} for {envs.count} observations.")
+        return values
+
+    space = envs.action_space
+    if isinstance(given, list) and spaces.is_nested(space):  # One action for each env.
+        given = spaces.map_parts(lambda _, __, *xs: xs, space, *given, name="expert's action")
+    return spaces.map_parts(check, space, given, name="actions")
+
+
+def _actor(expert: Any, envs: PythonEnvs) -> Actor:
+    def act(view: View, memory: Tree, restart: np.ndarray) -> tuple[Tree, Tree]:
+        observation, mask = view
+        if isinstance(expert, Agent):
+            action, memory = expert.step(observation, memory, action_mask=mask, restart=restart)
+        elif hasattr(expert, "act"):
+            action = expert.act(observation, **({} if mask is None else {"action_mask": mask}))
+        else:
+            rows = range(envs.count)
+            singles = (jax.tree.map(lambda x, i=i: x[i].copy(), observation) for i in rows)
+            action = [expert(single) for single in singles]
+        return _checked_actions(envs, action), memory
+
+    return act

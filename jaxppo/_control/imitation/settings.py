@@ -1,0 +1,44 @@
+"""What to imitate, and how."""
+
+import dataclasses
+from typing import Any
+
+from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, refuse_unused, setting
+from jaxppo.types import Schedule
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Imitation(Checked):
+    """Fits the actor to demonstrations: `observations` and `actions`, or those of an `expert`."""
+
+    observations: Any = setting(None, "As the env gives them: a list, or arrays [steps, ...].")
+    actions: Any = setting(None, "As the env takes them, [steps, ...].")
+    action_masks: Any = setting(None, "The actions that were allowed at each step.")
+    episode_ends: Any = setting(None, "True on each episode's last step; for recurrent networks.")
+    expert: Any = setting(
+        None, "A function of one observation, an Agent, or an object whose act takes a batch."
+    )
+    steps: int = setting(50_000, "How many steps the expert plays.", POSITIVE, most=100_000_000)
+    epochs: int = setting(10, "Passes over the demonstrations.", POSITIVE, most=1_000_000)
+    batch_size: int = setting(256, "Demonstrated steps in each gradient step.", POSITIVE)
+    learning_rate: float = setting(3e-3, "Adam's first rate, which falls linearly to 0.", POSITIVE)
+    on_weight: float = setting(1.0, "The weight of MultiBinary bits that are on.", POSITIVE)
+    kl_coef: float | Schedule = setting(
+        0.0, "The weight in PPO's loss of the KL to the imitated policy.", NON_NEGATIVE
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arrays = ("observations", "actions", "action_masks", "episode_ends")
+        given = [name for name in arrays if getattr(self, name) is not None]
+        if self.expert is None:
+            if not {"observations", "actions"} <= set(given):
+                raise ValueError("Imitation needs both observations and actions, or an expert.")
+            refuse_unused(self, "there is no expert", "steps")
+        elif given:
+            raise ValueError(f"Imitation has both an expert and {given[0]}; give one of the two.")
+        elif not (callable(self.expert) or hasattr(self.expert, "act")):
+            raise ValueError(
+                f"expert is {self.expert!r}, but must be a function from an observation to an "
+                "action, or an agent such as jaxppo.load returns."
+            )

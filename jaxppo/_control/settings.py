@@ -1,0 +1,162 @@
+"""The fields of a run on an env, and their checks."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+from jax.sharding import Mesh
+
+from jaxppo import losses
+from jaxppo._common import NON_NEGATIVE, POSITIVE, refuse_unused, set_aside, setting
+from jaxppo._configs import PPOSettings, Settings, check_split
+from jaxppo._control.agent import Agent
+from jaxppo._control.evaluation import MOST_EPISODES
+from jaxppo._control.imitation import Imitation
+from jaxppo._devices import processes, sharding
+from jaxppo.envs import check_env
+from jaxppo.method import heads_of
+from jaxppo.networks import LOG_STD, MLP, Head, Network, Recurrent, check_heads, from_table
+
+_REFERENCE_WEIGHT = "imitation.kl_coef"
+_DEFAULT_ENVS = 8
+_MOST_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 numbers those.
+_MOST_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings[Agent], PPOSettings):
+    env: str | Any = setting(
+        dataclasses.MISSING,
+        "A name, a JAX env, a function that makes a Gymnasium env, or a Gymnasium vector env.",
+    )
+    total_steps: int = setting(
+        500_000,
+        "The budget, rounded up to whole iterations. 0: imitation alone.",
+        NON_NEGATIVE,
+        free_on_resume=True,
+    )
+    num_envs: int | None = setting(
+        None,
+        "Parallel envs, over all devices. None: a vector env's own number, else 8.",
+        POSITIVE,
+        most=5_000_000,
+    )
+    rollout_steps: int = setting(
+        128, "Steps in each env in each iteration.", POSITIVE, most=10_000_000
+    )
+    workers: int = setting(
+        0,
+        "Processes that share the Gymnasium envs. 0: step them here.",
+        NON_NEGATIVE,
+        most=4_096,
+        free_on_resume=True,
+    )
+    normalize_observations: bool = setting(
+        True, "Standardise Box observations, images apart, by running statistics."
+    )
+    normalize_rewards: bool = setting(
+        True, "Divide rewards by the running root mean square of the discounted return."
+    )
+
+    network: Network = setting(
+        MLP(), "A built-in network, or your own Flax module.", read=from_table
+    )
+    shared_trunk: bool = setting(False, "Let actor and critic share all but their last layer.")
+    critic_only_keys: tuple[str, ...] = setting(
+        (), "Keys of a Dict observation that the actor does not see."
+    )
+    initial_log_std: float = setting(
+        0.0, "The first log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
+    )
+    state_dependent_std: bool = setting(False, "Let the network output the log-std.")
+    squash_actions: bool = setting(False, "Bound Box actions by tanh, not by clipping.")
+    heads: Mapping[str, Head] = setting({}, "Extra outputs of the network, by name, for terms.")
+    imitation: Imitation | None = setting(None, "Demonstrations to learn from before PPO starts.")
+
+    eval_env: str | Any | None = setting(
+        None, "The env for periodic evaluation. None: new copies of env.", free_on_resume=True
+    )
+    eval_episodes: int = setting(
+        10, "Episodes in each evaluation.", POSITIVE, most=MOST_EPISODES, free_on_resume=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_env(self.env)
+        check_heads(self._heads)
+        if not self.total_steps and not self.imitation:
+            raise ValueError("total_steps is 0, but must be above 0 unless imitation is set.")
+        if self.eval_env is not None:
+            check_env(self.eval_env, "eval_env")
+        if self.eval_every is None:
+            refuse_unused(self, "eval_every is None", "eval_env", "eval_episodes")
+        if self.shared_trunk:
+            refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
+        if isinstance(self.env, VectorEnv):
+            if self.num_envs not in (None, self.env.num_envs) and not set_aside(self, "num_envs"):
+                raise ValueError(
+                    f"num_envs is {self.num_envs}, but the vector env has {self.env.num_envs}. "
+                    "Leave num_envs out."
+                )
+            if self.eval_every and self.eval_env in (None, self.env):
+                raise ValueError(
+                    "eval_every needs an eval_env of its own when env is a vector env, because "
+                    "evaluating would cut the training episodes short."
+                )
+        if self.workers > self._rows:
+            raise ValueError(f"workers is {self.workers}, but there are only {self._rows} envs.")
+        if self._rows * self.rollout_steps > _MOST_STEPS:
+            raise ValueError(
+                f"num_envs x rollout_steps is {self._rows:,} x {self.rollout_steps:,}, but the "
+                f"limit for one rollout is {_MOST_STEPS:,} steps. The run's length is total_steps."
+            )
+        items, what = self._shuffled
+        if self.epochs * items > _MOST_SHUFFLED:
+            raise ValueError(
+                f"epochs is {self.epochs:,}, over {items:,} {what}, but the limit for their "
+                f"product is {_MOST_SHUFFLED:,}."
+            )
+        if self._rows * self.rollout_steps == 1 and self.normalize_advantages:
+            raise ValueError(
+                "A rollout of one step has no advantage left after normalize_advantages. "
+                "Raise num_envs or rollout_steps."
+            )
+        check_split(self, *self._shuffled)
+
+    @property
+    def _rows(self) -> int:
+        if isinstance(self.env, VectorEnv):
+            return self.env.num_envs * (self.num_processes or processes.count())
+        return self.num_envs or _DEFAULT_ENVS
+
+    @property
+    def planned_iterations(self) -> int:
+        if self.imitation and not self.total_steps:
+            return self.imitation.epochs
+        return -(-self.total_steps // (self._rows * self.rollout_steps))
+
+    @property
+    def _shuffled(self) -> tuple[int, str]:
+        if isinstance(self.network, Recurrent):
+            return self._rows, "rows (num_envs; a recurrent network learns from whole rows)"
+        return self._rows * self.rollout_steps, "steps (num_envs x rollout_steps)"
+
+    @property
+    def _heads(self) -> dict[str, Head]:
+        return heads_of(self.methods, self.heads)
+
+    def _own_coefficients(self) -> dict[str, Any]:
+        weight = self.imitation.kl_coef if self.imitation else 0
+        return super()._own_coefficients() | ({_REFERENCE_WEIGHT: weight} if weight else {})
+
+    def _terms(self) -> dict[str, losses.Term]:
+        if not (self.imitation and self.imitation.kl_coef):
+            return super()._terms()
+        return {"reference": losses.reference_term(_REFERENCE_WEIGHT)} | super()._terms()
+
+
+def check_devices(config: EnvSettings, mesh: Mesh) -> None:
+    """Refuses a rollout that the devices cannot share equally."""
+    sharding.check_rows("num_envs", config._rows, mesh)
+    check_split(config, *config._shuffled, mesh.size)

@@ -1,0 +1,91 @@
+"""What a run on an env stores as JSON, and how an agent is made from that."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxppo._control.agent import Agent
+from jaxppo._learning import Weights, describe
+from jaxppo._python_envs import spaces
+from jaxppo.masked import Moments
+from jaxppo.networks import (
+    BUILT_IN,
+    ActorCritic,
+    Network,
+    Recurrent,
+    from_table,
+    stored_settings,
+    unused_options,
+)
+from jaxppo.types import Tree
+
+
+def record(policy: ActorCritic, masked: bool) -> dict[str, Any]:
+    heads = describe(policy.settings["heads"])  # Those of methods too, which no config lists.
+    entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
+    return {
+        "kind": "control",
+        "observation_space": spaces.to_json(policy.observation_space),
+        "action_space": spaces.to_json(policy.action_space),
+    } | {name: entry for name, entry in entries.items() if entry}
+
+
+def load_agent(
+    run: Mapping[str, Any],
+    read: Callable[..., Tree],
+    network: Network | None = None,
+    policy: ActorCritic | None = None,
+) -> Agent:
+    """Rebuilds the agent of a `run.json`. `read` gives the weights, given their shapes."""
+    config, stored = run["config"], run["agent"]
+    own = stored.get("replaced", {}).get("policy")
+    if own and policy is None:
+        raise ValueError(
+            f"The run used your own policy, a {own}, and code is not stored. Pass it: "
+            "jaxppo.load(run_dir, policy=...)."
+        )
+    if policy is not None and (network is not None or not isinstance(policy, ActorCritic)):
+        raise ValueError("policy must be a networks.ActorCritic, and brings its own network.")
+    used = policy or _stored_policy(run, network)
+
+    def blank_weights() -> Weights:
+        variables = used.init(jax.random.key(0))
+        return Weights(variables.params, variables.stats, Moments.empty())
+
+    weights = read(jax.eval_shape(blank_weights))
+    if config.get("normalize_rewards") is False:  # It may have kept init_from's scale.
+        weights = weights._replace(return_moments=Moments.empty())
+    return Agent(used, weights, config.get("env"), stored.get("masked", False))
+
+
+def _stored_policy(run: Mapping[str, Any], network: Network | None) -> ActorCritic:
+    fields = stored_settings(run["config"] | {"heads": run["agent"].get("heads", {})})
+    fields["network"] = _network(fields["network"], network)
+    action_space = spaces.from_json(run["agent"]["action_space"])
+    for name in unused_options(action_space):  # A preset may have set them.
+        del fields[name]
+    return ActorCritic(
+        spaces.from_json(run["agent"]["observation_space"]),
+        action_space,
+        **fields,
+        huge_bounds=run["agent"].get("huge_bounds", False),
+    )
+
+
+def _network(stored: dict[str, Any], given: Any) -> Network:
+    kind = stored.get("type")
+    if kind in BUILT_IN and "encoder" in stored and not isinstance(given, Recurrent):
+        return from_table(stored | {"encoder": _network(stored["encoder"], given)})
+    if given is None:
+        if kind in BUILT_IN:
+            return from_table(stored)
+        raise ValueError(
+            f"The run used your own network, {stored.get('callable') or kind}, and code is not "
+            "stored. Pass it: jaxppo.load(run_dir, network=...)."
+        )
+    # Code may have been renamed, but other settings could fit the weights and still act wrongly.
+    described = describe(given)
+    if kind and (kind in BUILT_IN or kind == described.get("type")) and described != stored:
+        raise ValueError(f"network is {described}, but the run used {stored}.")
+    return given

@@ -1,0 +1,14 @@
+"""Devices and processes, and all tuning for one kind of back end."""
+
+__all__ = [
+    "backend",
+    "compiler",
+    "control_flow",
+    "host_heap",
+    "layout",
+    "packing",
+    "processes",
+    "program_bytes",
+    "sharding",
+    "shuffle",
+]

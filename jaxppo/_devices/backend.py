@@ -1,0 +1,34 @@
+"""What suits the back end that a program is traced for. Code tuned for one asks here."""
+
+import contextlib
+from typing import Any
+
+import jax
+
+from jaxppo._platform import assume as assume
+from jaxppo._platform import on_cpu as on_cpu
+from jaxppo._platform import platform as platform
+
+# Weights and Adam's moments of this many numbers take 200 MB, so a second copy does no harm.
+_SMALL_MODEL = 1 << 24
+_UNROLLED_STEPS = 8
+
+
+def as_accelerator() -> contextlib.AbstractContextManager[None]:
+    """Assumes a GPU where there is only a CPU."""
+    return assume("gpu" if on_cpu() else platform())
+
+
+def branches_on_host() -> bool:
+    """Whether a branch, or a loop whose length the data decide, stops the device for the host."""
+    return platform() == "gpu"
+
+
+def straight_line(weights: Any) -> bool:
+    """Whether work with these weights is better done and thrown away than branched around."""
+    return branches_on_host() and sum(x.size for x in jax.tree.leaves(weights)) <= _SMALL_MODEL
+
+
+def unroll() -> int:
+    """Steps of a light loop to write out. On a GPU they then share the kernels that store them."""
+    return _UNROLLED_STEPS if branches_on_host() else 1

@@ -1,0 +1,188 @@
+"""A batch of envs that Python steps, and the plainest such batch: a list."""
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from jaxppo._common import code_details
+from jaxppo._python_envs import attributes, faults, spaces
+from jaxppo._python_envs.episodes import Ending, Outcome, recorders_counter
+from jaxppo._python_envs.faults import EnvFault
+from jaxppo._python_envs.infos import InfoReader, columns
+from jaxppo._python_envs.readers import read_ends, read_rewards, stack_masks
+
+
+class View(NamedTuple):
+    """What a batch of envs shows the policy."""
+
+    observation: Any
+    action_mask: np.ndarray | None
+
+
+class PythonEnvs(abc.ABC):
+    """Envs that start a new episode by themselves when one ends."""
+
+    count: int
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    description: str
+    name: str = ""
+    """What messages call the env."""
+    details: Mapping[str, code_details.Detail] = {}
+    """What the envs were made with."""
+    masked: bool = False
+    """Whether the envs have given action masks beside their observations."""
+    unknown_keys: Sequence[str] = ()
+    """The parts of the first observation that the space does not have."""
+    resetting: np.ndarray | bool = False
+    """True for the envs that will ignore their next action, and spend that step on a reset."""
+    _info_reader: InfoReader | None = None
+
+    @abc.abstractmethod
+    def reset(self, seeds: Sequence[int]) -> View: ...
+
+    @abc.abstractmethod
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        """Takes a batch of actions, as `spaces.as_actions` gives them."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def gather_info(self, names: Collection[str] | None) -> None:
+        """Chooses the names in `Outcome.info`, which at first are none. None: all numbers."""
+        self._info_reader = InfoReader(names) if names is None or names else None
+
+    def get(self, name: str) -> list[Any]:
+        """Returns each env's attribute, from the outermost wrapper that has it."""
+        raise self._out_of_reach(name)
+
+    def set(self, name: str, value: Any) -> None:
+        """Gives an attribute that exists the same value in every env."""
+        raise self._out_of_reach(name)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls each env's method with the same arguments, and returns the results."""
+        raise self._out_of_reach(name)
+
+    def _out_of_reach(self, name: str) -> TypeError:
+        return TypeError(
+            f"{name!r} cannot be reached: these envs ({self.description}) are not separate Python "
+            "objects. Give env as a function that makes one Gymnasium env."
+        )
+
+
+class EnvList(PythonEnvs):
+    """Gymnasium envs, stepped in turn.
+
+    Unlike `SyncVectorEnv` it does not merge the envs' info dicts, which is slow.
+    """
+
+    description = "Gymnasium, in this process"
+
+    def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
+        self.first = first = _make_one(make)
+        self.observation_space, self.action_space = first.observation_space, first.action_space
+        spaces.check_supported(self.observation_space, self.action_space)
+        self._envs = [first, *(_make_one(make) for _ in range(count - 1))]
+        if len({id(env.unwrapped) for env in self._envs}) < count:
+            raise ValueError("The env function returned one env twice; it must make a new one.")
+        self.count, self.name = count, name_of(first)
+        self.details = code_details.shared_details(first, self._envs[-1])
+        self._has_mask_method = first.has_wrapper_attr("action_masks")
+        self._acted = np.ones(count, bool)
+        self._counter = recorders_counter(first.has_wrapper_attr)
+
+    def reset(self, seeds: Sequence[int]) -> View:
+        results = [_reset(env, seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
+        observations, infos = zip(*results, strict=True)
+        view = View(spaces.stack(self.observation_space, observations), self._masks(infos))
+        self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
+        return view
+
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        actions = spaces.unstack(self.action_space, actions, self.count)
+        results, numbers = [], []
+        for env, action in zip(self._envs, actions, strict=True):
+            results.append(result := env.step(action))
+            if self._info_reader:  # At once, because envs may all write into one dict.
+                numbers.append(self._info_reader.of_one(_columns([result])[4][0]))
+        observations, rewards, terminated, truncated, infos = _columns(results)
+        # Copied before any reset, because an env may reuse its observation's memory.
+        shown = true_next = spaces.stack(self.observation_space, observations)
+        reward = read_rewards(rewards, self.count)
+        ends = read_ends(terminated, truncated, self.count)
+        ended, endings = (ends[0] | ends[1]).nonzero()[0].tolist(), {}
+        for index in ended:
+            env, ending = self._envs[index], Ending.of(infos[index])
+            observations[index], infos[index] = _reset(env)
+            if ending.totals or not (self._counter and env.get_wrapper_attr(self._counter)):
+                endings[index] = ending
+        if ended:
+            shown = spaces.stack(self.observation_space, observations)
+        info = columns(numbers) if numbers else {}
+        outcome = Outcome(true_next, reward, *ends, self._acted, endings, info)
+        return View(shown, self._masks(infos)), outcome
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def get(self, name: str) -> list[Any]:
+        return attributes.get_in(self._envs, name)
+
+    def set(self, name: str, value: Any) -> None:
+        attributes.set_in(self._envs, name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return attributes.call_in(self._envs, name, *args, **kwargs)
+
+    def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
+        if self._has_mask_method:
+            return stack_masks([env.get_wrapper_attr("action_masks")() for env in self._envs])
+        try:
+            masks = [info["action_mask"] for info in infos if "action_mask" in info]
+        except TypeError:
+            odd = next(info for info in infos if not isinstance(info, Mapping))
+            raise EnvFault(f"the info is {faults.shown(odd)}, not a dict. Give {{}}.") from None
+        if 0 < len(masks) < self.count:
+            raise EnvFault(faults.MISSING_MASK)
+        return stack_masks(masks) if masks else None
+
+
+def name_of(env: Any) -> str:
+    return getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__)
+
+
+def _make_one(make: Callable[[], Any]) -> gymnasium.Env:
+    env = make()
+    if not isinstance(env, gymnasium.Env):
+        cause = faults.other_api(env) or (
+            f"a {type(env).__name__}, not one gymnasium.Env. Derive its class from gymnasium.Env, "
+            "or pass a vector env or a JAX env itself, not a function that makes it"
+        )
+        raise ValueError(f"The env function returned {cause}.")
+    for name in ("observation_space", "action_space"):
+        if getattr(env, name, None) is None:
+            raise ValueError(f"The env {name_of(env)} has no {name}. Set it in __init__.")
+    return env
+
+
+def _reset(env: gymnasium.Env, **arguments: Any) -> tuple[Any, Any]:
+    result: Any = env.reset(**arguments)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and hasattr(result[1], "keys")):
+        raise EnvFault(faults.RESET_HAS_TWO)
+    return result[0], result[1]
+
+
+def _columns(results: list[Any]) -> list[Any]:
+    try:
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        return [list(observations), rewards, terminated, truncated, list(infos)]
+    except (TypeError, ValueError):
+        pass
+    odd = next(x for x in results if not (isinstance(x, tuple | list) and len(x) == 5))
+    found = f"{len(odd)} values" if isinstance(odd, tuple | list) else faults.shown(odd)
+    raise EnvFault(f"step returned {found}, but {faults.STEP_HAS_FIVE}")

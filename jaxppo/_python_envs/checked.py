@@ -1,0 +1,97 @@
+"""Puts every batch of host envs behind the door, and names the env in what goes wrong."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxppo._common import Once
+from jaxppo._python_envs import faults, spaces
+from jaxppo._python_envs.batch import PythonEnvs, View
+from jaxppo._python_envs.door import Door, place
+from jaxppo._python_envs.episodes import Outcome
+
+_STEPS_TO_JUDGE_PRECISION = 16
+# Below this, float32 tells apart any two numbers that differ by a thousandth.
+_COARSE = 1e4
+
+
+class CheckedEnvs(PythonEnvs):
+    def __init__(self, envs: PythonEnvs, name: str, once: Once) -> None:
+        self._envs, self.name, self.details = envs, name, envs.details
+        self.count, self.description = envs.count, envs.description
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self.first = getattr(envs, "first", None)
+        self.door = Door(envs.observation_space, name, once)
+        self._early: list[Any] | None = []
+
+    def reset(self, seeds: Sequence[int]) -> View:
+        try:
+            view = self._envs.reset(seeds)
+            self.door.unknown(self._envs.unknown_keys)
+            self.masked = view.action_mask is not None
+            return self._admit(view)
+        except Exception as error:
+            self._raise(error)
+
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        try:
+            given, outcome = self._envs.step(actions)
+            view = self._admit(given)
+            # An episode's last observation is often a filler, and the policy never acts on it.
+            last = view.observation
+            if outcome.next_observation is not given.observation:
+                last = self.door.admit(outcome.next_observation, unread=True)
+            return view, Outcome(last, *outcome[1:])
+        except Exception as error:
+            self._raise(error)
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def gather_info(self, names: Collection[str] | None) -> None:
+        self._envs.gather_info(names)
+
+    def get(self, name: str) -> list[Any]:
+        return self._envs.get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._envs.set(name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._envs.call(name, *args, **kwargs)
+
+    def _admit(self, view: View) -> View:
+        self.resetting = self._envs.resetting
+        if (view.action_mask is not None) != self.masked:
+            raise faults.EnvFault(faults.MISSING_MASK)
+        observation = self.door.admit(view.observation, self.resetting)
+        if self._early is not None:
+            self._early.append(view.observation)
+            if len(self._early) == _STEPS_TO_JUDGE_PRECISION:
+                spaces.map_parts(self._check_precision, self.observation_space, *self._early)
+                self._early = None
+        return View(observation, view.action_mask)
+
+    def _check_precision(self, name: str, leaf: Any, *batches: np.ndarray) -> None:
+        """A clock or an account may move in digits that float32 does not have."""
+        if spaces.storage_dtype(leaf) == leaf.dtype or batches[0].dtype.kind not in "iuf":
+            return
+        given = np.concatenate(batches).reshape(-1, int(np.prod(leaf.shape))).astype(float)
+        with np.errstate(all="ignore"):
+            size, spread = abs(given).max(0), np.ptp(given, axis=0)
+            lost = (size > _COARSE) & (spread > 1e-3) & (spread < 4 * np.spacing(np.float32(size)))
+        if lost.any() and spaces.storage_dtype(leaf).kind == "f":
+            index = int(lost.argmax())
+            self.door.warn(
+                f"{name} precision",
+                f"{place(name, leaf, index)} holds {given[0, index]:.15g} and moves by only "
+                f"{spread[index]:.3g}, which the cast to float32 loses. Subtract an offset in "
+                "the env.",
+            )
+
+    def _raise(self, error: Exception) -> NoReturn:
+        with faults.naming(self.name):
+            if not isinstance(error, faults.EnvFault):
+                faults.explain(error)
+            raise error

@@ -1,0 +1,100 @@
+"""The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxppo._python_envs.infos import Columns, numbers
+
+_COUNTERS = {"return_queue": "episode_lengths", "get_episode_rewards": "rewards"}
+_TOTALS = ("r", "l", "t")
+_STEPS_AT_ONCE = 64  # Summing at every step would cost 1% of a run.
+
+
+class Ending(NamedTuple):
+    """What an env said as it ended."""
+
+    info: dict[str, float]
+    totals: tuple[float, int] | None = None
+    """The return and length by the env's own count, which wrappers around it do not change."""
+
+    @classmethod
+    def of(cls, info: Any) -> "Ending":
+        if not isinstance(info, Mapping):
+            return cls({})
+        recorded = info.get("episode")
+        found = dict(numbers(recorded)) if isinstance(recorded, Mapping) else {}
+        if not ("r" in found and "l" in found):
+            return cls(dict(numbers(info)))
+        rest = {name: x for name, x in info.items() if name != "episode"}
+        others = {name: x for name, x in found.items() if name not in _TOTALS}
+        return cls(others | dict(numbers(rest)), (found["r"], int(found["l"])))
+
+
+class Outcome(NamedTuple):
+    """What followed from one action in each env."""
+
+    next_observation: Any
+    """The true one, which at an episode's end is not the one in the next `View`."""
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    mask: np.ndarray
+    """False for an env that ignored its action and spent the step on a reset."""
+    endings: dict[int, Ending] | None = None
+    """The episodes that are over, by env; a lost life is none. None: those that the flags end."""
+    info: Columns = {}  # noqa: RUF012 (a Mapping is not edited)
+    """The numbers that `gather_info` asked for; never those of a reset."""
+
+
+class Episode(NamedTuple):
+    row: int
+    total_reward: float
+    length: int
+    info: dict[str, float]
+
+
+class Tally:
+    """Follows a batch of envs from a reset on."""
+
+    def __init__(self, count: int) -> None:
+        self._returns, self._lengths = np.zeros(count), np.zeros(count, int)
+        self._pending: list[Outcome] = []
+
+    def so_far(self, row: int) -> tuple[float, int]:
+        """Returns an env's return and length since its last episode."""
+        self._add_pending()
+        return float(self._returns[row]), int(self._lengths[row])
+
+    def add(self, outcome: Outcome) -> list[Episode]:
+        """Returns the episodes that this step finished."""
+        self._pending.append(outcome)
+        if len(self._pending) == _STEPS_AT_ONCE:
+            self._add_pending()
+        endings = outcome.endings
+        if endings is None:
+            rows = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
+            endings = dict.fromkeys(rows, Ending({}))
+        finished = []
+        for row, ending in endings.items():
+            own = self.so_far(row)
+            finished.append(Episode(row, *(ending.totals or own), ending.info))
+            self._returns[row] = self._lengths[row] = 0
+        return finished
+
+    def _add_pending(self) -> None:
+        if self._pending:
+            acted = np.array([outcome.mask for outcome in self._pending])
+            rewards = np.array([outcome.reward for outcome in self._pending])
+            self._returns += rewards.sum(0, float, where=acted)
+            self._lengths += acted.sum(0)
+            self._pending.clear()
+
+
+def recorders_counter(has_attribute: Callable[[str], bool]) -> str | None:
+    """Names an attribute of an env's `RecordEpisodeStatistics` or `Monitor`, if it has one.
+
+    It is 0 or empty after a true reset. If it is not, only a wrapper ended, as for a lost life.
+    """
+    return next((counter for sign, counter in _COUNTERS.items() if has_attribute(sign)), None)

@@ -1,1 +1,0 @@
-"""Many runs at once, and pictures of runs: sweeps, plots and video."""

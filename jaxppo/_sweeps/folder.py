@@ -1,0 +1,87 @@
+"""A sweep's folder: `sweep.json`, `summary.json`, and an ordinary run for each member."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxppo._common import files, local_path
+from jaxppo._sweeps.grid import Point
+from jaxppo.run import RunFolder, check_usable
+
+_FORMAT_VERSION = 1
+
+
+class SweepFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = local_path(path, "run_dir")
+        self.record = self.path / "sweep.json"
+        self.summary = self.path / "summary.json"
+
+    def members(self) -> dict[Path, dict[str, str]]:
+        """Returns each member's folder, which may not exist yet, and its labels."""
+        try:
+            record = self._read()
+            if (version := record["format_version"]) <= _FORMAT_VERSION:
+                return {
+                    self.path / Path(name).name: {p: str(text) for p, text in labels.items()}
+                    for name, labels in record["members"].items()
+                }
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
+        raise ValueError(
+            f"{self.path} has format version {version}, and this jaxppo reads up to "
+            f"{_FORMAT_VERSION}. Upgrade jaxppo."
+        )
+
+    def check_usable(self, points: Sequence[Point]) -> None:
+        """Refuses, before any member trains, a folder that one of them could not use."""
+        if RunFolder(self.path).record.exists() and not RunFolder(self.path).holds_a_sweep():
+            raise FileExistsError(f"{self.path} holds a single run. Choose another run_dir.")
+        if self.record.exists():
+            before, now = sorted(next(iter(self.members().values()), {})), sorted(points[0].labels)
+            if before != now:
+                raise ValueError(
+                    f"{self.path} holds a sweep over {', '.join(before)}, and this one is over "
+                    f"{', '.join(now)}. Choose another run_dir."
+                )
+        elif os.path.lexists(self.summary):
+            raise FileExistsError(
+                f"{self.path} holds a summary.json, but no sweep.json. Choose another run_dir."
+            )
+        files.check_writable(self.path)
+        for point in points:
+            check_usable(RunFolder(self.path / point.name), point.config)
+
+    def write_summary(self, content: dict[str, Any]) -> None:
+        if os.path.lexists(self.summary) and not self._holds_own_summary():
+            files.set_aside(self.summary)
+        files.write_json(self.summary, {"format_version": _FORMAT_VERSION} | content)
+
+    @contextlib.contextmanager
+    def claimed(self, points: Sequence[Point]) -> Iterator[None]:
+        """Locks the folder and adds the members to its list. If none ever starts, that goes."""
+        with RunFolder(self.path).locked():
+            is_new = not self.record.exists()
+            record = {"format_version": _FORMAT_VERSION, "members": {}} if is_new else self._read()
+            earlier = {} if is_new else self.members()
+            members = {path.name: labels for path, labels in earlier.items() if path.exists()}
+            members |= {point.name: point.labels for point in points}
+            files.write_json(self.record, record | {"members": members})
+            try:
+                yield
+            finally:
+                if is_new and not any((self.path / name).exists() for name in members):
+                    self.record.unlink()
+
+    def _read(self) -> Any:
+        return json.loads(self.record.read_text(encoding="utf-8-sig"))
+
+    def _holds_own_summary(self) -> bool:
+        try:
+            keys = json.loads(self.summary.read_bytes()).keys()
+        except (OSError, ValueError, AttributeError, RecursionError):
+            return False
+        return keys == {"format_version", "metric", "confidence", "rows"}

@@ -1,0 +1,36 @@
+"""What, besides a model's files, decides the tokens that it reads in one run."""
+
+import dataclasses
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from jaxppo.lm.hub import model_files
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    template_arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The config's `chat_template_kwargs`."""
+    date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
+    """What a chat template takes for today."""
+    legacy: bool = False
+    """For runs that stored no reading, which go on as they began: a prompt gets all that its
+    tokenizer adds, rows give a template no arguments, a completion loses its special tokens, and
+    a PEFT adapter is ignored."""
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "Reading":
+        if (stored := record.get("reading")) is None:
+            return cls(legacy=True)
+        date = datetime.date.fromisoformat(stored["date"])
+        return cls(stored["chat_template_kwargs"], date, stored["legacy"])
+
+    def to_record(self) -> dict[str, Any]:
+        arguments, date = dict(self.template_arguments), self.date.isoformat()
+        return {"reading": {"chat_template_kwargs": arguments, "date": date, "legacy": self.legacy}}
+
+    def open(self, source: model_files.Source, revision: str | None = None) -> model_files.Snapshot:
+        return dataclasses.replace(
+            model_files.snapshot(source, revision), with_adapter=not self.legacy
+        )

@@ -1,0 +1,219 @@
+"""The one way from prompts to padded tokens and back, with transformers' tokenizers."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxppo.lm.data import chats
+from jaxppo.lm.data.decoding import Decoding
+from jaxppo.lm.data.encoding import Framed, Input, Token, cut, take_start, tokenise
+from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.rows import Prompt
+from jaxppo.lm.hub import check_tool_template, load_pretrained, model_files
+
+
+class TokenBatch(NamedTuple):
+    tokens: np.ndarray
+    """int32 [rows, time]."""
+    mask: np.ndarray
+    """bool [rows, time]: false on padding."""
+    truncated: np.ndarray
+    """bool [rows]: whether the row lost its beginning."""
+
+
+def bucket(length: int) -> int:
+    """The least of 8, 16, 24, 32, 48, 64, 96, 128, ... that holds `length`."""
+    step = max(8, 1 << max((length - 1).bit_length() - 2, 0))
+    return max(-(-length // step), 1) * step
+
+
+def pad(rows: Sequence[Sequence[int]], length: int, *, left: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens and their mask, each [rows, length]. Padding is token 0; only the mask tells."""
+    tokens, mask = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
+    for index, row in enumerate(rows):
+        span = slice(length - len(row), None) if left else slice(len(row))
+        tokens[index, span], mask[index, span] = row, True
+    return tokens, mask
+
+
+class Tokenizer:
+    """A model's tokenizer. Text that is too long loses its beginning, never its end."""
+
+    def __init__(
+        self,
+        source: model_files.Source,
+        vocab_size: int | None = None,
+        reading: Reading | None = None,
+    ):
+        """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
+        self.source, self.reading = model_files.snapshot(source), reading or Reading()
+        self.pretrained: Any = load_pretrained(self.source)
+        self._decoding = Decoding(self.pretrained)
+        self._vocab_size = vocab_size or len(self.pretrained)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.pretrained.chat_template)
+
+    def stop_tokens(self, extra: Sequence[str | int] = (), *, own: bool = True) -> tuple[int, ...]:
+        """The model's `own` end tokens and `extra` ones, each an id or the text of one token."""
+        stops = self._end_tokens() if own else set()
+        for stop in [extra] if isinstance(extra, str) else extra:
+            ids = self._spelling(stop) if isinstance(stop, str) else [int(stop)]
+            if len(ids) != 1 or not 0 <= ids[0] < len(self.pretrained):
+                raise ValueError(
+                    f"The stop token {stop!r} is {ids} for '{self.source}'. Give text that is "
+                    f"exactly one token, or an id below {len(self.pretrained)}."
+                )
+            stops.add(ids[0])
+        return tuple(sorted(stops))
+
+    def _end_tokens(self) -> set[int]:
+        stops = {self.pretrained.eos_token_id}
+        for name in ("generation_config.json", "config.json"):
+            if path := model_files.find_file(self.source, name, usual=True):
+                declared = model_files.read_json(path).get("eos_token_id")
+                if declared is not None:
+                    stops.update(declared if isinstance(declared, list) else [declared])
+                    break
+        return stops - {None}
+
+    def _spelling(self, text: str) -> list[int]:
+        """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
+        ids = self.pretrained.encode(text, add_special_tokens=False, verbose=False)
+        for token in [*ids[-1:], self.pretrained.convert_tokens_to_ids(text)]:
+            if token is not None and self._decoding.continuation([], [token]) == text:
+                return [token]
+        return ids
+
+    def encode_prompts(self, prompts: Sequence[Prompt], max_length: int) -> TokenBatch:
+        """Prompts ready for `generate`, padded on the left to a bucket, so that few shapes occur.
+
+        Args:
+            prompts: texts, or lists of chat messages, which get the assistant's opening.
+            max_length: longer prompts keep their BOS, and as many of their last tokens as fit.
+        """
+        encoded = [self.encode_prompt(prompt, max_length) for prompt in prompts]
+        rows, truncated = [x.ids for x in encoded], [x.truncated for x in encoded]
+        length = min(bucket(max(map(len, rows), default=1)), max_length)
+        return TokenBatch(*pad(rows, length, left=True), np.array(truncated, bool))
+
+    def encode_prompt(self, prompt: Prompt, max_length: int) -> Input:
+        if not isinstance(prompt, str):
+            return self._fit(self._chat(prompt, None, max_length), max_length, prompt)
+        text = self._texts([prompt], max_length)
+        # After a closing token the model would begin a new text, and not go on with this one.
+        return self._fit(
+            text if self.reading.legacy else text._replace(closing=[]), max_length, prompt
+        )
+
+    def encode_scored(
+        self, prompt: Prompt, completion: str, max_length: int, *, pair: bool, eos: bool
+    ) -> Input:
+        """What a reward model reads: as a `pair` of texts or as one, and ending in `eos` or not."""
+        if isinstance(prompt, str):
+            text = self._texts([prompt, completion] if pair else [prompt + completion], max_length)
+        elif self.has_chat_template and not pair:
+            text = self._chat(prompt, completion, max_length)
+        else:
+            parts = [chats.as_text(prompt), completion]
+            text = self._texts(parts if pair else ["\n\n".join(parts)], max_length)
+        end, last = self.pretrained.eos_token_id, (text.closing or text.body)[-1:]
+        if eos and [token.id for token in last] != [end]:
+            text.closing.append(Token(end, last[0].type if last else 0, is_frame=True))
+        return self._fit(text, max_length, prompt, completion)
+
+    def _texts(self, texts: Sequence[str], max_length: int) -> Framed:
+        """Adds the tokenizer's opening and closing, unless the text spells them out itself."""
+        opening, body, closing, shortened = tokenise(self.pretrained, texts, max_length)
+        if not self.reading.legacy:
+            opening = self._take_opening(body, opening) or opening
+            if closing and [x.id for x in body[-len(closing) :]] == [x.id for x in closing]:
+                del body[-len(closing) :]
+        return Framed(opening, body, closing, shortened)
+
+    def _chat(self, chat: Sequence[Any], answer: str | None, max_length: int) -> Framed:
+        """A template writes every token itself. Without an `answer`, it opens one."""
+        text = self._apply_template(chat, answer, tokenize=False)
+        usual, body, _, shortened = tokenise(self.pretrained, [text], max_length)
+        if getattr(self.pretrained, "sanitize_control_tokens", False) and not self.reading.legacy:
+            # Such a tokenizer reads a special token within a message as plain text.
+            body = list(map(Token, self._apply_template(chat, answer, return_dict=False)))
+        opening = [] if self.reading.legacy else self._take_opening(body, usual)
+        return Framed(opening, body, [], shortened)
+
+    def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
+        return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
+
+    def _apply_template(self, chat: Sequence[Any], answer: str | None, **output: bool) -> Any:
+        if not self.has_chat_template:
+            raise ValueError(
+                f"The prompts are chat messages, but '{self.source}' has no chat template. Give "
+                "plain text, or an instruction-tuned model."
+            )
+        reading = self.reading
+        given = {**reading.template_arguments, **chats.arguments_of(chat)}
+        arguments = {} if reading.legacy else given
+        if "tools" in arguments:
+            check_tool_template(self.source, self.pretrained)
+        reply = [] if answer is None else [{"role": "assistant", "content": answer}]
+        try:
+            options = chats.template_options(self.pretrained, arguments, reading.date)
+            return self.pretrained.apply_chat_template(
+                [*chat, *reply], add_generation_prompt=not reply, **output, **options
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            shown = f" with {arguments!r:.200}" if arguments else ""
+            raise ValueError(
+                f"The chat template of '{self.source}' refuses {chat!r:.200}{shown}: {error}"
+            ) from None
+
+    def _fit(
+        self, text: Framed, max_length: int, prompt: Prompt, completion: str | None = None
+    ) -> Input:
+        tokens = [*text.opening, *text.body, *text.closing]
+        if max_length <= (frame := sum(token.is_frame for token in tokens)):
+            raise ValueError(
+                f"A length limit of {max_length} leaves '{self.source}' no room for text; "
+                f"use at least {frame + 1}."
+            )
+        fitted = cut(tokens, max_length, text.shortened)
+        if completion is None and not fitted.ids:
+            raise ValueError(f"The prompt {prompt!r:.200} has no tokens; give the model some text.")
+        if (highest := max(fitted.ids, default=0)) >= self._vocab_size:
+            scored = "" if completion is None else f" with the completion {completion!r:.200}"
+            raise ValueError(
+                f"The prompt {prompt!r:.200}{scored} has the token {highest}, but the model "
+                f"'{self.source}' knows only {self._vocab_size}. Remove "
+                f"{self.spell([highest])!r}, or use the tokenizer that the model was trained with."
+            )
+        return fitted
+
+    def decode(
+        self,
+        tokens: ArrayLike,
+        mask: ArrayLike,
+        prompts: TokenBatch | None = None,
+        stop_tokens: Collection[int] = (),
+    ) -> list[str]:
+        """The text that each row's unmasked tokens add to its prompt.
+
+        Special tokens stay, but for one that stopped the row and is no tag of the text itself.
+        """
+        silent = {token for token in stop_tokens if self._decoding.only_ends(token)}
+        texts = []
+        for index, (row, keep) in enumerate(zip(np.asarray(tokens), np.asarray(mask), strict=True)):
+            ids = row[keep.astype(bool)].tolist()
+            tail = prompts.tokens[index][prompts.mask[index]][-1:].tolist() if prompts else []
+            if self.reading.legacy:
+                texts.append(self._decoding.after(tail, ids, skip_special_tokens=True))
+            else:
+                texts.append(
+                    self._decoding.continuation(tail, ids[:-1] if silent & {*ids[-1:]} else ids)
+                )
+        return texts
+
+    def spell(self, ids: Sequence[int]) -> str:
+        return self._decoding.spell(ids)

@@ -1,0 +1,222 @@
+"""Finding a model's files, in a folder or at one commit on the Hugging Face hub."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxppo._common import local_path
+
+Source = str | os.PathLike[str]
+"""A hub name, such as "distilbert/distilgpt2", a folder, or a `Snapshot`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot(os.PathLike[str]):
+    """A model whose files all come from one place. It prints as its name."""
+
+    name: str
+    """A hub name, or an absolute folder."""
+    folder: Path
+    """For a hub model, the part of the cache that holds the files fetched so far."""
+    commit: str | None = None
+    with_adapter: bool = True
+    """Whether a PEFT adapter among its files is applied."""
+    lacks: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """Files that the hub need not be asked for again."""
+    unanswered: set[str] = dataclasses.field(default_factory=set, compare=False)
+    """Files that count as missing only because the hub was out of reach."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+def import_transformers() -> ModuleType:
+    """Imports transformers without its notice that PyTorch, which we do not need, is missing."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        import transformers
+    finally:
+        logger.removeFilter(is_relevant)
+    return transformers
+
+
+def locate(source: Source) -> str:
+    """The name under which transformers finds `source`."""
+    folder = local_path(source, "model")
+    if folder.is_file():
+        raise ValueError(f"The model '{source}' is a file; give the folder that holds config.json.")
+    return str(folder) if folder.is_dir() else str(source)
+
+
+def absolute(source: Source) -> str:
+    """A name for `source` that holds in any working directory."""
+    name = locate(source)
+    return str(Path(name).absolute()) if Path(name).is_dir() else name
+
+
+def snapshot(source: Source, revision: str | None = None) -> Snapshot:
+    """Settles which commit a hub name and its branch, tag or commit stand for."""
+    if isinstance(source, Snapshot):
+        return source
+    name = absolute(source)
+    if Path(name).is_dir():
+        if revision is not None:
+            raise ValueError(
+                f"revision is {revision!r}, but the model '{source}' is a folder, and only a hub "
+                "model has revisions. Leave it out."
+            )
+        return Snapshot(name, Path(name))
+    # The cache keeps each commit's files in a folder of that name.
+    for filename in ("config.json", "adapter_config.json"):
+        if path := _download(name, filename, revision):
+            return Snapshot(name, path.parent, path.parent.name)
+    at = "" if revision is None else f" at the revision {revision!r}"
+    where = "its cache (HF_HUB_OFFLINE is set)" if is_offline() else "the hub"
+    raise FileNotFoundError(
+        f"The model '{source}' is not a folder, and {where} has no config.json for it{at}. "
+        "Check the spelling."
+    )
+
+
+def is_offline() -> bool:
+    """Whether the user has said that the cache holds all that there is."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def find_file(source: Source, filename: str, *, usual: bool = False) -> Path | None:
+    """One of the model's files, downloaded if need be, or None if the model has no such file.
+
+    Without the hub, a file that a cached model never had counts as none. If the file is `usual`,
+    a warning names it.
+
+    Raises:
+        ConnectionError: if the hub is out of reach, and the model is not in the cache.
+    """
+    model = snapshot(source)
+    if (path := model.folder / filename).is_file():
+        return path
+    if model.commit is None or filename in model.lacks or _is_known_to_lack(model, filename):
+        return None
+    if model.unanswered and not usual:  # The client retries each file for half a minute.
+        return None
+    doubt = "HF_HUB_OFFLINE is set" if usual and is_offline() else None
+    try:
+        if fetched := _download(model.name, filename, model.commit):
+            return fetched
+    except ConnectionError:
+        # The cache notes a missing file only if the hub's 404 names a commit; a mirror's may not.
+        if not _is_cached(model):
+            raise
+        model.unanswered.add(filename)
+        doubt = "The hub is out of reach"
+    model.lacks.add(filename)
+    if doubt:
+        warnings.warn(
+            f"{doubt}, so '{model}' is read from the cache alone, which does not tell whether it "
+            f"has files such as {filename}. Going on without them; to be sure, run "
+            f"`hf download {model}` online.",
+            stacklevel=2,
+        )
+    return None
+
+
+def _is_cached(model: Snapshot) -> bool:
+    """A run fetches the weights after all else, so with them and a tokenizer nothing is missing."""
+    names = [path.name for path in model.folder.iterdir()]
+    has_weights = any(x.startswith("model") and x.endswith(".safetensors") for x in names)
+    return has_weights and any(x.startswith(("tokenizer.", "vocab.")) for x in names)
+
+
+def _is_known_to_lack(model: Snapshot, filename: str) -> bool:
+    import huggingface_hub as hub
+
+    if hub.try_to_load_from_cache(model.name, filename, revision=model.commit) is not None:
+        return not (model.folder / filename).is_file()
+    # Later clients keep the list of a commit's files, from `hf download`.
+    if listing := getattr(hub, "get_cached_repo_tree", None):
+        with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
+            return all(x.path != filename for x in listing(model.name, revision=model.commit))
+    return False
+
+
+def _download(name: str, filename: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except errors.HFValidationError:
+        raise FileNotFoundError(
+            f"The model '{name}' is neither a folder nor a hub name like 'distilbert/distilgpt2'."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise FileNotFoundError(
+            f"The hub has no revision {revision!r} of '{name}'. Give a branch, a tag or a commit."
+        ) from None
+    except (errors.EntryNotFoundError, errors.HTTPError, RuntimeError) as error:
+        # Version 1.5 raises a RuntimeError when it retries a connection that failed.
+        # The client raises one error for an outage and for a mirror's 404; the cause tells which.
+        cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status in (401, 403) or isinstance(cause, errors.RepositoryNotFoundError):
+            raise FileNotFoundError(
+                f"The model '{name}' is not a folder, and the hub answered {status} for its "
+                f"{filename}. Check the name; a private or gated model needs `hf auth login`."
+            ) from error
+        if status == 404 or is_offline():
+            return None
+        answer = f"answered {status}" if status else f"did not answer ({cause!r:.100})"
+        raise ConnectionError(
+            f"The hub {answer} for the {filename} of '{name}', and its cache cannot stand in. "
+            "Try again, or set HF_HUB_OFFLINE=1 if the cache holds the whole model."
+        ) from error
+
+
+def require_file(source: Source, filename: str) -> Path:
+    model = snapshot(source)
+    path = model.folder / filename
+    if not (path.is_file() or (model.commit and _download(model.name, filename, model.commit))):
+        raise FileNotFoundError(
+            f"Found no {filename} for the model '{source}'. Give a folder written by "
+            "save_pretrained, or a hub name (which needs a connection the first time)."
+        )
+    return path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def weight_files(source: Source) -> list[Path]:
+    """The model's safetensors file, or all of its shards."""
+    model = snapshot(source)
+    if single := find_file(model, "model.safetensors"):
+        return [single]
+    if index := find_file(model, "model.safetensors.index.json"):
+        shards = sorted(set(read_json(index)["weight_map"].values()))
+        return [require_file(model, shard) for shard in shards]
+    raise FileNotFoundError(
+        f"Found no model.safetensors for the model '{source}'. Pickled weights (pytorch_model.bin) "
+        "can run code and are not read: save the model again with transformers' save_pretrained."
+    )

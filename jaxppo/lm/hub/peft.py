@@ -1,0 +1,77 @@
+"""A PEFT adapter that lies beside a model's weights. transformers applies it, and so do we."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxppo.lm.hub import model_files
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ADVICE = "Merge it into its base with peft's merge_and_unload, and save that to a new folder."
+# With any of these set, the adapted matrix is not the stored one plus a product.
+_OTHER_METHODS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
+    *("alora_invocation_tokens", "trainable_token_indices", "target_parameters"),
+    *("arrow_config", "kasa_config", "monteclora_config"),
+)
+# Other starts, such as PiSSA's, change the base when the adapter is loaded.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    config: Mapping[str, Any]
+    weights: Path
+
+    def change(self, module: str, down: np.ndarray, up: np.ndarray) -> np.ndarray:
+        """What is added to the module's matrix, as [outputs, inputs]."""
+        patterns = (self.config.get("alpha_pattern") or {}).items()
+        own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        alpha, rank = next(own, self.config.get("lora_alpha", 8)), len(down)
+        scale = alpha / (rank**0.5 if self.config.get("use_rslora") else rank)
+        return scale * (up.astype(np.float32) @ down.astype(np.float32))
+
+
+def find_adapter(source: model_files.Source) -> Adapter | None:
+    """Raises a ValueError for an adapter that is more than plain LoRA."""
+    model = model_files.snapshot(source)
+    if not (model.with_adapter and (path := model_files.find_file(model, _CONFIG))):
+        return None
+    config = model_files.read_json(path)
+    refused = {name: config[name] for name in _OTHER_METHODS if config.get(name)}
+    if config.get("peft_type") != "LORA":
+        refused["peft_type"] = config.get("peft_type")
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        refused["init_lora_weights"] = config["init_lora_weights"]
+    if refused:
+        raise unsupported(model, f"has {refused}")
+    if not (weights := model_files.find_file(model, _WEIGHTS)):
+        raise unsupported(model, f"has no {_WEIGHTS}")
+    return Adapter(config, weights)
+
+
+def names_in_model(names: Iterable[str]) -> dict[str, str]:
+    """An adapter's tensors, by what they are called without peft's wrappers."""
+    wrappers = re.compile(r"^base_model\.model\.|\.base_layer|\.modules_to_save")
+    return {wrappers.sub("", name): name for name in names if ".original_module." not in name}
+
+
+def unsupported(source: model_files.Source, reason: str) -> ValueError:
+    return ValueError(
+        f"The PEFT adapter in '{source}' {reason}, and only plain LoRA in safetensors is applied. "
+        f"{_ADVICE} To use the base alone, remove {_CONFIG}."
+    )
+
+
+def refuse_lone_adapter(source: model_files.Source) -> None:
+    if not model_files.find_file(source, "config.json") and (
+        path := model_files.find_file(source, _CONFIG)
+    ):
+        base = model_files.read_json(path).get("base_model_name_or_path")
+        raise FileNotFoundError(
+            f"'{source}' holds a PEFT adapter for {base!r}, but no model. {_ADVICE}"
+        )

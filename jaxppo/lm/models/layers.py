@@ -1,0 +1,139 @@
+"""The Flax layers that decoders and encoders share."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from jaxppo._devices import backend
+from jaxppo.lm.models import parallel
+from jaxppo.lm.models.architecture import Architecture
+from jaxppo.lm.models.attention import attend
+
+PROJECTION = "projection"
+"""The name of every `Linear`'s result, for `jax.checkpoint`."""
+
+_FEW_ROWS = 128
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+class LayerCache(NamedTuple):
+    """One layer's past keys and values, each [rows, kv_heads, slots, head_size]."""
+
+    key: jax.Array
+    value: jax.Array
+
+
+def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    """x [..., inputs] times the transpose of matrix [outputs, inputs], computed in x's type."""
+    flat, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
+    if parallel.are_split(matrix):
+        y = parallel.product_in_place(flat, matrix, dtype or x.dtype)
+    elif len(flat) <= _FEW_ROWS and backend.on_cpu():
+        # The CPU's kernels repack their right operand at every call, which for a decoding step
+        # costs as much as the product. The barrier stops XLA from swapping the operands back.
+        y = jnp.einsum("oi,ni->on", matrix, flat, preferred_element_type=dtype)
+        y = jax.lax.optimization_barrier(y).T
+    else:
+        y = jnp.einsum("ni,oi->no", flat, matrix, preferred_element_type=dtype)
+    return y.reshape(*x.shape[:-1], len(matrix))
+
+
+def look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows of `table` [entries, width] for `ids` [rows, time]."""
+    if parallel.are_split(table):
+        return parallel.on_own_rows(parallel.look_up_in_place(table, ids), table)
+    return jnp.asarray(table)[ids]
+
+
+class Linear(nn.Module):
+    """(kernel + lora_up lora_down) x + bias, with kernel [outputs, inputs] and LoRA optional."""
+
+    features: int
+    use_bias: bool
+    dtype: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.astype(self.dtype)
+        y = project(x, self.param("kernel", nn.initializers.zeros, (self.features, x.shape[-1])))
+        if self.has_variable("params", "lora_down"):
+            adapter = self.variables["params"]
+            y += project(project(x, adapter["lora_down"]), adapter["lora_up"])
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+        return checkpoint_name(y, PROJECTION)
+
+
+def norm(model: Architecture, name: str | None = None) -> nn.Module:
+    if model.rms_norm:
+        return nn.RMSNorm(model.norm_epsilon, dtype=jnp.float32, name=name)
+    # The one-pass variance loses digits on GPT-2's few very large features.
+    return nn.LayerNorm(model.norm_epsilon, dtype=jnp.float32, use_fast_variance=False, name=name)
+
+
+class FeedForward(nn.Module):
+    model: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        model = self.model
+        linear = functools.partial(Linear, use_bias=model.mlp_bias, dtype=model.compute_dtype)
+        activation = _ACTIVATIONS[model.activation]
+        inner = linear(model.mlp_width, name="up")(x)
+        if model.gated_mlp:
+            inner *= activation(linear(model.mlp_width, name="gate")(x))
+        else:
+            inner = activation(inner)
+        return linear(model.width, name="down")(inner)
+
+
+class SelfAttention(nn.Module):
+    """Attention from the positions `wanted` to all of `x` and to what the cache holds."""
+
+    model: Architecture
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        positions: jax.Array,
+        visible: jax.Array,
+        wanted: slice,
+        cache: LayerCache | None = None,
+        slot: jax.Array | int = 0,
+    ) -> tuple[jax.Array, LayerCache | None]:
+        model, dtype = self.model, self.model.compute_dtype
+
+        def split_heads(name: str, inputs: jax.Array, heads: int) -> jax.Array:
+            y = Linear(heads * model.head_size, model.qkv_bias, dtype, name=name)(inputs)
+            return y.reshape(*y.shape[:2], heads, model.head_size)
+
+        query = split_heads("query", x[:, wanted], model.heads)
+        key, value = split_heads("key", x, model.kv_heads), split_heads("value", x, model.kv_heads)
+        query, key, value = parallel.on_own_rows((query, key, value), self.variables)
+        if model.query_key_norm:
+            query = norm(model, "query_norm")(query).astype(dtype)
+            key = norm(model, "key_norm")(key).astype(dtype)
+        if model.rope:
+            query = model.rope.rotate(query, positions[:, wanted])
+            key = model.rope.rotate(key, positions)
+        key, value = key.swapaxes(1, 2), value.swapaxes(1, 2)
+        if cache is not None:
+            key = jax.lax.dynamic_update_slice_in_dim(cache.key, key, slot, axis=2)
+            value = jax.lax.dynamic_update_slice_in_dim(cache.value, value, slot, axis=2)
+            cache = LayerCache(key, value)
+
+        mixed = attend(query, key, value, visible[:, wanted])
+        output = Linear(model.width, model.attention_output_bias, dtype, name="output")
+        return output(mixed.reshape(*mixed.shape[:2], -1)), cache

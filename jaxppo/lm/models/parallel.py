@@ -1,0 +1,150 @@
+"""How a model's parts run on several devices, and when their weights are fetched.
+
+Left to itself, the compiler splits activations as the weights are split, which cuDNN's attention
+refuses, and gathers inside loops. So a pass over many tokens brings the weights to the rows, a part
+of the model at a time, and a pass over few brings the rows to the weights.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jaxppo._devices import backend, sharding
+from jaxppo.types import Tree
+
+
+def mesh_of(weights: Tree) -> AbstractMesh | None:
+    """The mesh that the weights lie on, which tracers know too. None on a single device."""
+    mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
+    return mesh if mesh.auto_axes == sharding.ROWS and mesh.size > 1 else None
+
+
+def are_split(weights: Tree) -> bool:
+    mesh = mesh_of(weights)
+    return mesh is not None and mesh.shape[sharding.MODEL] > 1
+
+
+def cast_matrices(weights: Tree, dtype: str) -> Tree:
+    return jax.tree.map(lambda x: x.astype(dtype) if x.ndim == 2 else x, weights)
+
+
+def with_whole_weights(function: Callable[..., Tree], dtype: str) -> Callable[..., Tree]:
+    """Makes each device call `function(weights, *rows)` on its own rows, after one gather.
+
+    Matrices travel as `dtype`. Rows lie along the first axis of all other arrays but scalars.
+    """
+
+    def spread(weights: Tree, *rows: Tree) -> Tree:
+        mesh: Any = mesh_of(weights)
+        if mesh is None:
+            return function(weights, *rows)
+        splits = jax.tree.map(lambda x: x.spec, sharding.by_parameter(weights, mesh))
+        by_row = _row_spec(len(jax.tree.leaves(rows)[0]), mesh)
+        places = jax.tree.map(lambda x: by_row if x.ndim else PartitionSpec(), rows)
+
+        def on_device(shards: Tree, *rows: Tree) -> Tree:
+            return function(jax.tree.map(_gather, cast_matrices(shards, dtype), splits), *rows)
+
+        return _on_each(on_device, mesh, (splits, *places), by_row)(weights, *rows)
+
+    return spread
+
+
+def just_in_time(arrays: Tree, x: Tree) -> tuple[Tree, Tree]:
+    """Keeps an accelerator's compiler from starting any work on `arrays` before `x` exists.
+
+    It would otherwise share cast or gathered weights among passes, and so hold a whole model's.
+    Backwards, `x` gets its gradient only once `arrays` have theirs, or those would be put off to
+    the end, and every layer's activations kept for them.
+    """
+    return (arrays, x) if backend.on_cpu() else _barrier((arrays, x))
+
+
+@jax.custom_jvp
+def _barrier(tree: Tree) -> Tree:
+    return jax.lax.optimization_barrier(tree)
+
+
+@functools.partial(_barrier.defjvp, symbolic_zeros=True)
+def _barrier_and_tangents(trees: tuple[Tree], tangents: tuple[Tree]) -> tuple[Tree, Tree]:
+    """Unlike JAX's own rule, gives frozen weights no gradient."""
+    leaves, structure = jax.tree.flatten(tangents[0])
+    moving = {i: x for i, x in enumerate(leaves) if not isinstance(x, SymbolicZero)}
+    held = jax.lax.optimization_barrier(moving)
+    after = [held.get(i, x) for i, x in enumerate(leaves)]
+    return _barrier(*trees), jax.tree.unflatten(structure, after)
+
+
+def product_in_place(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """x [rows, inputs] times the transpose of a split matrix [outputs, inputs], which stays put."""
+    mesh: Any = mesh_of(matrix)
+    rows, split = _group_axis(len(x), mesh), sharding.by_parameter(matrix, mesh).spec
+    outputs, inputs = (*split, None, None)[:2]
+
+    def on_device(x: jax.Array, shard: jax.Array) -> jax.Array:
+        y = jnp.einsum("ni,oi->no", x, shard, preferred_element_type=jnp.float32)
+        return (_add_up(y, rows) if inputs else y).astype(dtype)
+
+    result = _row_spec(len(x), mesh) if inputs else PartitionSpec(rows, outputs)
+    return _on_each(on_device, mesh, (PartitionSpec(rows, inputs), split), result)(x, matrix)
+
+
+def look_up_in_place(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The rows of a split table [entries, width], which stays put, for `ids` [rows, time]."""
+    mesh: Any = mesh_of(table)
+    rows, split = _group_axis(len(ids), mesh), sharding.by_parameter(table, mesh).spec
+    entries, width = (*split, None, None)[:2]
+
+    def on_device(shard: jax.Array, ids: jax.Array) -> jax.Array:
+        if not entries:
+            return shard[ids]
+        ids -= jax.lax.axis_index(entries) * len(shard)
+        found = shard.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return _add_up(found, rows)
+
+    result = _row_spec(len(ids), mesh) if entries else PartitionSpec(rows, None, width)
+    return _on_each(on_device, mesh, (split, PartitionSpec(rows)), result)(table, ids)
+
+
+def on_own_rows(tree: Tree, weights: Tree) -> Tree:
+    """Puts the rows back on their own devices, after work on weights that stayed put."""
+    if not are_split(weights):
+        return tree
+    mesh: Any = mesh_of(weights)
+    spec = _row_spec(len(jax.tree.leaves(tree)[0]), mesh)
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, spec))
+
+
+def _on_each(function: Callable, mesh: AbstractMesh, inputs: Tree, outputs: Tree) -> Callable:
+    # cuDNN's primitives do not say along which axes their results vary.
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def _row_spec(rows: int, mesh: AbstractMesh) -> PartitionSpec:
+    """Rows that cannot be shared equally, such as an agent's one prompt, go to every device."""
+    return PartitionSpec() if rows % mesh.size else PartitionSpec(sharding.ROWS)
+
+
+def _group_axis(rows: int, mesh: AbstractMesh) -> str | None:
+    """Shares the rows among the groups of devices that each hold one copy of the weights."""
+    return None if rows % mesh.size else sharding.ROWS[0]
+
+
+def _add_up(part: jax.Array, group_axis: str | None) -> jax.Array:
+    """Sums the shards' parts of a result, and leaves each device the rows of `_row_spec`."""
+    if group_axis is None:
+        return jax.lax.psum(part, sharding.MODEL)
+    return jax.lax.psum_scatter(part, sharding.MODEL, tiled=True)
+
+
+def _gather(shard: jax.Array, split: PartitionSpec) -> jax.Array:
+    if sharding.MODEL not in split:
+        return shard
+    axis = tuple(split).index(sharding.MODEL)
+    return jax.lax.all_gather(shard, sharding.MODEL, axis=axis, tiled=True)

@@ -1,0 +1,25 @@
+"""Scoring completions, with reward models and with functions."""
+
+from jaxppo.lm.rewards.reward_model import (
+    LoadedRewardModel,
+    RewardModel,
+    critic_architecture,
+    load_critic,
+)
+from jaxppo.lm.rewards.scorer import Reward, RewardScores, Scorer, Weighted, reward_parts
+from jaxppo.lm.rewards.tables import read_reward, reward_from_table, reward_to_table
+
+__all__ = [
+    "LoadedRewardModel",
+    "Reward",
+    "RewardModel",
+    "RewardScores",
+    "Scorer",
+    "Weighted",
+    "critic_architecture",
+    "load_critic",
+    "read_reward",
+    "reward_from_table",
+    "reward_parts",
+    "reward_to_table",
+]

@@ -1,0 +1,218 @@
+"""A sequence-classification checkpoint as a reward, or as the start of a critic."""
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxppo._common import POSITIVE, Checked, setting
+from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket, pad
+from jaxppo.lm.hub import model_files
+from jaxppo.lm.models import (
+    Architecture,
+    Loader,
+    Params,
+    classify,
+    load_params,
+    load_sharded,
+    parameter_shapes,
+    read_architecture,
+    read_config,
+)
+
+# What sentence-transformers writes into a cross-encoder's config.
+_CROSS_ENCODER_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardModel(Checked):
+    """Scores prompt and completion together with a classifier, through its own tokenizer.
+
+    BERT, DistilBERT, RoBERTa, GPT-2, Llama, Qwen2 and Qwen3 are supported. Nothing is loaded until
+    a run needs it.
+    """
+
+    model: str | os.PathLike[str] = setting(
+        dataclasses.MISSING, "A hub name or a folder.", free_on_resume=True
+    )
+    label: str | int | None = setting(
+        None, "The class to reward, by name or index. A model with a single output needs none."
+    )
+    _: dataclasses.KW_ONLY
+    revision: str | None = setting(
+        None, "A hub model's branch, tag or commit. None: main.", free_on_resume=True
+    )
+    text_pair: bool = setting(
+        False, "Give prompt and completion as a pair of texts, as a cross-encoder was trained."
+    )
+    append_eos: bool = setting(
+        False, "End the input with the EOS token, for a model that was trained to score there."
+    )
+    output: Literal["probability", "logit"] | None = setting(
+        None, "None: the probability if a label is given, else the raw output."
+    )
+    max_length: int | None = setting(
+        None, "Longer input keeps its end. None: as many tokens as the model takes.", POSITIVE
+    )
+    batch_size: int = setting(32, "The most rows scored at once.", POSITIVE, free_on_resume=True)
+    dtype: Literal["float32", "bfloat16"] = setting(
+        "float32", "The type of its weights and products."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model:
+            raise ValueError("RewardModel.model is empty; give a hub name or a folder.")
+        if self.revision == "":
+            raise ValueError("RewardModel.revision is empty; give a branch, a tag or a commit.")
+
+
+class LoadedRewardModel:
+    """A `RewardModel` with its tokenizer, and with its weights from their first use on."""
+
+    def __init__(
+        self, reward: RewardModel, mesh: Mesh | None = None, reading: Reading | None = None
+    ):
+        self._reward, self._mesh = reward, mesh
+        source = (reading or Reading()).open(reward.model, reward.revision)
+        self.model = read_architecture(source, head="score", compute_dtype=reward.dtype)
+        self._label = _label_index(reward, self.model.labels)
+        self.tokenizer = Tokenizer(source, self.model.vocab_size, reading)
+        if reward.append_eos and self.tokenizer.pretrained.eos_token_id is None:
+            raise ValueError(f"RewardModel.append_eos is True, but '{source}' has no EOS token.")
+        room = min(self.model.max_length, self.tokenizer.pretrained.model_max_length)
+        self._max_length = reward.max_length or room
+        if self._max_length > self.model.max_length:
+            raise ValueError(
+                f"RewardModel.max_length is {reward.max_length}, but '{reward.model}' takes at "
+                f"most {self.model.max_length} tokens."
+            )
+        config = read_config(source, "score")
+        if not reward.text_pair and any(hasattr(config, name) for name in _CROSS_ENCODER_MARKS):
+            warnings.warn(
+                f"'{source}' is a cross-encoder, which was trained on pairs of texts, but gets "
+                "prompt and completion as one. Set RewardModel.text_pair=True.",
+                stacklevel=2,
+            )
+        self._pad_token = config.pad_token_id
+        self._labels_are_independent = (
+            len(self.model.labels) == 1 or config.problem_type == "multi_label_classification"
+        )
+        self.shapes = parameter_shapes(self.model, reward.dtype)
+
+    @functools.cached_property
+    def params(self) -> Params:
+        source, dtype = self.tokenizer.source, self._reward.dtype
+        if self._mesh:
+            return load_sharded(source, self.model, self._mesh, dtype)
+        return load_params(source, self.model, dtype=dtype)
+
+    def largest_batch(self, rows: int, tokens: int) -> tuple[Architecture, int, int]:
+        """The model, and the shape of a batch when it scores `rows` texts of up to `tokens`."""
+        size = min(self._reward.batch_size, bucket(rows))
+        size += -size % (self._mesh.size if self._mesh else 1)  # An equal share for each device.
+        return self.model, size, min(bucket(tokens), self._max_length)
+
+    def score(
+        self, prompts: Sequence[Prompt], completions: Sequence[str]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's score, and whether its input lost its beginning."""
+        encoded = [self.encode(*pair) for pair in zip(prompts, completions, strict=True)]
+        logits = self._logits(encoded).astype(np.float64)
+        scores = logits[:, self._label]
+        default = "logit" if self._reward.label is None else "probability"
+        if (self._reward.output or default) == "probability":
+            if self._labels_are_independent:
+                scores = np.exp(-np.logaddexp(0, -scores))
+            else:
+                scores = np.exp(scores - np.logaddexp.reduce(logits, axis=1))
+        return scores, np.array([row.truncated for row in encoded], bool)
+
+    def encode(self, prompt: Prompt, completion: str) -> Input:
+        reward = self._reward
+        row = self.tokenizer.encode_scored(
+            prompt, completion, self._max_length, pair=reward.text_pair, eos=reward.append_eos
+        )
+        if 0 < self.model.token_types <= max(row.types, default=0):
+            raise ValueError(
+                f"RewardModel.text_pair is True, but '{reward.model}' has no token type for a "
+                "second text."
+            )
+        # transformers reads, and so has trained, the score at the last token that is not its pad.
+        while self.model.is_decoder and len(row.ids) > 1 and row.ids[-1] == self._pad_token:
+            del row.ids[-1], row.types[-1]
+        return row
+
+    def _logits(self, rows: list[Input]) -> np.ndarray:
+        """Scores rows of similar length together, in batches of a few fixed shapes."""
+        _, size, _ = self.largest_batch(len(rows), self._max_length)
+        order = np.argsort([len(row.ids) for row in rows], kind="stable")
+        logits = np.empty((len(rows), len(self.model.labels)), np.float32)
+        for start in range(0, len(rows), size):
+            indices = order[start : start + size]
+            length = min(bucket(len(rows[indices[-1]].ids)), self._max_length)
+            batch = [rows[index] for index in indices] + [Input([], [])] * (size - len(indices))
+            tokens, mask = pad([row.ids for row in batch], length, left=self.model.is_decoder)
+            types = pad([row.types for row in batch], length, left=self.model.is_decoder)[0]
+            scored = classify(
+                self.model, self.params, tokens, mask, types if self._reward.text_pair else None
+            )
+            logits[indices] = np.asarray(scored)[: len(indices)]
+        return logits
+
+
+def critic_architecture(
+    reward: RewardModel, policy_tokenizer: Tokenizer, policy: Architecture
+) -> Architecture:
+    """The trunk of a decoder reward model, to be run as `policy` is. Reads no weights."""
+    source = model_files.snapshot(reward.model, reward.revision)
+    model = read_architecture(
+        source, head="score", compute_dtype=policy.compute_dtype, remat=policy.remat
+    )
+    if not model.is_decoder:
+        raise ValueError(
+            f"A critic cannot start from '{reward.model}': {model.family} sees later tokens. Use a "
+            "reward model built on GPT-2, Llama or Qwen."
+        )
+    _label_index(reward, model.labels)
+    ours = policy_tokenizer.pretrained.get_vocab()
+    if model.vocab_size < (needed := min(max(ours.values()) + 1, policy.vocab_size)):
+        raise ValueError(
+            f"A critic reads the policy's {needed} tokens, but '{reward.model}' knows only "
+            f"{model.vocab_size}. Use critic='separate'."
+        )
+    if not ours.items() <= Tokenizer(source).pretrained.get_vocab().items():
+        raise ValueError(
+            f"A critic reads the policy's tokens, but '{reward.model}' and "
+            f"'{policy_tokenizer.source}' have different vocabularies. Use critic='separate'."
+        )
+    return dataclasses.replace(model, head="none", labels=())
+
+
+def load_critic(
+    reward: RewardModel, load: Loader = load_params, reading: Reading | None = None
+) -> tuple[Params, jax.Array]:
+    """The trunk's weights, and a head [width] that maps a hidden state to the label's logit."""
+    source = (reading or Reading()).open(reward.model, reward.revision)
+    model = read_architecture(source, head="score")
+    params = load(source, model)
+    return params, params.pop("score")["kernel"][_label_index(reward, model.labels)]
+
+
+def _label_index(reward: RewardModel, labels: tuple[str, ...]) -> int:
+    if reward.label is None and len(labels) == 1:
+        return 0
+    if isinstance(reward.label, str) and reward.label in labels:
+        return labels.index(reward.label)
+    if str(reward.label) in map(str, range(len(labels))):  # A flag gives an index as text.
+        return int(str(reward.label))
+    raise ValueError(
+        f"RewardModel.label is {reward.label!r}, but '{reward.model}' has the labels "
+        f"{list(labels)}. Give one of them, or its index."
+    )

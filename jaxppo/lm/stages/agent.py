@@ -1,0 +1,191 @@
+"""A fine-tuned language model, for use outside training."""
+
+import dataclasses
+import functools
+import os
+import secrets
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
+from jaxppo._devices import sharding
+from jaxppo.lm.data import ROWS, TOKENS, Prompt, Prompts, bucket, load_prompts
+from jaxppo.lm.hub import model_files
+from jaxppo.lm.models import Params, Sampler, digests, load_params, save_pretrained
+from jaxppo.lm.rewards import Reward, Scorer
+from jaxppo.lm.stages.evaluation import Report, sample_and_score
+from jaxppo.types import Array, Variables
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling(Checked):
+    max_new_tokens: int | None = setting(
+        None, "The length limit. None: the run's.", POSITIVE, most=TOKENS
+    )
+    temperature: float | None = setting(None, "0 is greedy. None: the run's.", NON_NEGATIVE)
+    seed: int | None = setting(
+        None, "Seeds the sampling.", Limit("0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
+    )
+    samples: int = setting(1, "Completions of each prompt.", POSITIVE, most=ROWS)
+
+
+class Origin(NamedTuple):
+    """What an agent keeps of its run, besides the sampler."""
+
+    digests: Mapping[str, str]
+    """Among them, those of the model that training started from."""
+    prompt_column: str | None
+
+    def check(self, source: model_files.Source) -> None:
+        whole = self.digests.get("model's weights")
+        digest = digests.of_weights if whole else digests.of_sample
+        if digest(source) != (whole or self.digests["model"]):
+            raise ValueError(
+                f"The weights of '{source}' are not those that the run started from. Name the "
+                "original with load(..., model=...) or --model."
+            )
+
+
+class LanguageAgent:
+    """Completes prompts. It comes from `train` or `load`."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        origin: Origin,
+        actor: Params,
+        base: Params | None = None,
+        *,
+        copy: bool = True,
+    ) -> None:
+        self._origin, policy = origin, dataclasses.replace(sampler.policy, critic=None)
+        self._sampler = dataclasses.replace(sampler, policy=policy, mesh=None)
+        # A copy, because training goes on to overwrite its own arrays; but not the base's.
+        self._actor, self._base = _for_one_process(actor, copy), _for_one_process(base, False)
+
+    @property
+    def params(self) -> dict[str, Params]:
+        """The trained parameters, under `"actor"`: the whole model's, or the LoRA adapters."""
+        return {"actor": self._actor}
+
+    @functools.cached_property
+    def reference(self) -> "LanguageAgent":
+        """The model that training started from, to compare with."""
+        policy = self._sampler.policy
+        if not self._base:
+            self._origin.check(policy.source)
+        base = self._base or load_params(policy.source, policy.model)
+        sampler = dataclasses.replace(self._sampler, policy=dataclasses.replace(policy, lora=None))
+        return LanguageAgent(sampler, self._origin, base, base, copy=False)
+
+    def generate(
+        self,
+        prompts: Prompt | Mapping[str, Any] | Sequence[Any],
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        *,
+        seed: int | None = None,
+    ) -> Any:
+        """Returns a completion for each prompt, without the prompt. One prompt gives one text.
+
+        Args:
+            prompts: texts, chats or rows, as in training. One that is longer than the model's room
+                keeps its end, with a warning.
+            max_new_tokens: by default, as in training.
+            temperature: 0 is greedy. By default, as in training.
+            seed: makes the sample repeatable.
+        """
+        sampling = Sampling(max_new_tokens, temperature, seed)
+        single = _is_one_prompt(prompts)
+        if isinstance(prompts, list | tuple) and not prompts:
+            return []
+        given: Any = [prompts] if single else prompts
+        rows = load_prompts(given, self._origin.prompt_column, keep_rows=True)
+        sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
+        variables = Variables(self.params, frozen={"reference": self._base})
+        samples = sampler(variables, rows.prompts, _key(sampling), scored=False)
+        if cut := samples.truncated.sum():
+            limit = sampler.max_prompt_tokens
+            warnings.warn(
+                f"{cut} of the prompts kept only their last {limit} tokens.", stacklevel=2
+            )
+        return samples.texts[0] if single else samples.texts
+
+    def evaluate(
+        self,
+        prompts: str | os.PathLike[str] | Sequence[Any],
+        reward: Reward | None = None,
+        *,
+        samples: int = 1,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int | None = 0,
+        prompt_column: str | None = None,
+    ) -> Report:
+        """Completes each prompt `samples` times, and measures reward, KL and length.
+
+        `prompts` and `reward` take the forms that `RLHFConfig` takes, so a string is a file.
+        """
+        sampling = Sampling(max_new_tokens, temperature, seed, samples)
+        column = prompt_column or self._origin.prompt_column
+        rows = load_prompts(prompts, column)
+        rows.check_repeats("samples", sampling.samples)
+        rows = rows.repeat(sampling.samples)
+        sampler = self._sampler_for(sampling, rows, self._sampler.max_prompt_tokens)
+        reading = sampler.tokenizer.reading
+        scorer = None if reward is None else Scorer(reward, rows.columns, reading=reading)
+        variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})
+        return sample_and_score(sampler, scorer, variables, rows, _key(sampling))[1]
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
+    ) -> Path:
+        """Writes a folder that transformers opens, with LoRA merged, and returns its path."""
+        policy, stops = self._sampler.policy, self._sampler.stop_tokens
+        params = policy.actor(Variables(self.params, frozen={"reference": self._base}))
+        return save_pretrained(
+            folder, policy.source, policy.model, params, stop_tokens=stops, dtype=dtype
+        )
+
+    def _sampler_for(self, sampling: Sampling, rows: Prompts, max_prompt_tokens: int) -> Sampler:
+        usual, policy = self._sampler, self._sampler.policy
+        new_tokens = sampling.max_new_tokens or usual.max_new_tokens
+        if new_tokens >= policy.model.max_length:
+            raise ValueError(
+                f"max_new_tokens is {new_tokens}, but the model has {policy.model.max_length} "
+                "positions for prompt and completion together."
+            )
+        if sampling.temperature is not None:
+            policy = dataclasses.replace(policy, temperature=sampling.temperature)
+        return dataclasses.replace(
+            usual,
+            policy=policy,
+            max_new_tokens=new_tokens,
+            max_prompt_tokens=min(max_prompt_tokens, policy.model.max_length - new_tokens),
+            batch_size=min(usual.batch_size, 1 if len(rows) == 1 else bucket(len(rows))),
+        )
+
+
+def _for_one_process(params: Any, copy: bool) -> Any:
+    """Weights that were split stay off any single device, which they may not fit."""
+    leaves = jax.tree.leaves(params)
+    if all(x.is_fully_replicated for x in leaves):
+        params = sharding.local_copy(params)
+    elif not all(x.is_fully_addressable for x in leaves):
+        return sharding.to_host(params)
+    return jax.block_until_ready(jax.device_put(params, may_alias=not copy))
+
+
+def _is_one_prompt(prompts: Any) -> bool:
+    first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
+    return isinstance(prompts, str | Mapping) or (
+        isinstance(first, Mapping) and {"role", "content"} <= first.keys()
+    )
+
+
+def _key(sampling: Sampling) -> Array:
+    return jax.random.key(secrets.randbits(31) if sampling.seed is None else sampling.seed)

@@ -1,0 +1,213 @@
+"""Turns an `RLHFConfig` into the task that the runner runs."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxppo._common import refuse_unused
+from jaxppo._configs import check_split, make_learner
+from jaxppo._devices import processes, sharding
+from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
+from jaxppo.lm.data import Reading, Tokenizer, load_prompts, stream_indices
+from jaxppo.lm.models import (
+    Architecture,
+    LanguagePolicy,
+    Sampler,
+    blank_params,
+    load_sharded,
+    read_architecture,
+)
+from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic
+from jaxppo.lm.stages import commits as _commits
+from jaxppo.lm.stages import footprint, health
+from jaxppo.lm.stages import stored as _stored
+from jaxppo.lm.stages.agent import LanguageAgent, Origin
+from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
+from jaxppo.lm.stages.evaluation import evaluation_seed, metrics_of, sample_and_score
+from jaxppo.lm.stages.overview import overview, survey, warn_of_unread_arguments
+from jaxppo.lm.stages.settings import RLHFSettings, advantage_fields
+from jaxppo.lm.stages.shaping import Shaping
+from jaxppo.task import Task
+from jaxppo.types import Array, Metrics, Tree, Variables
+
+_DEFAULT_PROMPT_TOKENS = 512
+
+
+def build_task(
+    config: RLHFSettings, resumed: Mapping[str, Any] | None = None
+) -> Task[LanguageAgent]:
+    """Does the quick checks first. The policy's weights are read only when the run starts.
+
+    `resumed` is what the run has stored, if it began earlier.
+    """
+    given = config
+    mesh = sharding.make_mesh(config.devices, config.model_shards)
+    generation_batch = config.generation_batch_size or config.batch_size
+    sharding.check_rows("batch_size", config.batch_size, mesh)
+    sharding.check_rows("generation_batch_size", generation_batch, mesh)
+    check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
+    reading = Reading.from_record(resumed) if resumed else Reading(config.chat_template_kwargs)
+    reading = Reading.from_record(processes.gather(reading.to_record())[0])  # One date for all.
+    load = functools.partial(load_prompts, column=config.prompt_column, legacy=reading.legacy)
+    prompts, held_out = load(config.prompts), None
+    if config.eval_prompts is not None:
+        held_out = load(config.eval_prompts, origin="eval_prompts")
+        held_out.check_repeats("eval_samples", config.eval_samples)
+
+    config, commits = _commits.pin(config, (resumed or {}).get("commits", {}))
+    source = reading.open(config.model, config.revision)
+    model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
+    tokenizer = Tokenizer(source, model.vocab_size, reading)
+    policy = _policy(config, model, tokenizer)
+    sampler = Sampler(
+        policy=policy,
+        tokenizer=tokenizer,
+        max_prompt_tokens=_prompt_limit(config, policy),
+        max_new_tokens=config.max_new_tokens,
+        stop_tokens=_stop_tokens(config, tokenizer, resumed),
+        batch_size=generation_batch,
+        mesh=mesh,
+    )
+    if not sampler.stop_tokens:
+        refuse_unused(config, "no token stops a completion", "unfinished_penalty")
+    scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), reading)
+    tokenizers = [tokenizer, *(judge.tokenizer for judge in scorer.models.values())]
+    warn_of_unread_arguments(tokenizers, [prompts, held_out] if held_out else [prompts])
+    held_out_scorer = held_out and scorer.for_columns(held_out.columns, "eval_prompts")
+    draws = config.iterations * config.batch_size // config.group_size
+    # Only those that the run will draw, so that a short run on much data starts quickly.
+    used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
+    surveys = [survey(sampler, scorer, prompts, used)]
+    if held_out:
+        surveys.append(survey(sampler, scorer, held_out, np.arange(len(held_out))))
+    lengths = footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
+    base: dict[str, Tree] = {}
+
+    def read_variables(_: LanguagePolicy, key: Array) -> Variables:
+        for judge in scorer.models.values():
+            jax.block_until_ready(judge.params)  # A faulty file should not wait for a rollout.
+        variables = policy.init(key, functools.partial(load_sharded, mesh=mesh))
+        if config.lora:
+            base.update(variables.frozen["reference"])
+        return variables
+
+    stored = functools.cache(lambda: _stored.record(config, sampler, scorer, prompts, commits))
+
+    def make_agent(weights: Weights) -> LanguageAgent:
+        origin = Origin(stored()["digests"], config.prompt_column)
+        return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
+
+    def evaluate(weights: Weights, frozen: Tree) -> Metrics:
+        assert held_out and held_out_scorer
+        make_key = jax.jit(jax.random.key, out_shardings=sharding.replicated(mesh))
+        key = make_key(np.uint32(evaluation_seed(config.seed)))
+        variables = for_sampling(Variables(weights.params, frozen=frozen))
+        rows = held_out.repeat(config.eval_samples)
+        return metrics_of(
+            sample_and_score(sampler, held_out_scorer, variables, rows, key)[1], "eval"
+        )
+
+    collector = RLHFCollector(
+        sampler=sampler,
+        scorer=scorer,
+        shaping=_shaping(config),
+        prompts=prompts,
+        prompts_per_batch=config.batch_size // config.group_size,
+        group_size=config.group_size,
+        seed=config.seed,
+        mesh=mesh,
+    )
+    support = Support(
+        overview=overview(config, sampler, *surveys),
+        exact_steps=False,
+        stored=stored,
+        pinned=() if resumed else ("commits", "stop_tokens", *reading.to_record()),
+        footprint=Footprint(
+            shapes=lambda _: _shapes(collector, lengths),
+            needs=lambda _, shapes: footprint.needs(config, collector, lengths, shapes),
+            traced=False,
+            rollout_fields="batch_size",
+            model="model",
+            fewer_trained="train adapters with lora=lm.LoRA()",
+        ),
+        transfer=Transfer(meaning=("lora",)),
+        checks=health.checks,
+        read_variables=read_variables,
+        make_agent=make_agent,
+        evaluate=evaluate if held_out else None,
+        any_seed=False,
+    )
+    return Task(
+        config=given,
+        learner=make_learner(
+            config, policy, config.iterations, mesh.size, **advantage_fields(config)
+        ),
+        collector=collector,
+        mesh=mesh,
+        rows=config.batch_size,
+        iterations=config.iterations,
+        steps_per_iteration=config.batch_size * config.max_new_tokens,
+        support=support,
+    )
+
+
+def _shapes(collector: RLHFCollector, lengths: footprint.PromptLengths) -> Shapes:
+    sampler, mesh = collector.sampler, collector.mesh
+    judges = [judge.shapes for judge in collector.scorer.models.values()]
+    others = {"reward models": sharding.bytes_per_device(judges, sharding.local_mesh(mesh))}
+    variables = jax.eval_shape(lambda: sampler.policy.init(jax.random.key(0), blank_params))
+    cache = footprint.cache_bytes(sampler, sampler.batch_size // mesh.size, lengths.generated)
+    return Shapes(variables, collector.trajectory_shapes(lengths.learned), others, cache)
+
+
+def _policy(config: RLHFSettings, model: Architecture, tokenizer: Tokenizer) -> LanguagePolicy:
+    policy = LanguagePolicy(
+        model=model, temperature=config.temperature, lora=config.lora, source=tokenizer.source
+    )
+    if config.algorithm != "ppo":
+        return policy
+    if isinstance(config.critic, RewardModel):
+        trunk = critic_architecture(config.critic, tokenizer, model)
+        load = functools.partial(load_critic, config.critic, reading=tokenizer.reading)
+        return dataclasses.replace(policy, critic=trunk, load_critic=load)
+    trunk = dataclasses.replace(model, head="none", tied_head=False)
+    return dataclasses.replace(policy, critic=trunk if config.critic == "separate" else "shared")
+
+
+def _stop_tokens(
+    config: RLHFSettings, tokenizer: Tokenizer, resumed: Mapping[str, Any] | None
+) -> tuple[int, ...]:
+    now = tokenizer.stop_tokens(config.stop_tokens, own=not config.ignore_eos)
+    kept = tuple(resumed["stop_tokens"]) if resumed else now
+    if kept != now:
+        message = f"The run keeps the stop tokens {kept} that it began with; a new one gets {now}."
+        warnings.warn(message, stacklevel=2)
+    return kept
+
+
+def _prompt_limit(config: RLHFSettings, policy: LanguagePolicy) -> int:
+    models = [m for m in (policy.model, policy.critic) if isinstance(m, Architecture)]
+    positions = min(model.max_length for model in models)
+    room = positions - config.max_new_tokens
+    if room < (config.max_prompt_tokens or 1):
+        raise ValueError(
+            f"max_new_tokens is {config.max_new_tokens} and max_prompt_tokens is "
+            f"{config.max_prompt_tokens}, but the model has {positions} positions for prompt and "
+            "completion together. Lower one of them."
+        )
+    return config.max_prompt_tokens or min(room, _DEFAULT_PROMPT_TOKENS)
+
+
+def _shaping(config: RLHFSettings) -> Shaping:
+    own: dict[str, Any] = {
+        "kl_coef": 0.0 if callable(config.kl_coef) else config.kl_coef,
+        "kl_in_reward": config.algorithm != "grpo",
+        "kl_estimator": config.kl_estimator or "k1",
+    }
+    names = {field.name for field in dataclasses.fields(Shaping)} - own.keys()
+    return Shaping(**own, **{name: getattr(config, name) for name in names})

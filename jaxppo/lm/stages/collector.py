@@ -1,0 +1,135 @@
+"""The RLHF collector: draws prompts, generates, scores, and spreads the reward over the tokens."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxppo._devices import sharding
+from jaxppo.lm.data import Prompts, stream_indices
+from jaxppo.lm.models import Completions, Context, Sampler
+from jaxppo.lm.rewards import Scorer
+from jaxppo.lm.stages.evaluation import metrics_of, sample_and_score
+from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token
+from jaxppo.types import Array, Metrics, Trajectory, Variables
+
+
+class State(NamedTuple):
+    batches: Array
+    """How many batches of prompts were drawn, which is all that the stream has to remember."""
+    shaping: ShapingState
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RLHFCollector:
+    sampler: Sampler
+    scorer: Scorer
+    shaping: Shaping
+    prompts: Prompts
+    prompts_per_batch: int
+    group_size: int
+    seed: int
+    mesh: Mesh
+
+    traceable = False
+
+    def init(self, variables: Variables, key: Array) -> State:
+        return State(jnp.zeros((), jnp.int32), self.shaping.init())
+
+    def collect(
+        self, variables: Variables, state: State, key: Array
+    ) -> tuple[State, Trajectory, Metrics]:
+        if "kl_coef" in variables.coefficients:
+            shaping = state.shaping._replace(kl_coef=variables.coefficients["kl_coef"])
+            state = state._replace(shaping=shaping)
+        variables = for_sampling(variables)
+        count, size = self.prompts_per_batch, len(self.prompts)
+        drawn = int(state.batches) * count
+        groups = np.arange(count, dtype=np.int32).repeat(self.group_size)
+        rows = self.prompts.take(stream_indices(self.seed, drawn, count, size)[groups])
+        samples, report = sample_and_score(self.sampler, self.scorer, variables, rows, key)
+        assert report.returns is not None
+        metrics = metrics_of(report, "episode") | {
+            **_spread(report.returns, self.group_size),
+            "rollout/steps": report.lengths.sum(),
+            "rollout/kl_coef": state.shaping.kl_coef,
+            "rollout/prompt_passes": (drawn + count) / size,
+        }
+        arrays = samples.context, samples.completions, report.returns, report.kl, groups
+        arrays = jax.device_put(arrays, sharding.by_row(self.mesh))
+        state, trajectory = completions_to_trajectory(self.shaping, state, *arrays)
+        state = jax.device_put(state, sharding.replicated(self.mesh))
+        return state, jax.device_put(trajectory, sharding.by_row(self.mesh)), metrics
+
+    def trajectory_shapes(self, prompt_tokens: int) -> Trajectory:
+        rows = self.prompts_per_batch * self.group_size
+
+        def blank() -> Trajectory:
+            prompt = jnp.zeros((rows, prompt_tokens), jnp.int32)
+            tokens = jnp.zeros((rows, self.sampler.max_new_tokens), jnp.int32)
+            numbers, each = tokens.astype(jnp.float32), jnp.zeros(rows)
+            done = Completions(tokens, tokens > 0, each > 0, numbers, numbers, numbers)
+            state = State(jnp.zeros((), jnp.int32), self.shaping.init())
+            context = {"tokens": prompt, "mask": prompt > 0}
+            return completions_to_trajectory(
+                self.shaping, state, context, done, each, each, tokens[:, 0]
+            )[1]
+
+        return jax.eval_shape(blank)
+
+
+def for_sampling(variables: Variables) -> Variables:
+    """Only what the model reads, so that training and evaluation share their programs."""
+    params = {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
+    return Variables(params, frozen=variables.frozen)
+
+
+def _spread(scores: np.ndarray, group_size: int) -> Metrics:
+    """Whether the scores tell completions apart. Equal ones give exactly 0."""
+    metrics: Metrics = {"rollout/score_std": float((scores.astype(float) - scores[0]).std())}
+    if group_size > 1:
+        groups = scores.reshape(-1, group_size)
+        metrics["rollout/equal_groups"] = float((groups == groups[:, :1]).all(axis=1).mean())
+    return metrics
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def completions_to_trajectory(
+    shaping: Shaping,
+    state: State,
+    context: Context,
+    done: Completions,
+    scores: Array,
+    kl: Array,
+    groups: Array,
+) -> tuple[State, Trajectory]:
+    """Makes a trajectory of completions. `scores`, `kl` and `groups` are `[rows]`."""
+    assert done.value is not None and done.reference_log_prob is not None
+    moved, scores = shaping.scores(state.shaping, scores, done.finished)
+    last = last_token(done.mask)
+    per_row = {
+        "group": groups,
+        "score": scores,
+        "finished": done.finished,
+        "kl_coef": moved.kl_coef,
+    }
+    extras = {name: jnp.broadcast_to(x[..., None], last.shape) for name, x in per_row.items()}
+    trajectory = Trajectory(
+        observation=None,
+        action=done.tokens,
+        log_prob=done.log_prob,
+        value=done.value,
+        reward=shaping.rewards(moved, scores, done.log_prob, done.reference_log_prob, done.mask),
+        next_value=jnp.where(last, 0.0, jnp.roll(done.value, -1, axis=1)),
+        # The score judges a cut completion as it stands, so no value follows that either.
+        terminated=last,
+        truncated=jnp.zeros_like(last),
+        mask=done.mask,
+        context=context,
+        extras=extras | {"reference_log_prob": done.reference_log_prob},
+    )
+    return State(state.batches + 1, shaping.adapt(moved, kl)), trajectory

@@ -1,0 +1,25 @@
+"""The config of an RLHF run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxppo._devices import host_heap
+from jaxppo.lm.stages.agent import LanguageAgent
+from jaxppo.lm.stages.build import build_task
+from jaxppo.lm.stages.settings import RLHFSettings
+from jaxppo.task import Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RLHFConfig(RLHFSettings):
+    """What `train` needs to fine-tune a language model. Nothing is read until it builds its task.
+
+    docs/rlhf.md lists the fields.
+    """
+
+    @contextlib.contextmanager
+    def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[LanguageAgent]]:
+        with host_heap.trimming_after_compilation():
+            yield build_task(self, stored)

@@ -1,0 +1,117 @@
+"""The look at its prompts that a run takes before it starts, and the plan that it prints."""
+
+import math
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxppo.lm.data import Prompts, Tokenizer, bucket
+from jaxppo.lm.data import chats as _chats
+from jaxppo.lm.hub import find_adapter
+from jaxppo.lm.models import Sampler, parameter_shapes
+from jaxppo.lm.rewards import Scorer
+from jaxppo.lm.stages.settings import RLHFSettings
+
+_SHOWN_START, _SHOWN_END = 200, 400
+
+
+class Survey(NamedTuple):
+    rows: int
+    length: int
+    """Of the longest prompt used, as it is padded."""
+    columns: str
+    notes: str
+    example: str
+
+
+def survey(sampler: Sampler, scorer: Scorer, prompts: Prompts, used: np.ndarray) -> Survey:
+    """Encodes the prompts once, so that one which any model refuses stops the run now."""
+    tokenizer, limit, longest, cut = sampler.tokenizer, sampler.max_prompt_tokens, 0, 0
+    for row in used:
+        encoded = tokenizer.encode_prompt(prompts.prompts[row], limit)
+        longest, cut = max(longest, len(encoded.ids)), cut + encoded.truncated
+        for judge in scorer.models.values():
+            judge.encode(prompts.prompts[row], "a")  # Some templates refuse an empty answer.
+    notes = {
+        f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
+        f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
+    }
+    columns = " or ".join(map(repr, prompts.prompt_columns))
+    example = _example(tokenizer, tokenizer.encode_prompt(prompts.prompts[used.min()], limit).ids)
+    text = "".join(note for note, count in notes.items() if count)
+    return Survey(len(prompts), min(bucket(longest), limit), columns, text, example)
+
+
+def _example(tokenizer: Tokenizer, ids: list[int]) -> str:
+    text = tokenizer.spell(ids)
+    is_long = len(text) > _SHOWN_START + _SHOWN_END
+    parts = [text[:_SHOWN_START], text[-_SHOWN_END:]] if is_long else [text]
+    return f"{' ... '.join(map(repr, parts))} ({len(ids):,} token{'s' * (len(ids) > 1)})"
+
+
+def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]) -> None:
+    """A template ignores an argument that it does not know, such as a misspelt one."""
+    policy = tokenizers[0]
+    if policy.reading.legacy:
+        return
+    chats = [x for part in prompts for x in part.prompts if not isinstance(x, str)]
+    given = [policy.reading.template_arguments, *map(_chats.arguments_of, chats)]
+    names, columns = set().union(*given), {name for part in prompts for name in part.columns}
+    if not chats:
+        if names or "chat_template_kwargs" in columns:
+            message = "chat_template_kwargs has no effect: the prompts are plain text, not chats."
+            warnings.warn(message, stacklevel=2)
+        return
+    astray = columns.intersection(_chats.USUAL_ARGUMENTS) - names
+    if astray := astray.difference(_chats.unread(policy.pretrained, astray)):
+        warnings.warn(
+            f"The columns {sorted(astray)} go to the reward, and not to the chat template. To give "
+            "them to it, put them in a column chat_template_kwargs.",
+            stacklevel=2,
+        )
+    texts = {(name, x) for part in given for name, x in part.items() if isinstance(x, str)}
+    for name, text in sorted(x for x in texts if x[1].lower() == "false"):
+        warnings.warn(
+            f"chat_template_kwargs has the text {text!r} for {name}, which a template takes for "
+            "true. Leave out the quotes.",
+            stacklevel=2,
+        )
+    for tokenizer in tokenizers:
+        names = set(_chats.unread(tokenizer.pretrained, names))
+    if names:
+        warnings.warn(
+            f"The chat template of '{policy.source}' never reads {sorted(names)}, so giving that "
+            "has no effect. Check the spelling, and that the model supports it.",
+            stacklevel=2,
+        )
+
+
+def overview(
+    config: RLHFSettings, sampler: Sampler, prompts: Survey, held_out: Survey | None = None
+) -> dict[str, str]:
+    model, source = sampler.policy.model, sampler.tokenizer.source
+    per_batch = config.batch_size // config.group_size
+    size = sum(math.prod(x.shape) for x in jax.tree.leaves(parameter_shapes(model)))
+    name = f"{config.model} at {source.commit[:10]}" if source.commit else config.model
+    merged = ", its PEFT adapter merged" if find_adapter(source) else ""
+    trained = f"LoRA of rank {config.lora.rank}" if config.lora else "all weights trained"
+    draws = config.iterations * per_batch
+    passes = np.format_float_positional(draws / prompts.rows, 4, fractional=False, trim="-")
+    legacy = ", read as by the jaxppo that began this run" * sampler.tokenizer.reading.legacy
+    lines = {
+        "model": f"{name} ({model.family}, {size:,} parameters{merged}), {trained}, {config.dtype}",
+        "prompts": f"{prompts.rows:,}, in {passes} passes{prompts.notes}",
+        "column": prompts.columns,
+        "example": prompts.example + legacy,
+        "rollout": (
+            f"{config.algorithm}, {config.batch_size} completions of {per_batch} prompts, up to "
+            f"{config.max_new_tokens} tokens each"
+        ),
+    }
+    if held_out:
+        other = held_out.columns not in ("", prompts.columns)
+        columns = f", from the column {held_out.columns}" * other
+        lines["held out"] = f"{held_out.rows:,} prompts{columns}{held_out.notes}"
+    return {label: text for label, text in lines.items() if text}

@@ -1,0 +1,163 @@
+"""The collector for envs that Python steps."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxppo._devices import compiler, processes, sharding
+from jaxppo._python_envs import (
+    MOST_NAMES,
+    Door,
+    Episode,
+    Outcome,
+    PythonEnvs,
+    Tally,
+    View,
+    as_actions,
+    columns,
+)
+from jaxppo.networks import ActorCritic
+from jaxppo.rollout._info_gatherer import InfoGatherer
+from jaxppo.rollout._quick_call import quick_call
+from jaxppo.rollout._scan import Steps
+from jaxppo.rollout._trajectories import choose, draw_noise, make_trajectory
+from jaxppo.types import Array, Metrics, Trajectory, Variables
+
+_SMALL_BYTES = 8192
+_MANY_NAMES = f"info has had over {MOST_NAMES} names, and the rest are not logged."
+
+
+def env_seeds(key: Array, count: int) -> list[int]:
+    """Returns unrelated seeds: with `seed + index`, runs 0 and 1 would share all envs but one."""
+    sequence = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
+    return (sequence.generate_state(count) >> 2).tolist()
+
+
+class PythonCollector:
+    """A `Collector` for envs that Python steps. Each rollout goes on where the last one stopped.
+
+    Such an env cannot be saved, so this has no state to save: a resumed run resets its envs.
+    """
+
+    traceable = False
+
+    def __init__(
+        self, envs: PythonEnvs, door: Door, policy: ActorCritic, time: int, mesh: Mesh
+    ) -> None:
+        self._envs, self._door, self._policy, self._mesh = envs, door, policy, mesh
+        self.restart()
+        self._rows = envs.count * processes.count()
+        params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
+        options = compiler.for_many_calls(params, envs.count * time)
+        jit = functools.partial(jax.jit, compiler_options=options)
+        self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
+        self._to_trajectory = jit(functools.partial(_assemble, policy))
+        options = compiler.for_many_calls(params, envs.count)
+        self._choose = quick_call(functools.partial(choose, policy), options)
+
+    def restart(self) -> None:
+        """Makes the next `collect` reset the envs, as a new collector's does."""
+        self._view: View | None = None
+        self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
+        self._tally, self._logged_names = Tally(self._envs.count), set[str]()
+        self._gatherer = InfoGatherer(self._mesh, self._door.warn)
+
+    def init(self, variables: Variables, key: Array) -> None:
+        return None
+
+    def collect(
+        self, variables: Variables, state: None, key: Array
+    ) -> tuple[None, Trajectory, Metrics]:
+        """Steps the envs, and returns no state, the rollout and its metrics."""
+        first_memory = self._memory
+        if type(self._policy) is ActorCritic:  # It reads none, and each costs time at every step.
+            variables = variables.replace(coefficients={})
+        # One device acts: a batch this small is not worth sending to several at every step.
+        local = sharding.local_copy((variables, key))
+        with processes.sharing_failures():
+            stacked, infos, episodes = self._play(*local)
+        (views, choices, outcomes), first_memory = sharding.join_rows(
+            (stacked, first_memory), self._mesh
+        )
+        steps = Steps(
+            observation=views.observation,
+            action=choices.action,
+            reward=outcomes.reward,
+            next_observation=outcomes.next_observation,
+            terminated=outcomes.terminated,
+            truncated=outcomes.truncated,
+            info={},
+            extras=choices,
+        )
+        trajectory, metrics = self._to_trajectory(
+            variables, steps, outcomes.mask, first_memory, views.action_mask
+        )
+        info = self._gatherer.info(infos, stacked[2].mask)
+        trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
+        counted = processes.gather((int((~stacked[2].mask).sum()), _sums(episodes)))
+        metrics |= {"rollout/reset_steps": sum(resets for resets, _ in counted)}
+        return None, trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
+
+    def _episode_metrics(self, sums: list[dict[str, list[float]]]) -> Metrics:
+        metrics: Metrics = {"episode/return": np.nan, "episode/length": np.nan}
+        for name in dict.fromkeys(name for part in sums for name in part):
+            if name in self._logged_names or len(self._logged_names) < MOST_NAMES:
+                self._logged_names.add(name)
+                total, count = np.sum([part[name] for part in sums if name in part], axis=0)
+                metrics[f"episode/{name}"] = total / count
+            else:
+                self._door.warn("many names", _MANY_NAMES)
+        return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
+
+    def _play(self, local: Variables, key: Array) -> Any:
+        """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
+        envs, own = self._envs, processes.own_share(self._rows)
+        view = self._view or envs.reset(env_seeds(key, self._rows)[own])
+        envs.gather_info(self._gatherer.start_rollout())
+        records, infos, episodes = [], [], []
+        draws, structure = jax.tree.flatten(self._noise(local, key))
+        for parts in zip(*(np.asarray(x)[:, own] for x in draws), strict=True):
+            noise = structure.unflatten(parts)  # type: ignore[attr-defined]
+            self._policy.check_choice(*view, envs.resetting)
+            action, choice = self._choose(
+                local, view.observation, self._memory, noise, view.action_mask
+            )
+            after, outcome = envs.step(as_actions(envs.action_space, action))
+            episodes += self._tally.add(outcome)
+            records.append((view, choice, outcome[:5]))
+            infos.append(outcome.info)
+            view = after
+            if choice.memory is not None:
+                continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
+                self._memory = jax.tree.map(
+                    lambda x, keep=continues: np.where(keep[:, None], x, 0), choice.memory
+                )
+        self._view = view
+        views, choices, outcomes = jax.tree.map(_by_row, *records)
+        return (views, choices, Outcome(*outcomes)), infos, episodes
+
+
+def _assemble(*arguments: Any) -> tuple[Trajectory, Metrics]:
+    """A program would copy an input to return it."""
+    trajectory, metrics = make_trajectory(*arguments)
+    return trajectory.replace(next_observation=None), metrics
+
+
+def _by_row(*steps: np.ndarray) -> np.ndarray:
+    """As `np.stack(steps, axis=1)`, which is slow for many small arrays."""
+    if steps[0].nbytes > _SMALL_BYTES:
+        return np.stack(steps, axis=1)
+    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))
+
+
+def _sums(episodes: list[Episode]) -> dict[str, list[float]]:
+    """Returns each measure's sum, and the number of episodes that have it."""
+    if not episodes:
+        return {}
+    _, returns, lengths, infos = zip(*episodes, strict=True)
+    own = {"return": [sum(returns), len(episodes)], "length": [sum(lengths), len(episodes)]}
+    given = {name: x[~np.isnan(x)] for name, x in columns(infos).items() if name not in own}
+    return own | {name: [float(x.sum()), len(x)] for name, x in given.items()}

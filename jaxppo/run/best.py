@@ -1,0 +1,49 @@
+"""The best checkpoint, which only a higher score of the same kind replaces."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jaxppo._devices import processes
+from jaxppo._learning import Weights
+from jaxppo.run.checkpoints import Checkpoints
+from jaxppo.run.journal import RunCounters
+
+EVALUATED, TRAINED = "eval/return", "episode/return"
+
+
+class Best:
+    def __init__(self, checkpoints: Checkpoints, compact: bool) -> None:
+        self._checkpoints, self._compact = checkpoints, compact
+        self._iteration, self._notes = processes.by_first(self._stored)
+
+    def offer(
+        self, weights: Weights, counts: RunCounters, metric: str, score: float | None
+    ) -> None:
+        """Keeps the weights if they rank higher. Any evaluation outranks a return in training."""
+        if score is not None and math.isfinite(score):
+            notes = {"metric": metric, "score": score, "steps": counts.steps}
+            if _rank(notes) > _rank(self._notes):
+                self._save(counts.iteration, weights, notes)
+
+    def evaluate_if_new(self, like: Weights, evaluate: Callable[[Weights], float]) -> None:
+        """Lets weights that were chosen by their return in training compete with evaluated ones."""
+        if self._notes.get("metric") == TRAINED:
+            weights = self._checkpoints.at(self._iteration).restore("weights", like)
+            if math.isfinite(score := evaluate(weights)):
+                notes = self._notes | {"metric": EVALUATED, "score": score}
+                self._save(self._iteration, weights, notes)
+
+    def _save(self, iteration: int, weights: Weights, notes: dict[str, Any]) -> None:
+        self._checkpoints.save(iteration, {"weights": weights}, notes, self._compact)
+        self._iteration, self._notes = iteration, notes
+
+    def _stored(self) -> tuple[int, dict[str, Any]]:
+        """A kill may have left two."""
+        saved = {number: self._checkpoints.at(number) for number in self._checkpoints.iterations()}
+        whole = [(number, x.notes()) for number, x in saved.items() if not x.damage()]
+        return max(whole, key=lambda entry: _rank(entry[1]), default=(0, {}))
+
+
+def _rank(notes: dict[str, Any]) -> tuple[bool, float]:
+    return notes.get("metric") == EVALUATED, notes.get("score", -math.inf)

@@ -1,0 +1,275 @@
+"""One run between its iterations: checks, evaluations, logs, callbacks and checkpoints."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+
+import jax
+
+from jaxppo._devices import processes
+from jaxppo._learning import RunSettings, Weights
+from jaxppo.run.best import EVALUATED, TRAINED, Best
+from jaxppo.run.display import Display
+from jaxppo.run.health import Diverged, Health
+from jaxppo.run.journal import Journal
+from jaxppo.run.lazy_folder import LazyFolder
+from jaxppo.run.logs import read_history
+from jaxppo.run.progress import Access, Progress
+from jaxppo.run.results import Result
+from jaxppo.run.signals import DeferredSignals
+from jaxppo.run.start import Start, Starter
+from jaxppo.task import TrainState, weights_of
+from jaxppo.types import Metrics
+
+_SECONDS_PER_CHECKPOINT = 60.0
+_TRAINING_PER_SAVING = 50  # A large model is saved less often, so that saving costs 2% at most.
+
+
+class Run:
+    """A run that is only a stage of another calls no callback, and logs to its own files alone."""
+
+    pool_size = 1
+    """How many runs share its program, and so wait while it saves."""
+
+    def __init__(
+        self,
+        config: RunSettings,
+        starter: Starter,
+        start: Start,
+        place: LazyFolder,
+        display: Display,
+        resources: contextlib.ExitStack,
+        is_stage: bool = False,
+    ) -> None:
+        self.task, self._program, self._config = starter.task, starter.program, config
+        self.state, self.frozen, self.counts, self._changes = start
+        self._place, self._display, self._resources = place, display, resources
+        self._callbacks, self._is_stage = () if is_stage else config.callbacks, is_stage
+        self._health = Health(config, self.task)
+        self._saved = self._checked = self.counts.iteration
+        self._advances_itself = False
+        self._late: Metrics = {}
+        self.first_metrics: Metrics = {}
+        """For the first iteration's log."""
+        if self.counts.unevaluated and self.task.support.evaluate:
+            self._evaluate_late()
+        self._save_at = time.monotonic() + _SECONDS_PER_CHECKPOINT
+
+    @property
+    def finished(self) -> bool:
+        return self.counts.iteration >= self.task.iterations
+
+    def next_count(self, pace: int) -> int:
+        """How many iterations, `pace` at most, can pass before the run needs its state."""
+        config, done = self._config, self.counts.iteration
+        periods = [n for n in (config.eval_every, config.checkpoint_every) if n]
+        limits = self.task.iterations - done, *(n - done % n for n in periods)
+        return min(processes.gather(1 if self._callbacks else min(pace, *limits)))
+
+    def compile(self) -> None:
+        self._advances_itself = True
+        self._program.prepare(self.state, self.frozen)
+
+    def advance(self, count: int, signals: DeferredSignals) -> tuple[TrainState, list[Metrics]]:
+        """Runs iterations on its own. They count only once they are recorded."""
+        with self._place.record.noting_failure(), self._abandonable(signals):
+            return self._program.advance(self.state, self.frozen, count)
+
+    def record(
+        self, state: TrainState, rows: list[Metrics], seconds: float, signals: DeferredSignals
+    ) -> bool:
+        """Takes in iterations that took `seconds` each, and returns whether the run goes on."""
+        config = self._config
+        self._check(rows, seconds)
+        with self._logging():
+            try:
+                if self._evaluates(self.counts.iteration + len(rows)):
+                    rows[-1] |= self._evaluate(weights_of(state), signals)
+            finally:
+                row = self._count(state, rows, seconds)
+            if EVALUATED in row:
+                self._offer_evaluated(row[EVALUATED])
+            self._show(row, seconds)
+            asked = self._call_back(row, signals)
+        by_clock = config.checkpoint_every is None and time.monotonic() > self._save_at
+        due = by_clock or _due(self.counts.iteration, config.checkpoint_every)
+        # Clocks, signals and callbacks differ between processes, which must all do the same.
+        wishes = processes.gather([due, asked, signals.received or 0])
+        due, asked, received = map(max, zip(*wishes, strict=True))
+        signals.received = received or signals.received
+        stop = bool(self.finished or asked or received or self._health.verdict)
+        if stop or due:
+            self._save()
+        if self._health.verdict:
+            raise Diverged(self._health.verdict)
+        return not stop
+
+    def record_and_stop(self, state: TrainState, rows: list[Metrics], seconds: float) -> None:
+        """Takes in iterations without calling a user's code, for a run that is on its way out."""
+        self._check(rows, seconds)
+        with self._logging():
+            self._count(state, rows, seconds)
+
+    @contextlib.contextmanager
+    def saving_on_exit(self) -> Iterator[None]:
+        """Whatever ends the run, `state` is that of the last iteration that was counted."""
+        try:
+            yield
+        except BaseException as error:
+            # Processes save together, which they cannot once one is lost or out of step.
+            in_step = not processes.is_loss_of_a_process(error) and not (
+                processes.count() > 1 and isinstance(error, jax.errors.JaxRuntimeError)
+            )
+            if in_step:
+                self._save_if_possible()
+            raise
+        self._save_if_possible()
+
+    def result(self) -> Result:
+        folder, counts = self._place.folder(), self.counts
+        self._display.close()
+        outcome = "done" if self.finished else "stopped"
+        saved = f"{counts.steps:,} steps, saved in {folder.path}"
+        self._display.say({outcome: saved if counts.iteration else "in the first iteration"})
+        agent = self.task.support.make_agent(weights_of(self.state))
+        history = read_history(folder.metrics, counts.iteration)
+        return Result(agent, counts.steps, counts.iteration, folder.path, history)
+
+    @functools.cached_property
+    def _journal(self) -> Journal:
+        """Opened after the first iteration, so that a faulty env or loss leaves no files."""
+        compact = self.pool_size > 1
+        folder = self._place.open(self.task, compact)
+        project = None if self._is_stage else self._config.wandb_project
+        journal = Journal(folder, self.counts, project, compact, self._late)
+        self._resources.enter_context(contextlib.closing(journal))
+        self._display.say({"folder": folder.path})
+        return journal
+
+    @functools.cached_property
+    def _best(self) -> Best:
+        return Best(self._place.folder().best, self.pool_size > 1)
+
+    def _check(self, rows: list[Metrics], seconds: float) -> None:
+        try:
+            for iteration, metrics in enumerate(rows, self.counts.iteration + 1):
+                self._health.check(iteration, metrics)
+                self._checked = iteration
+        except Exception:
+            # The iterations before the one that failed are run again, to have their state.
+            sound = self._checked - self.counts.iteration
+            if sound and self._advances_itself and self._state_is_whole():
+                state, _ = self._program.advance(self.state, self.frozen, sound)
+                with self._logging():
+                    self._count(state, rows[:sound], seconds)
+            raise
+
+    def _count(self, state: TrainState, rows: list[Metrics], seconds: float) -> Metrics:
+        """Moves the state and the counts on together, and returns the last iteration's row."""
+        journal, counts = self._journal, self.counts
+        if not counts.iteration:
+            rows[0] |= self.first_metrics
+        steps = [int(row.pop("rollout/steps", self.task.steps_per_iteration)) for row in rows]
+        due = self._evaluates(counts.iteration + len(rows))
+        self.state, counts.unevaluated = state, due and EVALUATED not in rows[-1]
+        return journal.count(rows, steps, seconds)
+
+    @contextlib.contextmanager
+    def _logging(self) -> Iterator[None]:
+        """Writes what has been counted, whatever follows."""
+        try:
+            yield
+        except BaseException:
+            if "_journal" in vars(self):
+                self._journal.write()
+            raise
+        with processes.sharing_failures():
+            self._journal.write()
+
+    def _show(self, row: Metrics, seconds: float) -> None:
+        counts, support = self.counts, self.task.support
+        left = self.task.iterations - counts.iteration
+        score = counts.recent_return if support.rewarded else row.get("loss/total")
+        with processes.sharing_failures():
+            speed = row["time/steps_per_second"]
+            self._display.show(counts.iteration, counts.steps, score, speed, seconds * left)
+            if support.evaluate and not left:
+                self._display.close()
+                names = [name for name in ("return", "kl", "length") if f"eval/{name}" in row]
+                scores = ", ".join(f"{name} {row[f'eval/{name}']:.4g}" for name in names)
+                self._display.say({"eval": scores})
+
+    def _call_back(self, row: Metrics, signals: DeferredSignals) -> bool:
+        """Returns whether a callback asked to stop."""
+        if not self._callbacks and processes.count() == 1:
+            return False
+        access = Access(self._config, self.task, self.state, self._changes)
+        progress: Progress = Progress(
+            self.counts.iteration, self.counts.steps, dict(row), row, access
+        )
+        try:
+            with processes.sharing_failures(), self._abandonable(signals):
+                return any([callback(progress) for callback in self._callbacks])  # noqa: C419
+        finally:
+            access.is_open = False
+            self.state = self._changes.applied(self.state)
+
+    def _evaluates(self, iteration: int) -> bool:
+        due = iteration == self.task.iterations or _due(iteration, self._config.eval_every)
+        return due and self.task.support.evaluate is not None
+
+    def _evaluate(self, weights: Weights, signals: DeferredSignals | None = None) -> Metrics:
+        assert self.task.support.evaluate
+        guard = self._abandonable(signals, lambda: True) if signals else contextlib.nullcontext()
+        with self._place.record.noting_failure(), processes.sharing_failures(), guard:
+            scores = self.task.support.evaluate(weights, self.frozen)
+        return processes.gather(scores)[0]
+
+    def _evaluate_late(self) -> None:
+        """Makes up for the evaluation that ended the run, so that no score is missing."""
+        self._late, self.counts.unevaluated = self._evaluate(weights_of(self.state)), False
+        self._offer_evaluated(self._late[EVALUATED])
+        self._save()
+
+    def _offer_evaluated(self, score: float) -> None:
+        weights = weights_of(self.state)
+        if self._place.existing:
+            self._best.evaluate_if_new(weights, lambda weights: self._evaluate(weights)[EVALUATED])
+        self._best.offer(weights, self.counts, EVALUATED, score)
+
+    def _abandonable(
+        self, signals: DeferredSignals, safe: Callable[[], bool] | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """A process that left a shared computation alone would leave the others waiting."""
+        if processes.count() > 1:
+            return contextlib.nullcontext()
+        return signals.abandonable(safe or self._state_is_whole)
+
+    def _state_is_whole(self) -> bool:
+        """A large state is overwritten by the update that follows it."""
+        leaves = jax.tree.leaves(self.state)
+        return not any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves)
+
+    def _save_if_possible(self) -> None:
+        if self.counts.iteration > self._saved and self._state_is_whole():
+            self._save()
+
+    def _save(self) -> None:
+        began, counts, record = time.monotonic(), self.counts, self._place.record
+        self._saved = counts.iteration  # A save that fails is not tried again on the way out.
+        try:
+            # The best goes first: a kill between the two then costs a repeat, not the best.
+            if not self.task.support.evaluate:
+                self._best.offer(weights_of(self.state), counts, TRAINED, counts.recent_return)
+        finally:
+            if notes := self._changes.notes(self.state):
+                record.version = 2
+            self._journal.save_latest(self.state, notes)
+        processes.by_first(record.update)
+        cost = (time.monotonic() - began) * self.pool_size
+        self._save_at = began + max(_SECONDS_PER_CHECKPOINT, _TRAINING_PER_SAVING * cost)
+
+
+def _due(iteration: int, every: int | None) -> bool:
+    return every is not None and iteration % every == 0

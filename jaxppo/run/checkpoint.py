@@ -1,0 +1,142 @@
+"""One checkpoint: named arrays and notes, in either of two formats."""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxppo._common import files
+from jaxppo.run import checksums, compact_format, orbax_format
+from jaxppo.types import Tree
+
+_MAX_BYTES_TO_COPY = 64 << 20
+
+
+class Checkpoint:
+    def __init__(self, path: Path, copy_of: Path | None = None) -> None:
+        self.path, self._shown = path, copy_of or path
+
+    def write(self, parts: Mapping[str, Tree], notes: Mapping[str, Any], compact: bool) -> None:
+        arrays = {name: _flatten(tree) for name, tree in parts.items()}
+        (compact_format.save if compact else orbax_format.save)(self.path, arrays, notes)
+
+    def seal(self, parts: Mapping[str, Tree]) -> None:
+        """Makes sure that a reader finds every array, and then adds the checksums."""
+        for part, tree in parts.items():
+            self._check_fit(self._found(part), _flatten(tree))
+        checksums.write(self.path)
+
+    def damage(self, unneeded: tuple[str, ...] = ()) -> str | None:
+        """Says what is wrong, outside the parts that are `unneeded`."""
+        problem = checksums.damage(self.path, unneeded)
+        return problem and f"The checkpoint {self._shown} is damaged: {problem}"
+
+    @contextlib.contextmanager
+    def private_copy(self) -> Iterator["Checkpoint | None"]:
+        """Of small weights, which a run may save more quickly than orbax reads them.
+
+        None if they are large, or there is no place for a copy.
+        """
+        with contextlib.ExitStack() as stack:
+            copy = None
+            with contextlib.suppress(OSError):
+                names = checksums.listed(self.path, unneeded=("training",))
+                if sum((self.path / name).stat().st_size for name in names) <= _MAX_BYTES_TO_COPY:
+                    scratch = stack.enter_context(files.plain_scratch())
+                    for name in names:
+                        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+                        shutil.copyfile(self.path / name, scratch / name)
+                    copy = Checkpoint(scratch, copy_of=self.path)
+            yield copy
+
+    def notes(self) -> dict[str, Any]:
+        return self._read(
+            compact_format.notes if compact_format.holds(self.path) else orbax_format.notes
+        )
+
+    def restore(self, part: str, like: Tree, without: tuple[str, ...] = ()) -> Tree:
+        """Reads one part into the structure, shapes, types and shardings of `like`.
+
+        The arrays at or under the dotted names in `without` are not read.
+        """
+        wanted = _flatten(jax.tree.map(_stored_form, like))
+        compact, left_out = compact_format.holds(self.path), tuple(f"{name}." for name in without)
+        found = {n: x for n, x in self._found(part).items() if not f"{n}.".startswith(left_out)}
+        self._check_fit(found, wanted)
+        if compact:
+            arrays = {name: compact_format.place(found[name], wanted[name]) for name in wanted}
+        else:
+            arrays = self._read(orbax_format.load, part, wanted, bool(without))
+
+        def rebuild(path: Any, old: Any) -> Any:
+            if not old.size:
+                return jax.numpy.zeros(old.shape, old.dtype, device=old.sharding)
+            array = arrays[_name(path)]
+            return jax.random.wrap_key_data(array, dtype=old.dtype) if is_key(old) else array
+
+        return jax.tree.map_with_path(rebuild, like)
+
+    def _found(self, part: str) -> Mapping[str, Any]:
+        return self._read(
+            compact_format.arrays if compact_format.holds(self.path) else orbax_format.shapes, part
+        )
+
+    def _check_fit(self, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+        """orbax would cast a wrong type without a word."""
+        for name in sorted(wanted.keys() | found.keys()):
+            ours, theirs = _layout(wanted.get(name)), _layout(found.get(name))
+            if ours != theirs:
+                raise ValueError(
+                    f"The checkpoint {self._shown} does not fit: {name} is {_describe(theirs)} "
+                    f"there, and {_describe(ours)} here."
+                )
+
+    def _read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return reader(self.path, *arguments)
+        except Exception as error:  # orbax reports damage under many types.
+            raise OSError(f"The checkpoint {self._shown} is damaged: {cause(error)}") from error
+
+
+def cause(error: Exception) -> str:
+    """orbax's messages can run to pages, with the system's reason deep inside."""
+    reason = re.search(r"No space left on device|Disk quota exceeded|File too large", str(error))
+    return reason[0] if reason else (str(error) or type(error).__name__).splitlines()[0][:200]
+
+
+def is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _flatten(tree: Tree) -> dict[str, Any]:
+    """Names each array by its path. orbax refuses empty arrays, and they hold nothing anyway."""
+    return {
+        _name(path): jax.random.key_data(x) if is_key(x) else x
+        for path, x in jax.tree.leaves_with_path(tree)
+        if x.size
+    }
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/").replace("/", ".")
+
+
+def _stored_form(x: Any) -> jax.ShapeDtypeStruct:
+    stored = jax.eval_shape(jax.random.key_data, x) if is_key(x) else x
+    # A sweep holds its members' arrays on the host.
+    sharding = getattr(x, "sharding", None) or jax.sharding.make_single_device_sharding(
+        jax.local_devices()[0]
+    )
+    return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
+
+
+def _layout(x: Any) -> tuple[Any, list[int]] | None:
+    return None if x is None else (x.dtype, list(x.shape))
+
+
+def _describe(layout: tuple[Any, list[int]] | None) -> str:
+    return "absent" if layout is None else f"{layout[0]}{layout[1]}"

@@ -1,0 +1,207 @@
+"""A folder of checkpoints, which one run writes while anyone may read it or put files in it."""
+
+import contextlib
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxppo._common import TrainingWarning, files
+from jaxppo._devices import processes
+from jaxppo.run import checksums
+from jaxppo.run.checkpoint import Checkpoint, cause
+from jaxppo.types import Tree
+
+_DRAFT, _RETIRED, _ORBAX_DRAFT = ".draft", ".draft-old", ".draft.orbax-checkpoint-tmp"
+_NAME = re.compile(r"(0|[1-9][0-9]*)(\..+)?")
+_SIGNS = ("_CHECKPOINT_METADATA", "weights/_METADATA", "weights.msgpack")
+
+
+class Checkpoints:
+    """Holds a checkpoint for each of the last few saves, named by iteration."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder, self._keep = folder.absolute(), keep
+
+    def iterations(self) -> list[int]:
+        """Oldest first. A checkpoint gets its final name only once it is whole."""
+        return sorted(self._saved())
+
+    def was_cut_short(self) -> bool:
+        """Whether a save began and has not ended."""
+        return any(map(self._own, (_DRAFT, _ORBAX_DRAFT)))
+
+    def at(self, iteration: int) -> Checkpoint:
+        return Checkpoint(self._saved().get(iteration, self._path(iteration)))
+
+    def newest(self, *, whole: bool = False) -> int:
+        """Finds the newest undamaged checkpoint: in its weights, or in all of it if `whole`."""
+        iteration, problems = self._search(self._saved(), whole)
+        _warn_of_fallback(iteration, problems)
+        return iteration
+
+    def read_weights(self, like: Tree, without: tuple[str, ...] = ()) -> tuple[int, Tree]:
+        """Returns the newest undamaged weights and their iteration, also beside a training run.
+
+        That run may remove a checkpoint at any moment, and then the reading starts again.
+        """
+        while True:
+            with contextlib.suppress(_Overtaken), contextlib.ExitStack() as stack:
+                with _unchanged(saved := self._saved()) as relied_on:
+                    iteration, problems = self._search(saved, whole=False)
+                    relied_on.intersection_update(n for n in saved if n >= iteration)
+                    original = Checkpoint(saved[iteration])
+                    if not (copy := stack.enter_context(original.private_copy())):
+                        weights = original.restore("weights", like, without)
+                _warn_of_fallback(iteration, problems)
+                return iteration, copy.restore("weights", like, without) if copy else weights
+
+    def save(
+        self,
+        iteration: int,
+        parts: Mapping[str, Tree],
+        notes: Mapping[str, Any],
+        compact: bool = False,
+    ) -> None:
+        """Returns once the checkpoint has been opened again, and only then removes others.
+
+        Those are the oldest, and any from here on, which a killed run may have left.
+        """
+        draft = Checkpoint(self._path(iteration, _DRAFT))
+        try:
+            processes.by_first(lambda: self._prepare(iteration))
+            draft.write(parts, notes, compact)
+            processes.by_first(lambda: draft.seal(parts))
+            processes.by_first(lambda: self._commit(iteration))
+        except (OSError, ValueError) as error:  # orbax reports a full disk as either.
+            if processes.is_first():
+                with contextlib.suppress(OSError):
+                    self._tidy()
+            raise OSError(
+                f"The checkpoint {self._path(iteration)} could not be written, and earlier ones "
+                f"are unharmed: {cause(error)}"
+            ) from error
+
+    def _prepare(self, iteration: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._tidy()
+        for suffix in ("", _DRAFT, _RETIRED, _ORBAX_DRAFT):
+            path = self._path(iteration, suffix)
+            if os.path.lexists(path) and (suffix or not _is_checkpoint(path)):
+                files.set_aside(path)
+
+    def _commit(self, iteration: int) -> None:
+        if iteration in (saved := self.iterations()):
+            self._retire(iteration)
+        self._path(iteration, _DRAFT).rename(self._path(iteration))
+        kept = [*(old for old in saved if old < iteration), iteration][-self._keep :]
+        for old in saved:
+            if old not in kept:
+                self._retire(old)
+        self._tidy()
+
+    def _retire(self, iteration: int) -> None:
+        """Renames first, so that a kill cannot leave half a checkpoint under a valid name."""
+        if os.path.lexists(retired := self._path(iteration, _RETIRED)):
+            files.set_aside(retired)
+        self._path(iteration).rename(retired)
+
+    def _tidy(self) -> None:
+        """Removes drafts and retired checkpoints, but not what a user has put inside those."""
+        for iteration, path in self._saved().items():
+            if path != self._path(iteration):
+                path.rename(self._path(iteration))
+        for path in [*self._own(_DRAFT).values(), *self._own(_ORBAX_DRAFT).values()]:
+            shutil.rmtree(path)
+        for iteration, path in self._own(_RETIRED).items():
+            if not path.is_symlink():
+                checksums.remove_listed(path)
+            if _is_checkpoint(path) or (path.exists() and os.path.lexists(self._path(iteration))):
+                files.set_aside(path, warn=False)
+            elif path.exists():
+                path.rename(self._path(iteration))
+
+    def _saved(self) -> dict[int, Path]:
+        """While a checkpoint is replaced by one of the same iteration, the old one still counts."""
+        while True:
+            names = self._names()
+            saved = self._own("", names)
+            for iteration, path in self._own(_RETIRED, names).items():
+                if f"{iteration}{_DRAFT}" in names and str(iteration) not in names:
+                    saved[iteration] = path
+            if names == self._names():
+                return saved
+
+    def _own(self, suffix: str, names: set[str] | None = None) -> dict[int, Path]:
+        """The folders of jaxppo's making that are named by an iteration and this suffix."""
+        found = {}
+        for name in self._names() if names is None else names:
+            if (match := _NAME.fullmatch(name)) and (match[2] or "") == suffix:
+                path = self.folder / name
+                if _is_checkpoint(path) or (suffix in (_ORBAX_DRAFT, _RETIRED) and path.is_dir()):
+                    found[int(match[1])] = path
+        return found
+
+    def _names(self) -> set[str]:
+        try:
+            return set(os.listdir(self.folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+
+    def _search(self, saved: Mapping[int, Path], whole: bool) -> tuple[int, list[str]]:
+        problems = list[str]()
+        for iteration in sorted(saved, reverse=True):
+            if not (problem := Checkpoint(saved[iteration]).damage(() if whole else ("training",))):
+                return iteration, problems
+            problems.append(problem)
+        if problems:
+            raise OSError(f"{'. '.join(problems)}. There is no other to fall back to.")
+        raise FileNotFoundError(f"{self.folder} holds no checkpoint.")
+
+    def _path(self, iteration: int, suffix: str = "") -> Path:
+        return self.folder / f"{iteration}{suffix}"
+
+
+def _warn_of_fallback(iteration: int, problems: list[str]) -> None:
+    if problems:
+        message = f"{problems[0]}. Falling back to iteration {iteration}."
+        warnings.warn(message, TrainingWarning, stacklevel=4)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """Whole or damaged. An empty folder is one that has lost everything."""
+    try:
+        return any((path / sign).exists() for sign in _SIGNS) or not os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+class _Overtaken(Exception):
+    """A checkpoint was removed or replaced while it was read."""
+
+
+@contextlib.contextmanager
+def _unchanged(saved: Mapping[int, Path]) -> Iterator[set[int]]:
+    """Voids a reading, and its errors, if one of the iterations that it relied on has gone."""
+
+    def identity(iteration: int) -> tuple[int, int]:
+        try:
+            status = saved[iteration].stat()
+        except FileNotFoundError:
+            return 0, 0
+        return status.st_ino, status.st_mtime_ns
+
+    def check() -> None:
+        if any(before[n] == (0, 0) or before[n] != identity(n) for n in relied_on):
+            raise _Overtaken
+
+    before, relied_on = {n: identity(n) for n in saved}, set(saved)
+    try:
+        yield relied_on
+    except (OSError, ValueError):
+        check()
+        raise
+    check()

@@ -1,0 +1,183 @@
+"""Compiles a task into the function that the runner calls again and again."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxppo._devices import backend, compiler, layout, sharding
+from jaxppo._learning import Guess
+from jaxppo.task import Task, TrainState
+from jaxppo.types import Array, Metrics, Trajectory, Tree
+
+_MAX_ITERATIONS_PER_CALL = 256
+_SECONDS_PER_CALL = 0.25
+_MAX_BYTES_TO_COPY = 32 << 20
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The metrics of some iterations, as one array, which is quicker to compile and to fetch."""
+
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    values: Array | np.ndarray
+    """`[iterations, names]`."""
+
+    def rows(self, count: int) -> list[Metrics]:
+        lists = np.asarray(self.values)[:count].tolist()
+        return [dict(zip(self.names, row, strict=True)) for row in lists]
+
+
+class Program:
+    """Runs a task's iterations. Here a state has no frozen part, which is never donated."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._guess = task, task.support.guess
+        self._compiled: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+
+    def prepare(self, state: TrainState, frozen: Tree) -> Any:
+        """Compiles, unless it has. A JAX env's attribute that is first set makes a new form."""
+        form = (
+            self._guess,
+            *((name, x.dtype, x.shape) for name, x in sorted(state.coefficients.items())),
+        )
+        if form not in self._compiled:
+            program = main_program(self._task, state, self._guess)
+            if self._task.collector.traceable:
+                program = program.lower(state, frozen, 1).compile()
+            self._compiled[form] = program, self._copier(state)
+        return self._compiled[form]
+
+    def advance(
+        self, state: TrainState, frozen: Tree, count: int
+    ) -> tuple[TrainState, list[Metrics]]:
+        """The runner's one branch: `count` iterations if the collector can be traced, else one.
+
+        Returns the new state and each iteration's metrics. It may use up the old state.
+        """
+        program, copy = self.prepare(state, frozen)
+        if not self._task.collector.traceable:
+            state, trajectory, metrics = self._task.collect(copy(state).replace(frozen=frozen))
+            state, learned = program(state.replace(frozen=None), trajectory, frozen)
+            return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
+        after, table = queue(lambda state, left: program(state, frozen, left), copy(state), count)
+        rows, before = table.rows(count), self._guess
+        self._guess = fitting_guess(before, rows)
+        if self._guess is before:
+            return after, rows
+        del after
+        self._compiled.clear()
+        return self.advance(state, frozen, count)
+
+    def _copier(self, state: TrainState) -> Callable[[TrainState], TrainState]:
+        """A small state is copied first, so that it can still be saved if the iterations fail."""
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        if self._guess or size > _MAX_BYTES_TO_COPY:
+            return lambda state: state
+        return jax.jit(
+            functools.partial(jax.tree.map, jnp.copy),
+            out_shardings=jax.tree.map(lambda x: x.sharding, state),
+            compiler_options=compiler.for_one_call(),
+        )
+
+
+def main_program(task: Task, state: TrainState, guess: Guess | None) -> Any:
+    """Returns `repeat` under `jit` if the collector can be traced, and else the update alone."""
+    many = functools.partial(repeat, functools.partial(iterate, task, guess))
+    return jax.jit(
+        many if task.collector.traceable else functools.partial(_learn, task),
+        # After a wrong guess, the state is needed again.
+        donate_argnums=() if guess else 0,
+        out_shardings=(jax.tree.map(lambda x: x.sharding, state), sharding.replicated(task.mesh)),
+        compiler_options=compiler_options(task, state),
+    )
+
+
+def iterate(
+    task: Task, guess: Guess | None, state: TrainState, frozen: Tree
+) -> tuple[TrainState, Metrics]:
+    """`task.iterate`, laid out on the task's devices, and with the metrics for its checks."""
+    with layout.tracing(task.mesh, guess.size if guess else None):
+        state, trajectory, metrics = task.collect(state.replace(frozen=frozen))
+    state, learned = _learn(task, state, trajectory, frozen)
+    return state, metrics | learned
+
+
+def fitting_guess(guess: Guess | None, rows: list[Metrics], runs: int = 1) -> Guess | None:
+    """Takes the needs out of some iterations' metrics, and returns the same guess if it met them.
+
+    Otherwise the iterations are void, and must run again. `runs` share each device's memory.
+    """
+    if guess is None:
+        return None
+    if any(guess.metric not in row for row in rows):  # A user's collector has left it out.
+        return None
+    needed = max((int(row.pop(guess.metric)) for row in rows), default=0)
+    return guess if needed <= guess.size else guess.larger(needed, runs)
+
+
+def repeat(
+    iteration: Callable[..., tuple[Tree, Metrics]], state: Tree, frozen: Tree, count: Array
+) -> tuple[Tree, Table]:
+    """Runs up to `count` iterations, and returns their metrics in a table of a fixed length.
+
+    The count is traced, so one program serves any, and a run's result does not depend on how
+    its iterations were grouped. Such a loop would stop a GPU for the host at each turn, so there
+    the program is a single iteration whatever the count, and `queue` does the repeating.
+    """
+    iteration = jax.jit(iteration)  # Traced once, for its shapes and for the loop.
+    names = tuple(iteration.eval_shape(state, frozen)[1])
+
+    def once(state: Tree) -> tuple[Tree, Array]:
+        state, metrics = iteration(state, frozen)
+        return state, jnp.stack([jnp.asarray(metrics[name], jnp.float32) for name in names])
+
+    if backend.branches_on_host():
+        state, row = once(state)
+        return state, Table(names, row[None])
+
+    def record(index: Array, carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
+        state, row = once(carry[0])
+        return state, carry[1].at[index].set(row)
+
+    table = jnp.zeros((_MAX_ITERATIONS_PER_CALL, len(names)), jnp.float32)
+    state, table = jax.lax.fori_loop(0, count, record, (state, table))
+    return state, Table(names, table)
+
+
+def queue(
+    call: Callable[[Tree, Any], tuple[Tree, Table]], state: Tree, count: int | np.ndarray
+) -> tuple[Tree, Table]:
+    """Calls a compiled `repeat` until `count` iterations have run, and only then waits for them."""
+    tables, done = [], 0
+    while not done or done < np.max(count):
+        state, table = call(state, count - done)
+        tables.append(table.values)
+        done += table.values.shape[-2]
+    return state, Table(table.names, np.concatenate(jax.device_get(tables), axis=-2))
+
+
+def iterations_per_call(seconds_each: float) -> int:
+    """Enough to hide the cost of a call, and few enough that the run stays responsive."""
+    return int(np.clip(_SECONDS_PER_CALL / seconds_each, 1, _MAX_ITERATIONS_PER_CALL))
+
+
+def compiler_options(task: Task, state: TrainState, members: int = 1) -> dict[str, Any]:
+    minibatch = task.steps_per_iteration // task.learner.minibatches
+    return compiler.for_many_calls(state.learner.params, members * minibatch)
+
+
+def _learn(
+    task: Task, state: TrainState, trajectory: Trajectory, frozen: Tree
+) -> tuple[TrainState, Metrics]:
+    state, metrics = task.learn(state.replace(frozen=frozen), trajectory)
+    return state.replace(frozen=None), metrics
+
+
+def _plain(value: Any) -> float | str:
+    return value if isinstance(value, str) else float(value)

@@ -1,0 +1,76 @@
+"""What a run prints: its plan, then a progress bar, or plain lines when not on a terminal."""
+
+import datetime
+import sys
+import time
+from collections.abc import Mapping
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from jaxppo._common import printable
+from jaxppo._devices import processes as _processes
+from jaxppo._devices import sharding
+from jaxppo.task import Task
+
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def plan(task: Task) -> dict[str, str]:
+    learner, iterations = task.learner, task.iterations
+    epochs = iterations * learner.epochs
+    steps = iterations * task.steps_per_iteration
+    brake = "" if learner.target_kl is None else " (fewer if the KL brake bites)"
+    processes, shards = _processes.count(), task.mesh.shape[sharding.MODEL]
+    return {
+        **task.support.overview,
+        "devices": f"{task.mesh.size} x {task.mesh.devices.flat[0].device_kind}"
+        + f" in {processes} processes" * (processes > 1)
+        + f", weights split over {shards}" * (shards > 1),
+        "plan": (
+            f"{'at most ' * (not task.support.exact_steps)}{steps:,} "
+            f"steps, {iterations:,} iterations, {epochs:,} epochs, "
+            f"{epochs * learner.minibatches:,} gradient steps{brake}"
+        ),
+    }
+
+
+class Display:
+    def __init__(self, iterations: int, quiet: bool, measure: str = "return") -> None:
+        quiet = quiet or not _processes.is_first()
+        self._iterations, self._quiet, self._measure = iterations, quiet, measure
+        self._last_line = -_SECONDS_BETWEEN_LINES
+        self._bar = Progress(
+            BarColumn(bar_width=16),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(),
+            refresh_per_second=4,
+            disable=quiet or not sys.stdout.isatty(),
+        )
+        self._row = self._bar.add_task("", total=iterations)
+
+    def say(self, lines: Mapping[str, object]) -> None:
+        if not self._quiet:
+            for label, text in lines.items():
+                print(f"{label:<9}{printable(text)}", flush=True)
+
+    def show(
+        self, iteration: int, steps: int, score: float | None, speed: float, seconds_left: float
+    ) -> None:
+        status = (
+            f"{steps:,} steps  {self._measure} {'-' if score is None else format(score, '.4g')}  "
+            f"{speed:,.0f} steps/s  {datetime.timedelta(seconds=round(seconds_left))} left"
+        )
+        if not self._bar.disable:
+            self._bar.update(self._row, completed=iteration, description=status)
+            self._bar.start()
+        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES or (
+            iteration == self._iterations
+        ):
+            self._last_line = time.monotonic()
+            self.say({f"{iteration * 100 // self._iterations}%": status})
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -1,0 +1,113 @@
+"""The layout of a run's folder, and its `run.json`."""
+
+import contextlib
+import functools
+import importlib.metadata
+import itertools
+import json
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxppo import __version__
+from jaxppo._common import local_path, write_json
+from jaxppo.run import lock
+from jaxppo.run.checkpoints import Checkpoints
+
+FORMAT_VERSION = 2
+"""Version 2 added compact checkpoints, methods, heads, changes during a run and imitation alone.
+
+A run that has none of those is still stored as version 1.
+"""
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = local_path(path, "run_dir")
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
+        self.best = Checkpoints(self.path / "checkpoints" / "best", keep=1)
+        self.imitation = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
+
+    @classmethod
+    def new(cls) -> "RunFolder":
+        """Makes a folder under runs/ that no other run has, even one started in the same second."""
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        for attempt in itertools.count():
+            path = Path("runs", f"{stamp}-{attempt}" if attempt else stamp)
+            if not path.exists():
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir(parents=True)
+                    return cls(path)
+                if not path.parent.is_dir():
+                    break
+        raise NotADirectoryError("runs is not a folder; give a run_dir.")
+
+    def read(self) -> dict[str, Any]:
+        if not self.record.is_file():
+            reason = "it has no run.json" if self.path.exists() else "it does not exist"
+            if self.holds_a_sweep():
+                reason = "it is a sweep, so name the folder of one of its members"
+            raise FileNotFoundError(f"{self.path} is not a jaxppo run: {reason}.")
+        try:
+            record = json.loads(self.record.read_text(encoding="utf-8-sig"))
+            version = record["format_version"]
+            too_new = version > FORMAT_VERSION
+            record["config"]["type"], record["agent"]["kind"]
+            record.get("details", {}).keys(), set(record.get("changing", ()))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
+        if too_new:
+            raise ValueError(
+                f"{self.path} has format version {version}, and this jaxppo reads up to "
+                f"{FORMAT_VERSION}. Upgrade jaxppo."
+            )
+        return record
+
+    def write(
+        self, config: Mapping[str, Any], agent: Mapping[str, Any], version: int = 1, **own: Any
+    ) -> None:
+        """Keeps any entries that a user has added."""
+        before = self.read() if self.record.exists() else {"format_version": 1}
+        record = {
+            "format_version": max(before["format_version"], version),
+            "config": config,
+            "agent": agent,
+            "versions": {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES},
+        }
+        write_json(self.record, before | record | own)
+
+    def holds_a_sweep(self) -> bool:
+        """Other tools have a sweep.json too."""
+        try:
+            record = json.loads((self.path / "sweep.json").read_bytes())
+            return {"format_version", "members"} <= record.keys()
+        except (OSError, ValueError, AttributeError, RecursionError):
+            return False
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return lock.locked(self.path)
+
+    def checkpoints(self, which: str = "latest") -> Checkpoints:
+        """Refuses a kind of which the run has none."""
+        if which not in ("latest", "best", "imitation"):
+            raise ValueError(f"checkpoint is {which!r}; use 'latest', 'best' or 'imitation'.")
+        if which == "imitation" and self.read()["config"].get("total_steps") == 0:
+            which = "latest"  # That run is imitation alone.
+        if not getattr(self, which).iterations():
+            if which == "latest" and self.best.iterations():
+                raise FileNotFoundError(f"{self.path} has no latest checkpoint, only 'best'.")
+            raise FileNotFoundError(f"{self.path} has no {which} checkpoint yet.")
+        return getattr(self, which)
+
+
+@functools.cache
+def _version(package: str) -> str | None:
+    found = importlib.metadata.distributions(name=package)
+    return next((distribution.version for distribution in found), None)

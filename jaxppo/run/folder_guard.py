@@ -1,0 +1,193 @@
+"""Checks a folder before a run trains in it, and holds it meanwhile."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from jaxppo._common import TrainingWarning, code_details, files
+from jaxppo._devices import processes
+from jaxppo._learning import RunSettings, differences
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.logs import gap, read_history
+from jaxppo.run.sameness import changed_details, changed_spaces, details_of
+from jaxppo.task import Task, TrainState
+
+_WAYS_OUT = "to resume, or choose another run_dir; init_from carries the weights over."
+# The last two, the best, and the one that is being written.
+_CHECKPOINTS_AT_ONCE = 4
+
+
+class FolderGuard(contextlib.ExitStack):
+    """Locks a config's folder: at once if it holds a run, and otherwise on first use.
+
+    Of several processes the first holds the lock, and its `run_dir` counts.
+    """
+
+    def __init__(self, config: RunSettings) -> None:
+        super().__init__()
+        self._named = RunFolder(config.run_dir) if config.run_dir else None
+        found = processes.by_first(lambda: self._lock_existing(config))
+        self.existing = RunFolder(found) if found else None
+
+    @functools.cached_property
+    def folder(self) -> RunFolder:
+        folder = self.existing or RunFolder(processes.by_first(self._lock_new))
+        with processes.sharing_failures():
+            if not folder.path.is_dir():
+                raise FileNotFoundError(
+                    f"{folder.path.absolute()} does not exist on this host. All processes need "
+                    "run_dir on a file system that they share."
+                )
+        return folder
+
+    def check_room(self, state: TrainState) -> None:
+        """Refuses a disk that cannot take one checkpoint, and warns of one that will fill up."""
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        path = (self._named or RunFolder("runs")).latest.folder
+        disk = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists()))
+        message = (
+            f"A checkpoint takes {size / 1e6:,.1f} MB, and {disk.free / 1e6:,.1f} MB are free for "
+            f"{path}. A run holds up to {_CHECKPOINTS_AT_ONCE}: make room, or move run_dir."
+        )
+        if disk.total and disk.free < size:  # Some mounts give 0 for all sizes.
+            raise OSError(message)
+        if disk.total and not self.existing and disk.free < _CHECKPOINTS_AT_ONCE * size:
+            warnings.warn(message, TrainingWarning, stacklevel=2)
+
+    def _lock_existing(self, config: RunSettings) -> str | None:
+        if not self._named:
+            files.check_writable(RunFolder("runs").path)
+            return None
+        check_usable(self._named, config)
+        if not self._named.record.exists():
+            return None
+        self.enter_context(self._named.locked())
+        return str(self._named.path)
+
+    def _lock_new(self) -> str:
+        folder = self._named or RunFolder.new()
+        self.enter_context(folder.locked())
+        if folder.record.exists() or folder.holds_a_sweep():
+            raise RuntimeError(f"Another run has just started in {folder.path}.")
+        return str(folder.path)
+
+
+def check_usable(folder: RunFolder, config: RunSettings) -> None:
+    """Refuses a folder in which training would destroy something, or could not be saved."""
+    if folder.record.exists():
+        _check_resumable(folder, config)
+    elif folder.holds_a_sweep():
+        raise FileExistsError(
+            f"{folder.path} holds a sweep. Resume it with sweep, name the folder of one of its "
+            "members, or choose another run_dir."
+        )
+    elif any(map(os.path.lexists, (folder.record, folder.metrics, folder.latest.folder.parent))):
+        raise FileExistsError(
+            f"{folder.path} holds metrics or checkpoints, but no run.json. Choose another run_dir."
+        )
+    inner = (folder.latest.folder, folder.best.folder, folder.tensorboard)
+    for path in (folder.path, *(inner if folder.path.exists() else ())):
+        files.check_writable(path)
+    if folder.metrics.exists():
+        folder.metrics.open("ab").close()
+
+
+def check_same_task(
+    folder: RunFolder, agent: Mapping[str, Any], details: Mapping[str, code_details.Detail]
+) -> None:
+    """Compares what only shows once the env is open or the data is read."""
+    record = folder.read()
+    # A config may only name its data, so a task stores `digests` of what it read.
+    for name, digest in record["agent"].get("digests", {}).items():
+        if agent.get("digests", {}).get(name) != digest:
+            raise ValueError(
+                f"{folder.path} holds a run with other data: the content of {name} has changed. "
+                f"Restore it {_WAYS_OUT}"
+            )
+    if (before := record["agent"].get("replaced", {})) != (now := agent.get("replaced", {})):
+        raise ValueError(
+            f"{folder.path} holds a run whose task had other parts: those replaced were "
+            f"{before or 'none'}, and are now {now or 'none'}. Restore them {_WAYS_OUT}"
+        )
+    if changed := changed_spaces(record["agent"], agent):
+        raise ValueError(
+            f"{folder.path} holds a run on an env with other spaces: {changed}. Restore them "
+            f"{_WAYS_OUT}"
+        )
+    _check_details(folder, record, details)
+    changed = changed_details(record.get("details", {}), details)
+    if changed and processes.is_first():
+        message = f"The run in {folder.path} resumes, though {changed}."
+        warnings.warn(message, TrainingWarning, stacklevel=2)
+
+
+def check_built_for(folder: RunFolder, task: Task) -> None:
+    """A task that was built without this run's record may read its data in another way."""
+    before, now = folder.read()["agent"], json.loads(json.dumps(task.support.stored()))
+    for name in task.support.pinned:
+        if before.get(name) != now.get(name):
+            raise ValueError(
+                f"{folder.path} began with other {name} than this task has. Set run_dir in the "
+                "config before it builds the task."
+            )
+
+
+def warn_of_a_gap(folder: RunFolder, iteration: int) -> None:
+    if message := gap(folder.metrics, read_history(folder.metrics, iteration), iteration):
+        warnings.warn(message, TrainingWarning, stacklevel=2)
+
+
+def _check_resumable(folder: RunFolder, config: RunSettings) -> None:
+    record = folder.read()
+    if changed := differences(record["config"], config):
+        raise ValueError(
+            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Restore them "
+            f"{_WAYS_OUT}"
+        )
+    was_alone = record["config"].get("total_steps") == 0
+    if was_alone != (getattr(config, "total_steps", None) == 0):
+        raise ValueError(
+            f"{folder.path} holds a run {'of imitation alone' if was_alone else 'with PPO'}, and "
+            f"total_steps cannot change {'from' if was_alone else 'to'} 0. Restore it {_WAYS_OUT}"
+        )
+    _check_details(folder, record, details_of(config))
+    if saved := folder.latest.iterations():
+        read_history(folder.metrics, saved[-1])
+    elif _has_saved(folder, record, config):
+        raise FileNotFoundError(
+            f"The checkpoints in {folder.latest.folder} are gone, and starting again would replace "
+            "the rest of that run. Put them back, or choose another run_dir."
+        )
+
+
+def _check_details(
+    folder: RunFolder, record: Mapping[str, Any], details: Mapping[str, code_details.Detail]
+) -> None:
+    decisive = {name: detail for name, detail in details.items() if detail.decisive}
+    changed = changed_details(record.get("details", {}), decisive)
+    if changed and not record.get("failed"):  # The change may be what mends the env.
+        raise ValueError(
+            f"{folder.path} holds a run on another task: {changed}. Restore that {_WAYS_OUT} If "
+            'the task is the same, delete that entry under "details" in run.json.'
+        )
+
+
+def _has_saved(folder: RunFolder, record: Mapping[str, Any], config: RunSettings) -> bool:
+    """Tells a run that has lost its checkpoints from one that was killed before the first."""
+    if "checkpointed" in record:
+        return bool(record["checkpointed"])
+    # An older record does not say, but a run saves at its end, and with an unevaluated best.
+    if folder.latest.was_cut_short() or folder.best.was_cut_short():
+        return False
+    logged = read_history(folder.metrics, config.planned_iterations)["iteration"]
+    unevaluated = not record["config"].get("eval_every")
+    return len(logged) >= config.planned_iterations or (
+        unevaluated and bool(folder.best.iterations())
+    )

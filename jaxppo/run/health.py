@@ -1,0 +1,55 @@
+"""Watches every run for numbers that are not finite, and runs its task's own checks."""
+
+import math
+
+from jaxppo._common import Once
+from jaxppo._devices import processes
+from jaxppo._learning import RunSettings
+from jaxppo.run.diagnosis import first_cause
+from jaxppo.task import Task
+from jaxppo.types import Metrics
+
+_MAX_LOST_ITERATIONS = 5
+
+
+class Diverged(RuntimeError):
+    """The run can make no more progress."""
+
+
+class Health:
+    def __init__(self, config: RunSettings, task: Task) -> None:
+        self._once, self._lost = Once(), list[str]()
+        self._checks = task.support.checks(task, config, self._warn)
+        self._rate_field = "optimizer" if getattr(config, "optimizer", None) else "learning_rate"
+        self.verdict: str | None = None
+        """Why the run cannot go on. Its weights are still good, and should be saved first."""
+
+    def check(self, iteration: int, metrics: Metrics) -> None:
+        for check in self._checks:
+            check(iteration, metrics)
+        self._check_finite(iteration, metrics)
+
+    def _check_finite(self, iteration: int, metrics: Metrics) -> None:
+        if not math.isfinite(metrics["update/weight_norm"]):
+            raise Diverged(
+                f"In iteration {iteration} the weights stopped being finite, and were not saved. "
+                f"The gradients were finite, so look at {self._rate_field}."
+            )
+        cause = first_cause(iteration, metrics)
+        if cause:
+            self._warn(
+                cause.partition(" was ")[0],
+                f"{cause.capitalize()[0]}{cause[1:]}. Nothing is learned from such rollouts or "
+                "gradient steps; the metrics under nonfinite/ count them.",
+            )
+        learned = metrics["update/gradient_steps"] > 0
+        self._lost = [*self._lost, cause] if cause and not learned else []
+        if len(self._lost) == _MAX_LOST_ITERATIONS:
+            self.verdict = (
+                f"The run stopped after {_MAX_LOST_ITERATIONS} iterations without a finite update. "
+                f"First, {self._lost[0]}. The last good weights are saved."
+            )
+
+    def _warn(self, kind: str, message: str) -> None:
+        if processes.is_first():
+            self._once.warn(kind, message)

@@ -1,0 +1,150 @@
+"""Keeps a run's counts, and writes its logs and checkpoints in step with each other."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from typing import Any
+
+from jaxppo._devices import processes
+from jaxppo._learning import RunSettings
+from jaxppo.run import wandb_logger
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.logs import JsonLines, Logger
+from jaxppo.task import TrainState, weights_of
+from jaxppo.types import Metrics, Tree
+
+# The recent return is an average over about this many episodes.
+_RECENT_EPISODES = 30
+
+
+@dataclasses.dataclass
+class RunCounters:
+    """Stored with each checkpoint. These are Python numbers, so they cannot overflow."""
+
+    iteration: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    recent_return: float | None = None
+    recent_episodes: float = 0.0
+    unevaluated: bool = False
+    """This iteration's evaluation was due, and did not end."""
+
+
+def restore(folder: RunFolder, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    """Returns the last checkpoint's notes too. They, and no array, hold the coefficients."""
+    checkpoint = folder.latest.at(processes.by_first(lambda: folder.latest.newest(whole=True)))
+    parts = {name: checkpoint.restore(name, tree) for name, tree in _parts(like).items()}
+    training = parts["training"]
+    collector, key = training.pop("collector"), training.pop("key")
+    learner = like.learner.replace(**parts["weights"]._asdict(), **training)
+    return TrainState(learner, collector, key), dict(checkpoint.notes())
+
+
+def _parts(state: TrainState) -> dict[str, Tree]:
+    """These names are stored. So are the field names of the NamedTuples within."""
+    learner = state.learner
+    return {
+        "weights": weights_of(state),
+        "training": {
+            "optimizer": learner.optimizer,
+            "running_return": learner.running_return,
+            "throttle": learner.throttle,
+            "iteration": learner.iteration,
+            "methods": learner.methods,
+            "collector": state.collector,
+            "key": state.key,
+        },
+    }
+
+
+def check_loggers(config: RunSettings) -> None:
+    """The journal opens only after the first iteration, which is late to miss a package."""
+    if config.wandb_project:
+        wandb_logger.check(config.wandb_project)
+
+
+class Journal:
+    def __init__(
+        self,
+        folder: RunFolder,
+        counts: RunCounters,
+        wandb_project: str | None,
+        compact: bool,
+        late: Metrics,
+    ) -> None:
+        """`late` holds metrics that belong to the last iteration before a resume."""
+        self.folder, self.counts, self._compact = folder, counts, compact
+        self._loggers: list[Logger] = []
+        self._unwritten: list[tuple[int, Metrics]] = []
+        self._flushed = time.monotonic()
+        processes.by_first(lambda: self._open_loggers(wandb_project, _loggable(late)))
+
+    def _open_loggers(self, wandb_project: str | None, late: Metrics) -> None:
+        from jaxppo.run.tensorboard_logger import TensorBoard  # Slow, and not needed before now.
+
+        folder, counts = self.folder, self.counts
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._loggers.append(JsonLines(folder.metrics, counts.iteration, late))
+            self._loggers.append(TensorBoard(folder.tensorboard, counts.steps))
+            if wandb_project:
+                self._loggers.append(wandb_logger.WeightsAndBiases(folder, wandb_project))
+            for logger in self._loggers[1:] if late else ():
+                logger.log(counts.steps, late)
+            on_failure.pop_all()
+
+    def count(self, rows: list[Metrics], steps: list[int], seconds: float) -> Metrics:
+        """Counts some iterations, and returns the last one's row, which can grow until `write`.
+
+        The counts then fit the run's state even if a logger fails.
+        """
+        self._unwritten += [self._count(*pair, seconds) for pair in zip(rows, steps, strict=True)]
+        return self._unwritten[-1][1]
+
+    def write(self) -> None:
+        rows, self._unwritten = self._unwritten, []
+        for logger in self._loggers:
+            for total, row in rows:
+                logger.log(total, row)
+        if time.monotonic() - self._flushed > 2:
+            self._flush()
+
+    def _count(self, metrics: Metrics, steps: int, seconds: float) -> tuple[int, Metrics]:
+        counts = self.counts
+        counts.iteration += 1
+        counts.steps += steps
+        counts.seconds += seconds
+        row: Metrics = {"iteration": counts.iteration} | _loggable(metrics)
+        row |= {"time/seconds": counts.seconds, "time/steps_per_second": steps / seconds}
+        if "episode/return" in row:
+            new = row.get("episode/count") or 1
+            counts.recent_episodes = min(counts.recent_episodes, _RECENT_EPISODES) + new
+            old = counts.recent_return or 0.0
+            counts.recent_return = (
+                old + (row["episode/return"] - old) * new / counts.recent_episodes
+            )
+        return counts.steps, row
+
+    def save_latest(self, state: TrainState, notes: dict[str, Any]) -> None:
+        try:
+            # The logs go first, so that they never end before the checkpoint.
+            processes.by_first(self._flush)
+        finally:
+            self.folder.latest.save(
+                self.counts.iteration, _parts(state), vars(self.counts) | notes, self._compact
+            )
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for logger in self._loggers:
+                stack.callback(logger.close)
+
+    def _flush(self) -> None:
+        self._flushed = time.monotonic()
+        for logger in self._loggers:
+            logger.flush()
+
+
+def _loggable(metrics: Metrics) -> Metrics:
+    return {name: x for name, x in metrics.items() if isinstance(x, str) or math.isfinite(x)}

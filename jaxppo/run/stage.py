@@ -1,0 +1,104 @@
+"""Imitation before PPO: an ordinary run of its own, in a folder inside the main run's."""
+
+import contextlib
+import functools
+
+import jax
+import numpy as np
+
+from jaxppo._devices import processes, sharding
+from jaxppo._learning import RunSettings, Weights
+from jaxppo.run.bookkeeping import Run
+from jaxppo.run.display import Display
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.folder_guard import check_usable
+from jaxppo.run.lazy_folder import LazyFolder
+from jaxppo.run.logs import read_history
+from jaxppo.run.loop import run_alone
+from jaxppo.run.record import Record
+from jaxppo.run.signals import DeferredSignals
+from jaxppo.run.start import Starter, begin_with, placed, resume
+from jaxppo.task import Task, weights_of
+from jaxppo.types import Metrics
+
+FOLDER = "imitation"
+
+
+class Stage:
+    def __init__(
+        self,
+        config: RunSettings,
+        starter: Starter,
+        place: LazyFolder,
+        display: Display,
+        pool_size: int,
+    ) -> None:
+        self._config, self._starter, self._place = config, starter, place
+        self._display, self._pool_size = display, pool_size
+        self.outcome: Metrics = {}
+        """For the main run's first log."""
+
+    def train(self, weights: Weights) -> Weights:
+        """Returns the weights after the stage, on the host. It resumes, and is never done twice."""
+        main, mesh = self._place.existing, self._starter.task.mesh
+        if main and processes.by_first(main.imitation.iterations):
+            checkpoint = main.imitation.at(processes.by_first(main.imitation.newest))
+            self.outcome = checkpoint.notes()
+            return sharding.to_host(checkpoint.restore("weights", self._starter.input_shapes[0]))
+        with contextlib.ExitStack() as resources:
+            run = self._open(weights, resources)
+            while not run.finished:  # A signal that the user's own handler takes stops nothing.
+                with DeferredSignals() as signals:
+                    run_alone(run, signals)
+        trained = sharding.to_host(weights_of(run.state))
+        weights = weights._replace(params=trained.params, stats=trained.stats)
+        compact = self._pool_size > 1
+        folder = self._place.open(self._starter.task, compact)
+        losses = processes.by_first(lambda: _losses(RunFolder(folder.path / FOLDER)))
+        self.outcome = {"imitation/loss": losses[-1]} if losses else {}
+        folder.imitation.save(0, {"weights": placed(weights, mesh)}, self.outcome, compact)
+        summary = f"{run.task.steps_per_iteration:,} steps, {run.task.iterations} epochs"
+        if losses:
+            summary += f", loss {losses[0]:.3g} in the first and {losses[-1]:.3g} in the last"
+        self._display.say({"imitated": summary})
+        return weights
+
+    def _open(self, weights: Weights, resources: contextlib.ExitStack) -> Run:
+        config, main = self._config, self._place.existing
+        existing = None
+        if path := main.path if main else config.run_dir:
+            folder = RunFolder(RunFolder(path).path / FOLDER)
+            processes.by_first(lambda: check_usable(folder, config))
+            existing = folder if main and processes.by_first(folder.record.exists) else None
+        key = jax.random.key(np.uint32(config.seed))
+        assert self._starter.task.support.stage
+        starter = self._starter_for(self._starter.task.support.stage(key))
+        if existing and existing.latest.iterations():
+            start = resume(config, starter, existing, {})
+            self._display.say({"resumed": f"imitation after epoch {start.counts.iteration:,}"})
+        else:
+            start = begin_with(weights, starter.new_variables(key).frozen, config.seed, starter, {})
+        place = LazyFolder(Record(config), existing, functools.cache(self._make_folder))
+        display = Display(starter.task.iterations, config.quiet, "imitation loss")
+        resources.callback(place.close)
+        resources.callback(display.close)
+        run = Run(config, starter, start, place, display, resources, is_stage=True)
+        run.pool_size = self._pool_size
+        return run
+
+    def _starter_for(self, task: Task) -> Starter:
+        """A sweep's members have demonstrations of their own, but mostly of the same shapes."""
+        new, last = Starter(task), self._starter.of_stage
+        if last and last.task.learner is task.learner and last.input_shapes == new.input_shapes:
+            new.program, new.state = last.program, last.state
+        self._starter.of_stage = new
+        return new
+
+    def _make_folder(self) -> RunFolder:
+        path = self._place.open(self._starter.task, self._pool_size > 1).path / FOLDER
+        processes.by_first(lambda: path.mkdir(exist_ok=True))
+        return RunFolder(path)
+
+
+def _losses(folder: RunFolder) -> list[float]:
+    return read_history(folder.metrics).get("loss/imitation", np.zeros(0)).tolist()

@@ -1,0 +1,53 @@
+"""`init_from`: reads another run's weights for the run that starts from them."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from jaxppo._common import TrainingWarning
+from jaxppo._devices import processes
+from jaxppo._learning import RunSettings, Weights, differences
+from jaxppo.run.folder import RunFolder
+from jaxppo.run.sameness import changed_spaces
+from jaxppo.task import Task
+
+
+def read(config: RunSettings, task: Task, like: Weights) -> tuple[Weights, Any]:
+    """Returns the weights, and None or a function that finishes the first state."""
+    source = RunFolder(str(config.init_from))
+    record = source.read()
+    changes, adopt = _changes(record, config, task), task.support.transfer.adopt
+    reader = functools.partial(_read_alike, source, changes, record["agent"].get("methods", ()))
+    result = adopt(task, record, reader, like) if adopt else (reader(like), None)
+    if changes and processes.is_first():
+        message = f"The weights of init_from fit, but will act differently here: {changes}."
+        warnings.warn(message, TrainingWarning, stacklevel=2)
+    return result
+
+
+def _read_alike(
+    source: RunFolder, changes: str, methods: Any, like: Weights, without: tuple[str, ...] = ()
+) -> Weights:
+    """Leaves the weights of that run's methods, and any arrays whose names start as `without`."""
+    without += tuple(f"params.{name}" for name in methods)
+    try:
+        while True:  # That run may be training, and all processes must get the same weights.
+            iteration, weights = source.checkpoints().read_weights(like, without)
+            if len(set(processes.gather(iteration))) == 1:
+                return weights
+    except ValueError as error:
+        if changes:
+            raise ValueError(f"{error} Compared with init_from's run, {changes}.") from None
+        raise
+
+
+def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
+    meaning = task.support.transfer.meaning
+    lines = [x for x in differences(record["config"], config) if x.partition(" ")[0] in meaning]
+    if "action_space" in record["agent"]:
+        before = {"action_space": record["agent"]["action_space"]}
+        lines.append(changed_spaces(before, now := task.support.stored()))
+        if now.get("huge_bounds") and not record["agent"].get("huge_bounds"):
+            lines.append("that run did not scale its actions by such large bounds")
+    return "; ".join(filter(None, lines))
