@@ -11,13 +11,12 @@ import numpy as np
 import jaxppo
 from jaxppo import envs, losses
 
-WALL = -1.1
 LOG_COST = {"cost": losses.Term(lambda now, batch: batch.info["cost"], weight=0.0)}
 
 
 @dataclasses.dataclass(frozen=True)
 class MountainCar:
-    """Gymnasium's MountainCar-v0, paying 1 for the flag within 150 steps. The wall has a cost."""
+    """Gymnasium's MountainCar-v0, paying 1 for the flag within 180 steps. Pushing has a cost."""
 
     gravity: float = 0.0025
     observation_space = gymnasium.spaces.Box(np.float32([-1.2, -0.07]), np.float32([0.6, 0.07]))
@@ -34,13 +33,13 @@ class MountainCar:
         )
         place = jnp.clip(place + speed, -1.2, 0.6)
         car, won = jnp.array([place, jnp.where(place > -1.2, speed, 0.0)]), place >= 0.5
-        return envs.Step((car, time + 1), car, 1.0 * won, won, time >= 149, {"cost": place < WALL})
+        return envs.Step((car, time + 1), car, 1.0 * won, won, time >= 179, {"cost": action != 1})
 
 
 class SparseAndCostly(gymnasium.Wrapper):
     def step(self, action):
         car, _, won, truncated, _ = self.env.step(action)
-        return car, float(won), won, truncated, {"cost": car[0] < WALL}
+        return car, float(won), won, truncated, {"cost": action != 1}
 
 
 class Pendulum(envs.Pendulum):
@@ -60,7 +59,7 @@ CARTPOLE = {"JAX": "CartPole-v1", "Gymnasium": "gymnasium:CartPole-v1"}
 PENDULUM = {"JAX": Pendulum(), "Gymnasium": lambda: TorqueCost(gymnasium.make("Pendulum-v1"))}
 MOUNTAIN_CAR = {
     "JAX": MountainCar(),
-    "Gymnasium": lambda: SparseAndCostly(gymnasium.make("MountainCar-v0", max_episode_steps=150)),
+    "Gymnasium": lambda: SparseAndCostly(gymnasium.make("MountainCar-v0", max_episode_steps=180)),
 }
 CAR_CONFIG = jaxppo.Config(env=MountainCar(), num_envs=16, learning_rate=1e-3, entropy_coef=0.01)
 

@@ -14,7 +14,7 @@ EMBED = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(64), nn.relu, nn.Dense(16
 
 @dataclasses.dataclass
 class RND(jaxppo.Method):
-    scale: float = 0.01
+    scale: float = 0.001
 
     def init_params(self, key, batch):
         return EMBED.init(key, batch.observation)  # The predictor.
@@ -39,7 +39,7 @@ class RND(jaxppo.Method):
 
 
 if __name__ == "__main__":
-    steps, seeds = options(153_600, seeds=3)
+    steps, seeds = options(102_400, seeds=3)
     both = {"PPO": {}, "RND": {"rnd": RND()}}
     for (kind, env), (label, methods), seed in product(MOUNTAIN_CAR.items(), both.items(), seeds):
         config = CAR_CONFIG.replace(env=env, total_steps=steps, seed=seed, methods=methods)

@@ -1,4 +1,4 @@
-"""RND finds the flag while a Lagrangian keeps the car off the wall. Then a sweep with both."""
+"""RND finds the flag while a Lagrangian limits how often the car pushes. Then a sweep with both."""
 
 from common import CAR_CONFIG, LOG_COST, MOUNTAIN_CAR, late, options, train_with_a_break
 from lagrangian import Lagrangian
@@ -7,7 +7,7 @@ from rnd import RND
 import jaxppo
 
 steps, seeds = options(307_200, seeds=2)
-safe = Lagrangian(limit=0.01, rate=0.001)
+safe = Lagrangian(limit=0.7, rate=0.03)
 
 for kind, env in MOUNTAIN_CAR.items():
     config = CAR_CONFIG.replace(env=env, total_steps=steps, loss_terms=LOG_COST, quiet=True)
@@ -16,9 +16,9 @@ for kind, env in MOUNTAIN_CAR.items():
         result = train_with_a_break(config)
         success, cost = late(result, "episode/return"), late(result, "loss/cost")
         print(
-            f"{kind}, {' and '.join(methods)}: success {success:.2f}, cost {cost:.4f} (limit 0.01)"
+            f"{kind}, {' and '.join(methods)}: success {success:.2f}, cost {cost:.3f} (limit 0.7)"
         )
 
     # On the JAX env, all members are one program.
-    members = jaxppo.sweep(config, {"methods.rnd.scale": [0.003, 0.01], "seed": seeds})
+    members = jaxppo.sweep(config, {"methods.rnd.scale": [0.001, 0.003], "seed": seeds})
     print(members)

@@ -14,6 +14,8 @@ Names are imported on first use, so that an env worker process does not load JAX
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxppo import _common
+
 if TYPE_CHECKING:
     from jaxppo._common import TrainingWarning as TrainingWarning
     from jaxppo._control import Imitation as Imitation
@@ -68,6 +70,8 @@ _MODULES = [
 ]
 
 __all__ = [*_HOMES, *_MODULES]
+
+_common.forward_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Gradient descent on any loss: shuffling, micro-batches, clipping, skipping and stopping."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -78,6 +79,7 @@ class Descent:
         key: Array,
         *,
         first_step: Array | int = 0,
+        gradient: Callable[[Tree, GradientStep], tuple[Tree, Metrics]] | None = None,
         steer: Callable[[GradientStep, Metrics], Move] | None = None,
         carry: Tree = None,
         frozen: Tree = None,
@@ -91,6 +93,7 @@ class Descent:
             rows: arrays whose first axis is shuffled and split into minibatches.
             key: for the shuffles.
             first_step: the number of the first gradient step, for schedules.
+            gradient: gives the gradient and the metrics in place of `self.gradient(loss, ...)`.
             steer: decides on each step, given the loss's metrics.
             carry: what `steer` starts with.
             frozen: other weights that the loss reads. Only their size matters here.
@@ -104,8 +107,7 @@ class Descent:
         pack, unpack = packing.packing_for(self.optimizer, params)
         straight = backend.straight_line((params, frozen))
 
-        def packed_loss(params: Tree, rows: Tree, step: GradientStep) -> tuple[Array, Metrics]:
-            return loss(unpack(params), rows, step)
+        differentiate = gradient or functools.partial(self.gradient, loss)
 
         @jax.jit  # Traced once, for its shapes and for the loop.
         def one_step(state: Tree, index: Array) -> tuple[Tree, Metrics]:
@@ -113,7 +115,13 @@ class Descent:
             chosen = order[:, index]
             minibatch = jax.tree.map(lambda x: jax.lax.collapse(take(x, chosen), 0, 2), by_shard)
             step = GradientStep(first_step + index, minibatch, state[1])
-            return self._step(packed_loss, steer, state[0], step, straight)
+            slope, metrics = differentiate(unpack(state[0][0]), step)
+            move = steer(step, metrics) if steer else Move(carry=step.carry)
+
+            def value(params: Tree) -> Array:
+                return self._over_devices(loss(unpack(params), minibatch, step)[0])
+
+            return self._step(state[0], pack(slope), metrics, value, step, move, straight)
 
         def record(index: Array, so_far: Tree) -> tuple[Tree, Array]:
             state, metrics = one_step(so_far[0], index)
@@ -152,15 +160,15 @@ class Descent:
 
     def _step(
         self,
-        loss: Loss,
-        steer: Callable[[GradientStep, Metrics], Move] | None,
         old: tuple[Tree, optax.OptState],
+        gradient: Tree,
+        metrics: Metrics,
+        value_at: Callable[[Tree], Array],
         step: GradientStep,
+        move: Move,
         straight: bool,
     ) -> tuple[Tree, Metrics]:
-        gradient, metrics = self.gradient(loss, old[0], step)
         norm = optax.tree.norm(gradient)
-        move = steer(step, metrics) if steer else Move(carry=step.carry)
 
         def descend(old: tuple[Tree, optax.OptState]) -> tuple[Tree, optax.OptState]:
             (params, optimizer_state), clipped, limit = old, gradient, self.max_grad_norm
@@ -174,7 +182,7 @@ class Descent:
                 # Line searches and plateau schedules ask for these three.
                 value=metrics["loss/total"],
                 grad=clipped,
-                value_fn=lambda params: self._over_devices(loss(params, step.minibatch, step)[0]),
+                value_fn=value_at,
             )
             return optax.apply_updates(params, _scaled(updates, move.size)), optimizer_state
 

@@ -1,19 +1,21 @@
 """The one PPO update, for any policy whose decisions come as masked rows."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxppo import losses, masked
 from jaxppo._devices import control_flow, sharding
 from jaxppo._learning import named_coefficients, objective, outliers
 from jaxppo.advantages import gae_targets, running_returns
-from jaxppo.descent import Descent, GradientStep, Move
+from jaxppo.descent import Descent, GradientStep, Loss, Move
 from jaxppo.method import Method, declared_by, run_hook, start_methods, with_their_terms
 from jaxppo.types import (
     AdvantageFunction,
@@ -82,6 +84,19 @@ class LearnerState(Replaceable):
         return Variables(self.params, self.stats, frozen)
 
 
+class _Moment(NamedTuple):
+    """Where in a run a learner stands, for its schedules, coefficients and methods."""
+
+    iteration: Any
+    step: Any
+    coefficients: Mapping[str, Array]
+    methods: Mapping[str, Tree]
+    rows: Array | None = None
+    """Of the whole minibatch, while a part of it is scored."""
+    other_terms: Mapping[str, losses.Term] | None = None
+    """Those of an extra phase."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner:
     """Minimises a sum of terms over a rollout. The methods are pure; `Config` explains the fields.
@@ -107,6 +122,9 @@ class Learner:
 
     optax's own schedules count the steps taken, and so fall behind when the KL brake bites.
     """
+    anneal_over: int | None = None
+    """So many iterations take the rates down to 0, where they stay."""
+    critic_warmup: int = 0
     max_grad_norm: Coefficient | None = None
     epochs: int = 4
     minibatches: int = 4
@@ -128,14 +146,25 @@ class Learner:
     unit_rate: bool = False
     """Whether the optimiser's own rate is 1. The factors are then the learning rate, and logged."""
 
+    _now = _Moment(np.int32(0), np.int32(0), {}, {})
+
     def replace(self, **changes: Any) -> Self:
-        """Returns a copy with some fields changed. A new optimiser brings its own rate."""
+        """Returns a copy with some fields changed.
+
+        A field that names a coefficient goes on doing so, and that gets the new first value. A new
+        optimiser brings its own rate.
+        """
         if "optimizer" in changes and not changes.keys() & {"learning_rate", "unit_rate"}:
-            rates = ("learning_rate", "critic_learning_rate", "desired_kl")
-            others = {name: x for name, x in self.coefficients.items() if name not in rates}
-            own = {"learning_rate": 1.0, "unit_rate": False, "coefficients": others}
-            changes = dict.fromkeys(rates) | own | changes
-        return dataclasses.replace(self, **changes)
+            own = {"learning_rate": 1.0, "critic_learning_rate": None, "desired_kl": None}
+            changes = own | {"unit_rate": False} | changes
+        coefficients = dict(changes.pop("coefficients", self.coefficients))
+        for field, value in list(changes.items()):
+            if isinstance(name := getattr(self, field, None), str) and name in coefficients:
+                if value is None or isinstance(value, str):
+                    del coefficients[name]
+                else:
+                    coefficients[name] = changes.pop(field)
+        return dataclasses.replace(self, coefficients=coefficients, **changes)
 
     def init(
         self,
@@ -159,7 +188,9 @@ class Learner:
             zeros = jax.tree.map(jnp.zeros_like, example)
             batch = _as_batch(zeros, zeros.reward, zeros.reward)
             values = named_coefficients.at_step(self._declared, held, jnp.zeros((), jnp.int32))
-            params, states = start_methods(self.methods, values, batch, key)
+            params, states = start_methods(
+                self.methods, variables.replace(coefficients=values), batch, key
+            )
         variables = variables.replace(params=params | variables.params)
         state = LearnerState.first(variables, self.optimizer, rows)
         return state.replace(coefficients=held, methods=states)
@@ -173,39 +204,34 @@ class Learner:
         state, rollout, metrics = hook("after_rollout", state=state, batch=rollout)
         if self.reward_discount is not None:
             state, rollout, metrics["clamp/reward"] = self._scale_rewards(state, rollout)
-        batch = self.prepare(rollout, state)
+        batch = self._at(state).prepare(rollout)
         metrics["value/explained_variance"] = masked.explained_variance(
             batch.value, batch.value_target, batch.mask
         )
         state, batch, logged = hook("before_update", state=state, batch=batch)
         faults = jnp.sum(batch.mask & ~jnp.isfinite(batch.advantage + batch.value_target))
         metrics |= logged | {"nonfinite/advantage": jnp.where(faults > 0, faults, jnp.nan)}
-        metrics |= self._coefficient_metrics(state) | {"update/throttle": state.throttle}
+        metrics |= self._at(state)._coefficient_metrics(state) | {"update/throttle": state.throttle}
 
         state, descended = self.descend(state, batch, key, frozen)
         metrics |= descended
         if self.target_kl is not None:
-            throttle = _next_throttle(metrics, self._value(self.target_kl, state))
+            throttle = _next_throttle(metrics, self._at(state)._value(self.target_kl))
             state = state.replace(throttle=throttle)
         state, _, logged = hook("after_update", state=state, batch=batch)
         if self.methods:
             logged["update/weight_norm"] = optax.tree.norm(state.params)
 
         # Only now may the statistics move: the ratio must start each update at 1.
-        stats = self.policy.update_stats(
-            state.stats, sharding.from_all_devices(rollout, self.axis_name)
-        )
-        stats = control_flow.select(
-            state.iteration >= self.frozen_stats_iterations, stats, state.stats
-        )
+        stats = self.policy.update_stats(state.stats, self._from_all_devices(rollout))
+        moving = state.iteration >= self.frozen_stats_iterations
+        stats = control_flow.select(moving, stats, state.stats)
         return state.replace(stats=stats, iteration=state.iteration + 1), metrics | logged
 
-    def prepare(self, trajectory: Trajectory, state: LearnerState | None = None) -> Batch:
+    def prepare(self, trajectory: Trajectory) -> Batch:
         """Adds the advantages, normalised over the whole rollout, and the value targets."""
-        estimate = self.advantage or gae_targets(
-            self._value(self.gamma, state), self._value(self.gae_lambda, state)
-        )
-        advantage, value_target = estimate(objective.without_padding(trajectory))
+        gae = gae_targets(self._value(self.gamma), self._value(self.gae_lambda))
+        advantage, value_target = (self.advantage or gae)(objective.without_padding(trajectory))
         for result in (advantage, value_target):
             if (shape := getattr(result, "shape", type(result).__name__)) != trajectory.mask.shape:
                 raise ValueError(
@@ -213,11 +239,42 @@ class Learner:
                     f"each step, [rows, time] = {trajectory.mask.shape}."
                 )
         if self.normalize_advantages:
-            normalized = masked.normalize(
-                *sharding.from_all_devices((advantage, trajectory.mask), self.axis_name)
-            )
+            normalized = masked.normalize(*self._from_all_devices((advantage, trajectory.mask)))
             advantage = sharding.of_this_device(normalized, self.axis_name)
         return _as_batch(trajectory, advantage, value_target)
+
+    def loss(
+        self, variables: Variables, batch: Batch, count: Array | None = None
+    ) -> tuple[Array, Metrics]:
+        """Returns the weighted sum of the terms' means, and metrics.
+
+        If `batch` is part of a minibatch, `count` is the number of steps in the whole, so that
+        the parts' results add up to the whole's.
+        """
+        batch, moment = objective.without_padding(batch), self._now
+        held = {**moment.coefficients, **variables.coefficients}
+        values = named_coefficients.at_step(self._declared, held, jnp.asarray(moment.step))
+        variables = variables.replace(coefficients=values)
+        now = masked.zero_out(self.policy.evaluate(variables, batch), batch.mask)
+        now = now.replace(scope=Scope(self.policy, variables, jnp.asarray(moment.step)))
+        log_ratio = losses.log_ratio(now.log_prob, batch.log_prob)
+        measures = {
+            "policy/entropy": now.entropy,
+            "policy/kl": losses.k3(batch.log_prob, now.log_prob),
+            "policy/clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > now.value_of(self.clip),
+            "clamp/log_ratio": jnp.abs(log_ratio) >= losses.MAX_LOG_RATIO,
+        }
+        if self.desired_kl is not None:
+            measures["policy/exact_kl"] = _exact_kl(now, batch, otherwise=measures["policy/kl"])
+        size = objective.Size.of_whole(batch.mask, count, moment.rows)
+        return objective.total_loss(
+            functools.partial(self._terms, values), now, batch, size, measures
+        )
+
+    def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
+        """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
+        step = GradientStep(jnp.asarray(self._now.step), batch)
+        return self._descent().gradient(self._loss_of(variables), variables.params, step)
 
     def descend(
         self,
@@ -233,38 +290,40 @@ class Learner:
         With other `terms` it is an extra phase: no KL steers it, schedules stand at the
         iteration's first step, and `settings` changes fields such as `epochs`.
         """
-        first = self._first_step(state)
-        learner = self.replace(**settings)
-        if terms is not None:
-            learner = learner.replace(target_kl=None, desired_kl=None)
         objective.check_shapes(batch)
         if self.policy.independent_steps:
             batch = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), batch)
+        if terms is not None:
+            settings = {"target_kl": None, "desired_kl": None} | settings
+        learner = dataclasses.replace(self, **settings) if settings else self
+        first, variables = self._at(state)._now.step, state.variables(frozen)
 
-        def at(step: GradientStep) -> tuple[LearnerState, Array]:
-            held = state.coefficients | step.carry
-            return state.replace(coefficients=held), step.number if terms is None else first
+        def at(number: Array, steered: Mapping[str, Array]) -> Learner:
+            now = state.replace(coefficients={**state.coefficients, **steered})
+            return learner._at(now, step=number if terms is None else first, other_terms=terms)
 
-        def loss(params: Tree, part: Batch, step: GradientStep) -> tuple[Array, Metrics]:
-            now, number = at(step)
-            variables = self._variables_at(now, number, frozen).replace(params=params)
-            size = objective.Size.of(step.minibatch.mask, self.axis_name)
-            return learner._loss(variables, part, size, number, now.methods, terms)
+        def loss(params: Tree, rows: Batch, step: GradientStep) -> tuple[Array, Metrics]:
+            return at(step.number, step.carry)._loss_of(variables)(params, rows, step)
+
+        def gradient(params: Tree, step: GradientStep) -> tuple[Tree, Metrics]:
+            now = variables.replace(params=params)
+            return at(step.number, step.carry).gradient(now, step.minibatch)
 
         def steer(step: GradientStep, metrics: Metrics) -> Move:
-            empty = objective.Size.of(step.minibatch.mask, self.axis_name).steps == 0
-            return learner._move(*at(step), metrics, empty)
+            return at(step.number, step.carry)._move(state, step, step.number > first, metrics)
 
-        steered = [str(self.learning_rate)] if learner.desired_kl is not None else []
+        steered = [str(learner.learning_rate)] if learner.desired_kl is not None else []
         if not set(steered) <= state.coefficients.keys():
             raise ValueError("desired_kl needs learning_rate to be the name of a coefficient.")
-        outcome = learner._descent(state, None if terms is None else first).run(
+        descent = learner._descent(lambda number: at(number, {})._value(learner.max_grad_norm))
+        outcome = descent.run(
             loss,
             state.params,
             state.optimizer,
             batch,
             key,
             first_step=first,
+            gradient=gradient,
             steer=steer,
             carry={name: state.coefficients[name] for name in steered},
             frozen=(state.stats, frozen),
@@ -276,107 +335,75 @@ class Learner:
         )
         return state, outcome.metrics | {"policy/initial_kl": outcome.first_metrics["policy/kl"]}
 
-    def loss(
-        self, variables: Variables, batch: Batch, count: Array | None = None
-    ) -> tuple[Array, Metrics]:
-        """Returns the weighted sum of the terms' means, as at the first step, and metrics.
-
-        If `batch` is part of a minibatch, `count` is the number of steps in the whole, so that
-        the parts' results add up to the whole's.
-        """
-        size = objective.Size.of(batch.mask)
-        if count is not None:
-            size = objective.Size(count, size.rows * count / jnp.maximum(size.steps, 1))
-        return self._first_loss(variables, batch, size)
-
-    def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
-        """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
-        size = objective.Size.of(batch.mask, self.axis_name)
-
-        def loss(params: Tree, part: Batch, _: GradientStep) -> tuple[Array, Metrics]:
-            return self._first_loss(variables.replace(params=params), part, size)
-
-        step = GradientStep(jnp.zeros((), jnp.int32), batch)
-        return self._descent().gradient(loss, variables.params, step)
-
     def variables(self, state: LearnerState, frozen: Tree = None) -> Variables:
         """Returns what a collector reads, with the coefficients of the next gradient step."""
-        return self._variables_at(state, self._first_step(state), frozen)
+        step = self._at(state)._now.step
+        values = named_coefficients.at_step(self._declared, state.coefficients, step)
+        return Variables(state.params, state.stats, frozen, values)
 
-    def _loss(
-        self,
-        variables: Variables,
-        batch: Batch,
-        size: objective.Size,
-        step: Array,
-        states: Mapping[str, Tree],
-        terms: Mapping[str, losses.Term] | None = None,
-    ) -> tuple[Array, Metrics]:
-        batch = objective.without_padding(batch)
-        now = masked.zero_out(self.policy.evaluate(variables, batch), batch.mask)
-        now = now.replace(scope=Scope(self.policy, variables, step))
-        log_ratio = losses.log_ratio(now.log_prob, batch.log_prob)
-        measures = {
-            "policy/entropy": now.entropy,
-            "policy/kl": losses.k3(batch.log_prob, now.log_prob),
-            "policy/clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > now.value_of(self.clip),
-            "clamp/log_ratio": jnp.abs(log_ratio) >= losses.MAX_LOG_RATIO,
-        }
-        if self.desired_kl is not None:
-            measures["policy/exact_kl"] = _exact_kl(now, batch, otherwise=measures["policy/kl"])
-        terms_at = functools.partial(
-            with_their_terms,
-            self.terms if terms is None else terms,
-            self.methods if terms is None else {},
-            variables.coefficients,
-            states,
-        )
-        return objective.total_loss(terms_at, now, batch, size, measures)
-
-    def _move(self, state: LearnerState, step: Array, metrics: Metrics, empty: Array) -> Move:
+    def _move(
+        self, state: LearnerState, step: GradientStep, moved: Array, metrics: Metrics
+    ) -> Move:
         """Decides how far a gradient step goes, and whether the KL brake bites."""
-        steered = {}
+        empty = objective.Size.of(step.minibatch.mask, self.axis_name).steps == 0
+        rate, steered = self._value(self.learning_rate), {}
         if self.desired_kl is not None:
-            rate = self._value(self.learning_rate, state, step)
-            desired = self._value(self.desired_kl, state, step)
-            # Before the first step the KL is 0, and says nothing about the rate.
-            informed = ~empty & (step > self._first_step(state))
-            adapted = _adapted_rate(rate, metrics["policy/exact_kl"], desired)
-            steered = {self.learning_rate: jnp.where(informed, adapted, rate)}
-            state = state.replace(coefficients=state.coefficients | steered)
+            # Until the policy has moved the KL is 0, and says nothing about the rate.
+            informed = ~empty & moved & (state.iteration >= self.critic_warmup)
+            adapted = _adapted_rate(rate, metrics["policy/exact_kl"], self._value(self.desired_kl))
+            steered[self.learning_rate] = rate = jnp.where(informed, adapted, rate)
         sizes = {
-            group: self._rate(state, step, group)
-            * (1 if group == "critic" or group in self.methods else state.throttle)
+            group: self._rate(rate, group) * (state.throttle if self._is_policy(group) else 1)
             for group in state.params
         }
-        limit = jnp.inf if self.target_kl is None else self._value(self.target_kl, state, step)
-        return Move(sizes, skip=empty, stop=metrics["policy/kl"] > limit, carry=steered)
+        stop = self.target_kl is not None and metrics["policy/kl"] > self._value(self.target_kl)
+        return Move(sizes, skip=empty, stop=stop, carry=steered)
+
+    def _rate(self, rate: Scalar, group: str) -> Scalar:
+        now = self._now
+        if group == "critic" and self.critic_learning_rate is not None:
+            rate = self._value(self.critic_learning_rate)
+        rate = rate * self.step_size(now.step, group)
+        if self.anneal_over:
+            rate = rate * jnp.maximum(1 - now.iteration / self.anneal_over, 0)
+        if self.critic_warmup and self._is_policy(group):
+            rate = jnp.where(now.iteration < self.critic_warmup, 0.0, rate)
+        return rate
 
     def _scale_rewards(
         self, state: LearnerState, rows: Trajectory
     ) -> tuple[LearnerState, Trajectory, Array]:
         """Divides by the discounted returns' magnitude. Also returns any outlier that was cut."""
-        everyones = sharding.from_all_devices(rows.reward, self.axis_name)
-        reward, cut = outliers.clip_rewards(everyones, state.return_moments)
-        reward, ended = (
-            sharding.of_this_device(reward, self.axis_name),
+        reward, cut = outliers.clip_rewards(
+            self._from_all_devices(rows.reward), state.return_moments
+        )
+        reward = sharding.of_this_device(reward, self.axis_name)
+        discount, ended = (
+            self._at(state)._value(self.reward_discount),
             rows.terminated | rows.truncated,
         )
-        discount = self._value(self.reward_discount, state)
         returns, running = running_returns(reward, ended, state.running_return, discount)
-        moments = state.return_moments.update(
-            *sharding.from_all_devices((returns, rows.mask), self.axis_name)
-        )
+        moments = state.return_moments.update(*self._from_all_devices((returns, rows.mask)))
         state = state.replace(
             return_moments=outliers.widened(moments, cut),
             running_return=jnp.where(jnp.isfinite(running), running, 0),
         )
         return state, rows.replace(reward=reward / moments.magnitude()), cut
 
-    def _descent(self, state: LearnerState | None = None, step: Array | None = None) -> Descent:
-        def max_grad_norm(number: Array) -> Scalar:
-            return self._value(self.max_grad_norm, state, number if step is None else step)
+    def _coefficient_metrics(self, state: LearnerState) -> Metrics:
+        """At the iteration's first gradient step. The rates are before the throttle."""
+        values: Metrics = dict(self.variables(state).coefficients)
+        for name, term in self._terms(dict(values), state.params).items():
+            if not isinstance(term.weight, str) and term.weight is not losses.Term.weight:
+                values[f"loss_terms.{name}.weight"] = self._value(term.weight)
+        metrics: Metrics = {f"coefficient/{n}": x for n, x in values.items() if jnp.size(x) == 1}
+        rates = {"actor": "update/learning_rate", "critic": "update/critic_learning_rate"}
+        for group, name in rates.items():
+            if self.unit_rate and jax.tree.leaves(state.params.get(group)):
+                metrics[name] = self._rate(self._value(self.learning_rate), group)
+        return {name: jnp.float32(x).reshape(()) for name, x in metrics.items()}
 
+    def _descent(self, max_grad_norm: Schedule | None = None) -> Descent:
         return Descent(
             optimizer=self.optimizer,
             epochs=self.epochs,
@@ -387,50 +414,44 @@ class Learner:
             axis_name=self.axis_name,
         )
 
-    def _first_loss(self, variables: Variables, batch: Batch, size: objective.Size) -> Any:
-        step = jnp.zeros((), jnp.int32)
-        values = named_coefficients.at_step(self._declared, variables.coefficients, step)
-        return self._loss(variables.replace(coefficients=values), batch, size, step, {})
+    def _loss_of(self, variables: Variables) -> Loss:
+        def loss(params: Tree, part: Batch, step: GradientStep) -> tuple[Array, Metrics]:
+            size = objective.Size.of(step.minibatch.mask, self.axis_name)
+            learner = self._with(self._now._replace(rows=size.rows))
+            return learner.loss(variables.replace(params=params), part, size.steps)
 
-    def _coefficient_metrics(self, state: LearnerState) -> Metrics:
-        """At the iteration's first gradient step. The rates are before the throttle."""
-        step = self._first_step(state)
-        values: Metrics = dict(self.variables(state).coefficients)
-        terms = with_their_terms(self.terms, self.methods, values, state.methods, state.params)
-        for name, term in terms.items():
-            if not isinstance(term.weight, str) and term.weight is not losses.Term.weight:
-                values[f"loss_terms.{name}.weight"] = self._value(term.weight, state)
-        metrics: Metrics = {
-            f"coefficient/{name}": x for name, x in values.items() if jnp.size(x) == 1
-        }
-        rates = {"actor": "update/learning_rate", "critic": "update/critic_learning_rate"}
-        for group, name in rates.items():
-            if self.unit_rate and jax.tree.leaves(state.params.get(group)):
-                metrics[name] = self._rate(state, step, group)
-        return {name: jnp.float32(x).reshape(()) for name, x in metrics.items()}
+        return loss
 
-    def _rate(self, state: LearnerState, step: Array, group: str) -> Scalar:
-        rate = self.learning_rate
-        if group == "critic" and self.critic_learning_rate is not None:
-            rate = self.critic_learning_rate
-        return self._value(rate, state, step) * self.step_size(step, group)
+    def _terms(self, values: Mapping[str, Array], params: Tree) -> Mapping[str, losses.Term]:
+        if (others := self._now.other_terms) is not None:
+            return others
+        return with_their_terms(self.terms, self.methods, values, self._now.methods, params)
 
-    @functools.cached_property
+    def _at(self, state: LearnerState, **more: Any) -> Self:
+        """Returns a copy that stands at the state's next gradient step."""
+        step = state.iteration * (self.epochs * self.minibatches)
+        return self._with(
+            _Moment(state.iteration, step, state.coefficients, state.methods)._replace(**more)
+        )
+
+    def _with(self, moment: _Moment) -> Self:
+        learner = copy.copy(self)
+        object.__setattr__(learner, "_now", moment)
+        return learner
+
+    def _value(self, coefficient: Any) -> Scalar:
+        now = self._now
+        return named_coefficients.value_of(coefficient, self._declared, now.coefficients, now.step)
+
+    @property
     def _declared(self) -> named_coefficients.Declared:
         return declared_by(self)
 
-    def _first_step(self, state: LearnerState | None) -> Array:
-        iteration = jnp.zeros((), jnp.int32) if state is None else state.iteration
-        return iteration * (self.epochs * self.minibatches)
+    def _is_policy(self, group: str) -> bool:
+        return group != "critic" and group not in self.methods
 
-    def _variables_at(self, state: LearnerState, step: Array, frozen: Tree) -> Variables:
-        values = named_coefficients.at_step(self._declared, state.coefficients, step)
-        return Variables(state.params, state.stats, frozen, values)
-
-    def _value(self, coefficient: Any, state: LearnerState | None, step: Any = None) -> Scalar:
-        step = self._first_step(state) if step is None else step
-        held = state.coefficients if state else {}
-        return named_coefficients.value_of(coefficient, self._declared, held, step)
+    def _from_all_devices(self, rows: Tree) -> Tree:
+        return sharding.from_all_devices(rows, self.axis_name)
 
 
 def _as_batch(rows: Trajectory, advantage: Array, value_target: Array) -> Batch:
@@ -445,8 +466,9 @@ def _exact_kl(now: Evaluation, batch: Batch, otherwise: Array) -> Array:
 
 
 def _adapted_rate(rate: Scalar, kl: Array, desired: Scalar) -> Array:
-    lower = jnp.maximum(rate / _RATE_CHANGE, _LEAST_RATE)
-    higher = jnp.minimum(rate * _RATE_CHANGE, _MOST_RATE)
+    """A rate that starts beyond a bound does not move the wrong way to reach it."""
+    lower = jnp.maximum(rate / _RATE_CHANGE, jnp.minimum(rate, _LEAST_RATE))
+    higher = jnp.minimum(rate * _RATE_CHANGE, jnp.maximum(rate, _MOST_RATE))
     return jnp.where(
         kl > desired * _KL_BAND, lower, jnp.where(kl < desired / _KL_BAND, higher, rate)
     )

@@ -88,11 +88,15 @@ class Task(Generic[AgentType]):
         """Returns the state before the first iteration: `train`'s, for `jax.random.key(seed)`.
 
         It starts from `variables`, such as an agent's, or else from new weights, after any
-        imitation. With a JAX env and no imitation it is pure.
+        imitation. With a JAX env and no imitation it is pure. Envs that Python steps start anew,
+        and serve one state at a time.
         """
+        key = _typed(key)
         if axis := self.learner.axis_name:  # All devices need the same weights.
             first = jax.lax.all_gather(jax.random.key_data(key), axis)[0]
             key = jax.random.wrap_key_data(first, impl=jax.random.key_impl(key))
+        if not layout.current().mesh:  # The runner has done so itself.
+            self.support.restart()
         if variables is None:
             variables = self._trained_first(key)
         if variables.frozen is None and self.support.read_variables:
@@ -139,7 +143,7 @@ class Task(Generic[AgentType]):
 
     def new_variables(self, key: Array) -> Variables:
         """Returns the untrained weights of `init(key)`."""
-        key = jax.random.split(key, 3)[0]
+        key = jax.random.split(_typed(key), 3)[0]
         if self.support.read_variables:
             return self.support.read_variables(self.policy, key)
         return jax.jit(self.policy.init)(key)
@@ -252,6 +256,17 @@ class Task(Generic[AgentType]):
 
 def weights_of(state: TrainState) -> Weights:
     return Weights(state.params, state.learner.stats, state.learner.return_moments)
+
+
+def _typed(key: Array) -> Array:
+    """Also takes the raw keys that `jax.random.PRNGKey` makes."""
+    if getattr(key, "dtype", None) == jnp.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    if not (
+        hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim
+    ):
+        raise TypeError(f"key is {key!r:.100}, but must be one key, such as jax.random.key(0).")
+    return key
 
 
 def _keys(key: Array, iteration: Array) -> tuple[Array, ...]:

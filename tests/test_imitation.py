@@ -17,6 +17,7 @@ from jaxppo import Imitation, distributions, networks
 from jaxppo._control.imitation import expert
 from jaxppo._control.imitation.cloning import cloning_loss
 from jaxppo.envs import Step
+from jaxppo.losses import Term
 from jaxppo.run.bookkeeping import Run
 
 QUICK = {"epochs": 20, "batch_size": 32, "learning_rate": 0.03}
@@ -197,3 +198,13 @@ def test_imitation_alone_is_a_run_like_any_other():
         assert_trees_close(jaxppo.load("run", checkpoint).params, before_ppo.params)
     with pytest.raises(ValueError, match=r"imitation alone.*init_from"):
         jaxppo.train(config.replace(total_steps=64))
+
+
+def test_a_mended_run_starts_where_a_faulty_one_only_imitated():
+    imitation = Imitation(observations=SIGNS, actions=[0, 1] * 50, epochs=1)
+    config = tiny(env=Sign(), imitation=imitation, total_steps=64, run_dir="run")
+    with pytest.raises(AttributeError):
+        jaxppo.train(config.replace(loss_terms={"typo": Term(lambda now, _: now.valeu)}))
+    with pytest.warns(jaxppo.TrainingWarning, match="holds only the imitation"):
+        assert jaxppo.train(config).iterations == 1
+    assert Path("run/imitation.kept-1/metrics.jsonl").exists()

@@ -199,3 +199,21 @@ def test_the_brake_halves_the_actors_steps_and_calm_iterations_restore_them():
     assert (full.throttle, half.throttle) == (1, pytest.approx(0.525))
     midway = jax.tree.map(lambda a, b: (a + b) / 2, start.params["actor"], full.params["actor"])
     assert_trees_close(half.params, {"actor": midway, "critic": full.params["critic"]}, atol=1e-6)
+
+
+@pytest.mark.parametrize("overridden", ["prepare", "loss", "gradient"])
+def test_an_update_goes_through_what_a_subclass_overrides(variables, rows, overridden):
+    def prepare(self, trajectory):
+        return Learner.prepare(self, trajectory).replace(mask=trajectory.mask & False)
+
+    def loss(self, variables, batch, count=None):
+        total, metrics = Learner.loss(self, variables, batch, count)
+        return 0 * total, metrics
+
+    def gradient(self, variables, batch):
+        slope, metrics = Learner.gradient(self, variables, batch)
+        return optax.tree.zeros_like(slope), metrics
+
+    idle = type("Idle", (Learner,), {overridden: locals()[overridden]})(**vars(make()))
+    before, after, _ = update(idle, variables, rows)
+    assert_trees_close(after.params, before.params)

@@ -133,6 +133,14 @@ def count_in_python(self, iteration):
     return iteration
 
 
+@dataclasses.dataclass
+class Derived(jaxppo.Method):
+    half_life: "float | None" = 1.0
+
+    def __post_init__(self):
+        self.decay = 0.5 ** (1 / self.half_life)
+
+
 def add_extra(_, iteration):
     return iteration.replace(batch=iteration.batch.replace(extras={"scale": jnp.ones(())}))
 
@@ -150,22 +158,42 @@ def add_extra(_, iteration):
         (method(after_update=lambda _, it: it.replace(state=0.5)), "Start a float as 0.0"),
         (method(after_update=lambda _, it: it.log(all=it.batch.reward)), "give one number"),
         (method(before_update=add_extra), r"extras\['scale'\] has the shape \(\)"),
+        (method(init_params=lambda *_: jnp.bfloat16(0)), "weights must be float32"),
+        ({"first": Phase(), "second": Phase()}, "the head 'three', and so has another"),
+        ({"derived": Derived()}, "Make decay a @property"),
+        (method(after_rollout=lambda _, it: it.batch.advantage), "only from before_update on"),
         (method(terms=lambda _: {"bare": abs}), "must give losses.Term"),
         (method(terms=lambda _: {"bonus": Term(abs)}) | {"bonus": Bonus()}, "both have the term"),
     ],
 )
 def test_a_mistake_in_a_method_is_named_and_leaves_no_files(methods, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError, AttributeError), match=message):
         jaxppo.train(tiny(methods=methods))
     assert not os.listdir()
 
 
-def test_a_method_replaces_weights_and_coefficients():
-    def act(_, iteration):
-        zeros = optax.tree.zeros_like(iteration.params)
+def test_a_method_reads_and_replaces_weights_and_coefficients():
+    def go_back(self, iteration):
         halved = {"clip": iteration.coefficients["clip"] / 2}
-        return iteration.replace(params=zeros, coefficients=halved)
+        return iteration.replace(params=self.state, coefficients=iteration.coefficients | halved)
 
-    with tiny(methods=method(after_update=act)).build() as task:
-        state, metrics = task.iterate(task.init(jax.random.key(0)))
-    assert (metrics["update/weight_norm"], state.coefficients["clip"]) == (0, np.float32(0.1))
+    methods = method(init_state=lambda self, *_: self.policy_params, after_update=go_back)
+    with tiny(methods=methods, gamma=optax.constant_schedule(0.9)).build() as task:
+        first = task.init(jax.random.key(0))
+        state, metrics = task.iterate(first)
+    assert metrics["update/gradient_steps"] == 4
+    assert_trees_close(state.params, first.params)
+    assert state.coefficients["clip"] == np.float32(0.1)
+    assert np.isnan(state.coefficients["gamma"])  # It still follows its schedule.
+
+
+def test_a_late_reward_and_a_coefficient_out_of_range_warn():
+    def late(_, iteration):
+        batch = iteration.batch.replace(reward=-iteration.batch.reward)
+        return iteration.replace(batch=batch, coefficients={"gamma": 3.0})
+
+    with pytest.warns(jaxppo.TrainingWarning) as caught:
+        jaxppo.train(tiny(methods=method(before_update=late), total_steps=64))
+    said = " ".join(str(x.message) for x in caught)
+    assert "Change rewards in after_rollout" in said
+    assert "a method has set gamma to 3, but it should be from 0 to 1" in said

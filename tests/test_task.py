@@ -150,3 +150,40 @@ def test_one_task_on_a_python_env_trains_the_same_run_twice():
 def test_a_wrong_part_is_named(changes, message):
     with tiny().build() as task, pytest.raises(TypeError, match=message):
         task.replace(**changes)
+
+
+def test_annealing_follows_the_iterations_and_stops_at_zero():
+    with tiny(anneal_learning_rate=True, learning_rate=0.4, total_steps=128).build() as plain:
+        task = plain.replace(learner=plain.learner.replace(epochs=5, learning_rate=0.2, clip=0.1))
+        state = task.init(jax.random.PRNGKey(0))
+        _, metrics = jax.lax.scan(lambda x, _: task.iterate(x), state, length=4)
+    np.testing.assert_allclose(metrics["update/learning_rate"], [0.2, 0.1, 0, 0])
+    assert state.coefficients["clip"] == np.float32(0.1)
+
+
+def test_init_starts_python_envs_anew():
+    with tiny(env="gymnasium:CartPole-v1").build() as task:
+        first, second = (task.collect(task.init(KEY))[1].observation for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+    with pytest.raises(AttributeError, match=r"with config.build\(\) as task"):
+        tiny().build().init(KEY)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling(Doubling):
+    factor: float = 1.0
+
+
+def test_a_resume_refuses_parts_with_other_settings():
+    with tiny(run_dir="run", total_steps=64).build() as task:
+
+        def train(factor, **fields):
+            parts = {"collector": Scaling(task.collector, factor)}
+            return jaxppo.train(task.replace(**parts, learner=task.learner.replace(**fields)))
+
+        train(1.0)
+        assert train(1.0, micro_batches=2).iterations == 1
+        with pytest.raises(ValueError, match=r"task.collector.factor was 1.0, and is now -1.0"):
+            train(-1.0)
+        with pytest.raises(ValueError, match=r"task.learner.epochs was 2, and is now 3"):
+            train(1.0, epochs=3)

@@ -57,9 +57,22 @@ def test_terms_see_the_step_the_old_distribution_and_the_weights():
             lambda now, _: jnp.sqrt(0 * now.value + 0 * now.params["critic"]["head"]["bias"]), 0
         ),
     }
-    history = jaxppo.train(tiny(loss_terms=terms, learning_rate=0.01)).history
+    history = jaxppo.train(tiny(loss_terms=terms, learning_rate=0.01, callbacks=[print])).history
     assert history["loss/step"].tolist() == [1.5, 5.5, 9.5, 13.5]
     assert history["loss/rows"].tolist() == [8] * 4
     assert history["update/gradient_steps"].tolist() == [4] * 4
     np.testing.assert_allclose(history["loss/kl"], history["policy/kl"], rtol=0.5)
     assert history["loss/kl"].min() > 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"callbacks": [print]}, {"callbacks": [print], "env": "gymnasium:CartPole-v1"}],
+)
+def test_a_term_that_is_only_logged_needs_no_gradient(fields):
+    def doublings(now, _):
+        return jax.lax.while_loop(lambda x: x < 100, lambda x: 2 * x, 1 + 0 * now.value.sum())
+
+    config = tiny(loss_terms={"doubled": Term(doublings, 0.0)}, total_steps=64, **fields)
+    history = jaxppo.train(config).history
+    assert (history["loss/doubled"], history["coefficient/loss_terms.doubled.weight"]) == (128, 0)

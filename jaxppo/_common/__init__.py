@@ -7,6 +7,7 @@ from jaxppo._common.fields import (
     POSITIVE,
     Checked,
     Limit,
+    alternatives,
     as_preset,
     check_names,
     refuse_unused,
@@ -18,6 +19,7 @@ from jaxppo._common.fields import (
 )
 from jaxppo._common.files import write_json
 from jaxppo._common.metric_names import names_under
+from jaxppo._common.moved import forward_old_modules
 from jaxppo._common.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
 from jaxppo._common.overrides import (
     changed,
@@ -42,6 +44,7 @@ __all__ = [
     "Limit",
     "Once",
     "TrainingWarning",
+    "alternatives",
     "as_preset",
     "changed",
     "changed_by_table",
@@ -49,6 +52,7 @@ __all__ = [
     "check_names",
     "code_details",
     "files",
+    "forward_old_modules",
     "has_fields",
     "is_too_deep",
     "is_url",

@@ -107,6 +107,11 @@ class Checked:
                     raise ValueError(f"{field.name} is {given!r}, but the limit is {most:,}.")
             object.__setattr__(self, field.name, value)
 
+    def __setstate__(self, state: Any) -> None:
+        """A pickle from an earlier release lacks the fields that have been added since."""
+        later = [x.name for x in dataclasses.fields(self) if x.init and x.name not in state]
+        vars(self).update({name: _default(self, name) for name in later}, **state)
+
     def replace(self, **changes: Any) -> Self:
         """Returns a checked copy with some fields changed."""
         if not self._from_preset:

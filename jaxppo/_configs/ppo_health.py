@@ -1,9 +1,11 @@
 """Signs of trouble in any PPO run, with advice that leaves out what the run has set already."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from jaxppo._common import Limit
 from jaxppo._configs import schedule_checks
 from jaxppo._configs.ppo_settings import PPOSettings
 from jaxppo._learning import Check, Warn
@@ -53,7 +55,17 @@ def ppo_check(config: PPOSettings, iterations: int, warn: Warn, for_initial_kl: 
             "recur, they will count in full, and drown the rest: bring the rewards nearer in size.",
         ),
     }
+    for name, first in config.coefficients.items():
+        field = config.__dataclass_fields__.get(name)
+        # Only a method can set one out of its range unchecked, and schedules have been read.
+        if config.methods and field and not callable(first) and (limit := field.metadata["limit"]):
+            message = f"a method has set {name} to {{value}}, but it should be {limit.wording}."
+            signs[f"coefficient/{name}"] = Sign(functools.partial(_breaks, limit), message)
     return watch(signs, warn)
+
+
+def _breaks(limit: Limit, value: float) -> bool:
+    return not limit.holds(value)
 
 
 def rate_field(config: PPOSettings) -> str:

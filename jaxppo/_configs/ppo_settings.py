@@ -14,7 +14,7 @@ from jaxppo._devices import packing
 from jaxppo._learning import named_coefficients
 from jaxppo.learner import Learner
 from jaxppo.method import Method, check_methods, coefficients_of
-from jaxppo.types import AdvantageFunction, Array, Policy, Scalar, Schedule
+from jaxppo.types import AdvantageFunction, Policy, Scalar, Schedule
 
 _MAX_INT32 = 2**31 - 1
 _FIELDS_OF_TERM = {
@@ -169,13 +169,6 @@ def make_learner(
             f"{_MAX_INT32:,}. Shorten it, or use larger rollouts."
         )
 
-    def step_size(step: Array, group: str) -> Scalar:
-        iteration = step // per_iteration
-        size = 1 - iteration / iterations if config.anneal_learning_rate else 1.0
-        if group == "actor" and config.critic_warmup:
-            size = jnp.where(iteration < config.critic_warmup, 0.0, size)
-        return size
-
     coefficients, adam = config._own_coefficients(), optax.adam(1.0, eps=1e-5)
     fields = {name: name for name in _OF_THE_LEARNER if name in coefficients} | {
         "policy": policy,
@@ -186,7 +179,8 @@ def make_learner(
         # Weights that are split over devices must keep their shapes.
         "optimizer": config.optimizer
         or (adam if getattr(config, "model_shards", 1) > 1 else packing.Elementwise(*adam)),
-        "step_size": step_size,
+        "anneal_over": iterations if config.anneal_learning_rate else None,
+        "critic_warmup": config.critic_warmup,
         "epochs": config.epochs,
         "minibatches": config.minibatches,
         "micro_batches": config.micro_batches,

@@ -20,7 +20,7 @@ class Settings(RunSettings, Generic[AgentType]):
         If `run_dir` holds a run, the task keeps what that began with, such as a model's commit.
         """
         processes.connect(self.coordinator, self.num_processes, self.process_id)
-        return self._open(self._stored())
+        return _Unopened(self._open(self._stored()))
 
     def _open(
         self, stored: Mapping[str, Any] | None
@@ -40,3 +40,21 @@ class Settings(RunSettings, Generic[AgentType]):
             if record["config"]["type"].strip("<>") == type(self).__name__:
                 return dict(record["agent"])
         return None
+
+
+class _Unopened(contextlib.AbstractContextManager[Any]):
+    """Says what to do if it is taken for the task itself."""
+
+    def __init__(self, context: contextlib.AbstractContextManager[Any]) -> None:
+        self._context = context
+
+    def __enter__(self) -> Any:
+        return self._context.__enter__()
+
+    def __exit__(self, *error: Any) -> Any:
+        return self._context.__exit__(*error)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"A task has to be opened: `with config.build() as task: task.{name}`."
+        )

@@ -9,6 +9,9 @@ from jaxppo.types import Tree
 
 # Below this many multiplications in a forward pass, waking a thread costs more than it saves.
 _SMALL = 10_000_000
+# XLA splits each sum into a tree of kernels. So few numbers need that for neither speed nor
+# precision, and those kernels are a tenth of the compile time.
+_SHORT_SUM = 1 << 14
 
 
 def for_one_call() -> dict[str, Any]:
@@ -16,13 +19,16 @@ def for_one_call() -> dict[str, Any]:
     return _on_cpu(xla_backend_optimization_level=0)
 
 
-def for_many_calls(params: Tree, batch: int) -> dict[str, Any]:
-    """For a program that applies `params` to `batch` steps at a time."""
+def for_many_calls(params: Tree, batch: int, rollout: int | None = None) -> dict[str, Any]:
+    """For a program that applies `params` to `batch` steps at a time, of a `rollout` of so many."""
     # Level 1 gives the speed of the default in three quarters of its compile time.
     options = _on_cpu(xla_backend_optimization_level=1, xla_cpu_prefer_vector_width=512)
-    if batch * sum(x.size for x in jax.tree.leaves(params)) < _SMALL:
-        options |= _on_cpu(xla_disable_hlo_passes="cpu-parallel-task-assigner")
-    return options
+    size, skipped = sum(x.size for x in jax.tree.leaves(params)), []
+    if batch * size < _SMALL:
+        skipped.append("cpu-parallel-task-assigner")
+    if rollout and max(rollout, size) <= _SHORT_SUM:
+        skipped.append("tree_reduction_rewriter")
+    return options | (_on_cpu(xla_disable_hlo_passes=",".join(skipped)) if skipped else {})
 
 
 def _on_cpu(**options: Any) -> dict[str, Any]:

@@ -44,6 +44,10 @@ def changed(held: Mapping[str, Array], changes: Mapping[str, Any]) -> dict[str, 
     """Keeps each one's type and shape, so that a program that reads them is not compiled again."""
     result = dict(held)
     for name, value in changes.items():
+        if callable(value) or value is None or isinstance(value, str):
+            raise ValueError(
+                f"{name} is {value!r}, but a state holds numbers. Give a schedule in the config."
+            )
         if name.startswith(OF_ENV):
             result[name] = jnp.asarray(
                 value, jnp.result_type(jnp.asarray(value), held.get(name, False))

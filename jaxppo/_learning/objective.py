@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxppo import masked
 from jaxppo.losses import Term
@@ -26,6 +27,14 @@ class Size(NamedTuple):
     def of(cls, mask: Array, axis_name: str | None = None) -> "Size":
         size = cls(mask.sum(), mask.any(1).sum())
         return size if axis_name is None else jax.lax.psum(size, axis_name)
+
+    @classmethod
+    def of_whole(cls, part: Array, steps: Array | None, rows: Array | None) -> "Size":
+        """What is not known of the whole is taken to be in proportion to the part."""
+        own = cls.of(part)
+        if steps is None:
+            return own
+        return cls(steps, own.rows * steps / jnp.maximum(own.steps, 1) if rows is None else rows)
 
 
 def check_shapes(rows: Tree) -> None:
@@ -86,14 +95,29 @@ def total_loss(
 
 def _may_spoil_the_gradient(term: Term) -> bool:
     """A term of weight 0 is only logged, but 0 would not cancel a user's gradient of NaN."""
-    never_zero = isinstance(term.weight, float | int) and term.weight != 0
-    return not never_zero and getattr(term.function, "__module__", None) != Term.__module__
+    if isinstance(term.weight, float | int):
+        return term.weight == 0
+    return not _is_ours(term)
+
+
+def _is_ours(term: Term) -> bool:
+    return getattr(term.function, "__module__", None) == Term.__module__
+
+
+def at_rest(terms: Mapping[str, Term], held: Mapping[str, Any]) -> tuple[str, ...]:
+    """Names the users' terms whose weight is a coefficient that is now 0."""
+    own = {
+        name: x.weight for name, x in terms.items() if isinstance(x.weight, str) and not _is_ours(x)
+    }
+    return tuple(name for name, weight in own.items() if np.asarray(held.get(weight)) == 0)
 
 
 def _without_gradient_at_zero(weight: Tree, now: Evaluation) -> Evaluation:
     def gate(x: Array) -> Array:
         if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
             return x
+        if isinstance(weight, float | int):  # Then the term need not be differentiable at all.
+            return x if weight else jax.lax.stop_gradient(x)
         return jnp.where(weight != 0, x, jax.lax.stop_gradient(x))
 
     assert now.scope

@@ -1,6 +1,7 @@
 """What a method overrides, and what its hooks get."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -23,6 +24,16 @@ class Method:
 
     _bound: dict[str, Any]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for taken in inspect.get_annotations(cls).keys() & {
+            "name",
+            "params",
+            "state",
+            "policy_params",
+        }:
+            raise TypeError(f"{cls.__name__} has a field {taken!r}, as Method does. Rename it.")
+
     @property
     def name(self) -> str:
         """Its key in `methods`."""
@@ -32,6 +43,11 @@ class Method:
     def params(self) -> Tree:
         """Its own weights. In a term, they are being differentiated."""
         return self._read("params")
+
+    @property
+    def policy_params(self) -> dict[str, Tree]:
+        """The policy's weights, under `"actor"` and `"critic"`: the first, in `init_state`."""
+        return self._read("policy_params")
 
     @property
     def state(self) -> Tree:
@@ -119,6 +135,9 @@ class Iteration:
         for name in (coefficients or {}).keys() - learner_state.coefficients.keys():
             raise named_coefficients.unknown(name, learner_state.coefficients)
         held = named_coefficients.changed(learner_state.coefficients, coefficients or {})
+        for name in coefficients or ():  # One that is handed back unchanged keeps its schedule.
+            same = held[name] == self.coefficients[name]
+            held[name] = jnp.where(same, learner_state.coefficients[name], held[name])
         return dataclasses.replace(
             self,
             batch=self.batch if batch is ... else batch,

@@ -3,16 +3,20 @@
 import copy
 import dataclasses
 import difflib
+import functools
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxppo._common import TrainingWarning, alternatives
 from jaxppo.losses import Term
 from jaxppo.method._carry import like
 from jaxppo.method._interface import Iteration, Method
-from jaxppo.types import Array, Batch, Metrics, Tree
+from jaxppo.types import Array, Batch, Metrics, Tree, Variables
 
 _HOOKS = ("after_rollout", "before_update", "after_update")
 _OVERRIDABLE = (*_HOOKS, "init_params", "init_state")
@@ -43,6 +47,7 @@ def check_methods(methods: Mapping[Any, Any]) -> None:
                     f"{type(method).__name__} has {attribute!r}, which nothing calls. Did you "
                     f"mean {near[0]!r}?"
                 )
+        _check_nothing_is_derived(method)
         for part in ("heads", "terms"):
             if not callable(getattr(method, part)):
                 raise ValueError(
@@ -51,35 +56,37 @@ def check_methods(methods: Mapping[Any, Any]) -> None:
 
 
 def heads_of(methods: Mapping[str, Method], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds the methods' heads to a config's own. Two may share a head that both ask for."""
+    """Adds the methods' heads to a config's own."""
     heads = dict(own)
     for name, method in methods.items():
         for head, wanted in bind(name, method, {}).heads().items():
-            if heads.setdefault(head, wanted) != wanted:
+            if head in heads:
                 raise ValueError(
-                    f"methods[{name!r}] needs the head {head!r} as {wanted}, but it is "
-                    f"{heads[head]}. Rename one of them."
+                    f"methods[{name!r}] has the head {head!r}, and so has another method or the "
+                    "config. Rename one, as with self.name."
                 )
+            heads[head] = wanted
     return heads
 
 
 def start_methods(
-    methods: Mapping[str, Method], coefficients: Mapping[str, Array], batch: Batch, key: Array
+    methods: Mapping[str, Method], variables: Variables, batch: Batch, key: Array
 ) -> tuple[dict[str, Tree], dict[str, Tree]]:
     """Returns the weights of the methods that have any, and every method's state."""
     params, states = {}, {}
     for index, (name, method) in enumerate(methods.items()):
         params_key, state_key = jax.random.split(jax.random.fold_in(key, index))
-        own = _as_arrays(bind(name, method, coefficients).init_params(params_key, batch))
-        if len(_floats(own)) < len(jax.tree.leaves(own)):
+        policy = _of_the_policy(variables.params, methods)
+        bound = functools.partial(bind, name, method, variables.coefficients, policy_params=policy)
+        own = _as_arrays(bound().init_params(params_key, batch))
+        for dtype in {x.dtype for x in jax.tree.leaves(own)} - {jnp.dtype(jnp.float32)}:
             raise ValueError(
-                f"{type(method).__name__}.init_params gave whole numbers, which have no gradient. "
-                "Use floats, or keep them in init_state."
+                f"{type(method).__name__}.init_params gave {dtype}, but weights must be float32. "
+                "Cast them where they are used, or keep what has no gradient in init_state."
             )
         if jax.tree.leaves(own):
             params[name] = own
-        bound = bind(name, method, coefficients, params=own)
-        states[name] = _as_arrays(bound.init_state(state_key, batch))
+        states[name] = _as_arrays(bound(params=own).init_state(state_key, batch))
     return params, states
 
 
@@ -92,7 +99,8 @@ def with_their_terms(
 ) -> dict[str, Term]:
     merged, owners = dict(terms), dict[str, str]()
     for name, method in methods.items():
-        bound = bind(name, method, coefficients, params=params.get(name), state=states.get(name))
+        parts = {"params": params.get(name), "policy_params": _of_the_policy(params, methods)}
+        bound = bind(name, method, coefficients, state=states.get(name), **parts)
         for label, term in bound.terms().items():
             source = f"{type(method).__name__}.terms"
             if owners.setdefault(label, name) != name:
@@ -145,30 +153,21 @@ def run_hook(
             continue
         own, source = state.methods.get(name), f"{type(method).__name__}.{hook}"
         values = learner.variables(state).coefficients
-        bound = bind(name, method, values, params=state.params.get(name), state=own)
-        attributes = dict(vars(bound))
-        own_key = jax.random.fold_in(jax.random.fold_in(key, _HOOKS.index(hook)), index)
-        after = getattr(bound, hook)(
-            Iteration(
-                batch=batch,
-                state=own,
-                key=own_key,
-                metrics={},
-                learner=learner,
-                learner_state=state,
-                frozen=frozen,
-            )
+        policy = _of_the_policy(state.params, learner.methods)
+        bound = bind(
+            name, method, values, params=state.params.get(name), policy_params=policy, state=own
         )
-        if not isinstance(after, Iteration):
-            raise TypeError(
-                f"{source} returned {type(after).__name__}, but must return the iteration, as in "
-                "`return iteration.replace(...)`."
-            )
-        for attribute in (x for x in vars(bound) if vars(bound)[x] is not attributes.get(x)):
-            raise ValueError(
-                f"{source} sets self.{attribute}, but runs only once, while it is traced. Keep "
-                "what changes in the state: return iteration.replace(state=...)."
-            )
+        own_key = jax.random.fold_in(jax.random.fold_in(key, _HOOKS.index(hook)), index)
+        before = Iteration(
+            batch=batch,
+            state=own,
+            key=own_key,
+            metrics={},
+            learner=learner,
+            learner_state=state,
+            frozen=frozen,
+        )
+        after = _call(bound, hook, before)
         new = like(f"The state from {source}", after.state, own)
         spoiled = sum(jnp.isnan(x).sum() for x in _floats(new)) > sum(
             jnp.isnan(x).sum() for x in _floats(own)
@@ -182,9 +181,49 @@ def run_hook(
     return state, batch, metrics
 
 
+def _call(method: Method, hook: str, before: Iteration) -> Iteration:
+    """Names the mistakes that would otherwise pass in silence, or without a hint."""
+    source, attributes = f"{type(method).__name__}.{hook}", dict(vars(method))
+    try:
+        after = getattr(method, hook)(before)
+    except (TypeError, AttributeError) as error:
+        if hook == "after_rollout" and re.search("'(advantage|value_target)'", str(error)):
+            error.add_note("Advantages and value targets exist only from before_update on.")
+        raise
+    if not isinstance(after, Iteration):
+        raise TypeError(
+            f"{source} returned {type(after).__name__}, but must return the iteration, as in "
+            "`return iteration.replace(...)`."
+        )
+    for name in (x for x, value in vars(method).items() if value is not attributes.get(x)):
+        raise ValueError(
+            f"{source} sets self.{name}, but runs only once, while it is traced. Keep what changes "
+            "in the state: return iteration.replace(state=...)."
+        )
+    changed = {
+        x for x, value in vars(after.batch).items() if value is not vars(before.batch).get(x)
+    }
+    if (
+        hook != "after_rollout"
+        and "reward" in changed
+        and not changed & {"advantage", "value_target"}
+    ):
+        warnings.warn(
+            f"{source} changes the rewards, but the advantages have been made of the old ones, so "
+            "PPO does not learn from that. Change rewards in after_rollout.",
+            TrainingWarning,
+            stacklevel=1,
+        )
+    return after
+
+
 def _as_arrays(tree: Tree) -> Tree:
     """Python numbers become arrays of a fixed type, which a loop's carry needs."""
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), tree)
+    return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype), tree)
+
+
+def _of_the_policy(params: Mapping[str, Tree], methods: Mapping[str, Method]) -> dict[str, Tree]:
+    return {group: part for group, part in params.items() if group not in methods}
 
 
 def _floats(tree: Tree) -> list[Array]:
@@ -192,15 +231,32 @@ def _floats(tree: Tree) -> list[Array]:
 
 
 def _coefficient_fields(method: Method) -> list[str]:
-    def counts(field: dataclasses.Field) -> bool:
-        value, annotation = getattr(method, field.name), str(field.type)
-        declared = any(word in annotation for word in ("float", "Scalar", "Schedule"))
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        is_number = is_number or getattr(value, "shape", None) == ()
-        schedule = callable(value) and not annotation.startswith(
-            ("collections", "typing.Call", "Call")
-        )
-        return isinstance(value, float) or (declared and (is_number or schedule))
+    """Those declared as `float`, alone or among others, that hold a number or a schedule."""
 
-    fields: Any = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
-    return [field.name for field in fields if field.init and counts(field)]
+    def counts(field: dataclasses.Field) -> bool:
+        if isinstance(field.type, str):  # As `from __future__ import annotations` leaves them.
+            outer = re.sub(r"\[.*\]", "", re.sub(r"\b(Optional|Union)\[", "", field.type))
+            declared = bool(re.search(r"\b(float|Scalar|Coefficient)\b", outer))
+        else:
+            declared = float in alternatives(field.type)
+        value = getattr(method, field.name)
+        is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+        return declared and not isinstance(value, bool) and (is_number or callable(value))
+
+    own: Any = dataclasses.fields(method) if dataclasses.is_dataclass(method) else ()
+    return [field.name for field in own if field.init and counts(field)]
+
+
+def _check_nothing_is_derived(method: Method) -> None:
+    """What `__post_init__` makes of a coefficient would not follow a sweep or a callback."""
+    code = getattr(getattr(method, "__post_init__", None), "__code__", None)
+    read = [name for name in _coefficient_fields(method) if code and name in code.co_names]
+    if not read:
+        return
+    given = {field.name for field in dataclasses.fields(method) if field.init}  # type: ignore[arg-type]
+    for name in sorted(vars(method).keys() - given):
+        raise ValueError(
+            f"{type(method).__name__}.__post_init__ sets {name} and reads the coefficient "
+            f"{read[0]}, which may change during a run. Make {name} a @property, or declare "
+            f"{read[0]} as Any to fix it."
+        )

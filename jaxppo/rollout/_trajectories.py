@@ -89,7 +89,9 @@ def make_trajectory(
         metrics["rollout/empty_action_masks"] = (stuck & mask).sum()
     trajectory, faults = quarantine(trajectory)
     space, mask = policy.observation_space, trajectory.mask
-    metrics |= suspects.outliers(space, variables.stats, steps.observation, mask)
+    # As the learner will see them, so that XLA measures how far out they lie only once.
+    seen = masked.zero_out(steps.observation, mask)
+    metrics |= suspects.outliers(space, variables.stats, seen, mask)
     return trajectory, metrics | faults | _reward_metrics(trajectory)
 
 

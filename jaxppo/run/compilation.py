@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._devices import backend, compiler, layout, sharding
-from jaxppo._learning import Guess
+from jaxppo._learning import Guess, objective
+from jaxppo.losses import Term
 from jaxppo.task import Task, TrainState
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
@@ -39,17 +40,25 @@ class Program:
     def __init__(self, task: Task) -> None:
         self._task, self._guess = task, task.support.guess
         self._compiled: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {}
+        # A term of weight 0 needs no gradient, unless something may yet raise the weight.
+        self._skips_resting_terms = not (task.config.callbacks or task.learner.methods)
 
     def prepare(self, state: TrainState, frozen: Tree) -> Any:
         """Compiles, unless it has. A JAX env's attribute that is first set makes a new form."""
-        form = (
-            self._guess,
-            *((name, x.dtype, x.shape) for name, x in sorted(state.coefficients.items())),
-        )
+        task, held = self._task, state.coefficients
+        resting = objective.at_rest(task.learner.terms, held) if self._skips_resting_terms else ()
+        form = self._guess, resting, *((name, x.dtype, x.shape) for name, x in sorted(held.items()))
         if form not in self._compiled:
-            program = main_program(self._task, state, self._guess)
-            if self._task.collector.traceable:
-                program = program.lower(state, frozen, 1).compile()
+            if resting:
+                terms = {name: Term(task.learner.terms[name].function, 0.0) for name in resting}
+                learner = task.learner.replace(terms={**task.learner.terms, **terms})
+                task = dataclasses.replace(task, learner=learner)
+            program = main_program(task, state, self._guess)
+            if task.collector.traceable:
+                program = self._traced(lambda: program.lower(state, frozen, 1))
+                if program is None:
+                    return self.prepare(state, frozen)
+                program = program.compile()
             self._compiled[form] = program, self._copier(state)
         return self._compiled[form]
 
@@ -63,7 +72,10 @@ class Program:
         program, copy = self.prepare(state, frozen)
         if not self._task.collector.traceable:
             state, trajectory, metrics = self._task.collect(copy(state).replace(frozen=frozen))
-            state, learned = program(state.replace(frozen=None), trajectory, frozen)
+            inputs = state.replace(frozen=None), trajectory, frozen
+            state, learned = self._traced(lambda: program(*inputs)) or self.prepare(
+                inputs[0], frozen
+            )[0](*inputs)
             return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
         after, table = queue(lambda state, left: program(state, frozen, left), copy(state), count)
         rows, before = table.rows(count), self._guess
@@ -73,6 +85,17 @@ class Program:
         del after
         self._compiled.clear()
         return self.advance(state, frozen, count)
+
+    def _traced(self, call: Callable[[], Any]) -> Any:
+        """None if a term has no gradient, and it is worth trying again without resting terms'."""
+        try:
+            return call()
+        except ValueError as error:
+            if self._skips_resting_terms or "Reverse-mode" not in str(error):
+                raise
+        self._skips_resting_terms = True
+        self._compiled.clear()
+        return None
 
     def _copier(self, state: TrainState) -> Callable[[TrainState], TrainState]:
         """A small state is copied first, so that it can still be saved if the iterations fail."""
@@ -169,7 +192,9 @@ def iterations_per_call(seconds_each: float) -> int:
 
 def compiler_options(task: Task, state: TrainState, members: int = 1) -> dict[str, Any]:
     minibatch = task.steps_per_iteration // task.learner.minibatches
-    return compiler.for_many_calls(state.learner.params, members * minibatch)
+    return compiler.for_many_calls(
+        state.learner.params, members * minibatch, task.steps_per_iteration
+    )
 
 
 def _learn(

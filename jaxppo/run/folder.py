@@ -34,6 +34,11 @@ class RunFolder:
         self.best = Checkpoints(self.path / "checkpoints" / "best", keep=1)
         self.imitation = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
 
+    @property
+    def stage(self) -> "RunFolder":
+        """The run of the imitation that comes before PPO."""
+        return RunFolder(self.path / "imitation")
+
     @classmethod
     def new(cls) -> "RunFolder":
         """Makes a folder under runs/ that no other run has, even one started in the same second."""

@@ -68,6 +68,10 @@ class FolderGuard(contextlib.ExitStack):
         check_usable(self._named, config)
         if not self._named.record.exists():
             return None
+        if _is_outdated_imitation(self._named, config):
+            with self._named.locked():
+                _set_aside_imitation(self._named)
+            return None
         self.enter_context(self._named.locked())
         return str(self._named.path)
 
@@ -82,7 +86,8 @@ class FolderGuard(contextlib.ExitStack):
 def check_usable(folder: RunFolder, config: RunSettings) -> None:
     """Refuses a folder in which training would destroy something, or could not be saved."""
     if folder.record.exists():
-        _check_resumable(folder, config)
+        if not _is_outdated_imitation(folder, config):
+            _check_resumable(folder, config)
     elif folder.holds_a_sweep():
         raise FileExistsError(
             f"{folder.path} holds a sweep. Resume it with sweep, name the folder of one of its "
@@ -142,6 +147,26 @@ def check_built_for(folder: RunFolder, task: Task) -> None:
 def warn_of_a_gap(folder: RunFolder, iteration: int) -> None:
     if message := gap(folder.metrics, read_history(folder.metrics, iteration), iteration):
         warnings.warn(message, TrainingWarning, stacklevel=2)
+
+
+def _is_outdated_imitation(folder: RunFolder, config: RunSettings) -> bool:
+    """Whether a run with other settings ended before PPO's first iteration, perhaps by a fault."""
+    began_ppo = folder.metrics.exists() or folder.latest.folder.exists()
+    if began_ppo or not folder.stage.record.exists():
+        return False
+    return bool(differences(folder.read()["config"], config))
+
+
+def _set_aside_imitation(folder: RunFolder) -> None:
+    for path in (folder.stage.path, folder.imitation.folder.parent, folder.record):
+        if path.exists():
+            files.set_aside(path, warn=False)
+    warnings.warn(
+        f"{folder.path} holds only the imitation of a run with other settings. Its files are kept "
+        "under names with .kept, and this run starts anew.",
+        TrainingWarning,
+        stacklevel=2,
+    )
 
 
 def _check_resumable(folder: RunFolder, config: RunSettings) -> None:

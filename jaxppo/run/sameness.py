@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxppo._common import code_details
-from jaxppo._learning import RunSettings, stored_fields
+from jaxppo._learning import RunSettings, describe, stored_fields
 
 # The rest is the method. Its closures often hold the budget, which a resume may raise.
 _TASK_FIELDS = ("env", "reward")
+_FOLLOW_FREE_FIELDS = {"anneal_over", "micro_batches", "shards"}
 _SPACES = ("observation_space", "action_space")
 
 
@@ -20,6 +21,21 @@ def details_of(config: RunSettings) -> dict[str, code_details.Detail]:
         found |= code_details.details(
             path, code, code_details.Source.ARGUMENT if of_task else code_details.Source.NEARBY
         )
+    return found
+
+
+def details_of_parts(replaced: Mapping[str, Any]) -> dict[str, code_details.Detail]:
+    """Of the parts that were put into a task after its config had built it."""
+    found: dict[str, code_details.Detail] = {}
+    for name, part in replaced.items():
+        if name != "learner":
+            found |= code_details.details(f"task.{name}", part, code_details.Source.RECORDED)
+    if dataclasses.is_dataclass(learner := replaced.get("learner")):
+        fields = stored_fields(learner).keys() - _FOLLOW_FREE_FIELDS
+        found |= {
+            f"task.learner.{x}": code_details.Detail(describe(getattr(learner, x)), True)
+            for x in fields
+        }
     return found
 
 

@@ -21,8 +21,6 @@ from jaxppo.run.start import Starter, begin_with, placed, resume
 from jaxppo.task import Task, weights_of
 from jaxppo.types import Metrics
 
-FOLDER = "imitation"
-
 
 class Stage:
     def __init__(
@@ -54,7 +52,7 @@ class Stage:
         weights = weights._replace(params=trained.params, stats=trained.stats)
         compact = self._pool_size > 1
         folder = self._place.open(self._starter.task, compact)
-        losses = processes.by_first(lambda: _losses(RunFolder(folder.path / FOLDER)))
+        losses = processes.by_first(lambda: _losses(folder.stage))
         self.outcome = {"imitation/loss": losses[-1]} if losses else {}
         folder.imitation.save(0, {"weights": placed(weights, mesh)}, self.outcome, compact)
         summary = f"{run.task.steps_per_iteration:,} steps, {run.task.iterations} epochs"
@@ -67,7 +65,7 @@ class Stage:
         config, main = self._config, self._place.existing
         existing = None
         if path := main.path if main else config.run_dir:
-            folder = RunFolder(RunFolder(path).path / FOLDER)
+            folder = RunFolder(path).stage
             processes.by_first(lambda: check_usable(folder, config))
             existing = folder if main and processes.by_first(folder.record.exists) else None
         key = jax.random.key(np.uint32(config.seed))
@@ -95,9 +93,9 @@ class Stage:
         return new
 
     def _make_folder(self) -> RunFolder:
-        path = self._place.open(self._starter.task, self._pool_size > 1).path / FOLDER
-        processes.by_first(lambda: path.mkdir(exist_ok=True))
-        return RunFolder(path)
+        folder = self._place.open(self._starter.task, self._pool_size > 1).stage
+        processes.by_first(lambda: folder.path.mkdir(exist_ok=True))
+        return folder
 
 
 def _losses(folder: RunFolder) -> list[float]:

@@ -17,6 +17,7 @@ from jaxppo.run.loop import run_alone
 from jaxppo.run.memory_plan import check_fits
 from jaxppo.run.record import Record
 from jaxppo.run.results import Result
+from jaxppo.run.sameness import details_of_parts
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.stage import Stage
 from jaxppo.run.start import Starter, begin, resume
@@ -78,7 +79,7 @@ def open_run(
         check_fits(starter.task)
     task = starter.task
     task.support.restart()
-    record.details |= task.support.details
+    record.details |= {**task.support.details, **details_of_parts(task.support.replaced)}
     if existing:
         with processes.sharing_failures():
             check_same_task(existing, stored_agent(task), record.details)

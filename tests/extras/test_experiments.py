@@ -99,7 +99,7 @@ def test_the_lagrangian_lowers_the_cost(on_one_device, monkeypatch, capsys, opti
 @pytest.mark.filterwarnings("ignore:.*every reward has been")
 def test_rnd_finds_the_flag_and_ppo_does_not(on_one_device, monkeypatch, capsys, optimised):
     monkeypatch.delitem(on_one_device.MOUNTAIN_CAR, "Gymnasium")
-    run("rnd.py", "153600 1", monkeypatch)
+    run("rnd.py", "102400 1", monkeypatch)
     plain, curious = numbers_after("success", capsys.readouterr().out)
     assert plain < 0.2 < 0.8 < curious
 
@@ -108,7 +108,7 @@ def test_two_methods_run_together_and_in_a_sweep(on_one_device, monkeypatch):
     monkeypatch.delitem(on_one_device.MOUNTAIN_CAR, "JAX")
     members = run("two_methods.py", "4096 1", monkeypatch)["members"]
     scales = [x.history["coefficient/methods.rnd.scale"][0] for x in members]
-    assert scales == pytest.approx([0.003, 0.01])
+    assert scales == pytest.approx([0.001, 0.003])
     assert {"safe/multiplier", "loss/distillation"} <= members[0].history.keys()
 
 

@@ -45,6 +45,7 @@ class Cloner:
 
     # What the runner asks of any learner, and this one has none of.
     epochs: ClassVar = 1
+    terms: ClassVar[dict[str, Any]] = {}
     methods: ClassVar[dict[str, Any]] = {}
     coefficients: ClassVar[dict[str, Any]] = {}
     target_kl: ClassVar = None
