@@ -82,7 +82,7 @@ def test_advantages_loss_and_gradients(task):
         env=TASKS[task], num_envs=ENVS, entropy_coef=0.01, normalize_observations=False
     )
     with config.build() as ours:
-        learner, variables = ours.learner, ours.initial_variables(jax.random.key(0))
+        learner, variables = ours.learner, ours.new_variables(jax.random.key(0))
 
     def with_peers_weights():
         params = in_our_layout(peer.policy, lambda x: x.detach().numpy().copy())
