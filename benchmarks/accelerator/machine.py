@@ -54,7 +54,7 @@ def checks_at_once(machine):
     exclusive = any(card.get("compute_mode") != "Default" for card in machine["cards"])
     if exclusive or machine["platform"] == "tpu":
         return 1
-    return max(1, machine["cores"] * 2 // 3)
+    return max(1, machine["cores"] * 3 // 4)
 
 
 def _output(*command):
