@@ -7,7 +7,7 @@ from rnd import RND
 import jaxppo
 
 steps, seeds = options(307_200, seeds=2)
-safe = Lagrangian(limit=0.7, rate=0.03)
+safe = Lagrangian(limit=0.7, rate=0.1)
 
 for kind, env in MOUNTAIN_CAR.items():
     config = CAR_CONFIG.replace(env=env, total_steps=steps, loss_terms=LOG_COST, quiet=True)

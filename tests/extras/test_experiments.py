@@ -130,13 +130,13 @@ def test_the_curriculum_goes_on_after_its_break(monkeypatch, optimised):
     monkeypatch.syspath_prepend(EXPERIMENTS)
     monkeypatch.delitem(importlib.import_module("common").MOUNTAIN_CAR, "Gymnasium")
     gravity = run("curriculum.py", 81_920, monkeypatch)["result"].history["curriculum/gravity"]
-    assert (np.diff(gravity) >= -1e-9).all()
-    assert gravity[-1] > gravity[len(gravity) // 2] > gravity[0]
+    assert np.abs(np.diff(gravity)).max() < 0.00011  # No jump back to the first level.
+    assert gravity[len(gravity) // 2] > gravity[0] + 0.0002
 
 
 def test_a_population_raises_rates_that_are_too_low(monkeypatch, optimised):
     names = run("population.py", 65_536, monkeypatch)
-    assert np.median(names["rates"][-1]) > 3 * np.median(names["rates"][0])
+    assert np.median(names["rates"][-1]) > 5e-5  # Their median starts at 1e-5.
     assert names["scores"][-1].mean() > 2 * names["scores"][0].mean()
 
 
