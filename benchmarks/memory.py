@@ -120,7 +120,8 @@ def estimated_and_compiled(shape, cards, prompt_tokens, fields, changes):
     with tempfile.TemporaryDirectory() as folder:
         config = large_run(write_shape(folder, shape, **changes), cards, prompt_tokens, **fields)
         estimate, built = sum(jaxppo.dry_run(config).values()), programs(config)
-    sampling, update = (built.bytes_needed(x) / 1e9 for x in (built.sampling, built.update))
+    sampling = max(map(built.bytes_needed, (built.generation, built.scoring))) / 1e9
+    update = built.bytes_needed(built.update) / 1e9
     return (
         f"{estimate / 1e9:.2f} GB estimated, {estimate / built.peak:.3f} times the compiler's "
         f"{sampling:.2f} to generate and score or {update:.2f} to update"

@@ -95,6 +95,8 @@ class _Moment(NamedTuple):
     """Of the whole minibatch, while a part of it is scored."""
     other_terms: Mapping[str, losses.Term] | None = None
     """Those of an extra phase."""
+    evaluation: Evaluation | None = None
+    """Of a part that the policy has chosen."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -255,7 +257,8 @@ class Learner:
         held = {**moment.coefficients, **variables.coefficients}
         values = named_coefficients.at_step(self._declared, held, jnp.asarray(moment.step))
         variables = variables.replace(coefficients=values)
-        now = masked.zero_out(self.policy.evaluate(variables, batch), batch.mask)
+        now = moment.evaluation or self.policy.evaluate(variables, batch)
+        now = masked.zero_out(now, batch.mask)
         now = now.replace(scope=Scope(self.policy, variables, jnp.asarray(moment.step)))
         log_ratio = losses.log_ratio(now.log_prob, batch.log_prob)
         measures = {
@@ -274,7 +277,20 @@ class Learner:
     def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
         """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
         step = GradientStep(jnp.asarray(self._now.step), batch)
-        return self._descent().gradient(self._loss_of(variables), variables.params, step)
+        if not isinstance(self.policy, objective.SplitsBatches):
+            return self._descent().gradient(self._loss_of(variables), variables.params, step)
+
+        def of_part(now: Evaluation, mask: Array) -> tuple[Array, Metrics]:
+            loss = self._with(self._now._replace(evaluation=now))._loss_of(variables)
+            return loss(variables.params, batch.replace(mask=mask), step)
+
+        ours = type(self).loss is Learner.loss and not (self.methods or self.axis_name)
+        if ours and objective.are_stepwise(self.terms):
+            gradient, metrics = self.policy.gradient_in_parts(variables, batch, of_part)
+        else:
+            loss = self._loss_of(variables)
+            gradient, metrics = self._descent().gradient(loss, variables.params, step)
+        return gradient, metrics | self.policy.cost_metrics(variables, batch)
 
     def descend(
         self,

@@ -162,6 +162,11 @@ def reference_term(weight: Coefficient, estimator: KLEstimator = "k3") -> Term:
     """Returns a `kl_penalty` towards the policy that gave `batch.extras["reference_log_prob"]`."""
 
     def reference(now: Evaluation, batch: Batch) -> Array:
+        if "reference_log_prob" not in batch.extras:
+            raise KeyError(
+                "reference_term needs batch.extras['reference_log_prob']. A language model's "
+                "rollouts have it if the term is in the config's loss_terms, or kl_coef is not 0."
+            )
         return kl_penalty(now.log_prob, batch.extras["reference_log_prob"], estimator)
 
     return Term(reference, weight)

@@ -12,6 +12,7 @@ from jaxppo._devices import sharding
 from jaxppo.lm.models import attention as _attention
 from jaxppo.lm.models import classifier
 from jaxppo.lm.models import sampler as _sampler
+from jaxppo.lm.stages.collector import for_sampling
 from jaxppo.run import compilation
 
 # These spare work on the kernels' machine code, after all buffers are placed.
@@ -19,8 +20,8 @@ _QUICK = {"xla_backend_optimization_level": 0, "xla_gpu_disable_gpuasm_optimizat
 
 
 class Programs(NamedTuple):
-    sampling: Any
-    """Generation, and then scoring."""
+    generation: Any
+    scoring: Any
     update: Any
     state_bytes: int
     """Weights, optimiser and frozen weights. A program counts only those that it reads."""
@@ -32,7 +33,7 @@ class Programs(NamedTuple):
 
     @property
     def peak(self):
-        return max(map(self.bytes_needed, (self.sampling, self.update)))
+        return max(map(self.bytes_needed, (self.generation, self.scoring, self.update)))
 
 
 @contextlib.contextmanager
@@ -55,25 +56,30 @@ def programs(config, *, fused=True):
             h100.placed(task.support.footprint.shapes(task).trajectory, by_row),
             task.collector.sampler,
         )
-        context, rows = jax.tree.map(
-            lambda x: x.update(shape=(sampler.batch_size, *x.shape[1:])),
-            (rollout.context, rollout.action.update(shape=(task.rows,))),
-        )
-        options = sampler.policy, sampler.max_new_tokens, sampler.stop_tokens, True
-        sampling = _sampler._complete.lower(*options, variables, context, rows, state.key)
+        context = {name: rollout.context[name] for name in ("tokens", "mask")}
+        inputs = for_sampling(variables), context
+        rows = rollout.action.update(shape=(task.rows,))
+        generation = _lower(_sampler.complete, sampler.settings, *inputs, rows, state.key)
+        done = h100.placed(generation.out_info[0], by_row)
+        scoring = _lower(_sampler.score, (sampler.policy, True), *inputs, done)
         update = compilation.main_program(task, state, None).lower(state, rollout, frozen)
         held = sum(
             math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
             for x in jax.tree.leaves((state, frozen))
         )
-        return Programs(sampling.compile(_QUICK), update.compile(_QUICK), held, variables)
+        return Programs(
+            *(x.compile(_QUICK) for x in (generation, scoring, update)), held, variables
+        )
 
 
-def reward_program(config, tokens):
-    """The classifier of a run whose reward is one model, for texts of that many tokens."""
+def _lower(function, *arguments):
+    return jax.jit(function, static_argnums=0).lower(*arguments)
+
+
+def reward_program(config):
+    """The classifier of a run whose reward is one model."""
     with attention(fused=True), h100.machine(config.devices), config.build() as task:
         (judge,) = task.collector.scorer.models.values()
-        model, rows, time = judge.largest_batch(task.rows, tokens)
         weights = h100.placed(judge.shapes, sharding.by_parameter(judge.shapes, task.mesh))
-        text = (jax.ShapeDtypeStruct((rows, time), kind) for kind in ("int32", bool))
-        return classifier.classify.lower(model, weights, *text).compile(_QUICK)
+        texts = classifier.Texts(*[jax.ShapeDtypeStruct(judge.batch_shape, "int32")] * 4)
+        return classifier.classify.lower(judge.model, weights, texts).compile(_QUICK)

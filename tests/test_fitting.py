@@ -30,14 +30,16 @@ def card(monkeypatch):
 def test_generation_holds_a_bfloat16_copy_and_a_cache_for_the_real_prompts(llama, capsys):
     config = large_run(llama, 1, 20, lora=lm.LoRA(), max_new_tokens=9, batch_size=16, quiet=False)
     memory = jaxppo.dry_run(config)
-    # Keys and values of 16 layers x 16 rows x (24 + 8) slots x 512 numbers; 20 is padded to 24.
-    assert memory["KV cache"] == 2 * 16 * 16 * 32 * 512 * 2
+    # Keys and values of 16 layers x 16 rows x (24 + 9) slots x 512 numbers; 20 is padded to 24.
+    assert memory["KV cache"] == 2 * 16 * 16 * 33 * 512 * 2
     copy = memory["frozen weights"] / 2
     assert copy < memory["gradients and activations"] < 1.2 * copy
     total = sum(memory.values())
     assert f"{total / 1e6:,.1f} MB    during generation" in capsys.readouterr().out
-    held_out = jaxppo.dry_run(config.replace(eval_prompts=["a" * 56]))
-    assert held_out["KV cache"] == memory["KV cache"] * (64 + 8) // 32
+    held_out = jaxppo.dry_run(config.replace(eval_prompts=["a" * 56] * 16))
+    assert held_out["KV cache"] == memory["KV cache"] // 33 * (64 + 9)
+    grouped = jaxppo.dry_run(config.replace(group_size=8))
+    assert grouped["KV cache"] == 2 * 16 * (2 * 24 + 16 * 9) * 512 * 2
 
 
 @pytest.mark.parametrize(("setting", "share"), [("", 0.75), (".9", 0.9)])
@@ -53,10 +55,10 @@ def test_a_dry_run_asks_for_a_card_larger_than_the_run(setting, share, llama, ca
         (18 * GB, {}, r"lora=lm.LoRA\(\), or raise model_shards \(now 1, with more devices\)"),
         (
             27 * GB,
-            {"remat": False, "micro_batches": 1},
-            r"raise micro_batches \(now 1\) or set remat=True",
+            {"remat": False, "micro_batch_tokens": 16_384},
+            r"lower micro_batch_tokens \(now 16,384\) or set remat=True",
         ),
-        (40 * GB, {"batch_size": 2048, "micro_batches": 256}, "lower generation_batch_size"),
+        (40 * GB, {"batch_size": 2048}, "lower generation_batch_size"),
     ],
 )
 def test_a_run_that_cannot_fit_is_refused_before_any_weight_is_read(

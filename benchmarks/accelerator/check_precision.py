@@ -1,5 +1,7 @@
 """Holds bfloat16 and the fused attention kernel to float32 arithmetic."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from jaxppo.lm.models.architecture import read_architecture
 from jaxppo.lm.models.attention import attend
 from jaxppo.lm.models.policy import LanguagePolicy
 from jaxppo.lm.models.weights import load_params
+from jaxppo.types import Variables
 
 _ROWS = 4
 # bfloat16 keeps 8 bits, so one rounding is off by up to 0.004. A wrong mask is off by about 1.
@@ -72,7 +75,8 @@ def bfloat16(work):
         policy = LanguagePolicy(model=model, temperature=1.0, source=str(folder))
 
         def total(params):
-            log_prob = policy.read(params, context, tokens, np.ones(tokens.shape, bool))[1]
+            rows = SimpleNamespace(context=context, action=tokens, mask=np.ones(tokens.shape, bool))
+            log_prob = policy.evaluate(Variables({"actor": params}), rows).log_prob
             return log_prob.sum(), log_prob
 
         return jax.jit(jax.grad(total, has_aux=True))(params)

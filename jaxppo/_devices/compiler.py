@@ -19,10 +19,14 @@ def for_one_call() -> dict[str, Any]:
     return _on_cpu(xla_backend_optimization_level=0)
 
 
+def for_large_model() -> dict[str, Any]:
+    # Level 1 gives the speed of the default in three quarters of its compile time.
+    return _on_cpu(xla_backend_optimization_level=1, xla_cpu_prefer_vector_width=512)
+
+
 def for_many_calls(params: Tree, batch: int, rollout: int | None = None) -> dict[str, Any]:
     """For a program that applies `params` to `batch` steps at a time, of a `rollout` of so many."""
-    # Level 1 gives the speed of the default in three quarters of its compile time.
-    options = _on_cpu(xla_backend_optimization_level=1, xla_cpu_prefer_vector_width=512)
+    options = for_large_model()
     size, skipped = sum(x.size for x in jax.tree.leaves(params)), []
     if batch * size < _SMALL:
         skipped.append("cpu-parallel-task-assigner")

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,25 @@ import numpy as np
 
 from jaxppo import masked
 from jaxppo.losses import Term
-from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
+from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree, Variables
 
 TermsAt = Callable[[dict[str, Tree]], Mapping[str, Term]]
 """Gives the terms for some weights, which a method's terms may read."""
+
+
+@runtime_checkable
+class SplitsBatches(Protocol):
+    """A policy that knows better than the learner how to take a minibatch in parts."""
+
+    def gradient_in_parts(
+        self,
+        variables: Variables,
+        batch: Batch,
+        loss: Callable[[Evaluation, Array], tuple[Array, Metrics]],
+    ) -> tuple[Tree, Metrics]:
+        """Adds up the gradients and metrics of `loss(evaluation, a part's mask)`."""
+
+    def cost_metrics(self, variables: Variables, batch: Batch) -> Metrics: ...
 
 
 class Size(NamedTuple):
@@ -101,7 +116,12 @@ def _may_spoil_the_gradient(term: Term) -> bool:
 
 
 def _is_ours(term: Term) -> bool:
-    return getattr(term.function, "__module__", None) == Term.__module__
+    return (getattr(term.function, "__module__", None) or "").startswith("jaxppo.")
+
+
+def are_stepwise(terms: Mapping[str, Term]) -> bool:
+    """Ours read only one step's evaluation. A user's may read other rows, or the weights."""
+    return all(map(_is_ours, terms.values()))
 
 
 def at_rest(terms: Mapping[str, Term], held: Mapping[str, Any]) -> tuple[str, ...]:

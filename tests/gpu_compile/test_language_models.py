@@ -23,11 +23,12 @@ def fused_kernels(program):
     return sum("__cudnn$fmha" in x.line for x in hlo.operations(program) if x.kind == "custom-call")
 
 
-def gathered(program, *, in_loop=False):
+def gathered(program, *, decoding=False):
     """The numbers that a device receives from gathers of matrices, by the matrix's size."""
     counts = collections.Counter()
     for x in hlo.collectives(hlo.operations(program)):
-        if x.kind.startswith("all-gather") and (None in x.loops or not in_loop):
+        in_a_step = None in x.loops and "jit(_layer)" not in x.line  # That is the prefill's.
+        if x.kind.startswith("all-gather") and (in_a_step or not decoding):
             results = x.shapes[len(x.shapes) // 2 :] if x.kind.endswith("-start") else x.shapes
             for kind, shape in results:
                 if len(shape) == 2 and kind != "s32":
@@ -37,28 +38,32 @@ def gathered(program, *, in_loop=False):
 
 def checked(config, *, fused=True):
     built = h100_language.programs(config, fused=fused)
-    # The loop over tokens; and the loop over gradient steps, with the choice to apply each.
-    assert [x.loops for x in hlo.waits(hlo.operations(built.sampling))] == [()]
-    assert [x.loops for x in hlo.waits(hlo.operations(built.update))] == [(), (None,)]
-    assert bool(fused_kernels(built.sampling)) == bool(fused_kernels(built.update)) == fused
+    # Each wait is for a loop over parts, tokens, gradient steps or the head's blocks: none is a
+    # layer's, and a decoded token has only its own loop's.
+    programs = built.generation, built.scoring, built.update
+    generation, scoring, update = (hlo.waits(hlo.operations(x)) for x in programs)
+    refills = bool(config.generation_batch_size)
+    assert len(generation) <= 7 and max(len(x.loops) for x in generation) == refills
+    assert len(scoring) <= 3 and len(update) <= 5
+    assert [bool(fused_kernels(x)) for x in programs] == [fused] * 3
     with h100_language.attention(fused=fused), h100.machine(config.devices):
         assert 1 <= sum(jaxppo.dry_run(config).values()) / built.peak <= 1.25
     if config.devices == 1:
-        assert not hlo.collectives(hlo.operations(built.sampling) + hlo.operations(built.update))
+        assert not hlo.collectives([y for x in programs for y in hlo.operations(x)])
     return built
 
 
 def check_gathers(built, config):
-    """A micro-batch gathers a layer's matrices forwards and backwards, and the head once."""
+    """A part gathers a layer's matrices forwards and backwards, and the head once."""
     model = built.variables.frozen["reference"]
     matrices = [x.size for x in jax.tree.leaves(model["layers"]) if x.ndim == 2]
     expected = collections.Counter([*matrices, *matrices, model["embedding"].size])
     large = {size: n for size, n in gathered(built.update).items() if size >= min(matrices)}
-    assert large == {size: n * config.micro_batches for size, n in expected.items()}
+    assert large == expected
 
     # A decoded token moves its rows' activations, and no matrix.
     widest = max(max(x.shape) for x in jax.tree.leaves(model["layers"]))
-    assert max(gathered(built.sampling, in_loop=True)) <= config.batch_size * widest
+    assert max(gathered(built.generation, decoding=True)) <= config.batch_size * widest
 
 
 def test_all_weights_on_one_card(tmp_path):
@@ -80,9 +85,15 @@ def test_lora_with_a_frozen_untied_head_and_another_vocabulary_on_eight_cards(tm
     check_gathers(checked(config), config)
 
 
+def test_groups_with_refills_on_eight_cards(tmp_path):
+    fields = {"algorithm": "grpo", "group_size": 8, "batch_size": 512, "generation_batch_size": 128}
+    config = large_run(write_shape(tmp_path, LLAMA, **SHALLOW), 8, **fields)
+    check_gathers(checked(config), config)
+
+
 def test_two_copies_of_split_weights_without_remat(tmp_path):
     model = write_shape(tmp_path, "Qwen2.5-0.5B", tie_word_embeddings=False, **SHALLOW)
-    config = large_run(model, 8, 100, model_shards=4, remat=False, micro_batches=2, batch_size=32)
+    config = large_run(model, 8, 100, model_shards=4, remat=False, batch_size=32)
     check_gathers(checked(config), config)
 
 
@@ -93,7 +104,7 @@ def test_a_split_reward_model_gets_the_fused_kernel(family, tmp_path):
     word_tokenizer().save_pretrained(judge)
     reward = lm.RewardModel(judge, dtype="bfloat16", batch_size=12)
     program = h100_language.reward_program(
-        large_run(write_shape(tmp_path, LLAMA), 8, reward=reward), tokens=96
+        large_run(write_shape(tmp_path, LLAMA), 8, reward=reward)
     )
-    assert fused_kernels(program) == 1  # The last of its two layers has a single query.
+    assert fused_kernels(program) == 2
     assert not hlo.waits(hlo.operations(program))

@@ -4,11 +4,12 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import padded
 import pytest
 
-from jaxppo.lm.models import attention, decoder, head
+from jaxppo.lm.models import attention, head
 
-hidden_states = jax.jit(decoder.hidden_states, static_argnums=0, static_argnames="last")
+hidden_states = jax.jit(padded.hidden_states, static_argnums=0)
 TOKENS = np.array([[5, 9, 0, 7, 3, 2]])
 ALL = np.ones_like(TOKENS, bool)
 
@@ -69,19 +70,12 @@ def test_a_token_changes_only_later_positions(tiny):
     assert (np.asarray(gap).max(axis=-1)[0] > 0).tolist() == [False] * 3 + [True] * 3
 
 
-def test_last_returns_the_final_positions(tiny):
-    model, params = tiny("qwen3")
-    whole = hidden_states(model, params, TOKENS, ALL)
-    last = hidden_states(model, params, TOKENS, ALL, last=2)
-    np.testing.assert_allclose(last, whole[:, -2:], atol=1e-5)
-
-
 def test_remat_and_bfloat16_keep_the_float32_gradient(tiny):
     model, params = tiny("llama")
 
     def gradient(**options):
         variant = dataclasses.replace(model, **options)
-        loss = jax.grad(lambda p: decoder.hidden_states(variant, p, TOKENS, ALL)[..., 0].sum())
+        loss = jax.grad(lambda p: padded.hidden_states(variant, p, TOKENS, ALL)[..., 0].sum())
         traced = jax.jit(loss).trace(params)
         return traced.lower().compile()(params), str(traced.jaxpr).count("dot_general")
 
@@ -92,8 +86,3 @@ def test_remat_and_bfloat16_keep_the_float32_gradient(tiny):
     chex.assert_trees_all_equal_dtypes(rounded, params)
     exact, rough = (np.concatenate(jax.tree.leaves(g), axis=None) for g in (plain, rounded))
     assert 1e-4 < np.linalg.norm(exact - rough) / np.linalg.norm(exact) < 0.1
-
-
-def test_more_positions_than_the_model_has_are_refused(tiny):
-    with pytest.raises(ValueError, match="129 positions, but the model has 128"):
-        decoder.hidden_states(*tiny("gpt2"), np.ones((1, 129), int), np.ones((1, 129), bool))

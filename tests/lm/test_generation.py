@@ -5,10 +5,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import padded
 import pytest
 
 from jaxppo.lm.data.tokenizer import pad
-from jaxppo.lm.models import decoder, head
+from jaxppo.lm.models import head
 from jaxppo.lm.models.generation import generate, sample
 
 KEY = jax.random.key(0)
@@ -18,7 +19,7 @@ PROMPTS = [[5, 9, 0, 7, 3], [4], [2, 2, 8, 1, 6, 7, 30, 12]]
 def greedy(model, params, prompts, length, stop_tokens=()):
     batch = pad(prompts, length, left=True)
     options = {"max_new_tokens": 5, "temperature": 0.0, "stop_tokens": stop_tokens}
-    return jax.device_get(generate(model, params, *batch, KEY, **options))
+    return jax.device_get(generate(model, params, *batch, KEY, **options)[0])
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def test_greedy_equals_a_plain_loop_without_cache_or_padding(tiny, family):
 
     @jax.jit
     def log_probs(tokens, mask):
-        hidden = decoder.hidden_states(model, params, tokens, mask)
+        hidden = padded.hidden_states(model, params, tokens, mask)
         return jax.nn.log_softmax(head.logits(model, params, hidden))[0]
 
     for row, prompt in enumerate(PROMPTS):
@@ -56,17 +57,14 @@ def test_scoring_a_sample_again_gives_its_log_probs_and_hidden_states(tiny):
     model, params = tiny("llama")
     prompts = pad(PROMPTS * 4, 8, left=True)
     options = {"max_new_tokens": 6, "temperature": 0.7, "stop_tokens": (0, 1, 2, 3, 4)}
-    out = generate(model, params, *prompts, KEY, **options)
-
-    @jax.jit
-    def score(tokens, mask):
-        hidden = decoder.completion_hidden_states(model, params, *prompts, tokens, mask)
-        return hidden, head.log_prob_and_entropy(model, params, hidden, tokens, 0.7)[0]
-
-    (hidden, log_prob), out = jax.device_get((score(out.tokens, out.mask), out))
+    probe = np.arange(model.width, dtype="f")
+    out, _ = generate(model, params, *prompts, KEY, probe=probe, **options)
+    context = {"tokens": prompts[0], "mask": prompts[1]}
+    score = jax.jit(lambda *x: padded.read(model, params, context, *x, 0.7))
+    (hidden, log_prob, _), out = jax.device_get((score(out.tokens, out.mask), out))
     assert 0 < out.finished.sum() < 12
     np.testing.assert_allclose(log_prob[out.mask], out.log_prob[out.mask], atol=1e-4)
-    np.testing.assert_allclose(hidden[out.mask], out.hidden[out.mask], atol=1e-4)
+    np.testing.assert_allclose(hidden[out.mask] @ probe, out.probed[out.mask], atol=1e-3)
     assert len({tuple(row) for row in out.tokens[::3]}) > 1
 
 
@@ -82,18 +80,47 @@ def test_the_mask_runs_through_any_stop_token_even_one_that_is_also_the_padding(
     assert out.finished.tolist() == [True, True, False, True]
 
 
-def test_decoding_ends_when_every_row_has_stopped(counter, monkeypatch):
-    steps, logits = [], head.logits
+@pytest.mark.parametrize(
+    ("firsts", "at_once", "computed"),
+    [
+        ([3, 1], None, 2 * 3),
+        ([2] * 7 + [12], None, 8 * 2 + 4 * 10),  # The one that is left goes on in half the slots.
+        (
+            [9, 1, 2, 3, 3],
+            2,
+            2 * 9,
+        ),  # One slot serves the last four, while the other has the first.
+    ],
+)
+def test_rows_that_have_stopped_free_their_slots(counter, firsts, at_once, computed):
+    batch = pad([[first] for first in firsts], 1, left=True)
+    options = {"max_new_tokens": 50, "temperature": 0.0, "stop_tokens": (0,), "at_once": at_once}
+    out, slots = generate(*counter, *batch, KEY, **options)
+    assert out.mask.sum(axis=1).tolist() == firsts
+    assert slots == computed
 
-    def counted(*arguments):
-        jax.debug.callback(lambda: steps.append(1))
-        return logits(*arguments)
 
-    monkeypatch.setattr(head, "logits", counted)
-    batch = pad([[3], [1]], 1, left=True)
-    generate(*counter, *batch, KEY, max_new_tokens=50, temperature=0.0, stop_tokens=(0,))
-    jax.effects_barrier()
-    assert len(steps) == 3
+@pytest.mark.parametrize(
+    "options", [{"group_size": 4}, {"group_size": 4, "at_once": 9, "budget": 1}, {"at_once": 8}]
+)
+def test_groups_refills_and_a_changing_cache_change_no_sample(tiny, options):
+    model, params = tiny("qwen3")
+    texts = [*PROMPTS, [5, 9, 0, 1], [5, 9, 0, 7, 3, 1], [8, 8]]
+    prompts = pad([text for text in texts for _ in range(4)], 8, left=True)
+    context = {"tokens": prompts[0], "mask": prompts[1]}
+    keys, usual = jax.random.split(KEY, 24), {"max_new_tokens": 66, "stop_tokens": (3,)}
+    out = jax.device_get(generate(model, params, *prompts, keys, **usual, **options)[0])
+    log_prob = jax.jit(lambda *x: padded.read(model, params, context, *x)[1])(out.tokens, out.mask)
+    np.testing.assert_allclose(log_prob[out.mask], out.log_prob[out.mask], atol=1e-4)
+    assert out.mask.sum(axis=1).min() < 10 and not out.finished.all()
+    for row in range(0, 24, 5):
+        alone, _ = generate(model, params, *(x[row : row + 1] for x in (*prompts, keys)), **usual)
+        np.testing.assert_array_equal(alone.tokens[0], out.tokens[row])
+
+
+def test_more_positions_than_the_model_has_are_refused(tiny):
+    with pytest.raises(ValueError, match="129 positions, but the model has 128"):
+        generate(*tiny("gpt2"), *pad([[1] * 128], 128, left=True), KEY, max_new_tokens=2)
 
 
 def test_samples_follow_the_softmax_across_blocks():
@@ -128,8 +155,9 @@ params = load_params(sys.argv[1], model, sharding=jax.tree.map(split, parameter_
 assert params["embedding"].addressable_shards[0].data.shape == (33, 8)
 prompts = np.arange(12).reshape(4, 3), np.ones((4, 3), bool)
 options = dict(key=jax.random.key(0), max_new_tokens=4, stop_tokens=(0, 1, 2))
-many = generate(model, params, *jax.device_put(prompts, NamedSharding(mesh, P("data"))), **options)
-one = generate(model, load_params(sys.argv[1], model), *prompts, **options)
+placed = jax.device_put(prompts, NamedSharding(mesh, P("data")))
+many, _ = generate(model, params, *placed, **options)
+one, _ = generate(model, load_params(sys.argv[1], model), *prompts, **options)
 assert many.tokens.sharding.spec[0] == ("data", "model")
 np.testing.assert_array_equal(many.tokens, one.tokens)
 np.testing.assert_allclose(many.log_prob, one.log_prob, atol=1e-5)

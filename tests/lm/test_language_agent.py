@@ -42,7 +42,7 @@ def run(model, judge, tmp_path_factory):
 def greedy(folder):
     tokenizer, options = Tokenizer(folder), {"max_new_tokens": 5, "temperature": 0.0}
     stops, prompts = tokenizer.stop_tokens([".", ",", ":"]), tokenizer.encode_prompts(TEXTS, 8)
-    out = generate(*load(folder), *prompts[:2], jax.random.key(0), stop_tokens=stops, **options)
+    out, _ = generate(*load(folder), *prompts[:2], jax.random.key(0), stop_tokens=stops, **options)
     return tokenizer.decode(out.tokens, out.mask, stop_tokens=stops)
 
 

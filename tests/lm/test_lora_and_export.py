@@ -3,17 +3,17 @@ import json
 import chex
 import jax
 import numpy as np
+import padded
 import pytest
 from tiny_models import load
 
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.models import decoder
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
 
 KEY = jax.random.key(0)
 BATCH = np.array([[5, 9, 0, 7]]), np.ones((1, 4), bool)
-hidden_states = jax.jit(decoder.hidden_states, static_argnums=0)
+hidden_states = jax.jit(padded.hidden_states, static_argnums=0)
 
 
 def test_new_adapters_change_nothing_copy_nothing_and_can_learn(tiny):
@@ -28,7 +28,7 @@ def test_new_adapters_change_nothing_copy_nothing_and_can_learn(tiny):
     )
 
     def loss(adapters):
-        return decoder.hidden_states(model, attach(lora, base, adapters), *BATCH).sum()
+        return padded.hidden_states(model, attach(lora, base, adapters), *BATCH).sum()
 
     gradient = jax.jit(jax.grad(loss))(adapters)
     assert np.any(gradient["layers"]["0"]["attention"]["query"]["lora_up"])

@@ -1,4 +1,5 @@
 import dataclasses
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -16,6 +17,7 @@ from jaxppo.lm.models import lora as _lora
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.models.policy import LanguagePolicy
 from jaxppo.lm.rewards.reward_model import LoadedRewardModel
+from jaxppo.types import Variables
 
 RANDOM = np.random.default_rng(0)
 CONTEXT = {"tokens": RANDOM.integers(33, size=(4, 3)), "mask": np.tri(4, 3, dtype=bool)[:, ::-1]}
@@ -40,7 +42,7 @@ def test_split_weights_on_the_gpus_path_give_one_cpus_results(
 ):
     depth = {"n_layer" if family == "gpt2" else "num_hidden_layers": 1}
     model, base = load(write_model(tmp_path, family, **settings, **depth), remat=remat)
-    policy = LanguagePolicy(model=model, temperature=0.7, source="")
+    policy = LanguagePolicy(model=model, temperature=0.7, lora=lora, source="")
     trained = base
     if lora:
         adapters = jax.eval_shape(lambda: _lora.init_adapters(lora, model, jax.random.key(0)))
@@ -52,12 +54,15 @@ def test_split_weights_on_the_gpus_path_give_one_cpus_results(
             return _lora.attach(lora, base, trained) if lora else trained
 
         def loss(trained):
-            _, log_prob, entropy = policy.read(whole(trained), CONTEXT, TOKENS, MASK)
-            return (log_prob * np.arange(12).reshape(4, 3) + entropy).mean()
+            variables = Variables({"actor": trained}, frozen={"reference": base})
+            now = policy.evaluate(
+                variables, SimpleNamespace(context=CONTEXT, action=TOKENS, mask=MASK)
+            )
+            return (now.log_prob * np.arange(12).reshape(4, 3) + now.entropy).mean()
 
         # Four rows are shared among the devices, and one is not.
         samples = [
-            generate(model, whole(trained), *prompts, jax.random.key(0), max_new_tokens=3)
+            generate(model, whole(trained), *prompts, jax.random.key(0), max_new_tokens=3)[0]
             for prompts in ((TOKENS, MASK), (TOKENS[:1], MASK[:1]))
         ]
         return jax.value_and_grad(loss)(trained), samples
@@ -123,8 +128,8 @@ def test_every_model_of_a_sharded_run_gives_the_fused_kernel_a_devices_own_rows(
         )
     )
     assert result.history["policy/initial_kl"] < 1e-4
-    # 8 completions and minibatches of 4, on 4 devices.
-    assert {rows for rows, _, heads, _ in kernel_calls if heads == 8} == {1, 2}
+    # Each device packs its few short rows into one tile.
+    assert {rows for rows, _, heads, _ in kernel_calls if heads == 8} == {1}
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

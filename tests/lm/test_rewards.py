@@ -3,13 +3,14 @@ import json
 
 import jax
 import numpy as np
+import padded
 import pytest
 from tiny_models import load, write_model
 from tiny_tokenizers import make_tokenizer
 
+from jaxppo.lm.data import Input
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.models import decoder
-from jaxppo.lm.models.classifier import classify
+from jaxppo.lm.models import classify, pack_texts
 from jaxppo.lm.rewards.reward_model import RewardModel, critic_architecture, load_critic
 from jaxppo.lm.rewards.scorer import Scorer, Weighted
 
@@ -29,7 +30,7 @@ def scoring_decoder(tmp_path_factory):
 
 def logits_of(folder, ids):
     model, params = load(folder, head="score")
-    return np.asarray(classify(model, params, np.array([ids]), np.ones((1, len(ids)), bool)))[0]
+    return padded.logits_of_one_text(model, params, ids)
 
 
 def length(prompts, completions):
@@ -57,6 +58,20 @@ def test_975_tokens_with_room_for_512_keep_their_end_and_are_counted(encoder):
     assert scores.total[0] == scores.total[1] != scores.total[2]
 
 
+@pytest.mark.parametrize("family", ["bert", "roberta", "gpt2", "llama"])
+def test_texts_that_share_a_row_score_as_they_do_alone(family, tmp_path):
+    model, params = load(write_model(tmp_path, family, labels=["a", "b"]), head="score")
+    random = np.random.default_rng(0)
+    texts = [random.integers(12, size=n).tolist() for n in (1, 24, 3, 9, 2, 2, 2, 14, 0)]
+    packed = pack_texts(model, [Input(ids, [0] * len(ids)) for ids in texts], 24)
+    logits = np.asarray(classify(model, params, packed))
+    assert len(logits) == 4 and set(packed.text.flat) == {-1, *range(9)}
+    for index in (0, 1, 3, 4):
+        row, place = np.argwhere(packed.text == index)[0]
+        alone = padded.logits_of_one_text(model, params, texts[index])
+        np.testing.assert_allclose(logits[row, place], alone, atol=1e-4)
+
+
 def test_batching_changes_no_score(scoring_decoder):
     texts = ["a" * 12, "b", "cab cab cab", "ab", "c c"]
     together = Scorer(RewardModel(scoring_decoder, batch_size=2))(texts, ["."] * 5).total
@@ -69,7 +84,7 @@ def test_a_chat_is_scored_through_the_template_and_a_critic_starts_there(scoring
     trunk = critic_architecture(reward, tokenizer, tiny("llama")[0])
     params, head = load_critic(reward)
     batch = tokenizer.encode_prompts(["user: the film<|endoftext|>assistant: ok"], 64)
-    hidden = jax.jit(decoder.hidden_states, static_argnums=0)(trunk, params, *batch[:2])
+    hidden = jax.jit(padded.hidden_states, static_argnums=0)(trunk, params, *batch[:2])
     np.testing.assert_allclose(Scorer(reward)([CHAT], ["ok"]).total, hidden[:, -1] @ head, 1e-4)
 
 
@@ -155,10 +170,12 @@ def test_a_pair_gives_an_encoder_its_token_types(tmp_path):
     folder = write_model(tmp_path, "bert", labels=["score"], vocab_size=len(tokenizer), **marked)
     tokenizer.save_pretrained(folder)
     pair = tokenizer("the film", "was good", return_tensors="np")
-    arrays = *load(folder, head="score"), pair.input_ids, pair.attention_mask > 0
+    arrays = *load(folder, head="score"), pair.input_ids[0]
     score = Scorer(RewardModel(folder, text_pair=True))(["the film"], ["was good"]).total
-    np.testing.assert_allclose(score, classify(*arrays, pair.token_type_ids)[0], atol=1e-5)
-    assert abs(score - classify(*arrays)[0]) > 1e-3
+    np.testing.assert_allclose(
+        score, padded.logits_of_one_text(*arrays, pair.token_type_ids[0]), atol=1e-5
+    )
+    assert abs(score - padded.logits_of_one_text(*arrays)) > 1e-3
     with pytest.warns(UserWarning, match="cross-encoder.*text_pair=True"):
         Scorer(RewardModel(folder))
 

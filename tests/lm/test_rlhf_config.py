@@ -37,6 +37,7 @@ CHANGES = {
     "lora": lm.LoRA(),
     "dtype": "bfloat16",
     "remat": True,
+    "micro_batch_tokens": 16,
     "normalize_advantages": False,
     "prompt_column": "other",
 }

@@ -1,16 +1,22 @@
 """The collector and the policy together, on tiny models."""
 
+from types import SimpleNamespace
+
+import chex
 import jax
 import numpy as np
+import padded
 import pytest
 from numpy.testing import assert_allclose
 from probes import assert_trees_close
 from rlhf_runs import PROMPTS, first_rollout, tiny_rlhf
 from tiny_models import STOP_ID, write_model
 
+import jaxppo
 from jaxppo import lm, losses
 from jaxppo.lm.data.tokenizer import Tokenizer
 from jaxppo.lm.rewards.scorer import Scorer
+from jaxppo.types import Evaluation
 
 LORA = lm.LoRA(rank=2)
 
@@ -69,7 +75,9 @@ def test_no_split_changes_samples_loss_or_gradient(model, split):
     def outcome(**fields):
         task, variables, rows, _ = first_rollout(tiny_rlhf(model, prompts=["a"], **fields), 0.1)
         batch = jax.jit(task.learner.prepare)(rows)
-        return jax.device_get((rows, *jax.jit(task.learner.gradient)(variables, batch)))
+        gradient, metrics = jax.jit(task.learner.gradient)(variables, batch)
+        assert 0 < metrics.pop("update/real_token_share") <= 1
+        return jax.device_get((rows, gradient, metrics))
 
     term = {"loss_terms": {"first": losses.Term(lambda _, batch: 4.0 * batch.terminated)}}
     (rows, gradient, metrics), whole = outcome(**term, **split), outcome(**term)
@@ -78,6 +86,96 @@ def test_no_split_changes_samples_loss_or_gradient(model, split):
     # Tokens are averaged, not completions.
     assert len(set(rows.mask.sum(axis=1))) > 1
     assert metrics["loss/first"] == pytest.approx(4 * 8 / rows.mask.sum())
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [{}, {"mixing": losses.Term(lambda now, batch: now.log_prob.mean() * now.value[::-1].sum())}],
+    ids=["ours", "one that mixes rows"],
+)
+def test_the_gradient_in_parts_equals_the_padded_paths(model, terms):
+    fields = {"critic": "separate", "group_size": 4, "max_new_tokens": 20, "entropy_coef": 0.1}
+    config = tiny_rlhf(model, loss_terms=terms, micro_batch_tokens=1, **fields)
+    task, variables, rows, _ = first_rollout(config, 0.1)
+    batch, policy = jax.jit(task.learner.prepare)(rows), task.policy
+    assert batch.mask.sum() > 32  # More than a part holds.
+
+    def evaluate(variables, batch):
+        actor, critic = variables.params["actor"], variables.params["critic"]
+        inputs = batch.context, batch.action, batch.mask
+        hidden = padded.read(policy.model, actor | critic["trunk"], *inputs)[0]
+        value = hidden @ critic["head"]["kernel"] + critic["head"]["bias"]
+        return Evaluation(*padded.read(policy.model, actor, *inputs)[1:], value)
+
+    plain = task.learner.replace(policy=SimpleNamespace(evaluate=evaluate))
+    gradient, metrics = jax.jit(task.learner.gradient)(variables, batch)
+    del metrics["update/real_token_share"]
+    expected = jax.jit(plain.gradient)(variables, batch)
+    chex.assert_trees_all_close((gradient, metrics), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "needed"),
+    [
+        ({}, False),
+        ({"algorithm": "grpo", "group_size": 4}, False),
+        ({"kl_coef": 0.1}, True),
+        ({"kl_coef": lambda step: 0.0}, True),
+        ({"loss_terms": {"near": losses.reference_term(0.1)}}, True),
+        ({"callbacks": [print]}, True),
+    ],
+)
+def test_the_reference_runs_only_if_something_may_read_it(model, fields, needed):
+    config = tiny_rlhf(model, iterations=3, **{"kl_coef": 0} | fields)
+    task, variables, rows, _ = first_rollout(config, 0.1)
+    state, measured = task.collector.init(variables, None), []
+    for _ in range(3):
+        state, rows, metrics = task.collector.collect(variables, state, jax.random.key(0))
+        measured.append(np.isfinite(metrics["episode/kl"]))
+        assert ("reference_log_prob" in rows.extras) == needed
+    assert measured == [True, needed, True]
+    assert np.isfinite(jax.jit(task.learner.loss)(variables, task.learner.prepare(rows))[0])
+
+
+def test_a_reference_from_bfloat16_files_keeps_that_type_and_its_numbers(model, tmp_path):
+    config = tiny_rlhf(model)
+    with config.build() as task:
+        state = task.init(jax.random.key(0))
+        assert state.frozen["reference"]["embedding"].dtype == "float32"
+        halved = task.agent(state).save_pretrained(tmp_path / "halved", "bfloat16")
+    _, variables, _, metrics = first_rollout(config.replace(model=halved))
+    assert variables.frozen["reference"]["embedding"].dtype == "bfloat16"
+    assert variables.params["actor"]["embedding"].dtype == "float32"
+    assert metrics["episode/kl"] == pytest.approx(0, abs=1e-5)
+
+
+def test_an_agent_with_split_weights_has_no_kl_from_its_whole_reference(model):
+    with tiny_rlhf(model, devices=2, model_shards=2).build() as task:
+        agent = task.agent(task.init(jax.random.key(0)))
+    assert not agent.params["actor"]["embedding"].is_fully_replicated
+    assert_allclose(agent.evaluate(PROMPTS[:5], samples=4).kl, 0, atol=1e-4)
+
+
+def test_mixed_lengths_compile_nothing_after_the_first_iteration(model, judge):
+    compiled, counts = [], []
+
+    def listen(event, duration_secs, **_):
+        compiled.extend([event] * event.endswith("jaxpr_to_mlir_module_duration"))
+
+    config = tiny_rlhf(
+        model,
+        prompts=["ab"[n % 2] * n for n in (1, 2, 3, 5, 9, 17, 30, 60)],
+        reward=lm.RewardModel(judge),
+        callbacks=[lambda _: counts.append(len(compiled))],
+        **{"iterations": 6, "batch_size": 4, "group_size": 2, "max_new_tokens": 12},
+    )
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        history = jaxppo.train(config).history
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert counts[0] == counts[-1] > 0
+    assert len(set(history["update/real_token_share"])) > 3
 
 
 @pytest.mark.parametrize("lora", [None, LORA])

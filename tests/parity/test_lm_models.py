@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import padded
 import pyarrow
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tiny_models import letter_tokenizer, load, tiny_config
 import jaxppo
 from jaxppo.cli import main
 from jaxppo.lm.data.tokenizer import Tokenizer, pad
-from jaxppo.lm.models import decoder, head
+from jaxppo.lm.models import head
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
@@ -70,7 +71,7 @@ def assert_same_logits(model, params, source, atol):
     """Ours in a left-padded batch, theirs one row at a time."""
     rows = transformers.AutoTokenizer.from_pretrained(source)(TEXTS).input_ids
     tokens, mask = pad(rows, max(map(len, rows)) + 1, left=True)
-    hidden = jax.jit(decoder.hidden_states, static_argnums=0)(model, params, tokens, mask)
+    hidden = jax.jit(padded.hidden_states, static_argnums=0)(model, params, tokens, mask)
     ours, theirs = np.asarray(head.logits(model, params, hidden)), open_with_torch(source)
     for index, row in enumerate(rows):
         expected = theirs(torch.tensor([row])).logits[0].detach().numpy()
@@ -115,7 +116,7 @@ def test_real_logits_greedy_text_and_export(tmp_path, name):
     tokenizer, their_tokenizer = Tokenizer(name), transformers.AutoTokenizer.from_pretrained(out)
     prompts = tokenizer.encode_prompts([REAL[name]], 64)
     options = {"max_new_tokens": 16, "temperature": 0.0, "stop_tokens": tokenizer.stop_tokens()}
-    ours = generate(model, params, prompts.tokens, prompts.mask, jax.random.key(0), **options)
+    ours = generate(model, params, prompts.tokens, prompts.mask, jax.random.key(0), **options)[0]
     if REAL[name] is CHAT:
         ids = their_tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     else:

@@ -1,16 +1,18 @@
 """Transformers: their layers, weights, adapters, sampling and export."""
 
 from jaxppo.lm.models.architecture import Architecture, Params, read_architecture, read_config
-from jaxppo.lm.models.classifier import classify
+from jaxppo.lm.models.classifier import classify, pack_texts
+from jaxppo.lm.models.completions import Context
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.lora import LoRA, init_adapters
-from jaxppo.lm.models.policy import Context, LanguagePolicy
+from jaxppo.lm.models.policy import LanguagePolicy
 from jaxppo.lm.models.sampler import Completions, Sampler, Samples, show
 from jaxppo.lm.models.weights import (
     Loader,
     blank_params,
     load_params,
     load_sharded,
+    narrowed,
     parameter_shapes,
 )
 
@@ -32,9 +34,13 @@ __all__ = [
     "init_adapters",
     "load_params",
     "load_sharded",
+    "narrowed",
+    "pack_texts",
+    "packing",
     "parameter_shapes",
     "read_architecture",
     "read_config",
     "save_pretrained",
     "show",
+    "slots",
 ]

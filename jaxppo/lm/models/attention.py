@@ -1,13 +1,62 @@
 """Grouped-query attention: cuDNN's fused kernel where it applies, two products elsewhere."""
 
+from typing import Protocol
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxppo._devices import backend
+from jaxppo.types import Tree, pytree
 
 CHUNK_SCORES = 2**24
 """Scores that an accelerator holds at once without the fused kernel: 64 MiB of float32."""
+
+
+class View(Protocol):
+    """A pytree that knows what each token sees."""
+
+    def __call__(
+        self, query: jax.Array, key: jax.Array, value: jax.Array
+    ) -> tuple[jax.Array, Tree]:
+        """Mixes the values, `[rows, time, heads, head_size]`, and gives what a cache would keep.
+
+        Where there are fewer queries than keys, they are a row's first.
+        """
+
+
+@pytree
+class Dense:
+    visible: jax.Array
+    """[rows, time, time]"""
+
+    def __call__(
+        self, query: jax.Array, key: jax.Array, value: jax.Array
+    ) -> tuple[jax.Array, None]:
+        visible = self.visible[:, : query.shape[1]]
+        return attend(query, key.swapaxes(1, 2), value.swapaxes(1, 2), visible), None
+
+
+@pytree
+class Tiled:
+    """Packed slots in tiles. A tile attends to itself, and to one row's worth of earlier slots."""
+
+    earlier: jax.Array
+    """[tiles, reach]"""
+    visible: jax.Array
+    """[tiles, tile, reach + tile]"""
+
+    def __call__(
+        self, query: jax.Array, key: jax.Array, value: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        def with_earlier(x: jax.Array) -> jax.Array:
+            if self.earlier.shape[1]:
+                before = jax.lax.collapse(x, 0, 2).at[self.earlier].get(mode="promise_in_bounds")
+                x = jnp.concatenate([before, x], axis=1)
+            return x.swapaxes(1, 2)
+
+        mixed = attend(query, with_earlier(key), with_earlier(value), self.visible)
+        return mixed, jnp.stack([key, value], axis=2)
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:
@@ -15,7 +64,7 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Arra
 
     Args:
         query: [rows, queries, heads, head_size].
-        key, value: [rows, kv_heads, keys, head_size], the layout that decoding reads in place.
+        key, value: [rows, kv_heads, keys, head_size].
         visible: [rows, queries, keys], with at least one key for every query.
 
     Returns:

@@ -1,54 +1,79 @@
-"""Compiled sampling of completions, with a KV cache."""
+"""Compiled sampling of completions: one program that starts, decodes and retires rows."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
-from jaxppo.lm.models import decoder, parallel
+from jaxppo.lm.models import cache, decoder, packing, parallel, slots
 from jaxppo.lm.models import head as _head
 from jaxppo.lm.models.architecture import Architecture, Params
+from jaxppo.types import Array, Tree
 
 _BLOCK = 256
+# A prefill of few prompts wastes time, so it waits until this share of the slots is free.
+_REFILL_SHARE = 4
 
 
 class Generation(NamedTuple):
     """Completions, padded on the right with zeros."""
 
-    tokens: jax.Array
+    tokens: Array
     """int32 [rows, max_new_tokens]."""
-    mask: jax.Array
+    mask: Array
     """bool [rows, max_new_tokens]: true up to and including the stop token."""
-    finished: jax.Array
+    finished: Array
     """bool [rows]: whether the row reached a stop token, rather than the length limit."""
-    log_prob: jax.Array
+    log_prob: Array
     """float32 [rows, max_new_tokens], at the sampling temperature (at 1 when greedy)."""
-    hidden: jax.Array
-    """float32 [rows, max_new_tokens, width]: the state from which each token was chosen."""
+    probed: Array
+    """float32 [rows, max_new_tokens]: `probe` times the state from which each token was chosen."""
+
+
+class _State(NamedTuple):
+    batch: slots.Batch
+    clock: Array
+    so_far: Generation
+    computed: Array
 
 
 @functools.partial(
-    jax.jit, static_argnames=("model", "max_new_tokens", "temperature", "stop_tokens")
+    jax.jit,
+    static_argnames=(
+        *("model", "max_new_tokens", "temperature", "stop_tokens"),
+        *("group_size", "at_once", "budget"),
+    ),
 )
 def generate(
     model: Architecture,
     params: Params,
-    prompt_tokens: jax.Array,
-    prompt_mask: jax.Array,
-    key: jax.Array,
+    prompt_tokens: Array,
+    prompt_mask: Array,
+    key: Array,
     *,
     max_new_tokens: int,
     temperature: float = 1.0,
     stop_tokens: tuple[int, ...] = (),
-) -> Generation:
-    """Continues each prompt until a stop token, and returns as soon as every row has stopped.
+    group_size: int = 1,
+    at_once: int | None = None,
+    budget: int | None = None,
+    probe: Array | None = None,
+) -> tuple[Generation, Array]:
+    """Continues each prompt until a stop token. Also returns how many slots that computed.
 
     Args:
-        prompt_tokens, prompt_mask: [rows, time], padded on the left.
+        prompt_tokens, prompt_mask: [rows, time]. Empty rows must come last, and stay empty.
         key: one for each row, or one to split among them.
         temperature: 0 is greedy.
+        group_size: so many rows in turn have the same prompt.
+        at_once: rows that are decoded together, over all devices. None: all.
+        budget: tokens in a part of the prefill, on each device.
+        probe: [width], such as a value head.
     """
     chex.assert_rank(prompt_tokens, 2)
     chex.assert_equal_shape([prompt_tokens, prompt_mask])
@@ -56,53 +81,147 @@ def generate(
         raise ValueError(f"max_new_tokens is {max_new_tokens}; it must be at least 1.")
     if not 0 <= temperature < float("inf"):
         raise ValueError(f"temperature is {temperature}; use 0 (greedy) or a positive number.")
-
     rows, prompt_length = prompt_tokens.shape
-    keys = key if key.ndim else jax.random.split(key, rows)
-    slot_mask = jnp.pad(
-        prompt_mask.astype(bool), [(0, 0), (0, max_new_tokens - 1)], constant_values=True
+    decoder.check_length(model, prompt_length + max_new_tokens - 1)
+
+    mesh = parallel.mesh_of(params)
+    devices = parallel.device_count(mesh)
+    tokens, mask = parallel.with_equal_shares((prompt_tokens, prompt_mask.astype(bool)), mesh)
+    keys = (key if key.ndim else jax.random.split(key, rows))[jnp.arange(len(mask)) % rows]
+    queue = slots.Queue(packing.aligned(tokens.astype(jnp.int32), mask)[0], mask.sum(axis=1), keys)
+    layout = slots.Layout.of(len(mask) // devices, -(-(at_once or rows) // devices), group_size)
+    engine = _Engine(
+        *(model, params, queue, layout, mesh),
+        *(max_new_tokens, temperature, stop_tokens, budget, probe),
     )
-    cache = decoder.empty_cache(model, rows, slot_mask.shape[1])
-    if prompt_length > 1:  # The prompt's last token is the loop's first input.
-        _, cache = decoder.extend(model, params, prompt_tokens[:, :-1], slot_mask, cache, 0)
-    # Cast once, rather than at every step, and not while the prompts' activations are held.
-    params, cache = parallel.just_in_time(params, cache)
-    params = params | {"layers": parallel.cast_matrices(params["layers"], model.compute_dtype)}
-    head = _head.cast(model, params)
+    last = engine.run()
+    return jax.tree.map(lambda x: x[:rows], last.so_far), last.computed
 
-    def is_running(state: tuple) -> jax.Array:
-        step, _, _, so_far = state
-        return (step < max_new_tokens) & ~so_far.finished.all()
 
-    def add_token(state: tuple) -> tuple:
-        step, previous, cache, so_far = state
-        slot = prompt_length - 1 + step
-        hidden, cache = decoder.extend(model, params, previous[:, None], slot_mask, cache, slot)
-        logits = _head.logits(model, head, hidden[:, 0] / (temperature or 1.0))
-        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
-        token, log_prob = sample(logits, step_keys if temperature else None)
-        live = ~so_far.finished
-        so_far = Generation(
-            tokens=so_far.tokens.at[:, step].set(jnp.where(live, token, 0)),
-            mask=so_far.mask.at[:, step].set(live),
-            finished=so_far.finished | jnp.isin(token, jnp.array(stop_tokens, jnp.int32)),
-            log_prob=so_far.log_prob.at[:, step].set(jnp.where(live, log_prob, 0.0)),
-            hidden=so_far.hidden.at[:, step].set(jnp.where(live[:, None], hidden[:, 0], 0.0)),
+@dataclasses.dataclass(frozen=True)
+class _Engine:
+    model: Architecture
+    params: Params
+    queue: slots.Queue
+    layout: slots.Layout
+    mesh: AbstractMesh | None
+    new_tokens: int
+    temperature: float
+    stop_tokens: tuple[int, ...]
+    budget: int | None
+    probe: Array | None
+
+    def run(self) -> _State:
+        """Each stage is a loop with shapes of its own, which ends when the next would do."""
+        stages = self.layout.stages(self.new_tokens, bool(self.stop_tokens))
+        state = self._first_state(stages[0][1])
+        if not self.layout.refills:
+            state = self._admit(state)
+        # Cast once, rather than at every step, and not while the prompts' activations are held.
+        params, state = parallel.just_in_time(self.params, state)
+        layers = parallel.cast_matrices(params["layers"], self.model.compute_dtype)
+        step = functools.partial(
+            self._step, params | {"layers": layers}, _head.cast(self.model, params)
         )
-        return step + 1, token, cache, so_far
+        for index, (count, columns) in enumerate(stages):
+            if index:
+                state = state._replace(batch=self._each(slots.resized, count, columns)(state.batch))
+            fewer = next((n for n, _ in stages[index:] if n < count), 0)
+            going = functools.partial(self._is_going, fewer, columns)
+            if self.layout.refills and not index:
+                state = self._with_refills(going, step, state)
+            else:
+                state = jax.lax.while_loop(going, step, state)
+        return state
 
-    nothing = Generation(
-        tokens=jnp.zeros((rows, max_new_tokens), jnp.int32),
-        mask=jnp.zeros((rows, max_new_tokens), bool),
-        finished=jnp.zeros(rows, bool),
-        log_prob=jnp.zeros((rows, max_new_tokens), jnp.float32),
-        hidden=jnp.zeros((rows, max_new_tokens, model.width), jnp.float32),
-    )
-    start = (0, prompt_tokens[:, -1].astype(jnp.int32), cache, nothing)
-    return jax.lax.while_loop(is_running, add_token, start)[-1]
+    def _with_refills(self, going: Callable, step: Callable, state: _State) -> _State:
+        """Runs until the queue is empty, and on for as long as `going`."""
+        enough = max(self.layout.slots // self.layout.seats // _REFILL_SHARE, 1)
+        waiting = self._each(slots.waiting)
+
+        def can_wait(state: _State) -> Array:
+            left, room = waiting(state.batch, self.queue)
+            ready = (left > 0) & (room >= jnp.minimum(left, enough))
+            return jnp.where(left.any(), ~ready.any(), going(state))
+
+        return jax.lax.while_loop(
+            lambda state: waiting(state.batch, self.queue)[0].any(),
+            lambda state: jax.lax.while_loop(can_wait, step, self._admit(state)),
+            state,
+        )
+
+    def _is_going(self, fewer: int, columns: int, state: _State) -> Array:
+        live = state.batch.slots.live.reshape(parallel.device_count(self.mesh), -1)
+        has_room = columns == self.new_tokens or state.clock < columns
+        return (live.sum(axis=1).max() > fewer) & has_room
+
+    def _admit(self, state: _State) -> _State:
+        batch, tokens, lengths = self._each(slots.admit)(state.batch, self.queue)
+        old = batch.prompts.cache
+        new = cache.prefill(self.model, self.params, tokens, lengths, old, self.budget)
+        return state._replace(batch=batch._replace(prompts=batch.prompts._replace(cache=new)))
+
+    def _step(self, params: Params, head: Params, state: _State) -> _State:
+        (now, prompts, _), model = state.batch, self.model
+        columns = now.cache[0][0].shape[2]
+        age = (state.clock - jnp.arange(columns)) % columns
+        view = functools.partial(
+            cache.Cached,
+            prompt_lengths=prompts.lengths,
+            occupants=self._each(slots.occupants)(state.batch),
+            seats=now.seat,
+            visible=age <= now.step[:, None],
+            column=state.clock % columns,
+            mesh=self.mesh,
+        )
+        views = [view(prompts=x, own=y) for x, y in zip(prompts.cache, now.cache, strict=True)]
+        hidden, kept = decoder.step(model, params, now.token, now.position, views)
+        logits = _head.logits(model, head, hidden / (self.temperature or 1.0))
+        keys = jax.vmap(jax.random.fold_in)(now.key, now.step) if self.temperature else None
+        token, log_prob = sample(logits, keys)
+        stopped = jnp.isin(token, jnp.array(self.stop_tokens, jnp.int32))
+        probed = jnp.zeros_like(log_prob) if self.probe is None else (hidden * self.probe).sum(1)
+
+        new = Generation(token, now.live, stopped, log_prob, probed)
+        so_far = parallel.on_each_device(_record, self.mesh)(
+            state.so_far, new, now._replace(cache=[])
+        )
+        live = now.live & ~stopped & (now.step + 1 < self.new_tokens)
+        after = now._replace(
+            live=live, step=now.step + live, position=now.position + live, token=token, cache=kept
+        )
+        computed = state.computed + len(live)
+        return _State(state.batch._replace(slots=after), state.clock + 1, so_far, computed)
+
+    def _first_state(self, columns: int) -> _State:
+        devices, (rows, prompt_length) = parallel.device_count(self.mesh), self.queue.tokens.shape
+        count, prompts = devices * self.layout.slots, devices * self.layout.prompts
+        zeros, blank = jnp.zeros(count, jnp.int32), jnp.zeros((rows, self.new_tokens), jnp.float32)
+        keys, own = self.queue.keys[zeros], cache.empty(self.model, count, columns)
+        batch = slots.Batch(
+            slots.Slots(zeros > 0, zeros, zeros, zeros, zeros, zeros, keys, own),
+            slots.Prompts(
+                jnp.zeros(prompts, jnp.int32), cache.empty(self.model, prompts, prompt_length)
+            ),
+            started=jnp.zeros(devices, jnp.int32),
+        )
+        nothing = Generation(blank.astype(jnp.int32), blank > 0, blank[:, 0] > 0, blank, blank)
+        return _State(batch, jnp.zeros((), jnp.int32), nothing, jnp.zeros((), jnp.uint32))
+
+    def _each(self, function: Callable[..., Tree], *sizes: int) -> Callable[..., Tree]:
+        return parallel.on_each_device(functools.partial(function, self.layout, *sizes), self.mesh)
 
 
-def sample(logits: jax.Array, keys: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+def _record(old: Generation, new: Generation, now: slots.Slots) -> Generation:
+    row = jnp.where(now.live, now.row, len(old.finished))
+
+    def write(whole: Array, x: Array) -> Array:
+        return (whole.at[row, now.step] if whole.ndim == 2 else whole.at[row]).set(x, mode="drop")
+
+    return jax.tree.map(write, old, new)
+
+
+def sample(logits: Array, keys: Array | None) -> tuple[Array, Array]:
     """A token from each row of softmax(logits), the likeliest without `keys`, and its log-prob.
 
     Drawing a block of the vocabulary, then a token within it, gives the same distribution as one

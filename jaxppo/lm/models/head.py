@@ -1,6 +1,8 @@
-"""The language-model head: log-probs and entropies without holding all the logits."""
+"""The language-model head: log-probs and entropies, a block of real tokens at a time."""
 
 import functools
+import math
+from collections.abc import Callable
 
 import chex
 import jax
@@ -10,16 +12,16 @@ from jaxppo._devices import backend
 from jaxppo.lm.models import parallel
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.layers import project
+from jaxppo.types import Array, Tree
 
-CHUNK_LOGITS = 2**24
-"""Logits held at once by default: 64 MiB of float32."""
+_CPU_BLOCK_LOGITS, _BLOCK_LOGITS = 2**24, 2**27
+_KEPT_BLOCKS = 8
+_CPU_SLICES = 16
+# Each block costs a pass over the matrix, and in the backward pass one over its gradient.
+_LEAST_BLOCK, _BLOCKS = 160, 4
 
-LEAST_COLUMNS = 1024
 
-_CPU_CACHE_COLUMNS = 4096
-
-
-def logits(model: Architecture, params: Params, hidden: jax.Array) -> jax.Array:
+def logits(model: Architecture, params: Params, hidden: Array) -> Array:
     """All logits, float32 [..., vocab_size]. For a few positions only: this is the large array."""
     matrix = _matrix(model, params)
     scores = project(hidden.astype(model.compute_dtype), matrix, jnp.float32)
@@ -31,50 +33,56 @@ def cast(model: Architecture, params: Params) -> Params:
     return {_name(model): _matrix(model, params).astype(model.compute_dtype)}
 
 
+def blocking(model: Architecture, slots: int) -> tuple[int, bool]:
+    """A block's tokens, and whether the backward pass gets all logits, which saves a product."""
+    most = max((_CPU_BLOCK_LOGITS if backend.on_cpu() else _BLOCK_LOGITS) // model.vocab_size, 1)
+    blocks = max(min(slots // _LEAST_BLOCK, _BLOCKS), -(-slots // most))
+    return -(-slots // blocks), blocks <= _KEPT_BLOCKS and not model.remat
+
+
 def log_prob_and_entropy(
     model: Architecture,
     params: Params,
-    hidden: jax.Array,
-    tokens: jax.Array,
-    temperature: float | jax.Array = 1.0,
-    *,
-    chunk_logits: int = CHUNK_LOGITS,
-    least_columns: int = LEAST_COLUMNS,
-) -> tuple[jax.Array, jax.Array]:
+    hidden: Array,
+    tokens: Array,
+    counts: Array,
+    temperature: float | Array = 1.0,
+) -> tuple[Array, Array]:
     """log p(token) and the entropy of p, where p = softmax(logits / temperature).
 
-    The vocabulary is visited in chunks, in the backward pass too. Chunks of positions would add up
-    a whole head gradient for each chunk. A split head is gathered once, before the first chunk.
+    A split head is gathered once, before the first block.
 
     Args:
-        hidden: [..., width], the states from which `tokens` were chosen.
-        tokens: [...].
+        hidden: [slots, width], the states from which `tokens` were chosen.
+        tokens: [slots].
+        counts: [devices], how many of each device's first slots are wanted. The others' results
+            mean nothing, and must not get a gradient.
         temperature: above 0.
-        chunk_logits: the most logits that a device holds at once, over all its positions.
-        least_columns: a floor under that. Each chunk costs a pass over all positions, so ever
-            narrower ones would make time and memory grow with the square of their number.
 
     Returns:
         Two float32 arrays shaped like `tokens`.
     """
-    chex.assert_shape(hidden, (*tokens.shape, model.width))
+    chex.assert_shape(hidden, (len(tokens), model.width))
 
-    def on_rows(matrix: jax.Array, scaled: jax.Array, tokens: jax.Array) -> tuple[jax.Array, ...]:
-        columns = max(chunk_logits // tokens.size, least_columns)
-        keep = columns >= model.vocab_size
-        if backend.on_cpu():
-            columns = min(columns, _CPU_CACHE_COLUMNS)
-        chunks = -(-model.vocab_size // columns)
-        flat = scaled.reshape(-1, model.width).astype(model.compute_dtype)
-        statistics = _statistics(chunks, keep, flat, matrix, tokens.reshape(-1))
-        return tuple(x.reshape(tokens.shape) for x in statistics)
+    def on_rows(matrix: Array, scaled: Array, tokens: Array, count: Array) -> tuple[Array, ...]:
+        block, keep = blocking(model, len(tokens))
+        spare = -len(tokens) % block
+        blocks = jnp.pad(scaled, [(0, spare), (0, 0)]).reshape(-1, block, model.width)
+        statistics = _statistics(
+            keep,
+            blocks.astype(model.compute_dtype),
+            matrix,
+            jnp.pad(tokens, (0, spare)).reshape(-1, block),
+            -(-count[0] // block) if len(blocks) > 1 else None,
+        )
+        return tuple(x.reshape(-1)[: len(tokens)] for x in statistics)
 
     spread = parallel.with_whole_weights(on_rows, model.compute_dtype)
     matrix, hidden = parallel.just_in_time(_matrix(model, params), hidden)
-    return spread(matrix, hidden / temperature, tokens)
+    return spread(matrix, hidden / temperature, tokens, counts)
 
 
-def _matrix(model: Architecture, params: Params) -> jax.Array:
+def _matrix(model: Architecture, params: Params) -> Array:
     return params[_name(model)]
 
 
@@ -82,84 +90,81 @@ def _name(model: Architecture) -> str:
     return "embedding" if model.tied_head else "unembedding"
 
 
-def _chunk(matrix: jax.Array, chunks: int, index: jax.Array | int) -> tuple[jax.Array, ...]:
-    """A chunk's rows, their ids, and which are new: the last chunk overlaps the one before it."""
-    size = -(-len(matrix) // chunks)
-    start = jnp.minimum(index * size, len(matrix) - size)
-    ids = start + jnp.arange(size)
-    return jax.lax.dynamic_slice_in_dim(matrix, start, size), ids, ids >= index * size
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _statistics(
-    chunks: int, keep: bool, hidden: jax.Array, matrix: jax.Array, tokens: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """`keep` stores the logits for the backward pass, if there is one, which saves a product."""
-    return _forward(chunks, False, hidden, matrix, tokens)[0]
+    keep: bool, hidden: Array, matrix: Array, tokens: Array, blocks: Array | None
+) -> tuple[Array, Array]:
+    """Of the first `blocks` of `tokens` [blocks, block]."""
+    return _forward(False, hidden, matrix, tokens, blocks)[0]
 
 
 def _forward(
-    chunks: int, keep: bool, hidden: jax.Array, matrix: jax.Array, tokens: jax.Array
-) -> tuple[tuple[jax.Array, jax.Array], tuple]:
-    chunks = 1 if keep else chunks
+    keep: bool, hidden: Array, matrix: Array, tokens: Array, blocks: Array | None
+) -> tuple[tuple[Array, Array], tuple]:
+    rows = matrix.astype(hidden.dtype)
 
-    def summarise(index: jax.Array | int) -> tuple[tuple[jax.Array, ...], jax.Array]:
-        rows, ids, new = _chunk(matrix, chunks, index)
-        scores = project(hidden, rows, jnp.float32)
+    def add_block(index: Array | int, totals: tuple) -> tuple:
+        scores = project(hidden[index], rows, jnp.float32)
         peak = scores.max(axis=1)
         shifted = scores - peak[:, None]
-        weights = jnp.where(new, jnp.exp(shifted), 0.0)
-        column = jnp.clip(tokens - ids[0], 0, len(ids) - 1)
-        chosen = jnp.take_along_axis(scores, column[:, None], axis=1)[:, 0]
-        chosen = jnp.where(new[column] & (ids[column] == tokens), chosen, 0.0)
+        weights = jnp.exp(shifted)
         # The select keeps XLA from a CPU kernel for sums of products that takes twice as long.
         moment = jnp.where(weights > 0, weights * shifted, 0.0).sum(axis=1)
-        return (peak, weights.sum(axis=1), moment, chosen), scores
+        mass = weights.sum(axis=1)
+        chosen = jnp.take_along_axis(scores, tokens[index][:, None], axis=1)[:, 0]
+        results = (
+            *(chosen - peak - jnp.log(mass), jnp.log(mass) - moment / mass),
+            *(peak + jnp.log(mass), scores if keep else None),
+        )
+        return jax.tree.map(lambda whole, x: whole.at[index].set(x), totals, results)
 
-    if keep:
-        summary, kept = summarise(0)
-        peaks, masses, moments, chosen = (part[None] for part in summary)
-    else:
-        kept = None
-        peaks, masses, moments, chosen = jax.lax.map(lambda i: summarise(i)[0], jnp.arange(chunks))
-    peak = peaks.max(axis=0)
-    rescale = jnp.exp(peaks - peak)
-    mass = (rescale * masses).sum(axis=0)
-    entropy = jnp.log(mass) - (rescale * (moments + (peaks - peak) * masses)).sum(axis=0) / mass
-    log_prob = chosen.sum(axis=0) - peak - jnp.log(mass)
-    return (log_prob, entropy), (hidden, matrix, tokens, peak + jnp.log(mass), entropy, kept)
+    zeros = jnp.zeros(tokens.shape, jnp.float32)
+    kept = jnp.zeros((*tokens.shape, len(matrix)), jnp.float32) if keep else None
+    log_prob, entropy, log_total, kept = _for_blocks(blocks, add_block, (zeros, zeros, zeros, kept))
+    return (log_prob, entropy), (hidden, matrix, tokens, blocks, log_total, entropy, kept)
 
 
 def _backward(
-    chunks: int, keep: bool, residuals: tuple, cotangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array, None]:
+    keep: bool, residuals: tuple, cotangents: tuple[Array, Array]
+) -> tuple[Array, Array, None, None]:
     """d log_prob / d logits = one_hot - p, and d entropy / d logits = -p (log p + entropy)."""
-    chunks = 1 if keep else chunks
-    hidden, matrix, tokens, log_total, entropy, kept = residuals
-    d_log_prob, d_entropy = (cotangent[:, None] for cotangent in cotangents)
+    hidden, matrix, tokens, blocks, log_total, entropy, kept = residuals
+    rows = matrix.astype(hidden.dtype)
+    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
-    def gradients(index: jax.Array | int) -> tuple[jax.Array, jax.Array, jax.Array]:
-        rows, ids, new = _chunk(matrix, chunks, index)
-        log_p = (kept if keep else project(hidden, rows, jnp.float32)) - log_total[:, None]
-        d_scores = jnp.where(ids == tokens[:, None], d_log_prob, 0.0)
-        d_scores -= jnp.exp(log_p) * (d_log_prob + d_entropy * (log_p + entropy[:, None]))
-        d_scores = jnp.where(new, d_scores, 0.0).astype(hidden.dtype)
-        product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
-        d_rows = product(d_scores.T, hidden).astype(matrix.dtype)
-        return product(d_scores, rows.astype(hidden.dtype)), d_rows, ids[0]
+    def add_block(index: Array | int, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_log_prob, d_entropy, total, spread, token = (
+            x[index][:, None] for x in (*cotangents, log_total, entropy, tokens)
+        )
+        log_p = (kept[index] if keep else project(hidden[index], rows, jnp.float32)) - total
+        d_scores = jnp.where(jnp.arange(len(rows)) == token, d_log_prob, 0.0)
+        d_scores -= jnp.exp(log_p) * (d_log_prob + d_entropy * (log_p + spread))
+        d_scores = d_scores.astype(hidden.dtype)
+        d_hidden = totals[0].at[index].set(product(d_scores, rows).astype(hidden.dtype))
+        return d_hidden, _add_product(totals[1], d_scores, hidden[index])
 
-    def add_chunk(step: jax.Array, totals: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        # Last chunk first, so that the zeros in its overlap are overwritten.
-        d_hidden, d_rows, start = gradients(chunks - 1 - step)
-        d_matrix = jax.lax.dynamic_update_slice_in_dim(totals[1], d_rows, start, axis=0)
-        return totals[0] + d_hidden, d_matrix
+    zeros = jnp.zeros_like(hidden), jnp.zeros_like(matrix, jnp.float32)
+    d_hidden, d_matrix = _for_blocks(blocks, add_block, zeros)
+    return d_hidden, d_matrix.astype(matrix.dtype), None, None
 
-    if keep:
-        d_hidden, d_matrix, _ = gradients(0)
-    else:
-        zeros = jnp.zeros_like(hidden, jnp.float32), jnp.zeros_like(matrix)
-        d_hidden, d_matrix = jax.lax.fori_loop(0, chunks, add_chunk, zeros)
-    return d_hidden.astype(hidden.dtype), d_matrix, None
+
+def _add_product(total: Array, d_scores: Array, hidden: Array) -> Array:
+    """total + d_scores^T hidden. A CPU's product cannot add in place, so it goes in slices."""
+    slices = math.gcd(len(total), _CPU_SLICES) if backend.on_cpu() else 1
+    size = len(total) // slices
+
+    def add(index: Array | int, total: Array) -> Array:
+        columns = jax.lax.dynamic_slice_in_dim(d_scores, index * size, size, axis=1)
+        old = jax.lax.dynamic_slice_in_dim(total, index * size, size)
+        new = old + jnp.matmul(columns.T, hidden, preferred_element_type=jnp.float32)
+        return jax.lax.dynamic_update_slice_in_dim(total, new, index * size, axis=0)
+
+    return add(0, total) if slices == 1 else jax.lax.fori_loop(0, slices, add, total)
+
+
+def _for_blocks(count: Array | None, add: Callable[..., Tree], totals: Tree) -> Tree:
+    """None: there is only one, and without a loop XLA drops the zeros that it would start from."""
+    return add(0, totals) if count is None else jax.lax.fori_loop(0, count, add, totals)
 
 
 _statistics.defvjp(_forward, _backward)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -13,10 +12,8 @@ from jax.typing import DTypeLike
 from jaxppo._devices import backend
 from jaxppo.lm.models import parallel
 from jaxppo.lm.models.architecture import Architecture
-from jaxppo.lm.models.attention import attend
-
-PROJECTION = "projection"
-"""The name of every `Linear`'s result, for `jax.checkpoint`."""
+from jaxppo.lm.models.attention import View
+from jaxppo.types import Tree
 
 _FEW_ROWS = 128
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -25,13 +22,6 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
 }
-
-
-class LayerCache(NamedTuple):
-    """One layer's past keys and values, each [rows, kv_heads, slots, head_size]."""
-
-    key: jax.Array
-    value: jax.Array
 
 
 def project(x: jax.Array, matrix: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
@@ -72,7 +62,7 @@ class Linear(nn.Module):
             y += project(project(x, adapter["lora_down"]), adapter["lora_up"])
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
-        return checkpoint_name(y, PROJECTION)
+        return checkpoint_name(y, self.name)
 
 
 def norm(model: Architecture, name: str | None = None) -> nn.Module:
@@ -99,20 +89,14 @@ class FeedForward(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    """Attention from the positions `wanted` to all of `x` and to what the cache holds."""
+    """Attention from the slots `wanted` to those that the view shows them."""
 
     model: Architecture
 
     @nn.compact
     def __call__(
-        self,
-        x: jax.Array,
-        positions: jax.Array,
-        visible: jax.Array,
-        wanted: slice,
-        cache: LayerCache | None = None,
-        slot: jax.Array | int = 0,
-    ) -> tuple[jax.Array, LayerCache | None]:
+        self, x: jax.Array, positions: jax.Array, view: View, wanted: slice
+    ) -> tuple[jax.Array, Tree]:
         model, dtype = self.model, self.model.compute_dtype
 
         def split_heads(name: str, inputs: jax.Array, heads: int) -> jax.Array:
@@ -128,12 +112,6 @@ class SelfAttention(nn.Module):
         if model.rope:
             query = model.rope.rotate(query, positions[:, wanted])
             key = model.rope.rotate(key, positions)
-        key, value = key.swapaxes(1, 2), value.swapaxes(1, 2)
-        if cache is not None:
-            key = jax.lax.dynamic_update_slice_in_dim(cache.key, key, slot, axis=2)
-            value = jax.lax.dynamic_update_slice_in_dim(cache.value, value, slot, axis=2)
-            cache = LayerCache(key, value)
-
-        mixed = attend(query, key, value, visible[:, wanted])
+        mixed, kept = view(query, key, value)
         output = Linear(model.width, model.attention_output_bias, dtype, name="output")
-        return output(mixed.reshape(*mixed.shape[:2], -1)), cache
+        return output(mixed.reshape(*mixed.shape[:2], -1)), kept

@@ -19,15 +19,41 @@ from jaxppo._devices import backend, sharding
 from jaxppo.types import Tree
 
 
-def mesh_of(weights: Tree) -> AbstractMesh | None:
-    """The mesh that the weights lie on, which tracers know too. None on a single device."""
-    mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
-    return mesh if mesh.auto_axes == sharding.ROWS and mesh.size > 1 else None
+def mesh_of(*trees: Tree) -> AbstractMesh | None:
+    """The mesh that any of the trees lies on, which tracers know too. None on a single device."""
+    meshes = (jax.typeof(x).sharding.mesh for tree in trees for x in jax.tree.leaves(tree)[:1])
+    return next((x for x in meshes if x.auto_axes == sharding.ROWS and x.size > 1), None)
 
 
 def are_split(weights: Tree) -> bool:
     mesh = mesh_of(weights)
     return mesh is not None and mesh.shape[sharding.MODEL] > 1
+
+
+def device_count(mesh: AbstractMesh | None) -> int:
+    return mesh.size if mesh else 1
+
+
+def with_equal_shares(rows: Tree, mesh: AbstractMesh | None) -> Tree:
+    """Adds rows of zeros until each device has as many."""
+
+    def padded(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, [(0, -len(x) % device_count(mesh)), *[(0, 0)] * (x.ndim - 1)])
+
+    return jax.tree.map(padded, rows)
+
+
+def on_each_device(function: Callable[..., Tree], mesh: AbstractMesh | None) -> Callable[..., Tree]:
+    """Makes each device call `function` on its share of every array's first axis."""
+    if mesh is None:
+        return function
+    by_row = PartitionSpec(sharding.ROWS)
+
+    def spread(*rows: Tree) -> Tree:
+        places = jax.tree.map(lambda x: by_row if x.ndim else PartitionSpec(), rows)
+        return _on_each(function, mesh, places, by_row)(*rows)
+
+    return spread
 
 
 def cast_matrices(weights: Tree, dtype: str) -> Tree:
@@ -41,7 +67,7 @@ def with_whole_weights(function: Callable[..., Tree], dtype: str) -> Callable[..
     """
 
     def spread(weights: Tree, *rows: Tree) -> Tree:
-        mesh: Any = mesh_of(weights)
+        mesh: Any = mesh_of(weights, *rows)  # Rows that were packed for devices need them.
         if mesh is None:
             return function(weights, *rows)
         splits = jax.tree.map(lambda x: x.spec, sharding.by_parameter(weights, mesh))

@@ -7,17 +7,17 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxppo.lm.hub import model_files
+from jaxppo.lm.models import decoder, layer_loop, parallel
 from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.decoder import completion_hidden_states
-from jaxppo.lm.models.head import log_prob_and_entropy
+from jaxppo.lm.models.completions import PackedRows, Reader, Rows
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
 from jaxppo.lm.models.weights import Loader, load_params
-from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables
+from jaxppo.types import Array, Evaluation, Metrics, Trajectory, Tree, Variables
 
-Context = dict[str, Array]
-"""The prompts' `tokens` and `mask`, each `[rows, prompt length]`, padded on the left."""
+PartLoss = Callable[[Evaluation, Array], tuple[Array, Metrics]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,10 @@ class LanguagePolicy:
         default=None, compare=False
     )
     """Reads the trunk and the head of a critic that starts as a reward model."""
+    budget: int | None = None
+    """The tokens that a device computes at once. None: the back end's default."""
+    stops_early: bool = True
+    """If not, fewer sizes of part are worth compiling."""
 
     independent_steps = False
 
@@ -61,9 +65,17 @@ class LanguagePolicy:
         return Variables(params, frozen=frozen)
 
     def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
-        rows = batch.context, batch.action, batch.mask
-        hidden, log_prob, entropy = self.read(self.actor(variables), *rows)
-        return Evaluation(log_prob, entropy, self.value(variables, hidden, *rows))
+        """Its gradient computes each part again, so that memory stays within the budget."""
+        return _evaluate(self, variables.params, variables.frozen, _rows(batch))
+
+    def gradient_in_parts(
+        self, variables: Variables, batch: Trajectory, loss: PartLoss
+    ) -> tuple[Tree, Metrics]:
+        return self._gradient(variables, _rows(batch), loss)
+
+    def cost_metrics(self, variables: Variables, batch: Trajectory) -> Metrics:
+        packed = self.pack(variables, _rows(batch))
+        return {"update/real_token_share": packed.packing.real_share()}
 
     def update_stats(self, stats: Tree, trajectory: Trajectory) -> Tree:
         return stats
@@ -73,28 +85,63 @@ class LanguagePolicy:
         trained = variables.params["actor"]
         return attach(self.lora, variables.frozen["reference"], trained) if self.lora else trained
 
-    def read(
-        self, params: Params, context: Context, tokens: Array, mask: Array
-    ) -> tuple[Array, Array, Array]:
-        """The hidden state before each token, the token's log-prob, and the entropy there."""
-        hidden = _hidden(self.model, params, context, tokens, mask)
-        temperature = self.temperature or 1.0  # As `generate` scores a greedy choice.
-        return hidden, *log_prob_and_entropy(self.model, params, hidden, tokens, temperature)
+    def pack(self, variables: Variables, rows: Rows) -> PackedRows:
+        decoder.check_length(self.model, rows.context["mask"].shape[1] + rows.mask.shape[1] - 1)
+        mesh = parallel.mesh_of(variables.params, variables.frozen)
+        return PackedRows(rows, mesh, self.budget, not self.stops_early, self.model.layers)
 
-    def value(
-        self, variables: Variables, hidden: Array, context: Context, tokens: Array, mask: Array
-    ) -> Array:
-        """The value before each token, given the actor's `hidden` states; 0 without a critic."""
+    def read(self, params: Params, reader: Reader) -> tuple[Array, Array, Array]:
+        """The hidden state before each token, the token's log-prob, and the entropy there."""
+        hidden = reader.hidden(self.model, params)
+        temperature = self.temperature or 1.0  # As `generate` scores a greedy choice.
+        return hidden, *reader.log_prob_and_entropy(self.model, params, hidden, temperature)
+
+    def value(self, variables: Variables, reader: Reader, hidden: Array | None) -> Array:
+        """The value before each token. A shared critic needs the actor's `hidden` states."""
         if self.critic is None:
-            return jnp.zeros(tokens.shape, jnp.float32)
+            return jnp.zeros(reader.targets.tokens.shape, jnp.float32)
         critic = variables.params["critic"]
         if isinstance(self.critic, Architecture):
             trunk = critic["trunk"]
             if self.lora:
                 base = variables.frozen["critic" if "critic" in variables.frozen else "reference"]
                 trunk = attach(self.lora, base, trunk)
-            hidden = _hidden(self.critic, trunk, context, tokens, mask)
+            hidden = reader.hidden(self.critic, trunk)
         return (hidden * critic["head"]["kernel"]).sum(axis=-1) + critic["head"]["bias"]
+
+    def _evaluate_part(self, variables: Variables, reader: Reader) -> Evaluation:
+        hidden, log_prob, entropy = self.read(self.actor(variables), reader)
+        value = self.value(variables, reader, hidden)
+        return jax.tree.map(reader.as_rows, Evaluation(log_prob, entropy, value))
+
+    def _gradient(self, variables: Variables, rows: Rows, loss: PartLoss) -> tuple[Tree, Metrics]:
+        ours = {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
+        packed = self.pack(variables, rows)
+        moving = ours if packed.unrolled else layer_loop.stacked(ours)
+        # JAX confuses references with arrays where both meet in a scan or a shard_map.
+        in_place = not (packed.unrolled or packed.packing.is_one_part)
+        in_place &= not (self.lora or packed.packing.mesh)
+
+        def of_part(reader: Reader, moving: Params) -> tuple[Array, Metrics]:
+            params = moving if packed.unrolled else layer_loop.joined(moving, ours)
+            return loss(self._evaluate_part(variables.replace(params=params), reader), reader.mask)
+
+        def add(total: Tree, reader: Reader) -> Tree:
+            _, pull_back, metrics = jax.vjp(
+                functools.partial(of_part, reader), moving, has_aux=True
+            )
+            if not in_place:
+                return jax.tree.map(jnp.add, total, (*pull_back(1.0), metrics))
+            # References take each layer's gradient in place, so a part has none of its own.
+            sums = jax.tree.map(jax.new_ref, total[0])
+            pull_back.with_refs(sums)(1.0)  # type: ignore[attr-defined]
+            return jax.tree.map(jax.freeze, sums), jax.tree.map(jnp.add, total[1], metrics)
+
+        shapes = jax.eval_shape(lambda: (moving, loss(_blank(rows), rows.mask)[1]))
+        gradient, metrics = packed.fold(add, shapes)
+        if not packed.unrolled:
+            gradient = layer_loop.unstacked(gradient, ours)
+        return jax.tree.map(jnp.zeros_like, variables.params) | gradient, metrics
 
     def _trainable(self, model: Architecture, base: Params, key: Array) -> Params:
         """Arrays of its own, because training overwrites them."""
@@ -103,7 +150,32 @@ class LanguagePolicy:
         return jax.tree.map(jnp.copy, base)
 
 
-def _hidden(
-    model: Architecture, params: Params, context: Context, tokens: Array, mask: Array
-) -> Array:
-    return completion_hidden_states(model, params, context["tokens"], context["mask"], tokens, mask)
+def _rows(batch: Trajectory) -> Rows:
+    return Rows(batch.context, batch.action, batch.mask)
+
+
+def _blank(rows: Rows) -> Evaluation:
+    zeros = jnp.zeros(rows.mask.shape, jnp.float32)
+    return Evaluation(zeros, zeros, zeros)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _evaluate(policy: LanguagePolicy, params: Tree, frozen: Tree, rows: Rows) -> Evaluation:
+    variables = Variables(params, frozen=frozen)
+
+    def add(total: Evaluation, reader: Reader) -> Evaluation:
+        return jax.tree.map(jnp.add, total, policy._evaluate_part(variables, reader))
+
+    return policy.pack(variables, rows).fold(add, _blank(rows))
+
+
+def _evaluate_backward(policy: LanguagePolicy, inputs: Tree, slope: Evaluation) -> Tree:
+    params, frozen, rows = inputs
+
+    def linear(part: Evaluation, _: Array) -> tuple[Array, Metrics]:
+        return optax.tree.vdot(part, slope), {}
+
+    return policy._gradient(Variables(params, frozen=frozen), rows, linear)[0], None, None
+
+
+_evaluate.defvjp(lambda policy, *inputs: (_evaluate(policy, *inputs), inputs), _evaluate_backward)

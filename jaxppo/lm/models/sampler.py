@@ -1,22 +1,26 @@
-"""Completes prompts, a generation batch at a time, for rollouts, evaluation and the agent."""
+"""Completes prompts, and scores the completions, for rollouts, evaluation and the agent."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._common import printable
-from jaxppo._devices import sharding
-from jaxppo.lm.data import Prompt, Tokenizer, bucket, chats
+from jaxppo._devices import compiler, sharding
+from jaxppo.lm.data import Prompt, Tokenizer, chats
+from jaxppo.lm.models.architecture import Architecture
+from jaxppo.lm.models.completions import Context, Reader, Rows
 from jaxppo.lm.models.generation import generate
-from jaxppo.lm.models.parallel import just_in_time
-from jaxppo.lm.models.policy import Context, LanguagePolicy
+from jaxppo.lm.models.policy import LanguagePolicy
 from jaxppo.types import Array, Variables
 
+# One call of the program serves up to so many times the rows that it decodes at once.
+_QUEUED_BATCHES = 16
 _SHOWN_ROWS = 4
 _SHOWN_PROMPT_CHARACTERS = 400
 
@@ -38,6 +42,8 @@ class Samples(NamedTuple):
     texts: list[str]
     truncated: np.ndarray
     """bool [rows]: whether the prompt lost its beginning."""
+    real_share: float
+    """The tokens that were generated, as a share of the slots that were decoded."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,70 +54,113 @@ class Sampler:
     max_new_tokens: int
     stop_tokens: tuple[int, ...]
     batch_size: int
+    """Rows that are decoded at once."""
+    group_size: int = 1
+    """So many rows in turn have the same prompt."""
+    prompt_columns: int = 0
+    """Prompts are padded to this many tokens at least, so that a run has one shape."""
     mesh: Mesh | None = None
 
     def __call__(
-        self, variables: Variables, prompts: Sequence[Prompt], key: Array, *, scored: bool = True
+        self,
+        variables: Variables,
+        prompts: Sequence[Prompt],
+        key: Array,
+        *,
+        scored: bool = True,
+        with_reference: bool = True,
     ) -> Samples:
-        """Returns arrays on the host. `scored` adds the reference's log-probs and the values."""
+        """Returns arrays on the host. `scored` adds the values and the reference's log-probs."""
         encoded = self.tokenizer.encode_prompts(prompts, self.max_prompt_tokens)
-        parts = []
-        for start in range(0, len(prompts), self.batch_size):
-            # The last batch is filled up with its last row, so that it has the others' shape.
-            rows = np.arange(start, start + self.batch_size, dtype=np.int32)
-            rows = np.minimum(rows, len(prompts) - 1)
-            length = bucket(int(encoded.mask[rows].sum(axis=1).max()))
-            context = {
-                "tokens": encoded.tokens[rows, -length:],
-                "mask": encoded.mask[rows, -length:],
-            }
+        spare = max(self.prompt_columns - encoded.mask.shape[1], 0)
+        context = {"tokens": encoded.tokens, "mask": encoded.mask}
+        context = jax.tree.map(lambda x: np.pad(x, [(0, 0), (spare, 0)]), context)
+        size, parts, computed = self.rows_per_call(len(prompts)), [], 0
+        for start in range(0, len(prompts), size):
+            rows = np.arange(start, start + size, dtype=np.int32)
+            chosen = np.minimum(rows, len(prompts) - 1)
+            mask = context["mask"][chosen] & (rows == chosen)[:, None]
+            queue = {"tokens": context["tokens"][chosen], "mask": mask}
             if self.mesh:
-                context, rows = jax.device_put((context, rows), sharding.by_row(self.mesh))
-            options = self.policy, self.max_new_tokens, self.stop_tokens, scored
-            parts.append(sharding.to_host(_complete(*options, variables, context, rows, key)))
+                queue, rows = jax.device_put((queue, rows), sharding.by_row(self.mesh))
+            done, slots = _jitted(complete)(self.settings, variables, queue, rows, key)
+            if scored:
+                done = _jitted(score)((self.policy, with_reference), variables, queue, done)
+            parts.append(sharding.to_host(done))
+            computed += int(sharding.to_host(slots))
         whole = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *parts)
         texts = self.tokenizer.decode(whole.tokens, whole.mask, encoded, self.stop_tokens)
-        context = {"tokens": encoded.tokens, "mask": encoded.mask}
-        return Samples(context, whole, texts, encoded.truncated)
+        return Samples(context, whole, texts, encoded.truncated, whole.mask.sum() / computed)
+
+    def rows_per_call(self, rows: int) -> int:
+        """A few sizes serve any number. Empty rows fill the last call, and cost next to nothing."""
+        step = math.lcm(self.group_size, self.mesh.size if self.mesh else 1)
+        batches = min(1 << (-(-rows // self.batch_size) - 1).bit_length(), _QUEUED_BATCHES)
+        wanted = batches * self.batch_size
+        # Each device takes its share in turn, so those with the empty rows would stand idle.
+        return -(-(min(wanted, rows) if self.mesh else wanted) // step) * step
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """What `complete` is compiled for."""
+        return self.policy, self.max_new_tokens, self.stop_tokens, self.group_size, self.batch_size
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _complete(
-    policy: LanguagePolicy,
-    max_new_tokens: int,
-    stop_tokens: tuple[int, ...],
-    scored: bool,
-    variables: Variables,
-    context: Context,
-    rows: Array,
-    key: Array,
-) -> Completions:
-    actor = policy.actor(variables)
+def complete(
+    settings: tuple[Any, ...], variables: Variables, context: Context, rows: Array, key: Array
+) -> tuple[Completions, Array]:
+    """Generates. The values that come with it are right only for a shared critic, or for none."""
+    policy, max_new_tokens, stop_tokens, group_size, at_once = settings
+    head = variables.params["critic"]["head"] if policy.critic == "shared" else None
     # A row's key follows from its number, so neither batches nor devices change what is sampled.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    tokens, mask, finished, log_prob, hidden = generate(
-        policy.model,
-        actor,
-        context["tokens"],
-        context["mask"],
-        keys,
+    (*done, probed), computed = generate(
+        *(policy.model, policy.actor(variables), context["tokens"], context["mask"], keys),
         max_new_tokens=max_new_tokens,
         temperature=policy.temperature,
         stop_tokens=stop_tokens,
+        group_size=group_size,
+        at_once=at_once,
+        budget=policy.budget,
+        probe=head and head["kernel"],
     )
-    if not scored:
-        return Completions(tokens, mask, finished, log_prob)
-    # Each pass waits for the one before it, so that their activations are not held together.
-    inputs = context, tokens, mask
-    if policy.model.compute_dtype != "float32":
-        # Cached decoding rounds differently from the learner's pass, and the ratio must start at 1.
-        inputs, log_prob = just_in_time(inputs, log_prob)
-        hidden, log_prob, _ = policy.read(actor, *inputs)
-    inputs, log_prob = just_in_time(inputs, log_prob)
-    value = policy.value(variables, hidden, *inputs)
-    inputs, value = just_in_time(inputs, value)
-    reference = policy.read(variables.frozen["reference"], *inputs)[1]
-    return Completions(tokens, mask, finished, log_prob, reference, value)
+    return Completions(*done)._replace(value=probed + head["bias"] if head else probed), computed
+
+
+def score(
+    settings: tuple[LanguagePolicy, bool], variables: Variables, context: Context, done: Completions
+) -> Completions:
+    """Adds what generation could not give, with only the passes that are needed for it."""
+    policy, with_reference = settings
+    # Cached decoding rounds differently from the learner's pass, and the ratio must start at 1.
+    again = policy.model.compute_dtype != "float32"
+    wanted = {
+        "log_prob": again,
+        "value": again or isinstance(policy.critic, Architecture),
+        "reference_log_prob": with_reference,
+    }
+
+    def add(totals: dict[str, Array], reader: Reader) -> dict[str, Array]:
+        found, hidden = {}, None
+        if again:
+            hidden, log_prob, _ = policy.read(policy.actor(variables), reader)
+            reader, found["log_prob"] = reader.after(log_prob)
+        if wanted["value"]:
+            reader, found["value"] = reader.after(policy.value(variables, reader, hidden))
+        if with_reference:
+            found["reference_log_prob"] = policy.read(variables.frozen["reference"], reader)[1]
+        return {name: x + reader.as_rows(found[name]) for name, x in totals.items()}
+
+    if not any(wanted.values()):
+        return done
+    shapes = {name: done.log_prob for name in wanted if wanted[name]}
+    packed = policy.pack(variables, Rows(context, done.tokens, done.mask))
+    return done._replace(**packed.fold(add, shapes))
+
+
+@functools.cache
+def _jitted(function: Any) -> Any:
+    return jax.jit(function, static_argnums=0, compiler_options=compiler.for_large_model())
 
 
 def show(

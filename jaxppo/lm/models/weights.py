@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jaxppo._devices import sharding as _sharding
 from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models.architecture import Architecture, Params
+from jaxppo.lm.models.attention import Dense
 from jaxppo.lm.models.classifier import EncoderLayer
 from jaxppo.lm.models.decoder import DecoderLayer
 from jaxppo.lm.models.layers import norm
@@ -37,7 +38,7 @@ def _traced_shapes(model: Architecture) -> Params:
         width, key = model.width, jax.random.key(0)
         x = jnp.zeros((1, 1, width))
         layer = (DecoderLayer if model.is_decoder else EncoderLayer)(model).init(
-            key, x, jnp.zeros((1, 1), int), jnp.ones((1, 1, 1), bool), slice(None)
+            key, x, jnp.zeros((1, 1), int), Dense(jnp.ones((1, 1, 1), bool)), slice(None)
         )
         params: Params = {
             "embedding": jnp.zeros((model.vocab_size, width)),
@@ -101,6 +102,20 @@ def load_sharded(
 ) -> Params:
     sharding = _sharding.by_parameter(parameter_shapes(model, dtype), mesh)
     return load_params(source, model, dtype=dtype, sharding=sharding)
+
+
+def narrowed(params: Params) -> Params:
+    """With its matrices in bfloat16, if that changes no number, as for files of that type."""
+    matrices = [x for x in jax.tree.leaves(params) if x.ndim == 2]
+    if not all(map(_is_bfloat16, matrices)):
+        return params
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.ndim == 2 else x, params)
+
+
+@jax.jit
+def _is_bfloat16(x: jax.Array) -> jax.Array:
+    # XLA may leave out a cast there and back.
+    return ~(jax.lax.bitcast_convert_type(x, jnp.uint32) & 0xFFFF).any()
 
 
 def blank_params(source: model_files.Source, model: Architecture) -> Params:

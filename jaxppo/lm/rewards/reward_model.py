@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._common import POSITIVE, Checked, setting
-from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket, pad
+from jaxppo._devices import backend
+from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
     Architecture,
@@ -21,6 +22,8 @@ from jaxppo.lm.models import (
     classify,
     load_params,
     load_sharded,
+    pack_texts,
+    packing,
     parameter_shapes,
     read_architecture,
     read_config,
@@ -28,6 +31,7 @@ from jaxppo.lm.models import (
 
 # What sentence-transformers writes into a cross-encoder's config.
 _CROSS_ENCODER_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
+_LEAST_LENGTH, _CPU_BATCH_SLOTS = 128, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,9 @@ class RewardModel(Checked):
     max_length: int | None = setting(
         None, "Longer input keeps its end. None: as many tokens as the model takes.", POSITIVE
     )
-    batch_size: int = setting(32, "The most rows scored at once.", POSITIVE, free_on_resume=True)
+    batch_size: int = setting(
+        32, "The most rows scored at once. Short texts share a row.", POSITIVE, free_on_resume=True
+    )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32", "The type of its weights and products."
     )
@@ -105,6 +111,7 @@ class LoadedRewardModel:
             len(self.model.labels) == 1 or config.problem_type == "multi_label_classification"
         )
         self.shapes = parameter_shapes(self.model, reward.dtype)
+        self._rows = self._length = 0
 
     @functools.cached_property
     def params(self) -> Params:
@@ -113,11 +120,20 @@ class LoadedRewardModel:
             return load_sharded(source, self.model, self._mesh, dtype)
         return load_params(source, self.model, dtype=dtype)
 
-    def largest_batch(self, rows: int, tokens: int) -> tuple[Architecture, int, int]:
-        """The model, and the shape of a batch when it scores `rows` texts of up to `tokens`."""
-        size = min(self._reward.batch_size, bucket(rows))
-        size += -size % (self._mesh.size if self._mesh else 1)  # An equal share for each device.
-        return self.model, size, min(bucket(tokens), self._max_length)
+    def expect(self, rows: int, tokens: int) -> None:
+        """Fixes the batches' shape for up to `rows` texts of about `tokens`. It only ever grows."""
+        self._rows = max(self._rows, bucket(rows))
+        if tokens > self._length:
+            # A long row leaves few gaps, and the room above spares a run a second compilation.
+            self._length = max(min(bucket(tokens * 5 // 4), self._max_length), _LEAST_LENGTH)
+
+    @property
+    def batch_shape(self) -> tuple[int, int]:
+        """Rows, each of which may hold several texts, and their length."""
+        devices = self._mesh.size if self._mesh else 1
+        slots = _CPU_BATCH_SLOTS if backend.on_cpu() else packing.token_budget(None)
+        rows = min(max(slots // self._length, 1) * devices, self._reward.batch_size, self._rows)
+        return rows + -rows % devices, self._length
 
     def score(
         self, prompts: Sequence[Prompt], completions: Sequence[str]
@@ -139,6 +155,8 @@ class LoadedRewardModel:
         row = self.tokenizer.encode_scored(
             prompt, completion, self._max_length, pair=reward.text_pair, eos=reward.append_eos
         )
+        if not reward.text_pair:
+            row = row._replace(types=[0] * len(row.ids))
         if 0 < self.model.token_types <= max(row.types, default=0):
             raise ValueError(
                 f"RewardModel.text_pair is True, but '{reward.model}' has no token type for a "
@@ -150,20 +168,17 @@ class LoadedRewardModel:
         return row
 
     def _logits(self, rows: list[Input]) -> np.ndarray:
-        """Scores rows of similar length together, in batches of a few fixed shapes."""
-        _, size, _ = self.largest_batch(len(rows), self._max_length)
-        order = np.argsort([len(row.ids) for row in rows], kind="stable")
+        self.expect(len(rows), max((len(row.ids) for row in rows), default=1))
+        size, length = self.batch_shape
+        packed = pack_texts(self.model, rows, length)
         logits = np.empty((len(rows), len(self.model.labels)), np.float32)
-        for start in range(0, len(rows), size):
-            indices = order[start : start + size]
-            length = min(bucket(len(rows[indices[-1]].ids)), self._max_length)
-            batch = [rows[index] for index in indices] + [Input([], [])] * (size - len(indices))
-            tokens, mask = pad([row.ids for row in batch], length, left=self.model.is_decoder)
-            types = pad([row.types for row in batch], length, left=self.model.is_decoder)[0]
-            scored = classify(
-                self.model, self.params, tokens, mask, types if self._reward.text_pair else None
-            )
-            logits[indices] = np.asarray(scored)[: len(indices)]
+        for start in range(0, len(packed.text), size):
+            chosen = np.minimum(np.arange(start, start + size), len(packed.text) - 1)
+            texts = jax.tree.map(lambda x, chosen=chosen: x[chosen], packed)
+            scored = np.asarray(classify(self.model, self.params, texts))
+            for row, scores in zip(texts.text, scored, strict=True):
+                count = len(np.unique(row[row >= 0]))
+                logits[row[:count]] = scores[:count]
         return logits
 
 

@@ -165,6 +165,7 @@ class LanguageAgent:
             usual,
             policy=policy,
             max_new_tokens=new_tokens,
+            group_size=sampling.samples,
             max_prompt_tokens=min(max_prompt_tokens, policy.model.max_length - new_tokens),
             batch_size=min(usual.batch_size, 1 if len(rows) == 1 else bucket(len(rows))),
         )

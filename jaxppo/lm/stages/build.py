@@ -20,6 +20,8 @@ from jaxppo.lm.models import (
     Sampler,
     blank_params,
     load_sharded,
+    narrowed,
+    packing,
     read_architecture,
 )
 from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic
@@ -30,7 +32,7 @@ from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
 from jaxppo.lm.stages.evaluation import evaluation_seed, metrics_of, sample_and_score
 from jaxppo.lm.stages.overview import overview, survey, warn_of_unread_arguments
-from jaxppo.lm.stages.settings import RLHFSettings, advantage_fields
+from jaxppo.lm.stages.settings import RLHFSettings, advantage_fields, may_read_reference
 from jaxppo.lm.stages.shaping import Shaping
 from jaxppo.task import Task
 from jaxppo.types import Array, Metrics, Tree, Variables
@@ -83,9 +85,20 @@ def build_task(
     # Only those that the run will draw, so that a short run on much data starts quickly.
     used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
     surveys = [survey(sampler, scorer, prompts, used)]
+    jobs = [footprint.Job(config.batch_size, config.group_size, surveys[0].length)]
     if held_out:
         surveys.append(survey(sampler, scorer, held_out, np.arange(len(held_out))))
-    lengths = footprint.PromptLengths(surveys[0].length, max(x.length for x in surveys))
+        samples = config.eval_samples
+        jobs.append(footprint.Job(len(held_out) * samples, samples, surveys[1].length))
+    policy = dataclasses.replace(
+        policy,
+        budget=_budget(config, surveys[0].length, mesh.size),
+        stops_early=bool(sampler.stop_tokens),
+    )
+    sampler = dataclasses.replace(sampler, policy=policy)
+    for judge in scorer.models.values():
+        # Its own tokenizer is taken to be about as terse as the policy's.
+        judge.expect(config.batch_size, max(x.length for x in surveys) + config.max_new_tokens)
     base: dict[str, Tree] = {}
 
     def read_variables(_: LanguagePolicy, key: Array) -> Variables:
@@ -94,7 +107,8 @@ def build_task(
         variables = policy.init(key, functools.partial(load_sharded, mesh=mesh))
         if config.lora:
             base.update(variables.frozen["reference"])
-        return variables
+            return variables  # Decoding reads these, and in float32 would need a whole copy.
+        return variables.replace(frozen=narrowed(variables.frozen))
 
     stored = functools.cache(lambda: _stored.record(config, sampler, scorer, prompts, commits))
 
@@ -108,12 +122,14 @@ def build_task(
         key = make_key(np.uint32(evaluation_seed(config.seed)))
         variables = for_sampling(Variables(weights.params, frozen=frozen))
         rows = held_out.repeat(config.eval_samples)
-        return metrics_of(
-            sample_and_score(sampler, held_out_scorer, variables, rows, key)[1], "eval"
-        )
+        grouped = dataclasses.replace(sampler, group_size=config.eval_samples)
+        _, report = sample_and_score(grouped, held_out_scorer, variables, rows, key)
+        return metrics_of(report, "eval")
 
     collector = RLHFCollector(
-        sampler=sampler,
+        sampler=dataclasses.replace(
+            sampler, group_size=config.group_size, prompt_columns=surveys[0].length
+        ),
         scorer=scorer,
         shaping=_shaping(config),
         prompts=prompts,
@@ -121,6 +137,8 @@ def build_task(
         group_size=config.group_size,
         seed=config.seed,
         mesh=mesh,
+        iterations=config.iterations,
+        always_reference=may_read_reference(config),
     )
     support = Support(
         overview=overview(config, sampler, *surveys),
@@ -128,8 +146,8 @@ def build_task(
         stored=stored,
         pinned=() if resumed else ("commits", "stop_tokens", *reading.to_record()),
         footprint=Footprint(
-            shapes=lambda _: _shapes(collector, lengths),
-            needs=lambda _, shapes: footprint.needs(config, collector, lengths, shapes),
+            shapes=lambda _: _shapes(collector, jobs),
+            needs=lambda _, shapes: footprint.needs(config, collector, jobs, shapes),
             traced=False,
             rollout_fields="batch_size",
             model="model",
@@ -145,7 +163,12 @@ def build_task(
     return Task(
         config=given,
         learner=make_learner(
-            config, policy, config.iterations, mesh.size, **advantage_fields(config)
+            config,
+            policy,
+            config.iterations,
+            mesh.size,
+            micro_batches=1,  # The policy's budget has taken them in.
+            **advantage_fields(config),
         ),
         collector=collector,
         mesh=mesh,
@@ -156,13 +179,22 @@ def build_task(
     )
 
 
-def _shapes(collector: RLHFCollector, lengths: footprint.PromptLengths) -> Shapes:
+def _budget(config: RLHFSettings, prompt_tokens: int, devices: int) -> int | None:
+    """With `micro_batches`, no more tokens than one of them would have with all its padding."""
+    if config.micro_batches == 1:
+        return config.micro_batch_tokens
+    rows = config.batch_size // (config.minibatches * config.micro_batches * devices)
+    padded = rows * (prompt_tokens + config.max_new_tokens - 1)
+    return min(padded, packing.token_budget(config.micro_batch_tokens))
+
+
+def _shapes(collector: RLHFCollector, jobs: list[footprint.Job]) -> Shapes:
     sampler, mesh = collector.sampler, collector.mesh
     judges = [judge.shapes for judge in collector.scorer.models.values()]
     others = {"reward models": sharding.bytes_per_device(judges, sharding.local_mesh(mesh))}
     variables = jax.eval_shape(lambda: sampler.policy.init(jax.random.key(0), blank_params))
-    cache = footprint.cache_bytes(sampler, sampler.batch_size // mesh.size, lengths.generated)
-    return Shapes(variables, collector.trajectory_shapes(lengths.learned), others, cache)
+    trajectory = collector.trajectory_shapes(jobs[0].prompt_tokens)
+    return Shapes(variables, trajectory, others, footprint.cache_bytes(sampler, jobs))
 
 
 def _policy(config: RLHFSettings, model: Architecture, tokenizer: Tokenizer) -> LanguagePolicy:

@@ -34,6 +34,9 @@ class RLHFCollector:
     group_size: int
     seed: int
     mesh: Mesh
+    iterations: int
+    always_reference: bool
+    """If False and the KL coefficient is 0, it runs only at the start and end, for the logs."""
 
     traceable = False
 
@@ -51,15 +54,23 @@ class RLHFCollector:
         drawn = int(state.batches) * count
         groups = np.arange(count, dtype=np.int32).repeat(self.group_size)
         rows = self.prompts.take(stream_indices(self.seed, drawn, count, size)[groups])
-        samples, report = sample_and_score(self.sampler, self.scorer, variables, rows, key)
+        needed = self.always_reference or bool(state.shaping.kl_coef)
+        with_reference = needed or int(state.batches) in (0, self.iterations - 1)
+        samples, report = sample_and_score(
+            self.sampler, self.scorer, variables, rows, key, with_reference
+        )
         assert report.returns is not None
         metrics = metrics_of(report, "episode") | {
             **_spread(report.returns, self.group_size),
             "rollout/steps": report.lengths.sum(),
+            "rollout/real_token_share": samples.real_share,
             "rollout/kl_coef": state.shaping.kl_coef,
             "rollout/prompt_passes": (drawn + count) / size,
         }
-        arrays = samples.context, samples.completions, report.returns, report.kl, groups
+        done = (
+            samples.completions if needed else samples.completions._replace(reference_log_prob=None)
+        )
+        arrays = samples.context, done, report.returns, report.kl, groups
         arrays = jax.device_put(arrays, sharding.by_row(self.mesh))
         state, trajectory = completions_to_trajectory(self.shaping, state, *arrays)
         state = jax.device_put(state, sharding.replicated(self.mesh))
@@ -108,7 +119,9 @@ def completions_to_trajectory(
     groups: Array,
 ) -> tuple[State, Trajectory]:
     """Makes a trajectory of completions. `scores`, `kl` and `groups` are `[rows]`."""
-    assert done.value is not None and done.reference_log_prob is not None
+    assert done.value is not None
+    known = done.reference_log_prob is not None
+    reference = done.reference_log_prob if done.reference_log_prob is not None else done.log_prob
     moved, scores = shaping.scores(state.shaping, scores, done.finished)
     last = last_token(done.mask)
     per_row = {
@@ -123,13 +136,13 @@ def completions_to_trajectory(
         action=done.tokens,
         log_prob=done.log_prob,
         value=done.value,
-        reward=shaping.rewards(moved, scores, done.log_prob, done.reference_log_prob, done.mask),
+        reward=shaping.rewards(moved, scores, done.log_prob, reference, done.mask),
         next_value=jnp.where(last, 0.0, jnp.roll(done.value, -1, axis=1)),
         # The score judges a cut completion as it stands, so no value follows that either.
         terminated=last,
         truncated=jnp.zeros_like(last),
         mask=done.mask,
-        context=context,
-        extras=extras | {"reference_log_prob": done.reference_log_prob},
+        context=context | {"completion_tokens": done.tokens, "completion_mask": done.mask},
+        extras=extras | ({"reference_log_prob": reference} if known else {}),
     )
     return State(state.batches + 1, shaping.adapt(moved, kl)), trajectory

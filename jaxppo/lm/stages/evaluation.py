@@ -61,18 +61,24 @@ class Report:
 
 
 def sample_and_score(
-    sampler: Sampler, scorer: Scorer | None, variables: Variables, rows: Prompts, key: Array
+    sampler: Sampler,
+    scorer: Scorer | None,
+    variables: Variables,
+    rows: Prompts,
+    key: Array,
+    with_reference: bool = True,
 ) -> tuple[Samples, Report]:
-    samples = sampler(variables, rows.prompts, key)
+    samples = sampler(variables, rows.prompts, key, with_reference=with_reference)
     score = _score_in_shares if sampler.mesh and processes.count() > 1 else _score
     scores = score(scorer, rows, samples.texts) if scorer else None
     done = samples.completions
+    reference = np.asarray(done.reference_log_prob) if with_reference else np.float32("nan")
     return samples, Report(
         prompts=rows.prompts,
         completions=samples.texts,
         returns=scores.total if scores else None,
         parts=scores.parts if scores else {},
-        kl=np.where(done.mask, done.log_prob - np.asarray(done.reference_log_prob), 0).sum(axis=1),
+        kl=np.where(done.mask, done.log_prob - reference, 0).sum(axis=1),
         lengths=np.sum(done.mask, axis=1),
         finished=np.asarray(done.finished),
         truncated_prompts=samples.truncated,

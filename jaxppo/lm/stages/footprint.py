@@ -6,6 +6,7 @@ most that a phase holds is what it carries along, and the largest of its parts.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,15 @@ import jax.numpy as jnp
 
 from jaxppo._devices import backend, sharding
 from jaxppo._learning import Need, Shapes
-from jaxppo.lm.models import Architecture, Sampler, attention, head, parameter_shapes
+from jaxppo.lm.models import (
+    Architecture,
+    Sampler,
+    attention,
+    head,
+    packing,
+    parameter_shapes,
+    slots,
+)
 from jaxppo.lm.stages.collector import RLHFCollector
 from jaxppo.lm.stages.settings import RLHFSettings
 
@@ -22,58 +31,80 @@ _FLOAT = 4
 _WITH_GAPS = 1.15
 
 
-class PromptLengths(NamedTuple):
-    """Of the longest prompts, as they are padded."""
+class Job(NamedTuple):
+    """One call of the sampler."""
 
-    learned: int
-    generated: int
-    """Held-out prompts count too."""
+    rows: int
+    group_size: int
+    prompt_tokens: int
+    """Of the longest prompt, as it is padded."""
+
+    def layout(self, sampler: Sampler) -> slots.Layout:
+        devices = sampler.mesh.size if sampler.mesh else 1
+        rows = dataclasses.replace(sampler, group_size=self.group_size).rows_per_call(self.rows)
+        return slots.Layout.of(rows // devices, sampler.batch_size // devices, self.group_size)
 
 
-def cache_bytes(sampler: Sampler, rows: int, prompt_tokens: int) -> int:
-    model, slots = sampler.policy.model, prompt_tokens + sampler.max_new_tokens - 1
-    numbers = 2 * model.layers * rows * model.kv_heads * slots * model.head_size
-    return numbers * jnp.dtype(model.compute_dtype).itemsize
+def cache_bytes(sampler: Sampler, jobs: Sequence[Job]) -> int:
+    return max(sum(_cache(sampler, job)) for job in jobs)
 
 
 def needs(
-    config: RLHFSettings, collector: RLHFCollector, lengths: PromptLengths, shapes: Shapes
+    config: RLHFSettings, collector: RLHFCollector, jobs: Sequence[Job], shapes: Shapes
 ) -> dict[str, Need]:
+    """The first job is a rollout, and any other an evaluation."""
     sampler, mesh = collector.sampler, collector.mesh
     policy, new, shards = sampler.policy, sampler.max_new_tokens, mesh.shape[sharding.MODEL]
     trunks = [x for x in (policy.model, policy.critic) if isinstance(x, Architecture)]
 
-    def passes(rows: int, prompt_tokens: int) -> list[_Pass]:
-        time = prompt_tokens + new - 1
-        return [_Pass(x, rows // mesh.size, time, new, shards, bool(policy.lora)) for x in trunks]
+    def passes(rows: int, length: int) -> list[_Pass]:
+        size = packing.capacity_for(rows, length, policy.budget)
+        tile, reach = packing.tiling(size, length)
+        sizes = size // tile, tile, reach, shards, min(size, rows * new)
+        return [_Pass(x, *sizes, bool(policy.lora)) for x in trunks]
 
-    sampling = passes(sampler.batch_size, lengths.generated)
-    parts = config.minibatches * config.micro_batches
     gradient = sharding.bytes_per_device(shapes.variables.params, mesh)
     adapters = gradient if policy.lora else 0  # Scaled, and perhaps cast.
+    rows, length = config.batch_size // mesh.size, jobs[0].prompt_tokens + new - 1
+    learning = passes(rows // config.minibatches, length)
+    accumulates = learning[0].slots < rows // config.minibatches * length
     # A separate critic's pass may be interleaved with the actor's.
-    backward = sum(
-        _backward(read, gradient // len(trunks), config.micro_batches > 1)
-        for read in passes(config.batch_size // parts, lengths.learned)
-    )
+    backward = sum(_backward(read, gradient // len(trunks), accumulates) for read in learning)
     smaller_batch = f"lower generation_batch_size (now {sampler.batch_size})"
     smaller_batch += ", max_prompt_tokens or max_new_tokens"
-    smaller_step = f"raise micro_batches (now {config.micro_batches})"
-    smaller_step += "" if config.remat else " or set remat=True"
+    smaller_part = f"lower micro_batch_tokens (now {packing.token_budget(policy.budget):,})"
+    smaller_step = smaller_part + ("" if config.remat else " or set remat=True")
+    held, scratch = max(
+        (
+            _generation(passes(x.layout(sampler).prompts, x.prompt_tokens)[0], sampler, x)
+            for x in jobs
+        ),
+        key=sum,
+    )
+    scoring = max(_scoring(passes(x.layout(sampler).rows, x.prompt_tokens + new - 1)) for x in jobs)
     phases = {
-        "generation": _generation(sampling[0], shapes.cache, adapters, smaller_batch),
-        "scoring": Need(0, adapters + _scoring(sampling), smaller_batch),
+        "generation": Need(held, adapters + scratch, smaller_batch),
+        "scoring": Need(0, adapters + scoring, smaller_part),
         "the update": Need(gradient, adapters + int(_WITH_GAPS * backward), smaller_step),
     }
-    # A reward model's own tokenizer is taken to be about as terse as the policy's.
-    judged = [
-        judge.largest_batch(config.batch_size, lengths.generated + new)
-        for judge in collector.scorer.models.values()
-    ]
-    if judged:
-        most = max(_Pass(x, rows // shards, time, 1, shards).forward for x, rows, time in judged)
+    if judges := collector.scorer.models.values():
+        most = max(
+            _Pass(x.model, x.batch_shape[0] // shards, x.batch_shape[1], 0, shards).forward
+            for x in judges
+        )
         phases["the reward"] = Need(0, most, "lower RewardModel.batch_size or max_length")
     return phases
+
+
+def _cache(sampler: Sampler, job: Job) -> tuple[int, int]:
+    """Of the prompts, and of the completions."""
+    each, layout = _token_cache(sampler.policy.model), job.layout(sampler)
+    return each * layout.prompts * job.prompt_tokens, each * layout.slots * sampler.max_new_tokens
+
+
+def _token_cache(model: Architecture) -> int:
+    numbers = 2 * model.layers * model.kv_heads * model.head_size
+    return numbers * jnp.dtype(model.compute_dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,12 +112,18 @@ class _Pass:
     """One device's part of a pass through a model. The properties are in bytes."""
 
     model: Architecture
-    rows: int
-    time: int
-    scored: int
-    """The last positions of each row, which the head reads."""
+    tiles: int
+    tile: int
+    reach: int
+    """The earlier slots that a tile attends to."""
     shards: int
+    scored: int = 0
+    """The most tokens that the head reads."""
     lora: bool = False
+
+    @property
+    def slots(self) -> int:
+        return self.tiles * self.tile
 
     @property
     def number(self) -> int:
@@ -99,11 +136,7 @@ class _Pass:
     @property
     def stream(self) -> int:
         """The residual stream, between two layers."""
-        return _FLOAT * self.rows * self.time * self.model.width
-
-    @property
-    def hidden(self) -> int:
-        return _FLOAT * self.rows * self.scored * self.model.width
+        return _FLOAT * self.slots * self.model.width
 
     @property
     def layer_matrices(self) -> int:
@@ -117,7 +150,7 @@ class _Pass:
 
     def columns(self, count: int) -> int:
         """Of projections with this many outputs in all."""
-        return self.number * self.rows * self.time * count
+        return self.number * self.slots * count
 
     def fetched(self, size: int) -> int:
         """The copies that weights of this size need: the cast shard, and the gathered whole."""
@@ -136,17 +169,18 @@ class _Pass:
     @property
     def scores(self) -> int:
         """The fused kernel needs only its mask. Without it, a chunk's scores and their softmax."""
-        model, each = self.model, self.time**2
+        model, each = self.model, self.tile * (self.reach + self.tile)
+        keys = 4 * self.number * self.tiles * self.reach * model.kv_heads * model.head_size
         here = backend.platform() != "gpu" or attention.has_cudnn_attention()
         if here and attention.kernel_fits(model.compute_dtype, model.head_size):
-            return self.number * self.rows * each
+            return keys + self.number * self.visible
         group = model.heads // model.kv_heads * each
-        count = attention.groups_at_once(self.rows * model.kv_heads, group)
-        return (_FLOAT + self.number) * count * group
+        count = attention.groups_at_once(self.tiles * model.kv_heads, group)
+        return keys + (_FLOAT + self.number) * count * group
 
     @property
     def visible(self) -> int:
-        return self.rows * self.time**2
+        return self.slots * (self.reach + self.tile)
 
     @property
     def lookup(self) -> int:
@@ -169,36 +203,41 @@ class _Pass:
         return self.visible + max(self.lookup, self.layer)
 
     @property
-    def chunk(self) -> tuple[int, int]:
-        """The head's logits and its rows of the matrix, as many as it holds at once."""
-        tokens, vocabulary = self.rows * self.scored, self.model.vocab_size
-        columns = min(max(head.CHUNK_LOGITS // tokens, head.LEAST_COLUMNS), vocabulary)
-        return _FLOAT * tokens * columns, self.number * columns * self.model.width
+    def logits(self) -> tuple[int, int]:
+        """A block's, and those that are kept for the backward pass."""
+        if self.model.head != "language":
+            return 0, 0
+        block, keep = head.blocking(self.model, self.scored)
+        each = _FLOAT * self.model.vocab_size
+        return each * block, each * self.scored * keep
 
     @property
     def head(self) -> int:
-        """Whole on a device, the matrix is cast a chunk at a time."""
         if self.model.head != "language":
             return 0
-        matrix = self.fetched(self.table) if self.shards > 1 else 0
-        return matrix + sum(self.chunk) + 2 * self.hidden
+        return self.fetched(self.table) + self.logits[0] + 2 * self.stream
 
 
-def _generation(read: _Pass, cache: int, adapters: int, advice: str) -> Need:
-    model = read.model
-    copy = (model.layers * read.layer_matrices + read.table) // read.shards * read.is_cast
-    prompt = dataclasses.replace(read, time=max(read.time - read.scored, 1))
+def _generation(prefill: _Pass, sampler: Sampler, job: Job) -> tuple[int, int]:
+    """What is held, and the scratch."""
+    model, layout, (prompts, own) = prefill.model, job.layout(sampler), _cache(sampler, job)
+    copy = (model.layers * prefill.layer_matrices + prefill.table) // prefill.shards
+    copy *= prefill.is_cast
+    # A part's keys and values, by layer and stacked, and all the prompts' before they are split up.
+    filling = prefill.forward + 2 * prefill.slots * _token_cache(model) + prompts
     # The logits, as computed and as sent to their rows' devices, then shifted, in blocks.
-    step = 3 * _FLOAT * read.rows * model.vocab_size + cache // model.layers
-    scratch = adapters + read.hidden + max(prompt.forward + read.visible, step)
+    step = 3 * _FLOAT * layout.slots * model.vocab_size + (prompts + own) // model.layers
+    if len(layout.stages(sampler.max_new_tokens, bool(sampler.stop_tokens))) > 1:
+        step += (prompts + own) // 2  # The cache of the next stage, or of the last.
+    scratch = max(filling, step) if layout.refills else max(filling - own - copy, step)
     # A CPU may keep less of the copy.
     sure = 0 if backend.on_cpu() else copy
-    return Need(cache + sure, scratch + copy - sure, advice)
+    return prompts + own + sure, scratch + copy - sure
 
 
 def _scoring(passes: list[_Pass]) -> int:
     """One pass at a time, with the actor's hidden states kept for the critic."""
-    return passes[0].hidden + max(max(x.forward, x.head) for x in passes)
+    return passes[0].stream + max(max(x.forward, x.head) for x in passes)
 
 
 def _backward(read: _Pass, gradient: int, accumulates: bool) -> int:
@@ -209,9 +248,9 @@ def _backward(read: _Pass, gradient: int, accumulates: bool) -> int:
     # A layer is computed again, and each of its arrays gets a gradient.
     layer = read.layer + projections + read.stream + read.scores
     layer += trained * read.layer_matrices * (1 + (read.shards > 1))
-    # So do the logits, and a split head's gradient is whole before it is split.
-    head = read.head + read.chunk[0] // 2 + 2 * read.hidden
-    head += trained * read.table * (read.shards > 1)
+    # So do the logits, and the head's gradient is added up whole, in float32.
+    head = read.head + sum(read.logits) + 2 * read.stream
+    head += trained * _FLOAT * model.vocab_size * model.width * (read.shards > 1)
     table = trained * _FLOAT * model.vocab_size * model.width // read.shards
     first = kept + table + max(head, layer)
     last = max(layer, read.lookup)

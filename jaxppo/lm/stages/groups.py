@@ -36,6 +36,8 @@ def reference_term(estimator: losses.KLEstimator) -> losses.Term:
     penalty = losses.reference_term(1.0, estimator).function
 
     def reference(now: Evaluation, batch: Batch) -> Array:
+        if "reference_log_prob" not in batch.extras:  # The coefficient is 0.
+            return jnp.zeros_like(now.log_prob)
         return batch.extras["kl_coef"] * penalty(now, batch)
 
     return losses.Term(reference)

@@ -108,6 +108,14 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32", "The type of the matrix products. The weights stay float32."
     )
+    micro_batch_tokens: int | None = setting(
+        None,
+        "Tokens that a device computes at once, or one row if that is longer. None: 4,096, or "
+        "1,024 on a CPU.",
+        POSITIVE,
+        most=TOKENS,
+        free_on_resume=True,
+    )
     remat: bool = setting(
         False, "Recompute each layer in the backward pass, to save memory.", free_on_resume=True
     )
@@ -244,6 +252,12 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
         if self.algorithm == "grpo":
             terms.setdefault("reference", groups.reference_term(self.kl_estimator or "k3"))
         return terms
+
+
+def may_read_reference(config: RLHFSettings) -> bool:
+    """Whether a schedule, or users' code, could need it while `kl_coef` is 0."""
+    code = any(config.loss_terms.values()) or config.advantage or config.methods or config.callbacks
+    return bool(code) or callable(config.kl_coef)
 
 
 def advantage_fields(config: RLHFSettings) -> dict[str, Any]:

@@ -1,0 +1,134 @@
+"""Reads completions through a packing: from `[rows, time]` to real tokens, and back."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from jaxppo.lm.models import decoder, head, parallel
+from jaxppo.lm.models.architecture import Architecture, Params
+from jaxppo.lm.models.packing import Packing, Part, aligned
+from jaxppo.types import Array, Tree
+
+Context = dict[str, Array]
+"""The prompts' `tokens` and `mask`, each `[rows, prompt length]`, padded on the left.
+
+It may also have `completion_tokens` and `completion_mask`, `[rows, time]`: what exists after the
+prompt, whether or not it is trained on.
+"""
+
+
+class Rows(NamedTuple):
+    context: Context
+    tokens: Array
+    mask: Array
+    """The tokens that are scored."""
+
+
+class _Targets(NamedTuple):
+    """A part's scored tokens come first among its slots."""
+
+    slots: Array
+    """From which each is predicted."""
+    tokens: Array
+    counts: Array
+    places: Array
+    """[rows, time]: each token's place among them, or -1."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """Reads the scored tokens of one part. Its flat arrays hold those first, and then padding."""
+
+    part: Part
+    targets: _Targets
+    rows: int
+    mesh: AbstractMesh | None
+    unrolled: bool
+
+    @property
+    def mask(self) -> Array:
+        """[rows, time]: the scored tokens that are in this part."""
+        return self.targets.places[: self.rows] >= 0
+
+    def hidden(self, model: Architecture, params: Params) -> Array:
+        """The state from which each token was chosen: flat, [slots, width]."""
+        return self._take(
+            decoder.forward_part(model, params, self.part, self.unrolled)[0], self.targets.slots
+        )
+
+    def log_prob_and_entropy(
+        self, model: Architecture, params: Params, hidden: Array, temperature: float
+    ) -> tuple[Array, Array]:
+        """Flat, [slots]."""
+        _, tokens, counts, _ = self.targets
+        return head.log_prob_and_entropy(model, params, hidden, tokens, counts, temperature)
+
+    def as_rows(self, flat: Array) -> Array:
+        """[rows, time], and 0 outside `mask`."""
+        return jnp.where(self.mask, self._take(flat, self.targets.places)[: self.rows], 0.0)
+
+    def after(self, result: Array) -> tuple["Reader", Array]:
+        """Makes the next pass wait for `result`, so that one's activations are held at a time."""
+        part, result = parallel.just_in_time(self.part, result)
+        return dataclasses.replace(self, part=part), result
+
+    def _take(self, flat: Array, places: Array) -> Array:
+        return parallel.on_each_device(lambda x, at: x[jnp.maximum(at, 0)], self.mesh)(flat, places)
+
+
+class PackedRows:
+    """Rows of a prompt and a completion, packed for each device of a mesh."""
+
+    def __init__(
+        self, rows: Rows, mesh: AbstractMesh | None, budget: int | None, full: bool, layers: int
+    ) -> None:
+        """`full` says that completions run to their length limit."""
+        self._count, self._mesh = len(rows.mask), mesh
+        context, tokens, mask = parallel.with_equal_shares(rows, self._mesh)
+        mask = mask.astype(bool)
+        self._tokens = jnp.where(mask, tokens, context.get("completion_tokens", tokens))
+        exists = mask | context.get("completion_mask", mask).astype(bool)
+        whole, positions = aligned(
+            jnp.concatenate([context["tokens"], self._tokens], axis=1),
+            jnp.concatenate([context["mask"].astype(bool), exists], axis=1),
+        )
+        self._sources = jnp.where(mask, positions[:, -mask.shape[1] :] - 1, -1)
+        lengths = self._sources.max(axis=1) + 1
+        # With a slot of its own for each scored token, a part has room for the head's inputs.
+        sharable = jnp.where(mask, self._sources, lengths[:, None]).min(axis=1).clip(0)
+        self.packing = Packing.of(
+            whole[:, :-1],
+            lengths,
+            sharable,
+            budget=budget,
+            mesh=self._mesh,
+            least=full * mask.shape[1],
+        )
+        self.unrolled = self.packing.unrolls(layers)
+
+    def fold(self, add: Callable[[Tree, Reader], Tree], shapes: Tree) -> Tree:
+        """Calls `total = add(total, reader)` for each part, from zeros."""
+
+        def add_part(total: Tree, part: Part) -> Tree:
+            find = parallel.on_each_device(_targets, self._mesh)
+            targets = find(part, self._sources, self._tokens)
+            return add(total, Reader(part, targets, self._count, self._mesh, self.unrolled))
+
+        return self.packing.fold(add_part, shapes)
+
+
+def _targets(part: Part, sources: Array, tokens: Array) -> _Targets:
+    slots = jnp.take_along_axis(part.slots, jnp.maximum(sources, 0), axis=1)
+    inside = (sources >= 0) & (slots >= 0)
+    places = jnp.cumsum(inside).reshape(inside.shape) - 1
+    most = min(part.tokens.size, sources.size)
+    flat = jnp.zeros(most, jnp.int32).at[jnp.where(inside, places, most)]
+    return _Targets(
+        slots=flat.set(slots, mode="drop"),
+        tokens=flat.set(tokens.astype(jnp.int32), mode="drop"),
+        counts=inside.sum()[None],
+        places=jnp.where(inside, places, -1),
+    )

@@ -1,0 +1,115 @@
+"""Packed rows against the plain padded path."""
+
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import padded
+import pytest
+
+from jaxppo import lm
+from jaxppo._devices import backend, sharding
+from jaxppo.lm.data.tokenizer import pad
+from jaxppo.lm.models import LanguagePolicy, init_adapters
+from jaxppo.lm.models.packing import Packing
+from jaxppo.types import Trajectory, Variables
+
+
+def shuffled_groups(seed, prompts=4, group=3, time=24):
+    """Prompts of 1 to 24 tokens, some with one opening, and untrained stretches after them."""
+    random = np.random.default_rng(seed)
+    opening = random.integers(33, size=18).tolist()
+    texts = [opening + random.integers(33, size=n).tolist() for n in (6, 1)] + [[7]]
+    texts += [random.integers(33, size=random.integers(2, 24)).tolist() for _ in range(prompts - 3)]
+    rows = random.permutation(prompts * group) // group
+    context = dict(
+        zip(("tokens", "mask"), pad([texts[x] for x in rows], 24, left=True), strict=True)
+    )
+    tokens = random.integers(33, size=(len(rows), time), dtype=np.int32)
+    tokens[:, :2] = 5  # Completions too may begin alike.
+    exists = np.arange(time) < random.integers(1, time + 1, size=(len(rows), 1))
+    mask = exists & (random.random(tokens.shape) < 0.8)
+    mask[1] = False
+    context |= {"completion_tokens": tokens, "completion_mask": exists}
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(Trajectory))
+    return Trajectory(**blank | {"action": tokens * mask, "mask": mask, "context": context})
+
+
+@pytest.mark.parametrize(
+    ("family", "budget", "lora", "remat", "platform", "shards"),
+    [
+        ("llama", 192, None, False, "cpu", None),
+        ("qwen3", 64, None, False, "unrolling cpu", None),
+        ("gpt2", 1, None, True, "cpu", None),
+        ("qwen3", 128, lm.LoRA(2), False, "gpu", None),
+        ("qwen2", 64, lm.LoRA(2), False, "cpu", 2),
+        ("qwen2", 96, None, True, "gpu", 4),
+    ],
+)
+def test_values_and_gradients_equal_the_padded_paths(
+    tiny, family, budget, lora, remat, platform, shards, monkeypatch
+):
+    monkeypatch.setattr("jaxppo.lm.models.packing._MOST_UNROLLED", 12 * ("unrolling" in platform))
+    model, base = tiny(family)
+    model, random = dataclasses.replace(model, remat=remat), np.random.default_rng(0)
+    policy = LanguagePolicy(
+        model=model, temperature=0.7, lora=lora, critic="shared", source="", budget=budget
+    )
+    actor = base
+    if lora:
+        shapes = jax.eval_shape(lambda: init_adapters(lora, model, jax.random.key(0)))
+        actor = jax.tree.map(lambda x: random.normal(0, 0.05, x.shape).astype("f"), shapes)
+    head = {"kernel": random.normal(size=model.width).astype("f"), "bias": np.float32(0.5)}
+    variables = Variables({"actor": actor, "critic": {"head": head}}, frozen={"reference": base})
+    weights = random.normal(size=(3, 12, 24)).astype("f")
+
+    def plain(params, rows):
+        context, actor = rows.context, policy.actor(variables.replace(params=params))
+        hidden, *statistics = padded.read(
+            model, actor, context, context["completion_tokens"], context["completion_mask"], 0.7
+        )
+        value = hidden @ params["critic"]["head"]["kernel"] + params["critic"]["head"]["bias"]
+        values = jnp.stack([*statistics, value]) * rows.mask
+        return (values * weights).sum(), values
+
+    def packed(variables, rows):
+        def loss(now, mask):
+            values = jnp.stack([now.log_prob, now.entropy, now.value])
+            return (values * weights).sum(), {"values": values, "seen": mask.astype(int)}
+
+        return policy.gradient_in_parts(variables, rows, loss)
+
+    placed = variables
+    if shards:
+        placed = jax.device_put(
+            variables, sharding.by_parameter(variables, sharding.make_mesh(4, shards))
+        )
+    plain, packed = jax.jit(jax.grad(plain, has_aux=True)), jax.jit(packed)
+    for seed in range(4):
+        rows = shuffled_groups(seed)
+        expected = jax.device_get(plain(variables.params, rows))
+        with backend.assume(platform[-3:]):
+            gradient, found = jax.device_get(packed(placed, rows))
+        np.testing.assert_array_equal(found["seen"], rows.mask)
+        chex.assert_trees_all_close((gradient, found["values"]), expected, atol=2e-3, rtol=1e-3)
+
+
+def test_a_prompt_and_an_opening_take_their_slots_once():
+    opening = list(range(20))
+    first, second = [*opening, 30, 31], [*opening, 32]
+    rows = [[*first, 1, 2, 3], [*second, 4], [9] * 5, [*first, 5, 6], []]
+    tokens, mask = pad(rows, 26, left=False)
+    sharable = np.array([22, 21, 2, 22, 0])
+
+    def count(budget):
+        packing = Packing.of(
+            jnp.array(tokens), mask.sum(axis=1), sharable, budget=budget, mesh=None
+        )
+        slots = packing.fold(lambda total, part: total + part.slots.max() + 1, np.int32(0))
+        return int(slots), float(packing.real_share())
+
+    distinct = 20 + (2 + 3 + 2) + (1 + 1) + 5
+    assert count(64) == (distinct, distinct / 64)
+    assert count(26)[1] == distinct / (2 * 32)
