@@ -38,6 +38,8 @@ class Side:
             return [{}]
         if not self.on_torch:
             return [{"xla_threads": count} for count in threads[-1 if on_gpu else 0 :]]
+        if self is NEWEST_TRL:  # Its time goes to large products, which use every core.
+            return [{"torch_threads": CORES, "continuous_batching": x} for x in (False, True)]
         if self is TRL and on_gpu:
             return [{"torch_threads": CORES}]
         return [{"torch_threads": count} for count in threads] + [{"device": "cuda"}] * on_gpu
@@ -73,6 +75,7 @@ TRL = Side(
     (_TORCH, "trl==0.11.4", "transformers==4.45.2", "accelerate<1.2", "rich"),
     True,
 )
+NEWEST_TRL = Side("TRL", "trl_grpo", "newest-trl", (_TORCH, "trl", "psutil"), True)
 
 
 def run(side, work, on_gpu=False, **setting):
@@ -89,7 +92,6 @@ def steady(work, report):
     warm_up = max(work.iterations // 4, 1)
     ends = report["ends"][warm_up - 1 :]
     seconds = [after - before for before, after in itertools.pairwise(ends)]
-    # A language model compiles again whenever texts of a new length turn up.
     each = (statistics.median if isinstance(work, RLHF) else statistics.fmean)(seconds)
     return {
         "steps_per_second": work.steps / each,

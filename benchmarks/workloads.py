@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import random
 import sys
 
 
@@ -54,6 +55,72 @@ class RLHF:
         return self.batch_size * self.new_tokens
 
 
+_SYSTEM = (
+    "You are a careful assistant for a public library, and you answer the questions of visitors of "
+    "all ages. Keep to the facts that you are sure of, and say so when you are not sure. Use plain "
+    "words and whole sentences, and explain any term that a child would not know. Do not make "
+    "lists, do not repeat the question, and do not offer further help. Give your whole answer in "
+    "one or two short sentences, and then stop."
+)
+_TOPICS = (
+    *("rivers", "glaciers", "bees", "volcanoes", "bridges", "comets", "whales", "deserts"),
+    *("violins", "maps", "clocks", "forests", "magnets", "islands", "trains", "clouds"),
+)
+# The model answers these in about 45 tokens on average.
+_QUESTIONS = (
+    *("What is the capital of Peru?", "What is the capital of Japan?", "Who wrote Hamlet?"),
+    *("How many legs does a spider have?", "Who painted the Mona Lisa?", "Where do penguins live?"),
+    *("Which planet is the largest?", "When does water freeze?"),
+)
+_NOTES = (
+    *("A visitor asked about {} on day {}.", "The book about {} is on shelf {}."),
+    *("Our talk about {} drew {} people.", "A film about {} was lent {} times."),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class GRPO:
+    """All weights are trained in float32, in one gradient step. Completions end when they end."""
+
+    prompts: int = 2
+    group_size: int = 8
+    shared_opening: bool = True
+    """One system message for all. Otherwise each chat has 20 to 400 tokens of its own."""
+    iterations: int = 4
+    seed: int = 0
+
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    new_tokens = 96
+    micro_batches = 4
+    learning_rate = 1e-6
+    kl_coef = 0.04
+
+    @property
+    def batch_size(self):
+        return self.prompts * self.group_size
+
+    def chats(self):
+        """One for each prompt of the run. The texts are model-written."""
+        draw, count, chats = random.Random(self.seed), self.prompts * self.iterations, []
+        for index in range(count):
+            notes = [
+                draw.choice(_NOTES).format(draw.choice(_TOPICS), draw.randrange(10, 100))
+                for _ in range(round(36 * index / max(count - 1, 1)))
+            ]
+            system = _SYSTEM if self.shared_opening else " ".join(notes)
+            question = _QUESTIONS[index % len(_QUESTIONS)]
+            chats.append(
+                [{"role": "system", "content": system}, {"role": "user", "content": question}]
+            )
+        return chats
+
+
+def distinct_words(completions, **_):
+    """GRPO's rule. It hardly changes the lengths in a few iterations."""
+    texts = [x if isinstance(x, str) else x[-1]["content"] for x in completions]
+    return [len(set(text.split())) / max(len(text.split()), 1) for text in texts]
+
+
 WORKLOADS = {
     "small": Control("CartPole-v1", envs=4, iterations=200),
     "wide": Control("CartPole-v1", envs=64, iterations=50),
@@ -65,6 +132,10 @@ LARGE_WORKLOADS = {
     "rlhf-large": RLHF(batch_size=256, new_tokens=128, iterations=6, minibatches=8),
 }
 """Added on an accelerator."""
+GRPO_WORKLOADS = {
+    "grpo": GRPO(),
+    "grpo-mixed": GRPO(prompts=8, group_size=2, shared_opening=False, iterations=2),
+}
 
 
 def flops_per_step(work):
@@ -87,4 +158,4 @@ def to_argument(work, **setting):
 def from_argument():
     """Returns the work that a side's process was given, and the side's own setting."""
     kind, fields, setting = json.loads(sys.argv[1])
-    return {"Control": Control, "RLHF": RLHF}[kind](**fields), setting
+    return {"Control": Control, "RLHF": RLHF, "GRPO": GRPO}[kind](**fields), setting

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from benchmarks.peers.report import report
-from benchmarks.workloads import RLHF, from_argument
+from benchmarks.workloads import GRPO, RLHF, Control, distinct_words, from_argument
 from jaxppo import Config, networks, sweep, train
 
 
@@ -40,8 +40,26 @@ def rlhf(work):
     )
 
 
+def grpo(work):
+    from jaxppo import lm
+
+    same_name = "model", "batch_size", "group_size", "micro_batches", "iterations", "seed"
+    return lm.RLHFConfig(
+        **{name: getattr(work, name) for name in (*same_name, "learning_rate", "kl_coef")},
+        prompts=work.chats(),
+        reward=distinct_words,
+        algorithm="grpo",
+        max_new_tokens=work.new_tokens,
+        epochs=1,
+        minibatches=1,
+        checkpoint_every=work.iterations,  # TRL saves none.
+        target_kl=None,
+    )
+
+
 def main(work, prefix="", members=None):
-    config = (rlhf(work) if isinstance(work, RLHF) else control(work, prefix)).replace(quiet=True)
+    configs = {Control: lambda work: control(work, prefix), RLHF: rlhf, GRPO: grpo}
+    config = configs[type(work)](work).replace(quiet=True)
     packages = ["jax", *["gymnax"] * (prefix == "gymnax:")]
     start = time.time()
     if members:
@@ -53,7 +71,11 @@ def main(work, prefix="", members=None):
     ends = history["time/seconds"] - history["time/seconds"][0] + first_end
     counts = history["episode/count"]
     returns = np.stack([np.nan_to_num(history["episode/return"]) * counts, counts], axis=1)
-    return report(start, ends, packages, returns.tolist())
+    more = {}
+    if isinstance(work, GRPO):
+        more["tokens"] = (history["episode/length"] * counts).tolist()
+        more["real_shares"] = history["update/real_token_share"].tolist()
+    return report(start, ends, packages, returns.tolist(), **more)
 
 
 if __name__ == "__main__":
