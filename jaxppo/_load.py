@@ -5,8 +5,8 @@ import os
 from typing import TYPE_CHECKING, Any, overload
 
 from jaxppo._control import Agent
+from jaxppo._store import RunFolder
 from jaxppo.networks import ActorCritic, Network
-from jaxppo.run import RunFolder
 from jaxppo.types import Tree
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import advantages, dialogue, lm, losses, networks
-from jaxppo.run import checksums
+from jaxppo._store import checksums
 
 FOLDER = Path(__file__).parent / "stored"
 TEXTS = ["k", "the end", "me"]

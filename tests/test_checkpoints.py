@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import pytest
 from folders import ODD_NAMES, contents, put
 
-from jaxppo.run import checkpoint, checksums, orbax_format
-from jaxppo.run.checkpoint import Checkpoint
-from jaxppo.run.checkpoints import Checkpoints
+from jaxppo._store import checkpoint, checksums, orbax_format
+from jaxppo._store.checkpoint import Checkpoint
+from jaxppo._store.checkpoints import Checkpoints
 
 LIKE = {"w": jnp.zeros(3)}
 

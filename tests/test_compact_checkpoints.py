@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxppo.run.checkpoints import Checkpoints
+from jaxppo._store.checkpoints import Checkpoints
 
 
 @pytest.fixture

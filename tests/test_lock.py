@@ -7,7 +7,7 @@ import pytest
 from probes import tiny
 
 import jaxppo
-from jaxppo.run.folder import RunFolder
+from jaxppo._store.folder import RunFolder
 
 
 @pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP], ids=errno.errorcode.get)

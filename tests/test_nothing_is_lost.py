@@ -20,11 +20,11 @@ from probes import Counter, assert_trees_close, tiny
 from tiny_models import load, write_model
 
 import jaxppo
+from jaxppo._store.folder import RunFolder
 from jaxppo._sweeps import stack
 from jaxppo._sweeps.folder import SweepFolder
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.run import training
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.start import Starter
 
 LONGEST = 12

@@ -13,8 +13,8 @@ from jaxppo import networks
 from jaxppo._learning.description import describe
 from jaxppo._plots.curves import find_groups, resample
 from jaxppo._plots.figures import PlotOptions, draw_page
+from jaxppo._store.folder import RunFolder
 from jaxppo.cli import main
-from jaxppo.run.folder import RunFolder
 
 
 def write_run(path, returns, extra=None, **fields):

@@ -9,9 +9,9 @@ from rlhf_runs import tiny_rlhf
 from tiny_models import write_model
 
 import jaxppo
+from jaxppo._store.checkpoint import Checkpoint
+from jaxppo._store.folder import RunFolder
 from jaxppo.run import start as _start
-from jaxppo.run.checkpoint import Checkpoint
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.journal import _parts
 from jaxppo.task import weights_of
 

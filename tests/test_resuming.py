@@ -17,7 +17,7 @@ from probes import Counter, assert_trees_close, tiny
 
 import jaxppo
 from jaxppo._plots.curves import find_groups
-from jaxppo.run.folder import RunFolder
+from jaxppo._store.folder import RunFolder
 
 LOG = Path("run/metrics.jsonl")
 

@@ -12,7 +12,7 @@ from probes import Counter, assert_trees_close, differ, tiny
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxppo
-from jaxppo.run import checksums
+from jaxppo._store import checksums
 
 
 def curve(run_dir, tag="loss/total"):

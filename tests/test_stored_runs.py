@@ -8,8 +8,8 @@ import pytest
 from stored_runs import FOLDER, KINDS, Own, archive_for, behaviour, train
 
 import jaxppo
+from jaxppo._store.folder import FORMAT_VERSION
 from jaxppo.dialogue._town import town
-from jaxppo.run.folder import FORMAT_VERSION
 
 ARCHIVES = sorted(FOLDER.glob("*/*.zip"))
 

@@ -14,8 +14,8 @@ from folders import stop_at
 from probes import Counter, HostCounter, assert_same_run, assert_trees_close, tiny
 
 import jaxppo
+from jaxppo._store.folder import RunFolder
 from jaxppo.run import compilation, signals
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.tensorboard_logger import TensorBoard
 
 ERRORS = [ZeroDivisionError, SystemExit, KeyboardInterrupt]

@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxppo._common import local_path
 from jaxppo._control import Config
+from jaxppo._store import RunFolder
 from jaxppo._sweeps import SweepFolder, caption, label, weights_of, without_seed
-from jaxppo.run import RunFolder, read_history
+from jaxppo.run import read_history
 
 History = Mapping[str, np.ndarray]
 

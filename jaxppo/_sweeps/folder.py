@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo._common import files, local_path
+from jaxppo._store import RunFolder
 from jaxppo._sweeps.grid import Point
-from jaxppo.run import RunFolder, check_usable
+from jaxppo.run import check_usable
 
 _FORMAT_VERSION = 1
 

@@ -6,12 +6,13 @@ from jaxppo._common import POSITIVE, Checked, setting
 from jaxppo._configs import Settings
 from jaxppo._control import Config, check_devices
 from jaxppo._devices import processes, sharding
+from jaxppo._store import RunFolder
 from jaxppo._sweeps import lockstep
 from jaxppo._sweeps.folder import SweepFolder
 from jaxppo._sweeps.grid import Grid, Point, caption, expand
 from jaxppo._sweeps.results import Member, SweepResult
 from jaxppo.method import declared_by
-from jaxppo.run import Display, RunFolder, read_history, train
+from jaxppo.run import Display, read_history, train
 from jaxppo.task import Task
 
 

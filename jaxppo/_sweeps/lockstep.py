@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxppo._common import TrainingWarning
 from jaxppo._devices import sharding
+from jaxppo._store import RunFolder
 from jaxppo._sweeps.grid import Point, caption
 from jaxppo._sweeps.stack import Inputs, Stack
 from jaxppo.run import (
@@ -23,7 +24,6 @@ from jaxppo.run import (
     Display,
     Diverged,
     Run,
-    RunFolder,
     Starter,
     check_same_task,
     details_of,

@@ -13,8 +13,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo._devices import backend, control_flow, program_bytes, sharding
 from jaxppo._learning import Guess
+from jaxppo._store import is_key
 from jaxppo._sweeps.grid import MAX_MEMBERS
-from jaxppo.run import compilation, is_key
+from jaxppo.run import compilation
 from jaxppo.task import Task, TrainState
 from jaxppo.types import Array, Metrics, Tree
 

@@ -10,9 +10,9 @@ from typing import Any, Literal
 import jaxppo
 from jaxppo._common import POSITIVE, check_local, printable, refuse_unused, setting, with_default
 from jaxppo._control import EvaluationSettings
+from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse, subject
 from jaxppo.envs import env_name, module_in
-from jaxppo.run import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import jaxppo
 from jaxppo._common import setting, with_default
+from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse
 from jaxppo.lm import RewardModel, Sampling, eval_prompts_files, evaluation_seed, reward_from_table
-from jaxppo.run import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

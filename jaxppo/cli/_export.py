@@ -6,8 +6,8 @@ from typing import Literal
 
 import jaxppo
 from jaxppo._common import Checked, check_local, printable, setting
+from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse, subject
-from jaxppo.run import RunFolder
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,9 +1,7 @@
-"""The runner, and the files of a run. All of it is private; `jaxppo` exports what users need."""
+"""The runner. All of it is private; `jaxppo` exports what users need."""
 
 from jaxppo.run.bookkeeping import Run
-from jaxppo.run.checkpoint import is_key
 from jaxppo.run.display import Display, plan
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.folder_guard import check_same_task, check_usable, warn_of_a_gap
 from jaxppo.run.health import Diverged
 from jaxppo.run.lazy_folder import stored_agent
@@ -24,14 +22,12 @@ __all__ = [
     "Progress",
     "Result",
     "Run",
-    "RunFolder",
     "Starter",
     "check_same_task",
     "check_usable",
     "compilation",
     "details_of",
     "dry_run",
-    "is_key",
     "open_run",
     "plan",
     "read_history",

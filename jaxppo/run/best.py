@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxppo._devices import processes
 from jaxppo._learning import Weights
-from jaxppo.run.checkpoints import Checkpoints
+from jaxppo._store import Checkpoints
 from jaxppo.run.journal import RunCounters
 
 EVALUATED, TRAINED = "eval/return", "episode/return"

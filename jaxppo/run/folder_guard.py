@@ -14,7 +14,7 @@ import jax
 from jaxppo._common import TrainingWarning, code_details, files
 from jaxppo._devices import processes
 from jaxppo._learning import RunSettings, differences
-from jaxppo.run.folder import RunFolder
+from jaxppo._store import RunFolder
 from jaxppo.run.logs import gap, read_history
 from jaxppo.run.sameness import changed_details, changed_spaces, details_of
 from jaxppo.task import Task, TrainState

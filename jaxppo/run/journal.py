@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxppo._devices import processes
 from jaxppo._learning import RunSettings
+from jaxppo._store import RunFolder
 from jaxppo.run import wandb_logger
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.logs import JsonLines, Logger
 from jaxppo.task import TrainState, weights_of
 from jaxppo.types import Metrics, Tree

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxppo._common import code_details
 from jaxppo._learning import RunSettings, describe
-from jaxppo.run.folder import RunFolder
+from jaxppo._store import RunFolder
 from jaxppo.run.sameness import details_of
 
 

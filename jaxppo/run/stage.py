@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxppo._devices import processes, sharding
 from jaxppo._learning import RunSettings, Weights
+from jaxppo._store import RunFolder
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.folder_guard import check_usable
 from jaxppo.run.lazy_folder import LazyFolder
 from jaxppo.run.logs import read_history

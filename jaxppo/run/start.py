@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 
 from jaxppo._devices import compiler, layout, sharding
 from jaxppo._learning import RunSettings, Weights
+from jaxppo._store import RunFolder
 from jaxppo.masked import Moments
 from jaxppo.run import transfer
 from jaxppo.run.changes import Changes
 from jaxppo.run.compilation import Program
-from jaxppo.run.folder import RunFolder
 from jaxppo.run.journal import RunCounters, restore
 from jaxppo.task import Task, TrainState
 from jaxppo.types import Array, Tree, Variables

@@ -8,7 +8,7 @@ from typing import Any
 from jaxppo._common import TrainingWarning
 from jaxppo._devices import processes
 from jaxppo._learning import RunSettings, Weights, differences
-from jaxppo.run.folder import RunFolder
+from jaxppo._store import RunFolder
 from jaxppo.run.sameness import changed_spaces
 from jaxppo.task import Task
 

@@ -4,7 +4,7 @@ import uuid
 from typing import Any
 
 from jaxppo._common import files, require
-from jaxppo.run.folder import RunFolder
+from jaxppo._store import RunFolder
 from jaxppo.types import Metrics
 
 

@@ -1,6 +1,7 @@
 """One checkpoint: named arrays and notes, in either of two formats."""
 
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxppo._common import files
-from jaxppo.run import checksums, compact_format, orbax_format
+from jaxppo._store import checksums, compact_format, orbax_format
 from jaxppo.types import Tree
 
 _MAX_BYTES_TO_COPY = 64 << 20
@@ -52,6 +54,34 @@ class Checkpoint:
                         shutil.copyfile(self.path / name, scratch / name)
                     copy = Checkpoint(scratch, copy_of=self.path)
             yield copy
+
+    def link_weights(self, target: Path) -> None:
+        """Makes a checkpoint of the weights alone, which shares its files where it can."""
+
+        def link(source: str, copy: str) -> None:
+            try:
+                os.link(source, copy)
+            except OSError:
+                shutil.copyfile(source, copy)
+
+        unneeded = shutil.ignore_patterns("training", "training.*")
+        with files.scratch_in(target.parent) as scratch:
+            shutil.copytree(self.path, scratch / "draft", ignore=unneeded, copy_function=link)
+            (scratch / "draft").rename(target)
+
+    def weights_under(self, prefix: str) -> dict[str, np.ndarray]:
+        """On the host, by the rest of their dotted names. They may be too large for one device."""
+        host = None
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+            host = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+        found = self._found("weights")
+        like = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=host)
+            for name, x in found.items()
+            if name.startswith(prefix)
+        }
+        arrays = self.restore("weights", like, tuple(found.keys() - like.keys()))
+        return {name.removeprefix(prefix): np.asarray(x) for name, x in arrays.items()}
 
     def notes(self) -> dict[str, Any]:
         return self._read(

@@ -11,8 +11,8 @@ from typing import Any
 
 from jaxppo._common import TrainingWarning, files
 from jaxppo._devices import processes
-from jaxppo.run import checksums
-from jaxppo.run.checkpoint import Checkpoint, cause
+from jaxppo._store import checksums
+from jaxppo._store.checkpoint import Checkpoint, cause
 from jaxppo.types import Tree
 
 _DRAFT, _RETIRED, _ORBAX_DRAFT = ".draft", ".draft-old", ".draft.orbax-checkpoint-tmp"

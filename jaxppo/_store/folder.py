@@ -13,8 +13,8 @@ from typing import Any
 
 from jaxppo import __version__
 from jaxppo._common import local_path, write_json
-from jaxppo.run import lock
-from jaxppo.run.checkpoints import Checkpoints
+from jaxppo._store import lock
+from jaxppo._store.checkpoints import Checkpoints
 
 FORMAT_VERSION = 2
 """Version 2 added compact checkpoints, methods, heads, changes during a run and imitation alone.
@@ -33,6 +33,8 @@ class RunFolder:
         self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
         self.best = Checkpoints(self.path / "checkpoints" / "best", keep=1)
         self.imitation = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
+        self.used = Checkpoints(self.path / "checkpoints" / "used", keep=0)
+        """Weights that another run has taken as its model. Nothing removes them."""
 
     @property
     def stage(self) -> "RunFolder":
