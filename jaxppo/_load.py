@@ -10,13 +10,13 @@ from jaxppo.networks import ActorCritic, Network
 from jaxppo.types import Tree
 
 if TYPE_CHECKING:
-    from jaxppo.lm import LanguageAgent
+    from jaxppo.lm import LanguageAgent, RewardAgent
 
 _Path = str | os.PathLike[str]
 # For each stored kind, the package with its `load_agent`, and the arguments that this takes.
 _LOADERS = {
     "control": ("jaxppo._control", ("network", "policy")),
-    "rlhf": ("jaxppo.lm", ("model",)),
+    **dict.fromkeys(["rlhf", "sft", "reward", "dpo"], ("jaxppo.lm", ("model",))),
 }
 
 
@@ -25,7 +25,9 @@ def load(run_dir: _Path, checkpoint: str = ..., *, network: Network) -> Agent: .
 @overload
 def load(run_dir: _Path, checkpoint: str = ..., *, policy: ActorCritic) -> Agent: ...
 @overload
-def load(run_dir: _Path, checkpoint: str = ..., *, model: _Path) -> "LanguageAgent": ...
+def load(
+    run_dir: _Path, checkpoint: str = ..., *, model: _Path
+) -> "LanguageAgent | RewardAgent": ...
 @overload
 def load(
     run_dir: _Path,
@@ -34,7 +36,7 @@ def load(
     network: Network | None = ...,
     policy: ActorCritic | None = ...,
     model: _Path | None = ...,
-) -> "Agent | LanguageAgent": ...
+) -> "Agent | LanguageAgent | RewardAgent": ...
 def load(
     run_dir: _Path,
     checkpoint: str = "latest",
@@ -42,7 +44,7 @@ def load(
     network: Network | None = None,
     policy: ActorCritic | None = None,
     model: _Path | None = None,
-) -> "Agent | LanguageAgent":
+) -> "Agent | LanguageAgent | RewardAgent":
     """Returns the agent of a run. It reads JSON and arrays, and runs no stored code.
 
     Args:
@@ -51,7 +53,7 @@ def load(
         network: only for a run with your own module, whose code is not stored: that module,
             as the config had it. A GRU or LSTM around it is rebuilt for you.
         policy: only for a task whose policy was replaced: that policy.
-        model: only for an RLHF run whose starting model has moved: its folder or hub name.
+        model: only for a language model whose starting model has moved: its folder or hub name.
     """
     folder = RunFolder(run_dir)
     record = folder.read()

@@ -90,7 +90,7 @@ class User:
     def __init__(self, seed, unbroken, language_model):
         self.random = random.Random(seed)
         self.weights, self.history = unbroken
-        self.model = language_model
+        self.model = Tokenizer(language_model[0]), *language_model[1:]
         self.names = iter(self.random.sample(ODD_NAMES, len(ODD_NAMES)) * 3)
         self.folder = Path(next(self.names), next(self.names))
         self.budget, self.saved = 3, 0

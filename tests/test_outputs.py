@@ -17,6 +17,7 @@ from tiny_models import load, write_model
 import jaxppo
 from jaxppo._plots.film import Film
 from jaxppo._sweeps.folder import SweepFolder
+from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.models.export import save_pretrained
 
 
@@ -107,7 +108,7 @@ def test_a_video_replaces_only_a_video(kind):
 def export(tmp_path_factory):
     source = write_model(tmp_path_factory.mktemp("model"), "llama", num_hidden_layers=1)
     model = load(source)
-    return lambda folder, **options: save_pretrained(folder, source, *model, **options)
+    return lambda folder, **options: save_pretrained(folder, Tokenizer(source), *model, **options)
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])

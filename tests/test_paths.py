@@ -22,7 +22,7 @@ USES = {
     "plot": jaxppo.plot,
     "plot's output": lambda url: jaxppo.plot(".", output=url),
     "video": lambda url: jaxppo.record_video(None, "CartPole-v1", url),
-    "export": lambda url: export.save_pretrained(url, "model", None, {}),
+    "export": lambda url: export.checked_folder(url, None, ""),
     "model": lambda url: jaxppo.train(tiny_rlhf(url)),
     "prompts": lambda url: jaxppo.train(tiny_rlhf("model", prompts=url)),
     "database": lambda url: dialogue.Simulator(database=url),

@@ -108,7 +108,7 @@ def test_an_accelerators_own_code_lowers_for_it(platform, target, model):
 
 
 def test_a_dry_run_reads_no_weights_and_writes_nothing(model, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr("jaxppo.lm.models.weights._Checkpoint", None)
+    monkeypatch.setattr("jaxppo.lm.models.weights.open_weights", None)
     memory = jaxppo.dry_run(tiny_rlhf(model, max_prompt_tokens=11))
     # Keys and values of 8 rows x 1 layer, in float32, for the longest prompt's 8 tokens and 5 more.
     heads = first_layer_kv_width(model)

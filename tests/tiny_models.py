@@ -9,8 +9,9 @@ import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from jaxppo.lm.hub import model_files as hub
-from jaxppo.lm.models.architecture import DECODERS, ENCODERS, read_architecture
+from jaxppo.lm.models.architecture import read_architecture
 from jaxppo.lm.models.export import checkpoint_tensors
+from jaxppo.lm.models.families import DECODERS, FAMILIES
 from jaxppo.lm.models.weights import load_params, parameter_shapes
 
 STOP = "<|endoftext|>"
@@ -21,6 +22,15 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 WORDS = ["the", "film", "was", "good", "bad", "very", "and", "a", "b", "c", "."]
+# What sets each family apart, at a size at which short texts meet it.
+MIXED_LAYERS = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}
+PECULIAR = {
+    "gemma3_text": MIXED_LAYERS | {"query_pre_attn_scalar": 5},
+    "gpt_neox": {"num_attention_heads": 2, "rotary_pct": 0.5},
+    "mistral": {"sliding_window": 4},
+    "phi3": {"sliding_window": 5, "partial_rotary_factor": 0.75},
+    "smollm3": {"no_rope_layers": [1, 0]},
+}
 
 
 def letter_tokenizer(chat=True):
@@ -61,15 +71,16 @@ def tiny_config(family, labels=None, **settings):
         config |= {"num_hidden_layers": 2, "num_attention_heads": 4}
     if family != "gpt2":
         config["max_position_embeddings"] = 128
-    if family in ("llama", "qwen2", "qwen3"):
+    if family in DECODERS.keys() - {"gpt2", "gpt_neox"}:
         config |= {"num_key_value_heads": 2, "head_dim": 8}
+    config |= PECULIAR.get(family, {})
     if family in DECODERS:
         config |= {"vocab_size": 2 + len(LETTERS), "bos_token_id": STOP_ID}
         config |= {"eos_token_id": STOP_ID, "pad_token_id": STOP_ID}
     else:
         config |= {"vocab_size": 4 + len(WORDS), "pad_token_id": 1}
     if labels:
-        config["architectures"] = [(DECODERS | ENCODERS)[family] + "ForSequenceClassification"]
+        config["architectures"] = [FAMILIES[family].classes["score"]]
         config["id2label"] = dict(enumerate(labels))
     return config | {"model_type": family} | settings
 

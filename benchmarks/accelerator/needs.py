@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_UNUSED = ("tyro", "crc32c")  # One is for the command line, and the other only speeds up the logs.
+_UNUSED = ("tyro", "pyarrow", "crc32c")  # For the command line, Parquet, and quicker logs.
 
 
 def installed(package):

@@ -2,6 +2,7 @@
 
 from jaxppo._configs.ppo_health import Sign, either, ppo_check, rate_field, watch
 from jaxppo._configs.ppo_settings import PPOSettings, check_split, make_learner
+from jaxppo._configs.schedule_checks import schedule_doubts
 from jaxppo._configs.settings import Settings
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "make_learner",
     "ppo_check",
     "rate_field",
+    "schedule_doubts",
     "watch",
 ]

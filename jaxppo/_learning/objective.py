@@ -120,8 +120,8 @@ def _is_ours(term: Term) -> bool:
 
 
 def are_stepwise(terms: Mapping[str, Term]) -> bool:
-    """Ours read only one step's evaluation. A user's may read other rows, or the weights."""
-    return all(map(_is_ours, terms.values()))
+    """Ours read only one step's evaluation, unless they say so. A user's may read anything."""
+    return all(_is_ours(x) and getattr(x.function, "stepwise", True) for x in terms.values())
 
 
 def at_rest(terms: Mapping[str, Term], held: Mapping[str, Any]) -> tuple[str, ...]:

@@ -102,7 +102,7 @@ class Transfer(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Support(Generic[AgentType]):
     overview: Mapping[str, str]
-    """The first lines that the run prints."""
+    """The first lines that the run prints. One named `plan` takes the place of the runner's."""
     exact_steps: bool = True
     """If False, `steps_per_iteration` is a bound, and the collector reports `rollout/steps`."""
     rewarded: bool = True
@@ -129,7 +129,9 @@ class Support(Generic[AgentType]):
     """Brings a restored state up to date, if an older release may have stored it."""
     make_agent: Callable[[Weights], AgentType]
     evaluate: Callable[[Weights, Tree], Metrics] | None
-    """Takes the frozen weights too, and returns metrics that include `eval/return`."""
+    """Takes the frozen weights too, and returns metrics that include `evaluated_by`."""
+    evaluated_by: str = "eval/return"
+    """It chooses the best checkpoint: by the highest, or for `eval/loss` the lowest."""
     guess: Guess | None = None
     envs: Envs | None = None
     restart: Callable[[], None] = lambda: None

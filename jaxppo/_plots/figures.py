@@ -28,6 +28,18 @@ from jaxppo._plots.curves import History, find_groups, resample
 from jaxppo._sweeps import mean_and_margin
 
 _CURVES = {"episode/return": "Return in training", "eval/return": "Return in evaluation"}
+_SUPERVISED_CURVES = {
+    "loss/total": "Loss in training",
+    "eval/loss": "Held-out loss",
+    "train/accuracy": "Accuracy in training",
+    "eval/accuracy": "Held-out accuracy",
+}
+_SUPERVISED_HEALTH = {
+    "train/entropy": "Entropy",
+    "train/margin": "Chosen less rejected",
+    "update/learning_rate": "Learning rate",
+    "update/gradient_norm": "Gradient norm before clipping",
+}
 _HEALTH = {
     "policy/kl": "KL to the policy that collected",
     "policy/clip_fraction": "Clip fraction",
@@ -105,6 +117,12 @@ def plot(
             n: title for n, title in _HEALTH.items() if n in logged or n != "policy/log_std"
         },
     }
+    if not returns and "train/passes" in logged:
+        curves_shown, pages["health"] = (
+            {name: title for name, title in panels.items() if name in logged}
+            for panels in (_SUPERVISED_CURVES, _SUPERVISED_HEALTH)
+        )
+        pages["curves"] = pages["curves"] if options.metrics else curves_shown
     folder = local_path(options.output or (folders[0] if len(folders) == 1 else "."), "output")
     if folder.suffix[1:].lower() in ("png", "svg", "pdf") and not folder.is_dir():
         raise ValueError(f"output is {folder}, but must be a folder: there are two pictures.")

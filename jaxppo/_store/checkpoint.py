@@ -69,6 +69,10 @@ class Checkpoint:
             shutil.copytree(self.path, scratch / "draft", ignore=unneeded, copy_function=link)
             (scratch / "draft").rename(target)
 
+    def weight_checksums(self) -> dict[str, int]:
+        sums = checksums.listed(self.path).items()
+        return {name: x for name, x in sums if name.startswith("weights")}
+
     def weights_under(self, prefix: str) -> dict[str, np.ndarray]:
         """On the host, by the rest of their dotted names. They may be too large for one device."""
         host = None

@@ -16,6 +16,8 @@ from jaxppo._load import load
 from jaxppo._sweeps.grid import label
 from jaxppo._sweeps.statistics import final_score, mean_and_margin
 
+_RETURNS, _LOSSES = ("eval/return", "episode/return"), ("eval/loss", "loss/total")
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Member:
@@ -98,7 +100,7 @@ class SweepResult:
 
         A seed's score is its last evaluation for an `eval/` metric, and otherwise its mean over
         the last tenth of the run. The default metric is `eval/return` if every member was
-        evaluated, and `episode/return` if not.
+        evaluated, and `episode/return` if not; for supervised runs, `eval/loss` and `loss/total`.
         """
         self._warn_of_unequal_training()
         return self._rows(metric, confidence)
@@ -107,8 +109,9 @@ class SweepResult:
         if not 0 < confidence < 1:
             raise ValueError(f"confidence is {confidence}, but must lie between 0 and 1.")
         if metric is None:
-            evaluated = all("eval/return" in member.history for member in self)
-            metric = "eval/return" if evaluated else "episode/return"
+            has_returns = not any("train/passes" in member.history for member in self)
+            evaluated, trained = _RETURNS if has_returns else _LOSSES
+            metric = evaluated if all(evaluated in member.history for member in self) else trained
         if metric not in (known := {name for member in self for name in member.history}):
             raise ValueError(f"No member logged {metric!r}. {suggest(metric, known)}")
         rows = []

@@ -37,10 +37,18 @@ class _EvalFlags(EvaluationSettings):
 
 def run(arguments: list[str]) -> None:
     run_dir, rest = subject(arguments, "a run's folder")
-    if RunFolder(run_dir).record.is_file() and RunFolder(run_dir).read()["agent"]["kind"] == "rlhf":
+    kind = (
+        RunFolder(run_dir).read()["agent"]["kind"] if RunFolder(run_dir).record.is_file() else None
+    )
+    prompted = any(argument.partition("=")[0] == "--prompts" for argument in rest)
+    if kind == "rlhf" or (kind in ("sft", "dpo") and prompted):
         from jaxppo.cli import _eval_language
 
         return _eval_language.run(run_dir, rest)
+    if kind in ("sft", "reward", "dpo"):
+        from jaxppo.cli import _eval_supervised
+
+        return _eval_supervised.run(run_dir, rest)
     rest = _with_video_path(rest, RunFolder(run_dir).path / "video.mp4")
     flags = parse(_EvalFlags(), rest, "jaxppo eval DIR", "Scores a run's agent.")
     if RunFolder(run_dir).holds_a_sweep() and not RunFolder(run_dir).record.exists():

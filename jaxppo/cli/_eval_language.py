@@ -1,4 +1,4 @@
-"""`jaxppo eval` for an RLHF run."""
+"""`jaxppo eval` for a language model that generates."""
 
 import dataclasses
 import json
@@ -9,7 +9,15 @@ import jaxppo
 from jaxppo._common import setting, with_default
 from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse
-from jaxppo.lm import RewardModel, Sampling, eval_prompts_files, evaluation_seed, reward_from_table
+from jaxppo.lm import (
+    LanguageAgent,
+    RewardModel,
+    Sampling,
+    evaluation_seed,
+    held_out_files,
+    is_pattern,
+    reward_from_table,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,27 +36,27 @@ class _EvalFlags(Sampling):
 def run(run_dir: str, arguments: list[str]) -> None:
     record = RunFolder(run_dir).read()
     config, stored = record["config"], record["agent"]
-    mix: Any = stored["reward"] and reward_from_table(stored["reward"])
+    mix: Any = stored.get("reward") and reward_from_table(stored["reward"])
     lone = mix["score"] if mix and list(mix) == ["score"] else None
     # With no flags, this repeats the run's own evaluation.
     own = _EvalFlags(
         seed=evaluation_seed(config["seed"]),
-        samples=config["eval_samples"],
+        samples=config.get("eval_samples", 1),
         reward=lone if isinstance(lone, RewardModel) else None,
-        prompt_column=config["prompt_column"],
+        prompt_column=config.get("prompt_column"),
     )
     flags = parse(own, arguments, "jaxppo eval DIR", "Scores a language model's completions.")
-    files = [] if flags.prompts else eval_prompts_files(stored)
+    files = [] if flags.prompts else held_out_files(stored["eval_prompts"])
     prompts = flags.prompts or files or config["eval_prompts"]  # A short list is stored whole.
     if not isinstance(prompts, str | list):
         raise ValueError("The run stored no held-out prompts, so name a file with --prompts.")
-    if gone := next((path for path in files if not path.exists()), None):
+    if gone := next((path for path in files if not (path.exists() or is_pattern(path))), None):
         raise FileNotFoundError(f"The run's eval_prompts, {gone}, are gone. Use --prompts.")
     reward = flags.reward or mix
     old, new = own.reward, flags.reward
     if old and new and new.model != old.model and new.revision == old.revision:
         reward = reward.replace(revision=None)  # The run's commit is not the other model's.
-    if reward is None:
+    if reward is None and stored["kind"] == "rlhf":
         print(
             "note: the run's reward is Python code, which is not stored, so there is no return. "
             "Pass --reward.model, or call jaxppo.load(run_dir).evaluate(prompts, reward).",
@@ -56,6 +64,7 @@ def run(run_dir: str, arguments: list[str]) -> None:
         )
     untrained = flags.checkpoint == "reference"
     agent = jaxppo.load(run_dir, "latest" if untrained else flags.checkpoint, model=flags.model)
+    assert isinstance(agent, LanguageAgent)
     sampling = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)}
     report = (agent.reference if untrained else agent).evaluate(
         prompts, reward, prompt_column=flags.prompt_column, **sampling

@@ -70,6 +70,8 @@ def _preset(name: str) -> Settings:
 def _from_table(table: dict[str, Any]) -> Settings:
     if "preset" in table:
         base = _preset(str(table.pop("preset")))
+    elif "stage" in table or ("data" in table and "env" not in table):
+        base = _stage_config(table)
     elif "env" not in table and table.keys() & set(_LANGUAGE_FIELDS):
         base = _language_config(table)
     else:
@@ -78,6 +80,21 @@ def _from_table(table: dict[str, Any]) -> Settings:
             raise ValueError('it must set env, as in env = "CartPole-v1", or model, or preset.')
         base = Config(env=table["env"])
     return changed_by_table(base, table)
+
+
+def _stage_config(table: dict[str, Any]) -> Settings:
+    from jaxppo.lm import STAGES
+
+    stage = table.pop("stage", None)
+    if stage == "rlhf":
+        return _language_config(table)
+    if not (isinstance(stage, str) and stage in STAGES):
+        found = "it has data, and so" if stage is None else f"stage is {stage!r}, but it"
+        raise ValueError(f'{found} must set stage = "sft", "reward" or "dpo".')
+    check_names(STAGES[stage], (key.replace("-", "_") for key in table))
+    if missing := [name for name in ("model", "data") if name not in table]:
+        raise ValueError(f"the stage {stage} needs model and data; set {missing[0]} too.")
+    return STAGES[stage](model=table.pop("model"), data=table.pop("data"))
 
 
 def _language_config(table: dict[str, Any]) -> Settings:

@@ -1,26 +1,50 @@
-"""RLHF on Hugging Face language models: `jaxppo.train(lm.RLHFConfig(...))`."""
+"""Post-training of Hugging Face language models: fine-tuning, reward models, DPO and RLHF."""
 
 from jaxppo.lm.models import LoRA
 from jaxppo.lm.rewards import RewardModel, Weighted
-from jaxppo.lm.stages import LanguageAgent, Report, RLHFConfig, grpo_advantage, rloo_advantage
+from jaxppo.lm.stages import (
+    DPOConfig,
+    LanguageAgent,
+    Likelihoods,
+    Report,
+    RewardAgent,
+    RewardConfig,
+    RLHFConfig,
+    SFTConfig,
+    bradley_terry_loss,
+    dpo_loss,
+    grpo_advantage,
+    rloo_advantage,
+)
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
 from jaxppo.lm.data import example_tasks as example_tasks
+from jaxppo.lm.data import is_pattern as is_pattern
+from jaxppo.lm.data import support_replies as support_replies
 from jaxppo.lm.rewards import read_reward as read_reward
 from jaxppo.lm.rewards import reward_from_table as reward_from_table
+from jaxppo.lm.stages import STAGES as STAGES
 from jaxppo.lm.stages import Sampling as Sampling
-from jaxppo.lm.stages import eval_prompts_files as eval_prompts_files
 from jaxppo.lm.stages import evaluation_seed as evaluation_seed
+from jaxppo.lm.stages import held_out_files as held_out_files
 from jaxppo.lm.stages import load_agent as load_agent
+from jaxppo.lm.stages import score_run as score_run
 
 __all__ = [
+    "DPOConfig",
     "LanguageAgent",
+    "Likelihoods",
     "LoRA",
     "RLHFConfig",
     "Report",
+    "RewardAgent",
+    "RewardConfig",
     "RewardModel",
+    "SFTConfig",
     "Weighted",
+    "bradley_terry_loss",
+    "dpo_loss",
     "grpo_advantage",
     "rloo_advantage",
 ]

@@ -8,6 +8,7 @@ from jaxppo._learning import RunSettings, describe, differences
 _FREE_BUT_SHARED = (
     *("total_steps", "iterations", "micro_batches", "model_shards", "remat"),
     *("generation_batch_size", "micro_batch_tokens", "eval_every", "eval_samples", "model"),
+    "passes",
 )
 
 

@@ -1,4 +1,4 @@
-"""The best checkpoint, which only a higher score of the same kind replaces."""
+"""The best checkpoint, which only a better score of the same kind replaces."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from jaxppo._learning import Weights
 from jaxppo._store import Checkpoints
 from jaxppo.run.journal import RunCounters
 
-EVALUATED, TRAINED = "eval/return", "episode/return"
+TRAINED = "episode/return"
 
 
 class Best:
@@ -26,12 +26,14 @@ class Best:
             if _rank(notes) > _rank(self._notes):
                 self._save(counts.iteration, weights, notes)
 
-    def evaluate_if_new(self, like: Weights, evaluate: Callable[[Weights], float]) -> None:
+    def evaluate_if_new(
+        self, like: Weights, metric: str, evaluate: Callable[[Weights], float]
+    ) -> None:
         """Lets weights that were chosen by their return in training compete with evaluated ones."""
         if self._notes.get("metric") == TRAINED:
             weights = self._checkpoints.at(self._iteration).restore("weights", like)
             if math.isfinite(score := evaluate(weights)):
-                notes = self._notes | {"metric": EVALUATED, "score": score}
+                notes = self._notes | {"metric": metric, "score": score}
                 self._save(self._iteration, weights, notes)
 
     def _save(self, iteration: int, weights: Weights, notes: dict[str, Any]) -> None:
@@ -46,4 +48,5 @@ class Best:
 
 
 def _rank(notes: dict[str, Any]) -> tuple[bool, float]:
-    return notes.get("metric") == EVALUATED, notes.get("score", -math.inf)
+    metric, score = notes.get("metric", TRAINED), notes.get("score", -math.inf)
+    return metric != TRAINED, -score if metric == "eval/loss" else score

@@ -9,7 +9,7 @@ import jax
 
 from jaxppo._devices import processes
 from jaxppo._learning import RunSettings, Weights
-from jaxppo.run.best import EVALUATED, TRAINED, Best
+from jaxppo.run.best import TRAINED, Best
 from jaxppo.run.display import Display
 from jaxppo.run.health import Diverged, Health
 from jaxppo.run.journal import Journal
@@ -22,6 +22,7 @@ from jaxppo.run.start import Start, Starter
 from jaxppo.task import TrainState, weights_of
 from jaxppo.types import Metrics
 
+_SHOWN_SCORES = ("return", "kl", "length", "loss", "accuracy")
 _SECONDS_PER_CHECKPOINT = 60.0
 _TRAINING_PER_SAVING = 50  # A large model is saved less often, so that saving costs 2% at most.
 
@@ -46,7 +47,7 @@ class Run:
         self.state, self.frozen, self.counts, self._changes = start
         self._place, self._display, self._resources = place, display, resources
         self._callbacks, self._is_stage = () if is_stage else config.callbacks, is_stage
-        self._health = Health(config, self.task)
+        self._health, self._score = Health(config, self.task), self.task.support.evaluated_by
         self._saved = self._checked = self.counts.iteration
         self._advances_itself = False
         self._late: Metrics = {}
@@ -88,8 +89,8 @@ class Run:
                     rows[-1] |= self._evaluate(weights_of(state), signals)
             finally:
                 row = self._count(state, rows, seconds)
-            if EVALUATED in row:
-                self._offer_evaluated(row[EVALUATED])
+            if self._score in row:
+                self._offer_evaluated(row[self._score])
             self._show(row, seconds)
             asked = self._call_back(row, signals)
         by_clock = config.checkpoint_every is None and time.monotonic() > self._save_at
@@ -172,7 +173,7 @@ class Run:
             rows[0] |= self.first_metrics
         steps = [int(row.pop("rollout/steps", self.task.steps_per_iteration)) for row in rows]
         due = self._evaluates(counts.iteration + len(rows))
-        self.state, counts.unevaluated = state, due and EVALUATED not in rows[-1]
+        self.state, counts.unevaluated = state, due and self._score not in rows[-1]
         return journal.count(rows, steps, seconds)
 
     @contextlib.contextmanager
@@ -196,7 +197,7 @@ class Run:
             self._display.show(counts.iteration, counts.steps, score, speed, seconds * left)
             if support.evaluate and not left:
                 self._display.close()
-                names = [name for name in ("return", "kl", "length") if f"eval/{name}" in row]
+                names = [name for name in _SHOWN_SCORES if f"eval/{name}" in row]
                 scores = ", ".join(f"{name} {row[f'eval/{name}']:.4g}" for name in names)
                 self._display.say({"eval": scores})
 
@@ -229,14 +230,16 @@ class Run:
     def _evaluate_late(self) -> None:
         """Makes up for the evaluation that ended the run, so that no score is missing."""
         self._late, self.counts.unevaluated = self._evaluate(weights_of(self.state)), False
-        self._offer_evaluated(self._late[EVALUATED])
+        self._offer_evaluated(self._late[self._score])
         self._save()
 
     def _offer_evaluated(self, score: float) -> None:
         weights = weights_of(self.state)
         if self._place.existing:
-            self._best.evaluate_if_new(weights, lambda weights: self._evaluate(weights)[EVALUATED])
-        self._best.offer(weights, self.counts, EVALUATED, score)
+            self._best.evaluate_if_new(
+                weights, self._score, lambda weights: self._evaluate(weights)[self._score]
+            )
+        self._best.offer(weights, self.counts, self._score, score)
 
     def _abandonable(
         self, signals: DeferredSignals, safe: Callable[[], bool] | None = None

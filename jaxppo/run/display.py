@@ -22,12 +22,15 @@ def plan(task: Task) -> dict[str, str]:
     steps = iterations * task.steps_per_iteration
     brake = "" if learner.target_kl is None else " (fewer if the KL brake bites)"
     processes, shards = _processes.count(), task.mesh.shape[sharding.MODEL]
+    overview = dict(task.support.overview)
+    own = overview.pop("plan", None)
     return {
-        **task.support.overview,
+        **overview,
         "devices": f"{task.mesh.size} x {task.mesh.devices.flat[0].device_kind}"
         + f" in {processes} processes" * (processes > 1)
         + f", weights split over {shards}" * (shards > 1),
-        "plan": (
+        "plan": own
+        or (
             f"{'at most ' * (not task.support.exact_steps)}{steps:,} "
             f"steps, {iterations:,} iterations, {epochs:,} epochs, "
             f"{epochs * learner.minibatches:,} gradient steps{brake}"

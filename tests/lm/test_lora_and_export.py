@@ -42,7 +42,9 @@ def test_an_export_merges_the_adapters_and_is_a_whole_model(tiny, tiny_folder, t
         lambda x: random.normal(0, 0.2, x.shape).astype(np.float32), init_adapters(lora, model, KEY)
     )
     adapted = attach(lora, base, adapters)
-    out = save_pretrained(tmp_path / "out", tiny_folder(family), model, adapted, stop_tokens=(0, 5))
+    out = save_pretrained(
+        tmp_path / "out", Tokenizer(tiny_folder(family)), model, adapted, stop_tokens=(0, 5)
+    )
 
     exported_model, exported = load(out)
     assert exported_model == model

@@ -91,7 +91,7 @@ def test_tiny_logits_and_export(tmp_path, name):
     model, params = load(source)
     assert_same_logits(model, params, source, 1e-4)
     params = adapted(model, params, 0.05)
-    out = save_pretrained(tmp_path / "out", source, model, params)
+    out = save_pretrained(tmp_path / "out", Tokenizer(source), model, params)
     assert_same_logits(model, params, out, 1e-4)
 
 
@@ -100,7 +100,7 @@ def test_sharded_bfloat16_in_and_bfloat16_out(tmp_path):
     assert len(list(source.glob("*.safetensors"))) > 1
     model, params = load(source)
     assert_same_logits(model, params, source, 1e-4)
-    out = save_pretrained(tmp_path / "out", source, model, params, dtype="bfloat16")
+    out = save_pretrained(tmp_path / "out", Tokenizer(source), model, params, dtype="bfloat16")
     assert_same_logits(model, params, out, 1e-4)
 
 
@@ -110,7 +110,7 @@ def test_real_logits_greedy_text_and_export(tmp_path, name):
     assert_same_logits(model, params, name, 1e-3)
 
     params = adapted(model, params, 0.003)
-    out = save_pretrained(tmp_path, name, model, params)
+    out = save_pretrained(tmp_path, Tokenizer(name), model, params)
     assert_same_logits(model, params, out, 1e-3)
 
     tokenizer, their_tokenizer = Tokenizer(name), transformers.AutoTokenizer.from_pretrained(out)

@@ -8,7 +8,7 @@ import transformers
 from tiny_models import letter_tokenizer, tiny_config, word_tokenizer
 from tiny_tokenizers import END, make_tokenizer
 
-from jaxppo.lm.models.architecture import DECODERS, ENCODERS
+from jaxppo.lm.models.families import DECODERS, ENCODERS
 from jaxppo.lm.rewards.reward_model import RewardModel
 from jaxppo.lm.rewards.scorer import Scorer
 

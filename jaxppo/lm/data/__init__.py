@@ -1,31 +1,43 @@
-"""Prompts and chats, from files to tokens and back, and the presets' examples."""
+"""Prompts, chats and pairs, from files to tokens and back, and the presets' examples."""
 
+from jaxppo.lm.data.chats import Prompt
 from jaxppo.lm.data.encoding import Input
 from jaxppo.lm.data.example_tasks import DATA, one_short_sentence
+from jaxppo.lm.data.examples import Examples, for_language_model, for_reward_model, load_examples
+from jaxppo.lm.data.layouts import COLUMNS
 from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
-from jaxppo.lm.data.prompts import Prompts, load_prompts, names_files, stream_indices
+from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
 from jaxppo.lm.data.reading import Reading
-from jaxppo.lm.data.rows import Prompt
+from jaxppo.lm.data.sources import is_pattern, names_files
 from jaxppo.lm.data.tokenizer import Tokenizer, bucket, pad
+from jaxppo.lm.data.turns import TurnMarker
 
 __all__ = [
+    "COLUMNS",
     "COUNT",
     "DATA",
     "MAX_TOKENS_PER_ROLLOUT",
     "RANK",
     "ROWS",
     "TOKENS",
+    "Examples",
     "Input",
     "Prompt",
     "Prompts",
     "Reading",
     "Tokenizer",
+    "TurnMarker",
     "bucket",
     "chats",
     "example_tasks",
+    "for_language_model",
+    "for_reward_model",
+    "is_pattern",
+    "load_examples",
     "load_prompts",
     "names_files",
     "one_short_sentence",
     "pad",
     "stream_indices",
+    "support_replies",
 ]

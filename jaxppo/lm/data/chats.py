@@ -6,10 +6,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+Message = dict[str, Any]
+Prompt = str | list[Message]
+"""Plain text, or chat messages: [{"role": "user", "content": "..."}]."""
+
 USUAL_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
 """Of templates, and so likely to be given in the wrong place."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 # `apply_chat_template` takes these for itself.
 _RESERVED = (
     *("conversation", "conversations", "messages", "chat_template", "add_generation_prompt"),
@@ -32,6 +37,8 @@ class Chat(list[dict[str, Any]]):
     def __init__(self, messages: Iterable[Any] = (), arguments: Mapping[str, Any] | None = None):
         super().__init__(messages)
         self.arguments = dict(arguments or {})
+        self.plain: str | None = getattr(messages, "plain", None)
+        """Its layout's own text for it, which a model without a template reads."""
 
 
 def arguments_of(prompt: object) -> Mapping[str, Any]:
@@ -43,8 +50,9 @@ def as_text(messages: Iterable[Mapping[str, Any]]) -> str:
     return "\n\n".join(message.get("content") or "" for message in messages)
 
 
-def checked_message(message: Any) -> dict[str, Any]:
-    is_mapping = isinstance(message, Mapping)
+def checked_message(message: Any) -> Message:
+    if is_mapping := isinstance(message, Mapping):
+        message = _from_openai(message)
     only_calls = is_mapping and message.get("tool_calls") and message.get("content") is None
     texts = ("role",) if only_calls else ("role", "content")
     if not is_mapping or not all(isinstance(message.get(key), str) for key in texts):
@@ -57,6 +65,76 @@ def checked_message(message: Any) -> dict[str, Any]:
         raise ValueError(f"a message has the role {message['role']!r}; use one of {_ROLES}.")
     checked = {key: str(message[key]) for key in texts} | {"role": role}
     return checked | {key: value for key, value in message.items() if key not in checked}
+
+
+def _from_openai(message: Mapping[str, Any]) -> Message:
+    """Joins content parts, and brings a function call of the older kind up to date."""
+    message = {key: plain(value) for key, value in message.items()}
+    if message.get("role") == "function":
+        message["role"] = "tool"
+    if message.get("function_call") and not message.get("content"):
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    if isinstance(parts := message.get("content"), list | tuple):
+        message["content"] = "".join(map(_text_of, parts))
+    return message
+
+
+def _text_of(part: Any) -> str:
+    is_text = isinstance(part, Mapping) and part.get("type", "text") in _TEXT_PARTS
+    if not isinstance(text := part.get("text") if is_text else part, str):
+        raise ValueError(f"a message has the content part {part!r:.100}, but only text is read.")
+    return text
+
+
+def for_template(message: Message) -> Message:
+    """Templates ask whether a key is there, and write a call's arguments as JSON themselves."""
+    filled = {"content": ""} | {key: x for key, x in message.items() if x is not None}
+    if calls := filled.pop("tool_calls", None):
+        filled["tool_calls"] = list(
+            map(_call, calls if isinstance(calls, list | tuple) else [calls])
+        )
+    return filled
+
+
+def _call(call: Any) -> Message:
+    function = isinstance(call, Mapping) and (call.get("function") or call)
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise ValueError(f"the tool call {call!r:.100} names no function.")
+    given = function.get("arguments")
+    parsed = {**function, "arguments": _as_data(from_cell(given) or {})}
+    if not isinstance(parsed["arguments"], Mapping):
+        raise ValueError(f"a tool call has the arguments {given!r:.100}, which are no JSON object.")
+    return parsed if function is call else {**call, "function": parsed}
+
+
+def _as_data(value: Any) -> Any:
+    """Without pandas' arrays, which JSON cannot write."""
+    if isinstance(value := plain(value), Mapping):
+        return {name: _as_data(item) for name, item in value.items()}
+    return list(map(_as_data, value)) if isinstance(value, list) else value
+
+
+def add_arguments(chat: Chat, cells: Mapping[str, Any]) -> str | None:
+    """Takes a row's `chat_template_kwargs` and `tools`. Returns a doubt about the latter."""
+    if (arguments := from_cell(cells.get("chat_template_kwargs"))) is not None:
+        check_arguments(arguments)
+        # Arrow gives each row the keys of all rows, with null for those that it lacks.
+        chat.arguments |= {name: x for name, x in arguments.items() if x is not None}
+    tools = from_cell(cells.get("tools"))
+    if are_tools(tools):
+        chat.arguments["tools"] = _as_data(tools)
+    elif tools is not None:
+        return "'tools' is no list of JSON schemas, so it goes to the reward, not to the template."
+    return None
+
+
+def check_text(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"the text holds {text[error.start]!r}, half of a character; remove it."
+        ) from None
 
 
 def check_arguments(arguments: Any) -> None:

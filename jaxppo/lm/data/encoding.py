@@ -1,5 +1,6 @@
 """Text as the tokens of a model's input, of which a long one keeps its opening and its end."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,6 +67,14 @@ def tokenise(pretrained: Any, texts: Sequence[str], max_length: int) -> Framed:
 def _without_middle(text: str, size: int) -> str:
     skipped = max(len(text) - _HEAD_CHARACTERS - size, 0) // _STRIDE * _STRIDE
     return text[:_HEAD_CHARACTERS] + text[_HEAD_CHARACTERS + skipped :] if skipped else text
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the beginning that two texts, or two lists, share."""
+    ends = range(1, min(len(first), len(second)) + 1)
+    if first[: len(ends)] == second[: len(ends)]:
+        return len(ends)
+    return bisect.bisect(ends, False, key=lambda end: first[:end] != second[:end])
 
 
 def take_start(body: list[Token], ids: Sequence[int | None]) -> list[Token]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxppo.lm.data.rows import Prompt
+from jaxppo.lm.data.chats import Prompt
 
 DATA = Path(__file__).parent
 FILM_REVIEWS = DATA / "film_reviews_train.txt"

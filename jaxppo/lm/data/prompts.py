@@ -6,22 +6,18 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxppo._common import local_path
+from jaxppo.lm.data.chats import Prompt
+from jaxppo.lm.data.layouts import LEADING_COLUMNS
 from jaxppo.lm.data.limits import MAX_COMPLETIONS_PER_EVALUATION
-from jaxppo.lm.data.prompt_files import SUFFIXES, read_rows
-from jaxppo.lm.data.prompt_tables import column_key
-from jaxppo.lm.data.rows import Prompt, split_row
+from jaxppo.lm.data.rows import PROMPT_COLUMNS, split_row
+from jaxppo.lm.data.sources import all_end_like_files, is_file_name, open_source
+from jaxppo.lm.data.tables import column_key
 
-PROMPT_COLUMNS = ("prompt", "messages", "text")
-"""The first of these that a row fills is its prompt."""
-
-# A list of these is refused as files of the wrong kind, and not trained on as names.
-_UNREAD_SUFFIXES = (".parquet", ".arrow", ".ndjson", ".xlsx", ".gz", ".zst", ".zip")
 _ANSWER_COLUMNS = ("output", "response", "completion", "answer", "solution", "chosen")
 _ROWS_SEARCHED_FOR_ANSWERS = 20
 _LONGEST_END_MARK = 20
@@ -36,6 +32,8 @@ class Prompts:
     """How many rows were left out because their prompt was empty or only white space."""
     prompt_columns: tuple[str, ...] = ()
     """The columns in which the prompts were found."""
+    layouts: tuple[str, ...] = ()
+    """Those of other tools that the rows have."""
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -77,7 +75,7 @@ def load_prompts(
     """Reads and checks prompts.
 
     Args:
-        source: a .txt, .jsonl, .json, .csv or .tsv file, a list of files, or any sequence of
+        source: a file, a pattern, a list of those, a DataFrame, or any sequence of
             rows. A row is text, a list of chat messages, or a mapping of columns.
         column: the column that holds the prompt, if it is none of `PROMPT_COLUMNS`.
         origin: what to call a sequence in an error.
@@ -88,33 +86,25 @@ def load_prompts(
         ValueError: naming the malformed row, or if no prompt is left.
     """
     candidates = PROMPT_COLUMNS if column is None else (column_key(column),)
-    if isinstance(source, str | os.PathLike):
-        files: Sequence[Any] = [source]
-    else:
-        _check_is_rows(source, origin)
-        files = source if not (keep_rows or legacy) and names_files(source) else []
-    paths = [local_path(file, origin) for file in files]
-    rows: Iterator[tuple[str, Any]]
-    if paths:
-        origin = " + ".join(map(str, paths))
-        rows = (
-            (f"{path}, line {line}", row)
-            for path in paths
-            for line, row in read_rows(path, candidates, legacy)
-        )
-    else:
-        rows = ((f"{origin}, index {i}", source[i]) for i in range(len(source)))  # type: ignore
-
+    headers = candidates if column or legacy else (*candidates, *LEADING_COLUMNS)
+    origin, rows, paths = open_source(
+        source,
+        origin,
+        [*dict.fromkeys(headers)],
+        lists_files=not (keep_rows or legacy),
+        legacy=legacy,
+    )
+    layouts: dict[str | None, None] = {}
     prompts: list[Prompt] = []
     columns: dict[str, list[Any]] = {}
     found: dict[str | None, None] = {}
     doubts: dict[str, str] = {}
-    if not (paths or keep_rows or legacy) and _all_end_like_files(source):
+    if not (paths or keep_rows or legacy) and all_end_like_files(source):
         doubts["each ends like a file's name, but no such file exists, so it is a prompt."] = origin
     skipped_empty = 0
     for place, row in rows:
         try:
-            prompt, name, fields, doubt = split_row(row, candidates, legacy)
+            prompt, name, fields, doubt, layout = split_row(row, candidates, legacy)
             if prompt is None and keep_rows:
                 raise ValueError("the prompt is empty; give the model some text.")
         except ValueError as error:
@@ -122,11 +112,13 @@ def load_prompts(
         if prompt is None:
             skipped_empty += 1
             continue
-        if not (paths or keep_rows) and _is_file_name(row) and os.path.isfile(row):  # noqa: PTH113
+        if not (paths or keep_rows) and is_file_name(row) and os.path.isfile(row):  # noqa: PTH113
             doubt = "this names a file, but is taken for a prompt. List only files, or only rows."
         if doubt:
             doubts.setdefault(doubt, place)
-        found[name] = None
+        found[name] = layouts[layout] = None
+        if layout == "verl" and not legacy:
+            fields.setdefault("ground_truth", fields["reward_model"]["ground_truth"])
         for name, value in fields.items():
             values = columns.setdefault(name, [])
             values += [None] * (len(prompts) - len(values))
@@ -136,7 +128,9 @@ def load_prompts(
         raise ValueError(f"{origin} holds no prompt ({skipped_empty} empty); give at least one.")
     for values in columns.values():
         values += [None] * (len(prompts) - len(values))
-    loaded = Prompts(prompts, columns, skipped_empty, tuple(filter(None, found)))
+    loaded = Prompts(
+        prompts, columns, skipped_empty, *(tuple(filter(None, x)) for x in (found, layouts))
+    )
     if column is None and (answer := _answer_in_text(loaded)):
         doubts[
             f"the prompts, from the column 'text', end with the column {answer!r}, so the model "
@@ -145,26 +139,6 @@ def load_prompts(
     for doubt, place in doubts.items():
         warnings.warn(f"{place}: {doubt}", stacklevel=2)
     return loaded
-
-
-def names_files(source: Any) -> bool:
-    """Whether a list holds files' names, and not sentences that end like one."""
-    return _all_end_like_files(source) and any(
-        not isinstance(name, str)
-        or (name.isascii() and " " not in name)
-        or os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
-        for name in source
-    )
-
-
-def _all_end_like_files(source: Any) -> bool:
-    return isinstance(source, list | tuple) and bool(source) and all(map(_is_file_name, source))
-
-
-def _is_file_name(row: Any) -> bool:
-    if isinstance(row, str):
-        return row[-16:].lower().endswith(SUFFIXES + _UNREAD_SUFFIXES) and "\n" not in row
-    return isinstance(row, os.PathLike)
 
 
 def _answer_in_text(loaded: Prompts) -> str | None:
@@ -202,16 +176,6 @@ def stream_indices(seed: int, drawn: int, count: int, size: int) -> np.ndarray:
 def _order(seed: int, passes: int, size: int) -> np.ndarray:
     # NumPy keeps a bit generator's raw output the same across versions, but not its shuffles.
     return np.argsort(np.random.PCG64([seed % 2**64, passes]).random_raw(size), kind="stable")
-
-
-def _check_is_rows(source: Any, origin: str) -> None:
-    kind = type(source).__name__
-    if isinstance(source, Mapping):
-        raise TypeError(f"{origin} is a {kind} of {list(source)[:5]}; give one sequence of rows.")
-    if hasattr(source, "iloc"):
-        raise TypeError(f"{origin} is a {kind}; give its .to_dict('records') or .tolist().")
-    if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-        raise TypeError(f"{origin} is a {kind}; give a file's path, or a sequence such as a list.")
 
 
 def _describe(value: Any) -> Any:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxppo.lm.data import chats
-from jaxppo.lm.data.prompt_tables import column_key
+from jaxppo.lm.data import chats, layouts
+from jaxppo.lm.data.chats import Prompt
+from jaxppo.lm.data.tables import column_key
 
-Prompt = str | list[dict[str, Any]]
-"""Plain text, or chat messages: [{"role": "user", "content": "..."}]."""
+PROMPT_COLUMNS = ("prompt", "messages", "text")
+"""The first of these that a row fills is its prompt."""
 
 
 class Row(NamedTuple):
@@ -18,6 +19,7 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     doubt: str | None = None
     """Why the row may not be what its author meant."""
+    layout: str | None = None
 
 
 def split_row(row: Any, candidates: Sequence[str], legacy: bool) -> Row:
@@ -26,12 +28,17 @@ def split_row(row: Any, candidates: Sequence[str], legacy: bool) -> Row:
         return Row(_checked_prompt(row), None, {})
     names = {column_key(name): name for name in row}
     present = [names[key] for key in candidates if key in names]
-    if not present:
+    usual = candidates == PROMPT_COLUMNS and not legacy
+    other = layouts.read_prompt(row) if usual and _lacks_a_prompt(row, names) else None
+    if not (present or other):
         raise ValueError(
-            f"the row has the columns {list(row)}, and needs {' or '.join(map(repr, candidates))}."
+            f"the row has the columns {list(row)}, and needs {' or '.join(map(repr, candidates))}"
+            + ", or the layout of ShareGPT, Alpaca or HH." * usual
+            + "." * (not usual)
         )
-    found = present[0] if legacy else _filled(row, present)
-    if column_key(found) == "messages" and isinstance(row[found], str) and row[found].strip():
+    found = None if other else present[0] if legacy else _filled(row, present)
+    layout, given = other or ("verl" if layouts.is_verl(row) else None, row[found])
+    if column_key(found) == "messages" and isinstance(given, str) and given.strip():
         raise ValueError(
             "'messages' holds text, not a list of messages. Keep chats in a .jsonl file, or name "
             "a column of plain text 'prompt'."
@@ -39,10 +46,19 @@ def split_row(row: Any, candidates: Sequence[str], legacy: bool) -> Row:
     fields = {str(name): value for name, value in row.items() if name != found}
     if clash := fields.keys() & {"prompts", "completions"}:
         raise ValueError(f"rename the column {min(clash)!r}: reward functions use that name.")
-    prompt, doubt = _checked_prompt(row[found]), None
+    prompt, doubt = _checked_prompt(given), None
     if isinstance(prompt, chats.Chat) and not legacy:
-        doubt = _add_arguments(prompt, {key: row[name] for key, name in names.items()})
-    return Row(prompt, str(found), fields, doubt)
+        doubt = chats.add_arguments(prompt, {key: row[name] for key, name in names.items()})
+    return Row(prompt, None if other else str(found), fields, doubt, layout)
+
+
+def _lacks_a_prompt(row: Mapping[Any, Any], names: Mapping[str, Any]) -> bool:
+    """Alpaca's `text` is none: it is the whole example, with the answer."""
+    cells = {key: chats.plain(row[name]) for key, name in names.items()}
+    if any(cells.get(key) is not None for key in ("prompt", "messages")):
+        return False
+    text, answer = cells.get("text"), cells.get("output")
+    return text is None or bool(isinstance(answer, str) and answer and answer.strip() in str(text))
 
 
 def _filled(row: Mapping[Any, Any], names: list[Any]) -> Any:
@@ -55,42 +71,20 @@ def _filled(row: Mapping[Any, Any], names: list[Any]) -> Any:
     return names[0]
 
 
-def _add_arguments(chat: chats.Chat, cells: Mapping[str, Any]) -> str | None:
-    if (arguments := chats.from_cell(cells.get("chat_template_kwargs"))) is not None:
-        chats.check_arguments(arguments)
-        # Arrow gives each row the keys of all rows, with null for those that it lacks.
-        chat.arguments |= {name: x for name, x in arguments.items() if x is not None}
-    tools = chats.from_cell(cells.get("tools"))
-    if chats.are_tools(tools):
-        chat.arguments["tools"] = tools
-    elif tools is not None:
-        return "'tools' is no list of JSON schemas, so it goes to the reward, not to the template."
-    return None
-
-
 def _checked_prompt(prompt: Any) -> Prompt | None:
     if prompt is None:
         return None
     if isinstance(prompt, str):
-        _check_text(prompt)
+        chats.check_text(prompt)
         return str(prompt) if prompt.strip() else None
     if getattr(prompt, "ndim", None) == 1:  # As pandas reads a chat from Parquet.
         prompt = prompt.tolist()
     if not isinstance(prompt, list | tuple):
         raise ValueError(f"the prompt is {prompt!r:.100}; give text or a list of chat messages.")
     chat = chats.Chat(map(chats.checked_message, prompt), chats.arguments_of(prompt))
-    _check_text(text := chats.as_text(chat))
+    chats.check_text(text := chats.as_text(chat))
     if not text.strip():
         return None
     if chat[-1]["role"] == "assistant":
         raise ValueError("the chat ends with the assistant's answer; end it before that message.")
     return chat
-
-
-def _check_text(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"the prompt holds {text[error.start]!r}, half of a character; remove it."
-        ) from None

@@ -1,5 +1,6 @@
 """The one way from prompts to padded tokens and back, with transformers' tokenizers."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxppo.lm.data import chats
+from jaxppo.lm.data.chats import Message, Prompt
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.data.encoding import Framed, Input, Token, cut, take_start, tokenise
 from jaxppo.lm.data.reading import Reading
-from jaxppo.lm.data.rows import Prompt
-from jaxppo.lm.hub import check_tool_template, load_pretrained, model_files
+from jaxppo.lm.hub import check_tool_template, declared_end_tokens, load_pretrained, model_files
 
 
 class TokenBatch(NamedTuple):
@@ -38,6 +39,14 @@ def pad(rows: Sequence[Sequence[int]], length: int, *, left: bool) -> tuple[np.n
     return tokens, mask
 
 
+def _reply(completion: str | list[Message]) -> list[Message]:
+    return (
+        [{"role": "assistant", "content": completion}]
+        if isinstance(completion, str)
+        else completion
+    )
+
+
 class Tokenizer:
     """A model's tokenizer. Text that is too long loses its beginning, never its end."""
 
@@ -46,12 +55,23 @@ class Tokenizer:
         source: model_files.Source,
         vocab_size: int | None = None,
         reading: Reading | None = None,
+        chat_template: Any = None,
     ):
         """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
         self.source, self.reading = model_files.snapshot(source), reading or Reading()
         self.pretrained: Any = load_pretrained(self.source)
+        self.pretrained.chat_template = chat_template or self.pretrained.chat_template
+        runs = [x.run.stored.get("reading", {}) for x in reversed(self.source.layers) if x.run]
+        self.template_arguments = {
+            name: value
+            for run in runs
+            for name, value in run.get("chat_template_kwargs", {}).items()
+        } | dict(self.reading.template_arguments)
+        """A model that is a run goes on with those that it was trained with."""
         self._decoding = Decoding(self.pretrained)
         self._vocab_size = vocab_size or len(self.pretrained)
+        self.only_ends = functools.cache(self._decoding.only_ends)
+        self.is_space = functools.cache(lambda token: not self.spell([token]).strip())
 
     @property
     def has_chat_template(self) -> bool:
@@ -71,14 +91,7 @@ class Tokenizer:
         return tuple(sorted(stops))
 
     def _end_tokens(self) -> set[int]:
-        stops = {self.pretrained.eos_token_id}
-        for name in ("generation_config.json", "config.json"):
-            if path := model_files.find_file(self.source, name, usual=True):
-                declared = model_files.read_json(path).get("eos_token_id")
-                if declared is not None:
-                    stops.update(declared if isinstance(declared, list) else [declared])
-                    break
-        return stops - {None}
+        return {self.pretrained.eos_token_id, *declared_end_tokens(self.source)} - {None}
 
     def _spelling(self, text: str) -> list[int]:
         """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
@@ -101,6 +114,8 @@ class Tokenizer:
         return TokenBatch(*pad(rows, length, left=True), np.array(truncated, bool))
 
     def encode_prompt(self, prompt: Prompt, max_length: int) -> Input:
+        if not self.has_chat_template:
+            prompt = getattr(prompt, "plain", None) or prompt
         if not isinstance(prompt, str):
             return self._fit(self._chat(prompt, None, max_length), max_length, prompt)
         text = self._texts([prompt], max_length)
@@ -110,15 +125,18 @@ class Tokenizer:
         )
 
     def encode_scored(
-        self, prompt: Prompt, completion: str, max_length: int, *, pair: bool, eos: bool
+        self, prompt: Prompt, completion: Any, max_length: int, *, pair: bool, eos: bool
     ) -> Input:
-        """What a reward model reads: as a `pair` of texts or as one, and ending in `eos` or not."""
+        """What a reward model reads: as a `pair` of texts or as one, and ending in `eos` or not.
+
+        The completion is text, or after a chat it may be messages.
+        """
         if isinstance(prompt, str):
             text = self._texts([prompt, completion] if pair else [prompt + completion], max_length)
         elif self.has_chat_template and not pair:
-            text = self._chat(prompt, completion, max_length)
+            text = self._chat(prompt, _reply(completion), max_length)
         else:
-            parts = [chats.as_text(prompt), completion]
+            parts = [chats.as_text(prompt), chats.as_text(_reply(completion))]
             text = self._texts(parts if pair else ["\n\n".join(parts)], max_length)
         end, last = self.pretrained.eos_token_id, (text.closing or text.body)[-1:]
         if eos and [token.id for token in last] != [end]:
@@ -134,36 +152,43 @@ class Tokenizer:
                 del body[-len(closing) :]
         return Framed(opening, body, closing, shortened)
 
-    def _chat(self, chat: Sequence[Any], answer: str | None, max_length: int) -> Framed:
-        """A template writes every token itself. Without an `answer`, it opens one."""
-        text = self._apply_template(chat, answer, tokenize=False)
-        usual, body, _, shortened = tokenise(self.pretrained, [text], max_length)
-        if getattr(self.pretrained, "sanitize_control_tokens", False) and not self.reading.legacy:
-            # Such a tokenizer reads a special token within a message as plain text.
-            body = list(map(Token, self._apply_template(chat, answer, return_dict=False)))
+    def _chat(self, chat: Sequence[Any], reply: list[Message] | None, max_length: int) -> Framed:
+        """A template writes every token itself."""
+        usual, body, _, shortened = tokenise(
+            self.pretrained, [self.render(chat, reply)], max_length
+        )
+        if self.hides_control_tokens:
+            body = list(map(Token, self.render(chat, reply, tokenize=True)))
         opening = [] if self.reading.legacy else self._take_opening(body, usual)
         return Framed(opening, body, [], shortened)
 
     def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
         return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
 
-    def _apply_template(self, chat: Sequence[Any], answer: str | None, **output: bool) -> Any:
+    def render(
+        self, chat: Sequence[Any], reply: list[Message] | None = None, tokenize: bool = False
+    ) -> Any:
+        """The template's text for a chat and a reply. With None for that, it opens one."""
         if not self.has_chat_template:
             raise ValueError(
-                f"The prompts are chat messages, but '{self.source}' has no chat template. Give "
-                "plain text, or an instruction-tuned model."
+                f"The rows are chat messages, but '{self.source}' has no chat template. Give "
+                "plain text, an instruction-tuned model, or SFTConfig(chat_template=...)."
             )
         reading = self.reading
-        given = {**reading.template_arguments, **chats.arguments_of(chat)}
+        given = {**self.template_arguments, **chats.arguments_of(chat)}
         arguments = {} if reading.legacy else given
         if "tools" in arguments:
-            check_tool_template(self.source, self.pretrained)
-        reply = [] if answer is None else [{"role": "assistant", "content": answer}]
+            check_tool_template(self.source.root, self.pretrained)
+        messages = [*chat, *(reply or ())]
+        messages = messages if reading.legacy else list(map(chats.for_template, messages))
+        output = {
+            "add_generation_prompt": reply is None,
+            "tokenize": tokenize,
+            "return_dict": False,
+        }
         try:
             options = chats.template_options(self.pretrained, arguments, reading.date)
-            return self.pretrained.apply_chat_template(
-                [*chat, *reply], add_generation_prompt=not reply, **output, **options
-            )
+            return self.pretrained.apply_chat_template(messages, **output, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             shown = f" with {arguments!r:.200}" if arguments else ""
             raise ValueError(
@@ -182,14 +207,37 @@ class Tokenizer:
         fitted = cut(tokens, max_length, text.shortened)
         if completion is None and not fitted.ids:
             raise ValueError(f"The prompt {prompt!r:.200} has no tokens; give the model some text.")
-        if (highest := max(fitted.ids, default=0)) >= self._vocab_size:
+        if max(fitted.ids, default=0) >= self._vocab_size:
             scored = "" if completion is None else f" with the completion {completion!r:.200}"
-            raise ValueError(
-                f"The prompt {prompt!r:.200}{scored} has the token {highest}, but the model "
-                f"'{self.source}' knows only {self._vocab_size}. Remove "
-                f"{self.spell([highest])!r}, or use the tokenizer that the model was trained with."
-            )
+            self.check_known(fitted.ids, f"The prompt {prompt!r:.200}{scored}")
         return fitted
+
+    def check_known(self, ids: Sequence[int], holder: str) -> None:
+        if (highest := max(ids, default=0)) >= self._vocab_size:
+            raise ValueError(
+                f"{holder} has the token {highest}, but the model '{self.source}' knows only "
+                f"{self._vocab_size}. Remove {self.spell([highest])!r}, or use the tokenizer that "
+                "the model was trained with."
+            )
+
+    def ids_of(self, texts: Sequence[str | list[int]]) -> list[list[int]]:
+        """Each text's own tokens, in one call. Tokens stay as they are."""
+        plain = [text for text in texts if isinstance(text, str)]
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        ids = iter(self.pretrained(plain, **options)["input_ids"] if plain else ())
+        return [next(ids) if isinstance(text, str) else text for text in texts]
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """What the tokenizer puts before a text, such as a BOS."""
+        return [token.id for token in tokenise(self.pretrained, ["a"], 8).opening]
+
+    @functools.cached_property
+    def hides_control_tokens(self) -> bool:
+        """Whether a special token that a message spells out is read as plain text."""
+        return (
+            getattr(self.pretrained, "sanitize_control_tokens", False) and not self.reading.legacy
+        )
 
     def decode(
         self,
@@ -202,7 +250,7 @@ class Tokenizer:
 
         Special tokens stay, but for one that stopped the row and is no tag of the text itself.
         """
-        silent = {token for token in stop_tokens if self._decoding.only_ends(token)}
+        silent = {token for token in stop_tokens if self.only_ends(token)}
         texts = []
         for index, (row, keep) in enumerate(zip(np.asarray(tokens), np.asarray(mask), strict=True)):
             ids = row[keep.astype(bool)].tolist()

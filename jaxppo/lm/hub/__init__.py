@@ -1,13 +1,19 @@
-"""A model's files, in a folder or on the Hugging Face hub."""
+"""A model's files: in a folder, on the Hugging Face hub, or in a run."""
 
-from jaxppo.lm.hub.peft import find_adapter, refuse_lone_adapter
-from jaxppo.lm.hub.tokenizer_files import check_tool_template, load_pretrained
+from jaxppo.lm.hub.peft import find_adapter
+from jaxppo.lm.hub.runs import KINDS, TrainedRun
+from jaxppo.lm.hub.settings_files import declared_end_tokens, stored_config
+from jaxppo.lm.hub.tokenizer_files import check_tool_template, load_pretrained, read_chat_template
 
 __all__ = [
+    "KINDS",
+    "TrainedRun",
     "check_tool_template",
+    "declared_end_tokens",
     "find_adapter",
     "load_pretrained",
     "model_files",
     "peft",
-    "refuse_lone_adapter",
+    "read_chat_template",
+    "stored_config",
 ]

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or at one commit on the Hugging Face hub."""
+"""Finding a model's files, in a folder, at one commit on the Hugging Face hub, or under a run."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,18 @@ import json
 import logging
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from jaxppo._common import local_path
+from jaxppo.lm.hub.runs import TrainedRun
 
 Source = str | os.PathLike[str]
-"""A hub name, such as "distilbert/distilgpt2", a folder, or a `Snapshot`."""
+"""A hub name, such as "distilbert/distilgpt2", a model's or a run's folder, or a `Snapshot`."""
+
+_MOST_LAYERS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,24 @@ class Snapshot(os.PathLike[str]):
     """Files that the hub need not be asked for again."""
     unanswered: set[str] = dataclasses.field(default_factory=set, compare=False)
     """Files that count as missing only because the hub was out of reach."""
+    base: "Snapshot | None" = None
+    """For a run, or an adapter alone: the model under it."""
+    run: TrainedRun | None = None
+
+    @property
+    def layers(self) -> list["Snapshot"]:
+        """Itself, its base, and so on."""
+        return [self, *(self.base.layers if self.base else ())]
+
+    @property
+    def root(self) -> "Snapshot":
+        """The layer that has a config.json and whole weights."""
+        return self.layers[-1]
+
+    @property
+    def revision(self) -> str | None:
+        """Finds the same weights again, after a hub model or a run has moved on."""
+        return str(self.run.iteration) if self.run else self.commit
 
     def __str__(self) -> str:
         return self.name
@@ -68,16 +90,57 @@ def absolute(source: Source) -> str:
     return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
-def snapshot(source: Source, revision: str | None = None) -> Snapshot:
-    """Settles which commit a hub name and its branch, tag or commit stand for."""
+def snapshot(source: Source, revision: str | None = None, above: Sequence[str] = ()) -> Snapshot:
+    """Settles which commit or checkpoint a name and a revision stand for.
+
+    `above` names the runs and adapters whose base this is.
+    """
     if isinstance(source, Snapshot):
         return source
     name = absolute(source)
+    if len(above) > _MOST_LAYERS:
+        raise ValueError(f"The model '{above[0]}' rests on itself, by way of '{name}'.")
+    if Path(name, "run.json").is_file() and not Path(name, "config.json").is_file():
+        return _of_run(name, TrainedRun.at(Path(name), revision), above)
+    model = _of_files(source, name, revision)
+    if (model.folder / "config.json").is_file():
+        return model
+    if not (path := model.folder / "adapter_config.json").is_file():
+        return model
+    adapter = read_json(path)
+    base = _base(name, adapter.get("base_model_name_or_path"), adapter.get("revision"), above)
+    return dataclasses.replace(model, base=base)
+
+
+def _of_run(name: str, run: TrainedRun, above: Sequence[str]) -> Snapshot:
+    commit = run.stored.get("commits", {}).get("model", {}).get("commit")
+    base = _base(name, run.stored.get("model"), commit, above)
+    if run.stored.get("reading", {}).get("legacy", True):
+        base = dataclasses.replace(base, with_adapter=False)
+    return Snapshot(name, run.folder, base=base, run=run)
+
+
+def _base(name: str, base: Any, revision: str | None, above: Sequence[str]) -> Snapshot:
+    try:
+        if not (base and isinstance(base, str)):
+            raise FileNotFoundError("It names none.")
+        return snapshot(
+            base, None if Path(base, "config.json").is_file() else revision, [*above, name]
+        )
+    except FileNotFoundError as error:
+        where = "run.json" if Path(name, "run.json").is_file() else "adapter_config.json"
+        raise FileNotFoundError(
+            f"'{name}' needs the model that it was trained from, {base!r}. {error} If that has "
+            f"moved, correct its name in {where}."
+        ) from None
+
+
+def _of_files(source: Source, name: str, revision: str | None) -> Snapshot:
     if Path(name).is_dir():
         if revision is not None:
             raise ValueError(
                 f"revision is {revision!r}, but the model '{source}' is a folder, and only a hub "
-                "model has revisions. Leave it out."
+                "model or a run has revisions. Leave it out."
             )
         return Snapshot(name, Path(name))
     # The cache keeps each commit's files in a folder of that name.
@@ -209,8 +272,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(source: Source) -> list[Path]:
-    """The model's safetensors file, or all of its shards."""
-    model = snapshot(source)
+    """The safetensors file, or all the shards, of the model under any runs and adapters."""
+    model = snapshot(source).root
     if single := find_file(model, "model.safetensors"):
         return [single]
     if index := find_file(model, "model.safetensors.index.json"):

@@ -1,16 +1,22 @@
-"""A PEFT adapter that lies beside a model's weights. transformers applies it, and so do we."""
+"""A PEFT adapter, alone or beside a model's weights. transformers applies it, and so do we."""
 
+import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from jaxppo.lm.hub import model_files
 
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_CHANGES = "config_changes"
+"""In the metadata of weights that jaxppo exported: what training changed in the base's config."""
+_HEAD = re.compile(r".*\.(score|classifier|classifier\.out_proj)(\.modules_to_save)?\.weight")
 _ADVICE = "Merge it into its base with peft's merge_and_unload, and save that to a new folder."
 # With any of these set, the adapted matrix is not the stored one plus a product.
 _OTHER_METHODS = (
@@ -27,19 +33,44 @@ class Adapter:
     config: Mapping[str, Any]
     weights: Path
 
-    def change(self, module: str, down: np.ndarray, up: np.ndarray) -> np.ndarray:
-        """What is added to the module's matrix, as [outputs, inputs]."""
+    def scaled(
+        self, module: str, down: np.ndarray, up: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Factors such that `up @ down` is added to the module's matrix."""
         patterns = (self.config.get("alpha_pattern") or {}).items()
         own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha, rank = next(own, self.config.get("lora_alpha", 8)), len(down)
         scale = alpha / (rank**0.5 if self.config.get("use_rslora") else rank)
-        return scale * (up.astype(np.float32) @ down.astype(np.float32))
+        return down.astype(np.float32), scale * up.astype(np.float32)
+
+    def config_changes(self) -> dict[str, Any]:
+        """An adapter for classification brings a head that its base's config knows nothing of."""
+        if self.config.get("task_type") != "SEQ_CLS":
+            return {}
+        with (
+            contextlib.suppress(safetensors.SafetensorError),  # Reading the weights reports it.
+            safetensors.safe_open(self.weights, "numpy") as file,
+        ):
+            own = json.loads((file.metadata() or {}).get(CONFIG_CHANGES, "{}"))
+            for name in filter(_HEAD.fullmatch, file.keys()):
+                return score_head_config(file.get_slice(name).get_shape()[0]) | own
+        return {"architectures": None}
+
+
+def score_head_config(labels: int) -> dict[str, Any]:
+    names = [f"LABEL_{index}" for index in range(labels)]
+    return {
+        "architectures": None,
+        "id2label": {str(index): name for index, name in enumerate(names)},
+        "label2id": {name: index for index, name in enumerate(names)},
+        "problem_type": None,
+    }
 
 
 def find_adapter(source: model_files.Source) -> Adapter | None:
     """Raises a ValueError for an adapter that is more than plain LoRA."""
     model = model_files.snapshot(source)
-    if not (model.with_adapter and (path := model_files.find_file(model, _CONFIG))):
+    if not (model.with_adapter and (path := model_files.find_file(model, CONFIG))):
         return None
     config = model_files.read_json(path)
     refused = {name: config[name] for name in _OTHER_METHODS if config.get(name)}
@@ -49,8 +80,8 @@ def find_adapter(source: model_files.Source) -> Adapter | None:
         refused["init_lora_weights"] = config["init_lora_weights"]
     if refused:
         raise unsupported(model, f"has {refused}")
-    if not (weights := model_files.find_file(model, _WEIGHTS)):
-        raise unsupported(model, f"has no {_WEIGHTS}")
+    if not (weights := model_files.find_file(model, WEIGHTS)):
+        raise unsupported(model, f"has no {WEIGHTS}")
     return Adapter(config, weights)
 
 
@@ -63,15 +94,5 @@ def names_in_model(names: Iterable[str]) -> dict[str, str]:
 def unsupported(source: model_files.Source, reason: str) -> ValueError:
     return ValueError(
         f"The PEFT adapter in '{source}' {reason}, and only plain LoRA in safetensors is applied. "
-        f"{_ADVICE} To use the base alone, remove {_CONFIG}."
+        f"{_ADVICE} To use the base alone, remove {CONFIG}."
     )
-
-
-def refuse_lone_adapter(source: model_files.Source) -> None:
-    if not model_files.find_file(source, "config.json") and (
-        path := model_files.find_file(source, _CONFIG)
-    ):
-        base = model_files.read_json(path).get("base_model_name_or_path")
-        raise FileNotFoundError(
-            f"'{source}' holds a PEFT adapter for {base!r}, but no model. {_ADVICE}"
-        )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxppo._common import local_path
 from jaxppo.lm.hub import model_files
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
@@ -12,13 +13,37 @@ _SETTINGS_FILES = (
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 
-def load_pretrained(model: model_files.Snapshot) -> Any:
+def load_pretrained(source: model_files.Snapshot) -> Any:
+    """With the chat template of the last run that set one."""
+    for index, layer in enumerate(source.layers):
+        if not layer.base or (not layer.run and _vocabulary(layer)):
+            pretrained = _load(layer)
+            runs = (x.run.stored.get("chat_template") for x in source.layers[:index] if x.run)
+            pretrained.chat_template = next(filter(None, runs), pretrained.chat_template)
+            return pretrained
+
+
+def read_chat_template(given: str) -> Any:
+    """A template's text, the file that holds it, or a model whose template it is."""
+    if "{{" in given or "{%" in given:
+        return given
+    if (path := local_path(given, "chat_template")).is_file():
+        return path.read_text(encoding="utf-8-sig")
+    if path.suffix.lower() in (".jinja", ".j2", ".txt"):
+        raise FileNotFoundError(f"chat_template is {given!r}, but there is no such file.")
+    if not (template := load_pretrained(model_files.snapshot(given)).chat_template):
+        raise ValueError(f"chat_template is {given!r}, but that model has no chat template.")
+    return template
+
+
+def _vocabulary(model: model_files.Snapshot) -> str | None:
+    return next((name for name in _VOCABULARY_FILES if model_files.find_file(model, name)), None)
+
+
+def _load(model: model_files.Snapshot) -> Any:
     # Without a vocabulary transformers makes an empty one, and it takes a file that the hub fails
     # to deliver for one that the model lacks. So they are fetched here.
-    vocabulary = next(
-        (name for name in _VOCABULARY_FILES if model_files.find_file(model, name)), None
-    )
-    if vocabulary is None:
+    if (vocabulary := _vocabulary(model)) is None:
         raise FileNotFoundError(
             f"Found no tokenizer.json for the model '{model}'. Save its tokenizer into the "
             "same folder with tokenizer.save_pretrained."

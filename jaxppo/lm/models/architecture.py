@@ -2,18 +2,17 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from jaxppo.lm.hub import model_files, refuse_lone_adapter
-from jaxppo.lm.models.rope import ROPE_TYPES, Rope, make_rope
+from jaxppo.lm.hub import model_files, stored_config
+from jaxppo.lm.models.families import DECODERS, FAMILIES, Setting
+from jaxppo.lm.models.rope import ROPE_TYPES, Rope, make_rope, positions_of
 
 Params = dict[str, Any]
 """A nested dict of arrays with string keys."""
 
 Head = Literal["language", "score", "none"]
 
-DECODERS = {"gpt2": "GPT2", "llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-ENCODERS = {"bert": "Bert", "distilbert": "DistilBert", "roberta": "Roberta"}
 COMPUTE_DTYPES = ("float32", "bfloat16")
 
 _ACTIVATIONS = {
@@ -24,19 +23,27 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-_CLASS_SUFFIXES = {
-    "language": ("ForCausalLM", "LMHeadModel", "Model"),
-    "score": ("ForSequenceClassification",),
-}
 # Settings that change a model's mathematics, with the one value of each that is implemented.
 _FIXED_SETTINGS = {
     "add_cross_attention": False,
+    "attn_logit_softcapping": None,
+    "final_logit_softcapping": None,
     "is_causal": True,
     "position_embedding_type": "absolute",
     "quantization_config": None,
     "scale_attn_by_inverse_layer_idx": False,
     "scale_attn_weights": True,
+    "use_bidirectional_attention": False,
 }
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+class Reach(NamedTuple):
+    """How one layer's attention treats positions."""
+
+    rope: Rope | None = None
+    window: int | None = None
+    """A token sees so many positions, its own among them. None: all."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,15 +62,27 @@ class Architecture:
     max_length: int
     activation: str
     norm_epsilon: float
-    rope: Rope | None = None
+    reaches: tuple[Reach, ...] = (Reach(),)
+    """One for each layer, or one for all."""
     rms_norm: bool = False
     gated_mlp: bool = False
-    query_key_norm: bool = False
+    query_key_norm: Literal["head", "whole"] | None = None
+    input_norms: bool = True
+    output_norms: bool = False
+    """Whether attention's and the MLP's results are normalised before they join the stream."""
+    norm_offset: float = 0.0
+    """Added to each stored scale of an RMS norm."""
+    parallel_blocks: bool = False
+    """Whether the MLP reads the layer's input, and not what attention made of it."""
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0
     qkv_bias: bool = True
     attention_output_bias: bool = True
     mlp_bias: bool = True
     tied_head: bool = False
     labels: tuple[str, ...] = ()
+    new_head: bool = False
+    """Whether the score head starts anew, because the files have none that fits."""
     token_types: int = 0
     first_position: int = 0
     compute_dtype: str = "float32"
@@ -75,20 +94,25 @@ class Architecture:
     def is_decoder(self) -> bool:
         return self.family in DECODERS
 
+    @property
+    def rope(self) -> Rope | None:
+        """The first layer's. None if positions have a table."""
+        return self.reaches[0].rope
 
-def read_config(source: model_files.Source, head: Head = "language") -> Any:
+
+def read_config(
+    source: model_files.Source, head: Head = "language", any_class: bool = False
+) -> Any:
     """The transformers config of a supported model. Runs none of the model's own code."""
     from huggingface_hub.errors import StrictDataclassError
 
-    refuse_lone_adapter(source)
-    stored = model_files.read_json(model_files.require_file(source, "config.json"))
-    families = DECODERS | ENCODERS if head == "score" else DECODERS
+    stored = stored_config(source)
     family = stored.get("model_type", "")
-    _require(source, "model_type", family, families)
-    if head != "none":
-        classes = [families[family] + suffix for suffix in _CLASS_SUFFIXES[head]]
+    _require(source, "model_type", family, FAMILIES if head == "score" else DECODERS)
+    if head != "none" and not any_class:
+        trunk = [f"{FAMILIES[family].title}Model"] * (head == "language")
         for name in stored.get("architectures") or []:
-            _require(source, "architectures", name, classes)
+            _require(source, "architectures", name, [FAMILIES[family].classes[head], *trunk])
     _require(source, "per_layer_config", stored.get("per_layer_config") or None, [None])
     try:
         return model_files.import_transformers().CONFIG_MAPPING[family].from_dict(stored)
@@ -103,6 +127,7 @@ def read_architecture(
     head: Head = "language",
     compute_dtype: str = "float32",
     remat: bool = False,
+    one_score: bool = False,
 ) -> Architecture:
     """Describes a model without fetching its weights.
 
@@ -111,34 +136,41 @@ def read_architecture(
         head: "language" for a policy, "score" for a reward model, "none" for a decoder's trunk.
         compute_dtype: "float32" or "bfloat16".
         remat: whether to trade a second forward pass for the memory of the activations.
+        one_score: take any model of a family, and give it a score head if it has not just one.
 
     Raises:
         ValueError: naming the architecture or the setting that is not supported.
     """
     if compute_dtype not in COMPUTE_DTYPES:
         raise ValueError(f"compute_dtype is {compute_dtype!r}; use one of {COMPUTE_DTYPES}.")
-    config = read_config(source, head)
+    config = read_config(source, head, one_score)
     family = config.model_type
-    for name, value in _FIXED_SETTINGS.items():
+    fixed = _FIXED_SETTINGS | ({} if family in DECODERS else {"is_decoder": False})
+    for name, value in fixed.items():
         _require(source, name, getattr(config, name, value), [value])
 
+    heads = config.num_attention_heads
     fields = {
         "vocab_size": config.vocab_size,
         "width": config.hidden_size,
         "layers": config.num_hidden_layers,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_attention_heads,
-        "head_size": config.hidden_size // config.num_attention_heads,
-        "max_length": config.max_position_embeddings,
+        "heads": heads,
+        "kv_heads": heads,
+        "head_size": config.hidden_size // heads,
     }
-    if family == "gpt2":
-        fields |= _gpt2_fields(source, config)
-    elif family in DECODERS:
-        fields |= _llama_fields(source, config)
-    else:
-        fields |= _encoder_fields(source, config)
+    traits = FAMILIES[family].traits
+    fields |= {name: _value(trait, config) for name, trait in traits.items()}
+    _require(source, traits["activation"].name, fields["activation"], _ACTIVATIONS)
+    fields["activation"] = _ACTIVATIONS[fields["activation"]]
+    fields["max_length"] = config.max_position_embeddings - fields.get("first_position", 0)
+    window, rotary = fields.pop("window", None), fields.pop("rotary", False)
+    if rotary:
+        fields |= _rotary_fields(source, config, fields, window, rotary == "partly")
     if head == "score":
         fields["labels"] = tuple(str(config.id2label[i]) for i in range(config.num_labels))
+        scores = config.architectures in (None, [FAMILIES[family].classes["score"]])
+        if one_score and not (scores and config.num_labels == 1):
+            fields |= {"labels": ("LABEL_0",), "new_head": True}
     return Architecture(
         family=family,
         head=head,
@@ -149,60 +181,40 @@ def read_architecture(
     )
 
 
-def _gpt2_fields(source: model_files.Source, config: Any) -> dict[str, Any]:
-    return {
-        "mlp_width": config.n_inner or 4 * config.n_embd,
-        "activation": _activation(source, config, "activation_function"),
-        "norm_epsilon": config.layer_norm_epsilon,
-    }
+def _value(trait: Any, config: Any) -> Any:
+    if isinstance(trait, Setting):
+        return getattr(config, trait.name)
+    return trait(config) if callable(trait) else trait
 
 
-def _llama_fields(source: model_files.Source, config: Any) -> dict[str, Any]:
-    family, rope = config.model_type, config.rope_parameters
-    _require(source, "rope_type", rope.get("rope_type"), ROPE_TYPES)
-    _require(source, "partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), [1.0])
-    for layer_type in getattr(config, "layer_types", None) or []:
-        _require(source, "layer_types", layer_type, ["full_attention"])
-    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+def _rotary_fields(
+    source: model_files.Source,
+    config: Any,
+    fields: dict[str, Any],
+    window: int | None,
+    partly: bool,
+) -> dict[str, Any]:
+    layers, positions = fields["layers"], fields["max_length"]
+    head_size = getattr(config, "head_dim", None) or fields["head_size"]
+    kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL] * layers
+    rotates = getattr(config, "no_rope_layers", None) or [True] * layers  # It has 0 for none.
+    reaches, longest = [], positions
+    for kind, rotated in zip(kinds[:layers], rotates, strict=False):
+        _require(source, "layer_types", kind, [_FULL, *[_SLIDING] * bool(window)])
+        settings = config.rope_parameters.get(kind, config.rope_parameters)
+        _require(source, "rope_type", settings.get("rope_type"), ROPE_TYPES)
+        share = settings.get("partial_rotary_factor", 1.0)
+        _require(source, "partial_rotary_factor", share, [share if partly else 1.0])
+        rope = make_rope(settings, int(head_size * share), positions)
+        longest = min(longest, positions_of(settings, positions))
+        limit = window if kind == _SLIDING and window and window < positions else None
+        reaches.append(Reach(rope if rotated else rope.at_rest(), limit))
+    same = len(set(reaches)) == 1
     return {
-        "mlp_width": config.intermediate_size,
-        "kv_heads": config.num_key_value_heads,
         "head_size": head_size,
-        "activation": _activation(source, config, "hidden_act"),
-        "norm_epsilon": config.rms_norm_eps,
-        "rope": make_rope(rope, head_size, config.max_position_embeddings),
-        "rms_norm": True,
-        "gated_mlp": True,
-        "query_key_norm": family == "qwen3",
-        "qkv_bias": family == "qwen2" or config.attention_bias,
-        "attention_output_bias": family != "qwen2" and config.attention_bias,
-        "mlp_bias": family == "llama" and config.mlp_bias,
+        "max_length": longest,
+        "reaches": tuple(reaches[:1] if same else reaches),
     }
-
-
-def _encoder_fields(source: model_files.Source, config: Any) -> dict[str, Any]:
-    if config.model_type == "distilbert":
-        return {
-            "mlp_width": config.hidden_dim,
-            "activation": _activation(source, config, "activation"),
-            "norm_epsilon": 1e-12,
-        }
-    _require(source, "is_decoder", config.is_decoder, [False])
-    # RoBERTa's positions start after its padding id, which shortens its context.
-    first_position = config.pad_token_id + 1 if config.model_type == "roberta" else 0
-    return {
-        "mlp_width": config.intermediate_size,
-        "activation": _activation(source, config, "hidden_act"),
-        "norm_epsilon": config.layer_norm_eps,
-        "token_types": config.type_vocab_size,
-        "first_position": first_position,
-        "max_length": config.max_position_embeddings - first_position,
-    }
-
-
-def _activation(source: model_files.Source, config: Any, setting: str) -> str:
-    _require(source, setting, getattr(config, setting), _ACTIVATIONS)
-    return _ACTIVATIONS[getattr(config, setting)]
 
 
 def _require(

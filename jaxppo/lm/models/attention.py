@@ -24,6 +24,9 @@ class View(Protocol):
         Where there are fewer queries than keys, they are a row's first.
         """
 
+    def within(self, window: jax.Array, positions: jax.Array) -> "View":
+        """Hides what lies `window` or more positions back. `positions` is [rows, time]."""
+
 
 @pytree
 class Dense:
@@ -35,6 +38,9 @@ class Dense:
     ) -> tuple[jax.Array, None]:
         visible = self.visible[:, : query.shape[1]]
         return attend(query, key.swapaxes(1, 2), value.swapaxes(1, 2), visible), None
+
+    def within(self, window: jax.Array, positions: jax.Array) -> "Dense":
+        return Dense(self.visible & (positions[:, :, None] - positions[:, None] < window))
 
 
 @pytree
@@ -57,6 +63,10 @@ class Tiled:
 
         mixed = attend(query, with_earlier(key), with_earlier(value), self.visible)
         return mixed, jnp.stack([key, value], axis=2)
+
+    def within(self, window: jax.Array, positions: jax.Array) -> "Tiled":
+        keys = jnp.concatenate([positions.ravel()[self.earlier], positions], axis=1)
+        return Tiled(self.earlier, self.visible & (positions[:, :, None] - keys[:, None] < window))
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:

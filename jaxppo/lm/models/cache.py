@@ -34,6 +34,15 @@ class Cached:
     column: Array
     """All slots write to one, which wraps around, so that a write is a single slice."""
     mesh: AbstractMesh | None = dataclasses.field(metadata={"static": True})
+    first_seen: Array | None = None
+    """[slots]: the first position within a sliding window."""
+
+    def within(self, window: Array, positions: Array) -> "Cached":
+        columns = self.visible.shape[1]
+        age = (self.column - jnp.arange(columns)) % columns
+        return dataclasses.replace(
+            self, visible=self.visible & (age < window), first_seen=positions[:, 0] - window + 1
+        )
 
     def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, KeysAndValues]:
         return parallel.on_each_device(Cached._attend, self.mesh)(self, query, key, value)
@@ -45,11 +54,14 @@ class Cached:
         )
         slots, kv_heads, _, head_size = keys.shape
         grouped = query.reshape(slots, kv_heads, -1, head_size)
-        late, late_mass = _partial(grouped, keys, values, self.visible)
+        late, late_mass = _partial(grouped, keys, values, self.visible[:, None])
 
         (prompts, seats), columns = self.occupants.shape, self.prompts[0].shape[2]
         seated = grouped[self.occupants].swapaxes(1, 2).reshape(prompts, kv_heads, -1, head_size)
-        in_prompt = jnp.arange(columns) < self.prompt_lengths[:, None]
+        in_prompt = jnp.arange(columns) < self.prompt_lengths[:, None, None]
+        if self.first_seen is not None:
+            first = self.first_seen[self.occupants].repeat(grouped.shape[2], axis=1)
+            in_prompt &= jnp.arange(columns) >= first[:, :, None]
         early, early_mass = (
             x.reshape(prompts, kv_heads, seats, -1, x.shape[-1])[
                 self.seats // seats, :, self.seats % seats
@@ -63,7 +75,7 @@ class Cached:
 def _partial(query: Array, keys: Array, values: Array, visible: Array) -> tuple[Array, Array]:
     """Attention over some of the keys, and the log of their weight, by which two are joined."""
     scores = jnp.einsum("bkqh,bksh->bkqs", query, keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible[:, None, None], scores * query.shape[-1] ** -0.5, _HIDDEN)
+    scores = jnp.where(visible[:, None], scores * query.shape[-1] ** -0.5, _HIDDEN)
     peak = scores.max(axis=-1, keepdims=True)
     weights = jnp.exp(scores - peak)
     mass = weights.sum(axis=-1, keepdims=True)

@@ -87,20 +87,31 @@ def classify(model: Architecture, params: Params, texts: Texts) -> jax.Array:
     A decoder reads a text's last token, and an encoder its first.
     """
     first = _texts_per_row(texts.tokens.shape[1])
-    visible = texts.text[:, :, None] == texts.text[:, None]
-    if model.is_decoder:
-        view = Dense(visible & (texts.positions[:, :, None] >= texts.positions[:, None]))
-        last, _ = decoder.forward(model, params, texts.tokens, texts.positions, view, first=first)
-        return project(last, params["score"]["kernel"])
-    encoded = _encode(model, params, texts, Dense(visible), first)
+    if not model.is_decoder:
+        return encoder_logits(model, params, texts, first)
+    earlier = texts.positions[:, :, None] >= texts.positions[:, None]
+    view = Dense(_same_text(texts) & earlier)
+    last, _ = decoder.forward(model, params, texts.tokens, texts.positions, view, first=first)
+    return project(last, params["score"]["kernel"])
+
+
+def encoder_logits(
+    model: Architecture, params: Params, texts: Texts, first: int | None
+) -> jax.Array:
+    """[rows, first slots, labels], of which those at a text's first token mean something."""
+    encoded = _encode(model, params, texts, Dense(_same_text(texts)), first)
     pooled = project(encoded, params["pooler"]["kernel"])
     activation = jax.nn.relu if model.family == "distilbert" else jnp.tanh
     pooled = activation(pooled + params["pooler"]["bias"])
     return project(pooled, params["score"]["kernel"]) + params["score"]["bias"]
 
 
+def _same_text(texts: Texts) -> jax.Array:
+    return texts.text[:, :, None] == texts.text[:, None]
+
+
 def _encode(
-    model: Architecture, params: Params, texts: Texts, view: Dense, first: int
+    model: Architecture, params: Params, texts: Texts, view: Dense, first: int | None
 ) -> jax.Array:
     x = look_up(params["embedding"], texts.tokens).astype(jnp.float32)
     x += look_up(params["positions"], texts.positions)
@@ -111,6 +122,7 @@ def _encode(
         wanted = slice(first if index == model.layers - 1 else None)
         apply = functools.partial(_encoder_layer, model, wanted)
         layer = parallel.with_whole_weights(apply, model.compute_dtype)
+        layer = decoder.lean(model, layer, params["layers"])
         x = layer(*parallel.just_in_time(params["layers"][str(index)], x), texts.positions, view)
     return x
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
@@ -55,9 +55,11 @@ class Reader:
 
     def hidden(self, model: Architecture, params: Params) -> Array:
         """The state from which each token was chosen: flat, [slots, width]."""
-        return self._take(
-            decoder.forward_part(model, params, self.part, self.unrolled)[0], self.targets.slots
-        )
+        return self.before_tokens(decoder.forward_part(model, params, self.part, self.unrolled)[0])
+
+    def before_tokens(self, by_slot: Array) -> Array:
+        """Of the part's slots, those from which its tokens are chosen."""
+        return self._take(by_slot, self.targets.slots)
 
     def log_prob_and_entropy(
         self, model: Architecture, params: Params, hidden: Array, temperature: float
@@ -83,9 +85,9 @@ class PackedRows:
     """Rows of a prompt and a completion, packed for each device of a mesh."""
 
     def __init__(
-        self, rows: Rows, mesh: AbstractMesh | None, budget: int | None, full: bool, layers: int
+        self, rows: Rows, mesh: AbstractMesh | None, layers: int, shares: bool = True, **sizes: Any
     ) -> None:
-        """`full` says that completions run to their length limit."""
+        """`shares` lets rows have a beginning in common. `sizes` are for `Packing.of`."""
         self._count, self._mesh = len(rows.mask), mesh
         context, tokens, mask = parallel.with_equal_shares(rows, self._mesh)
         mask = mask.astype(bool)
@@ -99,14 +101,7 @@ class PackedRows:
         lengths = self._sources.max(axis=1) + 1
         # With a slot of its own for each scored token, a part has room for the head's inputs.
         sharable = jnp.where(mask, self._sources, lengths[:, None]).min(axis=1).clip(0)
-        self.packing = Packing.of(
-            whole[:, :-1],
-            lengths,
-            sharable,
-            budget=budget,
-            mesh=self._mesh,
-            least=full * mask.shape[1],
-        )
+        self.packing = Packing.of(whole[:, :-1], lengths, sharable * shares, mesh=mesh, **sizes)
         self.unrolled = self.packing.unrolls(layers)
 
     def fold(self, add: Callable[[Tree, Reader], Tree], shapes: Tree) -> Tree:

@@ -1,4 +1,4 @@
-"""GPT-2 and the Llama family as pure functions: one layer for scoring and for decoding."""
+"""Every decoder family as pure functions: one layer for scoring and for decoding."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,12 +24,22 @@ class DecoderLayer(nn.Module):
     model: Architecture
 
     @nn.compact
-    def __call__(self, x: Array, positions: Array, view: View, wanted: slice) -> tuple[Array, Tree]:
-        attended, kept = SelfAttention(self.model, name="attention")(
-            norm(self.model, "attention_norm")(x), positions, view, wanted
-        )
-        x = x[:, wanted] + attended
-        return x + FeedForward(self.model, name="mlp")(norm(self.model, "mlp_norm")(x)), kept
+    def __call__(
+        self, x: Array, positions: Array, view: View, layer: Array, wanted: slice
+    ) -> tuple[Array, Tree]:
+        model = self.model
+
+        def before(block: str, x: Array) -> Array:
+            return norm(model, f"{block}_norm")(x) if model.input_norms else x
+
+        def after(block: str, y: Array) -> Array:
+            return norm(model, f"{block}_output_norm")(y) if model.output_norms else y
+
+        attention, mlp = SelfAttention(model, name="attention"), FeedForward(model, name="mlp")
+        attended, kept = attention(before("attention", x), positions, view, wanted, layer)
+        halfway = x[:, wanted] + after("attention", attended)
+        inputs = x[:, wanted] if model.parallel_blocks else halfway
+        return halfway + after("mlp", mlp(before("mlp", inputs))), kept
 
 
 def forward(
@@ -50,7 +60,8 @@ def forward(
     x, kept = _embed(model, params, tokens, positions), []
     for index in range(model.layers):
         wanted = first if index == model.layers - 1 else None
-        x, of_layer = _layer(model, wanted, params["layers"][str(index)], x, positions, view)
+        weights = params["layers"][str(index)]
+        x, of_layer = _layer(model, wanted, weights, x, positions, view, index)
         kept.append(of_layer)
     return _normalized(model, params, x), kept
 
@@ -60,9 +71,9 @@ def forward_part(
 ) -> tuple[Array, Array]:
     """Hidden states [slots, width], and keys and values [layers, slots, 2, kv_heads, head_size]."""
     if not unrolled:
-        layer = _on_own_rows(model, None)
+        layer = _whole_layer(model, None)
         x, kept = layer_loop.scan(
-            lambda weights, x: layer(weights, x, part.positions, part.view),
+            lambda weights, x, index: layer(weights, x, part.positions, part.view, index),
             params["layers"],
             _embed(model, params, part.tokens, part.positions),
             functools.partial(_checkpoint, model, prevent_cse=False),
@@ -81,7 +92,7 @@ def step(
     positions = positions[:, None]
     x, kept = _embed(model, params, tokens[:, None], positions), []
     for index, view in enumerate(views):
-        x, of_layer = _layer_step(model, params["layers"][str(index)], x, positions, view)
+        x, of_layer = _layer_step(model, params["layers"][str(index)], x, positions, view, index)
         kept.append(of_layer)
     return _normalized(model, params, x)[:, 0], kept
 
@@ -94,8 +105,14 @@ def check_length(model: Architecture, length: int) -> None:
         )
 
 
+def lean(model: Architecture, layer: Callable, weights: Params) -> Callable:
+    """Lets an unrolled layer keep little for the backward pass, where memory is short."""
+    is_short = model.remat or parallel.are_split(weights) or not backend.on_cpu()
+    return _checkpoint(model, layer) if is_short else layer
+
+
 def _embed(model: Architecture, params: Params, tokens: Array, positions: Array) -> Array:
-    x = look_up(params["embedding"], tokens).astype(jnp.float32)
+    x = look_up(params["embedding"], tokens).astype(jnp.float32) * model.embedding_scale
     return x if model.rope else x + look_up(params["positions"], positions)
 
 
@@ -103,7 +120,7 @@ def _normalized(model: Architecture, params: Params, x: Array) -> Array:
     return jnp.asarray(norm(model).apply({"params": params["norm"]}, x))
 
 
-def _on_own_rows(model: Architecture, first: int | None) -> Callable[..., Tree]:
+def _whole_layer(model: Architecture, first: int | None) -> Callable[..., Tree]:
     def apply(weights: Params, *rows: Tree) -> Tree:
         return DecoderLayer(model).apply({"params": weights}, *rows, slice(first))
 
@@ -120,19 +137,15 @@ def _checkpoint(model: Architecture, layer: Callable, prevent_cse: bool = True) 
 # The inner jits let unrolled layers share one trace.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer(
-    model: Architecture, first: int | None, weights: Params, x: Array, positions: Array, view: View
+    model: Architecture, first: int | None, weights: Params, x: Array, *place: Tree
 ) -> tuple[Array, Tree]:
+    """`place` is the positions, the view and the layer's number."""
     weights, x = parallel.just_in_time(weights, x)
-    layer = _on_own_rows(model, first)
-    if model.remat or parallel.are_split(weights) or not backend.on_cpu():
-        layer = _checkpoint(model, layer)
-    return layer(weights, x, positions, view)
+    return lean(model, _whole_layer(model, first), weights)(weights, x, *place)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _layer_step(
-    model: Architecture, weights: Params, x: Array, positions: Array, view: View
-) -> Tree:
+def _layer_step(model: Architecture, weights: Params, x: Array, *place: Tree) -> Tree:
     """A decoding step has far fewer numbers than the weights, so those stay where they are."""
-    after = DecoderLayer(model).apply({"params": weights}, x, positions, view, slice(None))
+    after = DecoderLayer(model).apply({"params": weights}, x, *place, slice(None))
     return parallel.on_own_rows(after, weights)

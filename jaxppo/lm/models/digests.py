@@ -5,6 +5,7 @@ Runs store them, so what goes into one must never change: add another instead.
 
 import hashlib
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,19 @@ def of_model(role: str, model: Architecture, tokenizer: Tokenizer) -> dict[str, 
     }
 
 
+def check_same_weights(stored: Mapping[str, str], source: model_files.Source, advice: str) -> None:
+    """`stored` holds the digests of a run that began with `source`."""
+    whole = stored.get("model's weights")
+    if (of_weights if whole else of_sample)(source) != (whole or stored["model"]):
+        raise ValueError(
+            f"The weights of '{source}' are not those that the run started from. {advice}"
+        )
+
+
 def of_sample(source: model_files.Source) -> str:
     """Of blocks from all over the weights, which is all that the first runs stored."""
+    if model_files.snapshot(source).base:
+        return ""  # None of those had a run or an adapter alone for its model.
     sampled = hashlib.sha256()
     for path in model_files.weight_files(source):
         size = path.stat().st_size
@@ -40,12 +52,18 @@ def of_sample(source: model_files.Source) -> str:
 
 def of_weights(source: model_files.Source) -> str:
     """Of every byte, an adapter's too."""
-    paths, scaling = model_files.weight_files(source), []
+    model = model_files.snapshot(source)
+    if model.run:
+        assert model.base
+        below = of_weights(model.base) if model.run.lora_scale else None
+        return _of_data([model.run.checksums(), model.run.lora_scale, below])
+    paths, scaling = [] if model.base else model_files.weight_files(source), []
     if adapter := find_adapter(source):
         paths.append(adapter.weights)
         scaling = [adapter.config.get(x) for x in ("lora_alpha", "alpha_pattern", "use_rslora")]
     with ThreadPoolExecutor() as threads:
-        return _of_data([list(threads.map(_of_file, paths)), scaling])
+        own = [list(threads.map(_of_file, paths)), scaling]
+    return _of_data([*own, of_weights(model.base)] if model.base else own)
 
 
 def of_tokenizer(tokenizer: Tokenizer) -> str:
@@ -59,7 +77,9 @@ def _of_architecture(model: Architecture) -> str:
     """Of the settings that can change while the weights still fit."""
     rope = model.rope and [f"{x:.4g}" for x in (*model.rope.frequencies, model.rope.amplitude)]
     sizes = [model.layers, model.heads, model.kv_heads]
-    return _of_data([model.family, sizes, model.activation, model.norm_epsilon, model.labels, rope])
+    settings = [model.family, sizes, model.activation, model.norm_epsilon, model.labels, rope]
+    windows = [reach.window for reach in model.reaches]
+    return _of_data(settings + windows * any(windows))
 
 
 def _of_file(path: Path) -> str:

@@ -1,10 +1,11 @@
-"""Writing a policy as a folder that PyTorch transformers opens."""
+"""Writing a model as a folder that PyTorch transformers opens."""
 
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +14,9 @@ import safetensors.numpy
 from jaxppo._common import files as _files
 from jaxppo._common import local_path
 from jaxppo.lm.data import Tokenizer
-from jaxppo.lm.hub import model_files
-from jaxppo.lm.models.architecture import COMPUTE_DTYPES, DECODERS, Architecture, Params
+from jaxppo.lm.hub import model_files, stored_config
+from jaxppo.lm.models.architecture import COMPUTE_DTYPES, Architecture, Params
+from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.lora import merged_on_host
 from jaxppo.lm.models.tensor_names import stored_tensor
 
@@ -26,65 +28,93 @@ _LIST = "exported_files"
 
 def save_pretrained(
     folder: str | os.PathLike[str],
-    source: model_files.Source,
+    tokenizer: Tokenizer,
     model: Architecture,
     params: Params,
     *,
     stop_tokens: Sequence[int] | None = None,
     dtype: str = "float32",
+    config_changes: Mapping[str, Any] | None = None,
 ) -> Path:
     """Writes weights, config, tokenizer and generation config, replacing an earlier export.
 
     Args:
         folder: where to write; made if need be.
-        source: the hub name or folder that `model` came from, for all but the weights.
+        tokenizer: its source gives all but the weights.
         params: attached LoRA adapters are merged.
         stop_tokens: those used in training, if not the model's own.
         dtype: "bfloat16" halves the size, and rounds away the smallest of the learned changes.
+        config_changes: what training has changed in config.json.
     """
-    folder = local_path(folder, "folder")
     if dtype not in COMPUTE_DTYPES:
         raise ValueError(f"dtype is {dtype!r}; use one of {COMPUTE_DTYPES}.")
-    if folder.is_file():
-        raise ValueError(f"{folder} is a file; give a folder to export to.")
-    if folder.resolve() == Path(source).expanduser().resolve():
-        raise ValueError(f"{folder} holds the model that training started from; choose another.")
-    if not all(
-        map(_export_metadata, [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")])
-    ):
-        raise ValueError(f"{folder} holds a model that jaxppo did not export; choose another.")
-    _files.check_writable(folder)
-
+    path = checked_folder(folder, tokenizer.source, _WEIGHTS)
     # The stored config is copied, not rewritten, so whichever transformers read it still does.
-    config = model_files.read_json(model_files.require_file(source, "config.json"))
-    suffix = "LMHeadModel" if model.family == "gpt2" else "ForCausalLM"
-    config |= {"architectures": [DECODERS[model.family] + suffix], "dtype": dtype}
+    config = stored_config(tokenizer.source) | dict(config_changes or {})
+    config |= {"architectures": [FAMILIES[model.family].classes[model.head]], "dtype": dtype}
     if "torch_dtype" in config:
         config["torch_dtype"] = dtype
-    tokenizer = Tokenizer(source)
-    stored = model_files.find_file(source, "generation_config.json")
-    generation = (
-        model_files.read_json(stored) if stored else {"bos_token_id": config.get("bos_token_id")}
-    )
-    generation.pop("_from_model_config", None)  # It would let config.json override the stop tokens.
-    generation["eos_token_id"] = list(stop_tokens or tokenizer.stop_tokens()) or None
+    settings = {"config.json": config}
+    if model.head == "language":
+        stored = model_files.find_file(tokenizer.source.root, "generation_config.json")
+        start = {"bos_token_id": config.get("bos_token_id")}
+        generation = model_files.read_json(stored) if stored else start
+        generation.pop("_from_model_config", None)  # config.json would override the stop tokens.
+        generation["eos_token_id"] = list(stop_tokens or tokenizer.stop_tokens()) or None
+        settings["generation_config.json"] = generation
 
-    with _files.scratch_in(folder) as scratch, _files.plainly_named(scratch) as draft:
+    def write_settings(draft: Path) -> None:
         tokenizer.pretrained.save_pretrained(draft)
-        _files.write_json(draft / "generation_config.json", generation)
-        _files.write_json(draft / "config.json", config)
+        for name, content in settings.items():
+            _files.write_json(draft / name, content)
+
+    return write(path, write_settings, _WEIGHTS, checkpoint_tensors(model, params, dtype))
+
+
+def checked_folder(
+    given: str | os.PathLike[str], source: model_files.Snapshot, weights: str
+) -> Path:
+    """Refuses a folder in which the file `weights` would harm or mix with another model."""
+    folder = local_path(given, "folder")
+    if folder.is_file():
+        raise ValueError(f"{folder} is a file; give a folder to export to.")
+    if any(folder.resolve() == layer.folder.resolve() for layer in source.layers):
+        raise ValueError(f"{folder} holds the model that training started from; choose another.")
+    if (folder / "run.json").exists():
+        raise ValueError(f"{folder} is a run's folder. Choose another, such as one inside it.")
+    present = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")]
+    if not all(map(_export_metadata, present)):
+        raise ValueError(f"{folder} holds a model that jaxppo did not export; choose another.")
+    if any(path.name != weights for path in present):
+        raise ValueError(
+            f"{folder} holds {present[0].name}, and transformers would apply an adapter on top of "
+            "merged weights. Give each a folder of its own."
+        )
+    _files.check_writable(folder)
+    return folder
+
+
+def write(
+    folder: Path,
+    write_settings: Callable[[Path], None],
+    weights: str,
+    tensors: dict[str, np.ndarray],
+    notes: Mapping[str, str] | None = None,
+) -> Path:
+    """Puts the small files, and `tensors` as the file `weights`, in place of an earlier export."""
+    with _files.scratch_in(folder) as scratch, _files.plainly_named(scratch) as draft:
+        write_settings(draft)
         files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
         new = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
-        outdated, edited = _sort_out(folder, new)
+        outdated, edited = _sort_out(folder, weights, new)
         # Both versions are listed, so that a kill among the renames leaves no stranger's file.
         listed = {name: [x[name] for x in (new, outdated) if name in x] for name in new | outdated}
-        metadata = _METADATA | {_LIST: json.dumps(listed)}
-        tensors = checkpoint_tensors(model, params, dtype)
-        safetensors.numpy.save_file(tensors, draft / _WEIGHTS, metadata=metadata)
+        metadata = {**_METADATA, **(notes or {}), _LIST: json.dumps(listed)}
+        safetensors.numpy.save_file(tensors, draft / weights, metadata=metadata)
         for name, warn in edited.items():
             _files.set_aside(folder / name, warn=warn)
-        for name in (_WEIGHTS, *new):
-            if name == _WEIGHTS or _digest(folder / name) != new[name]:
+        for name in (weights, *new):
+            if name == weights or _digest(folder / name) != new[name]:
                 (folder / name).parent.mkdir(exist_ok=True)
                 (scratch / name).replace(folder / name)
         for name in outdated.keys() - new.keys():  # Such as another model's chat template.
@@ -92,13 +122,15 @@ def save_pretrained(
     return folder
 
 
-def _sort_out(folder: Path, new: dict[str, str]) -> tuple[dict[str, str], dict[str, bool]]:
+def _sort_out(
+    folder: Path, weights: str, new: dict[str, str]
+) -> tuple[dict[str, str], dict[str, bool]]:
     """Sorts the files that are in an export's way, and refuses if they are all a user's own.
 
     Returns the digests of an earlier export's files, and the names of those that may have been
     edited since, with whether that is certain.
     """
-    earlier = _export_metadata(folder / _WEIGHTS)
+    earlier = _export_metadata(folder / weights)
     listed = json.loads(earlier.get(_LIST, "{}"))
     outdated, edited = {}, {}
     for name in new.keys() | listed.keys():
@@ -122,17 +154,14 @@ def checkpoint_tensors(
     model: Architecture, params: Params, dtype: str = "float32"
 ) -> dict[str, np.ndarray]:
     """The parameters under transformers' names and in its layouts."""
-    pieces: dict[str, dict[int, np.ndarray]] = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, array in merged_on_host(params).items():
         stored = stored_tensor(model, path)
-        piece = array.T if stored.transposed else array
+        whole = stored.spread(array).T if stored.transposed else stored.spread(array)
         # safetensors writes an array's memory as it lies, which would scramble a transpose.
-        contiguous = np.ascontiguousarray(piece, jnp.dtype(dtype))
-        pieces.setdefault(stored.name, {})[stored.third or 0] = contiguous
-    return {
-        name: parts[0] if len(parts) == 1 else np.concatenate([parts[i] for i in range(3)], -1)
-        for name, parts in pieces.items()
-    }
+        whole = np.ascontiguousarray(whole, jnp.dtype(dtype))
+        tensors[stored.name] = tensors[stored.name] + whole if stored.name in tensors else whole
+    return tensors
 
 
 def _export_metadata(path: Path) -> dict[str, str]:

@@ -40,12 +40,12 @@ def unstacked(gradient: Params, trained: Params) -> Params:
 
 
 def scan(
-    layer: Callable[[Params, Array], tuple[Array, Tree]],
+    layer: Callable[[Params, Array, Array], tuple[Array, Tree]],
     layers: Params,
     x: Array,
     checkpoint: Callable[[Callable], Callable],
 ) -> tuple[Array, Tree]:
-    """Applies `layer(weights, x)` for each, and stacks what else it returns.
+    """Applies `layer(weights, x, index)` for each, and stacks what else it returns.
 
     `checkpoint` must not keep the weights, which the backward pass then takes anew.
     """
@@ -57,7 +57,7 @@ def scan(
         weights = flatten_dict(jax.lax.switch(index, picks))
         for path, stand_in in flatten_dict(trained).items():
             weights[path] = _with_tangent_of(weights[path], stand_in)
-        return layer(unflatten_dict(weights), x)
+        return layer(unflatten_dict(weights), x, index)
 
     return jax.lax.scan(checkpoint(turn), x, (jnp.arange(len(each)), layers.get(_STACK, {})))
 

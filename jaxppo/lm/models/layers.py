@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,6 +14,7 @@ from jaxppo._devices import backend
 from jaxppo.lm.models import parallel
 from jaxppo.lm.models.architecture import Architecture
 from jaxppo.lm.models.attention import View
+from jaxppo.lm.models.rope import rotate
 from jaxppo.types import Tree
 
 _FEW_ROWS = 128
@@ -65,7 +67,20 @@ class Linear(nn.Module):
         return checkpoint_name(y, self.name)
 
 
+class _OffsetRMSNorm(nn.Module):
+    epsilon: float
+    offset: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.zeros, x.shape[-1:]).astype(jnp.float32)
+        plain = nn.RMSNorm(self.epsilon, dtype=jnp.float32, use_scale=False)
+        return plain(x) * (self.offset + scale)
+
+
 def norm(model: Architecture, name: str | None = None) -> nn.Module:
+    if model.norm_offset:
+        return _OffsetRMSNorm(model.norm_epsilon, model.norm_offset, name=name)
     if model.rms_norm:
         return nn.RMSNorm(model.norm_epsilon, dtype=jnp.float32, name=name)
     # The one-pass variance loses digits on GPT-2's few very large features.
@@ -95,23 +110,32 @@ class SelfAttention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, positions: jax.Array, view: View, wanted: slice
+        self, x: jax.Array, positions: jax.Array, view: View, wanted: slice, layer: Any = 0
     ) -> tuple[jax.Array, Tree]:
+        """`layer` may be traced, so that layers of different reach share one program."""
         model, dtype = self.model, self.model.compute_dtype
 
-        def split_heads(name: str, inputs: jax.Array, heads: int) -> jax.Array:
+        def heads_of(name: str, inputs: jax.Array, heads: int) -> jax.Array:
             y = Linear(heads * model.head_size, model.qkv_bias, dtype, name=name)(inputs)
-            return y.reshape(*y.shape[:2], heads, model.head_size)
+            y = parallel.on_own_rows(y.reshape(*y.shape[:2], heads, -1), self.variables)
+            if name == "value" or not model.query_key_norm:
+                return y
+            normed = jax.lax.collapse(y, 2) if model.query_key_norm == "whole" else y
+            return norm(model, f"{name}_norm")(normed).reshape(y.shape).astype(dtype)
 
-        query = split_heads("query", x[:, wanted], model.heads)
-        key, value = split_heads("key", x, model.kv_heads), split_heads("value", x, model.kv_heads)
-        query, key, value = parallel.on_own_rows((query, key, value), self.variables)
-        if model.query_key_norm:
-            query = norm(model, "query_norm")(query).astype(dtype)
-            key = norm(model, "key_norm")(key).astype(dtype)
-        if model.rope:
-            query = model.rope.rotate(query, positions[:, wanted])
-            key = model.rope.rotate(key, positions)
+        def own(each: list[Any]) -> Any:
+            return jnp.asarray(each)[layer] if len(set(each)) > 1 else jnp.asarray(each[0])
+
+        query = heads_of("query", x[:, wanted], model.heads)
+        key, value = heads_of("key", x, model.kv_heads), heads_of("value", x, model.kv_heads)
+        if model.query_scale != 1:
+            query *= model.query_scale
+        if ropes := [reach.rope for reach in model.reaches if reach.rope]:
+            turn = own([x.frequencies for x in ropes]), own([x.amplitude for x in ropes])
+            query, key = rotate(query, positions[:, wanted], *turn), rotate(key, positions, *turn)
+        if any(reach.window for reach in model.reaches):
+            window = own([reach.window or model.max_length for reach in model.reaches])
+            view = view.within(window, positions)
         mixed, kept = view(query, key, value)
         output = Linear(model.width, model.attention_output_bias, dtype, name="output")
         return output(mixed.reshape(*mixed.shape[:2], -1)), kept

@@ -57,9 +57,9 @@ def token_budget(chosen: int | None) -> int:
     return chosen or (_CPU_BUDGET if backend.on_cpu() else _ACCELERATOR_BUDGET)
 
 
-def capacity_for(rows: int, length: int, budget: int | None) -> int:
-    """The slots of the largest part of a device's rows. It holds one row at least."""
-    slots = max(min(token_budget(budget), rows * length), length)
+def capacity_for(rows: int, length: int, budget: int | None, together: int = 1) -> int:
+    """The slots of the largest part of a device's rows. It holds `together` rows at least."""
+    slots = max(min(token_budget(budget), rows * length), together * length)
     return _round_up(slots, 8 if slots < _LEAST_STEP else _LEAST_TILE)
 
 
@@ -97,6 +97,7 @@ class Packing:
         mesh: AbstractMesh | None,
         most_sizes: int = 6,
         least: int = 0,
+        together: int = 1,
     ) -> "Packing":
         """Packs the first `lengths` of `tokens` [rows, length].
 
@@ -107,14 +108,15 @@ class Packing:
             most_sizes: on a CPU. An accelerator's layers are unrolled, and so compile too slowly
                 for more than one size.
             least: slots that a row is expected to exceed. Sizes for fewer are not compiled.
+            together: so many rows in turn stay in one part, for a loss that compares them.
         """
         rows, length = tokens.shape
         rows //= parallel.device_count(mesh)
-        capacity = capacity_for(rows, length, budget)
+        capacity = capacity_for(rows, length, budget, together)
         step = max(_round_up(-(-capacity // most_sizes), _LEAST_TILE), _LEAST_STEP)
         floor = least * (rows if capacity >= rows * length else 1)
         smaller = [n for n in range(step, capacity, step) if n > floor and backend.on_cpu()]
-        arrange = parallel.on_each_device(functools.partial(_arrange, capacity), mesh)
+        arrange = parallel.on_each_device(functools.partial(_arrange, capacity, together), mesh)
         return cls(arrange(tokens, lengths, sharable), (*smaller, capacity), mesh)
 
     @property
@@ -167,28 +169,35 @@ class Packing:
         return cut(self.order, number * self.sizes[-1])
 
 
-def _arrange(capacity: int, tokens: Array, lengths: Array, sharable: Array) -> _Order:
+def _arrange(
+    capacity: int, together: int, tokens: Array, lengths: Array, sharable: Array
+) -> _Order:
     positions = jnp.arange(tokens.shape[1])
     sharable = jnp.minimum(sharable, lengths)
     # A poor hash costs only speed, because neighbours are then compared token by token.
     mixed = (tokens + 1).astype(jnp.uint32) * jnp.uint32(0x9E3779B1) + positions.astype(jnp.uint32)
     mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(0x85EBCA6B)
     mixed = jnp.where(positions < sharable[:, None], mixed ^ (mixed >> 13), 0)
-    order = jnp.lexsort((mixed.sum(axis=1), mixed[:, :_OPENING].sum(axis=1), lengths == 0))
+    keys = mixed.sum(axis=1), mixed[:, :_OPENING].sum(axis=1), lengths == 0
+    order = jnp.lexsort([key[::together].repeat(together) for key in keys])
     tokens, lengths, sharable = tokens[order], lengths[order], sharable[order]
 
     most = jnp.minimum(sharable, jnp.roll(lengths, 1)).at[0].set(0)
     same = (tokens == jnp.roll(tokens, 1, axis=0)) & (positions < most[:, None])
     common = jnp.where(same, len(positions), positions).min(axis=1)
 
-    def place(state: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[Tree, Tree]:
-        (part, used), (length, shared) = state, row
-        fits = used + length - shared <= capacity
+    def place(state: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[Tree, Tree]:
+        (part, used), (length, shared, needed) = state, row
+        fits = used + needed <= capacity
         part, used, shared = part + ~fits, used * fits, shared * fits
         return (part, used + length - shared), (part, used, shared)
 
     zero = jnp.zeros((), jnp.int32)
-    _, (part, offset, shared) = jax.lax.scan(place, (zero, zero), (lengths, common))
+    # The first of the rows that stay together asks for the room of all.
+    needed = (
+        jnp.zeros_like(lengths).at[::together].set((lengths - common).reshape(-1, together).sum(1))
+    )
+    _, (part, offset, shared) = jax.lax.scan(place, (zero, zero), (lengths, common, needed))
     start, added = part * capacity + offset, lengths - shared
     exists = positions < lengths[:, None]
     own = exists & (positions >= shared[:, None])

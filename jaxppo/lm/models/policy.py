@@ -41,6 +41,10 @@ class LanguagePolicy:
     """The tokens that a device computes at once. None: the back end's default."""
     stops_early: bool = True
     """If not, fewer sizes of part are worth compiling."""
+    together: int = 1
+    """So many rows in turn are always computed in one part."""
+    keeps_reference: bool = True
+    """If not, and without LoRA, nothing is frozen."""
 
     independent_steps = False
 
@@ -48,6 +52,8 @@ class LanguagePolicy:
         """Reads the weights from their files, the frozen ones too."""
         actor_key, critic_key = jax.random.split(key)
         reference = load(self.source, self.model)
+        if not (self.keeps_reference or self.lora):
+            return Variables({"actor": reference}, frozen={})
         frozen = {"reference": reference}
         params = {"actor": self._trainable(self.model, reference, actor_key)}
         if self.critic is None:
@@ -88,7 +94,10 @@ class LanguagePolicy:
     def pack(self, variables: Variables, rows: Rows) -> PackedRows:
         decoder.check_length(self.model, rows.context["mask"].shape[1] + rows.mask.shape[1] - 1)
         mesh = parallel.mesh_of(variables.params, variables.frozen)
-        return PackedRows(rows, mesh, self.budget, not self.stops_early, self.model.layers)
+        least = 0 if self.stops_early else rows.mask.shape[1]
+        return PackedRows(
+            rows, mesh, self.model.layers, budget=self.budget, least=least, together=self.together
+        )
 
     def read(self, params: Params, reader: Reader) -> tuple[Array, Array, Array]:
         """The hidden state before each token, the token's log-prob, and the entropy there."""
@@ -115,7 +124,7 @@ class LanguagePolicy:
         return jax.tree.map(reader.as_rows, Evaluation(log_prob, entropy, value))
 
     def _gradient(self, variables: Variables, rows: Rows, loss: PartLoss) -> tuple[Tree, Metrics]:
-        ours = {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
+        ours = own_params(variables)
         packed = self.pack(variables, rows)
         moving = ours if packed.unrolled else layer_loop.stacked(ours)
         # JAX confuses references with arrays where both meet in a scan or a shard_map.
@@ -148,6 +157,11 @@ class LanguagePolicy:
         if self.lora:
             return jax.jit(functools.partial(init_adapters, self.lora, model))(key)
         return jax.tree.map(jnp.copy, base)
+
+
+def own_params(variables: Variables) -> Params:
+    """Without those of methods."""
+    return {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
 
 
 def _rows(batch: Trajectory) -> Rows:

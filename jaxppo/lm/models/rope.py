@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# "dynamic" and "longrope" change frequency with the length of the sequence, so a completion
-# scored in one pass would not get the log-probs with which it was sampled.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+# "dynamic" changes frequency with the length of the sequence, so a completion scored in one pass
+# would not get the log-probs with which it was sampled. So does "longrope", past `positions_of`.
+ROPE_TYPES = ("default", "linear", "llama3", "longrope", "yarn")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +21,24 @@ class Rope:
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     amplitude: float = 1.0
 
-    def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """Rotates `x` [rows, time, heads, head_size] to `positions` [rows, time]."""
-        angles = positions[..., None, None] * jnp.asarray(self.frequencies, jnp.float32)
-        cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
-        first, second = jnp.split(x, 2, axis=-1)
-        rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-        return rotated.astype(x.dtype)
+    def at_rest(self) -> "Rope":
+        """For a layer that rotates nothing, among others that do."""
+        return Rope((0.0,) * len(self.frequencies))
+
+
+def rotate(x: jax.Array, positions: jax.Array, frequencies: Any, amplitude: Any) -> jax.Array:
+    """Rotates the first features of `x` [rows, time, heads, head_size] to `positions`."""
+    angles, half = positions[..., None, None] * frequencies, len(frequencies)
+    cos, sin = amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)
+    first, second, rest = jnp.split(x, [half, 2 * half], axis=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+    return jnp.concatenate(rotated, -1).astype(x.dtype)
+
+
+def positions_of(settings: Mapping[str, Any], max_positions: int) -> int:
+    """How many positions keep one set of frequencies."""
+    is_long = settings["rope_type"] == "longrope"
+    return settings["original_max_position_embeddings"] if is_long else max_positions
 
 
 def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> Rope:
@@ -39,7 +50,11 @@ def make_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
 
     # Each scaling slows a frequency by `factor`, wholly (1), not at all (0) or in part.
     trained_positions = settings.get("original_max_position_embeddings", max_positions)
-    factor = settings["factor"] or max_positions / trained_positions
+    factor = settings.get("factor") or max_positions / trained_positions
+    if kind == "longrope":
+        usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained_positions))
+        short = frequencies / settings["short_factor"]
+        return Rope(tuple(short.tolist()), settings.get("attention_factor") or usual)
     slowed, amplitude = np.ones_like(frequencies), 1.0
     if kind == "llama3":
         turns = trained_positions * frequencies / (2 * math.pi)

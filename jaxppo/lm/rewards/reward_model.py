@@ -1,11 +1,12 @@
 """A sequence-classification checkpoint as a reward, or as the start of a critic."""
 
+import copy
 import dataclasses
 import functools
 import os
 import warnings
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jax.sharding import Mesh
 from jaxppo._common import POSITIVE, Checked, setting
 from jaxppo._devices import backend
 from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket
-from jaxppo.lm.hub import model_files
+from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models import (
     Architecture,
     Loader,
@@ -31,6 +32,8 @@ from jaxppo.lm.models import (
 
 # What sentence-transformers writes into a cross-encoder's config.
 _CROSS_ENCODER_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
+_EOS_AFTER_TEXT = "jaxppo_eos_after_text"
+"""In the config of a model that jaxppo trained: whether plain text ended with EOS."""
 _LEAST_LENGTH, _CPU_BATCH_SLOTS = 128, 256
 
 
@@ -38,19 +41,18 @@ _LEAST_LENGTH, _CPU_BATCH_SLOTS = 128, 256
 class RewardModel(Checked):
     """Scores prompt and completion together with a classifier, through its own tokenizer.
 
-    BERT, DistilBERT, RoBERTa, GPT-2, Llama, Qwen2 and Qwen3 are supported. Nothing is loaded until
-    a run needs it.
+    docs/models.md lists the families. Nothing is loaded until a run needs it.
     """
 
     model: str | os.PathLike[str] = setting(
-        dataclasses.MISSING, "A hub name or a folder.", free_on_resume=True
+        dataclasses.MISSING, "A hub name, a folder, or a RewardConfig's run.", free_on_resume=True
     )
     label: str | int | None = setting(
         None, "The class to reward, by name or index. A model with a single output needs none."
     )
     _: dataclasses.KW_ONLY
     revision: str | None = setting(
-        None, "A hub model's branch, tag or commit. None: main.", free_on_resume=True
+        None, "A hub model's branch, tag or commit, or a run's checkpoint.", free_on_resume=True
     )
     text_pair: bool = setting(
         False, "Give prompt and completion as a pair of texts, as a cross-encoder was trained."
@@ -83,13 +85,22 @@ class LoadedRewardModel:
     """A `RewardModel` with its tokenizer, and with its weights from their first use on."""
 
     def __init__(
-        self, reward: RewardModel, mesh: Mesh | None = None, reading: Reading | None = None
+        self,
+        reward: RewardModel,
+        mesh: Mesh | None = None,
+        reading: Reading | None = None,
+        *,
+        source: model_files.Snapshot | None = None,
+        chat_template: Any = None,
     ):
-        self._reward, self._mesh = reward, mesh
-        source = (reading or Reading()).open(reward.model, reward.revision)
-        self.model = read_architecture(source, head="score", compute_dtype=reward.dtype)
+        """`source` is a model to train. It may be any of a family, and gets one score."""
+        self._reward, self._mesh, to_train = reward, mesh, source is not None
+        source = source or (reading or Reading()).open(reward.model, reward.revision)
+        self.model = read_architecture(
+            source, head="score", compute_dtype=reward.dtype, one_score=to_train
+        )
         self._label = _label_index(reward, self.model.labels)
-        self.tokenizer = Tokenizer(source, self.model.vocab_size, reading)
+        self.tokenizer = Tokenizer(source, self.model.vocab_size, reading, chat_template)
         if reward.append_eos and self.tokenizer.pretrained.eos_token_id is None:
             raise ValueError(f"RewardModel.append_eos is True, but '{source}' has no EOS token.")
         room = min(self.model.max_length, self.tokenizer.pretrained.model_max_length)
@@ -99,19 +110,39 @@ class LoadedRewardModel:
                 f"RewardModel.max_length is {reward.max_length}, but '{reward.model}' takes at "
                 f"most {self.model.max_length} tokens."
             )
-        config = read_config(source, "score")
-        if not reward.text_pair and any(hasattr(config, name) for name in _CROSS_ENCODER_MARKS):
+        config = read_config(source, "score", to_train)
+        self.config_changes = self._changes_by_training(config) if to_train else {}
+        settings = config.to_dict() | self.config_changes
+        self._eos_after_text = settings.get(_EOS_AFTER_TEXT, False)
+        if not (reward.text_pair or _EOS_AFTER_TEXT in settings) and any(
+            hasattr(config, name) for name in _CROSS_ENCODER_MARKS
+        ):
             warnings.warn(
                 f"'{source}' is a cross-encoder, which was trained on pairs of texts, but gets "
                 "prompt and completion as one. Set RewardModel.text_pair=True.",
                 stacklevel=2,
             )
-        self._pad_token = config.pad_token_id
+        self._pad_token = settings.get("pad_token_id")
         self._labels_are_independent = (
             len(self.model.labels) == 1 or config.problem_type == "multi_label_classification"
         )
         self.shapes = parameter_shapes(self.model, reward.dtype)
         self._rows = self._length = 0
+
+    def _changes_by_training(self, config: Any) -> dict[str, Any]:
+        """For config.json, so that transformers, too, reads the score where it was trained."""
+        tokenizer, model = self.tokenizer.pretrained, self.model
+        changes = peft.score_head_config(1) if model.new_head else {}
+        changes[_EOS_AFTER_TEXT] = model.is_decoder and tokenizer.eos_token_id is not None
+        if model.is_decoder and (model.new_head or config.pad_token_id is None):
+            known = (tokenizer.pad_token_id, tokenizer.eos_token_id)
+            changes["pad_token_id"] = next((x for x in known if x is not None), None)
+        return changes
+
+    def with_params(self, params: Params) -> "LoadedRewardModel":
+        other = copy.copy(self)
+        other.params = params
+        return other
 
     @functools.cached_property
     def params(self) -> Params:
@@ -150,10 +181,14 @@ class LoadedRewardModel:
                 scores = np.exp(scores - np.logaddexp.reduce(logits, axis=1))
         return scores, np.array([row.truncated for row in encoded], bool)
 
-    def encode(self, prompt: Prompt, completion: str) -> Input:
-        reward = self._reward
+    def encode(self, prompt: Prompt, completion: Any) -> Input:
+        reward, is_text = (
+            self._reward,
+            isinstance(prompt, str) or not self.tokenizer.has_chat_template,
+        )
+        eos = reward.append_eos or (self._eos_after_text and is_text)
         row = self.tokenizer.encode_scored(
-            prompt, completion, self._max_length, pair=reward.text_pair, eos=reward.append_eos
+            prompt, completion, self._max_length, pair=reward.text_pair, eos=eos
         )
         if not reward.text_pair:
             row = row._replace(types=[0] * len(row.ids))
@@ -193,7 +228,7 @@ def critic_architecture(
     if not model.is_decoder:
         raise ValueError(
             f"A critic cannot start from '{reward.model}': {model.family} sees later tokens. Use a "
-            "reward model built on GPT-2, Llama or Qwen."
+            "reward model built on a decoder."
         )
     _label_index(reward, model.labels)
     ours = policy_tokenizer.pretrained.get_vocab()

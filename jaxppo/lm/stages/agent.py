@@ -15,7 +15,7 @@ from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
 from jaxppo._devices import sharding
 from jaxppo.lm.data import ROWS, TOKENS, Prompt, Prompts, bucket, load_prompts
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.models import Params, Sampler, digests, load_params, save_pretrained
+from jaxppo.lm.models import Params, Sampler, digests, load_params, save_adapter, save_pretrained
 from jaxppo.lm.rewards import Reward, Scorer
 from jaxppo.lm.stages.evaluation import Report, sample_and_score
 from jaxppo.types import Array, Variables
@@ -41,13 +41,8 @@ class Origin(NamedTuple):
     prompt_column: str | None
 
     def check(self, source: model_files.Source) -> None:
-        whole = self.digests.get("model's weights")
-        digest = digests.of_weights if whole else digests.of_sample
-        if digest(source) != (whole or self.digests["model"]):
-            raise ValueError(
-                f"The weights of '{source}' are not those that the run started from. Name the "
-                "original with load(..., model=...) or --model."
-            )
+        advice = "Name the original with load(..., model=...) or --model."
+        digests.check_same_weights(self.digests, source, advice)
 
 
 class LanguageAgent:
@@ -65,7 +60,7 @@ class LanguageAgent:
         self._origin, policy = origin, dataclasses.replace(sampler.policy, critic=None)
         self._sampler = dataclasses.replace(sampler, policy=policy, mesh=None)
         # A copy, because training goes on to overwrite its own arrays; but not the base's.
-        self._actor, self._base = _for_one_process(actor, copy), _for_one_process(base, False)
+        self._actor, self._base = for_one_process(actor, copy), for_one_process(base, False)
 
     @property
     def params(self) -> dict[str, Params]:
@@ -100,7 +95,7 @@ class LanguageAgent:
             seed: makes the sample repeatable.
         """
         sampling = Sampling(max_new_tokens, temperature, seed)
-        single = _is_one_prompt(prompts)
+        single = is_one_prompt(prompts)
         if isinstance(prompts, list | tuple) and not prompts:
             return []
         given: Any = [prompts] if single else prompts
@@ -147,8 +142,21 @@ class LanguageAgent:
         """Writes a folder that transformers opens, with LoRA merged, and returns its path."""
         policy, stops = self._sampler.policy, self._sampler.stop_tokens
         params = policy.actor(Variables(self.params, frozen={"reference": self._base}))
+        tokenizer = self._sampler.tokenizer
         return save_pretrained(
-            folder, policy.source, policy.model, params, stop_tokens=stops, dtype=dtype
+            folder, tokenizer, policy.model, params, stop_tokens=stops, dtype=dtype
+        )
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the LoRA adapters alone, as a folder that PEFT opens, and returns its path."""
+        sampler, policy = self._sampler, self._sampler.policy
+        return save_adapter(
+            folder,
+            sampler.tokenizer,
+            policy.model,
+            policy.lora,
+            self._actor,
+            stop_tokens=sampler.stop_tokens,
         )
 
     def _sampler_for(self, sampling: Sampling, rows: Prompts, max_prompt_tokens: int) -> Sampler:
@@ -171,7 +179,7 @@ class LanguageAgent:
         )
 
 
-def _for_one_process(params: Any, copy: bool) -> Any:
+def for_one_process(params: Any, copy: bool) -> Any:
     """Weights that were split stay off any single device, which they may not fit."""
     leaves = jax.tree.leaves(params)
     if all(x.is_fully_replicated for x in leaves):
@@ -181,7 +189,7 @@ def _for_one_process(params: Any, copy: bool) -> Any:
     return jax.block_until_ready(jax.device_put(params, may_alias=not copy))
 
 
-def _is_one_prompt(prompts: Any) -> bool:
+def is_one_prompt(prompts: Any) -> bool:
     first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
     return isinstance(prompts, str | Mapping) or (
         isinstance(first, Mapping) and {"role", "content"} <= first.keys()

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxppo._common import refuse_unused
 from jaxppo._configs import check_split, make_learner
-from jaxppo._devices import processes, sharding
+from jaxppo._devices import sharding
 from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
-from jaxppo.lm.data import Reading, Tokenizer, load_prompts, stream_indices
+from jaxppo.lm.data import Tokenizer, load_prompts, stream_indices
 from jaxppo.lm.models import (
     Architecture,
     LanguagePolicy,
@@ -24,13 +24,14 @@ from jaxppo.lm.models import (
     packing,
     read_architecture,
 )
-from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic
-from jaxppo.lm.stages import commits as _commits
-from jaxppo.lm.stages import footprint, health
+from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic, reward_parts
+from jaxppo.lm.stages import footprint, health, mixing
 from jaxppo.lm.stages import stored as _stored
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
+from jaxppo.lm.stages.commits import Commits, Pins
 from jaxppo.lm.stages.evaluation import evaluation_seed, metrics_of, sample_and_score
+from jaxppo.lm.stages.model_settings import reading_for
 from jaxppo.lm.stages.overview import overview, survey, warn_of_unread_arguments
 from jaxppo.lm.stages.settings import RLHFSettings, advantage_fields, may_read_reference
 from jaxppo.lm.stages.shaping import Shaping
@@ -53,15 +54,14 @@ def build_task(
     sharding.check_rows("batch_size", config.batch_size, mesh)
     sharding.check_rows("generation_batch_size", generation_batch, mesh)
     check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
-    reading = Reading.from_record(resumed) if resumed else Reading(config.chat_template_kwargs)
-    reading = Reading.from_record(processes.gather(reading.to_record())[0])  # One date for all.
+    reading = reading_for(config, resumed)
     load = functools.partial(load_prompts, column=config.prompt_column, legacy=reading.legacy)
     prompts, held_out = load(config.prompts), None
     if config.eval_prompts is not None:
         held_out = load(config.eval_prompts, origin="eval_prompts")
         held_out.check_repeats("eval_samples", config.eval_samples)
 
-    config, commits = _commits.pin(config, (resumed or {}).get("commits", {}))
+    config, commits = _pin(config, (resumed or {}).get("commits", {}))
     source = reading.open(config.model, config.revision)
     model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
     tokenizer = Tokenizer(source, model.vocab_size, reading)
@@ -99,6 +99,10 @@ def build_task(
     for judge in scorer.models.values():
         # Its own tokenizer is taken to be about as terse as the policy's.
         judge.expect(config.batch_size, max(x.length for x in surveys) + config.max_new_tokens)
+    mixed = None
+    if config.supervised_data is not None:
+        room = sampler.max_prompt_tokens + config.max_new_tokens
+        mixed = mixing.load(config.supervised_data, tokenizer, room)
     base: dict[str, Tree] = {}
 
     def read_variables(_: LanguagePolicy, key: Array) -> Variables:
@@ -110,7 +114,9 @@ def build_task(
             return variables  # Decoding reads these, and in float32 would need a whole copy.
         return variables.replace(frozen=narrowed(variables.frozen))
 
-    stored = functools.cache(lambda: _stored.record(config, sampler, scorer, prompts, commits))
+    stored = functools.cache(
+        lambda: _stored.record(config, sampler, scorer, prompts, mixed, commits)
+    )
 
     def make_agent(weights: Weights) -> LanguageAgent:
         origin = Origin(stored()["digests"], config.prompt_column)
@@ -139,9 +145,10 @@ def build_task(
         mesh=mesh,
         iterations=config.iterations,
         always_reference=may_read_reference(config),
+        supervised=mixed,
     )
     support = Support(
-        overview=overview(config, sampler, *surveys),
+        overview=overview(config, sampler, *surveys) | mixing.overview(mixed, tokenizer),
         exact_steps=False,
         stored=stored,
         pinned=() if resumed else ("commits", "stop_tokens", *reading.to_record()),
@@ -177,6 +184,19 @@ def build_task(
         steps_per_iteration=config.batch_size * config.max_new_tokens,
         support=support,
     )
+
+
+def _pin(config: RLHFSettings, stored: Commits) -> tuple[RLHFSettings, Commits]:
+    pins, parts = Pins(stored), reward_parts(config.reward)
+    config = pins.pinned("model", config)
+    for name, part in parts.items():
+        if isinstance(part.reward, RewardModel):
+            parts[name] = dataclasses.replace(
+                part, reward=pins.pinned(f"reward.{name}", part.reward)
+            )
+    if isinstance(config.critic, RewardModel):
+        config = config.replace(critic=pins.pinned("critic", config.critic))
+    return config.replace(reward=parts), pins.commits
 
 
 def _budget(config: RLHFSettings, prompt_tokens: int, devices: int) -> int | None:

@@ -10,9 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._devices import sharding
-from jaxppo.lm.data import Prompts, stream_indices
-from jaxppo.lm.models import Completions, Context, Sampler
+from jaxppo.lm.data import Examples, Prompts, stream_indices
+from jaxppo.lm.models import Completions, Context, Sampler, own_params
 from jaxppo.lm.rewards import Scorer
+from jaxppo.lm.stages import mixing
 from jaxppo.lm.stages.evaluation import metrics_of, sample_and_score
 from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token
 from jaxppo.types import Array, Metrics, Trajectory, Variables
@@ -37,6 +38,7 @@ class RLHFCollector:
     iterations: int
     always_reference: bool
     """If False and the KL coefficient is 0, it runs only at the start and end, for the logs."""
+    supervised: Examples | None = None
 
     traceable = False
 
@@ -72,7 +74,9 @@ class RLHFCollector:
         )
         arrays = samples.context, done, report.returns, report.kl, groups
         arrays = jax.device_put(arrays, sharding.by_row(self.mesh))
+        batch = int(state.batches)
         state, trajectory = completions_to_trajectory(self.shaping, state, *arrays)
+        trajectory = mixing.attached(trajectory, self.supervised, self.seed, batch)
         state = jax.device_put(state, sharding.replicated(self.mesh))
         return state, jax.device_put(trajectory, sharding.by_row(self.mesh)), metrics
 
@@ -86,17 +90,17 @@ class RLHFCollector:
             done = Completions(tokens, tokens > 0, each > 0, numbers, numbers, numbers)
             state = State(jnp.zeros((), jnp.int32), self.shaping.init())
             context = {"tokens": prompt, "mask": prompt > 0}
-            return completions_to_trajectory(
+            _, trajectory = completions_to_trajectory(
                 self.shaping, state, context, done, each, each, tokens[:, 0]
-            )[1]
+            )
+            return mixing.attached(trajectory, self.supervised, self.seed, 0)
 
         return jax.eval_shape(blank)
 
 
 def for_sampling(variables: Variables) -> Variables:
     """Only what the model reads, so that training and evaluation share their programs."""
-    params = {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
-    return Variables(params, frozen=variables.frozen)
+    return Variables(own_params(variables), frozen=variables.frozen)
 
 
 def _spread(scores: np.ndarray, group_size: int) -> Metrics:

@@ -1,17 +1,14 @@
-"""Holds each hub model of a run to the commit that it had when the run began."""
+"""Holds each model of a run to the commit, or the checkpoint, that it had when the run began."""
 
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from jaxppo._devices import processes
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.rewards import RewardModel, reward_parts
-from jaxppo.lm.stages.settings import RLHFSettings
 
 Commits = Mapping[str, Mapping[str, Any]]
-"""For each role that a hub model plays: its `model`, the `revision` asked for, and the `commit`."""
+"""For each role that has revisions: its `model`, the `revision` asked for, and the `commit`."""
 
 
 def stored_commit(
@@ -28,27 +25,23 @@ def stored_commit(
     return revision
 
 
-def pin(config: RLHFSettings, stored: Commits) -> tuple[RLHFSettings, Commits]:
-    """The config with a commit for each revision, the same in every process, and their record."""
-    commits: dict[str, Any] = {}
+class Pins:
+    """Gives each model a fixed revision, the same in every process, and keeps their record."""
 
-    def pinned(role: str, holder: Any) -> Any:
-        revision = stored_commit(stored, role, holder.model, holder.revision)
+    def __init__(self, stored: Commits) -> None:
+        self._stored, self.commits = stored, dict[str, Any]()
+
+    def pinned(self, role: str, holder: Any) -> Any:
+        """`holder` is a config or a `RewardModel`."""
+        revision = stored_commit(self._stored, role, holder.model, holder.revision)
         commit = processes.by_first(functools.partial(_commit, holder.model, revision))
         if commit is None:
             return holder
-        asked = holder.revision if revision == holder.revision else stored[role]["revision"]
-        commits[role] = {"model": holder.model, "revision": asked, "commit": commit}
+        asked = holder.revision if revision == holder.revision else self._stored[role]["revision"]
+        model = model_files.absolute(holder.model)
+        self.commits[role] = {"model": model, "revision": asked, "commit": commit}
         return holder.replace(revision=commit)
-
-    config, parts = pinned("model", config), reward_parts(config.reward)
-    for name, part in parts.items():
-        if isinstance(part.reward, RewardModel):
-            parts[name] = dataclasses.replace(part, reward=pinned(f"reward.{name}", part.reward))
-    if isinstance(config.critic, RewardModel):
-        config = config.replace(critic=pinned("critic", config.critic))
-    return config.replace(reward=parts), commits
 
 
 def _commit(model: model_files.Source, revision: str | None) -> str | None:
-    return model_files.snapshot(model, revision).commit
+    return model_files.snapshot(model, revision).revision

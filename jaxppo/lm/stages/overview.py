@@ -1,20 +1,16 @@
 """The look at its prompts that a run takes before it starts, and the plan that it prints."""
 
-import math
 import warnings
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxppo.lm.data import Prompts, Tokenizer, bucket
 from jaxppo.lm.data import chats as _chats
-from jaxppo.lm.hub import find_adapter
-from jaxppo.lm.models import Sampler, parameter_shapes
+from jaxppo.lm.models import Sampler
 from jaxppo.lm.rewards import Scorer
+from jaxppo.lm.stages.plan_lines import excerpt, model_line
 from jaxppo.lm.stages.settings import RLHFSettings
-
-_SHOWN_START, _SHOWN_END = 200, 400
 
 
 class Survey(NamedTuple):
@@ -24,6 +20,7 @@ class Survey(NamedTuple):
     columns: str
     notes: str
     example: str
+    layouts: str
 
 
 def survey(sampler: Sampler, scorer: Scorer, prompts: Prompts, used: np.ndarray) -> Survey:
@@ -41,14 +38,18 @@ def survey(sampler: Sampler, scorer: Scorer, prompts: Prompts, used: np.ndarray)
     columns = " or ".join(map(repr, prompts.prompt_columns))
     example = _example(tokenizer, tokenizer.encode_prompt(prompts.prompts[used.min()], limit).ids)
     text = "".join(note for note, count in notes.items() if count)
-    return Survey(len(prompts), min(bucket(longest), limit), columns, text, example)
+    return Survey(
+        len(prompts),
+        min(bucket(longest), limit),
+        columns,
+        text,
+        example,
+        " and ".join(prompts.layouts),
+    )
 
 
 def _example(tokenizer: Tokenizer, ids: list[int]) -> str:
-    text = tokenizer.spell(ids)
-    is_long = len(text) > _SHOWN_START + _SHOWN_END
-    parts = [text[:_SHOWN_START], text[-_SHOWN_END:]] if is_long else [text]
-    return f"{' ... '.join(map(repr, parts))} ({len(ids):,} token{'s' * (len(ids) > 1)})"
+    return f"{excerpt(tokenizer.spell(ids))} ({len(ids):,} token{'s' * (len(ids) > 1)})"
 
 
 def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]) -> None:
@@ -91,18 +92,14 @@ def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]
 def overview(
     config: RLHFSettings, sampler: Sampler, prompts: Survey, held_out: Survey | None = None
 ) -> dict[str, str]:
-    model, source = sampler.policy.model, sampler.tokenizer.source
     per_batch = config.batch_size // config.group_size
-    size = sum(math.prod(x.shape) for x in jax.tree.leaves(parameter_shapes(model)))
-    name = f"{config.model} at {source.commit[:10]}" if source.commit else config.model
-    merged = ", its PEFT adapter merged" if find_adapter(source) else ""
-    trained = f"LoRA of rank {config.lora.rank}" if config.lora else "all weights trained"
     draws = config.iterations * per_batch
     passes = np.format_float_positional(draws / prompts.rows, 4, fractional=False, trim="-")
     legacy = ", read as by the jaxppo that began this run" * sampler.tokenizer.reading.legacy
     lines = {
-        "model": f"{name} ({model.family}, {size:,} parameters{merged}), {trained}, {config.dtype}",
+        "model": model_line(config, sampler.policy.model, sampler.tokenizer.source),
         "prompts": f"{prompts.rows:,}, in {passes} passes{prompts.notes}",
+        "layout": prompts.layouts,
         "column": prompts.columns,
         "example": prompts.example + legacy,
         "rollout": (

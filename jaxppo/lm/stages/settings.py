@@ -1,19 +1,18 @@
 """The fields of an RLHF run, and their checks."""
 
 import dataclasses
-import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from jaxppo import losses
 from jaxppo._common import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
 from jaxppo._configs import PPOSettings, Settings, check_split
-from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS, chats
-from jaxppo.lm.models import LoRA
+from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
 from jaxppo.lm.rewards import RewardModel, read_reward, reward_parts
-from jaxppo.lm.stages import groups
+from jaxppo.lm.stages import groups, mixing
 from jaxppo.lm.stages.agent import LanguageAgent
+from jaxppo.lm.stages.model_settings import ModelSettings
 from jaxppo.method import heads_of
 from jaxppo.types import Schedule
 
@@ -25,21 +24,10 @@ _CRITIC_FIELDS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RLHFSettings(Settings[LanguageAgent], PPOSettings):
-    # A resumed run compares the weights and the prompts themselves, so their files may move.
-    model: str | os.PathLike[str] = setting(
-        dataclasses.MISSING,
-        "A hub name or a folder: the first policy, and the reference.",
-        free_on_resume=True,
-    )
-    revision: str | None = setting(
-        None,
-        "A hub model's branch, tag or commit. None: main. A run keeps the commit it began with.",
-        free_on_resume=True,
-    )
+class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
     prompts: str | os.PathLike[str] | Any = setting(
         dataclasses.MISSING,
-        "A .txt, .jsonl, .json, .csv or .tsv file, several, or a sequence of texts, chats or rows.",
+        "A file, a pattern, several, a DataFrame, or a sequence of texts, chats or rows.",
         free_on_resume=True,
     )
     reward: RewardModel | Any = setting(
@@ -49,9 +37,6 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
     )
     prompt_column: str | None = setting(
         None, "The column that holds the prompt. None: prompt, messages or text."
-    )
-    chat_template_kwargs: Mapping[str, Any] = setting(
-        {}, "Arguments of the chat template, such as enable_thinking. A row's own come first."
     )
 
     iterations: int = setting(
@@ -104,21 +89,12 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
     scale_scores: bool = setting(False, "Divide by the scores' running standard deviation.")
     score_clip: float | None = setting(None, "Then clip scores to plus or minus this.", POSITIVE)
 
-    lora: LoRA | None = setting(None, "Train adapters. None: train all weights.")
-    dtype: Literal["float32", "bfloat16"] = setting(
-        "float32", "The type of the matrix products. The weights stay float32."
-    )
-    micro_batch_tokens: int | None = setting(
+    supervised_data: str | os.PathLike[str] | Any | None = setting(
         None,
-        "Tokens that a device computes at once, or one row if that is longer. None: 4,096, or "
-        "1,024 on a CPU.",
-        POSITIVE,
-        most=TOKENS,
+        "Data as SFTConfig takes it. Each completion brings one row, for the term `supervised`.",
         free_on_resume=True,
     )
-    remat: bool = setting(
-        False, "Recompute each layer in the backward pass, to save memory.", free_on_resume=True
-    )
+    supervised_coef: float | Schedule = setting(1.0, "The weight of that term.", NON_NEGATIVE)
 
     eval_prompts: str | os.PathLike[str] | Any | None = setting(
         None, "Held-out prompts, in any form that prompts takes.", free_on_resume=True
@@ -152,11 +128,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
                 f"{cut} is not supported: training samples from the whole distribution, so that "
                 "PPO's ratio and the KL are right. Lower temperature instead."
             )
-        if astray := next((x for x in names if x in (*chats.USUAL_ARGUMENTS, "tools")), None):
-            raise TypeError(
-                f"{astray} is no field, but an argument of the chat template. Give it as "
-                f"chat_template_kwargs={{{astray!r}: ...}}."
-            )
+        super()._explain_names(names)
 
     def __post_init__(self) -> None:
         if isinstance(self.stop_tokens, str):
@@ -167,11 +139,6 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
             raise ValueError(
                 f"methods need the heads {list(heads)}, but a language model has none."
             )
-        if not self.model:
-            raise ValueError("model is empty; give a hub name or a folder.")
-        if self.revision == "":
-            raise ValueError("revision is empty; give a branch, a tag or a commit, or None.")
-        self._check_template_arguments()
         if self.batch_size * self.max_new_tokens > MAX_TOKENS_PER_ROLLOUT:
             raise ValueError(
                 f"batch_size is {self.batch_size:,} and max_new_tokens is {self.max_new_tokens:,}, "
@@ -192,16 +159,8 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
         self._check_kl()
         if self.eval_prompts is None:
             refuse_unused(self, "eval_prompts is None", "eval_every", "eval_samples")
-
-    def _check_template_arguments(self) -> None:
-        chats.check_arguments(self.chat_template_kwargs)
-        try:
-            json.dumps(self.chat_template_kwargs)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(
-                f"chat_template_kwargs is stored with the run, and so must be JSON data: {error}. "
-                "Give a date as text, and a tool as transformers.utils.get_json_schema(function)."
-            ) from None
+        if self.supervised_data is None:
+            refuse_unused(self, "supervised_data is None", "supervised_coef")
 
     def _check_algorithm(self) -> None:
         if self.algorithm != "ppo":
@@ -243,6 +202,8 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
         coefficients = super()._own_coefficients()
         unused = _CRITIC_FIELDS if self.algorithm != "ppo" else ("gamma",) * bool(self.advantage)
         own = {"kl_coef": self.kl_coef} if self.adaptive_kl_target is None else {}
+        if self.supervised_data is not None:
+            own["supervised_coef"] = self.supervised_coef
         return {name: x for name, x in coefficients.items() if name not in unused} | own
 
     def _terms(self) -> dict[str, losses.Term]:
@@ -251,6 +212,8 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings):
             del terms["value"]
         if self.algorithm == "grpo":
             terms.setdefault("reference", groups.reference_term(self.kl_estimator or "k3"))
+        if self.supervised_data is not None:
+            terms.setdefault("supervised", losses.Term(mixing.Likelihood(), "supervised_coef"))
         return terms
 
 

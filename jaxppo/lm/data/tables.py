@@ -1,5 +1,6 @@
 """Rows from .csv and .tsv files, whether a program wrote them or a person typed them."""
 
+import contextlib
 import csv
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,9 +27,15 @@ def column_key(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def table_rows(file: TextIO, delimiters: str, prompt_columns: Sequence[str], legacy: bool) -> Rows:
-    """Cells stay text. With `legacy`, they are what the csv module alone makes of the file."""
-    delimiter, header, records = _find_header(file, delimiters, prompt_columns)
+def table_rows(
+    file: TextIO, delimiters: str, prompt_columns: Sequence[str], legacy: bool, keep_spaces: bool
+) -> Rows:
+    """Cells stay text. With `legacy`, they are what the csv module alone makes of the file.
+
+    `keep_spaces` is for texts that will be joined. It holds unless the header is spaced out too.
+    """
+    delimiter, (_, header, typed), records = _find_header(file, delimiters, prompt_columns)
+    keep_spaces &= f"{delimiter} " not in typed[0] and f" {delimiter}" not in typed[0]
     warned: set[str] = set()
     for record in records:
         line, cells, typed = record
@@ -41,6 +48,8 @@ def table_rows(file: TextIO, delimiters: str, prompt_columns: Sequence[str], leg
                 f"{len(cells)} cells under a header of {len(header)}. Fill every column, and put "
                 f"double quotes around text that contains {delimiter!r}.",
             )
+        if keep_spaces and len(header) > 1:
+            cells = _with_spaces(record, delimiter)
         if not legacy:
             if len(header) == 1 and not typed[0].lstrip().startswith('"'):
                 cells = [typed[0].strip()]  # With one column, a last comma divides nothing.
@@ -49,6 +58,23 @@ def table_rows(file: TextIO, delimiters: str, prompt_columns: Sequence[str], leg
                 warned.add(doubt)
                 warnings.warn(f"{file.name}, line {line}: {doubt}", stacklevel=2)
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _with_spaces(record: _Record, delimiter: str) -> list[str]:
+    """Spaces at the end of a line are an editor's, and those before a quote divide cells."""
+    lines = [*record.typed[:-1], record.typed[-1].rstrip(" \r\n")]
+    with _any_cell_size():
+        exact = next(csv.reader(lines, delimiter=delimiter))
+    return exact if [cell.strip() for cell in exact] == record.cells else record.cells
+
+
+@contextlib.contextmanager
+def _any_cell_size() -> Iterator[None]:
+    usual_limit = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(usual_limit)  # It is the whole process's.
 
 
 def _doubt(
@@ -79,7 +105,7 @@ def _doubt(
 
 def _find_header(
     file: TextIO, delimiters: str, prompt_columns: Sequence[str]
-) -> tuple[str, list[str], Iterator[_Record]]:
+) -> tuple[str, _Record, Iterator[_Record]]:
     """The delimiter is the one under which the header names a prompt column."""
     header: list[str] = []
     line = 1
@@ -87,7 +113,7 @@ def _find_header(
         file.seek(0)
         records = _records(file, delimiter)
         try:
-            line, header, _ = next((x for x in records if any(x.cells)), _Record(1, [], []))
+            line, header, typed = next((x for x in records if any(x.cells)), _Record(1, [], []))
         except MalformedLine:
             continue
         if any(column_key(name) in prompt_columns for name in header):
@@ -101,7 +127,7 @@ def _find_header(
     names = [name for name in header if name]
     if len(set(names)) < len(names):
         raise MalformedLine(line, f"the header {names} names a column twice.")
-    return delimiter, header, records
+    return delimiter, _Record(line, header, typed), records
 
 
 def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
@@ -114,9 +140,10 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
-        line, usual_limit = reader.line_num + 1, csv.field_size_limit(_LONGEST_CELL)
+        line = reader.line_num + 1
         try:
-            cells = next(reader, None)
+            with _any_cell_size():
+                cells = next(reader, None)
         except csv.Error as error:
             problem = str(error).replace("\t", "\\t")
             raise MalformedLine(
@@ -124,8 +151,6 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
                 f"{problem}. A cell that starts with a double quote must end with one, with the "
                 "quotes inside it doubled; a .jsonl file takes any text.",
             ) from None
-        finally:
-            csv.field_size_limit(usual_limit)  # It is the whole process's.
         if cells is None:
             return
         yield _Record(line, [cell.strip() for cell in cells], typed.copy())

@@ -1,44 +1,83 @@
-"""Rows from .txt, .jsonl, .json, .csv and .tsv files, each with the line on which it starts."""
+"""Rows from text files, gzipped or not, and from Parquet, each with its place in the file."""
 
+import gzip
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from jaxppo._common import MAX_DEPTH, TOO_DEEP, is_too_deep
-from jaxppo.lm.data.prompt_tables import MalformedLine, Rows, table_rows
+from jaxppo.lm.data.tables import MalformedLine, Rows, table_rows
 
-SUFFIXES = (".txt", ".jsonl", ".json", ".csv", ".tsv")
+SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
+_ROWS_AT_ONCE = 1024
 _JSON_SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def read_rows(path: Path, prompt_columns: Sequence[str], legacy: bool = False) -> Rows:
-    """Yields (line, row), where a row is text, a list of messages or a dict of columns."""
+def read_rows(
+    path: Path, columns: Sequence[str], legacy: bool = False, keep_spaces: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Yields (place, row), where a row is text, a list of messages or a dict of columns."""
     readers: dict[str, Callable[[TextIO], Rows]] = {
         ".txt": _text_rows,
         ".jsonl": _jsonl_rows,
+        ".ndjson": _jsonl_rows,
         ".json": _json_rows,
-        ".csv": lambda file: table_rows(file, ",;\t", prompt_columns, legacy),
-        ".tsv": lambda file: table_rows(file, "\t,;", prompt_columns, legacy),
+        ".csv": lambda file: table_rows(file, ",;\t", columns, legacy, keep_spaces),
+        ".tsv": lambda file: table_rows(file, "\t,;", columns, legacy, keep_spaces),
     }
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a prompt-sized name.)
         raise FileNotFoundError(
-            f"There is no prompt file {str(path)!r:.200}. Give a file's path, or a list of prompts."
+            f"There is no file {str(path)!r:.200}. Give a file's path, or a list of rows."
         )
-    if path.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"{path}: a prompt file's name must end in one of {', '.join(SUFFIXES)}.")
+    if path.suffix.lower() == ".parquet":
+        yield from ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
+        return
+    zipped = path.suffix.lower() == ".gz"
+    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
+    if suffix not in readers:
+        raise ValueError(
+            f"{path}: the name must end in one of {', '.join(SUFFIXES)}. All but Parquet may have "
+            ".gz after that."
+        )
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            yield from readers[path.suffix.lower()](file)
+        with (gzip.open if zipped else open)(path, "rt", encoding="utf-8-sig") as file:
+            yield from ((f"line {line}", row) for line, row in readers[suffix](file))
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{path} is not UTF-8 text (byte {error.object[error.start]:#x}). Save it as UTF-8."
         ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a whole gzip file: {error}.") from None
     except MalformedLine as error:
         raise ValueError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
+
+
+def arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        for row in batch.to_pylist():
+            yield {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each nested table the keys of all the others, with null for those it lacks."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet  # Slow, and most runs do not need it.
+
+    try:
+        with path.open("rb") as file:
+            yield from arrow_rows(pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE))
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
 
 
 def _text_rows(file: TextIO) -> Rows:

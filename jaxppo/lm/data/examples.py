@@ -1,0 +1,209 @@
+"""A data set for a supervised stage: checked, tokenised once, and held as flat arrays."""
+
+import array
+import collections
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxppo.lm.data import chats
+from jaxppo.lm.data.encoding import Input
+from jaxppo.lm.data.layouts import LEADING_COLUMNS, Example, read_example
+from jaxppo.lm.data.sources import open_source
+from jaxppo.lm.data.tables import column_key
+from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.data.turns import Marked, TurnMarker
+
+_ROWS_AT_ONCE = 512
+_EMPTY, _EQUAL, _NO_ROOM = "empty", "with equal answers", "with no room for an answer"
+
+Placed = Sequence[tuple[str, Example]]
+Encoder = Callable[[Placed], Iterator[list[list[Marked]]]]
+"""Gives, for each example and each of its answers, the sequences that they make."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Examples:
+    """Each has `sides` sequences: one, or the chosen and then the rejected."""
+
+    sides: int
+    tokens: np.ndarray
+    trained: np.ndarray
+    ends: np.ndarray
+    """A 0, and then where each sequence ends."""
+    margins: np.ndarray
+    layouts: Mapping[str, int]
+    unread_columns: Sequence[str]
+    left_out: Mapping[str, int]
+    """Rows, by the reason."""
+    cut: int
+    split: int
+    """Chats that became several examples."""
+    is_chat: bool
+
+    def __len__(self) -> int:
+        return len(self.margins)
+
+    @property
+    def longest(self) -> int:
+        return int(np.diff(self.ends).max())
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for part in (self.ends, self.tokens, self.trained, self.margins):
+            digest.update(part.astype(part.dtype.newbyteorder("<"), copy=False).data)
+        return digest.hexdigest()
+
+    def sequence(self, number: int) -> tuple[np.ndarray, np.ndarray]:
+        span = slice(*self.ends[number : number + 2])
+        return self.tokens[span], self.trained[span]
+
+    def trained_in(self, indices: np.ndarray) -> int:
+        each = np.add.reduceat(self.trained, self.ends[: -1 : self.sides], dtype=np.int64)
+        return int(each[indices].sum())
+
+    def padded(self, indices: Sequence[int], size: int, length: int) -> tuple[np.ndarray, ...]:
+        """Tokens, those that exist, and those trained on: each `[size * sides, length]`."""
+        tokens = np.zeros((size * self.sides, length), np.int32)
+        exists, trained = np.zeros((2, *tokens.shape), bool)
+        numbers = (index * self.sides + side for index in indices for side in range(self.sides))
+        for row, (ids, marks) in enumerate(map(self.sequence, numbers)):
+            tokens[row, : len(ids)], trained[row, : len(ids)] = ids, marks
+            exists[row, : len(ids)] = True
+        return tokens, exists, trained
+
+
+def load_examples(
+    given: Any,
+    origin: str,
+    encode: Encoder,
+    *,
+    pairs: bool,
+    columns: Mapping[str, str],
+    limit: str = "max_length",
+) -> Examples:
+    """Reads a few hundred rows at a time, and keeps five bytes for each token.
+
+    `limit` is what the user calls the encoder's limit on length.
+
+    Raises:
+        ValueError: naming the malformed row, or if nothing is left to train on.
+    """
+    headers = [*map(column_key, columns.values())] or [*LEADING_COLUMNS, "question"]
+    source = open_source(given, origin, headers, keep_spaces=True)
+    tokens, trained, ends = array.array("i"), bytearray(), array.array("q", [0])
+    margins, unread, is_chat = array.array("f"), set[str](), False
+    layouts, left_out, counts = (collections.Counter[str]() for _ in range(3))
+
+    def examples() -> Iterator[tuple[str, Example]]:
+        for place, row in source.rows:
+            if row is None or (isinstance(row, str) and not row.strip()):
+                continue
+            with _naming(place):
+                example, others = read_example(row, columns, pairs)
+            unread.update(others)
+            if _is_empty(example):
+                left_out[_EMPTY] += 1
+            else:
+                yield place, example
+
+    waiting = examples()
+    while chunk := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
+        for (place, example), answers in zip(chunk, encode(chunk), strict=True):
+            if pairs and max(map(len, answers)) > 1:
+                raise ValueError(
+                    f"{place}: an answer has several turns, and the chat template rewrites the "
+                    "earlier ones. Give one answer, or another chat_template."
+                )
+            kept = [x for x in zip(*answers, strict=False) if all(1 in y.trained for y in x)]
+            if not kept or (pairs and kept[0][0].ids == kept[0][1].ids):
+                left_out[_EQUAL if kept else _NO_ROOM if all(answers) else _EMPTY] += 1
+                continue
+            layouts[example.layout] += 1
+            is_chat |= not isinstance(example.prompt, str)
+            counts.update(cut=any(x.cut for x in itertools.chain(*answers)), split=len(kept) > 1)
+            margins.extend([example.margin] * len(kept))
+            for sequence in itertools.chain(*kept):
+                tokens.extend(sequence.ids)
+                trained += sequence.trained
+                ends.append(len(tokens))
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in left_out.items())
+    if not margins:
+        raise ValueError(f"{source.name} holds nothing to train on ({reasons or 'no rows'}).")
+    if counts["cut"] or left_out[_NO_ROOM]:
+        warnings.warn(
+            f"{source.name}: {counts['cut']:,} rows are longer than {limit} and are cut, and "
+            f"{left_out[_NO_ROOM]:,} more are left out, because no answer would remain.",
+            stacklevel=2,
+        )
+    return Examples(
+        sides=1 + pairs,
+        tokens=np.frombuffer(tokens, np.int32),
+        trained=np.frombuffer(trained, bool),
+        ends=np.frombuffer(ends, np.int64),
+        margins=np.frombuffer(margins, np.float32),
+        layouts=dict(layouts),
+        unread_columns=sorted(unread),
+        left_out=dict(left_out),
+        cut=counts["cut"],
+        split=counts["split"],
+        is_chat=is_chat,
+    )
+
+
+def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
+    def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
+        turns = []
+        for place, example in chunk:
+            with _naming(place):
+                turns.append([marker.turns(example.prompt, x) for x in example.answers])
+        every = itertools.chain.from_iterable(itertools.chain(*turns))
+        ids = iter(tokenizer.ids_of([text for turn in every for text in turn[:2]]))
+        for (place, _), answers in zip(chunk, turns, strict=True):
+            with _naming(place):
+                marked = [marker.marked(answer, ids) for answer in answers]
+                for sequence in itertools.chain(*marked):
+                    tokenizer.check_known(sequence.ids, "the row")
+            yield marked
+
+    return encode
+
+
+def for_reward_model(encode_one: Callable[[Any, Any], Input]) -> Encoder:
+    """A score stands where the next token would, so one more is added, and marked."""
+
+    def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
+        for place, example in chunk:
+            with _naming(place):
+                inputs = [encode_one(example.prompt, answer) for answer in example.answers]
+            yield [[Marked([*x.ids, 0], bytes(len(x.ids)) + b"\1", x.truncated)] for x in inputs]
+
+    return encode
+
+
+def _is_empty(example: Example) -> bool:
+    """One side of a pair may be silent: that is a choice to learn from."""
+
+    def is_silent(part: Any) -> bool:
+        if isinstance(part, str):
+            return not part.strip()
+        return not chats.as_text(part).strip() and not any(x.get("tool_calls") for x in part)
+
+    needs_prompt = len(example.answers) > 1 or bool(example.prompt)
+    return all(map(is_silent, example.answers)) or (needs_prompt and is_silent(example.prompt))
+
+
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None

@@ -1,0 +1,137 @@
+"""Examples as tokens, with a mark on those that are trained on.
+
+An answer is trained in just the context in which the model would generate it, up to its end token.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from jaxppo.lm.data.chats import Chat, Message, Prompt
+from jaxppo.lm.data.encoding import common_length
+from jaxppo.lm.data.layouts import Answer
+from jaxppo.lm.data.tokenizer import Tokenizer
+
+# Far more than a token stands for. Text past this many for each token of room is not tokenised.
+_CHARACTERS_PER_TOKEN = 32
+_STAND_IN = "\ue000"
+
+
+class Turn(NamedTuple):
+    before: str | list[int]
+    after: str | list[int]
+    """The same, with the answer."""
+    templated: bool
+    shortened: bool
+
+
+class Marked(NamedTuple):
+    ids: list[int]
+    trained: bytes
+    cut: bool
+
+
+class TurnMarker:
+    """First `turns`, then the tokenizer for many texts at once, and then `marked`."""
+
+    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+        self._tokenizer, self._max_length = tokenizer, max_length
+        self._most_characters = _CHARACTERS_PER_TOKEN * max_length
+        self._own_stops = set(tokenizer.stop_tokens())
+        self.stop_tokens = set(self._own_stops)
+        """It gains those with which the template ends an answer, if the model has others."""
+        if tokenizer.pretrained.eos_token_id is None:
+            raise ValueError(f"The tokenizer of '{tokenizer.source}' has no end token for answers.")
+
+    def turns(self, prompt: Prompt, answer: Answer) -> list[Turn]:
+        if isinstance(answer, str):
+            return [self._turn(str(prompt), f"{prompt}{answer}", False)]
+        assert isinstance(prompt, Chat)
+        if prompt.plain and not self._tokenizer.has_chat_template:
+            space = " " * (not prompt.plain[-1].isspace())
+            return self.turns(prompt.plain, space + answer[0]["content"])
+        turns, so_far = [], Chat(prompt, prompt.arguments)
+        for message in answer:
+            if message["role"] == "assistant" and so_far and message.get("weight") != 0:
+                turns.append(self._chat_turn(so_far, message))
+                if turns[-1].shortened:
+                    break
+            so_far.append(message)
+        return turns
+
+    def marked(self, turns: Sequence[Turn], ids: Iterator[list[int]]) -> list[Marked]:
+        """Takes two lists from `ids` for each turn.
+
+        Returns one sequence, or several if the template rewrites a turn once another follows.
+        """
+        sequences: list[Marked] = []
+        for turn in turns:
+            start, whole = self._answered(turn, next(ids), next(ids))
+            earlier = b""
+            if sequences and whole[: len(last := sequences[-1].ids)] == last and len(last) <= start:
+                earlier = sequences.pop().trained
+            trained = earlier.ljust(start, b"\0").ljust(len(whole), b"\1")
+            sequences.append(Marked(whole, trained, turn.shortened))
+        room = self._max_length
+        return [Marked(x[:room], y[:room], cut or len(x) > room) for x, y, cut in sequences]
+
+    def _turn(self, before: str, after: str, templated: bool) -> Turn:
+        most = self._most_characters
+        return Turn(before[:most], after[:most], templated, len(after) > most)
+
+    def _chat_turn(self, chat: Chat, message: Message) -> Turn:
+        render = self._tokenizer.render
+        before, after = render(chat), render(chat, [message])
+        start = common_length(before, after)
+        # If only the answer's opening differs, the finished chat is right. But a template may also
+        # move things, as Mistral's does the system message, and then the answer is grafted on.
+        if start < len(before) and start < common_length(before, render(chat, [])):
+            head = render(chat, [{"role": "assistant", "content": _STAND_IN}])
+            head = after[: common_length(head.rpartition(_STAND_IN)[0], after)]
+            answer = after[len(head if before[-1].isspace() else head.rstrip()) :]
+            start, after = len(before), before + answer
+        self._check_is_written(message, after[max(start - 16, 0) :])
+        if self._tokenizer.hides_control_tokens:
+            each = (render(chat, reply, tokenize=True) for reply in (None, [message]))
+            return Turn(next(each), next(each), True, False)
+        return self._turn(before[:start], after, True)
+
+    def _check_is_written(self, message: Message, written: str) -> None:
+        """A template leaves out what it does not know, without a word."""
+        calls = [x.get("function") or x for x in message.get("tool_calls") or ()]
+        wanted = {f"the call of the tool {x['name']!r}": x["name"] for x in calls}
+        wanted["part of an answer's text"] = (message.get("content") or "").strip()
+        for what, text in wanted.items():
+            if text not in written and not all(word in written for word in text.split()):
+                raise ValueError(
+                    f"the chat template of '{self._tokenizer.source}' leaves out {what}. Give a "
+                    "chat_template that writes it."
+                )
+
+    def _answered(self, turn: Turn, before: list[int], after: list[int]) -> tuple[int, list[int]]:
+        """The answer's first position, and all tokens up to its end token."""
+        tokenizer = self._tokenizer
+        if after[: len(before)] != before and isinstance(turn.after, str):
+            # A token spans the seam. A model that generates has the prompt's tokens as they are.
+            apart = before + tokenizer.ids_of([turn.after[len(turn.before) :]])[0]
+            after = apart if tokenizer.spell(apart) == tokenizer.spell(after) else after
+        start = common_length(before, after)
+        if not turn.templated and after[: len(opening := tokenizer.opening)] != opening:
+            start, after = start + len(opening), opening + after
+        if not turn.shortened:
+            after = self._ended(after, start, turn.templated)
+        return max(start, 1), after
+
+    def _ended(self, ids: list[int], start: int, templated: bool) -> list[int]:
+        """A template may write more after the end token, such as a newline."""
+        tokenizer, closing = self._tokenizer, list[int]()
+        for index in reversed(range(start, len(ids))):
+            if ids[index] in self._own_stops or (templated and tokenizer.only_ends(ids[index])):
+                closing.append(index)
+            elif not (templated and tokenizer.is_space(ids[index])):
+                break
+        if not closing:
+            return [*ids, tokenizer.pretrained.eos_token_id]
+        # A special token that is the whole answer, such as a label, is not its end.
+        end = next((x for x in reversed(closing) if ids[x] in self._own_stops), closing[0])
+        self.stop_tokens.add(ids[end])
+        return ids[: end + 1]

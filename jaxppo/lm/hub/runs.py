@@ -1,0 +1,69 @@
+"""A jaxppo run that stands where a model does: its weights, over the model that it began with."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxppo._store import Checkpoint, RunFolder
+
+KINDS = ("rlhf", "sft", "reward", "dpo")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainedRun:
+    """One checkpoint of a language model's run."""
+
+    folder: Path
+    iteration: int
+    record: Mapping[str, Any] = dataclasses.field(compare=False)
+
+    @classmethod
+    def at(cls, folder: Path, revision: str | None) -> "TrainedRun":
+        run = RunFolder(folder)
+        record = run.read()
+        if (kind := record["agent"]["kind"]) not in KINDS:
+            raise ValueError(f"{folder} is a {kind} run, and holds no language model.")
+        if revision in (None, "latest", "best"):
+            return cls(folder, run.checkpoints(revision or "latest").newest(), record)
+        found = cls(folder, int(revision) if revision and revision.isdecimal() else -1, record)
+        found._checkpoint(revision)
+        return found
+
+    @property
+    def stored(self) -> Mapping[str, Any]:
+        return self.record["agent"]
+
+    @property
+    def lora_scale(self) -> float | None:
+        """None if all weights were trained."""
+        lora = self.record["config"]["lora"]
+        return lora and lora["alpha"] / lora["rank"]
+
+    def checksums(self) -> dict[str, int]:
+        return self._checkpoint().weight_checksums()
+
+    def read_weights(self) -> dict[tuple[str, ...], np.ndarray]:
+        """By their paths. It keeps them first, because their run may yet train on."""
+        used = RunFolder(self.folder).used.at(self.iteration)
+        if not used.path.exists():
+            with contextlib.suppress(OSError):  # Nothing trains in a folder that is read-only.
+                self._checkpoint().link_weights(used.path)
+        checkpoint = self._checkpoint()
+        if problem := checkpoint.damage(("training",)):
+            raise OSError(problem)
+        arrays = checkpoint.weights_under("params.actor.")
+        return {tuple(name.split(".")): x for name, x in arrays.items()}
+
+    def _checkpoint(self, revision: str | None = None) -> Checkpoint:
+        run = RunFolder(self.folder)
+        saved = {n: kind for kind in (run.best, run.latest, run.used) for n in kind.iterations()}
+        if self.iteration not in saved:
+            raise FileNotFoundError(
+                f"The run {self.folder} has no checkpoint {revision or self.iteration!r}. Its "
+                f"revisions are 'latest', 'best' and the iterations {sorted(saved)}."
+            )
+        return saved[self.iteration].at(self.iteration)

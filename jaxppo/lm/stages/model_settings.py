@@ -1,0 +1,74 @@
+"""The fields that every stage has for its model."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from jaxppo._common import POSITIVE, Checked, setting
+from jaxppo._devices import processes
+from jaxppo.lm.data import TOKENS, Reading, chats
+from jaxppo.lm.models import LoRA
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(Checked):
+    # A resumed run compares the weights and the data themselves, so their files may move.
+    model: str | os.PathLike[str] = setting(
+        dataclasses.MISSING,
+        "A hub name, a folder or an earlier run: the start, and the reference.",
+        free_on_resume=True,
+    )
+    revision: str | None = setting(
+        None,
+        "A hub model's branch, tag or commit, or a run's checkpoint. None: main, or the latest.",
+        free_on_resume=True,
+    )
+    chat_template_kwargs: Mapping[str, Any] = setting(
+        {}, "Arguments of the chat template, such as enable_thinking. A row's own come first."
+    )
+    lora: LoRA | None = setting(None, "Train adapters. None: train all weights.")
+    dtype: Literal["float32", "bfloat16"] = setting(
+        "float32", "The type of the matrix products. The weights stay float32."
+    )
+    micro_batch_tokens: int | None = setting(
+        None,
+        "Tokens that a device computes at once, or one row if that is longer. None: 4,096, or "
+        "1,024 on a CPU.",
+        POSITIVE,
+        most=TOKENS,
+        free_on_resume=True,
+    )
+    remat: bool = setting(
+        False, "Recompute each layer in the backward pass, to save memory.", free_on_resume=True
+    )
+
+    @classmethod
+    def _explain_names(cls, names: Iterable[str]) -> None:
+        if astray := next((x for x in names if x in (*chats.USUAL_ARGUMENTS, "tools")), None):
+            raise TypeError(
+                f"{astray} is no field, but an argument of the chat template. Give it as "
+                f"chat_template_kwargs={{{astray!r}: ...}}."
+            )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.model:
+            raise ValueError("model is empty; give a hub name or a folder.")
+        if self.revision == "":
+            raise ValueError("revision is empty; give a branch, a tag or a commit, or None.")
+        chats.check_arguments(self.chat_template_kwargs)
+        try:
+            json.dumps(self.chat_template_kwargs)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(
+                f"chat_template_kwargs is stored with the run, and so must be JSON data: {error}. "
+                "Give a date as text, and a tool as transformers.utils.get_json_schema(function)."
+            ) from None
+
+
+def reading_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> Reading:
+    """With one date for all processes."""
+    reading = Reading.from_record(resumed) if resumed else Reading(config.chat_template_kwargs)
+    return Reading.from_record(processes.gather(reading.to_record())[0])

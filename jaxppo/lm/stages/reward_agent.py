@@ -1,0 +1,66 @@
+"""A trained reward model, for use outside training."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxppo.lm.data import Prompt, load_prompts
+from jaxppo.lm.models import LanguagePolicy, Params, save_adapter, save_pretrained
+from jaxppo.lm.rewards import LoadedRewardModel
+from jaxppo.lm.stages.agent import for_one_process
+from jaxppo.types import Variables
+
+
+class RewardAgent:
+    """Scores completions. It comes from `train` or `load`."""
+
+    def __init__(
+        self,
+        judge: LoadedRewardModel,
+        policy: LanguagePolicy,
+        trained: Params,
+        base: Params | None = None,
+        *,
+        copy: bool = True,
+    ) -> None:
+        self._lora, self._trained = policy.lora, for_one_process(trained, copy)
+        variables = Variables(self.params, frozen={"reference": for_one_process(base, False)})
+        self._judge = judge.with_params(policy.actor(variables))
+
+    @property
+    def params(self) -> dict[str, Params]:
+        """The trained parameters, under `"actor"`: the whole model's, or adapters and the head."""
+        return {"actor": self._trained}
+
+    def score(
+        self, prompts: Prompt | Mapping[str, Any] | Sequence[Any], completions: str | Sequence[str]
+    ) -> Any:
+        """Returns an array with a score for each prompt and its completion. One gives a float."""
+        single = isinstance(completions, str)
+        texts: Any = [completions] if single else list(completions)
+        given: Any = [prompts] if single else prompts
+        if isinstance(given, str) or len(given) != len(texts):
+            raise ValueError(f"There are {len(texts)} completions; give a list of as many prompts.")
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise ValueError(f"A completion is {wrong[0]!r:.100}, but must be text.")
+        if not texts:
+            return np.zeros(0)
+        scores = self._judge.score(load_prompts(given, keep_rows=True).prompts, texts)[0]
+        return float(scores[0]) if single else scores
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
+    ) -> Path:
+        """Writes a sequence classifier for transformers, with LoRA merged, and returns its path."""
+        judge = self._judge
+        parts = judge.tokenizer, judge.model, judge.params
+        return save_pretrained(folder, *parts, dtype=dtype, config_changes=judge.config_changes)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the LoRA adapters and the head, as a folder that PEFT opens."""
+        judge = self._judge
+        parts = judge.tokenizer, judge.model, self._lora, self._trained
+        return save_adapter(folder, *parts, config_changes=judge.config_changes)

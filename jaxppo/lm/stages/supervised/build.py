@@ -1,0 +1,232 @@
+"""Turns a supervised stage's config into the task that the runner runs."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxppo._configs import schedule_doubts
+from jaxppo._devices import sharding
+from jaxppo._learning import (
+    Check,
+    Footprint,
+    Need,
+    Shapes,
+    Support,
+    Transfer,
+    Warn,
+    Weights,
+    named_coefficients,
+)
+from jaxppo.lm.data import COUNT, chats, load_examples, stream_indices
+from jaxppo.lm.hub import read_chat_template
+from jaxppo.lm.models import LanguagePolicy, blank_params, digests, load_sharded, narrowed
+from jaxppo.lm.stages import batches, pass_memory, plan_lines
+from jaxppo.lm.stages.agent import Origin
+from jaxppo.lm.stages.commits import Pins
+from jaxppo.lm.stages.model_settings import reading_for
+from jaxppo.lm.stages.stored import file_names
+from jaxppo.lm.stages.supervised.feed import Feed
+from jaxppo.lm.stages.supervised.fitter import Fitter
+from jaxppo.lm.stages.supervised.objectives import Objective
+from jaxppo.lm.stages.supervised.parts import Parts
+from jaxppo.lm.stages.supervised.settings import SupervisedSettings, iterations_for
+from jaxppo.task import Task
+from jaxppo.types import Array, Metrics, Tree, Variables
+
+
+def build_task(
+    config: SupervisedSettings,
+    resumed: Mapping[str, Any] | None,
+    make_parts: Callable[..., Parts],
+    objective: Objective,
+) -> Task:
+    """Reads and checks all the data. The weights are read only when the run starts."""
+    mesh = sharding.make_mesh(config.devices, config.model_shards)
+    sharding.check_rows("batch_size", config.batch_size, mesh)
+    reading, pins = reading_for(config, resumed), Pins((resumed or {}).get("commits", {}))
+    source = reading.open(config.model, pins.pinned("model", config).revision)
+    template = config.chat_template and read_chat_template(str(config.chat_template))
+    parts = make_parts(config, source, reading, template)
+    policy, tokenizer = parts.policy, parts.tokenizer
+
+    def feed_of(field: str, least: int = 0) -> Feed:
+        given, pairs = getattr(config, field), policy.together == 2
+        examples = load_examples(given, field, parts.encode, pairs=pairs, columns=config.columns)
+        length = max(batches.padded_length(examples, parts.longest), least)
+        return Feed(
+            examples=examples,
+            policy=policy,
+            batch_size=config.batch_size,
+            length=length,
+            seed=config.seed,
+            mesh=mesh,
+        )
+
+    feed = feed_of("data")
+    held_out = None if config.eval_data is None else feed_of("eval_data", feed.length)
+    _warn_of_unread_settings(config, parts, feed)
+    iterations = iterations_for(config.passes, feed.batches_per_pass)
+    if iterations > COUNT:
+        raise ValueError(
+            f"The run would take {iterations:,} gradient steps; the limit is {COUNT:,}."
+        )
+    base: dict[str, Tree] = {}
+
+    def read_variables(_: LanguagePolicy, key: Array) -> Variables:
+        variables = policy.init(key, functools.partial(load_sharded, mesh=mesh))
+        if config.lora:
+            base.update(variables.frozen["reference"])
+            return variables
+        return variables.replace(frozen=narrowed(variables.frozen))
+
+    @functools.cache
+    def stored() -> dict[str, Any]:
+        data = {"data": feed.examples.fingerprint}
+        return {
+            "kind": config._kind,
+            "model": source.name,
+            "commits": pins.commits,
+            **reading.to_record(),
+            **parts.stored(),
+            "chat_template": template,
+            "batches_per_pass": feed.batches_per_pass,
+            "eval_data": file_names(config.eval_data),
+            "digests": digests.of_model("model", policy.model, tokenizer) | data,
+        }
+
+    def make_agent(weights: Weights) -> Any:
+        return parts.agent(Origin(stored()["digests"], None), weights.params["actor"], base or None)
+
+    def evaluate(weights: Weights, frozen: Tree) -> Metrics:
+        """With the first coefficients, so that a run's evaluations can be compared."""
+        assert held_out
+        first = named_coefficients.at_step(config.coefficients, {}, np.int32(0))  # type: ignore[arg-type]
+        values = jax.tree.map(np.float32, jax.device_get(first))
+        return held_out.evaluate(objective, Variables(weights.params, None, frozen, values))
+
+    support = Support(
+        overview=_overview(config, parts, feed, held_out, iterations),
+        exact_steps=False,
+        rewarded=False,
+        stored=stored,
+        pinned=() if resumed else ("commits", *reading.to_record()),
+        newer_format=True,
+        footprint=Footprint(
+            shapes=lambda _: _shapes(feed),
+            needs=lambda _, shapes: _needs(feed, held_out or feed, shapes),
+            traced=False,
+            rollout_fields="batch_size or max_length",
+            model="model",
+            fewer_trained="train adapters with lora=lm.LoRA()",
+        ),
+        transfer=Transfer(meaning=("lora",)),
+        checks=_checks,
+        read_variables=read_variables,
+        make_agent=make_agent,
+        evaluate=evaluate if held_out else None,
+        evaluated_by="eval/loss",
+        any_seed=False,
+    )
+    learner: Any = Fitter(
+        policy=policy,
+        objective=objective,
+        optimizer=config.optimizer or optax.adam(1.0),
+        coefficients=config.coefficients,
+        anneal_over=iterations if config.anneal_learning_rate else None,
+        shards=mesh.size,
+    )
+    return Task(
+        config=config,
+        learner=learner,
+        collector=feed,
+        mesh=mesh,
+        rows=config.batch_size,
+        iterations=iterations,
+        steps_per_iteration=config.batch_size * policy.together * feed.length,
+        support=support,
+    )
+
+
+def _checks(task: Task, config: SupervisedSettings, warn: Warn) -> list[Check]:
+    for doubt in schedule_doubts(config, task.iterations):
+        warn(doubt, doubt)
+    return []
+
+
+def _warn_of_unread_settings(config: SupervisedSettings, parts: Parts, feed: Feed) -> None:
+    names = set(config.chat_template_kwargs)
+    if not feed.examples.is_chat:
+        given = [x for x in ("chat_template_kwargs", "chat_template") if getattr(config, x)]
+        for name in given:
+            warnings.warn(f"{name} has no effect on this data: it is plain text.", stacklevel=2)
+    elif unread := chats.unread(parts.tokenizer.pretrained, names):
+        message = f"The chat template never reads {unread}, so giving that has no effect."
+        warnings.warn(message, stacklevel=2)
+
+
+def _overview(
+    config: SupervisedSettings, parts: Parts, feed: Feed, held_out: Feed | None, iterations: int
+) -> dict[str, str]:
+    examples, tokenizer, model = feed.examples, parts.tokenizer, parts.policy.model
+    lines = {
+        "model": plan_lines.model_line(config, model, tokenizer.source),
+        "data": plan_lines.size_line(examples),
+        "layout": plan_lines.layout_line(examples),
+    }
+    for number, label in enumerate(["chosen", "rejected"] if examples.sides == 2 else ["example"]):
+        if model.head == "score":
+            ids = examples.sequence(number)[0][:-1].tolist()
+            place = "last" if model.is_decoder else "first"
+            shown = plan_lines.excerpt(tokenizer.spell(ids))
+            lines[label] = f"{shown} ({len(ids):,} tokens, scored at the {place})"
+        else:
+            lines[label] = plan_lines.marked_line(examples, number, tokenizer)
+    if held_out:
+        other = held_out.examples
+        layout = f" ({plan_lines.layout_line(other)})" * (
+            other.layouts.keys() != examples.layouts.keys()
+        )
+        lines["held out"] = plan_lines.size_line(other) + layout
+    size = len(examples)
+    passes, rest = divmod(drawn := feed.drawn_after(iterations), size)
+    last = stream_indices(feed.seed, passes * size, rest, size)
+    steps = passes * int(examples.trained.sum()) + examples.trained_in(last)
+    lines["plan"] = (
+        f"{steps:,} steps, {drawn / size:.4g} passes, {iterations:,} iterations of one gradient "
+        f"step on up to {config.batch_size} {'pairs' if examples.sides == 2 else 'examples'}"
+    )
+    return lines
+
+
+def _shapes(feed: Feed) -> Shapes:
+    variables = jax.eval_shape(lambda: feed.policy.init(jax.random.key(0), blank_params))
+    return Shapes(variables, feed.trajectory_shapes(), {})
+
+
+def _needs(feed: Feed, held_out: Feed, shapes: Shapes) -> dict[str, Need]:
+    policy, mesh = feed.policy, feed.mesh
+    rows, shards = feed.batch_size * policy.together // mesh.size, mesh.shape[sharding.MODEL]
+    learning, scoring = (
+        pass_memory.packed_passes(policy, rows, x.length - 1, x.length - 1, shards)[0]
+        for x in (feed, held_out)
+    )
+    gradient = sharding.bytes_per_device(shapes.variables.params, mesh)
+    adapters = gradient if policy.lora else 0
+    update = pass_memory.backward(learning, gradient, learning.slots < rows * (feed.length - 1))
+    return {
+        "scoring": Need(
+            0,
+            adapters + max(scoring.forward, scoring.head),
+            pass_memory.smaller_parts(policy, False),
+        ),
+        "the update": Need(
+            gradient,
+            adapters + int(pass_memory.WITH_GAPS * update),
+            pass_memory.smaller_parts(policy, True),
+        ),
+    }

@@ -1,0 +1,78 @@
+"""What each stage makes of an evaluation: a loss and some measures, for each token or pair."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo.lm.stages.supervised.losses import Likelihoods
+from jaxppo.types import Array, Evaluation, Metrics, Trajectory
+
+
+class Objective(Protocol):
+    def counted(self, mask: Array) -> Array:
+        """The tokens or the pairs that a mask of tokens covers."""
+
+    def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
+        """Arrays shaped like `counted`, among them `loss`."""
+
+
+def sums(
+    objective: Objective,
+    now: Evaluation,
+    rows: Trajectory,
+    mask: Array,
+    coefficients: Mapping[str, Array],
+) -> Metrics:
+    """Over what `mask` covers, which may be a part of the rows."""
+    counted = objective.counted(mask)
+    each = objective.each(now, rows, coefficients)
+    return {name: jnp.where(counted, x, 0.0).sum() for name, x in each.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class NextToken:
+    def counted(self, mask: Array) -> Array:
+        return mask
+
+    def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
+        return {"loss": -now.log_prob, "entropy": now.entropy}
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnPairs:
+    """Rows alternate between chosen and rejected."""
+
+    loss: Callable[..., Array]
+
+    def counted(self, mask: Array) -> Array:
+        return mask[::2].any(axis=1)
+
+    def _measured(self, sides: Any, scores: Array, third: Array) -> Metrics:
+        """The loss sees one pair at a time, so it cannot depend on how a batch is split."""
+        chosen, rejected = (jax.tree.map(lambda x, i=i: x[i::2], sides) for i in range(2))
+        losses = jax.vmap(self.loss)(chosen, rejected, jnp.broadcast_to(third, scores[::2].shape))
+        if getattr(losses, "shape", None) != scores[::2].shape:
+            raise ValueError("loss must return one number for a pair.")
+        margin = scores[::2] - scores[1::2]
+        measures = {"chosen": scores[::2], "rejected": scores[1::2], "margin": margin}
+        return {"loss": losses, "accuracy": margin > 0, **measures}
+
+
+class RankedScores(_OnPairs):
+    def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
+        scores = now.value.sum(axis=1)
+        return self._measured(scores, scores, coefficients["margin"] + rows.context["margin"][::2])
+
+
+class RankedLikelihoods(_OnPairs):
+    def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
+        lengths = jnp.maximum(rows.mask.sum(axis=1), 1).astype(jnp.float32)
+        reference = rows.extras["reference_log_prob"].sum(axis=1)
+        sides, beta = (
+            Likelihoods(now.log_prob.sum(axis=1), reference, lengths),
+            coefficients["beta"],
+        )
+        return self._measured(sides, beta * sides.log_ratio, beta)

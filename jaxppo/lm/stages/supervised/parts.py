@@ -1,0 +1,111 @@
+"""A stage's model, and how it reads data: the part in which the stages differ."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jaxppo.lm.data import Reading, Tokenizer, TurnMarker, for_language_model, for_reward_model
+from jaxppo.lm.hub import model_files
+from jaxppo.lm.models import (
+    Architecture,
+    LanguagePolicy,
+    Params,
+    Sampler,
+    ScorePolicy,
+    read_architecture,
+)
+from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
+from jaxppo.lm.stages.agent import LanguageAgent, Origin
+from jaxppo.lm.stages.reward_agent import RewardAgent
+from jaxppo.lm.stages.supervised.settings import SupervisedSettings
+
+_DEFAULT_LENGTH, _NEW_TOKENS, _ROWS_GENERATED = 1024, 256, 32
+# An encoder's attention is computed between all the slots of a part.
+_ENCODER_BUDGET = 1024
+
+
+class Parts(NamedTuple):
+    policy: LanguagePolicy
+    tokenizer: Tokenizer
+    encode: Any
+    longest: int
+    """The most tokens that `encode` gives for a row."""
+    stored: Callable[[], Mapping[str, Any]]
+    """What `load` needs besides the usual. It is known once the data have been read."""
+    agent: Callable[[Origin, Params, Params | None], Any]
+
+
+def language_parts(
+    config: SupervisedSettings,
+    source: model_files.Snapshot,
+    reading: Reading,
+    template: Any,
+    pairs: bool,
+) -> Parts:
+    model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
+    tokenizer = Tokenizer(source, model.vocab_size, reading, template)
+    marker = TurnMarker(tokenizer, max_length := _max_length(config, model))
+    new_tokens = min(_NEW_TOKENS, model.max_length // 2)
+    sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED}
+    policy = LanguagePolicy(
+        model=model,
+        temperature=1.0,
+        lora=config.lora,
+        source=source,
+        budget=config.micro_batch_tokens,
+    )
+
+    def limits() -> dict[str, Any]:
+        stops = tuple(sorted(marker.stop_tokens))
+        return {"max_prompt_tokens": model.max_length - new_tokens, "stop_tokens": stops}
+
+    def agent(origin: Origin, trained: Params, base: Params | None) -> LanguageAgent:
+        sampler = Sampler(policy=policy, tokenizer=tokenizer, **sampling, **limits())  # type: ignore[arg-type]
+        return LanguageAgent(sampler, origin, trained, base)
+
+    return Parts(
+        policy=dataclasses.replace(policy, together=1 + pairs, keeps_reference=pairs),
+        tokenizer=tokenizer,
+        encode=for_language_model(marker, tokenizer),
+        longest=max_length,
+        stored=lambda: limits() | {"sampling": sampling | {"temperature": policy.temperature}},
+        agent=agent,
+    )
+
+
+def reward_parts(
+    config: SupervisedSettings, source: model_files.Snapshot, reading: Reading, template: Any
+) -> Parts:
+    max_length = _max_length(config, read_architecture(source, head="score", one_score=True))
+    judge = LoadedRewardModel(
+        RewardModel(source, max_length=max_length, dtype=config.dtype),
+        reading=reading,
+        source=source,
+        chat_template=template,
+    )
+    policy = ScorePolicy(
+        model=dataclasses.replace(judge.model, remat=config.remat),
+        temperature=1.0,
+        lora=config.lora,
+        source=source,
+        budget=config.micro_batch_tokens or (None if judge.model.is_decoder else _ENCODER_BUDGET),
+        together=2,
+        keeps_reference=False,
+    )
+    return Parts(
+        policy=policy,
+        tokenizer=judge.tokenizer,
+        encode=for_reward_model(judge.encode),
+        longest=max_length + 1,
+        stored=lambda: {"max_length": max_length, "config_changes": judge.config_changes},
+        agent=lambda _, trained, base: RewardAgent(judge, policy, trained, base),
+    )
+
+
+def _max_length(config: SupervisedSettings, model: Architecture) -> int:
+    if (config.max_length or 0) > model.max_length:
+        raise ValueError(
+            f"max_length is {config.max_length}, but '{config.model}' has only {model.max_length} "
+            "positions."
+        )
+    return config.max_length or min(_DEFAULT_LENGTH, model.max_length)
