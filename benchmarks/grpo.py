@@ -93,10 +93,5 @@ def tables(record):
 
 
 if __name__ == "__main__":
-    parser = results.parser(__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(GRPO_WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
-    flags = parser.parse_args()
-    if flags.repeats < 1 or not set(flags.workloads) <= set(GRPO_WORKLOADS):
-        parser.error(f"give workloads from {list(GRPO_WORKLOADS)}, and at least one repeat")
+    flags = results.flags_with_workloads(__doc__, GRPO_WORKLOADS)
     results.deliver("grpo", flags, lambda: measure(flags.workloads, flags.repeats), tables)

@@ -20,6 +20,16 @@ def parser(description):
     return flags
 
 
+def flags_with_workloads(description, known):
+    flags = parser(description)
+    flags.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(known))
+    flags.add_argument("--repeats", type=int, default=3, help="runs of each side")
+    given = flags.parse_args()
+    if given.repeats < 1 or not set(given.workloads) <= set(known):
+        flags.error(f"give workloads from {list(known)}, and at least one repeat")
+    return given
+
+
 def deliver(name, flags, measure, tables, chart=None):
     """Writes `NAME.json`, then what `tables` and `chart` make of it."""
     folder = ROOT / ("docs/results" if flags.publish else "runs/benchmarks")

@@ -76,6 +76,7 @@ TRL = Side(
     True,
 )
 NEWEST_TRL = Side("TRL", "trl_grpo", "newest-trl", (_TORCH, "trl", "psutil"), True)
+SUPERVISED_TRL = dataclasses.replace(NEWEST_TRL, module="trl_supervised")
 
 
 def run(side, work, on_gpu=False, **setting):

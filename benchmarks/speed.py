@@ -125,10 +125,5 @@ def chart(record):
 
 
 if __name__ == "__main__":
-    parser = results.parser(__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(ALL))
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
-    flags = parser.parse_args()
-    if flags.repeats < 1 or not set(flags.workloads) <= set(ALL):
-        parser.error(f"give workloads from {list(ALL)}, and at least one repeat")
+    flags = results.flags_with_workloads(__doc__, ALL)
     results.deliver("speed", flags, lambda: measure(flags.workloads, flags.repeats), tables, chart)

@@ -115,6 +115,38 @@ class GRPO:
         return chats
 
 
+@dataclasses.dataclass(frozen=True)
+class Supervised:
+    """Fine-tuning or DPO of all weights in float32, on chats of one to three exchanges."""
+
+    stage: str
+    iterations: int = 5
+    seed: int = 0
+
+    model = GRPO.model
+    batch_size = 8
+    learning_rate = 1e-6
+
+    def rows(self, count=None):
+        """One pass. The texts are drawn from model-written sentences."""
+        draw, rows = random.Random(self.seed), []
+
+        def message(role, most):
+            sentences = 1 + int(most * draw.random() ** 2)
+            texts = (
+                draw.choice(_NOTES).format(draw.choice(_TOPICS), draw.randrange(10, 100))
+                for _ in range(sentences)
+            )
+            return {"role": role, "content": " ".join(texts)}
+
+        for _ in range(count or self.iterations * self.batch_size):
+            turns = [("user", 5), ("assistant", 12)] * draw.choice([1, 1, 2, 3])
+            *prompt, answer = (message(*turn) for turn in turns)
+            pair = {"prompt": prompt, "chosen": [answer], "rejected": [message("assistant", 12)]}
+            rows.append(pair if self.stage == "dpo" else {"messages": [*prompt, answer]})
+        return rows
+
+
 def distinct_words(completions, **_):
     """GRPO's rule. It hardly changes the lengths in a few iterations."""
     texts = [x if isinstance(x, str) else x[-1]["content"] for x in completions]
@@ -136,6 +168,7 @@ GRPO_WORKLOADS = {
     "grpo": GRPO(),
     "grpo-mixed": GRPO(prompts=8, group_size=2, shared_opening=False, iterations=2),
 }
+SUPERVISED_WORKLOADS = {stage: Supervised(stage) for stage in ("sft", "dpo")}
 
 
 def flops_per_step(work):
@@ -158,4 +191,5 @@ def to_argument(work, **setting):
 def from_argument():
     """Returns the work that a side's process was given, and the side's own setting."""
     kind, fields, setting = json.loads(sys.argv[1])
-    return {"Control": Control, "RLHF": RLHF, "GRPO": GRPO}[kind](**fields), setting
+    kinds = {x.__name__: x for x in (Control, RLHF, GRPO, Supervised)}
+    return kinds[kind](**fields), setting

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from benchmarks.peers.report import report
-from benchmarks.workloads import GRPO, RLHF, Control, distinct_words, from_argument
+from benchmarks.workloads import GRPO, RLHF, Control, Supervised, distinct_words, from_argument
 from jaxppo import Config, networks, sweep, train
 
 
@@ -57,8 +57,24 @@ def grpo(work):
     )
 
 
+def supervised(work):
+    from jaxppo import lm
+
+    same_name = "model", "batch_size", "learning_rate", "seed"
+    return lm.STAGES[work.stage](
+        **{name: getattr(work, name) for name in same_name},
+        data=work.rows(),
+        checkpoint_every=work.iterations,  # TRL saves none.
+    )
+
+
 def main(work, prefix="", members=None):
-    configs = {Control: lambda work: control(work, prefix), RLHF: rlhf, GRPO: grpo}
+    configs = {
+        Control: lambda work: control(work, prefix),
+        RLHF: rlhf,
+        GRPO: grpo,
+        Supervised: supervised,
+    }
     config = configs[type(work)](work).replace(quiet=True)
     packages = ["jax", *["gymnax"] * (prefix == "gymnax:")]
     start = time.time()
@@ -69,6 +85,8 @@ def main(work, prefix="", members=None):
     # A run opens its logs as the first iteration ends. A callback would change the run's pace.
     history, first_end = result.history, (result.run_dir / "tensorboard").stat().st_mtime
     ends = history["time/seconds"] - history["time/seconds"][0] + first_end
+    if isinstance(work, Supervised):
+        return report(start, ends, packages, losses=history["loss/total"].tolist())
     counts = history["episode/count"]
     returns = np.stack([np.nan_to_num(history["episode/return"]) * counts, counts], axis=1)
     more = {}

@@ -1,5 +1,6 @@
 """Grouped-query attention: cuDNN's fused kernel where it applies, two products elsewhere."""
 
+import dataclasses
 from typing import Protocol
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxppo._devices import backend
+from jaxppo.lm.models import block_attention
 from jaxppo.types import Tree, pytree
 
 CHUNK_SCORES = 2**24
@@ -51,6 +53,7 @@ class Tiled:
     """[tiles, reach]"""
     visible: jax.Array
     """[tiles, tile, reach + tile]"""
+    by_blocks: bool = dataclasses.field(metadata={"static": True})
 
     def __call__(
         self, query: jax.Array, key: jax.Array, value: jax.Array
@@ -61,12 +64,16 @@ class Tiled:
                 x = jnp.concatenate([before, x], axis=1)
             return x.swapaxes(1, 2)
 
-        mixed = attend(query, with_earlier(key), with_earlier(value), self.visible)
+        if self.by_blocks:
+            mixed = block_attention.attend(query, key, value, self.earlier, self.visible)
+        else:
+            mixed = attend(query, with_earlier(key), with_earlier(value), self.visible)
         return mixed, jnp.stack([key, value], axis=2)
 
     def within(self, window: jax.Array, positions: jax.Array) -> "Tiled":
         keys = jnp.concatenate([positions.ravel()[self.earlier], positions], axis=1)
-        return Tiled(self.earlier, self.visible & (positions[:, :, None] - keys[:, None] < window))
+        near = positions[:, :, None] - keys[:, None] < window
+        return dataclasses.replace(self, visible=self.visible & near)
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array, visible: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo._devices import backend
-from jaxppo.lm.models import layer_loop, parallel
+from jaxppo.lm.models import block_attention, layer_loop, parallel
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.attention import View
 from jaxppo.lm.models.layers import FeedForward, SelfAttention, look_up, norm
@@ -16,7 +16,7 @@ from jaxppo.lm.models.packing import Part
 from jaxppo.types import Array, Tree
 
 # The projections that the backward pass is given. A CPU computes the small ones again.
-_KEPT_ON_CPU = ("output", "up", "gate")
+_KEPT_ON_CPU = ("output", "up", "gate", block_attention.KEPT)
 _KEPT = ("query", "key", "value", *_KEPT_ON_CPU)
 
 

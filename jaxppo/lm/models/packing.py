@@ -15,13 +15,15 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jaxppo._devices import backend
-from jaxppo.lm.models import parallel
+from jaxppo.lm.models import block_attention, parallel
 from jaxppo.lm.models.attention import Tiled
 from jaxppo.types import Array, Tree
 
 _CPU_BUDGET, _ACCELERATOR_BUDGET = 1024, 4096
 _LEAST_STEP, _LEAST_TILE = 64, 32
+_SIZES, _SIZES_FOR_LONG_ROWS = 6, 8
 _MOST_UNROLLED = 12
+_LEAST_LENGTH_BY_BLOCKS = 256
 # Rows that begin with the same tokens, such as a system message, are sorted side by side.
 _OPENING = 16
 
@@ -60,11 +62,13 @@ def token_budget(chosen: int | None) -> int:
 def capacity_for(rows: int, length: int, budget: int | None, together: int = 1) -> int:
     """The slots of the largest part of a device's rows. It holds `together` rows at least."""
     slots = max(min(token_budget(budget), rows * length), together * length)
-    return _round_up(slots, 8 if slots < _LEAST_STEP else _LEAST_TILE)
+    return _round_up(slots, 8 if slots < _LEAST_STEP else _least_tile(length))
 
 
 def tiling(size: int, length: int) -> tuple[int, int]:
     """A tile's slots, and how many slots of earlier tiles it can attend to."""
+    if _by_blocks(length):
+        return block_attention.TILE, min(length, size)
     least = max(length // 4, _LEAST_TILE)
     tile = next((n for n in range(_round_up(least, 8), size, 8) if size % n == 0), size)
     return (tile, length) if tile + length < size else (size, 0)
@@ -95,7 +99,7 @@ class Packing:
         *,
         budget: int | None,
         mesh: AbstractMesh | None,
-        most_sizes: int = 6,
+        most_sizes: int | None = None,
         least: int = 0,
         together: int = 1,
     ) -> "Packing":
@@ -113,7 +117,8 @@ class Packing:
         rows, length = tokens.shape
         rows //= parallel.device_count(mesh)
         capacity = capacity_for(rows, length, budget, together)
-        step = max(_round_up(-(-capacity // most_sizes), _LEAST_TILE), _LEAST_STEP)
+        most_sizes = most_sizes or (_SIZES_FOR_LONG_ROWS if _by_blocks(length) else _SIZES)
+        step = max(_round_up(-(-capacity // most_sizes), _least_tile(length)), _LEAST_STEP)
         floor = least * (rows if capacity >= rows * length else 1)
         smaller = [n for n in range(step, capacity, step) if n > floor and backend.on_cpu()]
         arrange = parallel.on_each_device(functools.partial(_arrange, capacity, together), mesh)
@@ -233,8 +238,17 @@ def _cut(size: int, order: _Order, first: Array) -> Part:
     sees_near = slots[row[:, :, None], position[:, None]] == slot[:, None]
     # Padding sees itself, because a softmax over nothing is NaN.
     sees_near = (sees_near & jnp.tri(tile, dtype=bool)) | jnp.eye(tile, dtype=bool)
-    view = Tiled(jnp.maximum(earlier, 0), jnp.concatenate([sees_earlier, sees_near], axis=2))
+    visible = jnp.concatenate([sees_earlier, sees_near], axis=2)
+    view = Tiled(jnp.maximum(earlier, 0), visible, _by_blocks(length))
     return Part(order.tokens[row, position], position, view, slots[order.rank])
+
+
+def _by_blocks(length: int) -> bool:
+    return backend.on_cpu() and length >= _LEAST_LENGTH_BY_BLOCKS
+
+
+def _least_tile(length: int) -> int:
+    return block_attention.TILE if _by_blocks(length) else _LEAST_TILE
 
 
 def _round_up(count: int, step: int) -> int:
