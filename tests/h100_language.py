@@ -76,6 +76,16 @@ def _lower(function, *arguments):
     return jax.jit(function, static_argnums=0).lower(*arguments)
 
 
+def stage_update(config):
+    """The one program that trains in a supervised stage."""
+    with attention(fused=True), h100.machine(config.devices), config.build() as task:
+        state, frozen = h100.first_state(task)
+        rows = h100.placed(task.collector.trajectory_shapes(), sharding.by_row(task.mesh))
+        return (
+            compilation.main_program(task, state, None).lower(state, rows, frozen).compile(_QUICK)
+        )
+
+
 def reward_program(config):
     """The classifier of a run whose reward is one model."""
     with attention(fused=True), h100.machine(config.devices), config.build() as task:

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 import optax
 from flax import linen
+from stage_runs import tiny_stage
 from tiny_models import write_model
 
 import jaxppo
@@ -114,6 +115,11 @@ def with_judge(iterations):
     )
 
 
+def stage(kind, iterations, **fields):
+    model = write_model("model", "llama", num_hidden_layers=1)
+    return tiny_stage(kind, model, batch_size=6, passes=iterations, run_dir="run", **fields)
+
+
 # Each gives the config for so many iterations, and writes its inputs to the working directory.
 KINDS = {
     "compiled": lambda n: control(n, env="CartPole-v1", eval_every=1, eval_episodes=1),
@@ -134,6 +140,9 @@ KINDS = {
     "dialogue": with_database,
     "rlhf": lambda n: language(n, reward=vowels, algorithm="grpo", group_size=2),
     "lora": with_judge,
+    "sft": lambda n: stage("sft", n),
+    "reward": lambda n: stage("reward", n, lora=lm.LoRA(2)),
+    "dpo": lambda n: stage("dpo", n),
     "methods": lambda n: control(
         n,
         env="gymnasium:CartPole-v1",
@@ -155,6 +164,8 @@ def behaviour(agent):
     if isinstance(agent, lm.LanguageAgent):
         report = agent.evaluate(TEXTS, temperature=0.0)
         return [*report.kl.tolist(), *map(ord, "".join(report.completions))]
+    if isinstance(agent, lm.RewardAgent):
+        return agent.score(TEXTS, TEXTS).tolist()
     space = agent.observation_space
     ramp = np.linspace(0.25, 1, gymnasium.spaces.flatdim(space))
     observation = gymnasium.spaces.unflatten(space, ramp.round() if space.dtype is None else ramp)

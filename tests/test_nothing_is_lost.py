@@ -23,6 +23,7 @@ import jaxppo
 from jaxppo._store.folder import RunFolder
 from jaxppo._sweeps import stack
 from jaxppo._sweeps.folder import SweepFolder
+from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.run import training
 from jaxppo.run.start import Starter

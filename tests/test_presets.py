@@ -34,6 +34,7 @@ FOR_LANGUAGE = [
     ({"eval_prompts": None}, ["eval_samples"]),
     ({"kl_coef": 0, "adaptive_kl_target": None}, []),
 ]
+FOR_STAGES = [({"optimizer": SGD}, ["learning_rate"]), ({"eval_data": None}, [])]
 
 
 def values(config):
@@ -49,7 +50,8 @@ def written_out(config, changes, without=()):
 def test_only_the_moot_values_go_back_to_their_defaults(name):
     preset = getattr(presets, name)
     before = values(preset)
-    for changes, moot in FOR_ALL + (FOR_ENVS if hasattr(preset, "env") else FOR_LANGUAGE):
+    with_ppo = FOR_ALL + (FOR_ENVS if hasattr(preset, "env") else FOR_LANGUAGE)
+    for changes, moot in FOR_STAGES if hasattr(preset, "data") else with_ppo:
         expected = written_out(preset, changes, moot)
         assert preset.replace(**changes) == expected
         assert dataclasses.replace(preset, **changes) == expected

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from probes import tiny
 from rlhf_runs import tiny_rlhf, vowels
+from stage_runs import PAIRS, tiny_stage
 
 import jaxppo
 
@@ -45,6 +46,9 @@ def configs(**fields):
     fields = {"devices": None} | fields
     terms = {"place": jaxppo.losses.Term(place_term, 1.0)}
     return {
+        "pairs": tiny_stage(
+            "dpo", "model", eval_data=PAIRS, run_dir="pairs", model_shards=2, **fields
+        ),
         "compiled": tiny(run_dir="compiled", eval_every=2, **fields),
         "host": tiny(env=Seeded, run_dir="host", model_shards=2, loss_terms=terms, **fields),
         "language": tiny_rlhf(

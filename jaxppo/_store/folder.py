@@ -17,7 +17,8 @@ from jaxppo._store import lock
 from jaxppo._store.checkpoints import Checkpoints
 
 FORMAT_VERSION = 2
-"""Version 2 added compact checkpoints, methods, heads, changes during a run and imitation alone.
+"""Version 2 added compact checkpoints, methods, heads, changes during a run, imitation alone and
+the supervised stages.
 
 A run that has none of those is still stored as version 1.
 """

@@ -1,11 +1,13 @@
 """Runs the docs' Python, commands and TOML in order, on short budgets and tiny language models."""
 
 import dataclasses
+import json
 import re
 import shlex
 from pathlib import Path
 
 import pytest
+from stage_runs import CHATS, PAIRS
 from tiny_models import write_model
 
 import jaxppo
@@ -23,7 +25,10 @@ ONE_PROCESS = dict.fromkeys(["coordinator", "num_processes", "process_id"]) | {"
 def shortened(config):
     if isinstance(config, jaxppo.Task):
         return dataclasses.replace(config, iterations=1)
-    config = config.replace(**ONE_PROCESS, model_shards=1, epochs=1)
+    config = config.replace(**ONE_PROCESS, model_shards=1)
+    if hasattr(config, "data"):
+        return config.replace(passes=0.01, batch_size=2)
+    config = config.replace(epochs=1)
     if config.run_dir:
         config = config.replace(run_dir=config.run_dir.lstrip("/"))
     if isinstance(config, lm.RLHFConfig):
@@ -50,6 +55,8 @@ def stand_ins(monkeypatch):
     Path("multiwoz").mkdir()
     write_town(Path("multiwoz/db"))
     Path("requests.jsonl").write_text('{"prompt": "tell me more"}\n')
+    for name, rows in {"chats": CHATS, "pairs": PAIRS, "held-out": PAIRS}.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     Path("my.toml").write_text('preset = "cartpole"')
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("CONFIG", "CACHE", "DATA"):

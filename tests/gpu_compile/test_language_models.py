@@ -97,6 +97,28 @@ def test_two_copies_of_split_weights_without_remat(tmp_path):
     check_gathers(checked(config), config)
 
 
+@pytest.mark.parametrize(
+    ("stage", "devices", "fields"),
+    [("sft", 1, {}), ("dpo", 8, {"lora": lm.LoRA()}), ("reward", 8, {})],
+)
+def test_a_supervised_stage_with_a_sliding_window(stage, devices, fields, tmp_path):
+    model = write_shape(tmp_path, LLAMA, **SHALLOW, model_type="mistral", sliding_window=256)
+    config = lm.STAGES[stage](
+        model=model,
+        data=[{"prompt": "a" * 400, "chosen": "b" * 600, "rejected": "c"}],
+        batch_size=16 * devices,
+        dtype="bfloat16",
+        devices=devices,
+        model_shards=devices,
+        quiet=True,
+        **fields,
+    )
+    program = h100_language.stage_update(config)
+    assert fused_kernels(program) and len(hlo.waits(hlo.operations(program))) <= 5
+    with h100_language.attention(fused=True), h100.machine(devices):
+        assert 1 <= sum(jaxppo.dry_run(config).values()) / h100.bytes_needed(program) <= 1.4
+
+
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
 def test_a_split_reward_model_gets_the_fused_kernel(family, tmp_path):
     sizes = {"hidden_size": 1024, "num_attention_heads": 16, "vocab_size": 30_522}

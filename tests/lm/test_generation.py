@@ -33,7 +33,7 @@ def counter(tiny):
     return model, params
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "gemma3_text"])
 def test_greedy_equals_a_plain_loop_without_cache_or_padding(tiny, family):
     model, params = tiny(family)
     batched, alone = greedy(model, params, PROMPTS, 8), greedy(model, params, PROMPTS[1:2], 1)

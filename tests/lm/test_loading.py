@@ -56,7 +56,7 @@ def test_rope_settings_are_read_from_the_older_spelling_too(tmp_path):
         ("llama", {"hidden_act": "mish"}, "hidden_act='mish'"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding_attention"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )

@@ -40,8 +40,8 @@ def shuffled_groups(seed, prompts=4, group=3, time=24):
 @pytest.mark.parametrize(
     ("family", "budget", "lora", "remat", "platform", "shards"),
     [
-        ("llama", 192, None, False, "cpu", None),
-        ("qwen3", 64, None, False, "unrolling cpu", None),
+        ("gemma3_text", 192, None, False, "cpu", None),
+        ("mistral", 64, None, False, "unrolling cpu", None),
         ("gpt2", 1, None, True, "cpu", None),
         ("qwen3", 128, lm.LoRA(2), False, "gpu", None),
         ("qwen2", 64, lm.LoRA(2), False, "cpu", 2),

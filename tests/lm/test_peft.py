@@ -60,7 +60,16 @@ def test_what_cannot_be_applied_is_refused(judge, settings, tensors, message):
         load(adapted(judge, FACTORS | tensors, **settings), head="score")
 
 
-def test_an_adapter_alone_names_its_base(judge):
-    (adapted(judge) / "config.json").unlink()
-    with pytest.raises(FileNotFoundError, match="adapter for 'org/base', but no model"):
-        load("adapted")
+def test_an_adapter_alone_is_read_onto_the_base_that_it_names(judge):
+    folder = adapted(judge, base_model_name_or_path=str(judge))
+    beside = load(folder, head="score")[1]
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).unlink()
+    chex.assert_trees_all_equal(load(folder, head="score")[1], beside)
+    for base, message in {
+        "/moved/base": "trained from, '/moved/base'",
+        "adapted": "itself",
+    }.items():
+        (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base}))
+        with pytest.raises((FileNotFoundError, ValueError), match=message):
+            load(folder)

@@ -82,7 +82,7 @@ def test_a_malformed_file_is_named_with_its_line(tmp_path, name, content, messag
 
 
 def test_what_is_no_sequence_of_rows_is_refused():
-    with pytest.raises(FileNotFoundError, match="or a list of prompts"):
+    with pytest.raises(FileNotFoundError, match="or a list of rows"):
         load_prompts("The film was " * 100)
     with pytest.raises(ValueError, match="no prompt"):
         load_prompts([])
@@ -121,7 +121,7 @@ def test_a_list_of_files_is_read_in_order_and_other_lists_stay_prompts(tmp_path)
     for files in (["a.jsonl", "b c.txt"], (tmp_path / "a.jsonl", tmp_path / "b c.txt")):
         loaded = load_prompts(files)
         assert (loaded.prompts, loaded.columns) == (["one", "two"], {"id": [1, None]})
-    with pytest.raises(FileNotFoundError, match=r"no prompt file 'typo\.jsonl'"):
+    with pytest.raises(FileNotFoundError, match=r"no file 'typo\.jsonl'"):
         load_prompts(["typo.jsonl"])
     (tmp_path / "a.parquet").touch()
     with pytest.raises(ValueError, match=r"a\.parquet: a prompt file's name must end in"):

@@ -157,15 +157,15 @@ def test_only_the_ends_of_a_20_megabyte_prompt_are_tokenised(dated, monkeypatch)
 
 
 def test_the_plan_names_the_column_and_shows_a_prompt_as_the_model_reads_it(dated, capsys):
-    rows = [{"instruction": "the", "output": "good", "text": "[red]the\x1b[2J\n\u202e good</s>"}]
+    rows = [{"ask": "the", "output": "good", "text": "[red]the\x1b[2J\n\u202e good</s>"}]
     config = tiny_rlhf(dated, prompts=rows, quiet=False)
     with pytest.warns(UserWarning, match="'text', end with the column 'output'.*prompt_column"):
         jaxppo.dry_run(config)
     plan = capsys.readouterr().out
     assert "\ncolumn   'text'\n" in plan
     assert "\nexample  '<s> [red]the\\x1b[2J\\n\\u202e good</s>' (" in plan
-    jaxppo.dry_run(config.replace(prompt_column="instruction"))
-    assert "column   'instruction'\nexample  '<s> the' (2 tokens)\n" in (capsys.readouterr().out)
+    jaxppo.dry_run(config.replace(prompt_column="ask"))
+    assert "column   'ask'\nexample  '<s> the' (2 tokens)\n" in (capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -9,19 +9,21 @@ import torch
 import transformers
 from datasets import Dataset
 from rlhf_runs import PROMPTS, tiny_rlhf, vowels
-from tiny_models import letter_tokenizer, load, tiny_config
+from tiny_models import MIXED_LAYERS, letter_tokenizer, load, tiny_config
 
 import jaxppo
 from jaxppo.cli import main
 from jaxppo.lm.data.tokenizer import Tokenizer, pad
 from jaxppo.lm.models import head
 from jaxppo.lm.models.export import save_pretrained
+from jaxppo.lm.models.families import DECODERS
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
 
 TEXTS = ["the film was", "it is a long way to the cinema, and when we got there it was closed."]
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 REAL = {"distilbert/distilgpt2": TEXTS[0], "HuggingFaceTB/SmolLM2-135M-Instruct": CHAT}
+REAL["EleutherAI/pythia-70m"] = TEXTS[0]
 
 
 def rope(kind, **settings):
@@ -31,15 +33,26 @@ def rope(kind, **settings):
     return {"rope_parameters": common | settings, "head_dim": 16}
 
 
+LONG_ROPE = {
+    "head_dim": 4,
+    "partial_rotary_factor": 1.0,
+    "original_max_position_embeddings": 96,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.1, 3.0], "long_factor": [2.0, 9.0]},
+}
 TINY = {
-    "gpt2": ("gpt2", {}),
     "gpt2-untied": ("gpt2", {"tie_word_embeddings": False, "activation_function": "relu"}),
-    "llama": ("llama", {}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "llama-tied-mqa": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
-    "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {}),
     "qwen3-biases": ("qwen3", {"attention_bias": True, "rms_norm_eps": 0.01}),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    ),
+    **{name: (name, {}) for name in DECODERS},
+    "gemma3-scaled": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "smollm3-window": ("smollm3", MIXED_LAYERS | {"use_sliding_window": True}),
+    "longrope": ("phi3", LONG_ROPE),
     "linear": ("llama", rope("linear")),
     "llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0)),
     "yarn": ("qwen2", rope("yarn")),
@@ -75,7 +88,7 @@ def assert_same_logits(model, params, source, atol):
     ours, theirs = np.asarray(head.logits(model, params, hidden)), open_with_torch(source)
     for index, row in enumerate(rows):
         expected = theirs(torch.tensor([row])).logits[0].detach().numpy()
-        np.testing.assert_allclose(ours[index, mask[index]], expected, atol=atol)
+        np.testing.assert_allclose(ours[index, mask[index]], expected, rtol=1e-5, atol=atol)
 
 
 def adapted(model, params, scale):

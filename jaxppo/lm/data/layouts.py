@@ -20,6 +20,10 @@ COLUMNS = (
     *("tools", "chat_template_kwargs"),
 )
 _ALWAYS_READ = ("tools", "chat_template_kwargs")
+_GO_TOGETHER = (
+    *(("prompt", "completion"), ("instruction", "input", "output"), ("chosen", "rejected")),
+    *(("messages",), ("conversations",)),
+)
 # Other names that a column goes by, where the row lacks our own.
 _ALIASES = {
     "conversations": ("conversation",),
@@ -55,6 +59,8 @@ class Cells:
 
     def __init__(self, row: Mapping[Any, Any], columns: Mapping[str, str] | None = None) -> None:
         cells = {column_key(name): chats.plain(value) for name, value in row.items()}
+        if len(cells) < len(row):
+            raise ValueError(f"the columns {list(row)} have a name twice, but for case or spaces.")
         self._names = {name: name for name in cells}
         if columns:
             if missing := [x for x in columns.values() if column_key(x) not in cells]:
@@ -62,6 +68,11 @@ class Cells:
             self._names = {name: name for name in _ALWAYS_READ if name in cells}
             self._names |= {ours: column_key(theirs) for ours, theirs in columns.items()}
         self._cells, self.all, self.unread = cells, list(cells), set(cells)
+        # In a merged table, the other layouts' columns are empty, and not null.
+        if any(self.peek(name) not in (None, "", []) for name in LEADING_COLUMNS):
+            for group in _GO_TOGETHER:
+                if all(self.peek(name) in (None, "", []) for name in group):
+                    self._names = {a: b for a, b in self._names.items() if a not in group}
 
     def __contains__(self, name: str) -> bool:
         return self._find(name) is not None
@@ -312,7 +323,8 @@ def _from_sharegpt(message: Any) -> Any:
             "role": "assistant",
             "tool_calls": [{"type": "function", "function": x} for x in listed],
         }
-    return {"role": _SHAREGPT_ROLES[speaker], "content": said, "weight": message.get("weight")}
+    weight = {"weight": message["weight"]} if message.get("weight") is not None else {}
+    return {"role": _SHAREGPT_ROLES[speaker], "content": said, **weight}
 
 
 def _assistant(text: str) -> Message:

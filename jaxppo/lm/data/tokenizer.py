@@ -232,7 +232,7 @@ class Tokenizer:
         """What the tokenizer puts before a text, such as a BOS."""
         return [token.id for token in tokenise(self.pretrained, ["a"], 8).opening]
 
-    @functools.cached_property
+    @property
     def hides_control_tokens(self) -> bool:
         """Whether a special token that a message spells out is read as plain text."""
         return (

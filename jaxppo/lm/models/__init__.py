@@ -5,6 +5,7 @@ from jaxppo.lm.models.classifier import classify, pack_texts
 from jaxppo.lm.models.completions import Context
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.export_adapter import save_adapter
+from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.lora import LoRA, init_adapters
 from jaxppo.lm.models.policy import LanguagePolicy, own_params
 from jaxppo.lm.models.sampler import Completions, Sampler, Samples, show
@@ -19,6 +20,7 @@ from jaxppo.lm.models.weights import (
 )
 
 __all__ = [
+    "FAMILIES",
     "Architecture",
     "Completions",
     "Context",

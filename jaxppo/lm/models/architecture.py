@@ -76,6 +76,8 @@ class Architecture:
     """Whether the MLP reads the layer's input, and not what attention made of it."""
     embedding_scale: float = 1.0
     query_scale: float = 1.0
+    pad_token: int | None = None
+    """As in PyTorch, its embedding gets no gradient from where it is an input."""
     qkv_bias: bool = True
     attention_output_bias: bool = True
     mlp_bias: bool = True

@@ -113,6 +113,8 @@ def lean(model: Architecture, layer: Callable, weights: Params) -> Callable:
 
 def _embed(model: Architecture, params: Params, tokens: Array, positions: Array) -> Array:
     x = look_up(params["embedding"], tokens).astype(jnp.float32) * model.embedding_scale
+    if model.pad_token is not None:
+        x = jnp.where((tokens == model.pad_token)[..., None], jax.lax.stop_gradient(x), x)
     return x if model.rope else x + look_up(params["positions"], positions)
 
 

@@ -100,7 +100,7 @@ def save_adapter(
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.head == "score" else "CAUSAL_LM",
         "base_model_name_or_path": base.name,
-        "revision": base.commit,
+        "revision": base.revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "rank_pattern": ranks,

@@ -114,6 +114,7 @@ _PLAIN = {
     "norm_epsilon": Setting("layer_norm_eps"),
 }
 _LLAMA = _PLAIN | {
+    "pad_token": Setting("pad_token_id"),
     "kv_heads": Setting("num_key_value_heads"),
     "norm_epsilon": Setting("rms_norm_eps"),
     **dict.fromkeys(["rotary", "rms_norm", "gated_mlp"], True),

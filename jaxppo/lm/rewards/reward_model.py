@@ -17,6 +17,7 @@ from jaxppo._devices import backend
 from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket
 from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models import (
+    FAMILIES,
     Architecture,
     Loader,
     Params,
@@ -133,6 +134,7 @@ class LoadedRewardModel:
         """For config.json, so that transformers, too, reads the score where it was trained."""
         tokenizer, model = self.tokenizer.pretrained, self.model
         changes = peft.score_head_config(1) if model.new_head else {}
+        changes["architectures"] = [FAMILIES[model.family].classes["score"]]
         changes[_EOS_AFTER_TEXT] = model.is_decoder and tokenizer.eos_token_id is not None
         if model.is_decoder and (model.new_head or config.pad_token_id is None):
             known = (tokenizer.pad_token_id, tokenizer.eos_token_id)

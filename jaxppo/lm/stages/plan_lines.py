@@ -31,7 +31,7 @@ def excerpt(text: str) -> str:
 
 
 def size_line(examples: Examples) -> str:
-    what = "pairs" if examples.sides == 2 else "examples"
+    what = ("pair" if examples.sides == 2 else "example") + "s" * (len(examples) > 1)
     notes = {
         f"{examples.cut:,} cut short": examples.cut,
         f"{examples.split:,} chats split, as the template rewrites earlier turns": examples.split,

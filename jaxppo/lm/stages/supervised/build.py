@@ -197,7 +197,7 @@ def _overview(
     last = stream_indices(feed.seed, passes * size, rest, size)
     steps = passes * int(examples.trained.sum()) + examples.trained_in(last)
     lines["plan"] = (
-        f"{steps:,} steps, {drawn / size:.4g} passes, {iterations:,} iterations of one gradient "
+        f"{steps:,} steps, {drawn / size:.4g} pass{'es' * (drawn != size)}, {iterations:,} iterations of one gradient "
         f"step on up to {config.batch_size} {'pairs' if examples.sides == 2 else 'examples'}"
     )
     return lines

@@ -1,0 +1,279 @@
+"""Data as people have it, from files to the tokens that are trained on."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pandas
+import pyarrow.parquet
+import pytest
+from stage_runs import assistant, user
+from tiny_models import STOP, write_model
+from tiny_tokenizers import make_tokenizer
+
+from jaxppo.lm.data import Tokenizer, TurnMarker, for_language_model, load_examples, load_prompts
+
+CALLS = (
+    "{% for call in message.tool_calls or [] %}call {{ call.function.name }}"
+    "{% for key, value in call.function.arguments.items() %} {{ key }}:{{ value }}{% endfor %}"
+    "{% endfor %}"
+)
+TEMPLATE = (
+    "{% for tool in tools or [] %}has {{ tool.name }}.{% endfor %}{% for message in messages %}"
+    "{{ message.role[0] }}:{{ message.content }}" + CALLS + STOP + " {% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+TURNS = [("human", "hi"), ("gpt", "yes"), ("human", "why?"), ("gpt", "so")]
+OPENAI = [(user if who == "human" else assistant)(text) for who, text in TURNS]
+SHAREGPT = [{"from": who, "value": text} for who, text in TURNS]
+HH = "\n\nHuman: hi\n\nAssistant: yes\n\nHuman: why?\n\nAssistant: "
+BOTH_ANSWERS, LAST_ANSWER = "u:hi$ a:[yes$] u:why?$ a:[so$]", "u:hi$ a:yes$ u:why?$ a:[so$]"
+CALL = {"type": "function", "function": {"name": "add", "arguments": '{"x": "b"}'}}
+
+
+def load(model, data, template=TEMPLATE, max_length=100, pairs=False, columns=None):
+    tokenizer = Tokenizer(model, chat_template=template)
+    encode = for_language_model(TurnMarker(tokenizer, max_length), tokenizer)
+    examples = load_examples(data, "data", encode, pairs=pairs, columns=columns or {})
+    texts = []
+    for tokens, trained in map(examples.sequence, range(len(examples) * examples.sides)):
+        pieces = [tokenizer.spell([x]) for x in tokens]
+        marked = "".join(f"[{x}]" if mark else x for x, mark in zip(pieces, trained, strict=True))
+        texts.append(marked.replace("][", "").replace(STOP, "$"))
+    return examples, texts
+
+
+@pytest.mark.parametrize(
+    ("row", "layout", "expected"),
+    [
+        ("the film", "text", "t[he film$]"),
+        ({"Text": "ab" + STOP, "id": 3}, "text", "a[b$]"),
+        ({"prompt": "a", "completion": " b"}, "prompt and completion", "a[ b$]"),
+        ({"prompt": OPENAI[:3], "completion": "so"}, "prompt and completion", LAST_ANSWER),
+        ({"prompt": "hi", "completion": OPENAI[1:]}, "prompt and completion", BOTH_ANSWERS),
+        (OPENAI, "OpenAI chats", BOTH_ANSWERS),
+        ({"messages": [*OPENAI, user("bye")], "prompt": "hi"}, "OpenAI chats", BOTH_ANSWERS),
+        ({"messages": json.dumps(OPENAI), "completion": None}, "OpenAI chats", BOTH_ANSWERS),
+        ([OPENAI[0], OPENAI[1] | {"weight": 0}, *OPENAI[2:]], "OpenAI chats", LAST_ANSWER),
+        (
+            [user([{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]), assistant("a")],
+            "OpenAI chats",
+            "u:hi$ a:[a$]",
+        ),
+        (
+            {
+                "messages": [
+                    user("hi"),
+                    assistant(None) | {"tool_calls": [CALL]},
+                    {"role": "tool", "content": "c"},
+                    assistant("c!"),
+                ],
+                "tools": [{"name": "add"}],
+            },
+            "OpenAI chats",
+            "has add.u:hi$ a:[call add x:b$] t:c$ a:[c!$]",
+        ),
+        ({"conversations": SHAREGPT, "system": "be"}, "ShareGPT", f"s:be$ {BOTH_ANSWERS}"),
+        (
+            {
+                "conversations": [
+                    SHAREGPT[0],
+                    {"from": "function_call", "value": json.dumps(CALL["function"])},
+                ]
+            },
+            "ShareGPT",
+            "u:hi$ a:[call add x:b$]",
+        ),
+        (
+            {
+                "instruction": "why?",
+                "input": "",
+                "output": "so",
+                "history": [["hi", "yes"]],
+                "text": "x",
+            },
+            "Alpaca",
+            LAST_ANSWER,
+        ),
+        ({"chosen": HH + "so", "rejected": HH + "no"}, "the chosen of HH", LAST_ANSWER),
+    ],
+)
+def test_each_layout_trains_on_the_answers_alone(model, row, layout, expected):
+    examples, texts = load(model, [row])
+    assert (examples.layouts, texts) == ({layout: 1}, [expected])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": OPENAI[:3], "chosen": "so", "rejected": "no"},
+        {"prompt": "hi", "chosen": OPENAI, "rejected": [*OPENAI[:3], assistant("no")]},
+        {"chosen": HH + "so", "rejected": HH + "no"},
+        {
+            "conversations": SHAREGPT[:3],
+            "chosen": SHAREGPT[3],
+            "rejected": {"from": "gpt", "value": "no"},
+        },
+        {"question": "why?", "history": [["hi", "yes"]], "chosen": "so", "rejected": "no"},
+    ],
+)
+def test_each_layout_of_pairs(model, row):
+    examples, texts = load(model, [row | {"margin": "2"}], pairs=True)
+    assert texts == [LAST_ANSWER, LAST_ANSWER.replace("so", "no")]
+    assert examples.margins.tolist() == [2]
+
+
+def test_texts_part_at_a_word_and_hh_stays_text_without_a_template(model, tmp_path):
+    row = {"chosen": "it was bold", "rejected": "it was bad"}
+    assert load(model, [row], pairs=True)[1] == ["it was[ bold$]", "it was[ bad$]"]
+    plain = write_model(tmp_path / "plain", chat=False)
+    texts = load(plain, [{"chosen": HH + "so", "rejected": HH + "no"}], None, pairs=True)[1]
+    assert texts[1].endswith("why?ssistant:[ no$]")  # The tokenizer has no capitals or newlines.
+    with pytest.raises(ValueError, match=r"index 0: .* no chat template.*chat_template="):
+        load(plain, [OPENAI], None)
+
+
+@pytest.mark.parametrize(
+    ("row", "pairs", "message"),
+    [
+        ({"messages": OPENAI, "prompt": "a", "completion": "b"}, False, "ambiguous.*columns="),
+        ({"prompt": "a", "completion": None, "text": "a"}, False, r"\['completion'\] are null"),
+        ({"prompt": "a", "completion": 4}, False, "'completion' is 4"),
+        ({"q": "a", "a": "b"}, False, r"has the columns \['q', 'a'\]"),
+        ({"prompt": OPENAI[:1], "reward_model": {"ground_truth": "4"}}, False, "verl"),
+        (OPENAI[:1], False, "no message by the assistant"),
+        ([user([{"type": "image_url"}]), assistant("a")], False, "only text is read"),
+        ({"conversations": [{"from": "bot", "value": "a"}]}, False, "from 'bot'"),
+        (
+            [user("a"), assistant("") | {"tool_calls": [{"name": "f", "arguments": "{"}]}],
+            False,
+            "JSON",
+        ),
+        ({"prompt": "a", "completion": "\ud800"}, False, "half of a character"),
+        ({"prompt": "a", "chosen": "b"}, True, "needs chosen and rejected"),
+        ({"prompt": "a", "chosen": "b", "rejected": OPENAI[1:2]}, True, "is text, and the other"),
+        ({"chosen": "yes", "rejected": "no", "query": "?"}, True, "no prompt in common"),
+        ({"chosen": OPENAI, "rejected": [*OPENAI[:2], user("x"), OPENAI[3]]}, True, "same chat"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c", "margin": "high"}, True, "'margin'"),
+    ],
+)
+def test_a_bad_row_is_named_with_its_file_and_line(model, row, pairs, message):
+    good = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    Path("rows.jsonl").write_text(f"{json.dumps(good)}\n\n{json.dumps(row)}\n")
+    with pytest.raises(ValueError, match=f"rows.jsonl, line 3: .*{message}"):
+        load(model, "rows.jsonl", pairs=pairs)
+
+
+def test_columns_renames_and_settles_an_ambiguous_row(model):
+    row = {"Q": "a", "reply": "b", "messages": OPENAI}
+    examples, texts = load(model, [row], columns={"prompt": "q", "completion": "reply"})
+    assert (texts, examples.unread_columns) == (["a[b$]"], ["messages"])
+
+
+def test_what_is_cut_or_left_out_is_counted(model):
+    rows = [("a", "b"), ("a", "b" * 900), ("a" * 9, "b"), ("a", " "), (" ", "b")]
+    with pytest.warns(UserWarning, match="1 rows are longer than max_length.* 1 more are left"):
+        examples, texts = load(
+            model, [{"prompt": a, "completion": b} for a, b in rows], max_length=4
+        )
+    assert texts == ["a[b$]", "a[bbb]"]  # A cut answer gets no end token.
+    assert examples.left_out == {"empty": 2, "with no room for an answer": 1}
+    with pytest.raises(ValueError, match=r"nothing to train on \(1 with equal answers"):
+        load(model, [{"prompt": "a", "chosen": "b", "rejected": "b"}], pairs=True)
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        # It drops an earlier turn's reasoning.
+        (
+            "{{ message.content if loop.last else message.content.split('!')[-1] }}" + STOP,
+            ["u:q$a:[hm!x$]", "u:q$a:x$u:r$a:[y$]"],
+        ),
+        # It puts the system message into the last message, if that is the user's.
+        (
+            "{{ 'be.' * (loop.last and message.role == 'user') }}{{ message.content }}" + STOP,
+            ["u:be.q$a:[hm!x$]", "u:q$a:hm!x$u:be.r$a:[y$]"],
+        ),
+        # It writes no end token.
+        ("{{ message.content }}", ["u:qa:[hm!x$]", "u:qa:hm!xu:ra:[y$]"]),
+    ],
+)
+def test_an_answer_is_trained_in_the_context_that_generation_gives_it(model, turn, expected):
+    template = TEMPLATE.replace("{{ message.content }}" + CALLS + STOP + " ", turn)
+    examples, texts = load(
+        model, [[user("q"), assistant("hm!x"), user("r"), assistant("y")]], template
+    )
+    assert (texts, examples.split) == (expected, 1)
+
+
+def test_a_template_that_drops_tool_calls_is_refused(model):
+    with pytest.raises(ValueError, match="leaves out the call of the tool 'add'"):
+        load(model, [[user("a"), assistant(None) | {"tool_calls": [CALL]}]], None)
+
+
+def test_a_prompt_keeps_its_own_tokens_where_one_would_span_the_seam(tmp_path):
+    folder = write_model(tmp_path / "model")
+    make_tokenizer("byte-level", True, False).save_pretrained(folder)
+    tokenizer = Tokenizer(folder)
+    tokens, trained = load(folder, [{"prompt": "the fi", "completion": "lm"}])[0].sequence(0)
+    assert tokens[~trained].tolist() == tokenizer.encode_prompt("the fi", 99).ids
+    assert tokenizer.spell(tokens[trained][:-1]) == "lm"
+
+
+def test_every_container_gives_the_same_examples(model):
+    calling = [
+        user("a"),
+        assistant(None) | {"tool_calls": [{"function": {"name": "f", "arguments": {"x": "b"}}}]},
+    ]
+    rows = [{"messages": OPENAI}, {"messages": calling}, {"prompt": "a,", "completion": " b"}]
+    frame, lines = pandas.DataFrame(rows), [json.dumps(row) + "\n" for row in rows]
+    frame.to_parquet("all.parquet")
+    frame.assign(messages=[*map(json.dumps, (OPENAI, calling)), None]).to_csv(
+        "all.csv.gz", index=False
+    )
+    Path("all.JSONL.gz").write_bytes(gzip.compress("".join(lines).encode("utf-8-sig")))
+    for number, line in enumerate(lines):
+        Path(f"part-{number}.jsonl").write_text(line)
+    expected = load(model, rows)[0].fingerprint
+    for given in (
+        *("all.parquet", "all.csv.gz", "all.JSONL.gz", "part-*.jsonl", frame),
+        ["part-0.jsonl", "part-[12].jsonl"],
+        *(pandas.read_parquet("all.parquet"), pyarrow.parquet.read_table("all.parquet")),
+    ):
+        assert load(model, given)[0].fingerprint == expected, given
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.parquet", b"PAR1", "cannot be read as Parquet"),
+        ("a.jsonl.gz", gzip.compress(b'"ab"\n' * 99)[:-9], "not a whole gzip file"),
+        ("a.jsonl.gz", b'"ab"\n', "not a whole gzip file"),
+    ],
+)
+def test_a_damaged_file_is_named(model, name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name} .*{message}"):
+        load(model, name)
+    with pytest.raises(FileNotFoundError, match=r"no file 'b\*"):
+        load(model, [name.replace("a.", "b*.")])
+
+
+@pytest.mark.parametrize(
+    ("row", "layout"),
+    [
+        ({"conversations": SHAREGPT}, "ShareGPT"),
+        (
+            {"instruction": "why?", "history": [["hi", "yes"]], "output": "so", "text": "? so"},
+            "Alpaca",
+        ),
+        ({"chosen": HH + "so", "rejected": HH + "no"}, "HH"),
+        ({"prompt": OPENAI[:3], "reward_model": {"ground_truth": "4", "style": "rule"}}, "verl"),
+    ],
+)
+def test_prompts_for_rl_leave_the_answer_out(row, layout):
+    pandas.DataFrame([row]).to_parquet("a.parquet")
+    prompts = load_prompts("a.parquet")
+    assert (prompts.layouts, prompts.prompts) == ((layout,), [OPENAI[:3]])
+    assert prompts.columns.get("ground_truth") == (["4"] if layout == "verl" else None)
