@@ -16,7 +16,7 @@ from jaxppo.lm.data import stream_indices
 _TRIAL = {"seed": 100, "iterations": 2}
 # The rows that TRL computes at once. One at a time, it computes no padding.
 _SETTINGS = {
-    "sft": [{"rows": 1}, {"rows": 2}, *({"rows": n, "padding_free": True} for n in (2, 4, 8))],
+    "sft": [{"rows": 1}, *({"rows": n, "padding_free": True} for n in (2, 4, 8))],
     "dpo": [{"rows": 1}, {"rows": 2}],
 }
 

@@ -168,7 +168,7 @@ GRPO_WORKLOADS = {
     "grpo": GRPO(),
     "grpo-mixed": GRPO(prompts=8, group_size=2, shared_opening=False, iterations=2),
 }
-SUPERVISED_WORKLOADS = {stage: Supervised(stage) for stage in ("sft", "dpo")}
+SUPERVISED_WORKLOADS = {"sft": Supervised("sft"), "dpo": Supervised("dpo", iterations=3)}
 
 
 def flops_per_step(work):

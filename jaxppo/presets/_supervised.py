@@ -17,7 +17,8 @@ reward_model = RewardConfig(
     model=_MODEL,
     data=_PAIRS,
     eval_data=_HELD_OUT_PAIRS,
-    learning_rate=2e-4,
+    batch_size=8,
+    learning_rate=1e-4,
     anneal_learning_rate=True,
 )
 

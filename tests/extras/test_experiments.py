@@ -74,6 +74,26 @@ def test_a_language_script_trains_and_reports(name, tmp_path, monkeypatch, capsy
     assert "after: return" in capsys.readouterr().out
 
 
+def test_the_three_stages_follow_each_other(tmp_path, monkeypatch, capsys):
+    """A tiny model writes nothing that the rule could rank, so its replies are given."""
+    policy = str(write_model(tmp_path / "policy", "gpt2", n_layer=1, n_positions=200))
+    locate, replies = model_files.locate, ["Sorry. I can help.", "Noted. Do not ask again."]
+    monkeypatch.setattr(
+        model_files, "locate", lambda x: policy if "SmolLM2" in str(x) else locate(x)
+    )
+    monkeypatch.setattr(
+        jaxppo.lm.LanguageAgent,
+        "generate",
+        lambda _, rows, **__: (replies * len(rows))[: len(rows)],
+    )
+    for name in ("sft", "reward_model", "dpo"):
+        monkeypatch.setattr(presets, name, getattr(presets, name).replace(devices=1))
+    names = run("three_stages.py", "test 0.0625", monkeypatch)
+    assert [x["chosen"] for x in names["pairs"]] == replies[:1] * 32
+    assert names["dpo"].history["eval/margin"][-1] > 0
+    assert "PPO: 0.50 by the rule, 100% readable" in capsys.readouterr().out
+
+
 @pytest.fixture
 def on_one_device(monkeypatch):
     """Also takes a script's runs in one piece: the methods' own tests resume."""

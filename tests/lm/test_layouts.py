@@ -52,6 +52,17 @@ def load(model, data, template=TEMPLATE, max_length=100, pairs=False, columns=No
         ({"prompt": OPENAI[:3], "completion": "so"}, "prompt and completion", LAST_ANSWER),
         ({"prompt": "hi", "completion": OPENAI[1:]}, "prompt and completion", BOTH_ANSWERS),
         (OPENAI, "OpenAI chats", BOTH_ANSWERS),
+        (
+            {"system": "be", "prompt": "a", "response": "b"},
+            "prompt and completion",
+            "s:be$ u:a$ a:[b$]",
+        ),
+        ([{"from": who, "content": text} for who, text in TURNS], "ShareGPT", BOTH_ANSWERS),
+        (
+            [user("a"), assistant("so ") | {"function_call": CALL["function"]}],
+            "OpenAI chats",
+            "u:a$ a:[so call add x:b$]",
+        ),
         ({"messages": [*OPENAI, user("bye")], "prompt": "hi"}, "OpenAI chats", BOTH_ANSWERS),
         ({"messages": json.dumps(OPENAI), "completion": None}, "OpenAI chats", BOTH_ANSWERS),
         ([OPENAI[0], OPENAI[1] | {"weight": 0}, *OPENAI[2:]], "OpenAI chats", LAST_ANSWER),
@@ -108,7 +119,9 @@ def test_each_layout_trains_on_the_answers_alone(model, row, layout, expected):
     [
         {"prompt": OPENAI[:3], "chosen": "so", "rejected": "no"},
         {"prompt": "hi", "chosen": OPENAI, "rejected": [*OPENAI[:3], assistant("no")]},
-        {"chosen": HH + "so", "rejected": HH + "no"},
+        {"chosen": HH + "so", "rejected": HH + "no", "prompt": HH},
+        {"context": SHAREGPT[:3], "chosen": SHAREGPT[3:], "rejected": [assistant("no")]},
+        {"input": "why?", "history": [["hi", "yes"]], "chosen": "so", "rejected": "no"},
         {
             "conversations": SHAREGPT[:3],
             "chosen": SHAREGPT[3],
@@ -138,7 +151,16 @@ def test_texts_part_at_a_word_and_hh_stays_text_without_a_template(model, tmp_pa
     [
         ({"messages": OPENAI, "prompt": "a", "completion": "b"}, False, "ambiguous.*columns="),
         ({"prompt": "a", "completion": None, "text": "a"}, False, r"\['completion'\] are null"),
-        ({"prompt": "a", "completion": 4}, False, "'completion' is 4"),
+        ({"prompt": "a", "completion": 0}, False, "'completion' is 0"),
+        ({"prompt": "say", "input": "cat", "output": "b"}, False, "'input' would be left out"),
+        ({"messages": OPENAI[:3], "completion": "aim"}, False, "'completion' would be left out"),
+        ({"prompt": "a", "completion": "b", "label": False}, False, "'label' is false"),
+        ({"prompt": "it is", "chosen": "it is a", "rejected": "it is b"}, True, "whole prompt"),
+        (
+            {"prompt": "other", "chosen": OPENAI[:2], "rejected": OPENAI[::3]},
+            True,
+            "'prompt' would",
+        ),
         ({"q": "a", "a": "b"}, False, r"has the columns \['q', 'a'\]"),
         ({"prompt": OPENAI[:1], "reward_model": {"ground_truth": "4"}}, False, "verl"),
         (OPENAI[:1], False, "no message by the assistant"),
@@ -168,6 +190,12 @@ def test_columns_renames_and_settles_an_ambiguous_row(model):
     row = {"Q": "a", "reply": "b", "messages": OPENAI}
     examples, texts = load(model, [row], columns={"prompt": "q", "completion": "reply"})
     assert (texts, examples.unread_columns) == (["a[b$]"], ["messages"])
+
+
+@pytest.mark.parametrize("header", ["id,prompt,completion", "id, prompt, completion"])
+def test_a_table_keeps_the_space_that_parts_prompt_and_completion(model, header):
+    Path("a.csv").write_text(f'{header}\n1,it is, good. \n2,"so,"," bad"\n3,,none\n')
+    assert load(model, "a.csv")[1] == ["it is[ good.$]", "so,[ bad$]"]
 
 
 def test_what_is_cut_or_left_out_is_counted(model):
@@ -207,9 +235,14 @@ def test_an_answer_is_trained_in_the_context_that_generation_gives_it(model, tur
     assert (texts, examples.split) == (expected, 1)
 
 
-def test_a_template_that_drops_tool_calls_is_refused(model):
+def test_a_template_may_not_drop_an_answers_part_and_other_losses_get_a_warning(model):
     with pytest.raises(ValueError, match="leaves out the call of the tool 'add'"):
-        load(model, [[user("a"), assistant(None) | {"tool_calls": [CALL]}]], None)
+        load(model, [[user("a"), assistant("i add") | {"tool_calls": [CALL]}]], None)
+    with pytest.warns(UserWarning, match="leaves out the rows' tools"):
+        load(model, [{"messages": OPENAI, "tools": [{"name": "add"}]}], None)
+    without = TEMPLATE.replace("in messages", "in messages if message.role != 'developer'")
+    with pytest.warns(UserWarning, match="leaves out text of a message whose role is 'developer'"):
+        load(model, [[{"role": "developer", "content": "be"}, *OPENAI]], without)
 
 
 def test_a_prompt_keeps_its_own_tokens_where_one_would_span_the_seam(tmp_path):
@@ -226,6 +259,7 @@ def test_every_container_gives_the_same_examples(model):
         user("a"),
         assistant(None) | {"tool_calls": [{"function": {"name": "f", "arguments": {"x": "b"}}}]},
     ]
+    calling[1]["tool_calls"].append({"function": {"name": "g", "arguments": {"y": "c"}}})
     rows = [{"messages": OPENAI}, {"messages": calling}, {"prompt": "a,", "completion": " b"}]
     frame, lines = pandas.DataFrame(rows), [json.dumps(row) + "\n" for row in rows]
     frame.to_parquet("all.parquet")
@@ -265,7 +299,12 @@ def test_a_damaged_file_is_named(model, name, content, message):
     [
         ({"conversations": SHAREGPT}, "ShareGPT"),
         (
-            {"instruction": "why?", "history": [["hi", "yes"]], "output": "so", "text": "? so"},
+            {
+                "instruction": "why?",
+                "history": [["hi", "yes"]],
+                "output": "so",
+                "text": "why? so</s>",
+            },
             "Alpaca",
         ),
         ({"chosen": HH + "so", "rejected": HH + "no"}, "HH"),
@@ -277,3 +316,10 @@ def test_prompts_for_rl_leave_the_answer_out(row, layout):
     prompts = load_prompts("a.parquet")
     assert (prompts.layouts, prompts.prompts) == ((layout,), [OPENAI[:3]])
     assert prompts.columns.get("ground_truth") == (["4"] if layout == "verl" else None)
+
+
+def test_rl_can_take_the_prompt_of_a_pair_of_chats_and_warns_if_it_does_not():
+    rows = [{"prompt": "hi", "chosen": OPENAI[:2], "rejected": OPENAI[::3]}]
+    with pytest.warns(UserWarning, match='no chat template.*prompt_column="chosen"'):
+        assert load_prompts(rows).prompts == ["hi"]
+    assert load_prompts(rows, "chosen").prompts == [OPENAI[:1]]

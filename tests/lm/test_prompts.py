@@ -123,9 +123,9 @@ def test_a_list_of_files_is_read_in_order_and_other_lists_stay_prompts(tmp_path)
         assert (loaded.prompts, loaded.columns) == (["one", "two"], {"id": [1, None]})
     with pytest.raises(FileNotFoundError, match=r"no file 'typo\.jsonl'"):
         load_prompts(["typo.jsonl"])
-    (tmp_path / "a.parquet").touch()
-    with pytest.raises(ValueError, match=r"a\.parquet: a prompt file's name must end in"):
-        load_prompts(["a.parquet"])
+    (tmp_path / "a.arrow").touch()
+    with pytest.raises(ValueError, match=r"a\.arrow: the name must end in"):
+        load_prompts(["a.arrow"])
     for prompt in ("Open notes.txt", "请解释package.json"):
         with pytest.warns(UserWarning, match="no such file exists, so it is a prompt"):
             assert load_prompts([prompt]).prompts == [prompt]

@@ -113,7 +113,8 @@ def test_a_run_does_what_its_plan_says_learns_and_resumes_exactly(model, stage, 
     losses = whole.history["eval/loss"]
     assert losses[-1] < 0.8 * losses[0]
     if stage != "sft":
-        assert whole.history["loss/total"][0] == pytest.approx(math.log(2), abs=1e-4)
+        slack = 1e-4 if stage == "dpo" else 0.1  # A new head is small, but not 0.
+        assert whole.history["loss/total"][0] == pytest.approx(math.log(2), abs=slack)
         assert whole.history["eval/accuracy"][-1] == 1
 
     jaxppo.train(config.replace(passes=1, run_dir="run"))
@@ -143,13 +144,18 @@ def test_a_run_is_a_model_and_a_later_run_keeps_the_weights_that_it_began_with(m
     chex.assert_trees_all_close(load(adapter)[1], load("dpo")[1], atol=1e-6)
     with pytest.raises(FileNotFoundError, match=r"no checkpoint '3'.*\[2, 5, 6\]"):
         jaxppo.dry_run(second.replace(revision="3", run_dir=None))
+    Path("sft").rename("moved")
+    chex.assert_trees_all_equal(jaxppo.load("dpo", model="moved").reference.params["actor"], start)
 
 
+@pytest.mark.filterwarnings("ignore:.*longer than max_length")
 def test_a_reward_run_is_read_at_the_token_where_it_was_trained(tmp_path):
     folder = write_model(tmp_path / "model", num_hidden_layers=1)
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"pad_token": "?"}))
-    result = jaxppo.train(tiny_stage("reward", folder, eval_data=PAIRS, lora=lm.LoRA(2)))
+    result = jaxppo.train(
+        tiny_stage("reward", folder, eval_data=PAIRS, lora=lm.LoRA(2), max_length=30)
+    )
     prompts, chosen = [x["prompt"] for x in PAIRS], [x["chosen"] for x in PAIRS]
     scores = result.agent.score(prompts, chosen)
     assert scores.mean() == pytest.approx(result.history["eval/chosen"][-1], abs=1e-5)

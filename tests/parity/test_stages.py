@@ -146,7 +146,7 @@ def test_an_adapter_that_peft_saved_is_a_start(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["gemma3", "llama3_1", "mistral_v3", "olmo3_instruct", "phi3", "qwen2_5", "qwen3", "smollm2"],
+    ["gemma3", "llama3_1", "mistral_v2", "olmo3_instruct", "phi3", "qwen2_5", "qwen3", "smollm2"],
 )
 def test_real_templates_train_on_the_answers_and_nothing_of_the_others(name):
     template = (trl.chat_template_utils._CHAT_TEMPLATES_DIR / f"{name}.jinja").read_text()

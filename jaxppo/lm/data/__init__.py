@@ -1,10 +1,10 @@
 """Prompts, chats and pairs, from files to tokens and back, and the presets' examples."""
 
+from jaxppo.lm.data.cells import COLUMNS
 from jaxppo.lm.data.chats import Prompt
 from jaxppo.lm.data.encoding import Input
 from jaxppo.lm.data.example_tasks import DATA, one_short_sentence
 from jaxppo.lm.data.examples import Examples, for_language_model, for_reward_model, load_examples
-from jaxppo.lm.data.layouts import COLUMNS
 from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
 from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
 from jaxppo.lm.data.reading import Reading

@@ -14,6 +14,9 @@ USUAL_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
 """Of templates, and so likely to be given in the wrong place."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_CHAT_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.S
+)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # `apply_chat_template` takes these for itself.
 _RESERVED = (
@@ -89,11 +92,30 @@ def _text_of(part: Any) -> str:
 def for_template(message: Message) -> Message:
     """Templates ask whether a key is there, and write a call's arguments as JSON themselves."""
     filled = {"content": ""} | {key: x for key, x in message.items() if x is not None}
-    if calls := filled.pop("tool_calls", None):
+    older = [{"type": "function", "function": x} for x in [filled.get("function_call")] if x]
+    if calls := filled.pop("tool_calls", None) or older:
         filled["tool_calls"] = list(
             map(_call, calls if isinstance(calls, list | tuple) else [calls])
         )
     return filled
+
+
+def first_unwritten(messages: Iterable[Message], text: str) -> str | None:
+    """Names what is missing from a template's text. It drops what it does not know in silence."""
+    for message in map(for_template, messages):
+        content = message["content"].strip()
+        if not is_within(content, text):
+            return f"text of a message whose role is {message['role']!r}"
+        names = [(call.get("function") or call)["name"] for call in message.get("tool_calls", ())]
+        for name in names:
+            if text.count(name) < content.count(name) + names.count(name):
+                return f"the call of the tool {name!r}"
+    return None
+
+
+def is_within(part: str, text: str) -> bool:
+    """Allows for other spacing and escapes."""
+    return part in text or all(word in text for word in re.findall(r"\w+", part))
 
 
 def _call(call: Any) -> Message:
@@ -176,6 +198,11 @@ def from_cell(value: Any) -> Any:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError):
         return value
+
+
+def is_chat_as_text(value: Any) -> bool:
+    """A table's cell can hold a chat only as text."""
+    return isinstance(value, str) and bool(_CHAT_AS_TEXT.match(value))
 
 
 def unread(pretrained: Any, names: Iterable[str]) -> list[str]:

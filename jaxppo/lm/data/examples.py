@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from jaxppo.lm.data import chats
-from jaxppo.lm.data.encoding import Input
-from jaxppo.lm.data.layouts import LEADING_COLUMNS, Example, read_example
+from jaxppo.lm.data.cells import LEADING_COLUMNS, UnclearColumns
+from jaxppo.lm.data.encoding import Input, common_length
+from jaxppo.lm.data.layouts import WITHOUT_PROMPT, Example, read_example
 from jaxppo.lm.data.sources import open_source
 from jaxppo.lm.data.tables import column_key
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.data.turns import Marked, TurnMarker
+from jaxppo.lm.data.turns import Marked, TemplateWatch, TurnMarker
 
 _ROWS_AT_ONCE = 512
 _EMPTY, _EQUAL, _NO_ROOM = "empty", "with equal answers", "with no room for an answer"
@@ -87,18 +88,23 @@ def load_examples(
     encode: Encoder,
     *,
     pairs: bool,
-    columns: Mapping[str, str],
+    columns: Mapping[str, str] | None,
     limit: str = "max_length",
 ) -> Examples:
     """Reads a few hundred rows at a time, and keeps five bytes for each token.
 
-    `limit` is what the user calls the encoder's limit on length.
+    `limit` is what the user calls the encoder's limit on length. `columns` is None if the user
+    cannot give any.
 
     Raises:
         ValueError: naming the malformed row, or if nothing is left to train on.
     """
+    wanted = '"chosen": ..., "rejected"' if pairs else '"completion"'
+    advice = f'Name the columns to read, as in columns={{"prompt": ..., {wanted}: ...}}.'
+    if columns is None:
+        columns, advice = {}, "Leave out or rename columns."
     headers = [*map(column_key, columns.values())] or [*LEADING_COLUMNS, "question"]
-    source = open_source(given, origin, headers, keep_spaces=True)
+    source = open_source(given, origin, headers, as_examples=True)
     tokens, trained, ends = array.array("i"), bytearray(), array.array("q", [0])
     margins, unread, is_chat = array.array("f"), set[str](), False
     layouts, left_out, counts = (collections.Counter[str]() for _ in range(3))
@@ -107,7 +113,7 @@ def load_examples(
         for place, row in source.rows:
             if row is None or (isinstance(row, str) and not row.strip()):
                 continue
-            with _naming(place):
+            with _naming(place, advice):
                 example, others = read_example(row, columns, pairs)
             unread.update(others)
             if _is_empty(example):
@@ -125,7 +131,8 @@ def load_examples(
                 )
             kept = [x for x in zip(*answers, strict=False) if all(1 in y.trained for y in x)]
             if not kept or (pairs and kept[0][0].ids == kept[0][1].ids):
-                left_out[_EQUAL if kept else _NO_ROOM if all(answers) else _EMPTY] += 1
+                is_cut = any(x.cut for x in itertools.chain(*answers))
+                left_out[_NO_ROOM if is_cut else _EQUAL if kept else _EMPTY] += 1
                 continue
             layouts[example.layout] += 1
             is_chat |= not isinstance(example.prompt, str)
@@ -177,12 +184,24 @@ def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
     return encode
 
 
-def for_reward_model(encode_one: Callable[[Any, Any], Input]) -> Encoder:
+def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokenizer) -> Encoder:
     """A score stands where the next token would, so one more is added, and marked."""
+    watch = TemplateWatch(tokenizer)
+
+    def check(prompt: Any, reply: Any) -> None:
+        if not tokenizer.has_chat_template:
+            if any("tool_calls" in chats.for_template(message) for message in reply):
+                raise ValueError("an answer calls a tool, so the model needs a chat_template.")
+            return
+        text = tokenizer.render(prompt, reply)
+        start = common_length(text, tokenizer.render(prompt, []))
+        watch.check(prompt, text, reply, text[start:])
 
     def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
         for place, example in chunk:
             with _naming(place):
+                for answer in () if isinstance(example.prompt, str) else example.answers:
+                    check(example.prompt, answer)
                 inputs = [encode_one(example.prompt, answer) for answer in example.answers]
             yield [[Marked([*x.ids, 0], bytes(len(x.ids)) + b"\1", x.truncated)] for x in inputs]
 
@@ -197,13 +216,18 @@ def _is_empty(example: Example) -> bool:
             return not part.strip()
         return not chats.as_text(part).strip() and not any(x.get("tool_calls") for x in part)
 
-    needs_prompt = len(example.answers) > 1 or bool(example.prompt)
-    return all(map(is_silent, example.answers)) or (needs_prompt and is_silent(example.prompt))
+    replies = [
+        answer if isinstance(answer, str) else [x for x in answer if x["role"] == "assistant"]
+        for answer in example.answers
+    ]
+    needs_prompt = example.layout not in WITHOUT_PROMPT
+    return all(map(is_silent, replies)) or (needs_prompt and is_silent(example.prompt))
 
 
 @contextlib.contextmanager
-def _naming(place: str) -> Iterator[None]:
+def _naming(place: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
+        more = f" {advice}" if isinstance(error, UnclearColumns) else ""
+        raise ValueError(f"{place}: {error}{more}") from None

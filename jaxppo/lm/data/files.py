@@ -58,13 +58,17 @@ def read_rows(
 
 
 def arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        for row in batch.to_pylist():
-            yield {name: _without_nulls(value) for name, value in row.items()}
+    return (without_inner_nulls(row) for batch in batches for row in batch.to_pylist())
+
+
+def without_inner_nulls(row: Any) -> Any:
+    """Arrow gives each nested table the keys of all the others, with null for those it lacks."""
+    return {x: _without_nulls(row[x]) for x in row} if isinstance(row, dict) else row
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each nested table the keys of all the others, with null for those it lacks."""
+    if getattr(value, "dtype", None) == object:  # noqa: E721 (As pandas holds a list of tables.)
+        value = value.tolist()
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

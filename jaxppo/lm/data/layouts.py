@@ -6,32 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxppo.lm.data import chats
+from jaxppo.lm.data.cells import ALWAYS_READ, COLUMNS, Cells, UnclearColumns
 from jaxppo.lm.data.chats import Chat, Message, Prompt
 from jaxppo.lm.data.encoding import common_length
 from jaxppo.lm.data.tables import column_key
 
 Answer = str | list[Message]
 
-LEADING_COLUMNS = ("prompt", "messages", "conversations", "instruction", "chosen", "text")
-"""Every layout has one of these."""
-COLUMNS = (
-    *LEADING_COLUMNS,
-    *("completion", "rejected", "margin", "input", "output", "history", "system"),
-    *("tools", "chat_template_kwargs"),
-)
-_ALWAYS_READ = ("tools", "chat_template_kwargs")
-_GO_TOGETHER = (
-    *(("prompt", "completion"), ("instruction", "input", "output"), ("chosen", "rejected")),
-    *(("messages",), ("conversations",)),
-)
-# Other names that a column goes by, where the row lacks our own.
-_ALIASES = {
-    "conversations": ("conversation",),
-    "instruction": ("question",),
-    "input": ("context",),
-    "output": ("response", "answer"),
-    "completion": ("response", "output", "answer"),
-}
+WITHOUT_PROMPT = ("text", "OpenAI chats", "ShareGPT")
 _SHAREGPT_ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
     **dict.fromkeys(["gpt", "chatgpt", "bard", "bing", "model", "assistant"], "assistant"),
@@ -41,8 +23,11 @@ _SHAREGPT_ROLES = {
 }
 _HH_TURN = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _HH_ANSWER = "\n\nAssistant:"
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_WAY_OUT = 'Name the columns to read, as in columns={"prompt": "...", "completion": "..."}.'
+_OF_A_PROMPT = (
+    *("prompt", "messages", "conversations", "instruction", "question"),
+    *("system", "history", "input", "context"),
+)
+_OF_AN_ANSWER = ("completion", "response", "output", "chosen")
 
 
 class Example(NamedTuple):
@@ -54,49 +39,6 @@ class Example(NamedTuple):
     margin: float = 0.0
 
 
-class Cells:
-    """A row's filled columns, by lower-case name. It notes those that have been read."""
-
-    def __init__(self, row: Mapping[Any, Any], columns: Mapping[str, str] | None = None) -> None:
-        cells = {column_key(name): chats.plain(value) for name, value in row.items()}
-        if len(cells) < len(row):
-            raise ValueError(f"the columns {list(row)} have a name twice, but for case or spaces.")
-        self._names = {name: name for name in cells}
-        if columns:
-            if missing := [x for x in columns.values() if column_key(x) not in cells]:
-                raise ValueError(f"columns names {missing[0]!r}, but the row has {list(row)}.")
-            self._names = {name: name for name in _ALWAYS_READ if name in cells}
-            self._names |= {ours: column_key(theirs) for ours, theirs in columns.items()}
-        self._cells, self.all, self.unread = cells, list(cells), set(cells)
-        # In a merged table, the other layouts' columns are empty, and not null.
-        if any(self.peek(name) not in (None, "", []) for name in LEADING_COLUMNS):
-            for group in _GO_TOGETHER:
-                if all(self.peek(name) in (None, "", []) for name in group):
-                    self._names = {a: b for a, b in self._names.items() if a not in group}
-
-    def __contains__(self, name: str) -> bool:
-        return self._find(name) is not None
-
-    def peek(self, name: str) -> Any:
-        return self._cells.get(self._find(name))  # type: ignore[arg-type]
-
-    def take(self, name: str) -> Any:
-        self.unread.discard(self._find(name))
-        return self.peek(name)
-
-    def text(self, name: str) -> str:
-        value = self.take(name)
-        if not isinstance(value, str | None):
-            raise ValueError(f"{self._find(name)!r} is {value!r:.100}, but must be text.")
-        return value or ""
-
-    def _find(self, name: str) -> str | None:
-        for each in (name, *_ALIASES.get(name, ())):
-            if self._cells.get(found := self._names.get(each, "")) is not None:
-                return found
-        return None
-
-
 def read_example(row: Any, columns: Mapping[str, str], pair: bool) -> tuple[Example, set[str]]:
     """Also returns the columns that it did not read. Without `pair`, a pair gives its chosen."""
     if not isinstance(row, Mapping):
@@ -104,20 +46,30 @@ def read_example(row: Any, columns: Mapping[str, str], pair: bool) -> tuple[Exam
     cells = Cells(row, columns)
     example = _pair(cells) if pair else _single(cells)
     if isinstance(example.prompt, Chat):
-        arguments = {name: cells.take(name) for name in _ALWAYS_READ}
+        arguments = {name: cells.take(name) for name in ALWAYS_READ}
         if doubt := chats.add_arguments(example.prompt, arguments):
             raise ValueError(doubt.partition(",")[0] + ".")
-    for part in (example.prompt, *example.answers):
-        chats.check_text(part if isinstance(part, str) else chats.as_text(part))
+    parts = example.prompt, *example.answers
+    read = "\n".join(x if isinstance(x, str) else chats.as_text(x) for x in parts)
+    chats.check_text(read)
+    if cells.unread and not columns:
+        if not pair and cells.peek("label") is False:
+            raise UnclearColumns(
+                "'label' is false, which marks an answer that is not to be learned."
+            )
+        plain = getattr(example.prompt, "plain", None) or ""
+        cells.refuse_unread(_OF_A_PROMPT + _OF_AN_ANSWER * (not pair), read + plain)
     return example, cells.unread
 
 
-def read_prompt(row: Mapping[Any, Any]) -> tuple[str, Prompt] | None:
+def read_prompt(row: Mapping[Any, Any], of_pair: bool) -> tuple[str, Prompt] | None:
     """The layout and the prompt, without its answer, of a row that has no column for a prompt."""
     cells = Cells(row)
+    if of_pair:
+        return _pair(cells)[:2]
     if "conversations" in cells:
         chat = _whole_chat(cells, "conversations")
-        while chat and chat[-1]["role"] == "assistant":
+        while _ends_with_an_answer(chat):
             chat.pop()
         return _chat_layout(cells, "conversations"), chat
     if "instruction" in cells.all and "instruction" in cells:
@@ -127,6 +79,11 @@ def read_prompt(row: Mapping[Any, Any]) -> tuple[str, Prompt] | None:
     return None
 
 
+def has_chat_answers(row: Mapping[Any, Any]) -> bool:
+    chosen = row.get("chosen")
+    return chosen is not None and (not isinstance(chosen, str | float) or bool(row.get("system")))
+
+
 def is_verl(row: Mapping[Any, Any]) -> bool:
     return isinstance(judge := row.get("reward_model"), Mapping) and "ground_truth" in judge
 
@@ -134,16 +91,14 @@ def is_verl(row: Mapping[Any, Any]) -> bool:
 def _single(cells: Cells) -> Example:
     fitting: dict[str, Callable[[], Example]] = {}
     for name in ("messages", "conversations"):
-        if name in cells and len(cells.peek(name) or ()) and not _is_prompt_of_pair(cells, name):
+        if cells.peek(name) and not _is_prompt_of_pair(cells, name):
             fitting[name] = lambda name=name: _chat(cells, name)  # type: ignore[misc]
     if "instruction" in cells and "output" in cells:
         fitting["instruction and output"] = lambda: _alpaca(cells)
     if "prompt" in cells and "completion" in cells:
         fitting["prompt and completion"] = lambda: _completion(cells)
     if len(fitting) > 1:
-        raise ValueError(
-            f"the row has both {', and '.join(fitting)}, so it is ambiguous. {_WAY_OUT}"
-        )
+        raise UnclearColumns(f"the row is ambiguous: it has {', and '.join(fitting)}.")
     if fitting:
         return fitting.popitem()[1]()
     if "chosen" in cells:
@@ -161,7 +116,11 @@ def _single(cells: Cells) -> Example:
 
 
 def _is_prompt_of_pair(cells: Cells, name: str) -> bool:
-    return "chosen" in cells and _messages(name, cells.peek(name))[-1]["role"] != "assistant"
+    return "chosen" in cells and not _ends_with_an_answer(_messages(name, cells.peek(name)))
+
+
+def _ends_with_an_answer(chat: list[Message]) -> bool:
+    return bool(chat) and chat[-1]["role"] == "assistant"
 
 
 def _chat(cells: Cells, name: str) -> Example:
@@ -176,32 +135,58 @@ def _alpaca(cells: Cells) -> Example:
 
 
 def _completion(cells: Cells) -> Example:
-    prompt, answer = (_text_or_messages(x, cells.take(x)) for x in ("prompt", "completion"))
+    prompt, answer = _prompt(cells), cells.take("completion")
+    # After plain text, an answer that looks like a chat is JSON that the model is to write.
+    if not (isinstance(answer, str) and isinstance(prompt, str)):
+        answer = _text_or_messages("completion", answer)
     return _joined("prompt and completion", prompt, [answer])
+
+
+def _prompt(cells: Cells) -> Prompt:
+    """A system message makes text a chat."""
+    prompt = _text_or_messages("prompt", cells.take("prompt"))
+    if isinstance(prompt, str) and not cells.text("system").strip():
+        return prompt
+    return _with_system(cells, [_user(prompt)] if isinstance(prompt, str) else prompt)
 
 
 def _pair(cells: Cells) -> Example:
     if not ("chosen" in cells and "rejected" in cells):
         raise _unknown(cells, "chosen and rejected")
-    answers = [_text_or_messages(name, cells.take(name)) for name in ("chosen", "rejected")]
+    answers: Any = [_text_or_messages(name, cells.take(name)) for name in ("chosen", "rejected")]
     chosen, rejected = answers
     if type(chosen) is not type(rejected):
         raise ValueError("one of 'chosen' and 'rejected' is text, and the other is messages.")
-    if isinstance(chosen, list) and chosen and chosen[0]["role"] != "assistant":
-        example = _diverging_chats(cells, chosen, list(rejected))  # type: ignore[arg-type]
-    elif "prompt" in cells:
-        example = _joined("pairs", _text_or_messages("prompt", cells.take("prompt")), answers)
-    elif name := next((x for x in ("messages", "conversations") if x in cells), None):
-        example = _joined(
-            f"pairs after {_chat_layout(cells, name)}", _whole_chat(cells, name), answers
-        )
-    elif "instruction" in cells:
-        example = _joined("Alpaca pairs", _alpaca_prompt(cells), answers)
-    elif isinstance(chosen, str) and isinstance(rejected, str):
-        example = _diverging_texts(chosen, rejected)
+    are_texts = isinstance(chosen, str)
+    if not are_texts and chosen and chosen[0]["role"] != "assistant":
+        example = _diverging_chats(cells, chosen, rejected)
+    elif are_texts and all(map(_HH_TURN.match, answers)):
+        example = _hh(chosen, rejected)
+    elif found := _prompt_of_pair(cells):
+        layout, prompt = found
+        is_repeated = are_texts and isinstance(prompt, str) and " " in prompt.strip()
+        if is_repeated and all(x.startswith(prompt) for x in answers) and not cells.are_chosen:
+            raise UnclearColumns("the row is ambiguous: both answers begin with the whole prompt.")
+        example = _joined(layout, prompt, answers)
+    elif are_texts and (prompt := _common_words(chosen, rejected)):
+        example = Example("pairs of texts", prompt, tuple(x[len(prompt) :] for x in answers))
+    elif "prompt" in cells.blank:
+        example = Example("pairs", "", ("", ""))
     else:
-        raise ValueError("the pair has answers, but no prompt. " + _WAY_OUT)
+        raise UnclearColumns("'chosen' and 'rejected' have no prompt, and no prompt in common.")
     return example._replace(margin=_margin(cells.take("margin")))
+
+
+def _prompt_of_pair(cells: Cells) -> tuple[str, Prompt] | None:
+    if "prompt" in cells:
+        return "pairs", _prompt(cells)
+    # ColossalChat calls its chat `context`.
+    for name in ("messages", "conversations", *["input"] * isinstance(cells.peek("input"), list)):
+        if name in cells:
+            return f"pairs after {_chat_layout(cells, name)}", _whole_chat(cells, name)
+    if "instruction" in cells or "input" in cells:
+        return "Alpaca pairs", _alpaca_prompt(cells)
+    return None
 
 
 def _joined(layout: str, prompt: Answer, answers: list[Answer]) -> Example:
@@ -209,8 +194,8 @@ def _joined(layout: str, prompt: Answer, answers: list[Answer]) -> Example:
     if all(isinstance(part, str) for part in (prompt, *answers)):
         return Example(layout, prompt, tuple(answers))
     if not isinstance(prompt, Chat):
-        prompt = Chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
-    if prompt and prompt[-1]["role"] == "assistant":
+        prompt = Chat([_user(prompt)] if isinstance(prompt, str) else prompt)
+    if _ends_with_an_answer(prompt):
         raise ValueError("the prompt ends with the assistant's answer; end it before that message.")
     replies = [[_assistant(x)] if isinstance(x, str) else x for x in answers]
     if any(reply and reply[0]["role"] != "assistant" for reply in replies):
@@ -224,23 +209,18 @@ def _diverging_chats(cells: Cells, chosen: list[Message], rejected: list[Message
     starts = [i for i in starts if i < len(rejected) and rejected[i]["role"] == "assistant"]
     if not starts or (starts[-1] < same < min(len(chosen), len(rejected))):
         raise ValueError("'chosen' and 'rejected' must be the same chat up to an answer.")
-    cells.take("prompt")  # The chats repeat it.
     prompt = _with_system(cells, chosen[: starts[-1]])
     return Example("pairs of chats", prompt, (chosen[starts[-1] :], rejected[starts[-1] :]))
 
 
-def _diverging_texts(chosen: str, rejected: str) -> Example:
+def _common_words(chosen: str, rejected: str) -> str:
+    """The answers then begin with the space before the word in which they part."""
     common = chosen[: common_length(chosen, rejected)]
-    if _HH_TURN.match(chosen):
-        return _hh(chosen, rejected, common)
-    # The answers begin with the space before the word in which they part.
-    prompt = common[: max(map(common.rfind, " \n\t")) + 1].rstrip() or common
-    if not prompt.strip():
-        raise ValueError(f"'chosen' and 'rejected' have no prompt in common. {_WAY_OUT}")
-    return Example("pairs of texts", prompt, (chosen[len(prompt) :], rejected[len(prompt) :]))
+    return common[: max(map(common.rfind, " \n\t")) + 1].rstrip() or common.rstrip()
 
 
-def _hh(chosen: str, rejected: str, common: str) -> Example:
+def _hh(chosen: str, rejected: str) -> Example:
+    common = chosen[: common_length(chosen, rejected)]
     if _HH_ANSWER not in common:
         raise ValueError("'chosen' and 'rejected' must be the same chat up to an 'Assistant:'.")
     # An answer may go on to spell out a further turn of the assistant's.
@@ -296,13 +276,14 @@ def _with_system(cells: Cells, messages: list[Message]) -> Chat:
 
 
 def _text_or_messages(name: str, value: Any) -> Answer:
-    if isinstance(value, str) and not _CHAT_AS_TEXT.match(value):
+    if isinstance(value, str) and not chats.is_chat_as_text(value):
         return value
     return _messages(name, [value] if isinstance(value, Mapping) else value)
 
 
 def _messages(name: str, value: Any) -> list[Message]:
-    value = chats.from_cell(value) or []
+    if (value := chats.from_cell(value)) is None:
+        return []
     if not isinstance(value, list | tuple):
         raise ValueError(
             f"{name!r} is {value!r:.100}, but must be a list of messages, or that as JSON text."
@@ -313,7 +294,7 @@ def _messages(name: str, value: Any) -> list[Message]:
 def _from_sharegpt(message: Any) -> Any:
     if not (isinstance(message, Mapping) and message.get("from") and not message.get("role")):
         return message
-    speaker, said = column_key(message["from"]), message.get("value")
+    speaker, said = column_key(message["from"]), message.get("value", message.get("content"))
     if speaker not in _SHAREGPT_ROLES:
         raise ValueError(f"a message is from {message['from']!r}; use one of {[*_SHAREGPT_ROLES]}.")
     if speaker == "function_call":
@@ -323,8 +304,12 @@ def _from_sharegpt(message: Any) -> Any:
             "role": "assistant",
             "tool_calls": [{"type": "function", "function": x} for x in listed],
         }
-    weight = {"weight": message["weight"]} if message.get("weight") is not None else {}
-    return {"role": _SHAREGPT_ROLES[speaker], "content": said, **weight}
+    others = {name: x for name, x in message.items() if name not in ("from", "value")}
+    return others | {"role": _SHAREGPT_ROLES[speaker], "content": said}
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
 
 
 def _assistant(text: str) -> Message:
@@ -343,4 +328,4 @@ def _unknown(cells: Cells, wanted: str) -> ValueError:
     found = f"the row has the columns {cells.all}" + f", of which {empty} are null" * bool(empty)
     if is_verl({"reward_model": cells.peek("reward_model")}):
         return ValueError(f"{found}: verl's prompts, for RLHFConfig. This stage needs {wanted}.")
-    return ValueError(f"{found}, and needs {wanted}. {_WAY_OUT}")
+    return UnclearColumns(f"{found}, and needs {wanted}.")

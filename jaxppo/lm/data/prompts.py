@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxppo.lm.data.cells import LEADING_COLUMNS
 from jaxppo.lm.data.chats import Prompt
-from jaxppo.lm.data.layouts import LEADING_COLUMNS
 from jaxppo.lm.data.limits import MAX_COMPLETIONS_PER_EVALUATION
 from jaxppo.lm.data.rows import PROMPT_COLUMNS, split_row
 from jaxppo.lm.data.sources import all_end_like_files, is_file_name, open_source
@@ -57,7 +57,8 @@ class Prompts:
     def fingerprint(self) -> str:
         """A digest of the prompts and columns, in order, whatever format they came in."""
         digest = hashlib.sha256()
-        for name, values in [("", self.prompts), *sorted(self.columns.items())]:
+        own = self.columns.keys() - {"ground_truth"} if "verl" in self.layouts else self.columns
+        for name, values in [("", self.prompts), *((x, self.columns[x]) for x in sorted(own))]:
             for start in range(0, len(values), 4096):
                 block = [name, values[start : start + 4096]]
                 digest.update(json.dumps(block, default=_describe, skipkeys=True).encode())

@@ -1,5 +1,6 @@
 """One row of data as a prompt and its other columns."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from jaxppo.lm.data.tables import column_key
 
 PROMPT_COLUMNS = ("prompt", "messages", "text")
 """The first of these that a row fills is its prompt."""
+
+_END_MARK = re.compile(r"(?<!\s)\s*(<[^<>]{1,20}>\s*)?\Z")
 
 
 class Row(NamedTuple):
@@ -29,7 +32,10 @@ def split_row(row: Any, candidates: Sequence[str], legacy: bool) -> Row:
     names = {column_key(name): name for name in row}
     present = [names[key] for key in candidates if key in names]
     usual = candidates == PROMPT_COLUMNS and not legacy
-    other = layouts.read_prompt(row) if usual and _lacks_a_prompt(row, names) else None
+    is_pair = not legacy and candidates == ("chosen",) and "rejected" in names
+    other = None
+    if is_pair or (usual and _lacks_a_prompt(row, names)):
+        other = layouts.read_prompt(row, is_pair)
     if not (present or other):
         raise ValueError(
             f"the row has the columns {list(row)}, and needs {' or '.join(map(repr, candidates))}"
@@ -49,6 +55,11 @@ def split_row(row: Any, candidates: Sequence[str], legacy: bool) -> Row:
     prompt, doubt = _checked_prompt(given), None
     if isinstance(prompt, chats.Chat) and not legacy:
         doubt = chats.add_arguments(prompt, {key: row[name] for key, name in names.items()})
+    elif usual and prompt and layouts.has_chat_answers(row):
+        doubt = (
+            "the prompt is plain text, so it gets no chat template, but the pair is read as a chat "
+            'in the other stages. To take its prompt here too, set prompt_column="chosen".'
+        )
     return Row(prompt, None if other else str(found), fields, doubt, layout)
 
 
@@ -57,8 +68,10 @@ def _lacks_a_prompt(row: Mapping[Any, Any], names: Mapping[str, Any]) -> bool:
     cells = {key: chats.plain(row[name]) for key, name in names.items()}
     if any(cells.get(key) is not None for key in ("prompt", "messages")):
         return False
-    text, answer = cells.get("text"), cells.get("output")
-    return text is None or bool(isinstance(answer, str) and answer and answer.strip() in str(text))
+    text, asked, answer = map(cells.get, ("text", "instruction", "output"))
+    if not (isinstance(text, str) and isinstance(asked, str) and isinstance(answer, str)):
+        return text is None
+    return asked.strip() in text and _END_MARK.sub("", text).endswith(answer.strip())
 
 
 def _filled(row: Mapping[Any, Any], names: list[Any]) -> Any:

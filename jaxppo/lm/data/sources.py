@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxppo._common import local_path
-from jaxppo.lm.data.files import SUFFIXES, arrow_rows, read_rows
+from jaxppo.lm.data.files import SUFFIXES, arrow_rows, read_rows, without_inner_nulls
 
 # A list of these is refused as files of the wrong kind, and not trained on as names.
 _UNREAD_SUFFIXES = (".arrow", ".xlsx", ".gz", ".zst", ".zip")
@@ -28,19 +28,22 @@ def open_source(
     *,
     lists_files: bool = True,
     legacy: bool = False,
-    keep_spaces: bool = False,
+    as_examples: bool = False,
 ) -> Source:
     """`origin` is the field's name, and `columns` those of which a table's header must have one."""
     if isinstance(given, str | os.PathLike):
         given = [given]
     elif not (lists_files and names_files(given)):
-        rows = enumerate(_in_memory(given, origin))
+        own = _in_memory(given, origin)
+        # A `datasets.Dataset` of prompts keeps its nulls, which reward functions may count on.
+        is_table = hasattr(given, "columns") or (as_examples and hasattr(given, "column_names"))
+        rows = enumerate(map(without_inner_nulls, own) if is_table else own)
         return Source(origin, ((f"{origin}, index {i}", row) for i, row in rows), False)
     paths = [path for name in given for path in _matching(local_path(name, origin), origin)]
     placed = (
         (f"{path}, {place}", row)
         for path in paths
-        for place, row in read_rows(path, columns, legacy, keep_spaces)
+        for place, row in read_rows(path, columns, legacy, as_examples)
     )
     shown = [*paths[:2], f"{len(paths) - 2} more"] if len(paths) > 3 else paths
     return Source(" + ".join(map(str, shown)), placed, True)

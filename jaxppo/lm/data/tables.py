@@ -32,10 +32,10 @@ def table_rows(
 ) -> Rows:
     """Cells stay text. With `legacy`, they are what the csv module alone makes of the file.
 
-    `keep_spaces` is for texts that will be joined. It holds unless the header is spaced out too.
+    `keep_spaces` is for texts that will be joined.
     """
     delimiter, (_, header, typed), records = _find_header(file, delimiters, prompt_columns)
-    keep_spaces &= f"{delimiter} " not in typed[0] and f" {delimiter}" not in typed[0]
+    is_spaced_out = f"{delimiter} " in typed[0] or f" {delimiter}" in typed[0]
     warned: set[str] = set()
     for record in records:
         line, cells, typed = record
@@ -49,7 +49,8 @@ def table_rows(
                 f"double quotes around text that contains {delimiter!r}.",
             )
         if keep_spaces and len(header) > 1:
-            cells = _with_spaces(record, delimiter)
+            exact = _with_spaces(record, delimiter)
+            cells = _parted(header, exact) if is_spaced_out else exact
         if not legacy:
             if len(header) == 1 and not typed[0].lstrip().startswith('"'):
                 cells = [typed[0].strip()]  # With one column, a last comma divides nothing.
@@ -66,6 +67,13 @@ def _with_spaces(record: _Record, delimiter: str) -> list[str]:
     with _any_cell_size():
         exact = next(csv.reader(lines, delimiter=delimiter))
     return exact if [cell.strip() for cell in exact] == record.cells else record.cells
+
+
+def _parted(header: list[str], cells: list[str]) -> list[str]:
+    """Padding goes, but for one space that parts an answer from the prompt before it."""
+    keys = list(map(column_key, header))
+    first = keys.index("prompt") + 1 if "prompt" in keys else len(cells)
+    return [" " * (i >= first and x[:1] == " ") + x.strip() for i, x in enumerate(cells)]
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 An answer is trained in just the context in which the model would generate it, up to its end token.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxppo.lm.data import chats
 from jaxppo.lm.data.chats import Chat, Message, Prompt
 from jaxppo.lm.data.encoding import common_length
 from jaxppo.lm.data.layouts import Answer
@@ -13,6 +15,7 @@ from jaxppo.lm.data.tokenizer import Tokenizer
 
 # Far more than a token stands for. Text past this many for each token of room is not tokenised.
 _CHARACTERS_PER_TOKEN = 32
+_SPARE_CHARACTERS = 16  # An answer may begin as the opening that it replaces does.
 _STAND_IN = "\ue000"
 
 
@@ -30,11 +33,34 @@ class Marked(NamedTuple):
     cut: bool
 
 
+class TemplateWatch:
+    """Refuses a template that drops part of an answer, and warns once if it drops anything else."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._subject, self._warned = f"the chat template of '{tokenizer.source}'", set[str]()
+
+    def check(self, chat: Chat, before: str, reply: list[Message], written: str) -> None:
+        if lost := chats.first_unwritten(reply, written):
+            raise ValueError(
+                f"{self._subject} leaves out {lost}. Give a chat_template that writes it."
+            )
+        doubts = [chats.first_unwritten((x for x in chat if x["role"] != "assistant"), before)]
+        tools = [x.get("function", x) for x in chat.arguments.get("tools", ()) if not callable(x)]
+        if any(str(tool.get("name", "")) not in before for tool in tools):
+            doubts.append("the rows' tools")
+        if not all(chats.is_within(str(x.get("reasoning_content") or ""), written) for x in reply):
+            doubts.append("reasoning_content")
+        for doubt in set(filter(None, doubts)) - self._warned:
+            self._warned.add(doubt)
+            warnings.warn(f"In some rows, {self._subject} leaves out {doubt}.", stacklevel=2)
+
+
 class TurnMarker:
     """First `turns`, then the tokenizer for many texts at once, and then `marked`."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
+        self._watch = TemplateWatch(tokenizer)
         self._most_characters = _CHARACTERS_PER_TOKEN * max_length
         self._own_stops = set(tokenizer.stop_tokens())
         self.stop_tokens = set(self._own_stops)
@@ -89,23 +115,11 @@ class TurnMarker:
             head = after[: common_length(head.rpartition(_STAND_IN)[0], after)]
             answer = after[len(head if before[-1].isspace() else head.rstrip()) :]
             start, after = len(before), before + answer
-        self._check_is_written(message, after[max(start - 16, 0) :])
+        self._watch.check(chat, before, [message], after[max(start - _SPARE_CHARACTERS, 0) :])
         if self._tokenizer.hides_control_tokens:
             each = (render(chat, reply, tokenize=True) for reply in (None, [message]))
             return Turn(next(each), next(each), True, False)
         return self._turn(before[:start], after, True)
-
-    def _check_is_written(self, message: Message, written: str) -> None:
-        """A template leaves out what it does not know, without a word."""
-        calls = [x.get("function") or x for x in message.get("tool_calls") or ()]
-        wanted = {f"the call of the tool {x['name']!r}": x["name"] for x in calls}
-        wanted["part of an answer's text"] = (message.get("content") or "").strip()
-        for what, text in wanted.items():
-            if text not in written and not all(word in written for word in text.split()):
-                raise ValueError(
-                    f"the chat template of '{self._tokenizer.source}' leaves out {what}. Give a "
-                    "chat_template that writes it."
-                )
 
     def _answered(self, turn: Turn, before: list[int], after: list[int]) -> tuple[int, list[int]]:
         """The answer's first position, and all tokens up to its end token."""

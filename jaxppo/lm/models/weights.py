@@ -19,6 +19,8 @@ from jaxppo.lm.models.decoder import DecoderLayer
 from jaxppo.lm.models.layers import norm
 from jaxppo.lm.models.weight_files import Weights, open_weights
 
+_NEW_HEAD_STD = 0.02
+
 Loader = Callable[[model_files.Source, Architecture], Params]
 
 
@@ -122,9 +124,9 @@ def blank_params(source: model_files.Source, model: Architecture) -> Params:
 def _read(
     weights: Weights, model: Architecture, path: tuple[str, ...], shape: tuple[int, ...]
 ) -> np.ndarray:
-    """A new head scores everything 0, so it has no preferences to unlearn."""
+    """A new head is drawn as in transformers, but always alike. From 0 it would learn slowly."""
     if model.new_head and path[0] == "score":
-        return np.zeros(shape, np.float32)
+        return np.random.RandomState(0).normal(0, _NEW_HEAD_STD * (path[1] == "kernel"), shape)
     if model.new_head and path[0] == "pooler" and not weights.has(path):
         return np.eye(*shape, dtype=np.float32) if len(shape) == 2 else np.zeros(shape, np.float32)
     return weights.read(path, shape)

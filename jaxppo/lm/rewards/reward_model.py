@@ -33,8 +33,8 @@ from jaxppo.lm.models import (
 
 # What sentence-transformers writes into a cross-encoder's config.
 _CROSS_ENCODER_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
-_EOS_AFTER_TEXT = "jaxppo_eos_after_text"
-"""In the config of a model that jaxppo trained: whether plain text ended with EOS."""
+# In the config of a model that jaxppo trained: how it read its input then.
+_EOS_AFTER_TEXT, _MAX_LENGTH = "jaxppo_eos_after_text", "jaxppo_max_length"
 _LEAST_LENGTH, _CPU_BATCH_SLOTS = 128, 256
 
 
@@ -65,7 +65,7 @@ class RewardModel(Checked):
         None, "None: the probability if a label is given, else the raw output."
     )
     max_length: int | None = setting(
-        None, "Longer input keeps its end. None: as many tokens as the model takes.", POSITIVE
+        None, "Longer input keeps its end. None: as in training, or all that fits.", POSITIVE
     )
     batch_size: int = setting(
         32, "The most rows scored at once. Short texts share a row.", POSITIVE, free_on_resume=True
@@ -104,16 +104,16 @@ class LoadedRewardModel:
         self.tokenizer = Tokenizer(source, self.model.vocab_size, reading, chat_template)
         if reward.append_eos and self.tokenizer.pretrained.eos_token_id is None:
             raise ValueError(f"RewardModel.append_eos is True, but '{source}' has no EOS token.")
+        config = read_config(source, "score", to_train)
+        self.config_changes = self._changes_by_training(config) if to_train else {}
+        settings = config.to_dict() | self.config_changes
         room = min(self.model.max_length, self.tokenizer.pretrained.model_max_length)
-        self._max_length = reward.max_length or room
+        self._max_length = reward.max_length or settings.get(_MAX_LENGTH, room)
         if self._max_length > self.model.max_length:
             raise ValueError(
                 f"RewardModel.max_length is {reward.max_length}, but '{reward.model}' takes at "
                 f"most {self.model.max_length} tokens."
             )
-        config = read_config(source, "score", to_train)
-        self.config_changes = self._changes_by_training(config) if to_train else {}
-        settings = config.to_dict() | self.config_changes
         self._eos_after_text = settings.get(_EOS_AFTER_TEXT, False)
         if not (reward.text_pair or _EOS_AFTER_TEXT in settings) and any(
             hasattr(config, name) for name in _CROSS_ENCODER_MARKS
@@ -135,6 +135,7 @@ class LoadedRewardModel:
         tokenizer, model = self.tokenizer.pretrained, self.model
         changes = peft.score_head_config(1) if model.new_head else {}
         changes["architectures"] = [FAMILIES[model.family].classes["score"]]
+        changes[_MAX_LENGTH] = self._reward.max_length
         changes[_EOS_AFTER_TEXT] = model.is_decoder and tokenizer.eos_token_id is not None
         if model.is_decoder and (model.new_head or config.pad_token_id is None):
             known = (tokenizer.pad_token_id, tokenizer.eos_token_id)

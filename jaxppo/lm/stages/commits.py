@@ -2,10 +2,13 @@
 
 import functools
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxppo._devices import processes
 from jaxppo.lm.hub import model_files
+
+_COMMIT_LENGTH = 40
 
 Commits = Mapping[str, Mapping[str, Any]]
 """For each role that has revisions: its `model`, the `revision` asked for, and the `commit`."""
@@ -15,12 +18,12 @@ def stored_commit(
     commits: Commits, role: str, model: model_files.Source, revision: str | None
 ) -> Any:
     """The revision to read: the run's commit, unless another model or revision is asked for."""
-    known = commits.get(role)
-    if (
-        known
-        and known["model"] == model_files.absolute(model)
-        and revision in (None, known["revision"])
-    ):
+    if not (known := commits.get(role)) or revision not in (None, known["revision"]):
+        return revision
+    name = model_files.absolute(model)
+    # A run that has moved still has the checkpoint, whose number is far shorter than a commit.
+    has_moved = len(known["commit"]) < _COMMIT_LENGTH and Path(name, "run.json").is_file()
+    if has_moved or known["model"] == name:
         return known["commit"]
     return revision
 

@@ -32,7 +32,7 @@ class Likelihood:
 def load(given: Any, tokenizer: Tokenizer, max_length: int) -> Examples:
     encode = for_language_model(TurnMarker(tokenizer, max_length), tokenizer)
     limit = "max_prompt_tokens + max_new_tokens"
-    return load_examples(given, "supervised_data", encode, pairs=False, columns={}, limit=limit)
+    return load_examples(given, "supervised_data", encode, pairs=False, columns=None, limit=limit)
 
 
 def attached(rollout: Trajectory, examples: Examples | None, seed: int, batch: int) -> Trajectory:

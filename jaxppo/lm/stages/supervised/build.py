@@ -187,18 +187,17 @@ def _overview(
         else:
             lines[label] = plan_lines.marked_line(examples, number, tokenizer)
     if held_out:
-        other = held_out.examples
-        layout = f" ({plan_lines.layout_line(other)})" * (
-            other.layouts.keys() != examples.layouts.keys()
-        )
-        lines["held out"] = plan_lines.size_line(other) + layout
+        layout = plan_lines.layout_line(held_out.examples)
+        lines["held out"] = plan_lines.size_line(held_out.examples)
+        lines["held out"] += f" ({layout})" * (layout != lines["layout"])
     size = len(examples)
     passes, rest = divmod(drawn := feed.drawn_after(iterations), size)
     last = stream_indices(feed.seed, passes * size, rest, size)
     steps = passes * int(examples.trained.sum()) + examples.trained_in(last)
+    unit = "pairs" if examples.sides == 2 else "examples"
     lines["plan"] = (
-        f"{steps:,} steps, {drawn / size:.4g} pass{'es' * (drawn != size)}, {iterations:,} iterations of one gradient "
-        f"step on up to {config.batch_size} {'pairs' if examples.sides == 2 else 'examples'}"
+        f"{steps:,} steps, {drawn / size:.4g} pass{'es' * (drawn != size)}, {iterations:,} "
+        f"iterations of one gradient step on up to {config.batch_size} {unit}"
     )
     return lines
 

@@ -95,7 +95,7 @@ def reward_parts(
     return Parts(
         policy=policy,
         tokenizer=judge.tokenizer,
-        encode=for_reward_model(judge.encode),
+        encode=for_reward_model(judge.encode, judge.tokenizer),
         longest=max_length + 1,
         stored=lambda: {"max_length": max_length, "config_changes": judge.config_changes},
         agent=lambda _, trained, base: RewardAgent(judge, policy, trained, base),
