@@ -62,7 +62,7 @@ def test_an_export_merges_the_adapters_and_is_a_whole_model(tiny, tiny_folder, t
 
 def test_an_export_never_overwrites_the_base(tiny, tiny_folder):
     with pytest.raises(ValueError, match="training started from"):
-        save_pretrained(tiny_folder("gpt2"), tiny_folder("gpt2"), *tiny("gpt2"))
+        save_pretrained(tiny_folder("gpt2"), Tokenizer(tiny_folder("gpt2")), *tiny("gpt2"))
 
 
 def test_bad_lora_settings_are_named(tiny):

@@ -41,7 +41,16 @@ CHANGES = {
     "normalize_advantages": False,
     "prompt_column": "other",
 }
-IN_TRAINING_TESTS = {"model", "prompts", "reward", "iterations", "eval_prompts", "eval_samples"}
+IN_TRAINING_TESTS = {
+    "supervised_data",
+    "supervised_coef",
+    "model",
+    "prompts",
+    "reward",
+    "iterations",
+    "eval_prompts",
+    "eval_samples",
+}
 IN_TRAINING_TESTS |= {"revision", "chat_template_kwargs"}
 
 
@@ -75,7 +84,7 @@ def test_every_field_changes_the_run(model):
         ({"temperature": 0}, "temperature is 0, but must be above 0"),
         ({"prompts": []}, "prompts holds no prompt"),
         ({"prompts": None}, "prompts is a NoneType"),
-        ({"prompts": "The film was"}, "no prompt file 'The film was'"),
+        ({"prompts": "The film was"}, "no file 'The film was'"),
         ({"eval_prompts": ["a", 3]}, "eval_prompts, index 1"),
         ({"eval_every": 2}, "eval_every.*eval_prompts is None"),
         ({"reward": "some/model"}, r"RewardModel\(name_or_folder\)"),

@@ -70,8 +70,6 @@ class Tokenizer:
         """A model that is a run goes on with those that it was trained with."""
         self._decoding = Decoding(self.pretrained)
         self._vocab_size = vocab_size or len(self.pretrained)
-        self.only_ends = functools.cache(self._decoding.only_ends)
-        self.is_space = functools.cache(lambda token: not self.spell([token]).strip())
 
     @property
     def has_chat_template(self) -> bool:
@@ -262,6 +260,9 @@ class Tokenizer:
                     self._decoding.continuation(tail, ids[:-1] if silent & {*ids[-1:]} else ids)
                 )
         return texts
+
+    def only_ends(self, token: int) -> bool:
+        return self._decoding.only_ends(token)
 
     def spell(self, ids: Sequence[int]) -> str:
         return self._decoding.spell(ids)

@@ -3,6 +3,7 @@
 An answer is trained in just the context in which the model would generate it, up to its end token.
 """
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -60,12 +61,15 @@ class TurnMarker:
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
+        self._is_marker = functools.cache(tokenizer.only_ends)
+        self._is_space = functools.cache(lambda token: not tokenizer.spell([token]).strip())
         self._watch = TemplateWatch(tokenizer)
         self._most_characters = _CHARACTERS_PER_TOKEN * max_length
         self._own_stops = set(tokenizer.stop_tokens())
         self.stop_tokens = set(self._own_stops)
         """It gains those with which the template ends an answer, if the model has others."""
-        if tokenizer.pretrained.eos_token_id is None:
+        self._end = tokenizer.pretrained.eos_token_id
+        if self._end is None:
             raise ValueError(f"The tokenizer of '{tokenizer.source}' has no end token for answers.")
 
     def turns(self, prompt: Prompt, answer: Answer) -> list[Turn]:
@@ -137,14 +141,14 @@ class TurnMarker:
 
     def _ended(self, ids: list[int], start: int, templated: bool) -> list[int]:
         """A template may write more after the end token, such as a newline."""
-        tokenizer, closing = self._tokenizer, list[int]()
+        closing = list[int]()
         for index in reversed(range(start, len(ids))):
-            if ids[index] in self._own_stops or (templated and tokenizer.only_ends(ids[index])):
+            if ids[index] in self._own_stops or (templated and self._is_marker(ids[index])):
                 closing.append(index)
-            elif not (templated and tokenizer.is_space(ids[index])):
+            elif not (templated and self._is_space(ids[index])):
                 break
         if not closing:
-            return [*ids, tokenizer.pretrained.eos_token_id]
+            return [*ids, self._end]
         # A special token that is the whole answer, such as a label, is not its end.
         end = next((x for x in reversed(closing) if ids[x] in self._own_stops), closing[0])
         self.stop_tokens.add(ids[end])

@@ -23,7 +23,7 @@ def load_pretrained(source: model_files.Snapshot) -> Any:
             return pretrained
 
 
-def read_chat_template(given: str) -> Any:
+def read_chat_template(given: str) -> str:
     """A template's text, the file that holds it, or a model whose template it is."""
     if "{{" in given or "{%" in given:
         return given
@@ -31,9 +31,9 @@ def read_chat_template(given: str) -> Any:
         return path.read_text(encoding="utf-8-sig")
     if path.suffix.lower() in (".jinja", ".j2", ".txt"):
         raise FileNotFoundError(f"chat_template is {given!r}, but there is no such file.")
-    if not (template := load_pretrained(model_files.snapshot(given)).chat_template):
+    if not (other := load_pretrained(model_files.snapshot(given))).chat_template:
         raise ValueError(f"chat_template is {given!r}, but that model has no chat template.")
-    return template
+    return other.get_chat_template()
 
 
 def _vocabulary(model: model_files.Snapshot) -> str | None:

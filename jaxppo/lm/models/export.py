@@ -80,8 +80,6 @@ def checked_folder(
         raise ValueError(f"{folder} is a file; give a folder to export to.")
     if any(folder.resolve() == layer.folder.resolve() for layer in source.layers):
         raise ValueError(f"{folder} holds the model that training started from; choose another.")
-    if (folder / "run.json").exists():
-        raise ValueError(f"{folder} is a run's folder. Choose another, such as one inside it.")
     present = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*")]
     if not all(map(_export_metadata, present)):
         raise ValueError(f"{folder} holds a model that jaxppo did not export; choose another.")

@@ -61,6 +61,7 @@ def build_task(
         return Feed(
             examples=examples,
             policy=policy,
+            objective=objective,
             batch_size=config.batch_size,
             length=length,
             seed=config.seed,
@@ -107,7 +108,7 @@ def build_task(
         assert held_out
         first = named_coefficients.at_step(config.coefficients, {}, np.int32(0))  # type: ignore[arg-type]
         values = jax.tree.map(np.float32, jax.device_get(first))
-        return held_out.evaluate(objective, Variables(weights.params, None, frozen, values))
+        return held_out.evaluate(Variables(weights.params, None, frozen, values))
 
     support = Support(
         overview=_overview(config, parts, feed, held_out, iterations),

@@ -26,6 +26,7 @@ class Feed:
 
     examples: Examples
     policy: LanguagePolicy
+    objective: Objective
     batch_size: int
     length: int
     seed: int
@@ -54,14 +55,13 @@ class Feed:
         passes, rest = divmod(batches, self.batches_per_pass)
         return passes * len(self.examples) + rest * self.batch_size
 
-    def evaluate(self, objective: Objective, variables: Variables) -> Metrics:
+    def evaluate(self, variables: Variables) -> Metrics:
         """Means over every token or pair, however they fall into batches."""
         totals, size = collections.Counter[str](), len(self.examples)
-        measure = jax.jit(functools.partial(_sums, objective))
         for start in range(0, size, self.batch_size):
             rows, _ = self._rows(variables, range(start, min(start + self.batch_size, size)))
             now = _evaluated(self.policy, variables, rows)
-            found = sharding.to_host(measure(now, rows, dict(variables.coefficients)))
+            found = sharding.to_host(self._measure(now, rows, dict(variables.coefficients)))
             totals.update({name: float(x) for name, x in found.items()})
         count = totals.pop("count")
         return {f"eval/{name}": x / count for name, x in totals.items()} | {"eval/count": count}
@@ -73,6 +73,10 @@ class Feed:
         return rows.replace(
             extras={"reference_log_prob": numbers} if self.policy.keeps_reference else {}
         )
+
+    @functools.cached_property
+    def _measure(self) -> Any:
+        return jax.jit(functools.partial(_sums, self.objective))
 
     def _rows(self, variables: Variables, indices: Sequence[int]) -> tuple[Trajectory, int]:
         """Also returns how many tokens are marked."""
