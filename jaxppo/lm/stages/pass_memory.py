@@ -162,7 +162,8 @@ def backward(read: Pass, gradient: int, accumulates: bool) -> int:
     layer += trained * read.layer_matrices * (1 + (read.shards > 1))
     # So do the logits, and the head's gradient is added up whole, in float32.
     head = read.head + sum(read.logits) + 2 * read.stream
-    head += trained * FLOAT * model.vocab_size * model.width * (read.shards > 1)
+    is_gathered = read.shards > 1 and model.head != "score"
+    head += trained * FLOAT * model.vocab_size * model.width * is_gathered
     table = trained * FLOAT * model.vocab_size * model.width // read.shards
     first = kept + table + max(head, layer)
     last = max(layer, read.lookup)
