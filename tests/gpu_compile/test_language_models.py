@@ -114,9 +114,10 @@ def test_a_supervised_stage_with_a_sliding_window(stage, devices, fields, tmp_pa
         **fields,
     )
     program = h100_language.stage_update(config)
+    most = 1.7 if stage == "reward" else 1.4  # Without a head, two layers' count is high.
     assert fused_kernels(program) and len(hlo.waits(hlo.operations(program))) <= 5
     with h100_language.attention(fused=True), h100.machine(devices):
-        assert 1 <= sum(jaxppo.dry_run(config).values()) / h100.bytes_needed(program) <= 1.4
+        assert 1 <= sum(jaxppo.dry_run(config).values()) / h100.bytes_needed(program) <= most
 
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])

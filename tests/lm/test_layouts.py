@@ -198,6 +198,14 @@ def test_a_table_keeps_the_space_that_parts_prompt_and_completion(model, header)
     assert load(model, "a.csv")[1] == ["it is[ good.$]", "so,[ bad$]"]
 
 
+def test_a_long_chat_is_rendered_only_as_far_as_it_fits(model, monkeypatch):
+    render, calls = Tokenizer.render, []
+    monkeypatch.setattr(Tokenizer, "render", lambda *given: calls.append(1) or render(*given))
+    with pytest.warns(UserWarning, match="1 rows are longer"):
+        assert load(model, [OPENAI * 500], max_length=15)[1] == ["u:hi$ a:[yes$] u:"]
+    assert len(calls) < 10
+
+
 def test_what_is_cut_or_left_out_is_counted(model):
     rows = [("a", "b"), ("a", "b" * 900), ("a" * 9, "b"), ("a", " "), (" ", "b")]
     with pytest.warns(UserWarning, match="1 rows are longer than max_length.* 1 more are left"):

@@ -20,9 +20,9 @@ from jaxppo.lm.data.layouts import WITHOUT_PROMPT, Example, read_example
 from jaxppo.lm.data.sources import open_source
 from jaxppo.lm.data.tables import column_key
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.data.turns import Marked, TemplateWatch, TurnMarker
+from jaxppo.lm.data.turns import Marked, TemplateWatch, Turn, TurnMarker
 
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 19
 _EMPTY, _EQUAL, _NO_ROOM = "empty", "with equal answers", "with no room for an answer"
 
 Placed = Sequence[tuple[str, Example]]
@@ -68,8 +68,8 @@ class Examples:
         return self.tokens[span], self.trained[span]
 
     def trained_in(self, indices: np.ndarray) -> int:
-        each = np.add.reduceat(self.trained, self.ends[: -1 : self.sides], dtype=np.int64)
-        return int(each[indices].sum())
+        starts, ends = (self.ends[(indices + x) * self.sides] for x in (0, 1))
+        return sum(np.count_nonzero(self.trained[a:b]) for a, b in zip(starts, ends, strict=True))
 
     def padded(self, indices: Sequence[int], size: int, length: int) -> tuple[np.ndarray, ...]:
         """Tokens, those that exist, and those trained on: each `[size * sides, length]`."""
@@ -167,19 +167,27 @@ def load_examples(
 
 
 def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
-    def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
-        turns = []
-        for place, example in chunk:
-            with _naming(place):
-                turns.append([marker.turns(example.prompt, x) for x in example.answers])
-        every = itertools.chain.from_iterable(itertools.chain(*turns))
-        ids = iter(tokenizer.ids_of([text for turn in every for text in turn[:2]]))
-        for (place, _), answers in zip(chunk, turns, strict=True):
+    def tokenised(rows: Sequence[tuple[str, list[list[Turn]]]]) -> Iterator[list[list[Marked]]]:
+        texts = [text for _, row in rows for turn in itertools.chain(*row) for text in turn[:2]]
+        ids = iter(tokenizer.ids_of(texts))
+        for place, answers in rows:
             with _naming(place):
                 marked = [marker.marked(answer, ids) for answer in answers]
                 for sequence in itertools.chain(*marked):
                     tokenizer.check_known(sequence.ids, "the row")
             yield marked
+
+    def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
+        waiting, characters = [], 0
+        for place, example in chunk:
+            with _naming(place):
+                answers = [marker.turns(example.prompt, x) for x in example.answers]
+            waiting.append((place, answers))
+            characters += sum(len(turn.after) for turn in itertools.chain(*answers))
+            if characters > _CHARACTERS_AT_ONCE:
+                yield from tokenised(waiting)
+                waiting, characters = [], 0
+        yield from tokenised(waiting)
 
     return encode
 

@@ -16,6 +16,7 @@ from jaxppo.lm.data.tokenizer import Tokenizer
 
 # Far more than a token stands for. Text past this many for each token of room is not tokenised.
 _CHARACTERS_PER_TOKEN = 32
+_USUAL_CHARACTERS = 4
 _SPARE_CHARACTERS = 16  # An answer may begin as the opening that it replaces does.
 _STAND_IN = "\ue000"
 
@@ -83,7 +84,7 @@ class TurnMarker:
         for message in answer:
             if message["role"] == "assistant" and so_far and message.get("weight") != 0:
                 turns.append(self._chat_turn(so_far, message))
-                if turns[-1].shortened:
+                if turns[-1].shortened or self._fills_a_row(turns[-1].before):
                     break
             so_far.append(message)
         return turns
@@ -103,6 +104,11 @@ class TurnMarker:
             sequences.append(Marked(whole, trained, turn.shortened))
         room = self._max_length
         return [Marked(x[:room], y[:room], cut or len(x) > room) for x, y, cut in sequences]
+
+    def _fills_a_row(self, text: str | list[int]) -> bool:
+        """Spares a long chat's later turns. Only a text that is likely to fill one is measured."""
+        is_long = len(text) > _USUAL_CHARACTERS * self._max_length
+        return is_long and len(self._tokenizer.ids_of([text])[0]) > self._max_length
 
     def _turn(self, before: str, after: str, templated: bool) -> Turn:
         most = self._most_characters

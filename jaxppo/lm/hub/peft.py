@@ -63,6 +63,7 @@ def score_head_config(labels: int) -> dict[str, Any]:
         "architectures": None,
         "id2label": {str(index): name for index, name in enumerate(names)},
         "label2id": {name: index for index, name in enumerate(names)},
+        "num_labels": labels,
         "problem_type": None,
     }
 
