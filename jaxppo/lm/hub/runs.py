@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxppo._store import Checkpoint, RunFolder
 
-KINDS = ("rlhf", "sft", "reward", "dpo")
+_KINDS = ("rlhf", "sft", "reward", "dpo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TrainedRun:
     def at(cls, folder: Path, revision: str | None) -> "TrainedRun":
         run = RunFolder(folder)
         record = run.read()
-        if (kind := record["agent"]["kind"]) not in KINDS:
+        if (kind := record["agent"]["kind"]) not in _KINDS:
             raise ValueError(f"{folder} is a {kind} run, and holds no language model.")
         if revision in (None, "latest", "best"):
             return cls(folder, run.checkpoints(revision or "latest").newest(), record)

@@ -185,10 +185,8 @@ class LoadedRewardModel:
         return scores, np.array([row.truncated for row in encoded], bool)
 
     def encode(self, prompt: Prompt, completion: Any) -> Input:
-        reward, is_text = (
-            self._reward,
-            isinstance(prompt, str) or not self.tokenizer.has_chat_template,
-        )
+        reward = self._reward
+        is_text = isinstance(prompt, str) or not self.tokenizer.has_chat_template
         eos = reward.append_eos or (self._eos_after_text and is_text)
         row = self.tokenizer.encode_scored(
             prompt, completion, self._max_length, pair=reward.text_pair, eos=eos
