@@ -69,7 +69,7 @@ class Examples:
 
     def trained_in(self, indices: np.ndarray) -> int:
         starts, ends = (self.ends[(indices + x) * self.sides] for x in (0, 1))
-        return sum(np.count_nonzero(self.trained[a:b]) for a, b in zip(starts, ends, strict=True))
+        return sum(int(self.trained[a:b].sum()) for a, b in zip(starts, ends, strict=True))
 
     def padded(self, indices: Sequence[int], size: int, length: int) -> tuple[np.ndarray, ...]:
         """Tokens, those that exist, and those trained on: each `[size * sides, length]`."""
