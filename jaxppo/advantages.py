@@ -19,6 +19,8 @@ def gae(
     truncated: ArrayLike,
     gamma: Scalar = 0.99,
     gae_lambda: Scalar = 0.95,
+    *,
+    mask: ArrayLike | None = None,
 ) -> Array:
     """Generalised advantage estimation (Schulman et al. 2016, arXiv:1506.02438).
 
@@ -35,6 +37,8 @@ def gae(
         truncated: `[..., time]`, where the episode was cut short, as by a time limit.
         gamma: the discount.
         gae_lambda: 0 gives one-step errors, and 1 gives returns less values.
+        mask: `[..., time]`, false on slots that are no steps, such as a tool's tokens. The sum
+            passes over those with no discount.
 
     Returns:
         The advantages, `[..., time]`. Adding `values` gives the value targets.
@@ -43,7 +47,10 @@ def gae(
     terminated, truncated = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
     chex.assert_equal_shape([rewards, values, next_values, terminated, truncated])
     errors = rewards + gamma * jnp.where(terminated, 0.0, next_values) - values
-    return _discounted_sums(errors, terminated | truncated, gamma * gae_lambda, reverse=True)
+    discount = gamma * gae_lambda
+    if mask is not None:
+        errors, discount = jnp.where(mask, errors, 0), jnp.where(mask, discount, 1)
+    return _discounted_sums(errors, terminated | truncated, discount, reverse=True)
 
 
 def discounted_returns(
@@ -90,8 +97,10 @@ def gae_targets(gamma: Scalar, gae_lambda: Scalar) -> AdvantageFunction:
     """Returns PPO's advantage function: `gae`, with `advantage + value` as the value target."""
 
     def targets(rows: Trajectory) -> tuple[Array, Array]:
-        ends = rows.terminated, rows.truncated
-        advantage = gae(rows.reward, rows.value, rows.next_value, *ends, gamma, gae_lambda)
+        steps = rows.reward, rows.value, rows.next_value, rows.terminated, rows.truncated
+        # Where each step has its own observation, a gap comes only after an episode's end.
+        mask = rows.mask if rows.observation is None else None
+        advantage = gae(*steps, gamma, gae_lambda, mask=mask)
         return advantage, advantage + rows.value
 
     return targets
@@ -101,17 +110,20 @@ def _discounted_sums(x: Array, restart: Array, discount: Scalar, *, reverse: boo
     """Returns `sum[t] = x[t] + discount * (0 if restart[t] else sum[t - 1])`, or with `t + 1`."""
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     add_up = _step_by_step if _platform.on_cpu() else _by_doubling
+    if jnp.shape(discount) == x.shape:  # One for each step.
+        discount = jnp.moveaxis(jnp.asarray(discount, x.dtype), -1, 0)
     sums = add_up(jnp.moveaxis(x, -1, 0), jnp.moveaxis(restart, -1, 0), discount, reverse)
     return jnp.moveaxis(sums, 0, -1)
 
 
 def _step_by_step(x: Array, restart: Array, discount: Scalar, reverse: bool) -> Array:
-    def step(total: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        value, starts_again = inputs
-        total = value + discount * jnp.where(starts_again, 0, total)
+    def step(total: Array, inputs: tuple[Array, Array, Scalar | None]) -> tuple[Array, Array]:
+        value, starts_again, own = inputs
+        total = value + (discount if own is None else own) * jnp.where(starts_again, 0, total)
         return total, total
 
-    return jax.lax.scan(step, jnp.zeros_like(x[0]), (x, restart), reverse=reverse)[1]
+    each = discount if jnp.shape(discount) == x.shape else None
+    return jax.lax.scan(step, jnp.zeros_like(x[0]), (x, restart, each), reverse=reverse)[1]
 
 
 def _by_doubling(x: Array, restart: Array, discount: Scalar, reverse: bool) -> Array:
@@ -120,5 +132,6 @@ def _by_doubling(x: Array, restart: Array, discount: Scalar, reverse: bool) -> A
     for power in range((len(x) - 1).bit_length()):
         shift = -(1 << power) if reverse else 1 << power
         x += discount * jnp.where(restart, 0, jnp.roll(x, shift, axis=0))
-        restart, discount = restart | jnp.roll(restart, shift, axis=0), discount * discount
+        further = jnp.roll(discount, shift, axis=0) if jnp.shape(discount) == x.shape else discount
+        restart, discount = restart | jnp.roll(restart, shift, axis=0), discount * further
     return x

@@ -139,6 +139,8 @@ class Learner:
     """The discount of the returns that rewards are normalised by; `None` leaves rewards alone."""
     clip: Coefficient = 0.2
     """Only for the metric `policy/clip_fraction`."""
+    is_clipped: Callable[[Evaluation, Batch], Array] | None = None
+    """Gives that metric for each step, if the policy's term has another ratio or range."""
     shards: int = 1
     """How many devices share the rows. Each shuffles its own, so no rows travel."""
     axis_name: str | None = None
@@ -267,6 +269,8 @@ class Learner:
             "policy/clip_fraction": jnp.abs(jnp.expm1(log_ratio)) > now.value_of(self.clip),
             "clamp/log_ratio": jnp.abs(log_ratio) >= losses.MAX_LOG_RATIO,
         }
+        if self.is_clipped:
+            measures["policy/clip_fraction"] = self.is_clipped(now, batch)
         if self.desired_kl is not None:
             measures["policy/exact_kl"] = _exact_kl(now, batch, otherwise=measures["policy/kl"])
         size = objective.Size.of_whole(batch.mask, count, moment.rows)

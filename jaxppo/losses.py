@@ -51,6 +51,8 @@ def clipped_surrogate(
     advantage: Array,
     clip: Scalar = 0.2,
     dual_clip: Scalar | None = None,
+    *,
+    clip_high: Scalar | None = None,
 ) -> Array:
     """The PPO policy loss (Schulman et al. 2017, arXiv:1707.06347).
 
@@ -58,11 +60,13 @@ def clipped_surrogate(
         loss = -min(r * A, clip(r, 1 - clip, 1 + clip) * A)
 
     That has no bound for a bad action that has become much likelier. `dual_clip`, above 1, caps
-    it at `-dual_clip * A` where `A < 0` (Ye et al. 2020, arXiv:1912.09729).
+    it at `-dual_clip * A` where `A < 0` (Ye et al. 2020, arXiv:1912.09729). `clip_high` moves the
+    upper bound to `1 + clip_high` (Yu et al. 2025, arXiv:2503.14476).
     """
     log_prob, advantage = _same_shape(log_prob, advantage)
     ratio = jnp.exp(log_ratio(log_prob, old_log_prob))
-    loss = -_minimum(ratio * advantage, _clip(ratio, 1 - clip, 1 + clip) * advantage)
+    high = clip if clip_high is None else clip_high
+    loss = -_minimum(ratio * advantage, _clip(ratio, 1 - clip, 1 + high) * advantage)
     if dual_clip is None:
         return loss
     return jnp.where(advantage < 0, _minimum(loss, -dual_clip * advantage), loss)

@@ -107,6 +107,8 @@ class Support(Generic[AgentType]):
     """If False, `steps_per_iteration` is a bound, and the collector reports `rollout/steps`."""
     rewarded: bool = True
     """Whether progress shows as a return, and not as a loss."""
+    shown: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """More metrics for the progress line, by label."""
     stored: Callable[[], Mapping[str, Any]]
     """Gives the JSON from which `load` rebuilds the agent. A dry run does not ask for it."""
     pinned: tuple[str, ...] = ()

@@ -48,7 +48,7 @@ def find_groups(paths: Iterable[str | os.PathLike[str]]) -> dict[str, list[Histo
                 repeats[run.folder.path.parent if in_sweep else run.folder.path].append(run)
             parts = {f"{name} {path}".strip(): part for path, part in repeats.items()}
         else:
-            parts = {name or members[0].fields.get("env", members[0].fields["type"]): members}
+            parts = {name or members[0].fields.get("env") or members[0].fields["type"]: members}
         for text, part in parts.items():
             groups[text] = [read_history(run.folder.metrics) for run in part]
     return groups

@@ -17,8 +17,8 @@ from jaxppo._store import lock
 from jaxppo._store.checkpoints import Checkpoints
 
 FORMAT_VERSION = 2
-"""Version 2 added compact checkpoints, methods, heads, changes during a run, imitation alone and
-the supervised stages.
+"""Version 2 added compact checkpoints, methods, heads, changes during a run, imitation alone, the
+supervised stages, conversations, redraws and stop strings.
 
 A run that has none of those is still stored as version 1.
 """
@@ -30,6 +30,7 @@ class RunFolder:
         self.path = local_path(path, "run_dir")
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.completions = self.path / "completions.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
         self.best = Checkpoints(self.path / "checkpoints" / "best", keep=1)

@@ -9,10 +9,14 @@ import jaxppo
 from jaxppo._common import setting, with_default
 from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse
+from jaxppo.cli._sources import find_config
 from jaxppo.lm import (
+    BUILT_IN_TOOLS,
     LanguageAgent,
     RewardModel,
+    RLHFConfig,
     Sampling,
+    as_json_data,
     evaluation_seed,
     held_out_files,
     is_pattern,
@@ -26,6 +30,7 @@ class _EvalFlags(Sampling):
     prompts: str | None = setting(None, "A prompt file. None: the run's eval_prompts.")
     prompt_column: str | None = setting(None, "None: prompt, messages or text.")
     reward: RewardModel | None = setting(None, "None: the run's reward.")
+    config: str | None = setting(None, "A TOML file, whose reward, env and tools are imported.")
     checkpoint: Literal["latest", "best", "reference"] = setting(
         "latest", "Which weights to score. The reference is the model before training."
     )
@@ -42,24 +47,30 @@ def run(run_dir: str, arguments: list[str]) -> None:
     own = _EvalFlags(
         seed=evaluation_seed(config["seed"]),
         samples=config.get("eval_samples", 1),
+        temperature=config.get("eval_temperature"),
+        top_k=config.get("eval_top_k"),
+        top_p=config.get("eval_top_p"),
         reward=lone if isinstance(lone, RewardModel) else None,
         prompt_column=config.get("prompt_column"),
     )
     flags = parse(own, arguments, "jaxppo eval DIR", "Scores a language model's completions.")
     files = [] if flags.prompts else held_out_files(stored["eval_prompts"])
     prompts = flags.prompts or files or config["eval_prompts"]  # A short list is stored whole.
-    if not isinstance(prompts, str | list):
+    code = _code_of(flags.config, stored.get("turns", {}))
+    if not isinstance(prompts, str | list | int):
         raise ValueError("The run stored no held-out prompts, so name a file with --prompts.")
     if gone := next((path for path in files if not (path.exists() or is_pattern(path))), None):
         raise FileNotFoundError(f"The run's eval_prompts, {gone}, are gone. Use --prompts.")
-    reward = flags.reward or mix
+    named = code.pop("reward", None)
+    reward = named if named and flags.reward == own.reward else flags.reward or mix
     old, new = own.reward, flags.reward
     if old and new and new.model != old.model and new.revision == old.revision:
         reward = reward.replace(revision=None)  # The run's commit is not the other model's.
-    if reward is None and stored["kind"] == "rlhf":
+    if reward is None and config.get("reward") is not None:
         print(
             "note: the run's reward is Python code, which is not stored, so there is no return. "
-            "Pass --reward.model, or call jaxppo.load(run_dir).evaluate(prompts, reward).",
+            "Pass --config or --reward.model, or call "
+            "jaxppo.load(run_dir).evaluate(prompts, reward).",
             file=sys.stderr,
         )
     untrained = flags.checkpoint == "reference"
@@ -67,11 +78,25 @@ def run(run_dir: str, arguments: list[str]) -> None:
     assert isinstance(agent, LanguageAgent)
     sampling = {field.name: getattr(flags, field.name) for field in dataclasses.fields(Sampling)}
     report = (agent.reference if untrained else agent).evaluate(
-        prompts, reward, prompt_column=flags.prompt_column, **sampling
+        prompts, reward, prompt_column=flags.prompt_column, **sampling, **code
     )
     if not flags.json:
         encoding = sys.stdout.encoding or "utf-8"  # A model may write any character.
         print(str(report).encode(encoding, "backslashreplace").decode(encoding))
         return
     means = {name: getattr(report, name) for name in ("mean_return", "mean_kl", "mean_length")}
-    print(json.dumps(means | vars(report), default=lambda array: array.tolist()))
+    print(json.dumps(as_json_data(means | vars(report))))
+
+
+def _code_of(source: str | None, turns: dict[str, Any]) -> dict[str, Any]:
+    """From a file that the user names. A run's own record can name only what jaxppo ships."""
+    if source:
+        if not isinstance(config := find_config(source), RLHFConfig):
+            raise ValueError(f"--config is {source}, which describes no RLHF run.")
+        return {name: getattr(config, name) for name in ("reward", "env", "tools")}
+    if turns.get("env") or (turns.get("tools") and not turns["built_in"]):
+        raise ValueError(
+            "The run's env or tools are Python code, which is not stored. Name their TOML file "
+            "with --config, or call jaxppo.load(run_dir).evaluate(prompts, env=..., tools=...)."
+        )
+    return {"tools": [BUILT_IN_TOOLS[name] for name in turns.get("tools", ())]}

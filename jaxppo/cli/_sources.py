@@ -11,6 +11,7 @@ from jaxppo._common import (
     TOO_DEEP,
     changed_by_table,
     check_names,
+    import_named,
     is_too_deep,
     local_path,
     suggest,
@@ -72,7 +73,7 @@ def _from_table(table: dict[str, Any]) -> Settings:
         base = _preset(str(table.pop("preset")))
     elif "stage" in table or ("data" in table and "env" not in table):
         base = _stage_config(table)
-    elif "env" not in table and table.keys() & set(_LANGUAGE_FIELDS):
+    elif "model" in table or ("env" not in table and table.keys() & set(_LANGUAGE_FIELDS)):
         base = _language_config(table)
     else:
         check_names(Config, (key.replace("-", "_") for key in table))
@@ -98,12 +99,15 @@ def _stage_config(table: dict[str, Any]) -> Settings:
 
 
 def _language_config(table: dict[str, Any]) -> Settings:
-    """Takes the fields that have no default out of the table."""
+    """Takes the fields that a config cannot do without out of the table."""
     from jaxppo.lm import RLHFConfig, read_reward
 
     check_names(RLHFConfig, (key.replace("-", "_") for key in table))
-    if missing := [name for name in _LANGUAGE_FIELDS if name not in table]:
+    needed = ("model", "env") if "env" in table else _LANGUAGE_FIELDS
+    if missing := [name for name in needed if name not in table]:
         raise ValueError(f"an RLHF run needs model, prompts and reward; set {missing[0]} too.")
-    required = {name: table.pop(name) for name in _LANGUAGE_FIELDS}
+    required = {name: table.pop(name) for name in needed}
+    if "env" in required:
+        return RLHFConfig(model=required["model"], env=import_named(required["env"]))
     required["reward"] = read_reward(required["reward"], None)
     return RLHFConfig(**required)

@@ -14,6 +14,7 @@ _HOMES = {
     **dict.fromkeys(["acrobot", "cartpole", "halfcheetah", "pendulum"], "_control"),
     **dict.fromkeys(["dialogue", "dialogue_scratch"], "_dialogue"),
     **dict.fromkeys(["sentiment", "smollm2"], "_language"),
+    **dict.fromkeys(["arithmetic", "calculator", "calculator_sft"], "_arithmetic"),
     **dict.fromkeys(["dpo", "reward_model", "sft"], "_supervised"),
     **dict.fromkeys(["hopper", "lunarlander", "walker2d"], "_control"),
     **dict.fromkeys(["breakout", "cartpole_balance", "pong", "recall"], "_control"),

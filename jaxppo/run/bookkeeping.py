@@ -12,7 +12,7 @@ from jaxppo._learning import RunSettings, Weights
 from jaxppo.run.best import TRAINED, Best
 from jaxppo.run.display import Display
 from jaxppo.run.health import Diverged, Health
-from jaxppo.run.journal import Journal
+from jaxppo.run.journal import Journal, loggable
 from jaxppo.run.lazy_folder import LazyFolder
 from jaxppo.run.logs import read_history
 from jaxppo.run.progress import Access, Progress
@@ -92,12 +92,14 @@ class Run:
             if self._score in row:
                 self._offer_evaluated(row[self._score])
             self._show(row, seconds)
-            asked = self._call_back(row, signals)
+            asked = any(processes.gather(self._call_back(row, signals)))
+            if asked and self.task.support.evaluate and not self.finished:
+                self._evaluate_last(row, signals)
         by_clock = config.checkpoint_every is None and time.monotonic() > self._save_at
         due = by_clock or _due(self.counts.iteration, config.checkpoint_every)
-        # Clocks, signals and callbacks differ between processes, which must all do the same.
-        wishes = processes.gather([due, asked, signals.received or 0])
-        due, asked, received = map(max, zip(*wishes, strict=True))
+        # Clocks and signals differ between processes, which must all do the same.
+        wishes = processes.gather([due, signals.received or 0])
+        due, received = map(max, zip(*wishes, strict=True))
         signals.received = received or signals.received
         stop = bool(self.finished or asked or received or self._health.verdict)
         if stop or due:
@@ -194,12 +196,29 @@ class Run:
         score = counts.recent_return if support.rewarded else row.get("loss/total")
         with processes.sharing_failures():
             speed = row["time/steps_per_second"]
-            self._display.show(counts.iteration, counts.steps, score, speed, seconds * left)
+            others = {label: row.get(name) for label, name in support.shown.items()}
+            self._display.show(counts.iteration, counts.steps, score, speed, seconds * left, others)
             if support.evaluate and not left:
-                self._display.close()
-                names = [name for name in _SHOWN_SCORES if f"eval/{name}" in row]
-                scores = ", ".join(f"{name} {row[f'eval/{name}']:.4g}" for name in names)
-                self._display.say({"eval": scores})
+                self._show_evaluation(row)
+
+    def _show_evaluation(self, row: Metrics) -> None:
+        self._display.close()
+        names = [name for name in _SHOWN_SCORES if f"eval/{name}" in row]
+        self._display.say({"eval": ", ".join(f"{x} {row[f'eval/{x}']:.4g}" for x in names)})
+        if "eval/passing" in row:
+            self._display.say({"": row["eval/passing"]})
+
+    def _evaluate_last(self, row: Metrics, signals: DeferredSignals) -> None:
+        """For a run that a callback has stopped."""
+        if not self._evaluates(self.counts.iteration):
+            self.counts.unevaluated = True
+            scores = self._evaluate(weights_of(self.state), signals)
+            self.counts.unevaluated = False
+            row |= loggable(scores)
+            if self._score in row:
+                self._offer_evaluated(row[self._score])
+        with processes.sharing_failures():
+            self._show_evaluation(row)
 
     def _call_back(self, row: Metrics, signals: DeferredSignals) -> bool:
         """Returns whether a callback asked to stop."""

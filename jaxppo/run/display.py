@@ -59,10 +59,17 @@ class Display:
                 print(f"{label:<9}{printable(text)}", flush=True)
 
     def show(
-        self, iteration: int, steps: int, score: float | None, speed: float, seconds_left: float
+        self,
+        iteration: int,
+        steps: int,
+        score: float | None,
+        speed: float,
+        seconds_left: float,
+        others: Mapping[str, float | None] | None = None,
     ) -> None:
+        more = "".join(f"{label} {_number(x, 3)}  " for label, x in (others or {}).items())
         status = (
-            f"{steps:,} steps  {self._measure} {'-' if score is None else format(score, '.4g')}  "
+            f"{steps:,} steps  {self._measure} {_number(score, 4)}  {more}"
             f"{speed:,.0f} steps/s  {datetime.timedelta(seconds=round(seconds_left))} left"
         )
         if not self._bar.disable:
@@ -77,3 +84,13 @@ class Display:
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+
+
+def _number(value: float | None, digits: int) -> str:
+    return (
+        "-"
+        if value is None
+        else f"{value:,.0f}"
+        if abs(value) >= 10**digits
+        else f"{value:.{digits}g}"
+    )

@@ -10,6 +10,7 @@ from jaxppo._devices import processes
 from jaxppo._learning import RunSettings
 from jaxppo._store import RunFolder
 from jaxppo.run import wandb_logger
+from jaxppo.run.completion_log import CompletionLog, take_lines
 from jaxppo.run.logs import JsonLines, Logger
 from jaxppo.task import TrainState, weights_of
 from jaxppo.types import Metrics, Tree
@@ -76,9 +77,10 @@ class Journal:
         """`late` holds metrics that belong to the last iteration before a resume."""
         self.folder, self.counts, self._compact = folder, counts, compact
         self._loggers: list[Logger] = []
+        self._completions: CompletionLog | None = None
         self._unwritten: list[tuple[int, Metrics]] = []
         self._flushed = time.monotonic()
-        processes.by_first(lambda: self._open_loggers(wandb_project, _loggable(late)))
+        processes.by_first(lambda: self._open_loggers(wandb_project, loggable(late)))
 
     def _open_loggers(self, wandb_project: str | None, late: Metrics) -> None:
         from jaxppo.run.tensorboard_logger import TensorBoard  # Slow, and not needed before now.
@@ -86,6 +88,8 @@ class Journal:
         folder, counts = self.folder, self.counts
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
+            self._completions = CompletionLog(folder.completions, counts.iteration)
+            self._completions.write(counts.steps, counts.iteration, take_lines(late))
             self._loggers.append(JsonLines(folder.metrics, counts.iteration, late))
             self._loggers.append(TensorBoard(folder.tensorboard, counts.steps))
             if wandb_project:
@@ -104,6 +108,9 @@ class Journal:
 
     def write(self) -> None:
         rows, self._unwritten = self._unwritten, []
+        if self._completions:
+            for total, row in rows:
+                self._completions.write(total, row["iteration"], take_lines(row))
         for logger in self._loggers:
             for total, row in rows:
                 logger.log(total, row)
@@ -115,7 +122,7 @@ class Journal:
         counts.iteration += 1
         counts.steps += steps
         counts.seconds += seconds
-        row: Metrics = {"iteration": counts.iteration} | _loggable(metrics)
+        row: Metrics = {"iteration": counts.iteration} | loggable(metrics)
         row |= {"time/seconds": counts.seconds, "time/steps_per_second": steps / seconds}
         if "episode/return" in row:
             new = row.get("episode/count") or 1
@@ -146,5 +153,5 @@ class Journal:
             logger.flush()
 
 
-def _loggable(metrics: Metrics) -> Metrics:
+def loggable(metrics: Metrics) -> Metrics:
     return {name: x for name, x in metrics.items() if isinstance(x, str) or math.isfinite(x)}

@@ -9,7 +9,7 @@ from jaxppo._common import code_details
 from jaxppo._learning import RunSettings, describe, stored_fields
 
 # The rest is the method. Its closures often hold the budget, which a resume may raise.
-_TASK_FIELDS = ("env", "reward")
+_TASK_FIELDS = ("env", "reward", "tools")
 _FOLLOW_FREE_FIELDS = {"anneal_over", "micro_batches", "shards"}
 _SPACES = ("observation_space", "action_space")
 

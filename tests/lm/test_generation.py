@@ -10,7 +10,8 @@ import pytest
 
 from jaxppo.lm.data.tokenizer import pad
 from jaxppo.lm.models import head
-from jaxppo.lm.models.generation import generate, sample
+from jaxppo.lm.models.choosing import sample
+from jaxppo.lm.models.generation import generate
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 9, 0, 7, 3], [4], [2, 2, 8, 1, 6, 7, 30, 12]]

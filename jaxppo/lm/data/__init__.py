@@ -2,14 +2,14 @@
 
 from jaxppo.lm.data.cells import COLUMNS
 from jaxppo.lm.data.chats import Prompt
-from jaxppo.lm.data.encoding import Input
+from jaxppo.lm.data.encoding import Input, common_length
 from jaxppo.lm.data.example_tasks import DATA, one_short_sentence
 from jaxppo.lm.data.examples import Examples, for_language_model, for_reward_model, load_examples
 from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
 from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
 from jaxppo.lm.data.reading import Reading
 from jaxppo.lm.data.sources import is_pattern, names_files
-from jaxppo.lm.data.tokenizer import Tokenizer, bucket, pad
+from jaxppo.lm.data.tokenizer import TokenBatch, Tokenizer, bucket, pad
 from jaxppo.lm.data.turns import TurnMarker
 
 __all__ = [
@@ -25,10 +25,13 @@ __all__ = [
     "Prompt",
     "Prompts",
     "Reading",
+    "TokenBatch",
     "Tokenizer",
     "TurnMarker",
+    "arithmetic",
     "bucket",
     "chats",
+    "common_length",
     "example_tasks",
     "for_language_model",
     "for_reward_model",

@@ -8,6 +8,11 @@ from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _CLOSING_TAG = re.compile(r"</\w{2,}>")
+# A byte-level vocabulary writes visible bytes as themselves, and the others from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(x): x for x in _VISIBLE} | {
+    chr(0x100 + n): x for n, x in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
+}
 
 
 class Decoding:
@@ -34,10 +39,29 @@ class Decoding:
         before, joined = self.spell(tail, **options), self.spell(tail + ids, **options)
         return joined[len(before) :] if joined.startswith(before) else self.spell(ids, **options)
 
+    def spellings(self, count: int) -> list[bytes]:
+        """The bytes that each of the first tokens adds to a text, even if half a character."""
+        known = list(range(min(count, len(self._pretrained))))
+        tail, pieces = self._any_whole, self._pretrained.convert_ids_to_tokens(known)
+        start = len(self.spell(tail))
+
+        def spelling(token: int, piece: str) -> bytes:
+            text = self.spell([*tail, token])[start:]
+            if "\ufffd" in text and (byte := _BYTE_TOKEN.fullmatch(piece)):
+                return bytes.fromhex(byte[1])
+            if "\ufffd" in text and set(piece) <= _BYTE_OF.keys():
+                return bytes(map(_BYTE_OF.__getitem__, piece))
+            return text.encode()
+
+        return [*map(spelling, known, pieces), *[b""] * (count - len(known))]
+
     def only_ends(self, token: int) -> bool:
         """Whether a stop token is a signal, and no part of the text as `</answer>` would be."""
         is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
         return token == self._pretrained.eos_token_id or (token in self._special and not is_tag)
+
+    def special_texts(self) -> list[str]:
+        return [self.spell([token]) for token in self._special]
 
     def _stray_bytes(self, ids: list[int]) -> Iterator[int]:
         """The positions of the byte tokens that are part of no whole character."""

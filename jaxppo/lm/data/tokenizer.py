@@ -248,18 +248,28 @@ class Tokenizer:
 
         Special tokens stay, but for one that stopped the row and is no tag of the text itself.
         """
-        silent = {token for token in stop_tokens if self.only_ends(token)}
         texts = []
         for index, (row, keep) in enumerate(zip(np.asarray(tokens), np.asarray(mask), strict=True)):
             ids = row[keep.astype(bool)].tolist()
             tail = prompts.tokens[index][prompts.mask[index]][-1:].tolist() if prompts else []
-            if self.reading.legacy:
-                texts.append(self._decoding.after(tail, ids, skip_special_tokens=True))
-            else:
-                texts.append(
-                    self._decoding.continuation(tail, ids[:-1] if silent & {*ids[-1:]} else ids)
-                )
+            texts.append(self.decode_after(tail, ids, stop_tokens))
         return texts
+
+    def decode_after(self, tail: list[int], ids: list[int], stop_tokens: Collection[int]) -> str:
+        """As `decode`, for one row. `tail` holds the token before it, if there is one."""
+        if self.reading.legacy:
+            return self._decoding.after(tail, ids, skip_special_tokens=True)
+        is_silent = ids and ids[-1] in stop_tokens and self.only_ends(ids[-1])
+        return self._decoding.continuation(tail, ids[:-1] if is_silent else ids)
+
+    @functools.cached_property
+    def spellings(self) -> list[bytes]:
+        """Of each token that the model has."""
+        return self._decoding.spellings(self._vocab_size)
+
+    @functools.cached_property
+    def special_texts(self) -> list[str]:
+        return self._decoding.special_texts()
 
     def only_ends(self, token: int) -> bool:
         return self._decoding.only_ends(token)

@@ -1,6 +1,7 @@
 """Transformers: their layers, weights, adapters, sampling and export."""
 
 from jaxppo.lm.models.architecture import Architecture, Params, read_architecture, read_config
+from jaxppo.lm.models.choosing import Cut
 from jaxppo.lm.models.classifier import classify, pack_texts
 from jaxppo.lm.models.completions import Context
 from jaxppo.lm.models.export import save_pretrained
@@ -24,6 +25,7 @@ __all__ = [
     "Architecture",
     "Completions",
     "Context",
+    "Cut",
     "LanguagePolicy",
     "LoRA",
     "Loader",
@@ -50,4 +52,5 @@ __all__ = [
     "save_pretrained",
     "show",
     "slots",
+    "turn_taking",
 ]

@@ -72,6 +72,53 @@ class Cached:
         return mixed.reshape(query.shape).astype(query.dtype), (keys, values)
 
 
+@pytree
+class Continued:
+    """One layer's view for rows that keep their slots, and each stand at a column of their own."""
+
+    prompts: KeysAndValues
+    """Each serves as many rows in turn."""
+    prompt_lengths: Array
+    own: KeysAndValues
+    columns: Array
+    """[rows, time]: where each input goes. Past the last column, it is dropped."""
+    mesh: AbstractMesh | None = dataclasses.field(metadata={"static": True})
+    window: Array | None = None
+
+    def within(self, window: Array, positions: Array) -> "Continued":
+        return dataclasses.replace(self, window=window)
+
+    def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, KeysAndValues]:
+        return parallel.on_each_device(Continued._attend, self.mesh)(self, query, key, value)
+
+    def _attend(self, query: Array, key: Array, value: Array) -> tuple[Array, KeysAndValues]:
+        rows, _, kv_heads, head_size = key.shape
+        keys, values = (
+            old.at[jnp.arange(rows)[:, None], :, self.columns].set(new, mode="drop")
+            for old, new in zip(self.own, (key, value), strict=True)
+        )
+
+        def attend(cache: KeysAndValues, lengths: Array | None) -> list[Array]:
+            count, _, size, _ = cache[0].shape
+            queries = query.reshape(count, -1, kv_heads, query.shape[2] // kv_heads, head_size)
+            places = self.columns.reshape(count, -1, 1).repeat(queries.shape[3], axis=1)
+            before = 0 if lengths is None else lengths[:, None, None]
+            age = before + places - jnp.arange(size)
+            visible = age >= 0 if lengths is None else jnp.arange(size) < before
+            if self.window is not None:
+                visible &= age < self.window
+            grouped = queries.swapaxes(1, 2)
+            return [
+                x.reshape(*grouped.shape[:-1], -1).swapaxes(1, 2).reshape(*query.shape[:3], -1)
+                for x in _partial(jax.lax.collapse(grouped, 2, 4), *cache, visible)
+            ]
+
+        late, late_mass = attend((keys, values), None)
+        early, early_mass = attend(self.prompts, self.prompt_lengths)
+        mixed = late + jax.nn.sigmoid(early_mass - late_mass) * (early - late)
+        return mixed.astype(query.dtype), (keys, values)
+
+
 def _partial(query: Array, keys: Array, values: Array, visible: Array) -> tuple[Array, Array]:
     """Attention over some of the keys, and the log of their weight, by which two are joined."""
     scores = jnp.einsum("bkqh,bksh->bkqs", query, keys, preferred_element_type=jnp.float32)

@@ -89,12 +89,19 @@ def step(
     model: Architecture, params: Params, tokens: Array, positions: Array, views: Sequence[View]
 ) -> tuple[Array, list[Tree]]:
     """Feeds one token [rows] to each row. `views` holds each layer's cache."""
-    positions = positions[:, None]
-    x, kept = _embed(model, params, tokens[:, None], positions), []
+    hidden, kept = extend(model, params, tokens[:, None], positions[:, None], views)
+    return hidden[:, 0], kept
+
+
+def extend(
+    model: Architecture, params: Params, tokens: Array, positions: Array, views: Sequence[View]
+) -> tuple[Array, list[Tree]]:
+    """As `step`, for a few tokens, [rows, time]."""
+    x, kept = _embed(model, params, tokens, positions), []
     for index, view in enumerate(views):
         x, of_layer = _layer_step(model, params["layers"][str(index)], x, positions, view, index)
         kept.append(of_layer)
-    return _normalized(model, params, x)[:, 0], kept
+    return _normalized(model, params, x), kept
 
 
 def check_length(model: Architecture, length: int) -> None:

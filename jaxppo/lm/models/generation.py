@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxppo.lm.models import cache, decoder, packing, parallel, slots
+from jaxppo.lm.models import cache, choosing, decoder, packing, parallel, slots
 from jaxppo.lm.models import head as _head
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.types import Array, Tree
 
-_BLOCK = 256
 # A prefill of few prompts wastes time, so it waits until this share of the slots is free.
 _REFILL_SHARE = 4
 
@@ -28,7 +27,7 @@ class Generation(NamedTuple):
     mask: Array
     """bool [rows, max_new_tokens]: true up to and including the stop token."""
     finished: Array
-    """bool [rows]: whether the row reached a stop token, rather than the length limit."""
+    """bool [rows]: whether the row reached a stop token or string, rather than the length limit."""
     log_prob: Array
     """float32 [rows, max_new_tokens], at the sampling temperature (at 1 when greedy)."""
     probed: Array
@@ -45,7 +44,7 @@ class _State(NamedTuple):
 @functools.partial(
     jax.jit,
     static_argnames=(
-        *("model", "max_new_tokens", "temperature", "stop_tokens"),
+        *("model", "max_new_tokens", "temperature", "stop_tokens", "stop_strings", "cut"),
         *("group_size", "at_once", "budget"),
     ),
 )
@@ -59,12 +58,14 @@ def generate(
     max_new_tokens: int,
     temperature: float = 1.0,
     stop_tokens: tuple[int, ...] = (),
+    stop_strings: choosing.StopStrings | None = None,
+    cut: choosing.Cut | None = None,
     group_size: int = 1,
     at_once: int | None = None,
     budget: int | None = None,
     probe: Array | None = None,
 ) -> tuple[Generation, Array]:
-    """Continues each prompt until a stop token. Also returns how many slots that computed.
+    """Continues each prompt until it stops. Also returns how many slots that computed.
 
     Args:
         prompt_tokens, prompt_mask: [rows, time]. Empty rows must come last, and stay empty.
@@ -92,7 +93,9 @@ def generate(
     layout = slots.Layout.of(len(mask) // devices, -(-(at_once or rows) // devices), group_size)
     engine = _Engine(
         *(model, params, queue, layout, mesh),
-        *(max_new_tokens, temperature, stop_tokens, budget, probe),
+        *(max_new_tokens, temperature, stop_tokens, stop_strings, cut),
+        budget=budget,
+        probe=probe,
     )
     last = engine.run()
     return jax.tree.map(lambda x: x[:rows], last.so_far), last.computed
@@ -108,12 +111,14 @@ class _Engine:
     new_tokens: int
     temperature: float
     stop_tokens: tuple[int, ...]
+    stop_strings: choosing.StopStrings | None
+    cut: choosing.Cut | None
     budget: int | None
     probe: Array | None
 
     def run(self) -> _State:
         """Each stage is a loop with shapes of its own, which ends when the next would do."""
-        stages = self.layout.stages(self.new_tokens, bool(self.stop_tokens))
+        stages = self.layout.stages(self.new_tokens, bool(self.stop_tokens or self.stop_strings))
         state = self._first_state(stages[0][1])
         if not self.layout.refills:
             state = self._admit(state)
@@ -178,8 +183,8 @@ class _Engine:
         hidden, kept = decoder.step(model, params, now.token, now.position, views)
         logits = _head.logits(model, head, hidden / (self.temperature or 1.0))
         keys = jax.vmap(jax.random.fold_in)(now.key, now.step) if self.temperature else None
-        token, log_prob = sample(logits, keys)
-        stopped = jnp.isin(token, jnp.array(self.stop_tokens, jnp.int32))
+        token, log_prob = choosing.sample(logits, keys, self.cut)
+        matched, stopped = choosing.stops(self.stop_tokens, self.stop_strings, now.matched, token)
         probed = jnp.zeros_like(log_prob) if self.probe is None else (hidden * self.probe).sum(1)
 
         new = Generation(token, now.live, stopped, log_prob, probed)
@@ -188,7 +193,12 @@ class _Engine:
         )
         live = now.live & ~stopped & (now.step + 1 < self.new_tokens)
         after = now._replace(
-            live=live, step=now.step + live, position=now.position + live, token=token, cache=kept
+            live=live,
+            step=now.step + live,
+            position=now.position + live,
+            token=token,
+            matched=matched,
+            cache=kept,
         )
         computed = state.computed + len(live)
         return _State(state.batch._replace(slots=after), state.clock + 1, so_far, computed)
@@ -199,7 +209,7 @@ class _Engine:
         zeros, blank = jnp.zeros(count, jnp.int32), jnp.zeros((rows, self.new_tokens), jnp.float32)
         keys, own = self.queue.keys[zeros], cache.empty(self.model, count, columns)
         batch = slots.Batch(
-            slots.Slots(zeros > 0, zeros, zeros, zeros, zeros, zeros, keys, own),
+            slots.Slots(zeros > 0, zeros, zeros, zeros, zeros, zeros, zeros, keys, own),
             slots.Prompts(
                 jnp.zeros(prompts, jnp.int32), cache.empty(self.model, prompts, prompt_length)
             ),
@@ -219,25 +229,3 @@ def _record(old: Generation, new: Generation, now: slots.Slots) -> Generation:
         return (whole.at[row, now.step] if whole.ndim == 2 else whole.at[row]).set(x, mode="drop")
 
     return jax.tree.map(write, old, new)
-
-
-def sample(logits: Array, keys: Array | None) -> tuple[Array, Array]:
-    """A token from each row of softmax(logits), the likeliest without `keys`, and its log-prob.
-
-    Drawing a block of the vocabulary, then a token within it, gives the same distribution as one
-    draw, for a few hundred random numbers a row instead of one for every token there is.
-    """
-    rows, vocab_size = logits.shape
-    peak = logits.max(axis=1, keepdims=True)
-    padded = jnp.pad(logits - peak, [(0, 0), (0, -vocab_size % _BLOCK)], constant_values=-jnp.inf)
-    blocks = padded.reshape(rows, -1, _BLOCK)
-    masses = jnp.exp(blocks).sum(axis=2)
-    if keys is None:
-        token = logits.argmax(axis=1)
-    else:
-        pairs, draw = jax.vmap(jax.random.split)(keys), jax.vmap(jax.random.categorical)
-        block = draw(pairs[:, 0], jnp.log(masses))
-        within = jnp.take_along_axis(blocks, block[:, None, None], axis=1)[:, 0]
-        token = block * _BLOCK + draw(pairs[:, 1], within)
-    chosen = jnp.take_along_axis(logits, token[:, None], axis=1) - peak
-    return token.astype(jnp.int32), chosen[:, 0] - jnp.log(masses.sum(axis=1))

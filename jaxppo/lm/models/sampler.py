@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 
 from jaxppo._common import printable
 from jaxppo._devices import compiler, sharding
-from jaxppo.lm.data import Prompt, Tokenizer, chats
+from jaxppo.lm.data import Prompt, TokenBatch, Tokenizer, chats
 from jaxppo.lm.models.architecture import Architecture
+from jaxppo.lm.models.choosing import Cut, StopStrings
 from jaxppo.lm.models.completions import Context, Reader, Rows
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.models.policy import LanguagePolicy
-from jaxppo.types import Array, Variables
+from jaxppo.types import Array, Tree, Variables
 
 # One call of the program serves up to so many times the rows that it decodes at once.
 _QUEUED_BATCHES = 16
@@ -30,10 +31,19 @@ class Completions(NamedTuple):
 
     tokens: Array
     mask: Array
+    """The tokens that the model sampled."""
     finished: Array
     log_prob: Array
     reference_log_prob: Array | None = None
     value: Array | None = None
+    exists: Array | None = None
+    """With the answers between the model's turns. None: there are none."""
+    paid: Array | None = None
+    """What an env gave for each reply, on its last token."""
+
+    @property
+    def written(self) -> Array:
+        return self.mask if self.exists is None else self.exists
 
 
 class Samples(NamedTuple):
@@ -60,6 +70,8 @@ class Sampler:
     prompt_columns: int = 0
     """Prompts are padded to this many tokens at least, so that a run has one shape."""
     mesh: Mesh | None = None
+    stop_strings: StopStrings | None = None
+    cut: Cut = Cut()  # noqa: RUF009
 
     def __call__(
         self,
@@ -71,26 +83,47 @@ class Sampler:
         with_reference: bool = True,
     ) -> Samples:
         """Returns arrays on the host. `scored` adds the values and the reference's log-probs."""
-        encoded = self.tokenizer.encode_prompts(prompts, self.max_prompt_tokens)
-        spare = max(self.prompt_columns - encoded.mask.shape[1], 0)
-        context = {"tokens": encoded.tokens, "mask": encoded.mask}
-        context = jax.tree.map(lambda x: np.pad(x, [(0, 0), (spare, 0)]), context)
+        encoded, context = self.encode(prompts)
         size, parts, computed = self.rows_per_call(len(prompts)), [], 0
         for start in range(0, len(prompts), size):
-            rows = np.arange(start, start + size, dtype=np.int32)
-            chosen = np.minimum(rows, len(prompts) - 1)
-            mask = context["mask"][chosen] & (rows == chosen)[:, None]
-            queue = {"tokens": context["tokens"][chosen], "mask": mask}
-            if self.mesh:
-                queue, rows = jax.device_put((queue, rows), sharding.by_row(self.mesh))
+            queue, rows = self.queue(context, start, size)
             done, slots = _jitted(complete)(self.settings, variables, queue, rows, key)
             if scored:
-                done = _jitted(score)((self.policy, with_reference), variables, queue, done)
+                done = self.score(variables, queue, done, with_reference)
             parts.append(sharding.to_host(done))
             computed += int(sharding.to_host(slots))
         whole = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *parts)
         texts = self.tokenizer.decode(whole.tokens, whole.mask, encoded, self.stop_tokens)
         return Samples(context, whole, texts, encoded.truncated, whole.mask.sum() / computed)
+
+    def encode(self, prompts: Sequence[Prompt]) -> tuple[TokenBatch, dict[str, np.ndarray]]:
+        encoded = self.tokenizer.encode_prompts(prompts, self.max_prompt_tokens)
+        spare = max(self.prompt_columns - encoded.mask.shape[1], 0)
+        context = {"tokens": encoded.tokens, "mask": encoded.mask}
+        return encoded, jax.tree.map(lambda x: np.pad(x, [(0, 0), (spare, 0)]), context)
+
+    def queue(self, context: dict[str, np.ndarray], start: int, size: int) -> tuple[Context, Array]:
+        """Some of the prompts, and their numbers. Those past the last are empty."""
+        rows = np.arange(start, start + size, dtype=np.int32)
+        chosen = np.minimum(rows, len(context["mask"]) - 1)
+        mask = context["mask"][chosen] & (rows == chosen)[:, None]
+        return self.placed(({"tokens": context["tokens"][chosen], "mask": mask}, rows))
+
+    def placed(self, rows: Tree) -> Tree:
+        return jax.device_put(rows, sharding.by_row(self.mesh)) if self.mesh else rows
+
+    def score(
+        self, variables: Variables, queue: Context, done: Completions, with_reference: bool
+    ) -> Completions:
+        return _jitted(score)((self.policy, with_reference), variables, queue, done)
+
+    def stopping_at(self, strings: Sequence[str]) -> "Sampler":
+        found = StopStrings.of(strings, self.tokenizer.spellings) if strings else None
+        return dataclasses.replace(self, stop_strings=found)
+
+    @property
+    def can_stop(self) -> bool:
+        return bool(self.stop_tokens or self.stop_strings)
 
     def rows_per_call(self, rows: int) -> int:
         """A few sizes serve any number. Empty rows fill the last call, and cost next to nothing."""
@@ -103,14 +136,15 @@ class Sampler:
     @property
     def settings(self) -> tuple[Any, ...]:
         """What `complete` is compiled for."""
-        return self.policy, self.max_new_tokens, self.stop_tokens, self.group_size, self.batch_size
+        stops = self.stop_tokens, self.stop_strings
+        return self.policy, self.max_new_tokens, *stops, self.cut, self.group_size, self.batch_size
 
 
 def complete(
     settings: tuple[Any, ...], variables: Variables, context: Context, rows: Array, key: Array
 ) -> tuple[Completions, Array]:
     """Generates. The values that come with it are right only for a shared critic, or for none."""
-    policy, max_new_tokens, stop_tokens, group_size, at_once = settings
+    policy, max_new_tokens, stop_tokens, stop_strings, cut, group_size, at_once = settings
     head = variables.params["critic"]["head"] if policy.critic == "shared" else None
     # A row's key follows from its number, so neither batches nor devices change what is sampled.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
@@ -119,6 +153,8 @@ def complete(
         max_new_tokens=max_new_tokens,
         temperature=policy.temperature,
         stop_tokens=stop_tokens,
+        stop_strings=stop_strings,
+        cut=cut,
         group_size=group_size,
         at_once=at_once,
         budget=policy.budget,
@@ -154,6 +190,7 @@ def score(
     if not any(wanted.values()):
         return done
     shapes = {name: done.log_prob for name in wanted if wanted[name]}
+    context = context | {"completion_mask": done.written}
     packed = policy.pack(variables, Rows(context, done.tokens, done.mask))
     return done._replace(**packed.fold(add, shapes))
 

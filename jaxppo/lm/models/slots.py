@@ -65,6 +65,8 @@ class Slots(NamedTuple):
     token: Array
     """The next input, and its position."""
     position: Array
+    matched: Array
+    """The state of the stop strings."""
     key: Array
     cache: list[KeysAndValues]
 
@@ -110,6 +112,7 @@ def admit(layout: Layout, batch: Batch, queue: Queue) -> tuple[Batch, Array, Arr
         "step": jnp.zeros_like(row),
         "token": queue.tokens[row, position],
         "position": position,
+        "matched": jnp.zeros_like(row),
         "key": queue.keys[row],
     }
     new = {name: jnp.where(taken, x, getattr(old, name)) for name, x in new.items()}

@@ -1,5 +1,6 @@
 """Scoring completions, with reward models and with functions."""
 
+from jaxppo.lm.rewards.notes import Notes, as_json_data
 from jaxppo.lm.rewards.reward_model import (
     LoadedRewardModel,
     RewardModel,
@@ -8,15 +9,19 @@ from jaxppo.lm.rewards.reward_model import (
 )
 from jaxppo.lm.rewards.scorer import Reward, RewardScores, Scorer, Weighted, reward_parts
 from jaxppo.lm.rewards.tables import read_reward, reward_from_table, reward_to_table
+from jaxppo.lm.rewards.trl import from_trl
 
 __all__ = [
     "LoadedRewardModel",
+    "Notes",
     "Reward",
     "RewardModel",
     "RewardScores",
     "Scorer",
     "Weighted",
+    "as_json_data",
     "critic_architecture",
+    "from_trl",
     "load_critic",
     "read_reward",
     "reward_from_table",

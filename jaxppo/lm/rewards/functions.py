@@ -1,11 +1,20 @@
 """Calling a user's reward function: which parameter gets the prompts, and which the completions."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _INPUTS = ("prompts", "completions")
+OPTIONAL_INPUTS = (
+    "completion_ids",
+    "completion_messages",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
+"""A function gets these only if it names them, and if no column has the name."""
 
 
 class Call(NamedTuple):
@@ -34,8 +43,9 @@ def plan_call(
     parameters = signature.parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     wanted = {column: column for column in columns if takes_all or column in parameters}
+    wanted |= {x: x for x in OPTIONAL_INPUTS if x in parameters and x not in known_columns}
     in_order = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    first_two = [p.name for p in in_order[:2] if p.name not in {*columns, *known_columns}]
+    first_two = [p.name for p in in_order[:2] if p.name not in {*wanted, *known_columns}]
 
     gets = {name: name for name in _INPUTS if name in parameters}
     gets |= {name[:-1]: name for name in _INPUTS if name not in gets and name[:-1] in first_two}
@@ -73,6 +83,12 @@ def plan_call(
             f"are {list(columns)}: {problem}."
         )
     return call
+
+
+def name_of(function: Any) -> str:
+    if isinstance(function, functools.partial):
+        return name_of(function.func)
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def _misfit(signature: inspect.Signature, call: Call) -> str | None:

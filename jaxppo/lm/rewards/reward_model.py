@@ -170,7 +170,7 @@ class LoadedRewardModel:
         return rows + -rows % devices, self._length
 
     def score(
-        self, prompts: Sequence[Prompt], completions: Sequence[str]
+        self, prompts: Sequence[Prompt], completions: Sequence[Any]
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's score, and whether its input lost its beginning."""
         encoded = [self.encode(*pair) for pair in zip(prompts, completions, strict=True)]

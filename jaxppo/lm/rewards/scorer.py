@@ -5,18 +5,21 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxppo._common import background
 from jaxppo.lm.data import Prompt, Reading
-from jaxppo.lm.rewards.functions import Call, plan_call
+from jaxppo.lm.rewards.functions import Call, name_of, plan_call
 from jaxppo.lm.rewards.reward_model import LoadedRewardModel, RewardModel
+from jaxppo.lm.rewards.trl import TrlReward
 
 RewardFunction = Callable[..., Any]
-"""(prompts, completions, **columns) -> one number for each completion."""
+"""(prompts, completions, **columns) -> a number or None for each completion. It may be async."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,28 +33,30 @@ class Weighted:
         if not (isinstance(self.reward, RewardModel) or callable(self.reward)):
             raise TypeError(
                 f"The reward {self.reward!r:.100} must be a RewardModel(name_or_folder) or a "
-                "function (prompts, completions, **columns); a mix is a dict of them by name."
+                "function (prompts, completions, **columns); a mix is a list or a dict of them."
             )
         if not isinstance(self.weight, numbers.Real) or not math.isfinite(self.weight):
             raise ValueError(f"A reward's weight is {self.weight!r}; give a finite number.")
 
 
 RewardPart = RewardModel | RewardFunction | Weighted
-Reward = RewardPart | Mapping[str, RewardPart]
+Reward = RewardPart | Mapping[str, RewardPart] | Sequence[RewardPart]
 
 
 class RewardScores(NamedTuple):
     total: np.ndarray
-    """float32 [rows]: the weighted sum."""
+    """float32 [rows]: the weighted sum of the parts that apply, or NaN if none does."""
     parts: dict[str, np.ndarray]
-    """Each part's scores before weighting."""
+    """Each part's scores before weighting, with NaN for None."""
     truncated: np.ndarray
     """bool [rows]: whether some reward model saw only the end of the row."""
 
 
 def reward_parts(reward: Reward) -> dict[str, Weighted]:
     """Any reward as a checked mix, with nothing loaded. A lone reward is named "score"."""
-    parts = reward if isinstance(reward, Mapping) else {"score": reward}
+    if isinstance(reward, list | tuple):
+        reward = _named(reward)
+    parts: Mapping[str, Any] = reward if isinstance(reward, Mapping) else {"score": reward}
     if not parts or not all(isinstance(name, str) and name for name in parts):
         raise ValueError(f"A reward mix needs at least one part, each named; got {list(parts)}.")
     return {
@@ -59,11 +64,23 @@ def reward_parts(reward: Reward) -> dict[str, Weighted]:
     }
 
 
+def _named(parts: Sequence[RewardPart]) -> dict[str, RewardPart]:
+    """After their functions or models. A second `judge` is `judge_2`."""
+    named: dict[str, RewardPart] = {}
+    for part in parts:
+        inner = part.reward if isinstance(part, Weighted) else part
+        stem = Path(inner.model).name if isinstance(inner, RewardModel) else name_of(inner)
+        stem = stem.strip("<>") or "score"
+        names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(parts) + 2))
+        named[next(name for name in names if name not in named)] = part
+    return named
+
+
 class Scorer:
     """Loads a reward's models once, then scores batches.
 
     Args:
-        reward: a reward model, a function, or a dict of those, each perhaps `Weighted`.
+        reward: a reward model, a function, or a dict or a list of those, each perhaps `Weighted`.
         columns: the names of the prompts' columns. A function gets those that it asks for.
         mesh: this process's devices, over which reward models are split.
         reading: the run's, which reward models share with the policy.
@@ -92,42 +109,80 @@ class Scorer:
 
     def _plan_calls(self, columns: Collection[str], origin: str) -> dict[str, Call]:
         return {
-            name: plan_call(part.reward, _title(name, part.reward), columns, origin, self._columns)
+            name: self._plan_call(name, part.reward, columns, origin)
             for name, part in self._parts.items()
             if not isinstance(part.reward, RewardModel)
         }
+
+    def _plan_call(self, name: str, function: Any, columns: Collection[str], origin: str) -> Call:
+        if isinstance(function, TrlReward):
+            return function.plan(_title(name, function), columns, origin)
+        return plan_call(function, _title(name, function), columns, origin, self._columns)
 
     def __call__(
         self,
         prompts: Sequence[Prompt],
         completions: Sequence[str],
         columns: Mapping[str, Sequence[Any]] | None = None,
+        optional: Mapping[str, Any] | None = None,
     ) -> RewardScores:
-        parts = {}
-        total, truncated = np.zeros(len(prompts), np.float32), np.zeros(len(prompts), bool)
+        """`optional` holds the optional inputs; the messages only if they are conversations'."""
+        talks = (optional or {}).get("completion_messages")
+        values = {
+            "completion_messages": [[{"role": "assistant", "content": x}] for x in completions],
+            **(optional or {}),
+            **(columns or {}),
+            "prompts": prompts,
+            "completions": completions,
+        }
+        truncated, running = np.zeros(len(prompts), bool), {}
+        try:
+            # Async functions all start before any is waited for.
+            for name, part in self._parts.items():
+                if isinstance(part.reward, RewardModel):
+                    whole = completions if talks is None else list(map(_whole, prompts, talks))
+                    scores, cut = self.models[part.reward].score(prompts, whole)
+                    truncated |= cut
+                else:
+                    scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
+                running[name] = background.awaited(scores)
+            parts = {
+                name: _checked(
+                    _title(name, part.reward), running[name].result(), prompts, completions
+                )
+                for name, part in self._parts.items()
+            }
+        except TypeError as error:
+            if "string indices" in str(error):
+                error.add_note(
+                    "Completions are text. For TRL's messages, use lm.from_trl(function)."
+                )
+            raise
+        finally:
+            for future in running.values():
+                future.cancel()
+        total = np.zeros(len(prompts), np.float32)
         for name, part in self._parts.items():
-            if isinstance(part.reward, RewardModel):
-                scores, cut = self.models[part.reward].score(prompts, completions)
-                truncated |= cut
-            else:
-                values = {**(columns or {}), "prompts": prompts, "completions": completions}
-                scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
-            parts[name] = _checked(_title(name, part.reward), scores, prompts, completions)
-            total += np.float32(part.weight) * parts[name]
+            total += np.float32(part.weight) * np.nan_to_num(parts[name])
+        total[np.isnan(list(parts.values())).all(axis=0)] = np.nan
         return RewardScores(total, parts, truncated)
 
 
 def _title(name: str, reward: RewardModel | RewardFunction) -> str:
-    if isinstance(reward, RewardModel):
-        return f"The reward {name!r} ({reward.model})"
-    return f"The reward {name!r} ({getattr(reward, '__name__', type(reward).__name__)})"
+    shown = reward.model if isinstance(reward, RewardModel) else name_of(reward)
+    return f"The reward {name!r} ({shown})"
 
 
-def _own_copy(values: Mapping[str, Sequence[Any]], name: str) -> list[Any]:
+def _whole(prompt: Prompt, messages: list[Any]) -> Any:
+    """All of a conversation after its prompt, as a reward model reads it."""
+    return "".join(x["content"] for x in messages) if isinstance(prompt, str) else messages
+
+
+def _own_copy(values: Mapping[str, Any], name: str) -> Any:
     """Appending the completion to a chat is a natural thing for a function to do."""
-    if name == "prompts":
-        return [x if isinstance(x, str) else copy.deepcopy(list(x)) for x in values[name]]
-    return list(values[name])
+    if name in ("prompts", "completion_messages", "completion_ids"):
+        return [copy.deepcopy(list(x)) if isinstance(x, list) else x for x in values[name]]
+    return list(values[name]) if isinstance(values[name], Iterable) else values[name]
 
 
 def _checked(
@@ -143,9 +198,11 @@ def _checked(
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
     largest = float(np.finfo(np.float32).max)
     for value, prompt, completion in zip(values, prompts, completions, strict=True):
-        if not (isinstance(value, numbers.Real) and abs(float(value)) <= largest):
+        if value is not None and not (
+            isinstance(value, numbers.Real) and abs(float(value)) <= largest
+        ):
             raise ValueError(
                 f"{title} returned {value!r:.100} for the prompt {prompt!r:.200} with the "
-                f"completion {completion!r:.200}. Every score must be one finite number."
+                f"completion {completion!r:.200}. Every score must be one finite number, or None."
             )
     return np.array(values, np.float32)

@@ -1,37 +1,70 @@
 """Rewards as plain tables, for TOML files and for a run's record."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxppo._common import check_names
-from jaxppo.lm.data import one_short_sentence
+from jaxppo._common import check_names, import_named
+from jaxppo.lm.data import arithmetic, one_short_sentence
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.rewards.reward_model import RewardModel
 from jaxppo.lm.rewards.scorer import Reward, Weighted, reward_parts
+from jaxppo.lm.rewards.trl import from_trl
 
-# A name in a file can stand for these alone, so reading one runs nobody else's code.
-_BUILT_IN_REWARDS = {"one_short_sentence": one_short_sentence}
+# A name in a run's record can stand for these alone, so reading one runs nobody else's code.
+_BUILT_IN_REWARDS = {
+    function.__name__: function for function in (one_short_sentence, arithmetic.exact_answer)
+}
 
 
 def read_reward(value: Any, old: Any) -> Reward:
-    """A file's table, which changes the old RewardModel unless it names a reward of its own."""
-    if not isinstance(value, dict):
-        raise ValueError(f"reward is {value!r}, but must be a table: reward = {{model = ...}}.")
-    names_a_reward = value.keys() & {"model", "function"} or dict in map(type, value.values())
+    """A config file's value. A table changes the old RewardModel unless it names a reward."""
+    if not isinstance(value, dict | list | str):
+        raise ValueError(
+            f"reward is {value!r}, but must be a table, as in reward = {{model = ...}}, a "
+            "'module:function', or a list of those."
+        )
+    if isinstance(value, list):
+        return [_part(item, _built_in_or_imported) for item in value]
+    if isinstance(value, str):
+        return _part(value, _built_in_or_imported)
+    names_a_reward = value.keys() & {"model", "function"} or _is_a_mix(value)
     if isinstance(old, RewardModel) and not names_a_reward:
         value = dataclasses.asdict(old) | value
-    return reward_from_table(value)
+    return reward_from_table(value, _built_in_or_imported)
 
 
-def reward_from_table(table: Mapping[str, Any]) -> Reward:
-    """One part, or a table of them by name. A part has a `model` or a built-in `function`."""
-    if table and all(isinstance(part, Mapping) for part in table.values()):
-        return {name: _part_from_table(part) for name, part in table.items()}
-    return _part_from_table(table)
+def _built_in(name: Any) -> Callable[..., Any]:
+    if str(name) not in _BUILT_IN_REWARDS:
+        raise ValueError(
+            f"the reward function is {name!r:.100}, but the built-in ones are "
+            f"{list(_BUILT_IN_REWARDS)}. A config file names your own as 'module:function', and "
+            'a model as reward = {model = "..."}.'
+        )
+    return _BUILT_IN_REWARDS[name]
 
 
-def _part_from_table(table: Mapping[str, Any]) -> Any:
+def _built_in_or_imported(name: Any) -> Callable[..., Any]:
+    return import_named(name) if ":" in str(name) else _built_in(name)
+
+
+def reward_from_table(table: Mapping[str, Any], find: Callable[[Any], Any] = _built_in) -> Reward:
+    """One part, or a table of them by name. A part has a `model` or a `function`."""
+    if _is_a_mix(table):
+        return {name: _part(part, find) for name, part in table.items()}
+    return _part(table, find)
+
+
+def _is_a_mix(table: Mapping[str, Any]) -> bool:
+    own = {"function", *(field.name for field in dataclasses.fields(RewardModel))}
+    return bool(table) and all(
+        isinstance(part, Mapping) or (isinstance(part, str) and ":" in part and name not in own)
+        for name, part in table.items()
+    )
+
+
+def _part(given: Any, find: Callable[[Any], Any]) -> Any:
+    table = given if isinstance(given, Mapping) else {"function": given}
     fields = {key.replace("-", "_"): value for key, value in table.items()}
     weight = fields.pop("weight", 1.0)
     if "function" not in fields:
@@ -39,11 +72,13 @@ def _part_from_table(table: Mapping[str, Any]) -> Any:
         if "model" not in fields:
             raise ValueError('a reward needs a model, as in model = "a hub name or a folder".')
         reward: Any = RewardModel(**fields)
-    elif (reward := _BUILT_IN_REWARDS.get(str(fields["function"]))) is None or len(fields) > 1:
+    elif fields.keys() - {"function", "trl"} or not isinstance(fields.get("trl", False), bool):
         raise ValueError(
-            f"the reward is {dict(table)}, but a file can name only a function from "
-            f"{list(_BUILT_IN_REWARDS)}, and a weight. Train from Python to use your own."
+            f"the reward is {dict(table)}, but a function takes only a weight, and trl = true."
         )
+    else:
+        reward = find(fields["function"])
+        reward = from_trl(reward) if fields.get("trl") else reward
     return reward if weight == 1 else Weighted(reward, weight)
 
 

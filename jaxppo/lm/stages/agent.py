@@ -5,32 +5,30 @@ import functools
 import os
 import secrets
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import jax
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
 from jaxppo._devices import sharding
-from jaxppo.lm.data import ROWS, TOKENS, Prompt, Prompts, bucket, load_prompts
+from jaxppo.lm.conversations import TextEnv
+from jaxppo.lm.data import Prompt, Prompts, bucket
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.models import Params, Sampler, digests, load_params, save_adapter, save_pretrained
+from jaxppo.lm.models import (
+    Cut,
+    Params,
+    Sampler,
+    digests,
+    load_params,
+    save_adapter,
+    save_pretrained,
+)
 from jaxppo.lm.rewards import Reward, Scorer
-from jaxppo.lm.stages.evaluation import Report, sample_and_score
+from jaxppo.lm.stages.evaluation import sample, sample_and_score
+from jaxppo.lm.stages.report import Report
+from jaxppo.lm.stages.sampling import Sampling, TurnSettings, partner_of, rows_of
 from jaxppo.types import Array, Variables
-
-
-@dataclasses.dataclass(frozen=True)
-class Sampling(Checked):
-    max_new_tokens: int | None = setting(
-        None, "The length limit. None: the run's.", POSITIVE, most=TOKENS
-    )
-    temperature: float | None = setting(None, "0 is greedy. None: the run's.", NON_NEGATIVE)
-    seed: int | None = setting(
-        None, "Seeds the sampling.", Limit("0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
-    )
-    samples: int = setting(1, "Completions of each prompt.", POSITIVE, most=ROWS)
 
 
 class Origin(NamedTuple):
@@ -39,6 +37,8 @@ class Origin(NamedTuple):
     digests: Mapping[str, str]
     """Among them, those of the model that training started from."""
     prompt_column: str | None
+    turns: Mapping[str, Any] | None = None
+    """The limits of its conversations, and the names of its env and tools."""
 
     def check(self, source: model_files.Source) -> None:
         advice = "Name the original with load(..., model=...) or --model."
@@ -84,6 +84,12 @@ class LanguageAgent:
         temperature: float | None = None,
         *,
         seed: int | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = None,
     ) -> Any:
         """Returns a completion for each prompt, without the prompt. One prompt gives one text.
 
@@ -93,16 +99,23 @@ class LanguageAgent:
             max_new_tokens: by default, as in training.
             temperature: 0 is greedy. By default, as in training.
             seed: makes the sample repeatable.
+            top_k, top_p: sample from so many of the likeliest tokens, and from the fewest of those
+                that hold this share.
+            stop_strings: by default, as in training.
+            tools: functions that the model may call. The text is then its last reply.
+            max_turns, tool_timeout: by default, as in training.
         """
-        sampling = Sampling(max_new_tokens, temperature, seed)
+        sampling = Sampling(max_new_tokens, temperature, seed, 1, top_k, top_p, stop_strings)  # type: ignore[arg-type]
+        turns = self._turns(tools=tools, max_turns=max_turns, tool_timeout=tool_timeout)
         single = is_one_prompt(prompts)
         if isinstance(prompts, list | tuple) and not prompts:
             return []
         given: Any = [prompts] if single else prompts
-        rows = load_prompts(given, self._origin.prompt_column, keep_rows=True)
+        rows = rows_of(turns, given, self._origin.prompt_column, keep_rows=True)
         sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
-        samples = sampler(variables, rows.prompts, _key(sampling), scored=False)
+        partner = partner_of(turns, sampler)
+        samples, _ = sample(sampler, partner, variables, rows, _key(sampling), scored=False)
         if cut := samples.truncated.sum():
             limit = sampler.max_prompt_tokens
             warnings.warn(
@@ -112,7 +125,7 @@ class LanguageAgent:
 
     def evaluate(
         self,
-        prompts: str | os.PathLike[str] | Sequence[Any],
+        prompts: str | os.PathLike[str] | Sequence[Any] | int,
         reward: Reward | None = None,
         *,
         samples: int = 1,
@@ -120,21 +133,31 @@ class LanguageAgent:
         temperature: float | None = None,
         seed: int | None = 0,
         prompt_column: str | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop_strings: str | Sequence[str] | None = None,
+        env: Callable[[], TextEnv] | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        max_turns: int | None = None,
+        tool_timeout: float | None = None,
     ) -> Report:
         """Completes each prompt `samples` times, and measures reward, KL and length.
 
-        `prompts` and `reward` take the forms that `RLHFConfig` takes, so a string is a file.
+        `prompts`, `reward`, `env` and `tools` take the forms that `RLHFConfig` takes, so a string
+        is a file, and a number so many of an env's own beginnings. The rest is as for `generate`.
         """
-        sampling = Sampling(max_new_tokens, temperature, seed, samples)
+        sampling = Sampling(max_new_tokens, temperature, seed, samples, top_k, top_p, stop_strings)  # type: ignore[arg-type]
+        turns = self._turns(env=env, tools=tools, max_turns=max_turns, tool_timeout=tool_timeout)
         column = prompt_column or self._origin.prompt_column
-        rows = load_prompts(prompts, column)
+        rows = rows_of(turns, prompts, column)
         rows.check_repeats("samples", sampling.samples)
         rows = rows.repeat(sampling.samples)
         sampler = self._sampler_for(sampling, rows, self._sampler.max_prompt_tokens)
         reading = sampler.tokenizer.reading
         scorer = None if reward is None else Scorer(reward, rows.columns, reading=reading)
         variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})
-        return sample_and_score(sampler, scorer, variables, rows, _key(sampling))[1]
+        partner, key = partner_of(turns, sampler), _key(sampling)
+        return sample_and_score(sampler, scorer, variables, rows, key, partner=partner).report
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
@@ -159,6 +182,19 @@ class LanguageAgent:
             stop_tokens=sampler.stop_tokens,
         )
 
+    def _turns(self, **given: Any) -> TurnSettings:
+        """A run stores no code, so its env and its tools have to be given again."""
+        own = self._origin.turns or {}
+        for name in ("env", "tools"):
+            if own.get(name) and given.get(name, ()) is None:
+                warnings.warn(
+                    f"The model was trained with {name}={own[name]}, and gets none now. Pass "
+                    f"{name}=..." + ", or tools=[] to mean it." * (name == "tools"),
+                    stacklevel=3,
+                )
+        limits = {name: own[name] for name in ("max_turns", "tool_timeout") if name in own}
+        return TurnSettings(**limits | {name: x for name, x in given.items() if x is not None})
+
     def _sampler_for(self, sampling: Sampling, rows: Prompts, max_prompt_tokens: int) -> Sampler:
         usual, policy = self._sampler, self._sampler.policy
         new_tokens = sampling.max_new_tokens or usual.max_new_tokens
@@ -169,8 +205,11 @@ class LanguageAgent:
             )
         if sampling.temperature is not None:
             policy = dataclasses.replace(policy, temperature=sampling.temperature)
+        if sampling.stop_strings is not None:
+            usual = usual.stopping_at(sampling.stop_strings)
         return dataclasses.replace(
             usual,
+            cut=Cut(sampling.top_k, sampling.top_p),
             policy=policy,
             max_new_tokens=new_tokens,
             group_size=sampling.samples,

@@ -13,9 +13,10 @@ from jaxppo._common import refuse_unused
 from jaxppo._configs import check_split, make_learner
 from jaxppo._devices import sharding
 from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
-from jaxppo.lm.data import Tokenizer, load_prompts, stream_indices
+from jaxppo.lm.data import Tokenizer, stream_indices
 from jaxppo.lm.models import (
     Architecture,
+    Cut,
     LanguagePolicy,
     Sampler,
     blank_params,
@@ -24,16 +25,18 @@ from jaxppo.lm.models import (
     packing,
     read_architecture,
 )
-from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic, reward_parts
+from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic
 from jaxppo.lm.stages import footprint, health, mixing
 from jaxppo.lm.stages import stored as _stored
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
 from jaxppo.lm.stages.commits import Commits, Pins
-from jaxppo.lm.stages.evaluation import evaluation_seed, metrics_of, sample_and_score
+from jaxppo.lm.stages.evaluation import evaluation_seed, sample_and_score
 from jaxppo.lm.stages.model_settings import reading_for
 from jaxppo.lm.stages.overview import overview, survey, warn_of_unread_arguments
-from jaxppo.lm.stages.settings import RLHFSettings, advantage_fields, may_read_reference
+from jaxppo.lm.stages.report import passing_metrics
+from jaxppo.lm.stages.sampling import partner_of, rows_of
+from jaxppo.lm.stages.settings import RLHFSettings, learner_fields, may_read_reference, parts_of
 from jaxppo.lm.stages.shaping import Shaping
 from jaxppo.task import Task
 from jaxppo.types import Array, Metrics, Tree, Variables
@@ -55,8 +58,8 @@ def build_task(
     sharding.check_rows("generation_batch_size", generation_batch, mesh)
     check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
     reading = reading_for(config, resumed)
-    load = functools.partial(load_prompts, column=config.prompt_column, legacy=reading.legacy)
-    prompts, held_out = load(config.prompts), None
+    load = functools.partial(rows_of, config, column=config.prompt_column, legacy=reading.legacy)
+    prompts, held_out = load(1 if config.prompts is None else config.prompts), None
     if config.eval_prompts is not None:
         held_out = load(config.eval_prompts, origin="eval_prompts")
         held_out.check_repeats("eval_samples", config.eval_samples)
@@ -74,29 +77,33 @@ def build_task(
         stop_tokens=_stop_tokens(config, tokenizer, resumed),
         batch_size=generation_batch,
         mesh=mesh,
-    )
-    if not sampler.stop_tokens:
-        refuse_unused(config, "no token stops a completion", "unfinished_penalty")
-    scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), reading)
-    tokenizers = [tokenizer, *(judge.tokenizer for judge in scorer.models.values())]
-    warn_of_unread_arguments(tokenizers, [prompts, held_out] if held_out else [prompts])
-    held_out_scorer = held_out and scorer.for_columns(held_out.columns, "eval_prompts")
-    draws = config.iterations * config.batch_size // config.group_size
+    ).stopping_at(config.stop_strings)
+    if not sampler.can_stop:
+        moot = "unfinished_penalty", "drop_unfinished"
+        refuse_unused(config, "no token stops a completion", *moot)
+    partner, scorer = partner_of(config, sampler), None
+    if config.reward is not None:
+        scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), reading)
+    judges = list(scorer.models.values()) if scorer else []
+    tokenizers = [tokenizer, *(judge.tokenizer for judge in judges)]
+    warn_of_unread_arguments(tokenizers, list(filter(None, [prompts, held_out])), bool(partner))
+    held_out_scorer = scorer and held_out and scorer.for_columns(held_out.columns, "eval_prompts")
+    draws = config.iterations * (1 + config.redraws) * config.batch_size // config.group_size
     # Only those that the run will draw, so that a short run on much data starts quickly.
     used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
-    surveys = [survey(sampler, scorer, prompts, used)]
+    surveys = [survey(sampler, judges, partner, prompts, used)]
     jobs = [footprint.Job(config.batch_size, config.group_size, surveys[0].length)]
     if held_out:
-        surveys.append(survey(sampler, scorer, held_out, np.arange(len(held_out))))
+        surveys.append(survey(sampler, judges, partner, held_out, np.arange(len(held_out))))
         samples = config.eval_samples
         jobs.append(footprint.Job(len(held_out) * samples, samples, surveys[1].length))
     policy = dataclasses.replace(
         policy,
         budget=_budget(config, surveys[0].length, mesh.size),
-        stops_early=bool(sampler.stop_tokens),
+        stops_early=sampler.can_stop,
     )
     sampler = dataclasses.replace(sampler, policy=policy)
-    for judge in scorer.models.values():
+    for judge in judges:
         # Its own tokenizer is taken to be about as terse as the policy's.
         judge.expect(config.batch_size, max(x.length for x in surveys) + config.max_new_tokens)
     mixed = None
@@ -106,7 +113,7 @@ def build_task(
     base: dict[str, Tree] = {}
 
     def read_variables(_: LanguagePolicy, key: Array) -> Variables:
-        for judge in scorer.models.values():
+        for judge in judges:
             jax.block_until_ready(judge.params)  # A faulty file should not wait for a rollout.
         variables = policy.init(key, functools.partial(load_sharded, mesh=mesh))
         if config.lora:
@@ -119,18 +126,21 @@ def build_task(
     )
 
     def make_agent(weights: Weights) -> LanguageAgent:
-        origin = Origin(stored()["digests"], config.prompt_column)
+        origin = Origin(stored()["digests"], config.prompt_column, stored().get("turns"))
         return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
 
     def evaluate(weights: Weights, frozen: Tree) -> Metrics:
-        assert held_out and held_out_scorer
+        assert held_out
         make_key = jax.jit(jax.random.key, out_shardings=sharding.replicated(mesh))
         key = make_key(np.uint32(evaluation_seed(config.seed)))
         variables = for_sampling(Variables(weights.params, frozen=frozen))
         rows = held_out.repeat(config.eval_samples)
-        grouped = dataclasses.replace(sampler, group_size=config.eval_samples)
-        _, report = sample_and_score(grouped, held_out_scorer, variables, rows, key)
-        return metrics_of(report, "eval")
+        scored = sample_and_score(
+            *(_for_evaluation(config, sampler), held_out_scorer or None, variables, rows, key),
+            partner=partner,
+            progress=collector.progress,
+        )
+        return scored.metrics("eval", config.save_completions) | passing_metrics(scored.report)
 
     collector = RLHFCollector(
         sampler=dataclasses.replace(
@@ -146,10 +156,16 @@ def build_task(
         iterations=config.iterations,
         always_reference=may_read_reference(config),
         supervised=mixed,
+        partner=partner,
+        redraws=config.redraws,
+        saves_completions=config.save_completions,
+        gradient_steps=config.epochs * config.minibatches,
     )
     support = Support(
-        overview=overview(config, sampler, *surveys) | mixing.overview(mixed, tokenizer),
+        overview=overview(config, sampler, partner, *surveys) | mixing.overview(mixed, tokenizer),
         exact_steps=False,
+        shown={"KL": "episode/kl", "length": "episode/length"},
+        newer_format=bool(partner or config.redraws or config.stop_strings),
         stored=stored,
         pinned=() if resumed else ("commits", "stop_tokens", *reading.to_record()),
         footprint=Footprint(
@@ -175,19 +191,26 @@ def build_task(
             config.iterations,
             mesh.size,
             micro_batches=1,  # The policy's budget has taken them in.
-            **advantage_fields(config),
+            **learner_fields(config),
         ),
         collector=collector,
         mesh=mesh,
         rows=config.batch_size,
         iterations=config.iterations,
-        steps_per_iteration=config.batch_size * config.max_new_tokens,
+        steps_per_iteration=(1 + config.redraws) * config.batch_size * config.max_new_tokens,
         support=support,
     )
 
 
+def _for_evaluation(config: RLHFSettings, sampler: Sampler) -> Sampler:
+    policy, cut = sampler.policy, Cut(config.eval_top_k, config.eval_top_p)
+    if config.eval_temperature is not None:
+        policy = dataclasses.replace(policy, temperature=config.eval_temperature)
+    return dataclasses.replace(sampler, policy=policy, group_size=config.eval_samples, cut=cut)
+
+
 def _pin(config: RLHFSettings, stored: Commits) -> tuple[RLHFSettings, Commits]:
-    pins, parts = Pins(stored), reward_parts(config.reward)
+    pins, parts = Pins(stored), parts_of(config)
     config = pins.pinned("model", config)
     for name, part in parts.items():
         if isinstance(part.reward, RewardModel):
@@ -196,7 +219,7 @@ def _pin(config: RLHFSettings, stored: Commits) -> tuple[RLHFSettings, Commits]:
             )
     if isinstance(config.critic, RewardModel):
         config = config.replace(critic=pins.pinned("critic", config.critic))
-    return config.replace(reward=parts), pins.commits
+    return config.replace(reward=parts or None), pins.commits
 
 
 def _budget(config: RLHFSettings, prompt_tokens: int, devices: int) -> int | None:
@@ -210,7 +233,7 @@ def _budget(config: RLHFSettings, prompt_tokens: int, devices: int) -> int | Non
 
 def _shapes(collector: RLHFCollector, jobs: list[footprint.Job]) -> Shapes:
     sampler, mesh = collector.sampler, collector.mesh
-    judges = [judge.shapes for judge in collector.scorer.models.values()]
+    judges = [judge.shapes for judge in collector.judges]
     others = {"reward models": sharding.bytes_per_device(judges, sharding.local_mesh(mesh))}
     variables = jax.eval_shape(lambda: sampler.policy.init(jax.random.key(0), blank_params))
     trajectory = collector.trajectory_shapes(jobs[0].prompt_tokens)

@@ -10,25 +10,39 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._devices import sharding
-from jaxppo.lm.data import Examples, Prompts, stream_indices
+from jaxppo.lm.conversations import Partner
+from jaxppo.lm.data import ROWS, Examples, Prompts, stream_indices
 from jaxppo.lm.models import Completions, Context, Sampler, own_params
-from jaxppo.lm.rewards import Scorer
-from jaxppo.lm.stages import mixing
-from jaxppo.lm.stages.evaluation import metrics_of, sample_and_score
-from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token
+from jaxppo.lm.rewards import LoadedRewardModel, Scorer
+from jaxppo.lm.stages import mixing, redrawing
+from jaxppo.lm.stages.evaluation import Scored, sample_and_score
+from jaxppo.lm.stages.report import Report
+from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token, next_values
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 
 class State(NamedTuple):
     batches: Array
-    """How many batches of prompts were drawn, which is all that the stream has to remember."""
+    """One for each iteration, which is all that the stream of prompts has to remember."""
     shaping: ShapingState
+
+
+class RedrawingState(NamedTuple):
+    """Apart from `State`, whose fields are the keys of stored checkpoints."""
+
+    batches: Array
+    shaping: ShapingState
+    redrawn: Array
+    """The batches that were drawn besides."""
+
+
+AnyState = State | RedrawingState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RLHFCollector:
     sampler: Sampler
-    scorer: Scorer
+    scorer: Scorer | None
     shaping: Shaping
     prompts: Prompts
     prompts_per_batch: int
@@ -39,46 +53,84 @@ class RLHFCollector:
     always_reference: bool
     """If False and the KL coefficient is 0, it runs only at the start and end, for the logs."""
     supervised: Examples | None = None
+    partner: Partner | None = None
+    redraws: int = 0
+    saves_completions: bool = False
+    gradient_steps: int = 1
+    """In an iteration."""
+    progress: list[int] = dataclasses.field(default_factory=lambda: [0, 1], compare=False)
+    """As reward functions were last told it, so that an evaluation can tell them the same."""
 
     traceable = False
 
-    def init(self, variables: Variables, key: Array) -> State:
-        return State(jnp.zeros((), jnp.int32), self.shaping.init())
+    @property
+    def judges(self) -> list[LoadedRewardModel]:
+        return list(self.scorer.models.values()) if self.scorer else []
+
+    def init(self, variables: Variables, key: Array) -> AnyState:
+        state = State(jnp.zeros((), jnp.int32), self.shaping.init())
+        return RedrawingState(*state, jnp.zeros((), jnp.int32)) if self.redraws else state
 
     def collect(
-        self, variables: Variables, state: State, key: Array
-    ) -> tuple[State, Trajectory, Metrics]:
+        self, variables: Variables, state: AnyState, key: Array
+    ) -> tuple[AnyState, Trajectory, Metrics]:
         if "kl_coef" in variables.coefficients:
             shaping = state.shaping._replace(kl_coef=variables.coefficients["kl_coef"])
             state = state._replace(shaping=shaping)
         variables = for_sampling(variables)
-        count, size = self.prompts_per_batch, len(self.prompts)
-        drawn = int(state.batches) * count
-        groups = np.arange(count, dtype=np.int32).repeat(self.group_size)
-        rows = self.prompts.take(stream_indices(self.seed, drawn, count, size)[groups])
+        iteration, count = int(state.batches), self.prompts_per_batch
         needed = self.always_reference or bool(state.shaping.kl_coef)
-        with_reference = needed or int(state.batches) in (0, self.iterations - 1)
-        samples, report = sample_and_score(
-            self.sampler, self.scorer, variables, rows, key, with_reference
-        )
+        with_reference = needed or iteration in (0, self.iterations - 1)
+        earlier = iteration + int(getattr(state, "redrawn", 0))
+        batches: list[Scored] = []
+        while len(batches) <= self.redraws and (not batches or _useful(batches) < count):
+            own_key = jax.random.fold_in(key, ROWS + len(batches)) if batches else key
+            batches.append(
+                self._draw(variables, earlier + len(batches), own_key, with_reference, iteration)
+            )
+        drawn = redrawing.joined(batches)
+        samples, report = drawn.samples, drawn.report
         assert report.returns is not None
-        metrics = metrics_of(report, "episode") | {
-            **_spread(report.returns, self.group_size),
-            "rollout/steps": report.lengths.sum(),
-            "rollout/real_token_share": samples.real_share,
-            "rollout/kl_coef": state.shaping.kl_coef,
-            "rollout/prompt_passes": (drawn + count) / size,
-        }
+        rows = redrawing.chosen_rows(report, count)
         done = (
             samples.completions if needed else samples.completions._replace(reference_log_prob=None)
         )
-        arrays = samples.context, done, report.returns, report.kl, groups
-        arrays = jax.device_put(arrays, sharding.by_row(self.mesh))
-        batch = int(state.batches)
-        state, trajectory = completions_to_trajectory(self.shaping, state, *arrays)
-        trajectory = mixing.attached(trajectory, self.supervised, self.seed, batch)
-        state = jax.device_put(state, sharding.replicated(self.mesh))
-        return state, jax.device_put(trajectory, sharding.by_row(self.mesh)), metrics
+        arrays = samples.context, done, report.returns, report.kl
+        groups = np.arange(count, dtype=np.int32).repeat(self.group_size)
+        placed = self.sampler.placed((*jax.tree.map(lambda x: x[rows], arrays), groups))
+        after, trajectory = completions_to_trajectory(self.shaping, state, *placed)
+
+        trained = np.zeros(len(report.returns), bool)
+        trained[rows] = sharding.to_host(trajectory.context["trained"])
+        for own, flag in zip(drawn.own, trained, strict=True):
+            own["trained"] = flag
+        metrics = drawn.metrics("episode", self.saves_completions) | {
+            **_spread(report),
+            "rollout/steps": report.lengths.sum(),
+            "rollout/real_token_share": samples.real_share,
+            "rollout/kl_coef": state.shaping.kl_coef,
+            "rollout/prompt_passes": (earlier + len(batches)) * count / len(self.prompts),
+        }
+        if self.redraws or self.shaping.drop_unfinished or not trained.all():
+            metrics["rollout/left_out"] = int((~trained).sum())
+        if isinstance(after, RedrawingState):
+            metrics["rollout/redraws"] = len(batches) - 1
+            after = after._replace(redrawn=after.redrawn + len(batches) - 1)
+        trajectory = mixing.attached(trajectory, self.supervised, self.seed, iteration)
+        after = jax.device_put(after, sharding.replicated(self.mesh))
+        return after, jax.device_put(trajectory, sharding.by_row(self.mesh)), metrics
+
+    def _draw(
+        self, variables: Variables, batch: int, key: Array, with_reference: bool, iteration: int
+    ) -> Scored:
+        count, steps = self.prompts_per_batch, self.gradient_steps
+        indices = stream_indices(self.seed, batch * count, count, len(self.prompts))
+        rows = self.prompts.take(indices.repeat(self.group_size))
+        self.progress[:] = iteration * steps, self.iterations * steps
+        return sample_and_score(
+            *(self.sampler, self.scorer, variables, rows, key),
+            *(with_reference, self.partner, self.progress),
+        )
 
     def trajectory_shapes(self, prompt_tokens: int) -> Trajectory:
         rows = self.prompts_per_batch * self.group_size
@@ -103,30 +155,46 @@ def for_sampling(variables: Variables) -> Variables:
     return Variables(own_params(variables), frozen=variables.frozen)
 
 
-def _spread(scores: np.ndarray, group_size: int) -> Metrics:
+def _useful(batches: list[Scored]) -> int:
+    return sum(int(redrawing.have_spread(batch.report).sum()) for batch in batches)
+
+
+def _spread(report: Report) -> Metrics:
     """Whether the scores tell completions apart. Equal ones give exactly 0."""
-    metrics: Metrics = {"rollout/score_std": float((scores.astype(float) - scores[0]).std())}
-    if group_size > 1:
-        groups = scores.reshape(-1, group_size)
-        metrics["rollout/equal_groups"] = float((groups == groups[:, :1]).all(axis=1).mean())
+    assert report.returns is not None
+    scores = report.returns[~np.isnan(report.returns)].astype(float)
+    metrics: Metrics = (
+        {"rollout/score_std": float((scores - scores[0]).std())} if len(scores) else {}
+    )
+    if report.samples > 1:
+        metrics["rollout/equal_groups"] = float((~redrawing.have_spread(report)).mean())
     return metrics
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def completions_to_trajectory(
     shaping: Shaping,
-    state: State,
+    state: AnyState,
     context: Context,
     done: Completions,
     scores: Array,
     kl: Array,
     groups: Array,
-) -> tuple[State, Trajectory]:
-    """Makes a trajectory of completions. `scores`, `kl` and `groups` are `[rows]`."""
+) -> tuple[AnyState, Trajectory]:
+    """Makes a trajectory of completions. `scores`, `kl` and `groups` are `[rows]`.
+
+    A row whose score is NaN has none, and is not trained on.
+    """
     assert done.value is not None
     known = done.reference_log_prob is not None
     reference = done.reference_log_prob if done.reference_log_prob is not None else done.log_prob
     moved, scores = shaping.scores(state.shaping, scores, done.finished)
+    scored = ~jnp.isnan(scores)
+    scores = jnp.where(scored, scores, 0.0)
+    trained = scored & done.finished if shaping.drop_unfinished else scored
+    reward = shaping.rewards(moved, scores, done.log_prob, reference, done.mask, done.paid)
+    context = context | {"completion_tokens": done.tokens, "completion_mask": done.written}
+    context |= {"group": groups, "return": reward.sum(axis=1), "scored": scored, "trained": trained}
     last = last_token(done.mask)
     per_row = {
         "group": groups,
@@ -140,13 +208,13 @@ def completions_to_trajectory(
         action=done.tokens,
         log_prob=done.log_prob,
         value=done.value,
-        reward=shaping.rewards(moved, scores, done.log_prob, reference, done.mask),
-        next_value=jnp.where(last, 0.0, jnp.roll(done.value, -1, axis=1)),
+        reward=reward,
+        next_value=next_values(done.value, done.mask),
         # The score judges a cut completion as it stands, so no value follows that either.
         terminated=last,
         truncated=jnp.zeros_like(last),
-        mask=done.mask,
-        context=context | {"completion_tokens": done.tokens, "completion_mask": done.mask},
+        mask=done.mask & trained[:, None],
+        context=context,
         extras=extras | ({"reference_log_prob": reference} if known else {}),
     )
-    return State(state.batches + 1, shaping.adapt(moved, kl)), trajectory
+    return state._replace(batches=state.batches + 1, shaping=shaping.adapt(moved, kl)), trajectory

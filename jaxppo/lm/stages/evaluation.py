@@ -1,63 +1,53 @@
 """Samples completions and scores them: the first half of a rollout, and all of an evaluation."""
 
 import dataclasses
+import functools
+import types
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxppo._devices import processes
-from jaxppo.lm.data import Prompt, Prompts
-from jaxppo.lm.models import Sampler, Samples, show
-from jaxppo.lm.rewards import RewardScores, Scorer
+from jaxppo.lm.conversations import Exchanges, Partner, converse
+from jaxppo.lm.data import Prompts
+from jaxppo.lm.models import Sampler, Samples
+from jaxppo.lm.rewards import Notes, RewardScores, Scorer
+from jaxppo.lm.stages.report import Report, as_lines, metrics_of
 from jaxppo.types import Array, Metrics, Variables
 
+ENV_PART = "env"
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Report:
-    """Completions and how they fared. Each list and array has one entry for each completion."""
 
-    prompts: list[Prompt]
-    completions: list[str]
-    returns: np.ndarray | None
-    """The reward as it was given, before any penalty or scaling; None without a reward."""
-    parts: dict[str, np.ndarray]
-    """Each part of the reward, before weighting."""
-    kl: np.ndarray
-    """The log-prob less the reference's, in nats. Its mean estimates the KL of a completion."""
-    lengths: np.ndarray
-    """In tokens, the stop token included."""
-    finished: np.ndarray
-    """Whether a stop token came before the length limit."""
-    truncated_prompts: np.ndarray
-    """Whether the policy saw only the prompt's end."""
-    truncated_reward_inputs: np.ndarray
-    """Whether a reward model saw only the end of prompt and completion."""
+class Scored(NamedTuple):
+    samples: Samples
+    report: Report
+    logged: dict[str, list[float]]
+    """What reward functions gave `log_metric`."""
+    own: list[dict[str, Any]]
+    """For each row's line in the file of completions."""
 
-    @property
-    def mean_return(self) -> float | None:
-        return None if self.returns is None else float(self.returns.mean())
+    def metrics(self, prefix: str, with_lines: bool) -> Metrics:
+        metrics = metrics_of(self.report, prefix)
+        metrics |= {f"{prefix}/logged/{name}": np.mean(x) for name, x in self.logged.items()}
+        if with_lines:
+            phase = "eval" if prefix == "eval" else "train"
+            metrics[f"{prefix}/completions"] = as_lines(self.report, phase, self.own)
+        return metrics
 
-    @property
-    def mean_kl(self) -> float:
-        return float(self.kl.mean())
 
-    @property
-    def mean_length(self) -> float:
-        return float(self.lengths.mean())
-
-    def __repr__(self) -> str:
-        score = "" if self.returns is None else f"return {self.mean_return:.3f}, "
-        counts = {
-            "unfinished": ~self.finished,
-            "with a cut prompt": self.truncated_prompts,
-            "cut for a reward model": self.truncated_reward_inputs,
-        }
-        notes = "".join(f", {rows.sum()} {what}" for what, rows in counts.items() if rows.any())
-        return (
-            f"{score}KL {self.mean_kl:.2f}, length {self.mean_length:.1f}, over "
-            f"{len(self.prompts)} completions{notes}\n"
-            + show(self.prompts, self.completions, self.returns)
-        )
+def sample(
+    sampler: Sampler,
+    partner: Partner | None,
+    variables: Variables,
+    rows: Prompts,
+    key: Array,
+    **options: bool,
+) -> tuple[Samples, Exchanges | None]:
+    if partner:
+        return converse(sampler, partner, variables, rows, key, **options)
+    return sampler(variables, rows.prompts, key, **options), None
 
 
 def sample_and_score(
@@ -67,13 +57,25 @@ def sample_and_score(
     rows: Prompts,
     key: Array,
     with_reference: bool = True,
-) -> tuple[Samples, Report]:
-    samples = sampler(variables, rows.prompts, key, with_reference=with_reference)
-    score = _score_in_shares if sampler.mesh and processes.count() > 1 else _score
-    scores = score(scorer, rows, samples.texts) if scorer else None
-    done = samples.completions
+    partner: Partner | None = None,
+    progress: Sequence[int] = (0, 1),
+) -> Scored:
+    """`progress` is the gradient steps that have been planned before now, and in all."""
+    samples, talk = sample(sampler, partner, variables, rows, key, with_reference=with_reference)
+    done, rows = samples.completions, dataclasses.replace(rows, prompts=(talk or rows).prompts)
+    scores, notes = None, Notes(len(rows))
+    if scorer:
+        tokens = zip(np.asarray(done.tokens), np.asarray(done.written), strict=True)
+        each: dict[str, Any] = {"completion_ids": [ids[kept].tolist() for ids, kept in tokens]}
+        each |= {"completion_messages": talk.messages} if talk else {}
+        state = types.SimpleNamespace(global_step=progress[0], max_steps=progress[1])
+        score = functools.partial(_score, scorer, rows, samples.texts, each, state)
+        shared = sampler.mesh and processes.count() > 1
+        scores, notes = _in_shares(score, len(rows)) if shared else score(slice(None))
+    if partner and partner.pays:
+        scores = _with_pay(scores, np.asarray(done.paid).sum(axis=1))
     reference = np.asarray(done.reference_log_prob) if with_reference else np.float32("nan")
-    return samples, Report(
+    report = Report(
         prompts=rows.prompts,
         completions=samples.texts,
         returns=scores.total if scores else None,
@@ -83,39 +85,61 @@ def sample_and_score(
         finished=np.asarray(done.finished),
         truncated_prompts=samples.truncated,
         truncated_reward_inputs=scores.truncated if scores else np.zeros(len(rows), bool),
+        samples=sampler.group_size,
+        messages=talk.messages if talk else None,
+        counts=talk.counts if talk else None,
     )
+    own = [
+        {"columns": {name: x[row] for name, x in rows.columns.items()} | extras}
+        for row, extras in enumerate(notes.extras)
+    ]
+    return Scored(samples, report, notes.metrics, own)
 
 
-def _score(scorer: Scorer, rows: Prompts, texts: list[str]) -> RewardScores:
-    return scorer(rows.prompts, texts, rows.columns)
-
-
-def _score_in_shares(scorer: Scorer, rows: Prompts, texts: list[str]) -> RewardScores:
-    """Each process scores its own completions, and all get every score."""
-    own, share = processes.own_share(len(rows)), None
-    with processes.sharing_failures():
-        if texts[own]:
-            scores = _score(scorer, rows.take(range(len(rows))[own]), texts[own])
-            share = jax.tree.map(np.ndarray.tolist, scores)
-    totals, parts, cuts = zip(*filter(None, processes.gather(share)), strict=True)
-    joined = {name: np.concatenate([part[name] for part in parts], dtype="f") for name in parts[0]}
-    return RewardScores(np.concatenate(totals, dtype="f"), joined, np.concatenate(cuts))
-
-
-def metrics_of(report: Report, prefix: str) -> Metrics:
-    """A rollout's or an evaluation's metrics, which differ only in their prefix."""
-    metrics = {
-        "return": report.mean_return,
-        "kl": report.mean_kl,
-        "length": report.mean_length,
-        "count": len(report.prompts),
-        "unfinished": int((~report.finished).sum()),
-        "truncated_prompts": int(report.truncated_prompts.sum()),
-        "truncated_reward_inputs": int(report.truncated_reward_inputs.sum()),
-        **{f"reward/{name}": float(part.mean()) for name, part in report.parts.items()},
-        "samples": show(report.prompts, report.completions, report.returns),
+def _score(
+    scorer: Scorer,
+    rows: Prompts,
+    texts: list[str],
+    each: Mapping[str, Sequence[Any]],
+    state: Any,
+    share: slice,
+) -> tuple[RewardScores, Notes]:
+    rows = rows.take(range(len(rows))[share])
+    notes = Notes(len(rows))
+    optional: dict[str, Any] = {name: values[share] for name, values in each.items()}
+    optional |= {
+        "trainer_state": state,
+        "log_metric": notes.log_metric,
+        "log_extra": notes.log_extra,
     }
-    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+    return scorer(rows.prompts, texts[share], rows.columns, optional), notes
+
+
+def _in_shares(score: Any, rows: int) -> tuple[RewardScores, Notes]:
+    """Each process scores its own completions, and all get every score."""
+    own, share, notes = processes.own_share(rows), None, Notes(0)
+    with processes.sharing_failures():
+        if range(rows)[own]:
+            scores, noted = score(own)
+            share = *jax.tree.map(np.ndarray.tolist, scores), noted.metrics, noted.extras
+    totals, parts, cuts, logged, extras = zip(*filter(None, processes.gather(share)), strict=True)
+    joined = {name: np.concatenate([part[name] for part in parts], dtype="f") for name in parts[0]}
+    notes.metrics, notes.extras = all_logged(logged), [x for part in extras for x in part]
+    return RewardScores(np.concatenate(totals, dtype="f"), joined, np.concatenate(cuts)), notes
+
+
+def all_logged(parts: Sequence[Mapping[str, list[float]]]) -> dict[str, list[float]]:
+    names = sorted({name for part in parts for name in part})
+    return {name: [x for part in parts for x in part.get(name, ())] for name in names}
+
+
+def _with_pay(scores: RewardScores | None, paid: np.ndarray) -> RewardScores:
+    total, parts, truncated = scores or (0, {}, np.zeros(len(paid), bool))
+    if ENV_PART in parts:
+        raise ValueError(f"The reward has a part {ENV_PART!r}, the name of what the env pays.")
+    return RewardScores(
+        paid + np.nan_to_num(np.float32(total)), parts | {ENV_PART: paid}, truncated
+    )
 
 
 def evaluation_seed(seed: int) -> int:

@@ -80,7 +80,7 @@ def needs(
             gradient, adapters + int(WITH_GAPS * update), smaller_parts(policy, True)
         ),
     }
-    if judges := collector.scorer.models.values():
+    if judges := collector.judges:
         most = max(
             Pass(x.model, x.batch_shape[0] // shards, x.batch_shape[1], 0, shards).forward
             for x in judges
@@ -109,7 +109,7 @@ def _generation(prefill: Pass, sampler: Sampler, job: Job) -> tuple[int, int]:
     filling = prefill.forward + 2 * prefill.slots * _token_cache(model) + prompts
     # The logits, as computed and as sent to their rows' devices, then shifted, in blocks.
     step = 3 * FLOAT * layout.slots * model.vocab_size + (prompts + own) // model.layers
-    if len(layout.stages(sampler.max_new_tokens, bool(sampler.stop_tokens))) > 1:
+    if len(layout.stages(sampler.max_new_tokens, sampler.can_stop)) > 1:
         step += (prompts + own) // 2  # The cache of the next stage, or of the last.
     scratch = max(filling, step) if layout.refills else max(filling - own - copy, step)
     # A CPU may keep less of the copy.

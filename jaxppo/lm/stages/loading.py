@@ -31,8 +31,8 @@ def load_agent(
     """`read` gives the weights, given their shapes."""
     config, stored = run["config"], run["agent"]
     source, reading = starting_model(stored, model), Reading.from_record(stored)
-    origin, lora = Origin(stored["digests"], config.get("prompt_column")), stored_lora(config)
-    template = stored.get("chat_template")
+    origin = Origin(stored["digests"], config.get("prompt_column"), stored.get("turns"))
+    lora, template = stored_lora(config), stored.get("chat_template")
     if stored["kind"] == "reward":
         judge = LoadedRewardModel(
             RewardModel(source, max_length=stored["max_length"], dtype=config["dtype"]),
@@ -58,7 +58,7 @@ def load_agent(
         max_new_tokens=sampling["max_new_tokens"],
         stop_tokens=tuple(stored["stop_tokens"]),
         batch_size=sampling.get("generation_batch_size") or sampling["batch_size"],
-    )
+    ).stopping_at(sampling.get("stop_strings", ()))
     return LanguageAgent(
         sampler, origin, *_weights(policy, sampler.tokenizer, origin, read), copy=False
     )

@@ -1,16 +1,20 @@
 """The look at its prompts that a run takes before it starts, and the plan that it prints."""
 
+import contextlib
 import warnings
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxppo.lm.data import Prompts, Tokenizer, bucket
+from jaxppo.lm.conversations import Partner
+from jaxppo.lm.data import Prompt, Prompts, Tokenizer, bucket
 from jaxppo.lm.data import chats as _chats
 from jaxppo.lm.models import Sampler
-from jaxppo.lm.rewards import Scorer
+from jaxppo.lm.rewards import LoadedRewardModel
 from jaxppo.lm.stages.plan_lines import excerpt, model_line
 from jaxppo.lm.stages.settings import RLHFSettings
+
+_ENVS_TRIED = 8
 
 
 class Survey(NamedTuple):
@@ -23,20 +27,29 @@ class Survey(NamedTuple):
     layouts: str
 
 
-def survey(sampler: Sampler, scorer: Scorer, prompts: Prompts, used: np.ndarray) -> Survey:
+def survey(
+    sampler: Sampler,
+    judges: list[LoadedRewardModel],
+    partner: Partner | None,
+    prompts: Prompts,
+    used: np.ndarray,
+) -> Survey:
     """Encodes the prompts once, so that one which any model refuses stops the run now."""
     tokenizer, limit, longest, cut = sampler.tokenizer, sampler.max_prompt_tokens, 0, 0
-    for row in used:
-        encoded = tokenizer.encode_prompt(prompts.prompts[row], limit)
+    seen = _first_messages(partner, prompts, np.sort(used))
+    for prompt in seen:
+        encoded = tokenizer.encode_prompt(prompt, limit)
         longest, cut = max(longest, len(encoded.ids)), cut + encoded.truncated
-        for judge in scorer.models.values():
-            judge.encode(prompts.prompts[row], "a")  # Some templates refuse an empty answer.
+        for judge in judges:
+            judge.encode(prompt, "a")  # Some templates refuse an empty answer.
+    if partner and partner.pays:
+        longest += longest // 4  # An env's later messages may be longer than the few seen.
     notes = {
         f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
         f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
     }
     columns = " or ".join(map(repr, prompts.prompt_columns))
-    example = _example(tokenizer, tokenizer.encode_prompt(prompts.prompts[used.min()], limit).ids)
+    example = _example(tokenizer, tokenizer.encode_prompt(seen[0], limit).ids)
     text = "".join(note for note, count in notes.items() if count)
     return Survey(
         len(prompts),
@@ -48,11 +61,23 @@ def survey(sampler: Sampler, scorer: Scorer, prompts: Prompts, used: np.ndarray)
     )
 
 
+def _first_messages(partner: Partner | None, prompts: Prompts, used: np.ndarray) -> list[Prompt]:
+    if partner is None:
+        return [prompts.prompts[row] for row in used]
+    if not partner.pays:
+        return [partner.first_messages(None, prompts.prompts[row]) for row in used]
+    with contextlib.ExitStack() as closing:
+        rows = prompts.take(np.resize(used, _ENVS_TRIED))
+        return partner.open(rows, range(_ENVS_TRIED), closing)[1]
+
+
 def _example(tokenizer: Tokenizer, ids: list[int]) -> str:
     return f"{excerpt(tokenizer.spell(ids))} ({len(ids):,} token{'s' * (len(ids) > 1)})"
 
 
-def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]) -> None:
+def warn_of_unread_arguments(
+    tokenizers: list[Tokenizer], prompts: list[Prompts], in_turns: bool
+) -> None:
     """A template ignores an argument that it does not know, such as a misspelt one."""
     policy = tokenizers[0]
     if policy.reading.legacy:
@@ -60,7 +85,7 @@ def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]
     chats = [x for part in prompts for x in part.prompts if not isinstance(x, str)]
     given = [policy.reading.template_arguments, *map(_chats.arguments_of, chats)]
     names, columns = set().union(*given), {name for part in prompts for name in part.columns}
-    if not chats:
+    if not (chats or (in_turns and policy.has_chat_template)):
         if names or "chat_template_kwargs" in columns:
             message = "chat_template_kwargs has no effect: the prompts are plain text, not chats."
             warnings.warn(message, stacklevel=2)
@@ -90,7 +115,11 @@ def warn_of_unread_arguments(tokenizers: list[Tokenizer], prompts: list[Prompts]
 
 
 def overview(
-    config: RLHFSettings, sampler: Sampler, prompts: Survey, held_out: Survey | None = None
+    config: RLHFSettings,
+    sampler: Sampler,
+    partner: Partner | None,
+    prompts: Survey,
+    held_out: Survey | None = None,
 ) -> dict[str, str]:
     per_batch = config.batch_size // config.group_size
     draws = config.iterations * per_batch
@@ -107,6 +136,14 @@ def overview(
             f"{config.max_new_tokens} tokens each"
         ),
     }
+    if config.redraws:
+        lines["rollout"] += f", and up to {config.redraws} more batches for groups of equal scores"
+    if config.prompts is None:
+        lines["prompts"] = f"from the env{prompts.notes}"
+    if partner:
+        others = ["an env"] * partner.pays + [f"the tool {x.__name__}" for x in config.tools]
+        lines["turns"] = f"up to {config.max_turns}, with {' and '.join(others)}"
+        lines["a call"] = repr(partner.form.example) if partner.form else ""
     if held_out:
         other = held_out.columns not in ("", prompts.columns)
         columns = f", from the column {held_out.columns}" * other

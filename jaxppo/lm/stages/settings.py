@@ -9,14 +9,22 @@ from jaxppo import losses
 from jaxppo._common import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
 from jaxppo._configs import PPOSettings, Settings, check_split
 from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
-from jaxppo.lm.rewards import RewardModel, read_reward, reward_parts
-from jaxppo.lm.stages import groups, mixing
+from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts
+from jaxppo.lm.stages import groups, mixing, recipes, sampling
 from jaxppo.lm.stages.agent import LanguageAgent
+from jaxppo.lm.stages.evaluation import ENV_PART
 from jaxppo.lm.stages.model_settings import ModelSettings
 from jaxppo.method import heads_of
 from jaxppo.types import Schedule
 
-_GROUP_ADVANTAGES = {"grpo": groups.grpo_advantage, "rloo": groups.rloo_advantage}
+_ADVANTAGES = {
+    "grpo": groups.grpo_advantage,
+    "rloo": groups.rloo_advantage,
+    "reinforce++": groups.reinforce_advantage,
+}
+_COMPARING = (groups.grpo_advantage, groups.rloo_advantage, groups.dr_grpo_advantage)
+_EVALUATION_FIELDS = ("eval_every", "eval_samples", "eval_temperature", "eval_top_k", "eval_top_p")
+_MOST_REDRAWS = 1000
 _CRITIC_FIELDS = (
     *("critic", "critic_learning_rate", "critic_warmup"),
     *("value_coef", "value_clip", "gamma", "gae_lambda"),
@@ -24,15 +32,16 @@ _CRITIC_FIELDS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
-    prompts: str | os.PathLike[str] | Any = setting(
-        dataclasses.MISSING,
-        "A file, a pattern, several, a DataFrame, or a sequence of texts, chats or rows.",
+class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling.TurnSettings):
+    prompts: str | os.PathLike[str] | Any | None = setting(
+        None,
+        "A file, a pattern, several, a DataFrame, or a sequence of texts, chats or rows. Only an "
+        "env can do without.",
         free_on_resume=True,
     )
     reward: RewardModel | Any = setting(
-        dataclasses.MISSING,
-        "A RewardModel, a function (prompts, completions, **columns), or a dict of those.",
+        None,
+        "A RewardModel, a function (prompts, completions, **columns), or a list or dict of those.",
         read=read_reward,
     )
     prompt_column: str | None = setting(
@@ -59,15 +68,36 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
         POSITIVE,
         most=TOKENS,
     )
-    max_new_tokens: int = setting(32, "The length limit of a completion.", POSITIVE, most=TOKENS)
+    max_new_tokens: int = setting(
+        32,
+        "The length limit of a completion, with all its turns and their answers.",
+        POSITIVE,
+        most=TOKENS,
+    )
     temperature: float = setting(1.0, "Of the policy and the reference alike.", POSITIVE)
     stop_tokens: tuple[str | int, ...] = setting(
         (), "Tokens that end a completion, besides the model's own end tokens.", NON_NEGATIVE
     )
+    stop_strings: tuple[str, ...] = setting((), "Texts that end a completion, and stay part of it.")
     ignore_eos: bool = setting(False, "Generate on past the model's own end tokens.")
 
-    algorithm: Literal["ppo", "grpo", "rloo"] = setting(
-        "ppo", "grpo and rloo have no critic: they compare the completions of a group."
+    algorithm: Literal["ppo", "grpo", "rloo", "reinforce++"] = setting(
+        "ppo", "Only ppo has a critic. grpo and rloo compare the completions of a group."
+    )
+    clip_high: float | Schedule | None = setting(
+        None, "How far the ratio may usefully rise, as in DAPO. None: clip.", POSITIVE
+    )
+    ratio: recipes.Ratio = setting("token", "sequence gives a completion one ratio, as in GSPO.")
+    average: recipes.Average = setting(
+        "token",
+        "What weighs the same in the loss. constant divides by max_new_tokens, as in Dr. GRPO.",
+    )
+    drop_unfinished: bool = setting(False, "Do not train on completions that hit a limit.")
+    redraws: int = setting(
+        0,
+        "The most extra batches that are drawn to replace groups of equal scores, as in DAPO.",
+        NON_NEGATIVE,
+        most=_MOST_REDRAWS,
     )
     critic: Literal["shared", "separate"] | RewardModel = setting(
         "shared", "A value head on the policy, a copy of the policy, or a decoder RewardModel."
@@ -97,7 +127,9 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
     supervised_coef: float | Schedule = setting(1.0, "The weight of that term.", NON_NEGATIVE)
 
     eval_prompts: str | os.PathLike[str] | Any | None = setting(
-        None, "Held-out prompts, in any form that prompts takes.", free_on_resume=True
+        None,
+        "Held-out prompts, in any form that prompts takes, or a number for an env to begin.",
+        free_on_resume=True,
     )
     eval_samples: int = setting(
         1, "Completions of each held-out prompt.", POSITIVE, most=ROWS, free_on_resume=True
@@ -109,6 +141,22 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
         free_on_resume=True,
     )
 
+    eval_temperature: float | None = setting(
+        None, "For evaluation; 0 is greedy. None: temperature.", NON_NEGATIVE, free_on_resume=True
+    )
+    eval_top_k: int | None = setting(
+        None, "Evaluation samples from so many likeliest tokens.", POSITIVE, free_on_resume=True
+    )
+    eval_top_p: float | None = setting(
+        None,
+        "Evaluation samples from the likeliest tokens that hold this share.",
+        sampling.SHARE,
+        free_on_resume=True,
+    )
+    save_completions: bool = setting(
+        False, "Write each completion and its scores to completions.jsonl.", free_on_resume=True
+    )
+
     epochs: int = with_default(PPOSettings, "epochs", 2)
     minibatches: int = with_default(PPOSettings, "minibatches", 2)
     learning_rate: float | Schedule = with_default(PPOSettings, "learning_rate", 3e-5)
@@ -117,7 +165,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
     gamma: float | Schedule = with_default(PPOSettings, "gamma", 1.0)
     value_coef: float | Schedule = with_default(PPOSettings, "value_coef", 0.1)
     normalize_advantages: bool | None = setting(  # type: ignore[assignment]
-        None, "Give each rollout's advantages mean 0 and std 1. None: only for ppo."
+        None, "Give each rollout's advantages mean 0 and std 1. None: for ppo and reinforce++."
     )
 
     @classmethod
@@ -126,15 +174,18 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
         if cut := next((name for name in names if name in ("top_k", "top_p", "min_p")), None):
             raise TypeError(
                 f"{cut} is not supported: training samples from the whole distribution, so that "
-                "PPO's ratio and the KL are right. Lower temperature instead."
+                "PPO's ratio and the KL are right. Lower temperature instead. Evaluation has "
+                "eval_top_k and eval_top_p."
             )
-        super()._explain_names(names)
+        super()._explain_names(name for name in names if name != "tools")
 
     def __post_init__(self) -> None:
-        if isinstance(self.stop_tokens, str):
-            object.__setattr__(self, "stop_tokens", (self.stop_tokens,))
+        for name in ("stop_tokens", "stop_strings"):
+            if isinstance(text := getattr(self, name), str):
+                object.__setattr__(self, name, (text,))
         super().__post_init__()
-        reward_parts(self.reward)
+        sampling.check_stop_strings(self.stop_strings)
+        self._check_task()
         if heads := heads_of(self.methods, {}):
             raise ValueError(
                 f"methods need the heads {list(heads)}, but a language model has none."
@@ -158,18 +209,35 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
         self._check_algorithm()
         self._check_kl()
         if self.eval_prompts is None:
-            refuse_unused(self, "eval_prompts is None", "eval_every", "eval_samples")
+            refuse_unused(self, "eval_prompts is None", *_EVALUATION_FIELDS)
+        if self.eval_temperature == 0:
+            refuse_unused(self, "eval_temperature is 0", "eval_top_k", "eval_top_p")
         if self.supervised_data is None:
             refuse_unused(self, "supervised_data is None", "supervised_coef")
 
+    def _check_task(self) -> None:
+        missing = [name for name in ("prompts", "reward") if getattr(self, name) is None]
+        if missing and self.env is None:
+            raise TypeError(f"RLHFConfig needs {' and '.join(missing)}, or else an env.")
+        if ENV_PART in parts_of(self) and self.env is not None:
+            raise ValueError(f"reward has a part {ENV_PART!r}, the name of what the env pays.")
+        if self.tools and "tools" in self.chat_template_kwargs:
+            raise ValueError("tools writes its own schemas; take them out of chat_template_kwargs.")
+        if self.env is None and not self.tools:
+            refuse_unused(self, "there is no env and there are no tools", "max_turns")
+        if not self.tools:
+            refuse_unused(self, "there are no tools", "tool_timeout")
+
     def _check_algorithm(self) -> None:
+        if "policy" in self.loss_terms:
+            refuse_unused(self, "loss_terms replaces 'policy'", "clip_high", "ratio", "average")
+        if self.group_size == 1:
+            refuse_unused(self, "group_size is 1, so a group's scores are always equal", "redraws")
         if self.algorithm != "ppo":
             refuse_unused(self, f"{self.algorithm} has no critic", *_CRITIC_FIELDS)
         elif self.advantage is not None:
             refuse_unused(self, "advantage replaces GAE", "gamma")
-        compares = (self.advantage or _GROUP_ADVANTAGES.get(self.algorithm)) in (
-            _GROUP_ADVANTAGES.values()
-        )
+        compares = (self.advantage or _ADVANTAGES.get(self.algorithm)) in _COMPARING
         if compares and self.group_size == 1:
             raise ValueError(
                 "group_size is 1, but grpo and rloo compare the completions of one prompt. "
@@ -202,6 +270,8 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
         coefficients = super()._own_coefficients()
         unused = _CRITIC_FIELDS if self.algorithm != "ppo" else ("gamma",) * bool(self.advantage)
         own = {"kl_coef": self.kl_coef} if self.adaptive_kl_target is None else {}
+        if self.clip_high is not None:
+            own["clip_high"] = self.clip_high
         if self.supervised_data is not None:
             own["supervised_coef"] = self.supervised_coef
         return {name: x for name, x in coefficients.items() if name not in unused} | own
@@ -210,11 +280,28 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings):
         terms = super()._terms()
         if self.algorithm != "ppo" and "value" not in self.loss_terms:
             del terms["value"]
+        if surrogate := _surrogate(self):
+            terms["policy"] = losses.Term(surrogate)
+        if "policy" not in self.loss_terms:
+            terms["policy"] = recipes.averaged(terms["policy"], self.average)
         if self.algorithm == "grpo":
-            terms.setdefault("reference", groups.reference_term(self.kl_estimator or "k3"))
+            reference = groups.reference_term(self.kl_estimator or "k3")
+            terms.setdefault("reference", recipes.averaged(reference, self.average))
         if self.supervised_data is not None:
             terms.setdefault("supervised", losses.Term(mixing.Likelihood(), "supervised_coef"))
         return terms
+
+
+def parts_of(config: RLHFSettings) -> dict[str, Weighted]:
+    return {} if config.reward is None else reward_parts(config.reward)
+
+
+def _surrogate(config: RLHFSettings) -> recipes.Surrogate | None:
+    """None if PPO's own will do."""
+    if config.clip_high is None and config.ratio == "token":
+        return None
+    high = "clip" if config.clip_high is None else "clip_high"
+    return recipes.Surrogate(config.ratio, "clip", high, "dual_clip" if config.dual_clip else None)
 
 
 def may_read_reference(config: RLHFSettings) -> bool:
@@ -223,10 +310,12 @@ def may_read_reference(config: RLHFSettings) -> bool:
     return bool(code) or callable(config.kl_coef)
 
 
-def advantage_fields(config: RLHFSettings) -> dict[str, Any]:
+def learner_fields(config: RLHFSettings) -> dict[str, Any]:
     """The learner's fields that follow from the algorithm."""
-    normalize = config.normalize_advantages
+    normalize, surrogate = config.normalize_advantages, _surrogate(config)
+    usually = config.algorithm in ("ppo", "reinforce++")
     return {
-        "advantage": config.advantage or _GROUP_ADVANTAGES.get(config.algorithm),
-        "normalize_advantages": config.algorithm == "ppo" if normalize is None else normalize,
+        "advantage": config.advantage or _ADVANTAGES.get(config.algorithm),
+        "normalize_advantages": usually if normalize is None else normalize,
+        "is_clipped": surrogate and surrogate.is_clipped,
     }

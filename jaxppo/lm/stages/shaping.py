@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxppo import losses, masked
@@ -31,6 +32,7 @@ class Shaping:
     center_scores: bool = False
     scale_scores: bool = False
     score_clip: float | None = None
+    drop_unfinished: bool = False
 
     def init(self) -> ShapingState:
         return ShapingState(jnp.float32(self.kl_coef), masked.Moments.empty())
@@ -51,10 +53,22 @@ class Shaping:
         return state._replace(scores=moments), scores
 
     def rewards(
-        self, state: ShapingState, scores: Array, log_prob: Array, reference: Array, mask: Array
+        self,
+        state: ShapingState,
+        scores: Array,
+        log_prob: Array,
+        reference: Array,
+        mask: Array,
+        paid: Array | None = None,
     ) -> Array:
-        """`reward[t] = -kl_coef * KL[t]`, plus the score on the last token; `[rows, time]`."""
-        rewards = jnp.where(last_token(mask), scores[:, None], 0.0)
+        """`reward[t] = -kl_coef * KL[t]`, plus the score on the last token; `[rows, time]`.
+
+        The part of a score that was `paid` on the way stays where it was, unless the score has been
+        scaled or clipped as a whole.
+        """
+        if paid is None or self.scale_scores or self.score_clip is not None:
+            paid = jnp.zeros_like(log_prob)
+        rewards = paid + jnp.where(last_token(mask), (scores - paid.sum(axis=1))[:, None], 0.0)
         if self.kl_in_reward:
             rewards -= state.kl_coef * losses.kl_penalty(log_prob, reference, self.kl_estimator)
         return masked.zero_out(rewards, mask)
@@ -73,4 +87,15 @@ class Shaping:
 
 def last_token(mask: Array) -> Array:
     """True on each completion's stop token, or where the length limit cut it."""
-    return jnp.arange(mask.shape[1]) == mask.sum(axis=1, keepdims=True) - 1
+    return mask & (_next_places(mask) == mask.shape[1])
+
+
+def next_values(value: Array, mask: Array) -> Array:
+    """The value at the model's next token, beyond any that it did not write; 0 after its last."""
+    return jnp.take_along_axis(jnp.pad(value, [(0, 0), (0, 1)]), _next_places(mask), axis=1)
+
+
+def _next_places(mask: Array) -> Array:
+    time = mask.shape[1]
+    places = jnp.where(mask, jnp.arange(time), time)[:, 1:]
+    return jax.lax.cummin(jnp.pad(places, [(0, 0), (0, 1)], constant_values=time), 1, reverse=True)

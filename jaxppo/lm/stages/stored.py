@@ -9,27 +9,28 @@ from jaxppo.lm.models import (
     Sampler,
 )
 from jaxppo.lm.models import digests as _digests
-from jaxppo.lm.rewards import LoadedRewardModel, RewardModel, Scorer, reward_parts, reward_to_table
+from jaxppo.lm.rewards import LoadedRewardModel, RewardModel, Scorer, reward_to_table
 from jaxppo.lm.stages.commits import Commits
-from jaxppo.lm.stages.settings import RLHFSettings
+from jaxppo.lm.stages.sampling import turns_record
+from jaxppo.lm.stages.settings import RLHFSettings, parts_of
 
 
 def record(
     config: RLHFSettings,
     sampler: Sampler,
-    scorer: Scorer,
+    scorer: Scorer | None,
     prompts: Prompts,
     mixed: Examples | None,
     commits: Commits,
 ) -> dict[str, Any]:
-    tokenizer = sampler.tokenizer
+    tokenizer, models = sampler.tokenizer, scorer.models if scorer else {}
     judges = {
-        f"reward.{name}": scorer.models[part.reward]
-        for name, part in reward_parts(config.reward).items()
+        f"reward.{name}": models[part.reward]
+        for name, part in parts_of(config).items()
         if isinstance(part.reward, RewardModel)
     }
     if isinstance(config.critic, RewardModel):
-        known = scorer.models.get(config.critic)
+        known = models.get(config.critic)
         judges["critic"] = known or LoadedRewardModel(config.critic, reading=tokenizer.reading)
     digests = _digests.of_model("model", sampler.policy.model, tokenizer)
     for role, judge in judges.items():
@@ -43,7 +44,8 @@ def record(
         **tokenizer.reading.to_record(),
         "stop_tokens": sampler.stop_tokens,
         "max_prompt_tokens": sampler.max_prompt_tokens,
-        "reward": reward_to_table(config.reward),
+        "reward": None if config.reward is None else reward_to_table(config.reward),
+        **turns_record(config),
         "eval_prompts": file_names(config.eval_prompts),
         "digests": digests | {"prompts": prompts.fingerprint},
     }

@@ -1,0 +1,37 @@
+"""Finds the code that a user names in a config file. A stored run is never read with this."""
+
+import importlib
+import operator
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
+
+
+def import_named(text: Any) -> Callable[..., Any]:
+    """The function or class `module:name`, from an installed module or the working directory."""
+    found = _NAME.fullmatch(text.strip()) if isinstance(text, str) else None
+    if not found or found[1].endswith(".py"):
+        raise ValueError(
+            f"{text!r:.100} names no code. Write module:function, as in 'checks:is_right' for "
+            "is_right in checks.py."
+        )
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # Last, so that a user's file hides no library.
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(found[1])
+    except Exception as error:  # A module is a program, and may raise anything.
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{text!r} cannot be imported, from {here} either: {cause}") from error
+    try:
+        code = operator.attrgetter(found[2])(module)
+    except AttributeError:
+        place = getattr(module, "__file__", None) or f"the module {found[1]}"
+        raise ValueError(f"{text!r} cannot be imported: {place} has no {found[2]!r}.") from None
+    if not callable(code):
+        raise ValueError(f"{text!r} is a {type(code).__name__}, and no function or class.")
+    return code

@@ -1,0 +1,111 @@
+"""Finds the tool calls in a reply, in the form that the model's chat template writes them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from jaxppo.lm.data import Tokenizer, chats, common_length
+
+_END_OF_THOUGHT = "</think>"
+_HERMES = "<tool_call>", "</tool_call>"
+_LLAMA_TAG = "<|python_tag|>"
+_PROBE = "probe_of_the_form"
+
+
+class Call(NamedTuple):
+    name: str = ""
+    arguments: Mapping[str, Any] = {}
+    problem: str | None = None
+    """Why it cannot be read."""
+
+    def as_part_of_a_message(self, number: int) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": dict(self.arguments)}
+        return {"type": "function", "id": call_id(number), "function": function}
+
+
+def call_id(number: int) -> str:
+    return f"call{number:05}"  # Mistral's template wants nine letters or digits.
+
+
+class CallForm(NamedTuple):
+    """A JSON object, or a list of them, between two marks. With no marks it is the whole reply."""
+
+    opening: str
+    closing: str
+    arguments_key: str
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallForm":
+        """Has the template write a call, and reads the form off that."""
+        chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
+        prompt, advice = tokenizer.render(chat), "Use a model that is made for tools, fine-tune "
+        advice += "one with SFTConfig(chat_template=...), or read the replies in an env."
+        if not all(schema["function"]["name"] in prompt for schema in schemas):
+            raise ValueError(f"The chat template of '{tokenizer.source}' has no tools. {advice}")
+        call = Call(_PROBE, {"a": "b"}).as_part_of_a_message(0)
+        calling = tokenizer.render(chat, [{"role": "assistant", "tool_calls": [call]}])
+        plain = tokenizer.render(chat, [{"role": "assistant", "content": _PROBE}])
+        before, found, _ = calling[(start := common_length(plain, calling)) :].partition(_PROBE)
+        if not found and _HERMES[0] in prompt:  # It asks for that form, and leaves calls as text.
+            return cls(*_HERMES, "arguments")
+        brace = start + before.rfind("{")
+        written, length = _json_at(calling[brace:] if found and "{" in before else "")
+        keys = [x for x in written if written[x] == {"a": "b"}] if isinstance(written, dict) else []
+        if not keys or written.get("name") != _PROBE:
+            raise ValueError(
+                f"The chat template of '{tokenizer.source}' does not write a tool call as a JSON "
+                f"object with a name and arguments, which is the form that jaxppo reads. {advice}"
+            )
+        opening = calling[start:brace].rpartition(_END_OF_THOUGHT)[2]
+        rest, ending = calling[brace + length :], plain.rpartition(_PROBE)[2]
+        closing = rest.removesuffix(ending) if rest.endswith(ending) else ""
+        if opening.rstrip().endswith("["):
+            opening, closing = opening.rstrip()[:-1], closing.lstrip().removeprefix("]")
+        return cls(opening.strip(), closing.strip(), keys[0])
+
+    @property
+    def example(self) -> str:
+        return f'{self.opening}{{"name": "...", "{self.arguments_key}": {{...}}}}{self.closing}'
+
+    def read(self, reply: str) -> tuple[str, list[Call]]:
+        """The text before the first call, and the calls. What the model only thinks is no call."""
+        thought, mark, said = reply.rpartition(_END_OF_THOUGHT)
+        if not self.opening:
+            said = said.strip().removeprefix(_LLAMA_TAG).lstrip()
+            is_call = said.startswith("{") and '"name"' in said
+            return (thought + mark, self._calls(said)[0]) if is_call else (reply, [])
+        before, opened, rest = said.partition(self.opening)
+        calls = []
+        while opened:
+            found, length = self._calls(rest)
+            calls += found
+            _, opened, rest = rest[length:].partition(self.opening)
+        return thought + mark + before, calls
+
+    def _calls(self, text: str) -> tuple[list[Call], int]:
+        written, length = _json_at(text)
+        rest = text[length:].strip()
+        ends = not rest or rest.startswith(self.closing or self.opening or "\0")
+        items = written if isinstance(written, list) and written else [written]
+        return [self._call(item if ends else None) for item in items], length
+
+    def _call(self, item: Any) -> Call:
+        key = self.arguments_key
+        if isinstance(item, dict) and isinstance(item.get("name"), str):
+            arguments = item.get(key, item.get("arguments", item.get("parameters", {})))
+            if isinstance(arguments := chats.from_cell(arguments), dict):
+                return Call(item["name"], arguments)
+        return Call(problem=f"a call must be valid JSON, as in {self.example}")
+
+
+def _json_at(text: str) -> tuple[Any, int]:
+    """The value at the start of a text, and where it ends; or None and 0."""
+    try:
+        start = len(text) - len(text.lstrip())
+        return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None, 0
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)

@@ -1,0 +1,144 @@
+"""One row's env and tools: what they say to each reply, as messages."""
+
+import contextlib
+import inspect
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from jaxppo._common import background
+from jaxppo.lm.conversations.calls import CallForm, call_id
+from jaxppo.lm.conversations.tools import Toolbox
+from jaxppo.lm.data import chats
+
+COUNTS = ("turns", "tool_calls", "malformed_calls", "failed_calls", "timed_out_calls")
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class TextEnv(Protocol):
+    """The other side of a conversation. Each has one of its own, and either method may be async.
+
+    A class need not inherit from this. If it has a `close()`, that is called at the end.
+    """
+
+    def reset(self, *args: Any, **named: Any) -> Any:
+        """Returns the first messages, a user's text, or None to begin with the row's prompt.
+
+        It gets what it names of `seed`, `prompt` and the row's columns.
+        """
+
+    def step(self, reply: str) -> Any:
+        """Returns `(answer, reward, done)`. The answer is a user's text, or messages."""
+
+
+class Answer(NamedTuple):
+    """It is plain JSON data, which processes can exchange."""
+
+    said: chats.Message
+    """The reply, as a message."""
+    messages: list[chats.Message]
+    """Those that follow it. With none, the conversation is over."""
+    paid: float = 0.0
+    done: bool = False
+    """Whether it has come to its own end."""
+    counted: tuple[str, ...] = ()
+
+
+class Conversation:
+    def __init__(self, env: TextEnv | None, form: CallForm | None) -> None:
+        self._env, self._form, self._calls = env, form, 0
+        self.tools: Toolbox | None = None
+        """Those that its first messages offer."""
+
+    def open(self, offered: Mapping[str, Any]) -> str | list[chats.Message] | None:
+        """The env's first messages, if it has any."""
+        if self._env is None:
+            return None
+        signature = inspect.signature(self._env.reset)
+        takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        given = {
+            name: x for name, x in offered.items() if takes_all or name in signature.parameters
+        }
+        try:
+            signature.bind(**given)
+        except TypeError as error:
+            raise TypeError(f"The env's reset can name only {list(offered)}: {error}.") from None
+        with _noting(f"reset, with the seed {offered['seed']}"):
+            first = background.awaited(self._env.reset(**given)).result()
+            return first if first is None else _checked(first, "reset")
+
+    def answer(self, reply: str, is_last: bool) -> Answer:
+        """After the last reply that there is room for, no tool runs; but the env still pays."""
+        said: chats.Message = {"role": "assistant", "content": reply}
+        text, calls = self._form.read(reply) if self._form else (reply, [])
+        if not calls:
+            return self._step(said) if self._env else Answer(said, [], done=True)
+        first, self._calls = self._calls, self._calls + len(calls)
+        if not any(call.problem for call in calls):
+            parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
+            said |= {"content": text, "tool_calls": parts}
+        if is_last:
+            return Answer(said, [])
+        assert self.tools
+        outcomes = self.tools.run(calls)
+        messages = [
+            {"role": "tool", "name": call.name, "tool_call_id": call_id(n), "content": outcome.text}
+            for n, (call, outcome) in enumerate(zip(calls, outcomes, strict=True), first)
+        ]
+        faults = [outcome.fault for outcome in outcomes if outcome.fault]
+        return Answer(said, messages, counted=(*["tool_calls"] * len(calls), *faults))
+
+    def close(self) -> None:
+        if close := getattr(self._env, "close", None):
+            background.awaited(close()).result()
+
+    def _step(self, said: chats.Message) -> Answer:
+        assert self._env
+        with _noting(f"step, for the reply {said['content']!r:.200}"):
+            result = background.awaited(self._env.step(said["content"])).result()
+            if not (isinstance(result, tuple | list) and len(result) == 3):
+                raise ValueError(f"step returned {result!r:.200}; return (answer, reward, done).")
+            answer, paid, done = result[0], *(_plain(x) for x in result[1:])
+            if not (isinstance(paid, numbers.Real) and abs(float(paid)) <= _LARGEST):
+                raise ValueError(f"step returned the reward {paid!r:.100}; give a finite number.")
+            if not isinstance(done, bool):
+                raise ValueError(
+                    f"step returned {done!r:.100} for done; return (answer, reward, done), with "
+                    "True or False last."
+                )
+            messages = [] if done else _checked(answer, "step")
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return Answer(said, messages, float(paid), done)
+
+
+def _checked(given: Any, method: str) -> str | list[chats.Message]:
+    if isinstance(given, str):
+        chats.check_text(given)
+        return str(given)
+    messages: Any = [given] if isinstance(given, Mapping) else given
+    if not (isinstance(messages, list) and messages):
+        raise ValueError(
+            f"{method} gave {given!r:.200} for the model to read; give text or a chat."
+        )
+    messages = list(map(chats.checked_message, messages))
+    for message in messages:
+        chats.check_text(message.get("content") or "")
+    if messages[-1]["role"] == "assistant":
+        raise ValueError(f"{method} gave messages that end with the assistant's, whose turn it is.")
+    return messages
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@contextlib.contextmanager
+def _noting(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In the env's {place}.")
+        raise
