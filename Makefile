@@ -117,7 +117,7 @@ $(BIN)/python:
 
 .venv-parity/.installed: pyproject.toml | $(TOOLS)
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets peft trl
+	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets peft trl math-verify
 	touch $@
 
 .venv-extras/.installed: pyproject.toml | $(TOOLS)

@@ -84,6 +84,14 @@ def vowels(prompts, completions):
     return [sum(map(text.count, "aeiou")) for text in completions]
 
 
+class Echo:
+    def reset(self, prompt):
+        return prompt
+
+    def step(self, reply):
+        return "on", reply.count("e"), False
+
+
 def control(iterations, **fields):
     sizes = {"num_envs": 2, "rollout_steps": 16, "total_steps": 32 * iterations}
     return jaxppo.Config(**SHARED | sizes | {"network": networks.MLP((4,))} | fields)
@@ -140,6 +148,9 @@ KINDS = {
     "dialogue": with_database,
     "rlhf": lambda n: language(n, reward=vowels, algorithm="grpo", group_size=2),
     "lora": with_judge,
+    "turns": lambda n: language(
+        n, env=Echo, group_size=2, redraws=1, stop_strings="a", max_new_tokens=32
+    ),
     "sft": lambda n: stage("sft", n),
     "reward": lambda n: stage("reward", n, lora=lm.LoRA(2)),
     "dpo": lambda n: stage("dpo", n),
@@ -162,7 +173,8 @@ def train(kind, iterations):
 def behaviour(agent):
     """What an agent does with fixed inputs, as numbers."""
     if isinstance(agent, lm.LanguageAgent):
-        report = agent.evaluate(TEXTS, temperature=0.0)
+        env = Echo if agent._origin.turns else None
+        report = agent.evaluate(TEXTS, temperature=0.0, env=env)
         return [*report.kl.tolist(), *map(ord, "".join(report.completions))]
     if isinstance(agent, lm.RewardAgent):
         return agent.score(TEXTS, TEXTS).tolist()

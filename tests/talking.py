@@ -43,9 +43,9 @@ def tokenizer():
     )
 
 
-def write_talker(folder, family="llama"):
+def write_talker(folder, family="llama", positions=256):
     words = tokenizer()
-    sizes = {"vocab_size": len(words), "max_position_embeddings": 256}
+    sizes = {"vocab_size": len(words), "max_position_embeddings": positions}
     words.save_pretrained(write_model(folder, family, scale=0.15, **sizes))
     return folder
 

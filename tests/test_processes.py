@@ -51,7 +51,7 @@ def test_two_processes_survive_a_death_and_train_as_one_does(monkeypatch):
     assert codes == [0, 0], printed
     assert Path("export", "model.safetensors").is_file()  # Written after process 1 had finished.
     assert "resumed  at iteration 2" in printed[0]
-    assert printed[0].count("4 x cpu in 2 processes") == 4
+    assert printed[0].count("4 x cpu in 2 processes") == 5
     assert "plan" not in printed[1]
     first, second = (json.loads(Path(f"report{index}.json").read_text()) for index in (0, 1))
     assert len({*first["seeds"], *second["seeds"]}) == 2 * len(first["seeds"]) == 4

@@ -13,6 +13,7 @@ import numpy as np
 from probes import tiny
 from rlhf_runs import tiny_rlhf, vowels
 from stage_runs import PAIRS, tiny_stage
+from stored_runs import Echo
 
 import jaxppo
 
@@ -51,6 +52,7 @@ def configs(**fields):
         ),
         "compiled": tiny(run_dir="compiled", eval_every=2, **fields),
         "host": tiny(env=Seeded, run_dir="host", model_shards=2, loss_terms=terms, **fields),
+        "turns": tiny_rlhf("model", env=Echo, max_new_tokens=32, run_dir="turns", **fields),
         "language": tiny_rlhf(
             "model", reward=watched, run_dir="language", model_shards=4, **fields
         ),

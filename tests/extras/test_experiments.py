@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from talking import write_talker
 from tiny_models import write_model
 
 import jaxppo
@@ -72,6 +73,19 @@ def test_a_language_script_trains_and_reports(name, tmp_path, monkeypatch, capsy
     )
     assert run(name, 1, monkeypatch)["result"].iterations == 1
     assert "after: return" in capsys.readouterr().out
+
+
+def test_the_arithmetic_scripts_report_each_stage(tmp_path, monkeypatch, capsys):
+    policy, locate = str(write_talker(tmp_path / "policy", positions=1024)), model_files.locate
+    monkeypatch.setattr(
+        model_files, "locate", lambda x: policy if "SmolLM2" in str(x) else locate(x)
+    )
+    for name in ("arithmetic", "calculator", "calculator_sft"):
+        monkeypatch.setattr(presets, name, getattr(presets, name).replace(devices=1))
+    run("arithmetic.py", "0 0.05", monkeypatch)
+    run("calculator.py", "0 0.05", monkeypatch)
+    printed = capsys.readouterr().out
+    assert all(x in printed for x in ("greedy 0.", "fine-tuned: return", "after GRPO: return"))
 
 
 def test_the_three_stages_follow_each_other(tmp_path, monkeypatch, capsys):
