@@ -85,7 +85,9 @@ def result(model, tmp_path_factory):
         generation_batch_size=4,
         eval_prompts=PROMPTS,
         eval_samples=4,
-        eval_top_k=5,
+        eval_temperature=2.0,
+        eval_top_k=20,
+        eval_top_p=0.9,
         run_dir=tmp_path_factory.mktemp("run") / "run",
     )
     return jaxppo.train(config)

@@ -40,6 +40,8 @@ CHANGES = {
     "micro_batch_tokens": 16,
     "normalize_advantages": False,
     "prompt_column": "other",
+    "stop_strings": "ab",
+    "drop_unfinished": True,
 }
 IN_TRAINING_TESTS = {
     "supervised_data",
@@ -51,7 +53,10 @@ IN_TRAINING_TESTS = {
     "eval_prompts",
     "eval_samples",
 }
-IN_TRAINING_TESTS |= {"revision", "chat_template_kwargs"}
+IN_TRAINING_TESTS |= {"revision", "chat_template_kwargs", "save_completions"}
+IN_TRAINING_TESTS |= {"clip_high", "ratio", "average", "redraws"}
+IN_TRAINING_TESTS |= {"env", "tools", "max_turns", "tool_timeout"}
+IN_TRAINING_TESTS |= {"eval_temperature", "eval_top_k", "eval_top_p"}
 
 
 def pieces(config):
@@ -83,7 +88,7 @@ def test_every_field_changes_the_run(model):
         ({"ppo_epochs": 4}, "Did you mean 'epochs'"),
         ({"temperature": 0}, "temperature is 0, but must be above 0"),
         ({"prompts": []}, "prompts holds no prompt"),
-        ({"prompts": None}, "prompts is a NoneType"),
+        ({"prompts": None}, "needs prompts"),
         ({"prompts": "The film was"}, "no file 'The film was'"),
         ({"eval_prompts": ["a", 3]}, "eval_prompts, index 1"),
         ({"eval_every": 2}, "eval_every.*eval_prompts is None"),
@@ -182,9 +187,9 @@ def test_toml_files():
     assert from_toml('preset = "smollm2"\nlora = "none"').lora is None
     for rest, message in {
         "": "set reward too",
-        'reward = "r"': "must be a table",
+        'reward = "r"': "a model as reward = ",
         'reward = {modle = "r"}': "Did you mean 'model'",
-        'reward = {function = "os.system"}': "only a function from",
+        'reward = {function = "os.system"}': "the built-in ones are",
         'reward = {model = "r"}\nlora = {rnak = 2}': "Did you mean 'rank'",
     }.items():
         with pytest.raises(ValueError, match=message):

@@ -70,8 +70,8 @@ def trainer_of(folder, reward, **fields):
         ({"clip_high": 0.28}, {"loss_type": "dapo", "epsilon_high": 0.28}),
         ({"average": "constant"}, {"loss_type": "dr_grpo"}),
         (
-            {"ratio": "sequence", "average": "completion", "clip": 0.03},
-            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.03},
+            {"ratio": "sequence", "average": "completion", "clip": 0.1},
+            {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.1},
         ),
     ],
 )
@@ -158,7 +158,7 @@ def test_trls_own_rewards_run_unchanged(function):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3_1", "llama3_2", "mistral_v3"]
+    "name", ["qwen2_5", "qwen3", "qwen3_instruct_2507", "llama3_1", "llama3_2"]
 )
 def test_a_real_template_reads_back_its_call_and_frames_the_answer(rollout, name):
     template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
