@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import queue
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
@@ -12,24 +13,34 @@ from typing import Any
 _STARTING = threading.Lock()
 
 
-def in_background(function: Callable[[], Any]) -> Future:
-    """Calls it in a thread of its own, which cannot keep the process alive if it never returns.
+class Worker:
+    """A thread for calls in turn, which cannot keep the process alive if one never returns."""
 
-    A result that can be awaited is, until the future is cancelled.
-    """
-    future: Future = Future()
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue = queue.SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def run() -> None:
-        with contextlib.suppress(InvalidStateError):  # It has been cancelled.
-            try:
-                running = awaited(function())
-                future.add_done_callback(lambda _: running.cancel())
-                future.set_result(running.result())
-            except BaseException as error:
-                future.set_exception(error)
+    def submit(self, function: Callable[[], Any], *, last: bool = False) -> Future:
+        """A result that can be awaited is, until the future is cancelled."""
+        future: Future = Future()
+        self._calls.put((function, future, last))
+        return future
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    def _serve(self) -> None:
+        last = False
+        while not last:
+            function, future, last = self._calls.get()
+            with contextlib.suppress(InvalidStateError):  # It has been cancelled.
+                _settle(future, function)
+
+
+def _settle(future: Future, function: Callable[[], Any]) -> None:
+    try:
+        running = awaited(function())
+        future.add_done_callback(lambda _: running.cancel())
+        future.set_result(running.result())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def awaited(value: Any) -> Future:

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from jaxppo import losses
-from jaxppo._common import FRACTION, NON_NEGATIVE, POSITIVE, Checked, Limit, refuse_unused, setting
+from jaxppo._common import (
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    Checked,
+    Limit,
+    import_named,
+    refuse_unused,
+    setting,
+)
 from jaxppo._devices import packing
 from jaxppo._learning import named_coefficients
 from jaxppo.learner import Learner
@@ -72,7 +81,9 @@ class PPOSettings(Checked):
         0.95, "GAE's trade between bias (0) and variance (1).", FRACTION
     )
     advantage: AdvantageFunction | None = setting(
-        None, "A function from a trajectory to advantages and value targets. None: GAE."
+        None,
+        "A function from a trajectory to advantages and value targets. None: GAE.",
+        read=lambda name, old: None if name in ("None", "none") else import_named(name),
     )
     normalize_advantages: bool = setting(True, "Give each rollout's advantages mean 0 and std 1.")
     clip: float | Schedule = setting(

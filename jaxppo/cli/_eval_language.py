@@ -55,18 +55,23 @@ def run(run_dir: str, arguments: list[str]) -> None:
     )
     flags = parse(own, arguments, "jaxppo eval DIR", "Scores a language model's completions.")
     files = [] if flags.prompts else held_out_files(stored["eval_prompts"])
-    prompts = flags.prompts or files or config["eval_prompts"]  # A short list is stored whole.
+    # A short list is stored whole.
+    prompts: Any = flags.prompts or files or config["eval_prompts"]
     code = _code_of(flags.config, stored.get("turns", {}))
+    if code.get("env") and isinstance(prompts, str) and prompts.isdecimal():
+        prompts = int(prompts)
     if not isinstance(prompts, str | list | int):
         raise ValueError("The run stored no held-out prompts, so name a file with --prompts.")
     if gone := next((path for path in files if not (path.exists() or is_pattern(path))), None):
         raise FileNotFoundError(f"The run's eval_prompts, {gone}, are gone. Use --prompts.")
     named = code.pop("reward", None)
+    if flags.config and named is None and mix is None and config.get("reward") is not None:
+        print(f"note: {flags.config} lacks the reward that the run had.", file=sys.stderr)
     reward = named if named and flags.reward == own.reward else flags.reward or mix
     old, new = own.reward, flags.reward
     if old and new and new.model != old.model and new.revision == old.revision:
         reward = reward.replace(revision=None)  # The run's commit is not the other model's.
-    if reward is None and config.get("reward") is not None:
+    if reward is None and config.get("reward") is not None and not flags.config:
         print(
             "note: the run's reward is Python code, which is not stored, so there is no return. "
             "Pass --config or --reward.model, or call "
@@ -93,7 +98,7 @@ def _code_of(source: str | None, turns: dict[str, Any]) -> dict[str, Any]:
     if source:
         if not isinstance(config := find_config(source), RLHFConfig):
             raise ValueError(f"--config is {source}, which describes no RLHF run.")
-        return {name: getattr(config, name) for name in ("reward", "env", "tools")}
+        return {name: getattr(config, name) or None for name in ("reward", "env", "tools")}
     if turns.get("env") or (turns.get("tools") and not turns["built_in"]):
         raise ValueError(
             "The run's env or tools are Python code, which is not stored. Name their TOML file "

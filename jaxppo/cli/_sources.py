@@ -73,7 +73,7 @@ def _from_table(table: dict[str, Any]) -> Settings:
         base = _preset(str(table.pop("preset")))
     elif "stage" in table or ("data" in table and "env" not in table):
         base = _stage_config(table)
-    elif "model" in table or ("env" not in table and table.keys() & set(_LANGUAGE_FIELDS)):
+    elif table.keys() & {*_LANGUAGE_FIELDS, "tools", "max_turns"}:
         base = _language_config(table)
     else:
         check_names(Config, (key.replace("-", "_") for key in table))

@@ -102,9 +102,10 @@ def _value(word: str) -> Any:
 
 
 def _converted(config: Settings, path: str, values: Iterable[Any]) -> Iterator[Any]:
-    """Gives "none" and tables the meaning that they have elsewhere in a TOML file."""
+    """Gives "none", tables and module:function the meaning that they have elsewhere in a TOML file."""
     for value in values:
-        if isinstance(value, dict) or value in ("None", "none"):
+        is_special = isinstance(value, str) and (value in ("None", "none") or ":" in value)
+        if isinstance(value, dict) or is_special:
             parent, _, name = path.rpartition(".")
             owner = value_at(config, parent) if parent else config
             value = read_value(owner, name, value)

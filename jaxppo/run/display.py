@@ -67,7 +67,10 @@ class Display:
         seconds_left: float,
         others: Mapping[str, float | None] | None = None,
     ) -> None:
-        more = "".join(f"{label} {_number(x and round(x, 3) + 0.0, 3)}  " for label, x in (others or {}).items())
+        more = "".join(
+            f"{label} {_number(x and round(x, 3) + 0.0, 3)}  "
+            for label, x in (others or {}).items()
+        )
         status = (
             f"{steps:,} steps  {self._measure} {_number(score, 4)}  {more}"
             f"{speed:,.0f} steps/s  {datetime.timedelta(seconds=round(seconds_left))} left"

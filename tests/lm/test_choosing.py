@@ -110,6 +110,11 @@ def test_evaluation_logs_pass_at_k_and_the_command_repeats_it(result, capsys):
     assert logged["eval/pass_at_4_low"] <= logged["eval/pass_at_4"] <= logged["eval/pass_at_4_high"]
 
 
+def test_a_typed_backslash_is_pointed_out():
+    with pytest.warns(UserWarning, match="not a new line"):
+        tiny_rlhf("model", stop_strings=[r"\n"])
+
+
 def test_the_likeliest_token_alone_is_greedy(result):
     greedy = result.agent.generate(PROMPTS, temperature=0)
     assert result.agent.generate(PROMPTS, top_k=1) == greedy

@@ -3,18 +3,22 @@
 import itertools
 import json
 import pickle
+import sqlite3
 import threading
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from rlhf_runs import first_rollout
-from talking import STOP, Quiz, divide, length, talking_config, tokenizer, write_talker
+from talking import STOP, STOPS, Quiz, divide, length, talking_config, tokenizer, write_talker
 
 import jaxppo
 from jaxppo import lm
 from jaxppo.advantages import gae_targets
+from jaxppo.cli import main
+from jaxppo.lm.rewards import LoadedRewardModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:No tool call of iteration")
 WORDS = tokenizer()
@@ -246,6 +250,55 @@ def test_a_group_that_begins_differently_is_warned_of(agent):
     with pytest.warns(jaxppo.TrainingWarning, match="begin differently"):
         report = agent.evaluate(2, env=unseeded, tools=[], samples=4)
     assert len({x[0]["content"] for x in report.prompts}) == 8
+
+
+def test_an_env_lives_in_one_thread(agent):
+    class Database(Quiz):
+        def __init__(self):
+            self.connection = sqlite3.connect(":memory:")  # It refuses any other thread.
+
+        def step(self, reply):
+            return "on", self.connection.execute("select 2").fetchone()[0], False
+
+        def close(self):
+            self.connection.close()
+
+    assert agent.evaluate(8, env=Database, tools=[], max_turns=2).mean_return == 4
+
+
+@pytest.mark.filterwarnings("ignore:The model was trained with env")
+def test_a_text_row_keeps_its_own_tools_and_reaches_the_reward_as_text(agent):
+    def as_given(prompts, completions):
+        return [prompt == "hi" for prompt in prompts]
+
+    report = agent.evaluate([{"prompt": "hi", "tools": []}], as_given, tools=[divide], samples=8)
+    assert report.mean_return == 1
+    assert report.counts["tool_calls"].sum() == report.counts["malformed_calls"].sum() > 0
+
+
+def test_a_reward_model_without_tools_reads_calls_as_text(agent, judge):
+    call = {"type": "function", "function": {"name": "divide", "arguments": {}}}
+    messages = [{"role": "assistant", "content": "so", "tool_calls": [call]}]
+    messages.append({"role": "tool", "content": "two"})
+    read = LoadedRewardModel(lm.RewardModel(judge)).readable([], messages)
+    assert [tuple(x.values()) for x in read] == [
+        ("assistant", 'so{"name": "divide", "arguments": {}}'),
+        ("user", "two"),
+    ]
+    report = agent.evaluate(8, lm.RewardModel(judge), env=Quiz, tools=[divide])
+    assert len(set(report.parts["score"])) == 8
+
+
+def test_a_file_names_an_env_and_tools_and_eval_wants_it_again(model, capsys):
+    fields = f"model = {json.dumps(str(model))}\nenv = 'talking:Quiz'\ntools = ['talking:divide']\n"
+    sizes = f"batch_size = 8\ngroup_size = 4\nmax_new_tokens = 96\nstop_tokens = {list(STOPS)}\n"
+    Path("talk.toml").write_text(fields + sizes + "iterations = 1\ndevices = 1\nrun_dir = 'run'")
+    assert main(["train", "talk.toml", "--eval-prompts", "8"]) == 0
+    assert main(["eval", "run"]) != 0
+    assert "--config" in capsys.readouterr().err
+    assert main(["eval", "run", "--config", "talk.toml", "--json"]) == 0
+    logged = json.loads(Path("run/metrics.jsonl").read_text())["eval/return"]
+    assert json.loads(capsys.readouterr().out)["mean_return"] == pytest.approx(logged)
 
 
 def test_an_agent_holds_no_code_and_says_what_it_lacks(agent):

@@ -1,6 +1,7 @@
 """Reading a model's calls, and running the functions that they name."""
 
 import asyncio
+import enum
 import sys
 import threading
 from fractions import Fraction
@@ -117,6 +118,44 @@ RELEASE, CANCELLED = threading.Event(), threading.Event()
 def test_each_outcome_is_text(name, arguments, text, fault):
     (outcome,) = Toolbox.of([divide, act, nap], 60).run([Call(name, arguments)])
     assert (outcome.text[: len(text)], outcome.fault) == (text, fault)
+
+
+class Side(enum.Enum):
+    LEFT = "left"
+
+
+def typed(
+    table: dict[str, int] | None = None,
+    pair: tuple[int, str] | None = None,
+    either: list[int] | str = "",
+    one: Literal[1, 2] = 1,
+    side: Side = Side.LEFT,
+):
+    """Takes many types.
+
+    Args:
+        table: A.
+        pair: B.
+        either: C.
+        one: D.
+        side: E.
+    """
+    return side.name
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("table", {"a": 1}, {"a": "1"}),
+        ("pair", [1, "a"], [1, "a", 2]),
+        ("either", [1], 5.5),
+        ("one", 2, True),
+        ("side", "left", "LEFT"),
+    ],
+)
+def test_values_must_fit_their_hints(name, good, bad):
+    first, second = Toolbox.of([typed], 60).run([Call("typed", {name: x}) for x in (good, bad)])
+    assert (first.text, second.fault) == ("LEFT", "malformed_calls")
 
 
 def test_a_slow_call_is_left_behind_and_an_async_one_is_cancelled():

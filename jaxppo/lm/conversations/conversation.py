@@ -3,7 +3,8 @@
 import contextlib
 import inspect
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,15 +48,32 @@ class Answer(NamedTuple):
 
 
 class Conversation:
-    def __init__(self, env: TextEnv | None, form: CallForm | None) -> None:
-        self._env, self._form, self._calls = env, form, 0
+    """All of its env's life passes in one thread, as a database's connection may demand."""
+
+    def __init__(self, make_env: Callable[[], TextEnv] | None, form: CallForm | None) -> None:
+        self._make_env, self._form, self._calls = make_env, form, 0
+        self._env: TextEnv | None = None
+        self._worker = background.Worker()
         self.tools: Toolbox | None = None
         """Those that its first messages offer."""
 
-    def open(self, offered: Mapping[str, Any]) -> str | list[chats.Message] | None:
-        """The env's first messages, if it has any."""
-        if self._env is None:
+    def open(self, offered: Mapping[str, Any]) -> Future:
+        """Gives the env's first messages, if it has any."""
+        return self._worker.submit(lambda: self._open(offered))
+
+    def answer(self, reply: str, is_last: bool) -> Future:
+        """Gives an `Answer`. After the last reply that there is room for, no tool runs."""
+        return self._worker.submit(lambda: self._answer(reply, is_last))
+
+    def close(self) -> Future:
+        return self._worker.submit(lambda: getattr(self._env, "close", lambda: None)(), last=True)
+
+    def _open(self, offered: Mapping[str, Any]) -> str | list[chats.Message] | None:
+        if self._make_env is None:
             return None
+        self._env = env = self._make_env()
+        if missing := [x for x in ("reset", "step") if not callable(getattr(env, x, None))]:
+            raise TypeError(f"env() gave {env!r:.100}, which has no method {missing[0]}.")
         signature = inspect.signature(self._env.reset)
         takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         given = {
@@ -69,8 +87,7 @@ class Conversation:
             first = background.awaited(self._env.reset(**given)).result()
             return first if first is None else _checked(first, "reset")
 
-    def answer(self, reply: str, is_last: bool) -> Answer:
-        """After the last reply that there is room for, no tool runs; but the env still pays."""
+    def _answer(self, reply: str, is_last: bool) -> Answer:
         said: chats.Message = {"role": "assistant", "content": reply}
         text, calls = self._form.read(reply) if self._form else (reply, [])
         if not calls:
@@ -89,10 +106,6 @@ class Conversation:
         ]
         faults = [outcome.fault for outcome in outcomes if outcome.fault]
         return Answer(said, messages, counted=(*["tool_calls"] * len(calls), *faults))
-
-    def close(self) -> None:
-        if close := getattr(self._env, "close", None):
-            background.awaited(close()).result()
 
     def _step(self, said: chats.Message) -> Answer:
         assert self._env

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import time
 import warnings
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxppo._common import TrainingWarning, background
+from jaxppo._common import TrainingWarning
 from jaxppo._devices import processes, sharding
 from jaxppo.lm.conversations.conversation import COUNTS, Answer, Conversation
 from jaxppo.lm.conversations.gaps import Gaps
@@ -90,7 +89,7 @@ class _Batch:
         own = processes.own_share(len(rows)) if self._is_shared else slice(None)
         numbers = range(len(rows))[own]
         with self._sharing_failures():
-            opened, prompts = partner.open(rows.take(numbers), seeds[own], closing)
+            opened, prompts = closing.enter_context(partner.open(rows.take(numbers), seeds[own]))
         self._conversations: dict[int, Conversation] = dict(zip(numbers, opened, strict=True))
         self.prompts: list[Prompt] = [
             x if isinstance(x, str) else chats.Chat(x, arguments)
@@ -106,7 +105,6 @@ class _Batch:
         self._now: Any = turn_taking.Turn(blank.astype("i4"), blank, blank, each, each, each > 0)
         self._sampled, self._paid, self._finished = blank > 0, blank.copy(), each > 0
         self._answering: dict[int, concurrent.futures.Future] = {}
-        closing.callback(lambda: [future.cancel() for future in self._answering.values()])
 
     def run(self, variables: Variables, first: int, key: Array) -> tuple[Completions, int]:
         """`first` is the number of the first row. Also returns the slots that were decoded."""
@@ -163,8 +161,7 @@ class _Batch:
         self._sampled[row, start:end], self.texts[row] = True, reply
         self.counts["turns"][row] += 1
         if conversation := self._conversations.get(row):
-            answer = functools.partial(conversation.answer, reply, self._is_last(row))
-            self._answering[row] = background.in_background(answer)
+            self._answering[row] = conversation.answer(reply, self._is_last(row))
 
     def _is_last(self, row: int) -> bool:
         is_full = self._now.length[row] == self._sampler.max_new_tokens

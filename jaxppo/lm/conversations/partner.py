@@ -3,16 +3,16 @@
 import concurrent.futures
 import contextlib
 import copy
-import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxppo._common import background
 from jaxppo.lm.conversations.calls import CallForm
 from jaxppo.lm.conversations.conversation import Conversation, TextEnv
 from jaxppo.lm.conversations.tools import Tool, Toolbox
 from jaxppo.lm.data import ROWS, Prompt, Prompts, Tokenizer, chats
+
+_SECONDS_TO_CLOSE = 5.0
 
 
 def placeholders(count: Any, origin: str) -> Prompts | None:
@@ -41,37 +41,32 @@ class Partner:
     def pays(self) -> bool:
         return self._make_env is not None
 
+    @contextlib.contextmanager
     def open(
-        self, rows: Prompts, seeds: Sequence[int], closing: contextlib.ExitStack
-    ) -> tuple[list[Conversation], list[Prompt]]:
-        """Starts a conversation for each row, side by side, and returns what the model reads."""
-        conversations, offers = [], []
-        for row, seed in enumerate(seeds):
-            conversations.append(Conversation(self._new_env(), self.form))
-            closing.callback(conversations[-1].close)
-            offered = {name: values[row] for name, values in rows.columns.items()}
-            # An env may change what it is given, as a board that it plays on.
-            offers.append({"seed": seed} | _copied(offered | {"prompt": rows.prompts[row] or None}))
-        opening = [
-            background.in_background(functools.partial(x.open, offered))
-            for x, offered in zip(conversations, offers, strict=True)
-        ]
-        concurrent.futures.wait(opening)
-        prompts = list(map(self.first_messages, (x.result() for x in opening), rows.prompts))
-        for conversation, prompt in zip(conversations, prompts, strict=True):
-            conversation.tools = self._offered_by(prompt)
-        return conversations, prompts
+        self, rows: Prompts, seeds: Sequence[int]
+    ) -> Iterator[tuple[list[Conversation], list[Prompt]]]:
+        """Starts a conversation for each row, side by side, and gives what the model reads."""
+        conversations = [Conversation(self._make_env, self.form) for _ in seeds]
+        try:
+            opening = []
+            for row, (conversation, seed) in enumerate(zip(conversations, seeds, strict=True)):
+                offered = _cells(rows, row) | {"prompt": rows.prompts[row] or None}
+                # An env may change what it is given, as a board that it plays on.
+                opening.append(conversation.open({"seed": seed} | _copied(offered)))
+            prompts = [self.first_messages(rows, n, x.result()) for n, x in enumerate(opening)]
+            for conversation, prompt in zip(conversations, prompts, strict=True):
+                conversation.tools = self._offered_by(prompt)
+            yield conversations, prompts
+        except BaseException:
+            # Another env may be stuck in its step.
+            concurrent.futures.wait([x.close() for x in conversations], _SECONDS_TO_CLOSE)
+            raise
+        for closing in [conversation.close() for conversation in conversations]:
+            closing.result()
 
-    def _new_env(self) -> TextEnv | None:
-        if self._make_env is None:
-            return None
-        env = self._make_env()
-        if missing := [x for x in ("reset", "step") if not callable(getattr(env, x, None))]:
-            raise TypeError(f"env() gave {env!r:.100}, which has no method {missing[0]}.")
-        return env
-
-    def first_messages(self, first: Prompt | None, row: Prompt) -> Prompt:
+    def first_messages(self, rows: Prompts, number: int, first: Prompt | None = None) -> Prompt:
         """The env's `first`, or else the row's, with the tools' schemas."""
+        row = rows.prompts[number]
         prompt = row if first is None else first
         if not prompt:
             raise ValueError(
@@ -81,6 +76,8 @@ class Partner:
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         chat = chats.Chat(messages, chats.arguments_of(row))
+        if isinstance(row, str):  # Only a chat has taken its arguments from the columns already.
+            chats.add_arguments(chat, _cells(rows, number))
         if self._tools:
             chat.arguments.setdefault("tools", list(self._tools.schemas.values()))
             self._offered_by(chat)  # So that a row with a tool that is missing stops the run early.
@@ -88,6 +85,10 @@ class Partner:
 
     def _offered_by(self, prompt: Prompt) -> Toolbox | None:
         return self._tools and self._tools.limited_to(chats.arguments_of(prompt)["tools"])
+
+
+def _cells(rows: Prompts, number: int) -> dict[str, Any]:
+    return {name: values[number] for name, values in rows.columns.items()}
 
 
 def _copied(values: dict[str, Any]) -> dict[str, Any]:

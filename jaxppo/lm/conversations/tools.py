@@ -1,13 +1,15 @@
 """Runs the user's functions for a model's calls. A call is data: it chooses only among those."""
 
 import concurrent.futures
+import enum
 import functools
 import inspect
 import json
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxppo._common import background
+from jaxppo._common import alternatives, background
 from jaxppo.lm.conversations.calls import Call
 from jaxppo.lm.hub import model_files
 
@@ -42,7 +44,7 @@ def _schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
             raise ValueError(
                 f"The tool {getattr(tool, '__name__', tool)!r:.100} cannot be described to a "
                 "model. Give a named function with type hints, and a docstring that has a line "
-                f"for each parameter under 'Args:'. ({error})"
+                f"for each parameter under 'Args:'. ({str(error).partition('. ')[0]})"
             ) from None
         if (name := schema["function"]["name"]) in schemas:
             raise ValueError(f"Two tools are named {name!r}; give each a name of its own.")
@@ -79,8 +81,8 @@ class Toolbox(NamedTuple):
     def _run(self, call: Call) -> Outcome:
         if problem := call.problem or self._misfit(call):
             return _error(problem, "malformed_calls")
-        function = functools.partial(self.functions[call.name], **call.arguments)
-        running = background.in_background(function)
+        function = functools.partial(_apply, self.functions[call.name], call.arguments)
+        running = background.Worker().submit(function, last=True)
         concurrent.futures.wait([running], self.seconds)
         if running.cancel():
             return _error(f"{call.name} took over {self.seconds:g} seconds", "timed_out_calls")
@@ -106,19 +108,35 @@ class Toolbox(NamedTuple):
         return None
 
 
+def _apply(function: Tool, arguments: Mapping[str, Any]) -> Any:
+    """JSON has an enum's values, and not its members."""
+    hints, given = typing.get_type_hints(function), dict(arguments)
+    for name, value in arguments.items():
+        kinds = [x for x in alternatives(hints.get(name)) if isinstance(x, enum.EnumType)]
+        given[name] = next((x for kind in kinds for x in kind if x.value == value), value)  # type: ignore[var-annotated]
+    return function(**given)
+
+
 def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
     """Python would repeat the text "12", were it to multiply that."""
     if value is None and schema.get("nullable"):
         return True
+    if "anyOf" in schema:
+        return any(_fits(value, option) for option in schema["anyOf"])
     if "enum" in schema:
-        return value in schema["enum"]
+        return any(type(value) is type(option) and value == option for option in schema["enum"])
     names = schema.get("type", [])
     kinds = [_JSON_TYPES.get(x) for x in ([names] if isinstance(names, str) else names)]
     if names == "object" and "additionalProperties" not in schema:
         return True  # transformers says so of any type that it does not know.
     if kinds and not any(kind is None or type(value) in kind for kind in kinds):
         return False
-    return type(value) is not list or all(_fits(x, schema.get("items", {})) for x in value)
+    if isinstance(value, dict):
+        return all(_fits(x, schema.get("additionalProperties", {})) for x in value.values())
+    if isinstance(value, list):
+        each = schema.get("prefixItems") or [schema.get("items", {})] * len(value)
+        return len(each) == len(value) and all(map(_fits, value, each))
+    return True
 
 
 def _as_json(result: Any) -> str:

@@ -1,5 +1,6 @@
 """Scoring completions, with reward models and with functions."""
 
+from jaxppo.lm.rewards.functions import name_of
 from jaxppo.lm.rewards.notes import Notes, as_json_data
 from jaxppo.lm.rewards.reward_model import (
     LoadedRewardModel,
@@ -23,6 +24,7 @@ __all__ = [
     "critic_architecture",
     "from_trl",
     "load_critic",
+    "name_of",
     "read_reward",
     "reward_from_table",
     "reward_parts",

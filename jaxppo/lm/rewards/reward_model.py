@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from jax.sharding import Mesh
 
 from jaxppo._common import POSITIVE, Checked, setting
 from jaxppo._devices import backend
-from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket
+from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket, chats
 from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models import (
     FAMILIES,
@@ -183,6 +184,24 @@ class LoadedRewardModel:
             else:
                 scores = np.exp(scores - np.logaddexp.reduce(logits, axis=1))
         return scores, np.array([row.truncated for row in encoded], bool)
+
+    def readable(self, prompt: Prompt, messages: list[Any]) -> Any:
+        """A conversation as a completion. Calls become text for a model that knows of none."""
+        if isinstance(prompt, str):
+            return "".join(message["content"] for message in messages)
+        if not (self._reward.text_pair or chats.unread(self.tokenizer.pretrained, ["tool_calls"])):
+            return messages
+        return [
+            {
+                "role": "user" if x["role"] == "tool" else x["role"],
+                "content": (x.get("content") or "")
+                + "".join(
+                    json.dumps(call.get("function", call), ensure_ascii=False)
+                    for call in x.get("tool_calls") or ()
+                ),
+            }
+            for x in messages
+        ]
 
     def encode(self, prompt: Prompt, completion: Any) -> Input:
         reward = self._reward

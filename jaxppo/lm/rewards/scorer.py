@@ -126,7 +126,7 @@ class Scorer:
         columns: Mapping[str, Sequence[Any]] | None = None,
         optional: Mapping[str, Any] | None = None,
     ) -> RewardScores:
-        """`optional` holds the optional inputs; the messages only if they are conversations'."""
+        """`optional` holds the optional inputs, and for conversations also `first_messages`."""
         talks = (optional or {}).get("completion_messages")
         values = {
             "completion_messages": [[{"role": "assistant", "content": x}] for x in completions],
@@ -140,8 +140,11 @@ class Scorer:
             # Async functions all start before any is waited for.
             for name, part in self._parts.items():
                 if isinstance(part.reward, RewardModel):
-                    whole = completions if talks is None else list(map(_whole, prompts, talks))
-                    scores, cut = self.models[part.reward].score(prompts, whole)
+                    judge, read = self.models[part.reward], (prompts, completions)
+                    if talks is not None:
+                        firsts = (optional or {})["first_messages"]
+                        read = firsts, list(map(judge.readable, firsts, talks))
+                    scores, cut = judge.score(*read)
                     truncated |= cut
                 else:
                     scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
@@ -171,11 +174,6 @@ class Scorer:
 def _title(name: str, reward: RewardModel | RewardFunction) -> str:
     shown = reward.model if isinstance(reward, RewardModel) else name_of(reward)
     return f"The reward {name!r} ({shown})"
-
-
-def _whole(prompt: Prompt, messages: list[Any]) -> Any:
-    """All of a conversation after its prompt, as a reward model reads it."""
-    return "".join(x["content"] for x in messages) if isinstance(prompt, str) else messages
 
 
 def _own_copy(values: Mapping[str, Any], name: str) -> Any:

@@ -56,11 +56,12 @@ def reward_from_table(table: Mapping[str, Any], find: Callable[[Any], Any] = _bu
 
 
 def _is_a_mix(table: Mapping[str, Any]) -> bool:
-    own = {"function", *(field.name for field in dataclasses.fields(RewardModel))}
-    return bool(table) and all(
-        isinstance(part, Mapping) or (isinstance(part, str) and ":" in part and name not in own)
-        for name, part in table.items()
-    )
+    texts = {name: part for name, part in table.items() if not isinstance(part, Mapping)}
+    if not texts or texts.keys() & {"model", "function"}:
+        return bool(table) and not texts
+    changes_a_model = table.keys() <= {field.name for field in dataclasses.fields(RewardModel)}
+    names_code = all(":" in str(x) or str(x) in _BUILT_IN_REWARDS for x in texts.values())
+    return names_code and not changes_a_model
 
 
 def _part(given: Any, find: Callable[[Any], Any]) -> Any:

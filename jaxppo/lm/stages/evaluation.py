@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxppo._devices import processes
 from jaxppo.lm.conversations import Exchanges, Partner, converse
-from jaxppo.lm.data import Prompts
+from jaxppo.lm.data import Prompt, Prompts
 from jaxppo.lm.models import Sampler, Samples
 from jaxppo.lm.rewards import Notes, RewardScores, Scorer
 from jaxppo.lm.stages.report import Report, as_lines, metrics_of
@@ -62,12 +62,16 @@ def sample_and_score(
 ) -> Scored:
     """`progress` is the gradient steps that have been planned before now, and in all."""
     samples, talk = sample(sampler, partner, variables, rows, key, with_reference=with_reference)
-    done, rows = samples.completions, dataclasses.replace(rows, prompts=(talk or rows).prompts)
+    done = samples.completions
+    if talk:
+        rows = dataclasses.replace(rows, prompts=list(map(_as_given, rows.prompts, talk.prompts)))
     scores, notes = None, Notes(len(rows))
     if scorer:
         tokens = zip(np.asarray(done.tokens), np.asarray(done.written), strict=True)
         each: dict[str, Any] = {"completion_ids": [ids[kept].tolist() for ids, kept in tokens]}
-        each |= {"completion_messages": talk.messages} if talk else {}
+        each |= (
+            {"completion_messages": talk.messages, "first_messages": talk.prompts} if talk else {}
+        )
         state = types.SimpleNamespace(global_step=progress[0], max_steps=progress[1])
         score = functools.partial(_score, scorer, rows, samples.texts, each, state)
         shared = sampler.mesh and processes.count() > 1
@@ -94,6 +98,11 @@ def sample_and_score(
         for row, extras in enumerate(notes.extras)
     ]
     return Scored(samples, report, notes.metrics, own)
+
+
+def _as_given(prompt: Prompt, first: Prompt) -> Prompt:
+    """A row's text stays text for the reward, unless an env has put its own in its place."""
+    return prompt if first == [{"role": "user", "content": prompt}] else first
 
 
 def _score(

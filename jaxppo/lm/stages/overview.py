@@ -1,6 +1,5 @@
 """The look at its prompts that a run takes before it starts, and the plan that it prints."""
 
-import contextlib
 import warnings
 from typing import NamedTuple
 
@@ -65,10 +64,9 @@ def _first_messages(partner: Partner | None, prompts: Prompts, used: np.ndarray)
     if partner is None:
         return [prompts.prompts[row] for row in used]
     if not partner.pays:
-        return [partner.first_messages(None, prompts.prompts[row]) for row in used]
-    with contextlib.ExitStack() as closing:
-        rows = prompts.take(np.resize(used, _ENVS_TRIED))
-        return partner.open(rows, range(_ENVS_TRIED), closing)[1]
+        return [partner.first_messages(prompts, row) for row in used]
+    with partner.open(prompts.take(np.resize(used, _ENVS_TRIED)), range(_ENVS_TRIED)) as opened:
+        return opened[1]
 
 
 def _example(tokenizer: Tokenizer, ids: list[int]) -> str:

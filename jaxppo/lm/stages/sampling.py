@@ -1,6 +1,8 @@
 """The settings of sampling and of conversations, which a config and an agent share."""
 
 import dataclasses
+import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, import_named,
 from jaxppo.lm.conversations import Partner, placeholders
 from jaxppo.lm.data import ROWS, TOKENS, Prompts, arithmetic, chats, load_prompts
 from jaxppo.lm.models import Sampler
+from jaxppo.lm.rewards import name_of
 
 SHARE = Limit("above 0, and at most 1", lambda x: 0 < x <= 1)
 BUILT_IN_TOOLS = {"calculator": arithmetic.calculator}
@@ -42,6 +45,12 @@ def check_stop_strings(strings: Sequence[str]) -> None:
     if "" in strings:
         raise ValueError("stop_strings has an empty text, which would stop every completion.")
     chats.check_text(whole := "".join(strings))
+    if typed := next((x for x in strings if re.search(r"\\[nt](?![a-z])", x)), None):
+        warnings.warn(
+            f"The stop string {typed!r} has a backslash and a letter, not a new line or a tab. For "
+            "those, write $'\\n' in a shell, and double quotes in TOML.",
+            stacklevel=2,
+        )
     if len(whole.encode()) > _MOST_STOP_BYTES or len(strings) > _MOST_STOP_STRINGS:
         raise ValueError(
             f"stop_strings has {len(strings):,} texts of {len(whole.encode()):,} bytes in all, but "
@@ -102,7 +111,7 @@ def rows_of(
 def turns_record(turns: TurnSettings) -> dict[str, Any]:
     """Code is stored by name alone."""
     record = {
-        "env": turns.env and getattr(turns.env, "__name__", type(turns.env).__name__),
+        "env": turns.env and name_of(turns.env),
         "tools": [tool.__name__ for tool in turns.tools],
         "built_in": all(tool in BUILT_IN_TOOLS.values() for tool in turns.tools),
         "max_turns": turns.max_turns,

@@ -126,7 +126,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
     )
     supervised_coef: float | Schedule = setting(1.0, "The weight of that term.", NON_NEGATIVE)
 
-    eval_prompts: str | os.PathLike[str] | Any | None = setting(
+    eval_prompts: str | int | os.PathLike[str] | Any | None = setting(
         None,
         "Held-out prompts, in any form that prompts takes, or a number for an env to begin.",
         free_on_resume=True,
@@ -183,6 +183,8 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         for name in ("stop_tokens", "stop_strings"):
             if isinstance(text := getattr(self, name), str):
                 object.__setattr__(self, name, (text,))
+        if self.env and isinstance(self.eval_prompts, str) and self.eval_prompts.isdecimal():
+            object.__setattr__(self, "eval_prompts", int(self.eval_prompts))  # As a flag gives it.
         super().__post_init__()
         sampling.check_stop_strings(self.stop_strings)
         self._check_task()
