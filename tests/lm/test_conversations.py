@@ -90,6 +90,7 @@ def test_the_counts_are_those_of_the_messages(rollout):
         ("llama", {"tools": [divide]}),
         ("gemma3_text", {"critic": "separate", "generation_batch_size": 6, "temperature": 0.7}),
         ("llama", {"devices": 2, "model_shards": 2, "lora": lm.LoRA(rank=2)}),
+        ("llama", {"dtype": "bfloat16"}),
     ],
 )
 def test_the_cache_gives_what_a_pass_over_the_whole_row_gives(model, tmp_path, family, fields):
