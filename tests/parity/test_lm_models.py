@@ -88,7 +88,9 @@ def assert_same_logits(model, params, source, atol):
     ours, theirs = np.asarray(head.logits(model, params, hidden)), open_with_torch(source)
     for index, row in enumerate(rows):
         expected = theirs(torch.tensor([row])).logits[0].detach().numpy()
-        np.testing.assert_allclose(ours[index, mask[index]], expected, rtol=1e-5, atol=atol)
+        # Pythia's logits pass 1,000, and a small one is a sum of terms of that size.
+        rounding = max(atol, 1e-5 * np.abs(expected).max())
+        np.testing.assert_allclose(ours[index, mask[index]], expected, rtol=1e-5, atol=rounding)
 
 
 def adapted(model, params, scale):
