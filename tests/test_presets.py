@@ -50,7 +50,7 @@ def written_out(config, changes, without=()):
 def test_only_the_moot_values_go_back_to_their_defaults(name):
     preset = getattr(presets, name)
     before = values(preset)
-    with_ppo = FOR_ALL + (FOR_ENVS if hasattr(preset, "env") else FOR_LANGUAGE)
+    with_ppo = FOR_ALL + (FOR_ENVS if isinstance(preset, jaxppo.Config) else FOR_LANGUAGE)
     for changes, moot in FOR_STAGES if hasattr(preset, "data") else with_ppo:
         expected = written_out(preset, changes, moot)
         assert preset.replace(**changes) == expected

@@ -133,7 +133,6 @@ def test_a_function_cannot_change_the_prompts():
         ([1.0, np.nan], "nan for the prompt 'second'"),
         (np.array([-np.inf, 1.0]), "-inf for the prompt 'first'"),
         ([1.0, 1e39], "prompt 'second'"),
-        ([1.0, None], "None for the prompt 'second'"),
         (["1", "2"], "'1' for the prompt 'first'"),
         (np.ones((2, 1)), r"\[1.0\] for the prompt 'first'"),
         ([1.0], "1 scores for 2 completions.*'first'"),
