@@ -102,7 +102,7 @@ def _value(word: str) -> Any:
 
 
 def _converted(config: Settings, path: str, values: Iterable[Any]) -> Iterator[Any]:
-    """Gives "none", tables and module:function the meaning that they have elsewhere in a TOML file."""
+    """Gives "none", tables and module:function the meaning that they have in a TOML file."""
     for value in values:
         is_special = isinstance(value, str) and (value in ("None", "none") or ":" in value)
         if isinstance(value, dict) or is_special:

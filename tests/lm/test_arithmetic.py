@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+import jaxppo
 from jaxppo import presets
+from jaxppo.cli import main
 from jaxppo.lm import arithmetic
 
 
@@ -36,3 +38,12 @@ def test_the_calculator_evaluates_no_code():
     assert arithmetic.calculator(" 12*-3") == -36
     with pytest.raises(ValueError, match="two whole numbers"):
         arithmetic.calculator("9**9")
+
+
+def test_the_command_fine_tunes_first_unless_it_is_given_a_model(monkeypatch):
+    trained = []
+    monkeypatch.setattr(jaxppo, "train", trained.append)
+    assert main(["train", "calculator", "--seed", "1"]) == 0
+    assert trained == [presets.calculator_sft, presets.calculator.replace(seed=1)]
+    assert main(["train", "calculator", "--model", "mine"]) == 0
+    assert trained[2:] == [presets.calculator.replace(model="mine")]
