@@ -31,6 +31,7 @@ from jaxppo._common.overrides import (
     read_value,
     value_at,
 )
+from jaxppo._common.parameters import names_taken
 from jaxppo._common.paths import check_local, is_url, local_path
 from jaxppo._common.text import printable
 from jaxppo._common.warn import Once, TrainingWarning
@@ -60,6 +61,7 @@ __all__ = [
     "is_too_deep",
     "is_url",
     "local_path",
+    "names_taken",
     "names_under",
     "optional_part",
     "part_to_change",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxppo._common import background
+from jaxppo._common import background, names_taken
 from jaxppo.lm.conversations.calls import CallForm, call_id
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import chats
@@ -74,13 +74,9 @@ class Conversation:
         self._env = env = self._make_env()
         if missing := [x for x in ("reset", "step") if not callable(getattr(env, x, None))]:
             raise TypeError(f"env() gave {env!r:.100}, which has no method {missing[0]}.")
-        signature = inspect.signature(self._env.reset)
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-        given = {
-            name: x for name, x in offered.items() if takes_all or name in signature.parameters
-        }
+        given = {name: offered[name] for name in names_taken(env.reset, offered)}
         try:
-            signature.bind(**given)
+            inspect.signature(env.reset).bind(**given)
         except TypeError as error:
             raise TypeError(f"The env's reset can name only {list(offered)}: {error}.") from None
         with _noting(f"reset, with the seed {offered['seed']}"):

@@ -87,7 +87,7 @@ class Sampler:
         size, parts, computed = self.rows_per_call(len(prompts)), [], 0
         for start in range(0, len(prompts), size):
             queue, rows = self.queue(context, start, size)
-            done, slots = _jitted(complete)(self.settings, variables, queue, rows, key)
+            done, slots = jitted(complete)(self.settings, variables, queue, rows, key)
             if scored:
                 done = self.score(variables, queue, done, with_reference)
             parts.append(sharding.to_host(done))
@@ -115,7 +115,7 @@ class Sampler:
     def score(
         self, variables: Variables, queue: Context, done: Completions, with_reference: bool
     ) -> Completions:
-        return _jitted(score)((self.policy, with_reference), variables, queue, done)
+        return jitted(score)((self.policy, with_reference), variables, queue, done)
 
     def stopping_at(self, strings: Sequence[str]) -> "Sampler":
         found = StopStrings.of(strings, self.tokenizer.spellings) if strings else None
@@ -196,8 +196,10 @@ def score(
 
 
 @functools.cache
-def _jitted(function: Any) -> Any:
-    return jax.jit(function, static_argnums=0, compiler_options=compiler.for_large_model())
+def jitted(function: Any, **options: Any) -> Any:
+    return jax.jit(
+        function, static_argnums=0, compiler_options=compiler.for_large_model(), **options
+    )
 
 
 def show(

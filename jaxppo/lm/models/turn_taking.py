@@ -6,17 +6,16 @@ column `n` holds the keys of input `n`, and the token that is chosen after it.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxppo._devices import compiler
 from jaxppo.lm.models import cache, choosing, decoder, head, packing, parallel
 from jaxppo.lm.models.architecture import Params
 from jaxppo.lm.models.completions import Context
 from jaxppo.lm.models.policy import LanguagePolicy
+from jaxppo.lm.models.sampler import jitted
 from jaxppo.types import Array, Variables
 
 # Of another's tokens, a row reads so many at once.
@@ -65,7 +64,7 @@ def begin(
     rules: Rules, variables: Variables, context: Context, rows: Array, key: Array
 ) -> tuple[Start, list[cache.KeysAndValues]]:
     """Reads the prompts. Also returns the rows' own, empty cache."""
-    return _compiled(_begin)(rules, variables, context, rows, key)
+    return jitted(_begin)(rules, variables, context, rows, key)
 
 
 def take_turn(
@@ -80,15 +79,7 @@ def take_turn(
 
     What a row samples depends on its key and its tokens alone, not on which others are live.
     """
-    return _compiled(_take_turn, donate_argnums=3)(rules, variables, start, own, turn, live)
-
-
-@functools.cache
-def _compiled(function: Callable, donate_argnums: int | None = None) -> Callable:
-    options = compiler.for_large_model()
-    return jax.jit(
-        function, static_argnums=0, donate_argnums=donate_argnums, compiler_options=options
-    )
+    return jitted(_take_turn, donate_argnums=3)(rules, variables, start, own, turn, live)
 
 
 def _begin(

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from jaxppo._common import names_taken
 from jaxppo.lm.rewards.functions import OPTIONAL_INPUTS, Call, name_of
 
 _ALSO_GIVEN = tuple(name for name in OPTIONAL_INPUTS if name != "completion_messages")
@@ -29,12 +30,12 @@ class TrlReward:
         rows = zip(prompts, completions, chats, strict=True)
         replies = [text if isinstance(prompt, str) else chat for prompt, text, chat in rows]
         given = others | {"prompts": prompts, "completions": replies}
-        return self.function(**{name: given[name] for name in self._taken(given)})
+        return self.function(**{name: given[name] for name in names_taken(self.function, given)})
 
     def plan(self, title: str, columns: Collection[str], origin: str) -> Call:
         offered = [*columns, *_ALSO_GIVEN]
         try:
-            taken = self._taken(["prompts", "completions", *offered])
+            taken = names_taken(self.function, ["prompts", "completions", *offered])
             inspect.signature(self.function).bind(**dict.fromkeys(taken))
         except TypeError as error:
             raise TypeError(
@@ -43,11 +44,6 @@ class TrlReward:
             ) from None
         names = "completion_messages", *(x for x in offered if x in taken)
         return Call(("prompts", "completions"), {name: name for name in names})
-
-    def _taken(self, names: Collection[str]) -> list[str]:
-        parameters = inspect.signature(self.function).parameters
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        return [name for name in names if takes_all or name in parameters]
 
 
 def from_trl(function: Callable[..., Any]) -> Callable[..., Any]:

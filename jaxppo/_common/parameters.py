@@ -1,0 +1,12 @@
+"""What a user's function can be given by name."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def names_taken(function: Callable[..., Any], offered: Iterable[str]) -> list[str]:
+    """Those that it names, or all if it has `**kwargs`."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return [name for name in offered if takes_all or name in parameters]
