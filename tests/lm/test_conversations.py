@@ -253,6 +253,11 @@ def test_a_group_that_begins_differently_is_warned_of(agent):
     assert len({x[0]["content"] for x in report.prompts}) == 8
 
 
+def test_an_env_that_is_an_empty_container_is_still_asked(agent):
+    stack = type("Stack", (Quiz, list), {"step": lambda self, reply: (None, 3, True)})
+    assert agent.evaluate(8, env=stack, tools=[]).mean_return == 3
+
+
 def test_an_env_lives_in_one_thread(agent):
     class Database(Quiz):
         def __init__(self):

@@ -87,7 +87,7 @@ class Conversation:
         said: chats.Message = {"role": "assistant", "content": reply}
         text, calls = self._form.read(reply) if self._form else (reply, [])
         if not calls:
-            return self._step(said) if self._env else Answer(said, [], done=True)
+            return Answer(said, [], done=True) if self._env is None else self._step(said)
         first, self._calls = self._calls, self._calls + len(calls)
         if not any(call.problem for call in calls):
             parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
@@ -104,7 +104,7 @@ class Conversation:
         return Answer(said, messages, counted=(*["tool_calls"] * len(calls), *faults))
 
     def _step(self, said: chats.Message) -> Answer:
-        assert self._env
+        assert self._env is not None
         with _noting(f"step, for the reply {said['content']!r:.200}"):
             result = background.awaited(self._env.step(said["content"])).result()
             if not (isinstance(result, tuple | list) and len(result) == 3):
