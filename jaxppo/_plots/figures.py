@@ -25,7 +25,7 @@ from jaxppo._common import (
     suggest,
 )
 from jaxppo._plots.curves import History, find_groups, resample
-from jaxppo._sweeps import mean_and_margin
+from jaxppo._sweeps import iqm_and_interval, mean_and_margin
 
 _CURVES = {"episode/return": "Return in training", "eval/return": "Return in evaluation"}
 _SUPERVISED_CURVES = {
@@ -49,6 +49,10 @@ _HEALTH = {
     "update/gradient_norm": "Gradient norm before clipping",
 }
 _X_COLUMNS = {"steps": "steps", "iterations": "iteration", "seconds": "time/seconds"}
+_LEGENDS = {
+    "mean": "Means over seeds, with 95% confidence bands",
+    "iqm": "Interquartile means over seeds, with 95% bootstrap bands",
+}
 _MAX_SETTINGS = 40  # Ten colours in four styles of line.
 _STYLES = ("-", "--", ":", "-.")
 _MARK = "Drawn by jaxppo"
@@ -69,6 +73,9 @@ class PlotOptions(Checked):
         Limit("from 1 to 100,000", lambda x: 0 < x <= 100_000),
     )
     format: Literal["png", "svg", "pdf"] = setting("png", "The kind of file.")
+    statistic: Literal["mean", "iqm"] = setting(
+        "mean", "Over seeds: the mean, or the interquartile mean with a bootstrap interval."
+    )
 
 
 def plot(
@@ -78,6 +85,7 @@ def plot(
     x: Literal["steps", "iterations", "seconds"] = PlotOptions.x,
     points: int = PlotOptions.points,
     format: Literal["png", "svg", "pdf"] = PlotOptions.format,
+    statistic: Literal["mean", "iqm"] = PlotOptions.statistic,
 ) -> tuple[Path, Path]:
     """Draws `curves.png` and `health.png`, and returns their paths.
 
@@ -90,9 +98,10 @@ def plot(
         x: the horizontal axis.
         points: how many points a curve has, each a mean over its stretch.
         format: the kind of file.
+        statistic: "iqm" draws the interquartile mean over seeds, with a bootstrap interval.
     """
     check_local(output, "output")
-    options = PlotOptions(output, metrics, x, points, format)  # type: ignore[arg-type]
+    options = PlotOptions(output, metrics, x, points, format, statistic)  # type: ignore[arg-type]
     if not folders or not all(isinstance(folder, str | os.PathLike) for folder in folders):
         raise ValueError("Give one or more folders, as in plot('runs/a', result.run_dir).")
     require("matplotlib", "plots")
@@ -183,7 +192,7 @@ def draw_page(
         loc="outside lower center",
         ncols=across,
         frameon=False,
-        title="Means over seeds, with 95% confidence bands" if banded else None,
+        title=_LEGENDS[options.statistic] if banded else None,
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -195,15 +204,19 @@ def _draw_panel(
 ) -> None:
     from matplotlib import ticker
 
-    bands = []
+    bands: list[Any] = []
     for histories, style in groups:
         places, runs = resample(histories, metric, _X_COLUMNS[options.x], options.points)
         if places.size:
-            mean, margin = mean_and_margin(runs)
-            axes.plot(places, mean, marker="." if places.size < 25 else None, **style)
+            if options.statistic == "iqm":
+                centre, *band = iqm_and_interval(runs)
+            else:
+                centre, margin = mean_and_margin(runs)
+                band = [np.subtract(centre, margin), np.add(centre, margin)]
+            axes.plot(places, centre, marker="." if places.size < 25 else None, **style)
             for extreme in (np.nanmin(runs), np.nanmax(runs)):
                 axes.update_datalim([(places[0], extreme)])
-            bands.append((places, mean - margin, mean + margin, style["color"]))
+            bands.append((places, *band, style["color"]))
     if not bands:
         axes.text(0.5, 0.5, "not logged", ha="center", color="gray", transform=axes.transAxes)
         axes.set(xticks=[], yticks=[])

@@ -14,9 +14,10 @@ from jaxppo._common import TrainingWarning, printable, suggest
 from jaxppo._configs import Settings
 from jaxppo._load import load
 from jaxppo._sweeps.grid import label
-from jaxppo._sweeps.statistics import final_score, mean_and_margin
+from jaxppo._sweeps.statistics import final_score, iqm_and_interval, mean_and_margin
 
 _RETURNS, _LOSSES = ("eval/return", "episode/return"), ("eval/loss", "loss/total")
+_FIGURES = "mean", "low", "high", "seeds", "iqm", "iqm_low", "iqm_high"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -62,6 +63,11 @@ class SummaryRow:
     """Each seed's, in the grid's order; NaN if it never logged the metric."""
     unfinished: int
     """How many seeds stopped before their budget. The score that they had by then counts."""
+    iqm: float = math.nan
+    """The interquartile mean: that of the middle half of the scores."""
+    iqm_low: float = math.nan
+    iqm_high: float = math.nan
+    """These bound its bootstrap interval, which for a few seeds is too narrow."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -121,18 +127,21 @@ class SweepResult:
             values, seeds = without_seed(members[0].values), int(np.isfinite(scores).sum())
             low, high, each = mean - margin, mean + margin, tuple(scores.tolist())
             unfinished = sum(not member.finished for member in members)
-            rows.append(SummaryRow(values, metric, mean, low, high, seeds, each, unfinished))
+            iqm = map(float, iqm_and_interval(scores, confidence))
+            rows.append(SummaryRow(values, metric, mean, low, high, seeds, each, unfinished, *iqm))
         return rows
 
     def text(self, metric: str | None = None, confidence: float = 0.95) -> str:
         """Returns the summary as text."""
         rows = self._rows(metric, confidence)
-        cells = [[*rows[0].values, "seeds", rows[0].metric, f"{confidence * 100:g}% interval"]]
+        level = f"{confidence * 100:g}%"
+        titles = "seeds", rows[0].metric, f"{level} interval", "IQM", f"{level} bootstrap"
+        cells = [[*rows[0].values, *titles]]
         for members, row in zip(self._settings(), rows, strict=True):
-            interval = "-" if math.isnan(row.low) else f"{_number(row.low)} to {_number(row.high)}"
             labels = without_seed(members[0]._labels).values()
             seeds = f"{row.seeds}" + f" ({row.unfinished} unfinished)" * bool(row.unfinished)
-            cells.append([*labels, seeds, _number(row.mean), interval])
+            mean, iqm = (row.mean, row.low, row.high), (row.iqm, row.iqm_low, row.iqm_high)
+            cells.append([*labels, seeds, *_estimate(*mean), *_estimate(*iqm)])
         cells = [[printable(cell).replace("\n", r"\n") for cell in line] for line in cells]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.rjust, line, widths)) for line in cells]
@@ -161,7 +170,7 @@ class SweepResult:
         entries = [
             {
                 "labels": without_seed(members[0]._labels),
-                **{name: plain(getattr(row, name)) for name in ("mean", "low", "high", "seeds")},
+                **{name: plain(getattr(row, name)) for name in _FIGURES},
                 "unfinished": row.unfinished,
                 "steps": {member.run_dir.name: member.steps for member in members},
                 "scores": {
@@ -189,6 +198,10 @@ def _matches(member: Member, path: str, wanted: Any) -> bool:
         return True
     value = member.values[path]
     return type(value) is type(wanted) and (value == wanted) is True
+
+
+def _estimate(centre: float, low: float, high: float) -> tuple[str, str]:
+    return _number(centre), "-" if math.isnan(low) else f"{_number(low)} to {_number(high)}"
 
 
 def _number(x: float) -> str:

@@ -1,5 +1,6 @@
 """Means over seeds, and how far they can be trusted."""
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -7,6 +8,7 @@ import numpy as np
 from scipy import special
 
 _FINAL_FRACTION = 0.1
+_RESAMPLES = 10_000
 
 
 def mean_and_margin(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
@@ -19,6 +21,34 @@ def mean_and_margin(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.n
         mean = np.nansum(samples, axis=0) / count
         variance = np.nansum((samples - mean) ** 2, axis=0) / (count - 1)
         return mean, special.stdtrit(count - 1, (1 + confidence) / 2) * np.sqrt(variance / count)
+
+
+def iqm_and_interval(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.ndarray, ...]:
+    """Returns the interquartile mean over the first axis, and its percentile bootstrap interval.
+
+    NaN samples are left out. The bounds are NaN where fewer than two remain. The same samples, in
+    any order, give the same bounds.
+    """
+    columns = samples.reshape(len(samples), -1).T
+    results = np.full((len(columns), 3), np.nan)
+    for result, column in zip(results, columns, strict=True):
+        if count := len(column := np.sort(column[np.isfinite(column)])):
+            result[0] = column[_middle_half(count)].mean()
+        if count > 1:
+            means = column[_resampled_middles(count)].mean(1)
+            result[1:] = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2])
+    return tuple(results.T.reshape(3, *samples.shape[1:]))
+
+
+def _middle_half(count: int) -> slice:
+    """A quarter, rounded down, goes from each end, as in Agarwal et al. 2021."""
+    return slice(count // 4, count - count // 4)
+
+
+@functools.lru_cache(16)
+def _resampled_middles(count: int) -> np.ndarray:
+    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    return np.sort(draws, axis=1)[:, _middle_half(count)]
 
 
 def weights_of(history: Mapping[str, np.ndarray], metric: str) -> np.ndarray:

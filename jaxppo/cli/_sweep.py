@@ -3,15 +3,14 @@
 import argparse
 import re
 import sys
-import tomllib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jaxppo._common import printable, read_value, value_at
 from jaxppo._configs import Settings
 from jaxppo._sweeps import sweep
-from jaxppo.cli._flags import parse, subject
-from jaxppo.cli._sources import PRESETS, find_config_and_grid
+from jaxppo.cli._flags import parse, subject, typed_value
+from jaxppo.cli._sources import SOURCE, WANTED, find_config_and_grid
 
 _EXAMPLE = "--grid seed=0..7 learning_rate=1e-4,1e-3"
 _DESCRIPTION = f"""Trains every combination of some values, or resumes the sweep in --run-dir.
@@ -22,13 +21,13 @@ _RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)")
 
 
 def run(arguments: list[str]) -> None:
-    source, rest = subject(arguments, f"a TOML file or a preset ({', '.join(PRESETS)})")
+    source, rest = subject(arguments, WANTED)
     parser = argparse.ArgumentParser("jaxppo sweep", add_help=False, allow_abbrev=False)
     parser.add_argument("--grid", nargs="+", action="extend", default=[])
     parser.add_argument("--chunk-size", "--chunk_size", type=int)
     own, flags = parser.parse_known_args(rest)
-    base, table = find_config_and_grid(source or "cartpole")
-    config = parse(base, flags, f"jaxppo sweep {source or 'PRESET|FILE.toml'}", _DESCRIPTION)
+    base, table = find_config_and_grid(source or "CartPole-v1")
+    config = parse(base, flags, f"jaxppo sweep {source or SOURCE}", _DESCRIPTION)
     given = _by_path(_from_file(table)) | _by_path(map(_from_flag, own.grid))
     if not given:
         raise ValueError(f"There is nothing to sweep. Add a grid, as in {_EXAMPLE}.")
@@ -85,20 +84,9 @@ def _values(name: str, text: str) -> Iterator[Any]:
                 raise ValueError(f"The grid's {name} has {word}; put the lower end first.")
             yield from range(int(ends[1]), int(ends[2]) + 1)
         else:
-            yield _value(word)
+            yield typed_value(word)
     if pending:
         raise ValueError(f"The grid's {name} is {text!r}, in which a bracket is not closed.")
-
-
-def _value(word: str) -> Any:
-    if word.lower() in ("true", "false"):
-        return word.lower() == "true"
-    for read in (int, float, lambda x: tomllib.loads(f"value = {x}")["value"]):
-        try:
-            return read(word)
-        except ValueError:
-            continue
-    return word
 
 
 def _converted(config: Settings, path: str, values: Iterable[Any]) -> Iterator[Any]:
