@@ -4,9 +4,9 @@ The package has five floors, and each imports only from those before it:
 
     mathematics   types  masked  distributions  advantages  losses
     learning      descent  learner  method/  task
-    tasks         envs/  networks/  rollout/  _control/  lm/  dialogue/
+    tasks         envs/  networks/  rollout/  _control/  lm/  dialogue/  convlab/
     runner        run/
-    tools         _sweeps/  _plots/  presets/  cli/
+    tools         _sweeps/  _plots/  _onnx/  presets/  cli/
 
 Names are imported on first use, so that an env worker process does not load JAX.
 """
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from jaxppo._common import TrainingWarning as TrainingWarning
     from jaxppo._control import Imitation as Imitation
     from jaxppo._control import Scores as Scores
+    from jaxppo._control import Team as Team
     from jaxppo._control import evaluate as evaluate
     from jaxppo._load import load as load
+    from jaxppo._onnx import export_onnx as export_onnx
     from jaxppo._plots import plot as plot
     from jaxppo._plots import record_video as record_video
     from jaxppo._sweeps import Member as Member
@@ -53,10 +55,12 @@ _HOMES = {
     "SummaryRow": "_sweeps",
     "SweepResult": "_sweeps",
     "Task": "task",
+    "Team": "_control",
     "TrainingWarning": "_common",
     "discounted_returns": "advantages",
     "dry_run": "run",
     "evaluate": "_control",
+    "export_onnx": "_onnx",
     "gae": "advantages",
     "load": "_load",
     "plot": "_plots",
@@ -66,7 +70,7 @@ _HOMES = {
 }
 _MODULES = [
     *("advantages", "distributions", "envs", "learner", "losses", "masked", "networks"),
-    *("descent", "dialogue", "lm", "method", "presets", "rollout", "task", "types"),
+    *("convlab", "descent", "dialogue", "lm", "method", "presets", "rollout", "task", "types"),
 ]
 
 __all__ = [*_HOMES, *_MODULES]

@@ -21,17 +21,17 @@ _LOADERS = {
 
 
 @overload
-def load(run_dir: _Path, checkpoint: str = ..., *, network: Network) -> Agent: ...
+def load(run_dir: _Path, checkpoint: str | int = ..., *, network: Network) -> Agent: ...
 @overload
-def load(run_dir: _Path, checkpoint: str = ..., *, policy: ActorCritic) -> Agent: ...
+def load(run_dir: _Path, checkpoint: str | int = ..., *, policy: ActorCritic) -> Agent: ...
 @overload
 def load(
-    run_dir: _Path, checkpoint: str = ..., *, model: _Path
+    run_dir: _Path, checkpoint: str | int = ..., *, model: _Path
 ) -> "LanguageAgent | RewardAgent": ...
 @overload
 def load(
     run_dir: _Path,
-    checkpoint: str = ...,
+    checkpoint: str | int = ...,
     *,
     network: Network | None = ...,
     policy: ActorCritic | None = ...,
@@ -39,7 +39,7 @@ def load(
 ) -> "Agent | LanguageAgent | RewardAgent": ...
 def load(
     run_dir: _Path,
-    checkpoint: str = "latest",
+    checkpoint: str | int = "latest",
     *,
     network: Network | None = None,
     policy: ActorCritic | None = None,
@@ -49,7 +49,7 @@ def load(
 
     Args:
         run_dir: the run's folder.
-        checkpoint: "latest", "best" or "imitation".
+        checkpoint: "latest", "best", "imitation", or an iteration that `keep_every` has kept.
         network: only for a run with your own module, whose code is not stored: that module,
             as the config had it. A GRU or LSTM around it is rebuilt for you.
         policy: only for a task whose policy was replaced: that policy.

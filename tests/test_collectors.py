@@ -88,5 +88,5 @@ def test_a_failing_worker_is_reported(fault, message):
         return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: fault())
 
     with pytest.raises(RuntimeError, match=message):
-        jaxppo.train(tiny(env=make, workers=2))
+        jaxppo.train(tiny(env=make, num_envs=2, workers=2))
     assert not os.listdir()

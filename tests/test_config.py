@@ -48,6 +48,8 @@ CHANGES = {
     "state_dependent_std": True,
     "squash_actions": True,
     "seed": 1,
+    "env_kwargs": {"max_steps": 5},
+    "stagger_steps": 5,
     "desired_kl": 0.01,
     "heads": {"cost": networks.Head()},
     "methods": {"idle": type("Counting", (jaxppo.Method,), {"init_state": lambda *_: 0})()},
@@ -57,6 +59,7 @@ ELSEWHERE = {
     *("total_steps", "init_from", "devices", "workers", "run_dir", "checkpoint_every", "quiet"),
     *("eval_every", "eval_env", "eval_episodes", "callbacks", "critic_only_keys", "imitation"),
     *("model_shards", "coordinator", "num_processes", "process_id", "wandb_project"),
+    *("keep_every", "agent_groups", "central_critic"),
 }
 
 

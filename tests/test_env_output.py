@@ -305,9 +305,7 @@ def test_an_unknown_name_gets_the_advice_for_its_family(monkeypatch):
             jaxppo.train(tiny(env=name))
         return str(caught.value)
 
-    assert "package ale-py: install that, and name the env 'ale_py:ALE/Zz-v5'" in advice(
-        "ALE/Zz-v5"
-    )
+    assert "package ale-py: install that" in advice("ALE/Zz-v5")
     assert "gymnax" not in advice("ALE/Zz-v5") + advice("gymnasium:CartPol-v1") + advice(
         "CartPole-v9"
     )

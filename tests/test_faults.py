@@ -126,7 +126,7 @@ def test_a_crashing_worker_stops_the_run_after_a_save():
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     with pytest.raises(RuntimeError, match="worker died with exit code 7"):
-        jaxppo.train(tiny(env=Crashes, workers=2, run_dir="run"))
+        jaxppo.train(tiny(env=Crashes, num_envs=2, workers=2, run_dir="run"))
     assert os.listdir("run/checkpoints/latest") == ["2"]
     assert not worker_is_alive()
 

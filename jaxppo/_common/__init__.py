@@ -18,7 +18,7 @@ from jaxppo._common.fields import (
     with_default,
 )
 from jaxppo._common.files import write_json
-from jaxppo._common.importing import import_named
+from jaxppo._common.importing import import_from_here, import_named
 from jaxppo._common.metric_names import names_under
 from jaxppo._common.moved import forward_old_modules
 from jaxppo._common.nesting import MAX_DEPTH, TOO_DEEP, is_too_deep
@@ -57,6 +57,7 @@ __all__ = [
     "files",
     "forward_old_modules",
     "has_fields",
+    "import_from_here",
     "import_named",
     "is_too_deep",
     "is_url",

@@ -11,6 +11,14 @@ from typing import Any
 _NAME = re.compile(r"(\w+(?:\.\w+)*):(\w+(?:\.\w+)*)")
 
 
+def import_from_here(module: str) -> Any:
+    """Imports an installed module, or one in the working directory."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # Last, so that a user's file hides no library.
+    importlib.invalidate_caches()
+    return importlib.import_module(module)
+
+
 def import_named(text: Any) -> Callable[..., Any]:
     """The function or class `module:name`, from an installed module or the working directory."""
     found = _NAME.fullmatch(text.strip()) if isinstance(text, str) else None
@@ -19,14 +27,13 @@ def import_named(text: Any) -> Callable[..., Any]:
             f"{text!r:.100} names no code. Write module:function, as in 'checks:is_right' for "
             "is_right in checks.py."
         )
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # Last, so that a user's file hides no library.
-    importlib.invalidate_caches()
     try:
-        module = importlib.import_module(found[1])
+        module = import_from_here(found[1])
     except Exception as error:  # A module is a program, and may raise anything.
         cause = f"{type(error).__name__}: {error}"
-        raise ValueError(f"{text!r} cannot be imported, from {here} either: {cause}") from error
+        raise ValueError(
+            f"{text!r} cannot be imported, from {Path.cwd()} either: {cause}"
+        ) from error
     try:
         code = operator.attrgetter(found[2])(module)
     except AttributeError:

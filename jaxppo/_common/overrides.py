@@ -21,17 +21,23 @@ def changed(base: Any, changes: Mapping[str, Any], replace: Callable[..., Any] =
 
     They are applied all at once, as one may be valid only with another.
     """
-    fields, nested = {}, collections.defaultdict[str, dict[str, Any]](dict)
+    fields, nested = dict[str, Any](), collections.defaultdict[str, dict[str, Any]](dict)
     for path, value in changes.items():
         name, dot, rest = path.partition(".")
         _part(base, name)
-        if dot:
+        if dot and _takes_any_name(base, name) and "." not in rest:
+            fields[name] = {**fields.get(name, _part(base, name)), rest: value}
+        elif dot:
             nested[name][rest] = value
         else:
             fields[name] = value
     for name, inner in nested.items():
         fields[name] = changed(fields.get(name, _part(base, name)), inner, replace)
     return {**base, **fields} if isinstance(base, Mapping) else replace(base, **fields)
+
+
+def _takes_any_name(base: Any, name: str) -> bool:
+    return has_fields(base) and base.__dataclass_fields__[name].type == Mapping[str, Any]
 
 
 def value_at(base: Any, path: str) -> Any:

@@ -49,7 +49,9 @@ class PPOSettings(Checked):
         free_on_resume=True,
     )
     learning_rate: float | Schedule = setting(
-        3e-4, "Adam's rate, or an optax schedule over the planned gradient steps.", NON_NEGATIVE
+        3e-4,
+        "Adam's rate. In Python also an optax schedule over the planned gradient steps.",
+        NON_NEGATIVE,
     )
     critic_learning_rate: float | Schedule | None = setting(
         None, "Another rate for what only the value depends on.", NON_NEGATIVE

@@ -1,6 +1,6 @@
 """The task of an env: its config, build, agent, evaluation and imitation."""
 
-from jaxppo._control.agent import Agent, training_env
+from jaxppo._control.agent import Agent, acting_inputs, training_env
 from jaxppo._control.config import Config
 from jaxppo._control.evaluation import (
     EvaluationSettings,
@@ -12,6 +12,7 @@ from jaxppo._control.evaluation import (
 from jaxppo._control.imitation import Imitation
 from jaxppo._control.settings import check_devices
 from jaxppo._control.stored import load_agent
+from jaxppo._control.team import Team, seating_of
 
 __all__ = [
     "Agent",
@@ -19,10 +20,13 @@ __all__ = [
     "EvaluationSettings",
     "Imitation",
     "Scores",
+    "Team",
+    "acting_inputs",
     "check_devices",
     "check_same_spaces",
     "evaluate",
     "load_agent",
     "score_on_host",
+    "seating_of",
     "training_env",
 ]

@@ -130,6 +130,7 @@ class Agent:
 
         `memory=None` starts an episode. In a batch, `restart` is true for rows that start one.
         """
+        observation, action_mask = self._gathered(observation, action_mask)
         observation, rows, single = self._as_batch(observation, self._optional_keys())
         mask = None
         if action_mask is not None:
@@ -137,7 +138,6 @@ class Agent:
             if len(mask) != rows:
                 raise ValueError(f"There are {rows} observations, but {len(mask)} action masks.")
         self._policy.check_choice(observation, mask)
-        self._check_masked(mask, "act", "Pass it as action_mask=.")
         random = self._random if seed is None else np.random.default_rng(seed)
         memory = self._memory(memory, rows, restart)
         action, memory = self._choose(observation, memory, mask, None if deterministic else random)
@@ -164,8 +164,8 @@ class Agent:
         Returns:
             The env's action, as JAX arrays, and the next memory, which is None without one.
         """
+        observation, action_mask = self._gathered(observation, action_mask)
         observation, rows, single = self._as_batch(observation, self._optional_keys(), pure=True)
-        self._check_masked(action_mask, "act", "Pass it as action_mask=.")
         if action_mask is not None:
             masks = jax.tree.map(jnp.asarray, action_mask, is_leaf=lambda x: isinstance(x, list))
             action_mask = jax.tree.map(lambda x: x[None], masks) if single else masks
@@ -184,6 +184,11 @@ class Agent:
             _value(self._policy, self._weights, observation, self._memory(memory, rows))
         )
         return value[0] if single else value
+
+    def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
+        """Returns what a user gave for acting, as the policy takes it."""
+        self._check_masked(mask, "act", "Pass it as action_mask=.")
+        return observation, mask
 
     def _optional_keys(self) -> set[str]:
         return set(self._policy.settings["critic_only_keys"]) - {MASK_KEY}
@@ -209,7 +214,7 @@ class Agent:
             return self._policy.blank_memory(rows)
         if self._memory_structure != jax.tree.structure(memory):
             raise ValueError("memory must be None, or what this agent's `step` returned.")
-        if (remembered := len(jax.tree.leaves(memory)[0])) != rows:
+        if (remembered := jax.tree.leaves(memory)[0].shape[0]) != rows:
             raise ValueError(f"The memory has {remembered} rows, but the observation has {rows}.")
         if restart is None:
             return memory
@@ -220,7 +225,7 @@ class Agent:
     def _as_batch(
         self, observation: Any, optional: Iterable[str] = (), pure: bool = False
     ) -> tuple[Tree, int, bool]:
-        space: Any = self.observation_space
+        space: Any = self._policy.observation_space
         is_dict = hasattr(observation, "keys")
         absent = {key: space[key] for key in optional if is_dict and key not in observation}
         door = self._door(frozenset(absent))
@@ -235,12 +240,14 @@ class Agent:
         batch = batches.pop()
         rows = batch[0] if batch else 1
         if absent:
-            arrays |= {key: blank(part, rows) for key, part in absent.items()}
+            blanks = {key: blank(part) for key, part in absent.items()}
+            spread = (jnp if pure else np).broadcast_to
+            arrays |= jax.tree.map(lambda x: spread(x, (rows, *x.shape)), blanks)
         return arrays, rows, not batch
 
     def _door(self, absent: frozenset[str]) -> Door:
         if absent not in self._doors:
-            space: Any = self.observation_space
+            space: Any = self._policy.observation_space
             if absent:
                 space = gymnasium.spaces.Dict({k: s for k, s in space.items() if k not in absent})
             self._doors[absent] = Door(space, None, self._once, strict=True)
@@ -250,6 +257,15 @@ class Agent:
 def training_env(agent: Agent) -> Any:
     """The JAX env that it trained in, the JSON that its run stores for the env, or None."""
     return agent._env
+
+
+def acting_inputs(agent: Agent) -> tuple[gymnasium.Space, bool]:
+    """The part of an observation that acting needs, and whether it needs a mask beside that."""
+    space: Any = agent.observation_space
+    if isinstance(space, gymnasium.spaces.Dict):
+        hidden = agent._optional_keys()
+        space = gymnasium.spaces.Dict([(k, x) for k, x in space.items() if k not in hidden])
+    return space, agent._masked
 
 
 def _first(leaf: gymnasium.Space, actions: np.ndarray) -> Any:
@@ -266,7 +282,7 @@ def _as_rows(numpy: Any, batches: set[tuple[int, ...]], name: str, leaf: Any, gi
         raise EnvFault(
             f"the {name} has the shape {x.shape}; give {leaf.shape}, or a batch of those."
         )
-    if not len(x[None] if x.shape == leaf.shape else x):
+    if x.shape != leaf.shape and x.shape[0] == 0:
         raise EnvFault(f"the {name} is an empty batch.")
     batches.add(x.shape[: x.ndim - len(leaf.shape)])
     return x[None] if x.shape == leaf.shape else x

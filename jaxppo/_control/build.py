@@ -19,11 +19,12 @@ from jaxppo._control.env_access import JaxEnvAccess, PythonEnvAccess
 from jaxppo._control.evaluation import EvaluationSettings, Scores, open_evaluator
 from jaxppo._control.imitation import Imitator, WithReference
 from jaxppo._control.settings import EnvSettings, check_devices
+from jaxppo._control.team import Team
 from jaxppo._devices import backend, processes, sharding
 from jaxppo._learning import Check, Footprint, Guess, Shapes, Support, Warn, Weights
-from jaxppo._python_envs import Door, PythonEnvs, spaces
-from jaxppo.envs import Env, describe, door_for, open_env
-from jaxppo.networks import ActorCritic, HugeBounds, refuse_unused_options
+from jaxppo._python_envs import Door, PythonEnvs, Seating, spaces
+from jaxppo.envs import Env, describe, door_for, open_env, roster_of
+from jaxppo.networks import ActorCritic, HugeBounds, policy_for, refuse_unused_options
 from jaxppo.rollout import (
     MOST_ENDS,
     JaxCollector,
@@ -46,8 +47,9 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
         check_devices(config, mesh)
     own_rows = config._rows // processes.count()
     with contextlib.ExitStack() as resources:
-        once, workers = Once(), min(config.workers, own_rows)
-        env = resources.enter_context(open_env(config.env, own_rows, workers, once))
+        once = Once()
+        env = resources.enter_context(_open_env(config, own_rows, once))
+        _check_env(config, env, own_rows)
         parts = _Parts(config, env, door_for(config.env, env, once), once, mesh, resources, stored)
         policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
         _check_huge_bounds(policy, parts.door)
@@ -63,7 +65,7 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
             learner=make_learner(config, policy, iterations, mesh.size, reward_discount=discount),
             collector=collector,
             mesh=mesh,
-            rows=config._rows,
+            rows=parts.rows,
             iterations=iterations,
             steps_per_iteration=config._rows * config.rollout_steps,
             support=support,
@@ -82,6 +84,11 @@ class _Parts:
     resources: contextlib.ExitStack
     stored: Mapping[str, Any] | None
 
+    @property
+    def rows(self) -> int:
+        roster = roster_of(self.env)
+        return self.config._rows * (len(roster.agents) if roster else 1)
+
     @functools.cached_property
     def _access(self) -> JaxEnvAccess | PythonEnvAccess:
         env = self.env
@@ -90,22 +97,28 @@ class _Parts:
     def around(self, policy: ActorCritic) -> tuple[Collector, Support[Agent]]:
         config, env = self.config, self.env
         _check_fits(policy, env)
-        rows, time = config._rows, config.rollout_steps
+        count, rows, time, roster = config._rows, self.rows, config.rollout_steps, roster_of(env)
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
-            PythonCollector(env, self.door, policy, time, self.mesh)
+            PythonCollector(
+                env, self.door, policy, time, self.mesh, stagger_steps=config.stagger_steps
+            )
             if isinstance(env, PythonEnvs)
-            else JaxCollector(env, policy, rows, time, _door=self.door)
+            else JaxCollector(
+                env, policy, count, time, stagger_steps=config.stagger_steps, _door=self.door
+            )
         )
         has_reference = config.imitation and config.imitation.kl_coef
         spares = None
         if inner.traceable and backend.branches_on_host() and backend.straight_line(variables()):
-            spares = Spares.first(inner.env, rows // self.mesh.size, time)
+            spares = Spares.first(inner.env, count // self.mesh.size, time)
 
         def make_agent(weights: Weights) -> Agent:
             own = weights._replace(
                 params={name: weights.params[name] for name in variables().params}
             )
+            if roster:
+                return Team(policy, own, roster)
             return Agent(policy, own, env if inner.traceable else None, self._is_masked(policy))
 
         def restart() -> None:
@@ -114,11 +127,13 @@ class _Parts:
                 inner.restart()
 
         shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
+        overview = {"env": describe(config.env, env), "rollout": f"{count} envs x {time} steps"}
+        is_new = policy.settings["heads"] or roster or config.env_kwargs or config.stagger_steps
         support = Support(
-            overview={"env": describe(config.env, env), "rollout": f"{rows} envs x {time} steps"},
-            stored=lambda: stored.record(policy, self._is_masked(policy)),
+            overview=overview | ({"agents": roster.describe()} if roster else {}),
+            stored=lambda: stored.record(policy, self._is_masked(policy), roster),
             pinned=("huge_bounds",),
-            newer_format=bool(policy.settings["heads"] or spaces.is_nested(env.action_space)),
+            newer_format=bool(is_new or spaces.is_nested(env.action_space)),
             details=env.details if isinstance(env, PythonEnvs) else {},
             footprint=Footprint(
                 shapes=lambda _: shapes(),
@@ -160,9 +175,38 @@ class _Parts:
         if not config.eval_every:
             return None
         settings = EvaluationSettings(config.eval_episodes, _EVAL_SEED)
-        env = config.env if config.eval_env is None else config.eval_env
-        score = self.resources.enter_context(open_evaluator(policy, env, settings, self.once))
+        env, kwargs = config.eval_env, dict[str, Any]()
+        if env is None:
+            env, kwargs = config.env, dict(config.env_kwargs)
+        seating = roster.seating if (roster := roster_of(self.env)) else Seating()
+        evaluator = open_evaluator(policy, env, settings, self.once, kwargs, seating)
+        score = self.resources.enter_context(evaluator)
         return lambda weights, _: _metrics_of(score(make_agent(weights)))
+
+
+def _open_env(config: EnvSettings, count: int, once: Once) -> Any:
+    return open_env(
+        config.env,
+        count,
+        config.workers if config.workers == "auto" else min(config.workers, count),
+        once,
+        kwargs=config.env_kwargs,
+        seating=Seating(config.agent_groups, config.central_critic),
+        steps=config.total_steps // config._rows,
+    )
+
+
+def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
+    """Refuses the settings that only the open env shows to be wrong."""
+    if not (roster := roster_of(env)):
+        refuse_unused(config, "the env has one agent", "agent_groups", "central_critic")
+    elif len(roster.groups) > 1:
+        refuse_unused(config, "it fits one policy, and the agents have several", "imitation")
+    if isinstance(env, PythonEnvs) and env.count != count * env.seats:
+        raise ValueError(
+            f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
+            f"Set num_envs to {env.count}."
+        )
 
 
 def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> ActorCritic:
@@ -170,9 +214,10 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     used = refuse_unused_options(config, space)
     if config.imitation and not any(isinstance(x, MultiBinary) for x in spaces.leaves(space)):
         refuse_unused(config.imitation, f"the actions are {space}, not MultiBinary", "on_weight")
-    return ActorCritic(
-        env.observation_space,
-        space,
+    make: Any = functools.partial(ActorCritic, env.observation_space, space)
+    if roster := roster_of(env):
+        make = functools.partial(policy_for, roster)
+    return make(
         network=config.network,
         shared_trunk=config.shared_trunk,
         normalize_observations=config.normalize_observations,

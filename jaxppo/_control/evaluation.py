@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -13,11 +14,13 @@ import numpy as np
 from jaxppo import masked
 from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Once, setting
 from jaxppo._control.agent import Agent
+from jaxppo._control.team import seating_of
 from jaxppo._python_envs import (
     Actor,
     Door,
     Episode,
     PythonEnvs,
+    Seating,
     Tally,
     View,
     columns,
@@ -33,10 +36,11 @@ from jaxppo.envs import (
     observed_like,
     open_env,
     reset_batch,
+    roster_of,
     step_batch,
 )
 from jaxppo.networks import NO_CHOICE, ActorCritic
-from jaxppo.rollout import env_seeds
+from jaxppo.rollout import SteppedJaxEnvs, env_seeds
 from jaxppo.rollout import suspects as _suspects
 from jaxppo.types import Array, Tree, Variables
 
@@ -86,11 +90,12 @@ def evaluate(
     seed: int = EvaluationSettings.seed,
     deterministic: bool = EvaluationSettings.deterministic,
     max_steps: int = EvaluationSettings.max_steps,
+    env_kwargs: Mapping[str, Any] = MappingProxyType({}),
 ) -> Scores:
     """Plays exactly `episodes` episodes in `env`, which takes the forms that `Config.env` does.
 
     Each parallel env plays a fixed share, so short episodes are not over-counted. An episode is
-    cut short after `max_steps` steps.
+    cut short after `max_steps` steps. With many agents, its return is the mean of theirs.
     """
     if not isinstance(agent, Agent):
         raise TypeError(
@@ -98,21 +103,32 @@ def evaluate(
             "jaxppo.load(run_dir). A language model has its own agent.evaluate(prompts)."
         )
     settings = EvaluationSettings(episodes, seed, deterministic, max_steps)
-    with open_evaluator(agent.policy, env, settings, Once()) as score:
+    with open_evaluator(
+        agent.policy, env, settings, Once(), env_kwargs, seating_of(agent)
+    ) as score:
         return score(agent)
 
 
 @contextlib.contextmanager
 def open_evaluator(
-    policy: ActorCritic, env: EnvLike, settings: EvaluationSettings, once: Once
+    policy: ActorCritic,
+    env: EnvLike,
+    settings: EvaluationSettings,
+    once: Once,
+    kwargs: Mapping[str, Any],
+    seating: Seating,
 ) -> Iterator[Callable[[Agent], Scores]]:
     """Gives a function that scores agents of one policy, and compiles only once."""
-    with open_env(env, min(settings.episodes, _HOST_ROWS), once=once) as opened:
+    count = min(settings.episodes, _HOST_ROWS)
+    with open_env(env, count, once=once, kwargs=kwargs, seating=seating) as opened:
         check_same_spaces(policy, opened)
         door = door_for(env, opened, once)
         _check_same_bounds(policy, opened, door)
         if isinstance(opened, PythonEnvs):
             play = functools.partial(score_on_host, opened, settings)
+        elif roster_of(opened):
+            stepped = SteppedJaxEnvs(opened, min(settings.episodes, _COMPILED_ROWS))
+            play = functools.partial(score_on_host, stepped, settings)
         else:
             compiled = jax.jit(functools.partial(_play, policy, opened, door, settings))
             play = functools.partial(_score_compiled, compiled, door, settings)
@@ -230,19 +246,20 @@ def score_on_host(
 
     `watch` gets each view in which the agent acts, before the envs move on.
     """
-    seeds = env_seeds(jax.random.key(settings.seed), settings.episodes + envs.count)
+    all_rows = settings.episodes * envs.seats
+    seeds = env_seeds(jax.random.key(settings.seed), all_rows + envs.count)
     act = _actor(agent, envs, settings, watch)
     episodes: list[Episode] = []
     finished: list[bool] = []
-    for first in range(0, settings.episodes, envs.count):
-        rows, tally = range(min(envs.count, settings.episodes - first)), Tally(envs.count)
+    for first in range(0, all_rows, envs.count):
+        rows, tally = range(0, min(envs.count, all_rows - first), envs.seats), Tally(envs.count)
         played = transitions(envs, act, agent.action_space, seeds[first : first + envs.count])
         ended: dict[int, Episode] = {}
         for _, transition in zip(range(settings.max_steps), played, strict=False):
             ended = {x.row: x for x in tally.add(transition.outcome) if x.row in rows} | ended
             if len(ended) == len(rows):
                 break
-        cut = {row: Episode(row, *tally.so_far(row), {}) for row in rows}
+        cut = {row: Episode(row, *tally.so_far(row, envs.seats), {}) for row in rows}
         episodes += (cut | ended).values()
         finished += [row in ended for row in rows]
     _, returns, lengths, infos = zip(*episodes, strict=True)
@@ -262,7 +279,8 @@ def _actor(
     door = Door(policy.observation_space, envs.name or None, None, strict=True)
 
     def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
-        agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
+        if not envs.roster:  # Its rows hold their masks.
+            agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
         policy.check_choice(*view, envs.resetting)
         with naming(door.env):
             observation = door.admit(spaces.as_arrays(door.space, view.observation), envs.resetting)

@@ -1,8 +1,8 @@
 """The fields of a run on an env, and their checks."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
@@ -28,8 +28,10 @@ _MOST_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
 class EnvSettings(Settings[Agent], PPOSettings):
     env: str | Any = setting(
         dataclasses.MISSING,
-        "A name, a JAX env, a function that makes a Gymnasium env, or a Gymnasium vector env.",
+        "An env's name, or module:function for your own. In Python also a function that makes "
+        "one, a JAX env, or a vector env.",
     )
+    env_kwargs: Mapping[str, Any] = setting({}, "Arguments for making the env.")
     total_steps: int = setting(
         500_000,
         "The budget, rounded up to whole iterations. 0: imitation alone.",
@@ -45,9 +47,15 @@ class EnvSettings(Settings[Agent], PPOSettings):
     rollout_steps: int = setting(
         128, "Steps in each env in each iteration.", POSITIVE, most=10_000_000
     )
-    workers: int = setting(
+    stagger_steps: int = setting(
         0,
-        "Processes that share the Gymnasium envs. 0: step them here.",
+        "Cut the first episodes at lengths spread up to this, so that envs do not end together.",
+        NON_NEGATIVE,
+        most=_MOST_STEPS,
+    )
+    workers: int | Literal["auto"] = setting(
+        0,
+        "Extra processes for envs that Python steps. auto: as many as a trial shows to pay.",
         NON_NEGATIVE,
         most=4_096,
         free_on_resume=True,
@@ -66,6 +74,12 @@ class EnvSettings(Settings[Agent], PPOSettings):
     critic_only_keys: tuple[str, ...] = setting(
         (), "Keys of a Dict observation that the actor does not see."
     )
+    agent_groups: Literal["spaces", "names", "each"] | Mapping[str, Sequence[Any]] = setting(
+        "spaces",
+        "Which of many agents share a policy: those with equal spaces, with names that differ "
+        "only in a number, or none. In Python also a dict of lists of names.",
+    )
+    central_critic: bool = setting(False, "Show many agents' critics the global state, as MAPPO.")
     initial_log_std: float = setting(
         0.0, "The first log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
     )
@@ -92,7 +106,14 @@ class EnvSettings(Settings[Agent], PPOSettings):
         if self.eval_every is None:
             refuse_unused(self, "eval_every is None", "eval_env", "eval_episodes")
         if self.shared_trunk:
-            refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
+            refuse_unused(
+                self, "with shared_trunk both see the same", "critic_only_keys", "central_critic"
+            )
+        for name, group in self.agent_groups.items() if isinstance(self.agent_groups, dict) else ():
+            if not (isinstance(group, list | tuple) and group):
+                raise ValueError(f"agent_groups[{name!r}] is {group!r}, but must list some agents.")
+        if not (isinstance(self.env, str) or callable(self.env)):
+            refuse_unused(self, "the env has been made already", "env_kwargs")
         if isinstance(self.env, VectorEnv):
             if self.num_envs not in (None, self.env.num_envs) and not set_aside(self, "num_envs"):
                 raise ValueError(
@@ -104,7 +125,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
                     "eval_every needs an eval_env of its own when env is a vector env, because "
                     "evaluating would cut the training episodes short."
                 )
-        if self.workers > self._rows:
+        if self.workers != "auto" and self.workers > self._rows:
             raise ValueError(f"workers is {self.workers}, but there are only {self._rows} envs.")
         if self._rows * self.rollout_steps > _MOST_STEPS:
             raise ValueError(

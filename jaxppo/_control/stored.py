@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jaxppo._control.agent import Agent
+from jaxppo._control.team import Team
 from jaxppo._learning import Weights, describe
-from jaxppo._python_envs import spaces
+from jaxppo._python_envs import Roster, spaces
 from jaxppo.masked import Moments
 from jaxppo.networks import (
     BUILT_IN,
@@ -15,15 +16,17 @@ from jaxppo.networks import (
     Network,
     Recurrent,
     from_table,
+    policy_for,
     stored_settings,
     unused_options,
 )
 from jaxppo.types import Tree
 
 
-def record(policy: ActorCritic, masked: bool) -> dict[str, Any]:
+def record(policy: ActorCritic, masked: bool, roster: Roster | None) -> dict[str, Any]:
     heads = describe(policy.settings["heads"])  # Those of methods too, which no config lists.
     entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
+    entries["roster"] = roster and roster.to_json()
     return {
         "kind": "control",
         "observation_space": spaces.to_json(policy.observation_space),
@@ -47,7 +50,8 @@ def load_agent(
         )
     if policy is not None and (network is not None or not isinstance(policy, ActorCritic)):
         raise ValueError("policy must be a networks.ActorCritic, and brings its own network.")
-    used = policy or _stored_policy(run, network)
+    roster = Roster.from_json(stored["roster"]) if "roster" in stored else None
+    used = policy or _stored_policy(run, network, roster)
 
     def blank_weights() -> Weights:
         variables = used.init(jax.random.key(0))
@@ -56,12 +60,19 @@ def load_agent(
     weights = read(jax.eval_shape(blank_weights))
     if config.get("normalize_rewards") is False:  # It may have kept init_from's scale.
         weights = weights._replace(return_moments=Moments.empty())
+    if roster:
+        return Team(used, weights, roster)
     return Agent(used, weights, config.get("env"), stored.get("masked", False))
 
 
-def _stored_policy(run: Mapping[str, Any], network: Network | None) -> ActorCritic:
+def _stored_policy(
+    run: Mapping[str, Any], network: Network | None, roster: Roster | None
+) -> ActorCritic:
     fields = stored_settings(run["config"] | {"heads": run["agent"].get("heads", {})})
     fields["network"] = _network(fields["network"], network)
+    fields["huge_bounds"] = run["agent"].get("huge_bounds", False)
+    if roster:
+        return policy_for(roster, **fields)
     action_space = spaces.from_json(run["agent"]["action_space"])
     for name in unused_options(action_space):  # A preset may have set them.
         del fields[name]
@@ -69,7 +80,6 @@ def _stored_policy(run: Mapping[str, Any], network: Network | None) -> ActorCrit
         spaces.from_json(run["agent"]["observation_space"]),
         action_space,
         **fields,
-        huge_bounds=run["agent"].get("huge_bounds", False),
     )
 
 

@@ -102,6 +102,9 @@ def _moments(rows: Trajectory, gamma: Array) -> Moments:
 
 def _scaled(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
     """The critic's last layer is linear, so this multiplies every value."""
+    if groups := params["critic"].get("groups"):
+        each = {name: _scaled({"critic": x}, factor)["critic"] for name, x in groups.items()}
+        return params | {"critic": {"groups": each}}
     head = jax.tree.map(lambda x: jax.device_put(x * factor, x.sharding), params["critic"]["head"])
     return params | {"critic": params["critic"] | {"head": head}}
 
@@ -109,7 +112,7 @@ def _scaled(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
 TRANSFER = Transfer(
     meaning=(
         *("network", "shared_trunk", "critic_only_keys", "normalize_observations"),
-        *("state_dependent_std", "squash_actions"),
+        *("state_dependent_std", "squash_actions", "agent_groups", "central_critic"),
     ),
     adopt=_adopt,
 )

@@ -55,6 +55,12 @@ class RunSettings(Checked):
         POSITIVE,
         free_on_resume=True,
     )
+    keep_every: int | None = setting(
+        None,
+        "Iterations between checkpoints whose weights are kept for good. None: keep none.",
+        POSITIVE,
+        free_on_resume=True,
+    )
     eval_every: int | None = setting(
         None,
         "Iterations between evaluations; the last is evaluated too. None: never.",

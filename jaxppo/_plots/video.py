@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import gymnasium
@@ -13,9 +14,16 @@ import jax
 import numpy as np
 
 from jaxppo._common import require
-from jaxppo._control import Agent, EvaluationSettings, Scores, check_same_spaces, score_on_host
+from jaxppo._control import (
+    Agent,
+    EvaluationSettings,
+    Scores,
+    check_same_spaces,
+    score_on_host,
+    seating_of,
+)
 from jaxppo._plots.film import Film
-from jaxppo._python_envs import PythonEnvs, View, make_registered
+from jaxppo._python_envs import PythonEnvs, Seating, View, make_registered
 from jaxppo.envs import EnvLike, env_name, open_env
 from jaxppo.networks import image_axes
 from jaxppo.rollout import SteppedJaxEnvs
@@ -35,6 +43,7 @@ def record_video(
     seed: int = EvaluationSettings.seed,
     deterministic: bool = EvaluationSettings.deterministic,
     max_steps: int = EvaluationSettings.max_steps,
+    env_kwargs: Mapping[str, Any] = MappingProxyType({}),
 ) -> Scores:
     """Writes episodes to an .mp4 or .gif file, and returns their scores.
 
@@ -45,7 +54,7 @@ def record_video(
     settings, film = EvaluationSettings(episodes, seed, deterministic, max_steps), Film(path)
     if not isinstance(agent, Agent):
         raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
-    with _open_camera(env) as camera:
+    with _open_camera(env, env_kwargs, seating_of(agent)) as camera:
         check_same_spaces(agent.policy, camera.envs)
         with film.recording(camera.fps):
             return score_on_host(
@@ -61,13 +70,13 @@ class _Camera:
 
 
 @contextlib.contextmanager
-def _open_camera(env: EnvLike) -> Iterator[_Camera]:
-    with open_env(_drawing(env), 1) as opened:
+def _open_camera(env: EnvLike, kwargs: Mapping[str, Any], seating: Seating) -> Iterator[_Camera]:
+    with open_env(_drawing(env, kwargs), 1, kwargs=kwargs, seating=seating) as opened:
         envs: Any = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
-        if envs.count > 1:
+        if envs.count > envs.seats:
             raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
-        first = getattr(opened, "first", None)
-        if first is not None and first.render_mode == "rgb_array":
+        first: Any = getattr(opened, "first", None)
+        if getattr(first, "render_mode", None) == "rgb_array":
             fps = first.metadata.get("render_fps") or _DEFAULT_FPS
             yield _Camera(envs, lambda _: _render(first), fps)
         elif envs is not opened and (draw := getattr(opened, "render", None)):
@@ -84,16 +93,16 @@ def _open_camera(env: EnvLike) -> Iterator[_Camera]:
             )
 
 
-def _drawing(env: EnvLike) -> EnvLike:
+def _drawing(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
     """Swaps a name for Gymnasium's env of that name, if that one can draw."""
     if not isinstance(env, str):
         return env
     # Opening it refuses an unknown name, and imports what it needs.
-    with open_env(f"gymnasium:{env}" if env in gymnasium.registry else env, 1) as opened:
-        plain = getattr(opened, "first", None)
-        if plain is None or "rgb_array" not in plain.metadata.get("render_modes", ()):
+    name = f"gymnasium:{env}" if env in gymnasium.registry else env
+    with open_env(name, 1, kwargs=kwargs) as opened:
+        plain, spec = getattr(opened, "first", None), gymnasium.registry.get(env.rpartition(":")[2])
+        if not (spec and plain and "rgb_array" in plain.metadata.get("render_modes", ())):
             return env
-        spec = gymnasium.spec(plain.spec.id)
     drawing = dataclasses.replace(spec, kwargs=spec.kwargs | {"render_mode": "rgb_array"})
     return functools.partial(make_registered, drawing)
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxppo._common import code_details
 from jaxppo._python_envs import attributes, faults, spaces
-from jaxppo._python_envs.episodes import Ending, Outcome, recorders_counter
+from jaxppo._python_envs.episodes import Ending, FirstEpisodes, Outcome, recorders_counter
 from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.infos import InfoReader, columns
 from jaxppo._python_envs.readers import read_ends, read_rewards, stack_masks
+from jaxppo._python_envs.roster import Roster
 
 
 class View(NamedTuple):
@@ -26,6 +27,10 @@ class PythonEnvs(abc.ABC):
     """Envs that start a new episode by themselves when one ends."""
 
     count: int
+    """Of rows: one for each env, or for each of its agents."""
+    roster: Roster | None = None
+    """The agents of each env, if it has many."""
+    library: str = "Gymnasium"
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
     description: str
@@ -38,11 +43,17 @@ class PythonEnvs(abc.ABC):
     unknown_keys: Sequence[str] = ()
     """The parts of the first observation that the space does not have."""
     resetting: np.ndarray | bool = False
-    """True for the envs that will ignore their next action, and spend that step on a reset."""
+    """True for the rows whose next action is ignored: for a reset, or for an agent's absence."""
     _info_reader: InfoReader | None = None
 
+    @property
+    def seats(self) -> int:
+        """The rows of one env."""
+        return len(self.roster.agents) if self.roster else 1
+
     @abc.abstractmethod
-    def reset(self, seeds: Sequence[int]) -> View: ...
+    def reset(self, seeds: Sequence[int]) -> View:
+        """Takes a seed for each row."""
 
     @abc.abstractmethod
     def step(self, actions: Any) -> tuple[View, Outcome]:
@@ -54,6 +65,14 @@ class PythonEnvs(abc.ABC):
     def gather_info(self, names: Collection[str] | None) -> None:
         """Chooses the names in `Outcome.info`, which at first are none. None: all numbers."""
         self._info_reader = InfoReader(names) if names is None or names else None
+
+    def stagger(self, lengths: Sequence[int]) -> None:
+        """After a reset: cuts each env's first episode at the length that its rows have here."""
+        raise self._out_of_reach("stagger_steps")
+
+    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+        """Returns `function(value, env)` for each row, called where its env is."""
+        raise self._out_of_reach("the expert's env")
 
     def get(self, name: str) -> list[Any]:
         """Returns each env's attribute, from the outermost wrapper that has it."""
@@ -74,25 +93,48 @@ class PythonEnvs(abc.ABC):
         )
 
 
-class EnvList(PythonEnvs):
+class ListedEnvs(PythonEnvs):
+    """Separate envs in this process."""
+
+    _envs: Sequence[Any]
+    _first_episodes = FirstEpisodes()
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"{self.library}, in this process"
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def stagger(self, lengths: Sequence[int]) -> None:
+        self._first_episodes = FirstEpisodes(lengths[:: self.seats])
+
+    def get(self, name: str) -> list[Any]:
+        return attributes.get_in(self._envs, name)
+
+    def set(self, name: str, value: Any) -> None:
+        attributes.set_in(self._envs, name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return attributes.call_in(self._envs, name, *args, **kwargs)
+
+
+class EnvList(ListedEnvs):
     """Gymnasium envs, stepped in turn.
 
     Unlike `SyncVectorEnv` it does not merge the envs' info dicts, which is slow.
     """
 
-    description = "Gymnasium, in this process"
-
-    def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
-        self.first = first = _make_one(make)
+    def __init__(self, envs: Sequence[Any]) -> None:
+        self._envs = list(map(_checked, envs))
+        self.first = first = envs[0]
         self.observation_space, self.action_space = first.observation_space, first.action_space
         spaces.check_supported(self.observation_space, self.action_space)
-        self._envs = [first, *(_make_one(make) for _ in range(count - 1))]
-        if len({id(env.unwrapped) for env in self._envs}) < count:
-            raise ValueError("The env function returned one env twice; it must make a new one.")
-        self.count, self.name = count, name_of(first)
-        self.details = code_details.shared_details(first, self._envs[-1])
+        self.count, self.name = len(envs), name_of(first)
+        self.details = code_details.shared_details(first, envs[-1])
         self._has_mask_method = first.has_wrapper_attr("action_masks")
-        self._acted = np.ones(count, bool)
+        self._acted = np.ones(self.count, bool)
         self._counter = recorders_counter(first.has_wrapper_attr)
 
     def reset(self, seeds: Sequence[int]) -> View:
@@ -114,11 +156,17 @@ class EnvList(PythonEnvs):
         shown = true_next = spaces.stack(self.observation_space, observations)
         reward = read_rewards(rewards, self.count)
         ends = read_ends(terminated, truncated, self.count)
-        ended, endings = (ends[0] | ends[1]).nonzero()[0].tolist(), {}
+        cut = None
+        if self._first_episodes.pending:
+            cut = self._first_episodes.cut(ends[0] | ends[1])
+            ends = ends[0], ends[1] | cut
+        ended, endings = (ends[0] | ends[1]).nonzero()[0].tolist(), dict[int, Ending | None]()
         for index in ended:
             env, ending = self._envs[index], Ending.of(infos[index])
             observations[index], infos[index] = _reset(env)
-            if ending.totals or not (self._counter and env.get_wrapper_attr(self._counter)):
+            if cut is not None and cut[index]:
+                endings[index] = None
+            elif ending.totals or not (self._counter and env.get_wrapper_attr(self._counter)):
                 endings[index] = ending
         if ended:
             shown = spaces.stack(self.observation_space, observations)
@@ -126,18 +174,8 @@ class EnvList(PythonEnvs):
         outcome = Outcome(true_next, reward, *ends, self._acted, endings, info)
         return View(shown, self._masks(infos)), outcome
 
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-    def get(self, name: str) -> list[Any]:
-        return attributes.get_in(self._envs, name)
-
-    def set(self, name: str, value: Any) -> None:
-        attributes.set_in(self._envs, name, value)
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return attributes.call_in(self._envs, name, *args, **kwargs)
+    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+        return list(map(function, values, self._envs))
 
     def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if self._has_mask_method:
@@ -156,12 +194,11 @@ def name_of(env: Any) -> str:
     return getattr(env.unwrapped.spec, "id", type(env.unwrapped).__name__)
 
 
-def _make_one(make: Callable[[], Any]) -> gymnasium.Env:
-    env = make()
+def _checked(env: Any) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env):
         cause = faults.other_api(env) or (
             f"a {type(env).__name__}, not one gymnasium.Env. Derive its class from gymnasium.Env, "
-            "or pass a vector env or a JAX env itself, not a function that makes it"
+            "or, with workers=0, return a vector env or a JAX env"
         )
         raise ValueError(f"The env function returned {cause}.")
     for name in ("observation_space", "action_space"):

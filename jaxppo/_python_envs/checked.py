@@ -1,6 +1,6 @@
 """Puts every batch of host envs behind the door, and names the env in what goes wrong."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,7 +21,7 @@ class CheckedEnvs(PythonEnvs):
         self._envs, self.name, self.details = envs, name, envs.details
         self.count, self.description = envs.count, envs.description
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
-        self.first = getattr(envs, "first", None)
+        self.first, self.roster = getattr(envs, "first", None), envs.roster
         self.door = Door(envs.observation_space, name, once)
         self._early: list[Any] | None = []
 
@@ -51,6 +51,12 @@ class CheckedEnvs(PythonEnvs):
 
     def gather_info(self, names: Collection[str] | None) -> None:
         self._envs.gather_info(names)
+
+    def stagger(self, lengths: Sequence[int]) -> None:
+        self._envs.stagger(lengths)
+
+    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+        return self._envs.show_to(function, values)
 
     def get(self, name: str) -> list[Any]:
         return self._envs.get(name)

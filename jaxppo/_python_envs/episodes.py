@@ -1,6 +1,6 @@
 """The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,11 @@ class Outcome(NamedTuple):
     truncated: np.ndarray
     mask: np.ndarray
     """False for an env that ignored its action and spent the step on a reset."""
-    endings: dict[int, Ending] | None = None
-    """The episodes that are over, by env; a lost life is none. None: those that the flags end."""
+    endings: Mapping[int, Ending | None] | None = None
+    """The episodes that are over, by their env's first row. None: those that the flags end.
+
+    A lost life is not among them, and one that staggering has cut short has None.
+    """
     info: Columns = {}  # noqa: RUF012 (a Mapping is not edited)
     """The numbers that `gather_info` asked for; never those of a reset."""
 
@@ -62,10 +65,11 @@ class Tally:
         self._returns, self._lengths = np.zeros(count), np.zeros(count, int)
         self._pending: list[Outcome] = []
 
-    def so_far(self, row: int) -> tuple[float, int]:
+    def so_far(self, row: int, seats: int = 1) -> tuple[float, int]:
         """Returns an env's return and length since its last episode."""
         self._add_pending()
-        return float(self._returns[row]), int(self._lengths[row])
+        returns, lengths = self._returns[row : row + seats], self._lengths[row : row + seats]
+        return float(returns.sum() / max(np.count_nonzero(lengths), 1)), int(lengths.max())
 
     def add(self, outcome: Outcome) -> list[Episode]:
         """Returns the episodes that this step finished."""
@@ -79,7 +83,8 @@ class Tally:
         finished = []
         for row, ending in endings.items():
             own = self.so_far(row)
-            finished.append(Episode(row, *(ending.totals or own), ending.info))
+            if ending is not None:
+                finished.append(Episode(row, *(ending.totals or own), ending.info))
             self._returns[row] = self._lengths[row] = 0
         return finished
 
@@ -90,6 +95,23 @@ class Tally:
             self._returns += rewards.sum(0, float, where=acted)
             self._lengths += acted.sum(0)
             self._pending.clear()
+
+
+class FirstEpisodes:
+    """Counts down to the step at which each env's first episode is cut short."""
+
+    def __init__(self, lengths: Sequence[int] = ()) -> None:
+        self._left = np.array(lengths, int)
+        self.pending = bool(self._left.any())
+
+    def cut(self, ended: np.ndarray) -> np.ndarray:
+        """Takes the envs that have ended at this step, and returns the others that must."""
+        if not self.pending:
+            return np.zeros_like(ended)
+        due = (self._left == 1) & ~ended
+        self._left = np.where(ended, 0, np.maximum(self._left - 1, 0))
+        self.pending = bool(self._left.any())
+        return due
 
 
 def recorders_counter(has_attribute: Callable[[str], bool]) -> str | None:

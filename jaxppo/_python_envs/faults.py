@@ -37,7 +37,10 @@ _OTHER_APIS = {
         "an env of the old gym package. Make it a gymnasium.Env with gymnasium.spaces, or wrap it "
         "in shimmy.GymV21CompatibilityV0, and pass a function that makes it"
     ),
-    "pettingzoo": "a PettingZoo env, and jaxppo trains one agent. Wrap it as a gymnasium.Env",
+    "pettingzoo": (
+        "a single PettingZoo env, but several are needed. Pass a function that makes one, such as "
+        "its module's parallel_env"
+    ),
 }
 
 
@@ -69,7 +72,7 @@ def other_api(env: Any) -> str | None:
     kinds = (env if isinstance(env, type) else type(env)).__mro__
     for kind in reversed(kinds):
         package = kind.__module__.partition(".")[0]
-        if package == "gymnasium":
+        if package == "gymnasium" or (package == "pettingzoo" and isinstance(env, type)):
             return None
         if package in _OTHER_APIS:
             return _OTHER_APIS[package]

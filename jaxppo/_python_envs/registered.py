@@ -3,11 +3,13 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from jaxppo._common import require
+from jaxppo._python_envs.minigrid import MiniGrid, has_mission
 
 # A family of Gymnasium's envs, the module that it needs, and the extra that installs it.
 _NEEDS = {
@@ -23,13 +25,14 @@ def require_packages(spec: EnvSpec) -> None:
             require(module, extra)
 
 
-def make_registered(spec: EnvSpec) -> gymnasium.Env:
+def make_registered(spec: EnvSpec, /, **kwargs: Any) -> gymnasium.Env:
     is_mujoco = str(spec.entry_point).startswith("gymnasium.envs.mujoco")
     try:
         with _mujoco_warnings_in_python() if is_mujoco else contextlib.nullcontext():
-            return gymnasium.make(spec)
+            env = gymnasium.make(spec, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise ImportError(f"env {spec.id!r} needs a package: {error}") from None
+    return MiniGrid(env) if has_mission(env) else env
 
 
 @contextlib.contextmanager

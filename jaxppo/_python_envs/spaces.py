@@ -11,6 +11,7 @@ from jaxppo._python_envs.faults import EnvFault, shown
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 _LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
 _MOST_CHOICES = 2**24
+MASK_KEY = "action_mask"
 
 
 def map_leaves(function: Callable[..., Any], space: spaces.Space, *values: Any) -> Any:
@@ -61,6 +62,38 @@ def leaves(space: spaces.Space) -> Iterator[Any]:
     found: list[spaces.Space] = []
     map_leaves(found.append, space)
     return iter(found)
+
+
+def flat(space: spaces.Space, value: Any) -> list[Any]:
+    """Lists a value's arrays in the space's order."""
+    if not is_nested(space):
+        return [value]
+    found: list[Any] = []
+    map_leaves(lambda _, x: found.append(x), space, value)
+    return found
+
+
+def nested(space: spaces.Space, arrays: Sequence[Any]) -> Any:
+    """Undoes `flat`."""
+    if not is_nested(space):
+        return arrays[0]
+    each = iter(arrays)
+    return map_leaves(lambda _: next(each), space)
+
+
+def like(example: Any) -> spaces.Space:
+    """A space for arrays of these shapes and types, of which no bounds are known."""
+    if hasattr(example, "items"):
+        return spaces.Dict({key: like(part) for key, part in example.items()})
+    shape, dtype = np.shape(example), getattr(example, "dtype", None)
+    if dtype in (np.uint8, np.bool_):
+        return spaces.Box(0, 255 if dtype == np.uint8 else 1, shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, shape, np.float32)
+
+
+def mask_size(action_space: spaces.Space) -> int:
+    choices = (leaf for leaf in leaves(action_space) if not isinstance(leaf, spaces.Box))
+    return sum(map(spaces.flatdim, choices))
 
 
 def storage_dtype(leaf: spaces.Space) -> np.dtype:
@@ -142,6 +175,8 @@ def check_supported(observation_space: spaces.Space, action_space: spaces.Space)
             raise ValueError(
                 f"The observation space holds a {_kind(leaf)}, which is not supported. "
                 f"Use Gymnasium's {_LEAF_NAMES}, alone or in a Dict or Tuple."
+                + " Wrap the env in jaxppo.envs.MiniGrid."
+                * ("MissionSpace" in _kind(leaf))
             )
         _check_size("observation_space", leaf)
     _check_actions(action_space, "is")

@@ -1,7 +1,7 @@
 """A user's Gymnasium vector env, under any of the three auto-reset modes."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,11 @@ class VectorEnvs(PythonEnvs):
             return attributes.call_in(self._local_envs, name, *args, **kwargs)
         attributes.check_call(name)
         return list(self._caller(name)(name, *args, **kwargs))
+
+    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+        if not self._local_envs:
+            return super().show_to(function, values)
+        return list(map(function, values, self._local_envs))
 
     def _caller(self, name: str) -> Any:
         """Looks first, because an AsyncVectorEnv ends the process in which an error is raised."""

@@ -1,35 +1,25 @@
-"""Gymnasium envs shared among worker processes.
-
-`AsyncVectorEnv` needs a process for each env, and either forks, which is unsafe once JAX has
-threads, or runs the user's script again. These workers are fresh interpreters with several envs
-each, and they exit when their pipe closes, however the parent ended.
-"""
+"""A batch of envs that is shared among worker processes, and this one if a core is free for it."""
 
 import contextlib
-import hashlib
+import itertools
 import os
 import pickle
-import random
-import select
-import signal
 import subprocess
 import sys
-import threading
-import time
-import traceback
 from collections.abc import Callable, Collection, Sequence
-from typing import IO, Any
+from typing import Any
 
 import cloudpickle
-import gymnasium
 import numpy as np
 
-from jaxppo._python_envs import infos, spaces
-from jaxppo._python_envs.batch import EnvList, PythonEnvs, View
+from jaxppo._python_envs import infos, mailbox, spaces, worker, worker_count
+from jaxppo._python_envs.batch import PythonEnvs, View
 from jaxppo._python_envs.episodes import Outcome
-from jaxppo._python_envs.faults import MISSING_MASK, EnvFault, explain
+from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
+from jaxppo._python_envs.generators import OwnGenerators, script_seed, seed_globals
+from jaxppo._python_envs.local import local_envs
+from jaxppo._python_envs.roster import Seating
 
-_SECONDS_AWAKE = 0.002
 # JAX and TensorFlow each claim most of a card on first use. CUDA_VISIBLE_DEVICES stays as it is,
 # because envs that render with EGL choose their card by it.
 _OFF_THE_ACCELERATOR = {
@@ -40,63 +30,118 @@ _OFF_THE_ACCELERATOR = {
 }
 
 
+class _Worker:
+    def __init__(self) -> None:
+        self.mailbox = mailbox.Mailbox(mailbox.new_file())
+        environment = os.environ | _OFF_THE_ACCELERATOR
+        environment["PYTHONPATH"] = os.pathsep.join(p or "." for p in sys.path)
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {worker.__name__} import main; main()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=environment,
+            pass_fds=[] if self.mailbox.file is None else [self.mailbox.file],
+        )
+        self._stay_awake = worker.waiter(self.process.stdout)
+
+    def send(self, request: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `receive` says why.
+            worker.send(self.process.stdin, request)
+
+    def receive(self) -> Any:
+        self._stay_awake()
+        try:
+            reply = pickle.load(self.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            code = self.process.wait()
+            raise RuntimeError(f"An env worker died with exit code {code}.") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+
 class WorkerPool(PythonEnvs):
-    def __init__(self, make: Callable[[], gymnasium.Env], count: int, workers: int) -> None:
-        self.count = count
-        self.description = f"Gymnasium, in {workers} worker process{'es' * (workers > 1)}"
-        self._shares = np.array_split(np.arange(count), workers)
-        self._sizes = list(map(len, self._shares))
+    """This process's envs are the last, so that of several errors a worker's comes first."""
+
+    def __init__(
+        self, make: Callable[[], Any], count: int, workers: int, seating: Seating = Seating()
+    ) -> None:
         try:
             recipe = cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
             raise ValueError(f"The env cannot go to workers ({error}); use workers=0.") from error
-        command = [sys.executable, "-P", "-m", __name__]
-        environment = os.environ | _OFF_THE_ACCELERATOR
-        environment["PYTHONPATH"] = os.pathsep.join(p or "." for p in sys.path)
-        self._workers: list[Any] = [
-            subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
-            )
-            for _ in self._shares
-        ]
+        self._helps = workers < min(count, worker_count.cores())
+        sizes = [len(x) for x in np.array_split(range(count), workers + self._helps)]
+        firsts, seed = [0, *itertools.accumulate(sizes)], script_seed()
+        self._own: Any = None
+        self._generators, self._workers = OwnGenerators(), list[_Worker]()
+
+        def make_own() -> None:
+            seed_globals([seed, firsts[-2]])
+            self._own = local_envs(make, sizes[-1], seating)
+
         try:
-            seed = _global_seed()
-            replies = self._ask([(recipe, len(x), [seed, int(x[0])]) for x in self._shares])
+            self._workers.extend(_Worker() for _ in range(workers))
+            requests = [
+                (recipe, size, seating, [seed, first], x.mailbox.file)
+                for x, size, first in zip(self._workers, sizes, firsts, strict=False)
+            ]
+            vars(self).update(self._ask(requests, make_own)[0])
         except BaseException:
             self.close()
             raise
-        self.observation_space, self.action_space, self.name, self.details = replies[0]
+        self.count, self._sizes = count * self.seats, [size * self.seats for size in sizes]
+        self._rows = [slice(a * self.seats, b * self.seats) for a, b in itertools.pairwise(firsts)]
+        self._parts = len(list(spaces.leaves(self.observation_space)))
+        self.description = f"{self.library}, in {workers} worker process{'es' * (workers > 1)}"
+        self.description += " and this one" * self._helps
 
     def reset(self, seeds: Sequence[int]) -> View:
-        replies = self._ask([("reset", [seeds[i] for i in share]) for share in self._shares])
-        self.unknown_keys = replies[0][1]
-        return _join([view for view, _ in replies])
+        shares = [list(seeds[rows]) for rows in self._rows]
+        replies = self._ask(
+            [("reset", x) for x in shares],
+            lambda: (*worker.reset(self._own, shares[-1]), self._own.resetting),
+        )
+        views, unknown_keys, absent = zip(*replies, strict=True)
+        if len({view.action_mask is None for view in views}) > 1:
+            raise EnvFault(MISSING_MASK)
+        space, self.unknown_keys = self.observation_space, unknown_keys[0]
+        self.resetting = absent[0] is not False and np.concatenate(absent)
+        observation = _joined([spaces.flat(space, view.observation) for view in views])
+        masks = [[view.action_mask] for view in views if view.action_mask is not None]
+        return View(spaces.nested(space, observation), _joined(masks)[0] if masks else None)
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
-        space = self.action_space
-        replies = self._ask([("step", spaces.take(space, actions, x)) for x in self._shares])
-        view, arrays = _join([(view, outcome[:5]) for view, outcome in replies])
-        endings = {
-            int(share[row]): ending
-            for share, (_, outcome) in zip(self._shares, replies, strict=True)
-            for row, ending in outcome.endings.items()
-        }
-        info = infos.joined([outcome.info for _, outcome in replies], self._sizes)
-        return view, Outcome._make([*arrays, endings, info])
+        parts = spaces.flat(self.action_space, actions)
+        shares = [[x[rows] for x in parts] for rows in self._rows]
+        replies = self._ask(
+            [("step", x.mailbox.put(y)) for x, y in zip(self._workers, shares, strict=False)],
+            lambda: worker.step(self._own, shares[-1]),
+        )
+        for index, sender in enumerate(self._workers):
+            note, rest = replies[index]
+            replies[index] = sender.mailbox.take(note), rest
+        return self._whole_step(replies)
 
     def close(self) -> None:
-        for worker in self._workers:
+        for x in self._workers:
             with contextlib.suppress(BrokenPipeError):
-                worker.stdin.close()
-            worker.stdout.close()
-        for worker in self._workers:
+                x.process.stdin.close()
+            x.process.stdout.close()
+            x.mailbox.close()
+        for x in self._workers:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.wait(timeout=3)
-            worker.kill()
-            worker.wait()
+                x.process.wait(timeout=3)
+            x.process.kill()
+            x.process.wait()
+        if self._own is not None:
+            self._own.close()
 
     def gather_info(self, names: Collection[str] | None) -> None:
         self._reach("gather_info", names)
+
+    def stagger(self, lengths: Sequence[int]) -> None:
+        self._reach_shares("stagger", [(lengths[rows], ()) for rows in self._rows], {})
 
     def get(self, name: str) -> list[Any]:
         return self._reach("get", name)
@@ -107,141 +152,76 @@ class WorkerPool(PythonEnvs):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._reach("call", name, *args, **kwargs)
 
+    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+        return self._reach_shares("show_to", [(function, [values[x]]) for x in self._rows], {})
+
+    def _whole_step(self, replies: Sequence[Any]) -> tuple[View, Outcome]:
+        """Joins what `worker.step` gave for each share."""
+        shares, rests = zip(*replies, strict=True)
+        masked, absent, share_endings, share_infos = zip(*rests, strict=True)
+        if len(set(masked)) > 1:
+            raise EnvFault(MISSING_MASK)
+        space, shown = self.observation_space, slice(4, 4 + self._parts)
+        always = shown.stop + masked[0] + absent[0]
+        arrays = _joined([x[:always] for x in shares])
+        observation = true_next = spaces.nested(space, arrays[shown])
+        if any(len(x) > always for x in shares):
+            true_next = spaces.nested(space, _joined([x[always:] or x[shown] for x in shares]))
+        self.resetting = absent[0] and arrays[-1]
+        endings = {
+            rows.start + row: ending
+            for rows, own in zip(self._rows, share_endings, strict=True)
+            for row, ending in own.items()
+        }
+        info = infos.joined(share_infos, self._sizes) if any(share_infos) else {}
+        view = View(observation, arrays[shown.stop] if masked[0] else None)
+        return view, Outcome._make([true_next, *arrays[:4], endings, info])
+
     def _reach(self, method: str, name: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Request and replies travel as bytes, so that one that cannot be read jams no pipe."""
+        return self._reach_shares(method, [(name, args)] * len(self._rows), kwargs)
+
+    def _reach_shares(self, method: str, shares: Sequence[Any], kwargs: Any) -> list[Any]:
+        """Requests and replies travel as bytes, so that one that cannot be read jams no pipe."""
+        name, args = shares[-1]
         try:
-            request = cloudpickle.dumps((method, name, args, kwargs))
+            requests = [cloudpickle.dumps((method, *x, kwargs)) for x in shares]
         except Exception as error:
             raise TypeError(f"What {name!r} is given cannot go to workers: {error}") from error
+
+        def own() -> Any:
+            try:
+                return getattr(self._own, method)(name, *args, **kwargs)
+            except Exception as error:
+                return error
+
         results: list[Any] = []
-        for reply in self._ask([("reach", request)] * len(self._workers)):
-            result = pickle.loads(reply)
+        for reply in self._ask([("reach", request) for request in requests], own):
+            result = pickle.loads(reply) if isinstance(reply, bytes) else reply
             if isinstance(result, Exception):
                 raise result
             results += result or []
         return results
 
-    def _ask(self, requests: Sequence[Any]) -> list[Any]:
-        replies = []
+    def _ask(self, requests: Sequence[Any], own: Callable[[], Any]) -> list[Any]:
+        """Returns each share's reply. `own` does this process's share while the workers work."""
+        for x, request in zip(self._workers, requests, strict=False):
+            x.send(request)
+        if not self._helps:
+            return [x.receive() for x in self._workers]
         try:
-            for worker, request in zip(self._workers, requests, strict=True):
-                _send(worker.stdin, request)
-            for worker in self._workers:
-                replies.append(pickle.load(worker.stdout))
-                if isinstance(replies[-1], Exception):
-                    raise replies[-1]
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            raise RuntimeError(f"An env worker died with exit code {worker.wait()}.") from None
-        return replies
+            with self._generators:
+                reply = own()
+        except (Exception, SystemExit) as error:
+            for x in self._workers:
+                x.receive()
+            raise worker.failure(error) from None
+        return [*(x.receive() for x in self._workers), reply]
 
 
-def _join(parts: Sequence[Any]) -> Any:
-    first = parts[0]
-    if any((part is None) != (first is None) for part in parts):
-        raise EnvFault(MISSING_MASK)
-    if isinstance(first, dict):
-        return {key: _join([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        return getattr(first, "_make", tuple)(map(_join, zip(*parts, strict=True)))
-    if first is not None and len(shapes := {part.shape[1:] for part in parts}) > 1:
-        raise EnvFault(f"observations or masks have the shapes {sorted(shapes)}; give one shape.")
-    return None if first is None else np.concatenate(parts)
-
-
-def _global_seed() -> int:
-    """Follows from the script's global generators, and draws from neither."""
-    states = pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
-    return int.from_bytes(hashlib.sha256(states).digest())
-
-
-def _seed_globals(entropy: Sequence[int]) -> None:
-    """For envs that draw from a global generator, which a new process seeds from the system."""
-    python, numpy, torch = np.random.SeedSequence(entropy).generate_state(3).tolist()
-    random.seed(python)
-    np.random.seed(numpy)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(torch)
-
-
-def _send(pipe: IO[bytes], message: Any) -> None:
-    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-    pipe.flush()
-
-
-def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    recipe, count, entropy = pickle.load(requests)
-    make = pickle.loads(recipe)
-    _seed_globals(entropy)
-    with contextlib.closing(EnvList(make, count)) as envs:
-        _send(replies, (envs.observation_space, envs.action_space, envs.name, envs.details))
-        while requests.peek(1):  # type: ignore[attr-defined]
-            method, argument = pickle.load(requests)
-            try:
-                if method == "reset":
-                    _seed_globals(argument)
-                    _send(replies, (envs.reset(argument), envs.unknown_keys))
-                elif method == "reach":
-                    _send(replies, _reach(envs, argument))
-                else:
-                    _send(replies, envs.step(argument))
-            except Exception as error:
-                explain(error)
-                raise
-            _stay_awake(requests)
-
-
-def _reach(envs: EnvList, request: bytes) -> bytes:
-    """Returns the results of one of the envs' methods, or the error, after which work goes on."""
+def _joined(shares: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
     try:
-        method, name, args, kwargs = pickle.loads(request)
-        results = getattr(envs, method)(name, *args, **kwargs)
-        try:
-            return cloudpickle.dumps(results)
-        except Exception as error:
-            raise TypeError(f"What {name!r} gave cannot leave its worker: {error}") from None
-    except Exception as error:
-        error.add_note(f"In an env worker:\n{traceback.format_exc()}")
-        with contextlib.suppress(Exception):  # Not every exception survives pickling.
-            pickle.loads(reply := cloudpickle.dumps(error))
-            return reply
-        return pickle.dumps(_failure(error))
-
-
-def _failure(error: Exception) -> RuntimeError:
-    report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
-    report.add_note(traceback.format_exc())
-    return report
-
-
-def _stay_awake(requests: IO[bytes]) -> None:
-    """Polls briefly for the next request: waking an idle core takes as long as several steps."""
-    end = time.monotonic() + _SECONDS_AWAKE * (os.name == "posix")
-    while time.monotonic() < end and not select.select([requests], [], [], 0)[0]:
-        os.sched_yield()
-
-
-def _exit_with_parent(parent: int) -> None:
-    """For an env that is stuck in a step, and so would never see the pipe close."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    time.sleep(1)  # Any other env now has time to close.
-    os._exit(1)
-
-
-def _main() -> None:
-    # Signals to the whole process group are for the parent, which needs us until it has saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What an env prints must not land among the replies.
-    try:
-        _serve(sys.stdin.buffer, replies)
-    except Exception as error:
-        report = error if isinstance(error, EnvFault) else _failure(error)
-        with contextlib.suppress(BrokenPipeError), replies:
-            _send(replies, report)
-
-
-if __name__ == "__main__":
-    _main()
+        return [np.concatenate(parts) for parts in zip(*shares, strict=True)]
+    except ValueError:
+        each = (sorted({x.shape[1:] for x in parts}) for parts in zip(*shares, strict=True))
+        shapes = max(each, key=len)
+        raise EnvFault(f"observations or masks have the shapes {shapes}; give one shape.") from None

@@ -23,8 +23,13 @@ _SIGNS = ("_CHECKPOINT_METADATA", "weights/_METADATA", "weights.msgpack")
 class Checkpoints:
     """Holds a checkpoint for each of the last few saves, named by iteration."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self.folder, self._keep = folder.absolute(), keep
+    def __init__(self, folder: Path, keep: int, only: int | None = None) -> None:
+        """`keep=0` keeps all."""
+        self.folder, self._keep, self._only = folder.absolute(), keep, only
+
+    def only(self, iteration: int) -> "Checkpoints":
+        """For reading that one, with no other to fall back to."""
+        return Checkpoints(self.folder, self._keep, iteration)
 
     def iterations(self) -> list[int]:
         """Oldest first. A checkpoint gets its final name only once it is whole."""
@@ -133,7 +138,7 @@ class Checkpoints:
                 if f"{iteration}{_DRAFT}" in names and str(iteration) not in names:
                     saved[iteration] = path
             if names == self._names():
-                return saved
+                return {n: path for n, path in saved.items() if self._only in (None, n)}
 
     def _own(self, suffix: str, names: set[str] | None = None) -> dict[int, Path]:
         """The folders of jaxppo's making that are named by an iteration and this suffix."""

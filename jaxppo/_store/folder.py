@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import json
+import numbers
 import os
 import time
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from jaxppo._store.checkpoints import Checkpoints
 
 FORMAT_VERSION = 2
 """Version 2 added compact checkpoints, methods, heads, changes during a run, imitation alone, the
-supervised stages, conversations, redraws and stop strings.
+supervised stages, conversations, redraws, stop strings, many agents, `env_kwargs` and staggering.
 
 A run that has none of those is still stored as version 1.
 """
@@ -35,6 +36,8 @@ class RunFolder:
         self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
         self.best = Checkpoints(self.path / "checkpoints" / "best", keep=1)
         self.imitation = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
+        self.kept = Checkpoints(self.path / "checkpoints" / "kept", keep=0)
+        """Weights from every `keep_every` iterations."""
         self.used = Checkpoints(self.path / "checkpoints" / "used", keep=0)
         """Weights that another run has taken as its model. Nothing removes them."""
 
@@ -103,10 +106,21 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         return lock.locked(self.path)
 
-    def checkpoints(self, which: str = "latest") -> Checkpoints:
-        """Refuses a kind of which the run has none."""
+    def checkpoints(self, which: str | int = "latest") -> Checkpoints:
+        """Takes a kind or an iteration, and refuses one of which the run has none."""
+        if isinstance(which, numbers.Integral) and not isinstance(which, bool):
+            homes = {n: x for x in (self.best, self.latest, self.kept) for n in x.iterations()}
+            if which not in homes:
+                raise FileNotFoundError(
+                    f"{self.path} has no checkpoint of iteration {which}, only of "
+                    f"{sorted(homes)!s:.300}. keep_every keeps more."
+                )
+            return homes[int(which)].only(int(which))
         if which not in ("latest", "best", "imitation"):
-            raise ValueError(f"checkpoint is {which!r}; use 'latest', 'best' or 'imitation'.")
+            raise ValueError(
+                f"checkpoint is {which!r}; use 'latest', 'best', 'imitation' or an iteration."
+            )
+        which = str(which)
         if which == "imitation" and self.read()["config"].get("total_steps") == 0:
             which = "latest"  # That run is imitation alone.
         if not getattr(self, which).iterations():

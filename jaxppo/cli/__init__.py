@@ -14,12 +14,12 @@ from jaxppo._common import printable, suggest
 __all__ = ["main"]
 
 _COMMANDS = {
-    "train": "PRESET|FILE.toml [flags]   train, or resume the run in --run-dir",
-    "eval": "DIR [flags]                score a run's agent, or film it with --video",
-    "sweep": "PRESET|FILE.toml [flags]   train a --grid of seeds and settings",
-    "plot": "DIR [DIR ...] [flags]      draw the learning curves of runs or sweeps",
-    "analyze": "DIR [DIR ...] [flags]      score and compare dialogue policies",
-    "export": "DIR [OUT] [flags]          write a language model for transformers",
+    "train": "ENV|PRESET|FILE.toml [flags]   train, or resume the run in --run-dir",
+    "eval": "DIR [flags]                    score a run's agent, or film it with --video",
+    "sweep": "ENV|PRESET|FILE.toml [flags]   train a --grid of seeds and settings",
+    "plot": "DIR [DIR ...] [flags]          draw the learning curves of runs or sweeps",
+    "analyze": "DIR [DIR ...] [flags]          score and compare dialogue policies",
+    "export": "DIR [OUT] [flags]              write a policy as ONNX, or a language model",
 }
 _USAGE = "\n".join(
     [

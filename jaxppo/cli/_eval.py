@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 import json
 import os
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,8 +21,9 @@ from jaxppo.envs import env_name, module_in
 class _EvalFlags(EvaluationSettings):
     episodes: int = with_default(EvaluationSettings, "episodes", 100)
     env: str | None = setting(None, "The env's name. None: the one that the run trained in.")
-    checkpoint: Literal["latest", "best", "imitation"] = setting(
-        "latest", "Which weights to score."
+    env_kwargs: Mapping[str, Any] = setting({}, "Changes to the arguments that the env had.")
+    checkpoint: Literal["latest", "best", "imitation"] | int = setting(
+        "latest", "Which weights to score. A number is an iteration that was kept."
     )
     video: str | None = setting(
         None, "Also film episodes, to this .mp4 or .gif file. With no file: DIR/video.mp4."
@@ -59,6 +62,7 @@ def run(arguments: list[str]) -> None:
     settings = {
         field.name: getattr(flags, field.name) for field in dataclasses.fields(EvaluationSettings)
     }
+    settings["env_kwargs"] = _env_kwargs(run_dir, env, flags.env_kwargs)
     # Filmed first, so that an env that cannot draw is refused at once.
     filmed = _film(agent, env, flags, settings) if flags.video is not None else {}
     scores = jaxppo.evaluate(agent, env, **settings)
@@ -109,8 +113,30 @@ def _stored_env(run_dir: str) -> Any:
         if is_stored_simulator(name):
             return from_stored(name)
         raise ValueError("The run's env was not given by name, so name one with --env.")
-    if module_in(name):
+    if module_in(name) and name != jaxppo.presets.convlab.env:
         raise ValueError(
-            f"The run's env {name!r} would import a module. If you trust it, pass it with --env."
+            f"The run's env {name!r} would import a module. If you trust it, add --env "
+            f"{shlex.quote(name)}"
         )
     return name
+
+
+def _env_kwargs(run_dir: str, env: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's own apply to its own env, and to a name that is given for its function."""
+    config = RunFolder(run_dir).read()["config"]
+    is_same = env == config["env"] or not isinstance(config["env"], str)
+    kwargs = {k: x for k, x in config.get("env_kwargs", {}).items() if is_same and k not in changes}
+    for name, value in kwargs.items():
+        if _is_described(value):
+            raise ValueError(
+                f"The run's env_kwargs has {name!r}, which was code or bulk data, and so is not "
+                "stored. Give it with --env-kwargs, or call jaxppo.evaluate."
+            )
+    return kwargs | dict(changes)
+
+
+def _is_described(value: Any) -> bool:
+    if isinstance(value, dict):
+        marks = value.keys() & {"callable", "sha256"} or str(value.get("type")).startswith("<")
+        return bool(marks) or _is_described(list(value.values()))
+    return isinstance(value, list) and any(map(_is_described, value))

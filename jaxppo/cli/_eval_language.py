@@ -31,7 +31,7 @@ class _EvalFlags(Sampling):
     prompt_column: str | None = setting(None, "None: prompt, messages or text.")
     reward: RewardModel | None = setting(None, "None: the run's reward.")
     config: str | None = setting(None, "A TOML file, whose reward, env and tools are imported.")
-    checkpoint: Literal["latest", "best", "reference"] = setting(
+    checkpoint: Literal["latest", "best", "reference"] | int = setting(
         "latest", "Which weights to score. The reference is the model before training."
     )
     model: str | None = setting(None, "Where the run's starting model is, if it has moved.")

@@ -14,7 +14,7 @@ from jaxppo.lm import held_out_files, score_run
 @dataclasses.dataclass(frozen=True)
 class _EvalFlags(Checked):
     data: str | None = setting(None, "A file or a pattern. None: the run's eval_data.")
-    checkpoint: Literal["latest", "best", "reference"] = setting(
+    checkpoint: Literal["latest", "best", "reference"] | int = setting(
         "latest", "Which weights to score. The reference is the model before training."
     )
     model: str | None = setting(None, "Where the run's starting model is, if it has moved.")

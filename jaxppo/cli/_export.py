@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import jaxppo
 from jaxppo._common import Checked, check_local, printable, refuse_unused, setting
@@ -12,8 +12,11 @@ from jaxppo.cli._flags import parse, subject
 
 @dataclasses.dataclass(frozen=True)
 class _ExportFlags(Checked):
-    out: str | None = setting(None, "The folder to write; also OUT. None: one in the run's.")
-    checkpoint: Literal["latest", "best"] = setting("latest", "Which weights to export.")
+    out: str | None = setting(None, "The file or folder to write; also OUT. None: in the run's.")
+    checkpoint: Literal["latest", "best", "imitation"] | int = setting(
+        "latest", "Which weights to export. A number is an iteration that was kept."
+    )
+    group: str | None = setting(None, "Whose policy to export, if the env's agents have several.")
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32", "bfloat16 halves the size, and rounds away the smallest of the learned changes."
     )
@@ -30,18 +33,35 @@ def run(arguments: list[str]) -> None:
     run_dir, rest = subject(arguments, "a run's folder")
     if rest and not rest[0].startswith("-"):
         rest = ["--out", *rest]
-    description = "Writes a language model, LoRA merged, as a folder that transformers opens."
+    description = (
+        "Writes an env's policy as an ONNX file, or a language model, LoRA merged, as a folder "
+        "that transformers opens."
+    )
     flags = parse(_ExportFlags(), rest, "jaxppo export DIR [OUT]", description)
     check_local(flags.out, "out")  # Now, because loading a model is slow.
     folder = RunFolder(run_dir)
-    if (kind := folder.read()["agent"]["kind"]) == "control":
-        raise ValueError(
-            f"{folder.path} is a {kind} run, and only language models can be exported. "
-            "jaxppo.load(run_dir) gives its agent."
-        )
-    agent = jaxppo.load(run_dir, flags.checkpoint, model=flags.model)
+    export = _policy if folder.read()["agent"]["kind"] == "control" else _language_model
+    print(f"exported to {printable(export(folder.path, flags))}")
+
+
+def _policy(run_dir: Path, flags: _ExportFlags) -> Path:
+    refuse_unused(flags, "the run is no language model's", "dtype", "adapter", "model")
+    agent: Any = jaxppo.load(run_dir, flags.checkpoint)
+    if not isinstance(agent, jaxppo.Team):
+        refuse_unused(flags, "the run's env has one agent", "group")
+    elif flags.group is not None:
+        try:
+            agent = agent[flags.group]
+        except KeyError as error:
+            raise ValueError(*error.args) from None
+    return jaxppo.export_onnx(agent, flags.out or run_dir / "policy.onnx")
+
+
+def _language_model(run_dir: Path, flags: _ExportFlags) -> Path:
+    refuse_unused(flags, "the run is a language model's", "group")
+    if (flags.out or "").lower().endswith(".onnx"):
+        raise ValueError("A language model is exported as a folder for transformers, not as ONNX.")
+    agent: Any = jaxppo.load(run_dir, flags.checkpoint, model=flags.model)
     if flags.adapter:
-        out = agent.save_adapter(flags.out or Path(folder.path, "adapter"))
-    else:
-        out = agent.save_pretrained(flags.out or Path(folder.path, "export"), flags.dtype)
-    print(f"exported to {printable(out)}")
+        return agent.save_adapter(flags.out or run_dir / "adapter")
+    return agent.save_pretrained(flags.out or run_dir / "export", flags.dtype)

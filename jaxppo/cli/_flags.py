@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import re
+import tomllib
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,18 +19,27 @@ from jaxppo._common import (
     part_to_change,
     suggest,
     typable_options,
+    value_at,
 )
+from jaxppo.networks import BUILT_IN as NETWORKS
+from jaxppo.networks import from_table
 
 # Whole numbers may be typed as 1e6; the field's own check refuses 1.5.
 _FLAG_TYPES = {int: int | float, types.NoneType: None}
-_METAVARS = {int: "INT", float: "FLOAT", types.NoneType: "None"}
+_METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", types.NoneType: "None"}
 # An optional part has two entries among the flags: `--lora None`, and those like `--lora.rank`.
 _PART = "_fields"
 _UNCHANGED = "unchanged"
+# What people type most, in the order of the help.
+_FIRST = (
+    *("env", "env_kwargs", "model", "data", "prompts", "reward", "total_steps", "iterations"),
+    *("run_dir", "seed", "num_envs", "workers", "learning_rate", "eval_every", "rollout_steps"),
+)
 
 
 def parse(base: Any, arguments: Sequence[str], program: str, description: str = "") -> Any:
     """Returns the dataclass `base`, changed by the flags."""
+    base, arguments = _with_chosen_networks(base, _with_entries_as_json(base, arguments))
     flags = _flags_class(base, description)
     _refuse_unknown(arguments, set(_names(flags())))
     parsed = tyro.cli(flags, args=list(arguments), prog=program)
@@ -36,9 +47,62 @@ def parse(base: Any, arguments: Sequence[str], program: str, description: str = 
     return changed(base, _changes(base, flags(), parsed, typed))
 
 
+def typed_value(word: str) -> Any:
+    """A number, a TOML value, or else the word itself."""
+    if word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    for read in (int, float, lambda x: tomllib.loads(f"value = {x}")["value"]):
+        with contextlib.suppress(ValueError, RecursionError):
+            return read(word)
+    return word
+
+
+def _taken(arguments: Sequence[str], pattern: str) -> tuple[list[tuple[Any, str]], list[str]]:
+    """Takes out the flags whose names match. Returns each match and its value, and the rest."""
+    found, rest, words = [], [], iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if not (match := re.fullmatch(f"--{pattern}", flag)):
+            rest.append(word)
+        elif equals or not (value := next(words, "--")).startswith("--"):
+            found.append((match, value))
+        else:
+            raise ValueError(f"{flag} needs a value.")
+    return found, rest
+
+
+def _with_entries_as_json(base: Any, arguments: Sequence[str]) -> Sequence[str]:
+    """Turns `--env-kwargs.g 2` into `--env-kwargs '{"g": 2}'`."""
+    for name in (x.name for x in dataclasses.fields(base) if x.type == Mapping[str, Any]):
+        found, arguments = _taken(arguments, name.replace("_", "[-_]") + r"(?:\.(.+))?")
+        entries: dict[str, Any] = {}
+        for match, text in found:
+            value = None if text == "None" else typed_value(text)
+            entries |= {match[1].replace("-", "_"): value} if match[1] else _json_object(name, text)
+        if found:
+            arguments = [*arguments, f"--{name}", json.dumps(entries, default=str)]
+    return arguments
+
+
+def _with_chosen_networks(base: Any, arguments: Sequence[str]) -> tuple[Any, Sequence[str]]:
+    """A network's type comes first, because it decides which other flags there are."""
+    if not hasattr(base, "network"):
+        return base, arguments
+    found, rest = _taken(arguments, r"(network(?:\.encoder)?)(?:\.type)?")
+    for path, name in sorted({match[1]: name for match, name in found}.items()):
+        if type(value_at(base, path)).__name__ != name.upper():
+            base = changed(base, {path: from_table({"type": name.upper()})})
+    return base, rest
+
+
 def _flags_class(base: Any, description: str = "") -> Any:
-    fields = []
-    for field in dataclasses.fields(base):
+    fields: list[Any] = []
+    if (name := type(base).__name__) in NETWORKS:
+        text = tyro.conf.arg(help="The kind of network. Add --help after it for its own flags.")
+        fields.append(
+            ("type", Annotated[Literal[tuple(NETWORKS)], text], dataclasses.field(default=name))
+        )
+    for field in sorted(dataclasses.fields(base), key=_place):
         value = getattr(base, field.name)
         if not field.init or field.name.startswith("_"):
             continue
@@ -48,7 +112,10 @@ def _flags_class(base: Any, description: str = "") -> Any:
             nested = _flags_class(value)
             fields.append((field.name, nested, dataclasses.field(default=nested())))
         elif field.type == Mapping[str, Any]:
-            text = tyro.conf.arg(help=field.metadata.get("help"), metavar="JSON")
+            flag = f"--{field.name.replace('_', '-')}"
+            text = tyro.conf.arg(
+                help=f"{_help(field)} Or set one: {flag}.NAME VALUE.", metavar="JSON"
+            )
             shown = json.dumps(value, default=repr)
             fields.append((field.name, Annotated[str, text], dataclasses.field(default=shown)))
         elif isinstance(value, list) and str in typable_options(field):  # As of prompt files.
@@ -59,6 +126,10 @@ def _flags_class(base: Any, description: str = "") -> Any:
             fields.append((field.name, kind, dataclasses.field(default=value)))
     namespace = {"__doc__": description or " "}
     return dataclasses.make_dataclass("Flags", fields, frozen=True, namespace=namespace)
+
+
+def _place(field: dataclasses.Field) -> int:
+    return _FIRST.index(field.name) if field.name in _FIRST else len(_FIRST)
 
 
 def _part_flags(field: dataclasses.Field, value: Any, part: Any) -> list[tuple]:
@@ -81,11 +152,19 @@ def _flag_type(field: dataclasses.Field, value: Any) -> Any:
 
 
 def _annotated(field: dataclasses.Field, options: list[Any]) -> Any:
-    metavar = (
-        "|".join(map(_METAVARS.__getitem__, options)) if set(options) <= set(_METAVARS) else None
-    )
+    words = [_METAVARS.get(x) or _choices(x) for x in options]
+    metavar = "|".join(words) if all(words) else None
     kind = typing.Union[tuple(_FLAG_TYPES.get(x, x) for x in options)]  # type: ignore[valid-type]  # noqa: UP007
-    return Annotated[kind, tyro.conf.arg(help=field.metadata.get("help"), metavar=metavar)]
+    return Annotated[kind, tyro.conf.arg(help=_help(field), metavar=metavar)]
+
+
+def _choices(option: Any) -> str:
+    return "|".join(typing.get_args(option)) if typing.get_origin(option) is Literal else ""
+
+
+def _help(field: dataclasses.Field) -> str:
+    """A field's help may end with a sentence for Python alone."""
+    return field.metadata.get("help", "").partition(" In Python")[0]
 
 
 def _names(flags: Any, prefix: str = "") -> Iterator[str]:
@@ -115,6 +194,8 @@ def _changes(base: Any, defaults: Any, parsed: Any, typed: set[str]) -> dict[str
     changes: dict[str, Any] = {}
     for flag, value in vars(parsed).items():
         name, default = flag.removesuffix(_PART), getattr(defaults, flag)
+        if name not in base.__dataclass_fields__:  # A network's type, which has been applied.
+            continue
         field, old = base.__dataclass_fields__[name], getattr(base, name)
         if has_fields(value):
             inside = {path.partition(".")[2] for path in typed if path.startswith(f"{name}.")}

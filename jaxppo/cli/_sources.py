@@ -1,9 +1,11 @@
-"""Finds the config that a preset's name or a TOML file stands for."""
+"""Finds the config that the name of an env, a preset or a TOML file stands for."""
 
 import contextlib
 import re
 import tomllib
 from typing import Any
+
+import gymnasium
 
 from jaxppo import presets
 from jaxppo._common import (
@@ -18,8 +20,10 @@ from jaxppo._common import (
 )
 from jaxppo._configs import Settings
 from jaxppo._control import Config
+from jaxppo.envs import names_an_env
 
 PRESETS = [name.replace("_", "-") for name in presets.__all__]
+SOURCE, WANTED = "ENV|PRESET|FILE.toml", "an env's name, a preset or a TOML file; see --help"
 _MAX_FILE_BYTES = 1 << 20
 # The parser's time and memory grow with the square of the number of a key's parts.
 _LONG_KEY = re.compile(
@@ -38,7 +42,7 @@ def find_config(source: str) -> Settings:
 def find_config_and_grid(source: str) -> tuple[Settings, Any]:
     path = local_path(source, "The config")
     if path.suffix.lower() != ".toml":
-        return _preset(source), {}
+        return Config(env=source) if names_an_env(source) else _preset(source), {}
     if not path.is_file():
         raise FileNotFoundError(f"The file {path} does not exist.")
     if path.stat().st_size > _MAX_FILE_BYTES:
@@ -64,7 +68,12 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _preset(name: str) -> Settings:
     if name.replace("_", "-") not in PRESETS:
-        raise ValueError(f"{name!r} is neither a preset nor a .toml file. {suggest(name, PRESETS)}")
+        advice = suggest(name, [*PRESETS, *gymnasium.registry])
+        raise ValueError(
+            f"{name!r} is no preset, env or .toml file. "
+            + (advice if advice.endswith("?") else f"The presets are {', '.join(PRESETS)}.")
+            + " Name your own env as module:function." * name.endswith(".py")
+        )
     return getattr(presets, name.replace("-", "_"))
 
 

@@ -8,18 +8,22 @@ import jax
 import jaxppo
 from jaxppo._configs import Settings
 from jaxppo.cli._flags import parse, subject
-from jaxppo.cli._sources import PRESETS, find_config
+from jaxppo.cli._sources import PRESETS, SOURCE, WANTED, find_config
+
+_DESCRIPTION = f"""Trains on an env, or from a preset or a TOML file. For example:
+
+  jaxppo train MountainCar-v0 --total-steps 1e6 --run-dir runs/car
+  jaxppo train my_env:make --env-kwargs.size 8 --workers auto --network GRU
+  jaxppo train cartpole --dry-run      (only print the plan, and the memory that it needs)
+
+The presets: {", ".join(PRESETS)}."""
 
 
 def run(arguments: list[str]) -> None:
-    description = (
-        f"Trains from a TOML file or a preset: {', '.join(PRESETS)}. With --dry-run, it only "
-        "prints the plan and the memory that each device would need."
-    )
     rest = [argument for argument in arguments if argument not in ("--dry-run", "--dry_run")]
-    source, flags = subject(rest, f"a TOML file or a preset ({', '.join(PRESETS)})")
-    program = f"jaxppo train {source or 'PRESET|FILE.toml'}"
-    config = parse(find_config(source or "cartpole"), flags, program, description)
+    source, flags = subject(rest, WANTED)
+    program = f"jaxppo train {source or SOURCE}"
+    config = parse(find_config(source or "CartPole-v1"), flags, program, _DESCRIPTION)
     first = _first_stage(config)
     if rest == arguments:
         if first:

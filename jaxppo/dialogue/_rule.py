@@ -16,22 +16,25 @@ _MAX_QUESTIONS = 3
 
 @dataclasses.dataclass(frozen=True)
 class RulePolicy:
-    """Asks until the search is narrow, offers, answers and books. It believes what it hears.
+    """Asks until the search is narrow, offers, answers and books.
 
     It reads the observation alone, so the same one serves every `Simulator`.
     """
+
+    asks_again: bool = False
+    """Whether it asks again for the values that the tracker doubts, or believes what it hears."""
 
     def act(self, observation: Mapping[str, Any]) -> Any:
         """Takes one observation or a batch, as `Agent.act` does."""
         if not (isinstance(observation, Mapping) and "system_acts" in observation):
             raise ValueError("RulePolicy takes the observations of a dialogue.Simulator only.")
         arrays = {name: jnp.asarray(part) for name, part in observation.items()}
-        action = (_act if arrays["domain"].ndim == 1 else _act_on_batch)(arrays)
+        action = (_act if arrays["domain"].ndim == 1 else _act_on_batch)(arrays, self.asks_again)
         return action if isinstance(action, jax.core.Tracer) else np.asarray(action)
 
 
 @jax.jit
-def _act(observation: dict[str, Array]) -> Array:
+def _act(observation: dict[str, Array], asks_again: Array) -> Array:
     seen = {name: part.astype(bool) for name, part in observation.items()}
     layout = Layout(*(len(seen[name]) for name in ("constraints", "details", "requested")))
     allowed = layout.system_acts(seen["allowed"])
@@ -39,12 +42,14 @@ def _act(observation: dict[str, Array]) -> Array:
     several_match = ~seen["matches"][:2].any()
 
     constraints, details = jnp.split(allowed.request, [layout.constraints])
-    constraints &= ~seen["constraints"] & several_match & ~offer_fits
-    details &= ~seen["details"] & wants_booking
+    doubts, doubted_details = jnp.split(seen["doubtful"] & asks_again, [layout.constraints])
+    doubts &= ~offer_fits
+    constraints &= (~seen["constraints"] & several_match & ~offer_fits) | doubts
+    details &= (~seen["details"] | doubted_details) & wants_booking
     acts = SystemActs(
         offer=allowed.offer & ~offer_fits & ~constraints.any(),
-        nooffer=allowed.nooffer,
-        book=allowed.book & offer_fits & wants_booking & ~booked,
+        nooffer=allowed.nooffer & ~doubts.any(),
+        book=allowed.book & offer_fits & wants_booking & ~booked & ~doubted_details.any(),
         inform=seen["requested"] & offer_fits,
         request=_first(join(constraints, details), _MAX_QUESTIONS),
         reqmore=jnp.zeros((), bool),
@@ -57,7 +62,7 @@ def _act(observation: dict[str, Array]) -> Array:
     return (mask & (mask.cumsum()[:, None] == ranks).any(1)).astype(jnp.int8)
 
 
-_act_on_batch = jax.jit(jax.vmap(_act))
+_act_on_batch = jax.jit(jax.vmap(_act, (0, None)))
 
 
 def _first(bits: Array, most: int) -> Array:

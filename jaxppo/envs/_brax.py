@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo._common import POSITIVE, Checked, require, setting, suggest
+from jaxppo._python_envs import like
 from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in
 from jaxppo.types import Array, Tree
 
@@ -61,7 +62,7 @@ class Brax(Checked):
 
     @functools.cached_property
     def observation_space(self) -> spaces.Space:
-        return _space_of(self._shapes.obs)
+        return like(self._shapes.obs)
 
     @functools.cached_property
     def action_space(self) -> spaces.Space:
@@ -113,12 +114,12 @@ def is_brax(env: Any) -> bool:
     )
 
 
-def by_name(name: str) -> Brax:
+def by_name(name: str, _: int, /, **overrides: Any) -> Brax:
     registry = require("mujoco_playground", "playground").registry
     if name not in registry.ALL_ENVS:
         raise ValueError(f"Playground has no env {name!r}. {suggest(name, registry.ALL_ENVS)}")
     # Playground's default, Warp, is built for NVIDIA GPUs. MJX's own physics runs anywhere.
-    return Brax(registry.load(name, config_overrides={"impl": "jax"}))
+    return Brax(registry.load(name, config_overrides={"impl": "jax"} | overrides))
 
 
 def _precise(physics: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,17 +138,9 @@ def _wrapper_names(env: Any) -> Iterator[str]:
         env = env.env
 
 
-def _as_type(x: Array, like: Any) -> Array:
-    return x if x.dtype == like.dtype else x.astype(like.dtype)
+def _as_type(x: Array, old: Any) -> Array:
+    return x if x.dtype == old.dtype else x.astype(old.dtype)
 
 
 def _scalar_metrics(inner: Any) -> dict[str, Array]:
     return {name: x for name, x in getattr(inner, "metrics", {}).items() if x.shape == ()}
-
-
-def _space_of(observation: Any) -> spaces.Space:
-    if hasattr(observation, "items"):
-        return spaces.Dict({key: _space_of(part) for key, part in observation.items()})
-    if observation.dtype == np.uint8:
-        return spaces.Box(0, 255, observation.shape, np.uint8)
-    return spaces.Box(-np.inf, np.inf, observation.shape, np.float32)

@@ -78,15 +78,16 @@ class NamedPool(Pool):
 
     description = "EnvPool"
 
-    def __init__(self, name: str, count: int) -> None:
+    def __init__(self, name: str, count: int, /, **kwargs: Any) -> None:
+        self._options = kwargs | {"num_envs": count}
         self._envpool, self._name, self._pool = require("envpool", "envpool"), name, None
         if name not in (known := self._envpool.list_all_envs()):
             raise ValueError(f"EnvPool has no env {name!r}. {suggest(name, known)}")
-        self._take_spec(self._envpool.make_spec(name, num_envs=count))
+        self._take_spec(self._envpool.make_spec(name, **self._options))
 
     def reset(self, seeds: Sequence[int]) -> View:
         self.close()
-        self._pool = self._envpool.make_gymnasium(self._name, num_envs=self.count, seed=seeds)
+        self._pool = self._envpool.make_gymnasium(self._name, **self._options | {"seed": seeds})
         return super().reset(seeds)
 
     def close(self) -> None:

@@ -59,11 +59,14 @@ def is_gymnax(env: Any) -> bool:
     )
 
 
-def by_name(name: str) -> Gymnax:
+def by_name(name: str, _: int, /, **kwargs: Any) -> Gymnax:
+    """A name in `kwargs` is one of the env's parameters, or else an argument of its class."""
     gymnax = require("gymnax", "gymnax")
     if name not in gymnax.registered_envs:
         raise ValueError(f"gymnax has no env {name!r}. {suggest(name, gymnax.registered_envs)}")
-    return Gymnax(*gymnax.make(name))
+    known = {field.name for field in dataclasses.fields(gymnax.make(name)[1])} if kwargs else set()
+    env, params = gymnax.make(name, **{k: x for k, x in kwargs.items() if k not in known})
+    return Gymnax(env, dataclasses.replace(params, **{k: kwargs[k] for k in known & set(kwargs)}))
 
 
 def _convert(space: Any) -> gymnasium.Space:

@@ -64,7 +64,7 @@ def reset_batch(env: Env, keys: Array) -> tuple[Tree, Tree]:
 
 def step_batch(env: Env, state: Tree, action: Array, keys: Array) -> Step:
     """Steps a batch of envs, and gives the results uniform types."""
-    step = jax.vmap(lambda *inputs: _as_step(env, env.step(*inputs)))(state, action, keys)
+    step = jax.vmap(lambda *inputs: as_step(env, env.step(*inputs)))(state, action, keys)
     return Step(
         typed_like(step.state, state),
         step.observation,
@@ -75,7 +75,7 @@ def step_batch(env: Env, state: Tree, action: Array, keys: Array) -> Step:
     )
 
 
-def _as_step(env: Env, result: Any) -> Step:
+def as_step(env: Env, result: Any) -> Step:
     source = f"{type(env).__name__}.step gave"
     if not (isinstance(result, tuple | list) and len(result) in (5, 6)):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else repr(result)

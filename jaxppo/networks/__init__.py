@@ -6,13 +6,15 @@ from jaxppo.networks._specs import CNN, GRU, LSTM, MLP
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
+from jaxppo._python_envs import MASK_KEY as MASK_KEY
 from jaxppo.networks import normalizer as normalizer
 from jaxppo.networks._actions import HugeBounds as HugeBounds
+from jaxppo.networks._groups import GroupPolicy as GroupPolicy
+from jaxppo.networks._groups import policy_for as policy_for
 from jaxppo.networks._observations import blank as blank
 from jaxppo.networks._observations import image_axes as image_axes
 from jaxppo.networks._policy import NO_CHOICE as NO_CHOICE
 from jaxppo.networks._settings import LOG_STD as LOG_STD
-from jaxppo.networks._settings import MASK_KEY as MASK_KEY
 from jaxppo.networks._settings import check_heads as check_heads
 from jaxppo.networks._settings import refuse_unused_options as refuse_unused_options
 from jaxppo.networks._settings import stored_settings as stored_settings

@@ -48,7 +48,7 @@ class FeedForward:
             for name, stride in next(images).items() if x.ndim == 4 else ():
                 convolved = convolve(x, params[f"{name}/kernel"], stride)
                 x = jax.nn.relu(convolved + params[f"{name}/bias"])
-            parts.append(x.reshape(len(x), -1))
+            parts.append(x.reshape(x.shape[0], -1))
         x = jnp.concatenate(parts, axis=1)
         for name in self._layers:
             x = self._activation(dense(x, params[f"{name}/kernel"], params[f"{name}/bias"]))

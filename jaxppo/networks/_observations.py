@@ -50,7 +50,7 @@ def _encode_leaf(leaf: Any, moments: Moments | None, x: Array) -> Array:
     x = jnp.asarray(x)
     if x.shape[1:] != leaf.shape:
         raise ValueError(f"An observation has the shape {x.shape[1:]}, but its space is {leaf}.")
-    rows = len(x)
+    rows = x.shape[0]
     if isinstance(leaf, spaces.Discrete):
         return jax.nn.one_hot(x - int(leaf.start), int(leaf.n), dtype=jnp.float32)
     if isinstance(leaf, spaces.MultiDiscrete):

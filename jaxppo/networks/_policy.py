@@ -16,12 +16,12 @@ from gymnasium import spaces
 
 from jaxppo import masked
 from jaxppo._devices import backend, control_flow
-from jaxppo._python_envs import DICT_MASK, check_supported, to_json
+from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported, to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._dense import dense
-from jaxppo.networks._settings import MASK_KEY, Head, PolicySettings, refuse_unused_options
+from jaxppo.networks._settings import Head, PolicySettings, refuse_unused_options
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
 from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
@@ -176,7 +176,7 @@ class ActorCritic:
         """
         params, inputs = variables.params, self._inputs(variables.stats, observation)
         if memory is None:
-            memory = self.blank_memory(len(jax.tree.leaves(inputs)[0]))
+            memory = self.blank_memory(jax.tree.leaves(inputs)[0].shape[0])
         features, remembered = {}, {}
         for role, trunk in self._trunks.items():
             encoded = trunk.encode(params[role], inputs[role])
@@ -272,11 +272,11 @@ class ActorCritic:
         if any(isinstance(x, Mapping) for x in jax.tree.leaves(mask, lambda x: hasattr(x, "keys"))):
             raise ValueError(f"In the observation or action_mask, {DICT_MASK}")
         if isinstance(mask, tuple):  # One for each choice of a MultiDiscrete, or part of a Tuple.
-            parts = [x.reshape(len(x), -1) for x in jax.tree.leaves(mask)]
+            parts = [x.reshape(x.shape[0], -1) for x in jax.tree.leaves(mask)]
             is_numpy = all(isinstance(x, np.ndarray) for x in parts)
             mask = (np if is_numpy else jnp).concatenate(parts, axis=1)
         self.action_head.check_mask(mask.shape[1:])
-        return mask.reshape(len(mask), -1).astype(bool)
+        return mask.reshape(mask.shape[0], -1).astype(bool)
 
     def _init_stats(self) -> Tree:
         normalize = self._settings.normalize_observations

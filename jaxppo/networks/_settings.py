@@ -7,11 +7,10 @@ from typing import Any, Literal
 from gymnasium import spaces
 
 from jaxppo._common import POSITIVE, Checked, Limit, refuse_unused, setting
-from jaxppo._python_envs import leaves
+from jaxppo._python_envs import MASK_KEY, leaves
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import Network
 
-MASK_KEY = "action_mask"
 LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
 _TAKEN_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from jaxppo.networks import ActorCritic
 from jaxppo.rollout import suspects
 from jaxppo.rollout._info import Info
 from jaxppo.rollout._scan import Envs, Steps, reset, scan_with_memory
+from jaxppo.rollout._seats import Seats
+from jaxppo.rollout._stagger import CUT, Staggered, first_lengths
 from jaxppo.rollout._trajectories import Choice, choose, draw_noise, make_trajectory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
@@ -35,22 +37,28 @@ class State(NamedTuple):
 class JaxCollector:
     """A `Collector` that plays `time` steps in each of `rows` copies of a JAX env. It is pure.
 
-    A coefficient named `env.NAME` stands in for the env's attribute of that name.
+    A coefficient named `env.NAME` stands in for the env's attribute of that name. An env with many
+    agents gives the trajectory a row for each. `Config` explains `stagger_steps`.
     """
 
     env: Env
     policy: ActorCritic
     rows: int
     time: int
+    stagger_steps: int = dataclasses.field(default=0, kw_only=True)
     _door: Door | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     traceable = True
 
     def init(self, variables: Variables, key: Array) -> State:
         tally = jnp.zeros((self.rows, 2), jnp.float32)
-        state = State(reset(self.env, key, self.rows), self.policy.blank_memory(self.rows), tally)
+        envs, seats = reset(self.env, key, self.rows), Seats.of(self.env)
+        if self.stagger_steps:
+            left = jnp.asarray(first_lengths(self.stagger_steps, self.rows), jnp.int32)
+            envs = envs._replace(state=(envs.state, left))
+        state = State(envs, seats.to_envs(self.policy.blank_memory(self.rows * seats.count)), tally)
         door = self._door or Door(self.env.observation_space, type(self.env).__name__, Once())
-        suspects.check_layout(door, state.envs.observation)
+        suspects.check_layout(door, seats.to_rows(envs.observation))
         mesh = layout.current().mesh
         return sharding.split_rows(state, mesh) if mesh else state
 
@@ -58,10 +66,10 @@ class JaxCollector:
         self, variables: Variables, state: State, key: Array
     ) -> tuple[State, Trajectory, Metrics]:
         # With so many spare starts for each row, a rollout is void if `MOST_ENDS` is above it.
-        mesh, spares = layout.current()
+        (mesh, spares), seats = layout.current(), Seats.of(self.env)
         # Drawn for all envs at once, so that no two share a stream, on whichever devices.
         keys = jax.random.split(key, self.time * self.rows * 2 + 1)
-        noise = draw_noise(self.policy, variables, keys[-1], self.time, self.rows)
+        noise = draw_noise(self.policy, variables, keys[-1], self.time, self.rows * seats.count)
         keys = keys[:-1].reshape(self.time, self.rows, 2)
         scan = functools.partial(self._scan, spares)
         if mesh and mesh.size > 1:
@@ -69,11 +77,13 @@ class JaxCollector:
             rows, time_rows = PartitionSpec(sharding.ROWS), PartitionSpec(None, sharding.ROWS)
             specs = PartitionSpec(), rows, time_rows, time_rows
             scan = jax.shard_map(scan, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
-        envs, memory, steps = scan(variables, state, noise, keys)
+        envs, memory, by_env = scan(variables, state, noise, keys)
+        cut = by_env.info.pop(CUT, None)
+        steps, first_memory = seats.rows_of(by_env), seats.to_rows(state.memory)
         mask = jnp.ones_like(steps.terminated)
-        trajectory, metrics = make_trajectory(self.policy, variables, steps, mask, state.memory)
+        trajectory, metrics = make_trajectory(self.policy, variables, steps, mask, first_memory)
         trajectory = trajectory.replace(info=Info(trajectory_info(steps.info)))
-        tally, episodes = _episode_metrics(steps, state.tally)
+        tally, episodes = _episode_metrics(by_env, state.tally, cut)
         metrics |= episodes | suspects.misfits(self.env.observation_space, steps.observation, mask)
         if spares:
             metrics[MOST_ENDS] = (steps.terminated | steps.truncated).sum(1).max()
@@ -83,19 +93,23 @@ class JaxCollector:
         self, spares: int | None, variables: Variables, state: State, noise: Array, keys: Array
     ) -> tuple[Envs, Tree, Steps]:
         def act(observation: Tree, memory: Tree, noise: Array) -> tuple[Array, Choice, Tree]:
-            action, choice = choose(self.policy, variables, observation, memory, noise)
+            observation, memory = seats.to_rows((observation, memory))
+            chosen = choose(self.policy, variables, observation, memory, noise)
+            action, choice = seats.to_envs(chosen)
             return action, choice, choice.memory
 
-        named = variables.coefficients.items()
+        named, seats = variables.coefficients.items(), Seats.of(self.env)
         changes = {name.removeprefix(OF_ENV): x for name, x in named if name.startswith(OF_ENV)}
-        env = with_attributes(self.env, changes)
+        env: Any = with_attributes(self.env, changes)
+        env = Staggered(env) if self.stagger_steps else env
         return scan_with_memory(env, act, state.envs, state.memory, noise, keys, spares)
 
 
-def _episode_metrics(steps: Steps, tally: Array) -> tuple[Array, Metrics]:
+def _episode_metrics(steps: Steps, tally: Array, cut: Array | None) -> tuple[Array, Metrics]:
     ended = steps.terminated | steps.truncated
     gains = jnp.stack([steps.reward, jnp.ones_like(steps.reward)], 1)
     sums, tally = running_returns(gains, jnp.stack([ended, ended], 1), tally)
+    ended = ended if cut is None else ended & ~cut
     at_end = logged_info(steps.info) | {"return": sums[:, 0], "length": sums[:, 1]}
     metrics = {f"episode/{k}": x.astype(jnp.float32).mean(where=ended) for k, x in at_end.items()}
     return tally, metrics | {"episode/count": ended.sum()}

@@ -23,6 +23,7 @@ from jaxppo.networks import ActorCritic
 from jaxppo.rollout._info_gatherer import InfoGatherer
 from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
+from jaxppo.rollout._stagger import first_lengths
 from jaxppo.rollout._trajectories import choose, draw_noise, make_trajectory
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
@@ -45,8 +46,16 @@ class PythonCollector:
     traceable = False
 
     def __init__(
-        self, envs: PythonEnvs, door: Door, policy: ActorCritic, time: int, mesh: Mesh
+        self,
+        envs: PythonEnvs,
+        door: Door,
+        policy: ActorCritic,
+        time: int,
+        mesh: Mesh,
+        *,
+        stagger_steps: int = 0,
     ) -> None:
+        self._stagger_steps = stagger_steps
         self._envs, self._door, self._policy, self._mesh = envs, door, policy, mesh
         self.restart()
         self._rows = envs.count * processes.count()
@@ -98,7 +107,8 @@ class PythonCollector:
         info = self._gatherer.info(infos, stacked[2].mask)
         trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
         counted = processes.gather((int((~stacked[2].mask).sum()), _sums(episodes)))
-        metrics |= {"rollout/reset_steps": sum(resets for resets, _ in counted)}
+        idle = "rollout/absent_steps" if self._envs.roster else "rollout/reset_steps"
+        metrics |= {idle: sum(count for count, _ in counted)}
         return None, trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
 
     def _episode_metrics(self, sums: list[dict[str, list[float]]]) -> Metrics:
@@ -112,10 +122,17 @@ class PythonCollector:
                 self._door.warn("many names", _MANY_NAMES)
         return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
+    def _start(self, key: Array, own: slice) -> View:
+        view, seats = self._envs.reset(env_seeds(key, self._rows)[own]), self._envs.seats
+        if self._stagger_steps:
+            lengths = first_lengths(self._stagger_steps, self._rows // seats)
+            self._envs.stagger(lengths.repeat(seats)[own].tolist())
+        return view
+
     def _play(self, local: Variables, key: Array) -> Any:
         """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
         envs, own = self._envs, processes.own_share(self._rows)
-        view = self._view or envs.reset(env_seeds(key, self._rows)[own])
+        view = self._view or self._start(key, own)
         envs.gather_info(self._gatherer.start_rollout())
         records, infos, episodes = [], [], []
         draws, structure = jax.tree.flatten(self._noise(local, key))

@@ -1,17 +1,20 @@
 """Copies of a JAX env that Python steps, for an expert or a camera that cannot be traced."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._python_envs import Outcome, PythonEnvs, View
-from jaxppo.envs import Env, reset_batch
-from jaxppo.rollout._scan import Envs, scan_with_memory, split_keys
+from jaxppo._python_envs import Ending, Outcome, PythonEnvs, Tally, View
+from jaxppo.envs import Env, logged_info, reset_batch, roster_of
+from jaxppo.rollout._scan import Envs, Steps, scan_with_memory, split_keys
+from jaxppo.rollout._seats import Seats
 from jaxppo.types import Array, Tree
+
+_OUTCOME = "next_observation", "reward", "terminated", "truncated"
 
 
 class SteppedJaxEnvs(PythonEnvs):
@@ -20,7 +23,8 @@ class SteppedJaxEnvs(PythonEnvs):
     description = "JAX, stepped from Python"
 
     def __init__(self, env: Env, count: int) -> None:
-        self.count = count
+        self.roster, self._seats, self._env_count = roster_of(env), Seats.of(env), count
+        self.count = count * self.seats
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._reset = jax.jit(functools.partial(reset_batch, env))
         self._step = jax.jit(functools.partial(_step, env, count))
@@ -30,22 +34,42 @@ class SteppedJaxEnvs(PythonEnvs):
         return self._envs.state
 
     def reset(self, seeds: Sequence[int]) -> View:
-        first = jax.random.key(seeds[0])
-        if self.count == 1:
+        first, count = jax.random.key(seeds[0]), self._env_count
+        if count == 1:
             keys = jax.random.split(first)
             self._key, keys = keys[0], keys[1:]
         else:
-            self._key, keys = jax.random.key(seeds[1]), jax.random.split(first, self.count)
-        self._envs = Envs(*self._reset(keys))
-        return View(jax.device_get(self._envs.observation), None)
+            self._key, keys = jax.random.key(seeds[1]), jax.random.split(first, count)
+        self._envs, self._tally = Envs(*self._reset(keys)), Tally(count)
+        return self._view()
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
         self._envs, self._key, results = self._step(self._envs, self._key, actions)
-        observation, results = jax.device_get((self._envs.observation, results))
-        return View(observation, None), Outcome(**results, mask=np.ones(self.count, bool))
+        rows, (reward, *ends, info) = jax.device_get(results)
+        by_env = Outcome(None, reward, ends[0], ends[1], np.ones(self._env_count, bool))
+        endings: dict[int, Ending | None] = {
+            row * self.seats: Ending({k: float(x[row]) for k, x in info.items()}, (total, length))
+            for row, total, length, _ in self._tally.add(by_env)
+        }
+        return self._view(), Outcome(**rows, mask=np.ones(self.count, bool), endings=endings)
+
+    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+        """The function gets the env's state."""
+        states = jax.tree.map(lambda x: x if _is_key(x) else np.asarray(x), self.state)
+        return [
+            function(value, jax.tree.map(lambda x, i=row // self.seats: x[i], states))
+            for row, value in enumerate(values)
+        ]
 
     def close(self) -> None:
         """A JAX env holds nothing."""
+
+    def _view(self) -> View:
+        return View(self._seats.to_rows(jax.device_get(self._envs.observation)), None)
+
+
+def _is_key(x: Array) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _step(env: Env, count: int, envs: Envs, key: Array, action: Tree) -> Tree:
@@ -54,6 +78,10 @@ def _step(env: Env, count: int, envs: Envs, key: Array, action: Tree) -> Tree:
         keys = jnp.stack([used, jax.random.fold_in(used, 1)]).reshape(1, 1, 2)
     else:
         _, keys = split_keys(used, 1, count)
+    seats = Seats.of(env)
+    action = seats.to_envs(action)
     envs, _, steps = scan_with_memory(env, lambda *_: (action, None, None), envs, None, None, keys)
-    names = "next_observation", "reward", "terminated", "truncated"
-    return envs, key, jax.tree.map(lambda x: x[:, 0], {x: getattr(steps, x) for x in names})
+    rows: Steps = seats.rows_of(steps)
+    by_env = steps.reward, steps.terminated, steps.truncated, logged_info(steps.info)
+    results = {name: getattr(rows, name) for name in _OUTCOME}, by_env
+    return envs, key, jax.tree.map(lambda x: x[:, 0], results)

@@ -47,6 +47,7 @@ class Run:
         self.state, self.frozen, self.counts, self._changes = start
         self._place, self._display, self._resources = place, display, resources
         self._callbacks, self._is_stage = () if is_stage else config.callbacks, is_stage
+        self._keep_every = None if is_stage else config.keep_every
         self._health, self._score = Health(config, self.task), self.task.support.evaluated_by
         self._saved = self._checked = self.counts.iteration
         self._advances_itself = False
@@ -64,7 +65,7 @@ class Run:
     def next_count(self, pace: int) -> int:
         """How many iterations, `pace` at most, can pass before the run needs its state."""
         config, done = self._config, self.counts.iteration
-        periods = [n for n in (config.eval_every, config.checkpoint_every) if n]
+        periods = [n for n in (config.eval_every, config.checkpoint_every, self._keep_every) if n]
         limits = self.task.iterations - done, *(n - done % n for n in periods)
         return min(processes.gather(1 if self._callbacks else min(pace, *limits)))
 
@@ -96,7 +97,8 @@ class Run:
             if asked and self.task.support.evaluate and not self.finished:
                 self._evaluate_last(row, signals)
         by_clock = config.checkpoint_every is None and time.monotonic() > self._save_at
-        due = by_clock or _due(self.counts.iteration, config.checkpoint_every)
+        periods = config.checkpoint_every, self._keep_every
+        due = by_clock or any(_due(self.counts.iteration, every) for every in periods)
         # Clocks and signals differ between processes, which must all do the same.
         wishes = processes.gather([due, signals.received or 0])
         due, received = map(max, zip(*wishes, strict=True))
@@ -281,7 +283,10 @@ class Run:
         began, counts, record = time.monotonic(), self.counts, self._place.record
         self._saved = counts.iteration  # A save that fails is not tried again on the way out.
         try:
-            # The best goes first: a kill between the two then costs a repeat, not the best.
+            # These go first: a kill before the latest then costs a repeat, and loses neither.
+            if _due(counts.iteration, self._keep_every):
+                weights, steps = {"weights": weights_of(self.state)}, {"steps": counts.steps}
+                self._place.folder().kept.save(counts.iteration, weights, steps, self.pool_size > 1)
             if not self.task.support.evaluate:
                 self._best.offer(weights_of(self.state), counts, TRAINED, counts.recent_return)
         finally:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Space
 
 from jaxppo._common import Once
-from jaxppo._control.imitation.settings import Imitation
+from jaxppo._control.imitation.settings import ARRAYS, Imitation
 from jaxppo._python_envs import Door, EnvFault, Range, spaces, stack_masks
 from jaxppo.networks import MASK_KEY, ActorCritic
 from jaxppo.types import Trajectory, Tree
@@ -46,6 +46,17 @@ def from_arrays(given: Imitation, policy: ActorCritic) -> Demonstrations:
             if len(x) != steps:
                 raise ValueError(f"imitation has {steps} actions, but {len(x)} {name}.")
     return Demonstrations(observation, action, mask, ended.astype(bool))
+
+
+def from_function(settings: Imitation, policy: ActorCritic) -> Demonstrations:
+    given = settings.demonstrations()
+    if not (hasattr(given, "keys") and set(ARRAYS[:2]) <= set(given) <= set(ARRAYS)):
+        found = list(given) if hasattr(given, "keys") else f"a {type(given).__name__}"
+        raise ValueError(
+            f"imitation.demonstrations returned {found}, but must return a dict of observations "
+            "and actions, and may add action_masks and episode_ends."
+        )
+    return from_arrays(Imitation(**given), policy)
 
 
 def _each_part(source: str, check: Callable[..., np.ndarray], space: Space, values: Any) -> Tree:

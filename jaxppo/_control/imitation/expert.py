@@ -1,5 +1,6 @@
 """Records an expert's play. The expert is called from Python, so it need not be traceable."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -48,7 +49,18 @@ def _checked_actions(envs: PythonEnvs, given: Any) -> Tree:
     return spaces.map_parts(check, space, given, name="actions")
 
 
+def _needs_two_arguments(function: Any) -> bool:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # An agent, or a built-in function.
+        return False
+    positional = (x for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD)
+    return sum(x.default is x.empty for x in positional) == 2
+
+
 def _actor(expert: Any, envs: PythonEnvs) -> Actor:
+    sees_env = _needs_two_arguments(expert)
+
     def act(view: View, memory: Tree, restart: np.ndarray) -> tuple[Tree, Tree]:
         observation, mask = view
         if isinstance(expert, Agent):
@@ -58,7 +70,7 @@ def _actor(expert: Any, envs: PythonEnvs) -> Actor:
         else:
             rows = range(envs.count)
             singles = (jax.tree.map(lambda x, i=i: x[i].copy(), observation) for i in rows)
-            action = [expert(single) for single in singles]
+            action = envs.show_to(expert, list(singles)) if sees_env else list(map(expert, singles))
         return _checked_actions(envs, action), memory
 
     return act

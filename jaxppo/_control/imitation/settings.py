@@ -3,8 +3,22 @@
 import dataclasses
 from typing import Any
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, refuse_unused, setting
+from jaxppo._common import (
+    NON_NEGATIVE,
+    POSITIVE,
+    Checked,
+    import_named,
+    refuse_unused,
+    set_aside,
+    setting,
+)
 from jaxppo.types import Schedule
+
+ARRAYS = ("observations", "actions", "action_masks", "episode_ends")
+
+
+def _code(value: Any, _: Any) -> Any:
+    return None if value in ("None", "none") else import_named(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -16,7 +30,15 @@ class Imitation(Checked):
     action_masks: Any = setting(None, "The actions that were allowed at each step.")
     episode_ends: Any = setting(None, "True on each episode's last step; for recurrent networks.")
     expert: Any = setting(
-        None, "A function of one observation, an Agent, or an object whose act takes a batch."
+        None,
+        "A function of an observation, or of that and its env; an Agent; or an object whose act "
+        "takes a batch.",
+        read=_code,
+    )
+    demonstrations: Any = setting(
+        None,
+        "A function that returns the first four fields as a dict, when they are needed.",
+        read=_code,
     )
     steps: int = setting(50_000, "How many steps the expert plays.", POSITIVE, most=100_000_000)
     epochs: int = setting(10, "Passes over the demonstrations.", POSITIVE, most=1_000_000)
@@ -29,10 +51,16 @@ class Imitation(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        arrays = ("observations", "actions", "action_masks", "episode_ends")
-        given = [name for name in arrays if getattr(self, name) is not None]
+        if self.expert is not None:
+            set_aside(self, "demonstrations")
+        given = [name for name in (*ARRAYS, "demonstrations") if getattr(self, name) is not None]
+        if self.demonstrations is not None and (given[1:] or not callable(self.demonstrations)):
+            raise ValueError(
+                "demonstrations must be a function that returns the observations and actions, in "
+                "place of those fields."
+            )
         if self.expert is None:
-            if not {"observations", "actions"} <= set(given):
+            if not ({"observations", "actions"} <= set(given) or self.demonstrations):
                 raise ValueError("Imitation needs both observations and actions, or an expert.")
             refuse_unused(self, "there is no expert", "steps")
         elif given:

@@ -53,15 +53,17 @@ class Imitator:
     ) -> None:
         self._config, self._settings, self._policy = config, settings, policy
         self._envs, self._support = expert.on_host(env), support
-        # Arrays are checked at once; an expert plays only if the run turns out to need it.
-        self._given = (
-            None if settings.expert is not None else demonstrations.from_arrays(settings, policy)
-        )
+        # Arrays are checked at once; a user's code is called only if the run turns out to need it.
+        self._given = None
+        if settings.observations is not None:
+            self._given = demonstrations.from_arrays(settings, policy)
         self._cloner = functools.cache(self._new_cloner)
         self._draw = jax.jit(policy.init, compiler_options=compiler.for_one_call())
 
     def task(self, key: Array, alone: bool = False) -> Task[Agent]:
         """`alone` says that no PPO follows, so that this task is the one to be evaluated."""
+        if self._settings.demonstrations and not self._given:
+            self._given = demonstrations.from_function(self._settings, self._policy)
         shown = self._given or self._record(key)
         rows, minibatches = demonstrations.as_rows(shown, self._policy, self._settings.batch_size)
         # Every device does all the work, so that the result does not depend on how many there are.

@@ -1,0 +1,144 @@
+"""An agent's likeliest action, from raw observations, as an ONNX file."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.spaces import Box, Dict, MultiBinary
+
+from jaxppo import __version__
+from jaxppo._common import files, local_path, require
+from jaxppo._control import Agent, Team, acting_inputs
+from jaxppo._devices import backend
+from jaxppo._onnx.graph import OPSET, Graph
+from jaxppo._python_envs import MASK_KEY, spaces
+
+_PRODUCER = "jaxppo"
+_IR_VERSION = 8  # The oldest that has the operator set, for older runtimes.
+
+
+def export_onnx(agent: Agent, path: str | os.PathLike[str]) -> Path:
+    """Writes a graph from a batch of raw `observation` to the likeliest `action`.
+
+    docs/export.md names the other inputs and outputs. It replaces only a file that it wrote.
+    """
+    if not isinstance(agent, Agent):
+        raise TypeError(
+            f"export_onnx takes the Agent of an env, not a {type(agent).__name__}. Use "
+            "result.agent or jaxppo.load(run_dir); a language model has save_pretrained."
+        )
+    if isinstance(agent, Team):
+        if len(agent.groups) > 1:
+            raise ValueError(
+                f"The team has a policy for each of {', '.join(agent.groups)}. Export one at a "
+                "time: team[name], or --group NAME."
+            )
+        agent = agent[next(iter(agent.groups))]
+    path = local_path(path, "path")
+    _check_replaceable(path)
+    files.check_writable(path.parent)
+    files.replace(path, _model(agent).SerializeToString())
+    return path
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        raise ValueError(f"{path} must be a file whose name ends in .onnx.")
+    if os.path.lexists(path):
+        model = require("onnx", "onnx").ModelProto()
+        try:
+            model.ParseFromString(path.read_bytes())
+        except Exception:  # protobuf's own error, or that of a broken link.
+            model.Clear()
+        if model.producer_name != _PRODUCER:
+            raise FileExistsError(f"{path} exists, and jaxppo did not write it. Choose another.")
+
+
+def _model(agent: Agent) -> Any:
+    space, masked = acting_inputs(agent)
+    inputs, outputs = _tensors("observation", space), _tensors("action", agent.action_space)
+    count = len(inputs)
+    if masked:
+        inputs[MASK_KEY] = np.dtype(bool), (spaces.mask_size(agent.action_space),)
+    if size := _memory_size(agent):
+        inputs["memory"] = outputs["next_memory"] = np.dtype(np.float32), (size,)
+
+    def act(*arrays: Any) -> list[Any]:
+        observation, rest = spaces.nested(space, arrays[:count]), iter(arrays[count:])
+        mask = next(rest) if masked else None
+        memory = _as_memory(agent, next(rest)) if size else None
+        action, memory = agent.apply(agent.params, observation, memory, action_mask=mask)
+        kept = [jnp.concatenate(jax.tree.leaves(memory["actor"]), axis=1)] if size else []
+        return [*spaces.flat(agent.action_space, action), *kept]
+
+    graph = Graph(next(iter(inputs)))
+    shapes = [
+        jax.ShapeDtypeStruct((graph.batch, *shape), jax.dtypes.canonicalize_dtype(dtype))
+        for dtype, shape in inputs.values()
+    ]
+    with backend.as_accelerator():  # The CPU's layers are written for XLA alone.
+        program = jax.make_jaxpr(act)(*shapes)
+    given = [graph.cast(name, x.dtype) for name, x in zip(inputs, shapes, strict=True)]
+    for result, (name, (dtype, _)) in zip(
+        graph.call(program, *given), outputs.items(), strict=True
+    ):
+        graph.cast(result, dtype, name)
+    return _assembled(graph, inputs, outputs, agent)
+
+
+def _assembled(graph: Graph, inputs: Mapping, outputs: Mapping, agent: Agent) -> Any:
+    helper = graph.onnx.helper
+
+    def declared(tensors: Mapping[str, Any]) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, graph.type_of(dtype), ["batch", *shape])
+            for name, (dtype, shape) in tensors.items()
+        ]
+
+    model = helper.make_model(
+        helper.make_graph(
+            graph.nodes, "policy", declared(inputs), declared(outputs), graph.constants
+        ),
+        producer_name=_PRODUCER,
+        producer_version=__version__,
+        opset_imports=[helper.make_opsetid("", OPSET)],
+        ir_version=_IR_VERSION,
+    )
+    names = "observation_space", "action_space"
+    helper.set_model_props(model, {x: json.dumps(spaces.to_json(getattr(agent, x))) for x in names})
+    graph.onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def _tensors(name: str, space: Any) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
+    """Each part's name, type and shape, in the space's order."""
+    if not spaces.is_nested(space):
+        is_float = isinstance(space, Box) and space.dtype.kind == "f"
+        own = np.int8 if isinstance(space, MultiBinary) else space.dtype
+        return {name: (np.dtype(np.float32 if is_float else own), space.shape)}
+    parts = space.items() if isinstance(space, Dict) else enumerate(space)
+    each = [_tensors(f"{name}.{key}", part) for key, part in parts]
+    tensors = {name: tensor for part in each for name, tensor in part.items()}
+    if len(tensors) < sum(map(len, each)):
+        raise ValueError(
+            f"Two parts of the {name} have one name, once their keys are joined by dots."
+        )
+    return tensors
+
+
+def _memory_size(agent: Agent) -> int:
+    """Of the actor's alone."""
+    blank = jax.eval_shape(lambda: agent.policy.blank_memory(1))
+    return sum(math.prod(x.shape) for x in jax.tree.leaves(blank and blank["actor"]))
+
+
+def _as_memory(agent: Agent, flat: Any) -> Any:
+    blank = agent.policy.blank_memory(flat.shape[0])
+    structure: Any = jax.tree.structure(blank["actor"])
+    return blank | {"actor": structure.unflatten(jnp.split(flat, structure.num_leaves, axis=1))}

@@ -1,0 +1,25 @@
+"""Calls a user's function for each env that this process steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from jaxppo._python_envs.batch import EnvList, PythonEnvs
+from jaxppo._python_envs.pettingzoo import ParallelEnvs, is_pettingzoo
+from jaxppo._python_envs.roster import Seating
+
+
+def is_one_env(env: Any) -> bool:
+    """Whether a batch of it takes more of them."""
+    return isinstance(env, gymnasium.Env) or is_pettingzoo(env)
+
+
+def local_envs(make: Callable[[], Any], count: int, seating: Seating, *made: Any) -> PythonEnvs:
+    """`made` is the first env, if `make` has been called already."""
+    (first,) = made or [make()]
+    envs = [first, *(make() for _ in range(count - 1 if is_one_env(first) else 0))]
+    opened = ParallelEnvs(envs, seating) if is_pettingzoo(first) else EnvList(envs)
+    if len({id(env.unwrapped) for env in envs}) < count:
+        raise ValueError("The env function returned one env twice; it must make a new one.")
+    return opened

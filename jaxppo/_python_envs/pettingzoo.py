@@ -1,0 +1,230 @@
+"""PettingZoo's parallel envs, with a row for each agent that may ever take part."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from jaxppo._common import Once, code_details
+from jaxppo._python_envs import faults, spaces
+from jaxppo._python_envs.batch import ListedEnvs, View
+from jaxppo._python_envs.episodes import Ending, Outcome
+from jaxppo._python_envs.faults import EnvFault
+from jaxppo._python_envs.infos import columns
+from jaxppo._python_envs.readers import read_ends, read_rewards, stack_masks
+from jaxppo._python_envs.roster import Roster, Seating
+from jaxppo._python_envs.spaces import MASK_KEY
+
+_BASES = "pettingzoo.utils.env"
+_STEP = "observations, rewards, terminations, truncations and infos"
+
+
+def is_pettingzoo(env: Any) -> bool:
+    return any(x.__module__ == _BASES for x in type(env).__mro__)
+
+
+class ParallelEnvs(ListedEnvs):
+    library = "PettingZoo"
+
+    def __init__(self, envs: Sequence[Any], seating: Seating) -> None:
+        self.first = first = envs[0]
+        self.name = str(getattr(first, "metadata", {}).get("name", type(first.unwrapped).__name__))
+        self.details = code_details.shared_details(first.unwrapped, envs[-1].unwrapped)
+        with faults.naming(self.name):
+            self.roster = roster = _roster(first, seating)
+        self.observation_space, self.action_space = roster.observation_space, roster.action_space
+        once = Once()
+        self._envs: Sequence[_Game] = [_Game(env, roster, self.name, once) for env in envs]
+        self.count = len(envs) * self.seats
+
+    def reset(self, seeds: Sequence[int]) -> View:
+        for game, seed in zip(self._envs, seeds[:: self.seats], strict=True):
+            game.reset(seed=seed)
+        return self._view()
+
+    def step(self, actions: Any) -> tuple[View, Outcome]:
+        actions, seats = spaces.unstack(self.action_space, actions, self.count), self.seats
+        acted = np.logical_not(self.resetting)
+        turns = [x.step(actions[i * seats : (i + 1) * seats]) for i, x in enumerate(self._envs)]
+        rows, rewards, terminated, truncated, infos = (
+            list[Any](itertools.chain(*part)) for part in zip(*(x[:5] for x in turns), strict=True)
+        )
+        # Read before any reset, because an env may reuse its observations' memory.
+        true_next = spaces.stack(self.observation_space, rows)
+        info = columns(list(map(self._info_reader.of_one, infos))) if self._info_reader else {}
+        over = np.array([turn.over for turn in turns])
+        cut, endings = self._first_episodes.cut(over), dict[int, Ending | None]()
+        for index in np.flatnonzero(over | cut).tolist():
+            game = self._envs[index]
+            endings[index * seats] = None if cut[index] else game.ending()
+            game.reset()
+        ends = np.array(terminated), np.array(truncated) | (cut.repeat(seats) & acted)
+        outcome = Outcome(true_next, np.array(rewards, np.float32), *ends, acted, endings, info)
+        return self._view(), outcome
+
+    def _view(self) -> View:
+        self.resetting = ~np.concatenate([game.present for game in self._envs])
+        rows = [row for game in self._envs for row in game.rows]
+        return View(spaces.stack(self.observation_space, rows), None)
+
+
+class _Turn(NamedTuple):
+    """One env's step. The sequences are by row."""
+
+    next_rows: Sequence[Any]
+    rewards: Any
+    terminated: Any
+    truncated: Any
+    infos: Sequence[Any]
+    over: bool
+
+
+class _Game:
+    """One env. It offers its attributes as a Gymnasium env does."""
+
+    def __init__(self, env: Any, roster: Roster, name: str, once: Once) -> None:
+        self._env, self._roster, self.unwrapped = env, roster, env.unwrapped
+        self._warn = lambda kind, clause: once.warn(kind, faults.sentence(name, clause))
+        self.close = env.close
+
+    def reset(self, **arguments: Any) -> None:
+        observations, infos = _reset(self._env, **arguments)
+        self._names = list(self._env.possible_agents)
+        self._returns, self._length = np.zeros(len(self._names)), 0
+        self._took_part, self._last_infos = np.zeros(len(self._names), bool), dict[int, Any]()
+        self._look(observations, infos, self._env.agents)
+        if not self.present.any():
+            raise EnvFault("agents is empty after reset. List those that act first.")
+
+    def step(self, actions: Sequence[Any]) -> _Turn:
+        names, acted, before = self._names, self.present, self.rows
+        seats = np.flatnonzero(acted).tolist()
+        result = self._env.step({names[i]: self._roster.action(i, actions[i]) for i in seats})
+        if not _is_dicts(result, 5):
+            raise EnvFault(f"step must return five dicts by agent: {_STEP}.")
+        observations, rewards, *flags, infos = result
+        if missing := [names[i] for i in seats if names[i] not in rewards]:
+            self._warn("no reward", f"{missing[0]} acted and got no reward, which counts as 0.")
+        reward = read_rewards([rewards.get(name, 0) for name in names], len(names))
+        ends = [[flag.get(name, False) for name in names] for flag in flags]
+        terminated, truncated = read_ends(ends[0], ends[1], len(names))
+        if (unearned := (reward != 0) & ~acted).any():
+            self._warn(
+                "reward in absence",
+                f"{names[unearned.argmax()]} got a reward for a step in which it did not act. The "
+                "return counts it, but no policy learns from it. Keep the agent in env.agents "
+                "until it has been paid.",
+            )
+        ended = {name for name, end in zip(names, terminated | truncated, strict=True) if end}
+        over = ended.issuperset(self._env.agents)
+        seen = self._look(observations, infos, () if over else self._env.agents)
+        self._returns += reward
+        self._length += 1
+        self._took_part |= acted
+        self._last_infos |= {
+            i: Ending.of(infos.get(names[i])).info for i in seats if not self.present[i]
+        }
+        return _Turn(
+            [seen.get(i, row) for i, row in enumerate(before)],
+            np.where(acted, reward, 0),
+            (terminated | ~(self.present | truncated)) & acted,
+            truncated & acted,
+            [infos.get(name) if x else None for name, x in zip(names, acted, strict=True)],
+            over,
+        )
+
+    def ending(self) -> Ending:
+        """Means over the agents that took part."""
+        given = columns(list(self._last_infos.values()))
+        info = {name: np.nanmean(values) for name, values in given.items()}
+        info |= self._roster.group_returns(self._returns, self._took_part)
+        total = float(self._returns.sum() / self._took_part.sum())
+        return Ending({name: float(x) for name, x in info.items()}, (total, self._length))
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self._owner(name), name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self._owner(name), name)
+
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        setattr(self._owner(name), name, value)
+
+    def _owner(self, name: str) -> Any:
+        is_outer = name in vars(self._env) or hasattr(type(self._env), name)
+        return self._env if is_outer else self.unwrapped
+
+    def _look(self, observations: Any, infos: Any, agents: Sequence[Any]) -> dict[int, Any]:
+        """Notes who acts next and on what. Returns a row for each agent that has observed."""
+        roster, names = self._roster, self._names
+        for name in agents:
+            if name not in names:
+                raise EnvFault(f"the agent {name!r} is not in possible_agents. List all there.")
+            if name not in observations:
+                raise EnvFault(f"{name!r} is in agents, but has no observation.")
+        self.present = np.array([name in agents for name in names])
+        state = None
+        if roster.state_space is not None:
+            state = _global_state(self._env, observations)
+        seen = {
+            seat: roster.row(seat, observations[name], state, self._mask(seat, infos.get(name)))
+            for seat, name in enumerate(names)
+            if name in observations
+        }
+        self.rows = [seen[i] if x else roster.blank_row(i) for i, x in enumerate(self.present)]
+        return seen
+
+    def _mask(self, seat: int, info: Any) -> np.ndarray | None:
+        if not (self.present[seat] and _has_mask(info)):
+            return None
+        if not self._roster.masked:
+            raise EnvFault(faults.MISSING_MASK)
+        return stack_masks([info[MASK_KEY]])[0]
+
+
+def _roster(env: Any, seating: Seating) -> Roster:
+    if hasattr(env, "agent_iter"):
+        raise EnvFault(
+            "agents take turns, by PettingZoo's AEC API, and jaxppo needs its parallel API. Give "
+            "the module's parallel_env, or convert with pettingzoo.utils.aec_to_parallel."
+        )
+    observations, infos = _reset(env, seed=0)  # Only then do masks and the state show.
+    if not hasattr(env, "possible_agents"):
+        raise EnvFault("there is no possible_agents. List there every agent that may take part.")
+    agents = {x: (env.observation_space(x), env.action_space(x)) for x in env.possible_agents}
+
+    def state_space() -> gymnasium.Space:
+        return spaces.like(_global_state(env, observations))
+
+    return Roster.of(agents, seating, state_space, any(map(_has_mask, infos.values())))
+
+
+def _global_state(env: Any, observations: Mapping[Any, Any]) -> Any:
+    """The env's own, or else all agents' observations end to end, with zeros for the absent."""
+    # PettingZoo's own `state` only raises, and fails otherwise in an env without `metadata`.
+    if type(env.unwrapped).state.__module__ != _BASES:
+        with contextlib.suppress(NotImplementedError):
+            if (state := env.state()) is not None:
+                return state
+    own = ((env.observation_space(name), observations.get(name)) for name in env.possible_agents)
+    flatten, size = gymnasium.spaces.flatten, gymnasium.spaces.flatdim
+    parts: Any = [np.zeros(size(space)) if x is None else flatten(space, x) for space, x in own]
+    return np.concatenate(parts, dtype=np.float32)
+
+
+def _reset(env: Any, **arguments: Any) -> tuple[Any, Any]:
+    if not _is_dicts(result := env.reset(**arguments), 2):
+        raise EnvFault("reset must return two dicts by agent: observations and infos.")
+    return result
+
+
+def _is_dicts(result: Any, count: int) -> bool:
+    is_right = isinstance(result, tuple | list) and len(result) == count
+    return is_right and all(hasattr(part, "keys") for part in result)
+
+
+def _has_mask(info: Any) -> bool:
+    return hasattr(info, "keys") and info.get(MASK_KEY) is not None

@@ -1,0 +1,241 @@
+"""The agents of an env that has many, and how each becomes a row of a batch.
+
+A row holds its agent's view: the observation, and with it any action mask and global state. With
+several groups it also says which group it is of, and has blanks for the others' views.
+"""
+
+import collections
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Space, Tuple
+
+from jaxppo._common import suggest
+from jaxppo._python_envs import spaces
+from jaxppo._python_envs.spaces import MASK_KEY
+
+OWN_KEY, STATE_KEY, GROUP_KEY = "observation", "global_state", "group"
+_MOST_GROUPS = 64
+
+
+class Seating(NamedTuple):
+    """`Config`'s `agent_groups` and `central_critic`."""
+
+    groups: str | Mapping[str, Sequence[Any]] = "spaces"
+    central_critic: bool = False
+
+
+class Group(NamedTuple):
+    """Agents that share a policy."""
+
+    name: str
+    agents: tuple[str, ...]
+    observation_space: Any
+    action_space: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Roster:
+    agents: tuple[str, ...]
+    """In the order of their rows."""
+    groups: tuple[Group, ...]
+    state_space: Space | None
+    """None unless the critic sees the global state."""
+    masked: bool
+    """Whether the env gives action masks beside the observations."""
+
+    @classmethod
+    def of(
+        cls,
+        agents: Mapping[Any, tuple[Space, Space]],
+        seating: Seating,
+        state_space: Callable[[], Space],
+        masked: bool,
+    ) -> "Roster":
+        """`agents` has each one's observation space and action space."""
+        own = {str(name): pair for name, pair in agents.items()}
+        if not own:
+            raise ValueError("The env has no agents.")
+        groups = []
+        for name, members in _grouped(own, seating.groups).items():
+            spaces.check_supported(*own[members[0]])
+            if odd := next((x for x in members if own[x] != own[members[0]]), None):
+                raise ValueError(
+                    f"{members[0]} and {odd} cannot share the policy {name!r}: their spaces are "
+                    f"{own[members[0]]} and {own[odd]}. Set agent_groups to 'spaces'."
+                )
+            groups.append(Group(name, tuple(members), *own[members[0]]))
+        if len(groups) > _MOST_GROUPS:
+            raise ValueError(
+                f"agent_groups makes {len(groups)} groups; the limit is {_MOST_GROUPS}."
+            )
+        state = state_space() if seating.central_critic else None
+        return cls(tuple(own), tuple(groups), state, masked)
+
+    @property
+    def seating(self) -> Seating:
+        """Lays out another env alike. One policy serves any number of agents."""
+        groups = {group.name: group.agents for group in self.groups}
+        return Seating(groups if len(groups) > 1 else "spaces", self.state_space is not None)
+
+    @functools.cached_property
+    def group_of(self) -> tuple[int, ...]:
+        """By row."""
+        places = {name: index for index, group in enumerate(self.groups) for name in group.agents}
+        return tuple(places[name] for name in self.agents)
+
+    @functools.cached_property
+    def view_spaces(self) -> tuple[Space, ...]:
+        """By group."""
+        return tuple(
+            _as_space(self.view(x, x.observation_space, self.state_space, _mask_space(x)))
+            for x in self.groups
+        )
+
+    @functools.cached_property
+    def view_keys(self) -> tuple[str, ...]:
+        """By group. Those with equal views share a place in the row."""
+        return tuple(f"view_{self.view_spaces.index(space)}" for space in self.view_spaces)
+
+    @functools.cached_property
+    def observation_space(self) -> Space:
+        if len(self.groups) == 1:
+            return self.view_spaces[0]
+        views = dict(zip(self.view_keys, self.view_spaces, strict=True))
+        return Dict({GROUP_KEY: Discrete(len(self.groups)), **views})
+
+    @functools.cached_property
+    def action_space(self) -> Space:
+        each = [group.action_space for group in self.groups]
+        return Tuple(each) if len(each) > 1 else each[0]
+
+    def takes_mask(self, group: Group) -> bool:
+        own = group.observation_space
+        observed = isinstance(own, Dict) and MASK_KEY in own.spaces
+        return self.masked and not observed and spaces.mask_size(group.action_space) > 0
+
+    def view(self, group: Group, observation: Any, state: Any, mask: Any) -> Any:
+        """What the group's policy reads. It leaves out a `state` of None."""
+        extras = {STATE_KEY: state} if self.state_space is not None and state is not None else {}
+        if self.takes_mask(group):
+            extras[MASK_KEY] = mask
+        elif self.state_space is None:
+            return observation
+        if isinstance(group.observation_space, Dict) and hasattr(observation, "keys"):
+            return {key: observation[key] for key in observation} | extras
+        return {OWN_KEY: observation} | extras
+
+    def row(self, seat: int, observation: Any, state: Any, mask: Any) -> Any:
+        """A `mask` of None allows every action."""
+        index = self.group_of[seat]
+        if mask is None and self.takes_mask(self.groups[index]):
+            mask = self._blank_views[index][MASK_KEY]
+        return self._row(index, self.view(self.groups[index], observation, state, mask))
+
+    def blank_row(self, seat: int) -> Any:
+        """For an agent that is not there."""
+        return self._row(self.group_of[seat], self._blank_views[self.group_of[seat]])
+
+    def action(self, seat: int, row: Any) -> Any:
+        """Takes an agent's own out of its row's action."""
+        return row[self.group_of[seat]] if len(self.groups) > 1 else row
+
+    def group_returns(self, returns: Any, present: Any) -> dict[str, Any]:
+        """Takes arrays by agent, and gives the mean over those of each group that took part."""
+        if len(self.groups) == 1:
+            return {}
+        members = np.equal.outer(range(len(self.groups)), self.group_of) & present
+        return {
+            f"return/{group.name}": (returns * own).sum() / own.sum()
+            for group, own in zip(self.groups, members, strict=True)
+            if own.any()
+        }
+
+    def describe(self) -> str:
+        critic = "the global state" if self.state_space is not None else "its agent's observation"
+        policies = ", ".join(f"{x.name} ({len(x.agents)})" for x in self.groups)
+        shared = f"policies for {policies}" if len(self.groups) > 1 else "one policy"
+        return f"{len(self.agents)}, with {shared}; a critic sees {critic}"
+
+    def to_json(self) -> dict[str, Any]:
+        groups = [[x.name, list(x.agents), *map(spaces.to_json, x[2:])] for x in self.groups]
+        state = None if self.state_space is None else spaces.to_json(self.state_space)
+        return {
+            "agents": list(self.agents),
+            "groups": groups,
+            "state": state,
+            "masked": self.masked,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Roster":
+        groups = (
+            Group(name, tuple(agents), *map(spaces.from_json, own))
+            for name, agents, *own in stored["groups"]
+        )
+        state = stored["state"] and spaces.from_json(stored["state"])
+        return cls(tuple(stored["agents"]), tuple(groups), state, stored["masked"])
+
+    def _row(self, index: int, view: Any) -> Any:
+        if len(self.groups) == 1:
+            return view
+        blanks = dict(zip(self.view_keys, self._blank_views, strict=True))
+        return blanks | {GROUP_KEY: np.int32(index), self.view_keys[index]: view}
+
+    @functools.cached_property
+    def _blank_views(self) -> list[Any]:
+        return [spaces.map_parts(_blank, space) for space in self.view_spaces]
+
+
+def _blank(name: str, leaf: Any) -> np.ndarray:
+    """A value that the space allows. As a mask, it forbids nothing."""
+    value: Any = int(repr(MASK_KEY) in name)
+    if isinstance(leaf, Box):
+        value = np.clip(value, leaf.low, leaf.high)
+    return np.full(leaf.shape, value + getattr(leaf, "start", 0), spaces.storage_dtype(leaf))
+
+
+def _mask_space(group: Group) -> Space:
+    return MultiBinary(max(spaces.mask_size(group.action_space), 1))
+
+
+def _as_space(parts: Any) -> Space:
+    return parts if isinstance(parts, Space) else Dict(parts)
+
+
+def _grouped(agents: Mapping[str, Any], how: Any) -> Mapping[str, Sequence[str]]:
+    if isinstance(how, Mapping):
+        return _checked(agents, {str(name): list(map(str, x)) for name, x in how.items()})
+    if how == "each":
+        return {name: [name] for name in agents}
+    kinds: list[Any] = []
+    groups = collections.defaultdict(list)
+    for name, own in agents.items():
+        kinds += [own] * (own not in kinds)
+        groups[_role(name) if how == "names" else kinds.index(own)].append(name)
+    names = ["+".join(dict.fromkeys(map(_role, x))) for x in groups.values()]
+    if len(set(names)) < len(names):
+        names = [members[0] for members in groups.values()]
+    return dict(zip(names, groups.values(), strict=True))
+
+
+def _role(name: str) -> str:
+    """The name without its number."""
+    return re.sub(r"[\W_]*\d+$", "", name) or "agent"
+
+
+def _checked(agents: Mapping[str, Any], groups: Mapping[str, list[str]]) -> Mapping[str, list[str]]:
+    listed = collections.Counter(name for members in groups.values() for name in members)
+    for name in listed:
+        if name not in agents:
+            raise ValueError(
+                f"agent_groups has {name!r}, and the env has not. {suggest(name, agents)}"
+            )
+    for name in agents:
+        if listed[name] != 1:
+            raise ValueError(f"{name!r} is in {listed[name]} of agent_groups, but must be in one.")
+    return groups

@@ -1,0 +1,142 @@
+"""An env worker: what it answers, and how it lives and ends.
+
+`AsyncVectorEnv` needs a process for each env, and either forks, which is unsafe once JAX has
+threads, or runs the user's script again. A worker is a fresh interpreter with several envs, and
+exits when its pipe closes, however the parent ended. Messages go through pipes, which also wake
+the other side and tell of its death. A step's arrays go through shared memory.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+
+from jaxppo._python_envs import spaces
+from jaxppo._python_envs.batch import PythonEnvs, View
+from jaxppo._python_envs.faults import EnvFault, explain
+from jaxppo._python_envs.generators import seed_globals
+from jaxppo._python_envs.local import local_envs
+from jaxppo._python_envs.mailbox import Mailbox
+
+_SECONDS_AWAKE = 0.005
+FACTS = ("observation_space", "action_space", "name", "details", "roster", "library")
+
+
+def send(pipe: IO[bytes], message: Any) -> None:
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()
+
+
+def waiter(pipe: Any) -> Callable[[], None]:
+    """Gives a function that polls briefly: waking an idle core takes as long as several steps."""
+    if os.name != "posix":
+        return lambda: None
+    watched = select.poll()
+    watched.register(pipe, select.POLLIN)
+
+    def stay_awake() -> None:
+        end = time.monotonic() + _SECONDS_AWAKE
+        while not watched.poll(0) and time.monotonic() < end:
+            os.sched_yield()
+
+    return stay_awake
+
+
+def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[View, Sequence[str]]:
+    seed_globals(seeds)
+    return envs.reset(seeds), envs.unknown_keys
+
+
+def step(envs: PythonEnvs, actions: Sequence[np.ndarray]) -> tuple[list[np.ndarray], tuple]:
+    """Returns the step's arrays, and the rest. Next observations come only after an end."""
+    view, outcome = envs.step(spaces.nested(envs.action_space, actions))
+    space, ended = envs.observation_space, outcome.next_observation is not view.observation
+    arrays = [*outcome[1:5], *spaces.flat(space, view.observation)]
+    if masked := view.action_mask is not None:
+        arrays.append(view.action_mask)
+    if absent := envs.resetting is not False:
+        arrays.append(envs.resetting)
+    if ended:
+        arrays += spaces.flat(space, outcome.next_observation)
+    return arrays, (masked, absent, outcome.endings, outcome.info)
+
+
+def failure(error: BaseException) -> Exception:
+    """What the run is told of an error that is being handled."""
+    try:
+        if isinstance(error, Exception) and not isinstance(error, EnvFault):
+            explain(error)
+    except EnvFault as fault:
+        error = fault
+    if isinstance(error, EnvFault):
+        return error
+    report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
+    report.add_note(traceback.format_exc())
+    return report
+
+
+def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    recipe, count, seating, entropy, file = pickle.load(requests)
+    make, mailbox, stay_awake = pickle.loads(recipe), Mailbox(file), waiter(requests)
+    seed_globals(entropy)
+    with contextlib.closing(local_envs(make, count, seating)) as envs:
+        send(replies, {name: getattr(envs, name) for name in FACTS})
+        while requests.peek(1):  # type: ignore[attr-defined]
+            method, argument = pickle.load(requests)
+            if method == "step":
+                arrays, rest = step(envs, [x.copy() for x in mailbox.take(argument)])
+                send(replies, (mailbox.put(arrays), rest))
+            elif method == "reset":
+                send(replies, (*reset(envs, argument), envs.resetting))
+            else:
+                send(replies, _reach(envs, argument))
+            stay_awake()
+
+
+def _reach(envs: PythonEnvs, request: bytes) -> bytes:
+    """Returns the results of one of the envs' methods, or the error, after which work goes on."""
+    try:
+        method, name, args, kwargs = pickle.loads(request)
+        results = getattr(envs, method)(name, *args, **kwargs)
+        try:
+            return cloudpickle.dumps(results)
+        except Exception as error:
+            raise TypeError(f"What {name!r} gave cannot leave its worker: {error}") from None
+    except Exception as error:
+        error.add_note(f"In an env worker:\n{traceback.format_exc()}")
+        with contextlib.suppress(Exception):  # Not every exception survives pickling.
+            pickle.loads(reply := cloudpickle.dumps(error))
+            return reply
+        return pickle.dumps(failure(error))
+
+
+def _exit_with_parent(parent: int) -> None:
+    """For an env that is stuck in a step, and so would never see the pipe close."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    time.sleep(1)  # Any other env now has time to close.
+    os._exit(1)
+
+
+def main() -> None:
+    # Signals to the whole process group are for the parent, which needs us until it has saved.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What an env prints must not land among the replies.
+    try:
+        _serve(sys.stdin.buffer, replies)
+    except Exception as error:
+        with contextlib.suppress(BrokenPipeError), replies:
+            send(replies, failure(error))

@@ -1,0 +1,164 @@
+"""JaxMARL's envs, as JAX envs whose observations and actions have an axis of agents."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxppo._common import require, suggest
+from jaxppo._python_envs import Roster, Seating, like, map_leaves, storage_dtype
+from jaxppo.envs._protocol import THIS_STEP, Step, flattened, scalars_in
+from jaxppo.types import Array, Tree
+
+_STATE = "world_state"
+
+
+@dataclasses.dataclass(frozen=True)
+class JaxMARL:
+    """The spaces are those of one row. `Step.reward` is the agents' mean, and `info` has each's.
+
+    An agent that is done keeps its row until the episode ends, because JaxMARL goes on paying it.
+    """
+
+    env: Any
+    seating: Seating = dataclasses.field(default=Seating(), repr=False)
+
+    def seated(self, seating: Seating) -> "JaxMARL":
+        return JaxMARL(self.env, seating)
+
+    @functools.cached_property
+    def roster(self) -> Roster:
+        observations, state = jax.eval_shape(self.env.reset, jax.random.key(0))
+        try:
+            masked = jax.eval_shape(self.env.get_avail_actions, _inner(state)) is not None
+        except NotImplementedError:
+            masked = False
+        agents = {
+            name: (_observation_space(observations[name]), _convert(self.env.action_space(name)))
+            for name in self.env.agents
+        }
+
+        def state_space() -> gymnasium.Space:
+            return like(jax.eval_shape(self._global_state, observations))
+
+        return Roster.of(agents, self.seating, state_space, masked)
+
+    @property
+    def observation_space(self) -> gymnasium.Space:
+        return self.roster.observation_space
+
+    @property
+    def action_space(self) -> gymnasium.Space:
+        return self.roster.action_space
+
+    def reset(self, key: Array) -> tuple[Tree, Tree]:
+        observations, state = self.env.reset(key)
+        return (state, jnp.zeros(len(self.env.agents))), self._rows(observations, state)
+
+    def step(self, state: Tree, action: Tree, key: Array) -> Step:
+        (state, returns), agents = state, list(enumerate(self.env.agents))
+        actions = {
+            name: self.roster.action(seat, jax.tree.map(lambda x, i=seat: x[i], action))
+            for seat, name in agents
+        }
+        # The plain `step` only adds a reset. Any other, such as a wrapper's, must not be skipped.
+        is_plain = type(self.env).step.__qualname__ == "MultiAgentEnv.step"
+        step = self.env.step_env if is_plain else self.env.step
+        observations, after, rewards, dones, info = step(key, state, actions)
+        each = jnp.stack([jnp.squeeze(rewards[name]) for _, name in agents]).astype(jnp.float32)
+        info = self._scalars(info) | {reward_of(seat): each[seat] for seat, _ in agents}
+        info |= self.roster.group_returns(returns + each, True)
+        # Some give their state other types or shapes after a step than after a reset.
+        after = jax.tree.map(
+            lambda x, old: x.astype(old.dtype).reshape(old.shape), *_arrays(after, state)
+        )
+        rows, over = self._rows(observations, after), jnp.squeeze(dones["__all__"])
+        return Step((after, returns + each), rows, each.mean(), over, False, info)
+
+    def _rows(self, observations: Mapping[str, Tree], state: Tree) -> Tree:
+        roster = self.roster
+        whole = None if roster.state_space is None else self._global_state(observations)
+        masks = self.env.get_avail_actions(_inner(state)) if roster.masked else {}
+        rows = [
+            roster.row(seat, observations[name], whole, masks.get(name))
+            for seat, name in enumerate(self.env.agents)
+        ]
+        return map_leaves(_stack, roster.observation_space, *rows)
+
+    def _global_state(self, observations: Mapping[str, Tree]) -> Array:
+        if _STATE in observations:
+            return observations[_STATE]
+        parts = jax.tree.leaves([observations[name] for name in self.env.agents])
+        return jnp.concatenate([jnp.ravel(x) for x in parts], dtype=jnp.float32)
+
+    def _scalars(self, info: Any) -> dict[str, Array]:
+        """A number for each agent becomes their mean."""
+        given = flattened(info) if isinstance(info, Mapping) else {}
+        by_agent = (len(self.env.agents),)
+        return scalars_in(
+            {k: x.mean() if getattr(x, "shape", None) == by_agent else x for k, x in given.items()}
+        )
+
+
+def roster_of(env: Any) -> Roster | None:
+    """Takes an open env of any kind."""
+    roster = getattr(env, "roster", None)
+    return roster if isinstance(roster, Roster) else None
+
+
+def reward_of(seat: int) -> str:
+    """The name in `Step.info`."""
+    return f"{THIS_STEP}reward of agent {seat}"
+
+
+def is_jaxmarl(env: Any) -> bool:
+    return any(kind.__module__.startswith("jaxmarl.") for kind in type(env).__mro__)
+
+
+def by_name(name: str, _: int, /, **kwargs: Any) -> JaxMARL:
+    with contextlib.redirect_stdout(io.StringIO()):  # It reports on its optional parts.
+        jaxmarl = require("jaxmarl", "jaxmarl")
+    if name not in jaxmarl.registered_envs:
+        raise ValueError(f"JaxMARL has no env {name!r}. {suggest(name, jaxmarl.registered_envs)}")
+    return JaxMARL(jaxmarl.make(name, **kwargs))
+
+
+def _arrays(*trees: Tree) -> Tree:
+    return jax.tree.map(jnp.asarray, trees)
+
+
+def _inner(state: Tree) -> Tree:
+    """Wrappers hand `get_avail_actions` on to their env, without unwrapping the state."""
+    return _inner(state.env_state) if hasattr(state, "env_state") else state
+
+
+def _stack(leaf: Any, *rows: Array) -> Array:
+    return jnp.stack([jnp.asarray(x, storage_dtype(leaf)).reshape(leaf.shape) for x in rows])
+
+
+def _observation_space(example: Tree) -> gymnasium.Space:
+    """The declared spaces are often wrong, in shape and in bounds, and some need no agent."""
+    return like(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), example))
+
+
+def _convert(space: Any) -> gymnasium.Space:
+    kinds = gymnasium.spaces
+    if isinstance(space, gymnasium.Space):
+        return space
+    if hasattr(space, "n"):
+        return kinds.Discrete(int(space.n))
+    if hasattr(space, "num_categories"):
+        return kinds.MultiDiscrete(np.asarray(space.num_categories))
+    if not hasattr(space, "spaces"):
+        low, high = (np.full(space.shape, x, np.float32) for x in (space.low, space.high))
+        return kinds.Box(low, high)
+    if isinstance(space.spaces, Mapping):
+        return kinds.Dict({key: _convert(part) for key, part in space.spaces.items()})
+    return kinds.Tuple(map(_convert, space.spaces))

@@ -1,0 +1,151 @@
+"""A policy for each group of an env's agents, as one policy for all their rows."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxppo._python_envs import GROUP_KEY, STATE_KEY, Roster, map_leaves
+from jaxppo.distributions import Joint
+from jaxppo.networks._actions import make_head
+from jaxppo.networks._policy import ActorCritic, Decision
+from jaxppo.networks._settings import unused_options
+from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables, pytree
+
+_ROLES = "actor", "critic"
+
+
+def policy_for(roster: Roster, **settings: Any) -> ActorCritic:
+    """Takes `ActorCritic`'s settings. Each group gets those that apply to its spaces."""
+    members = []
+    for group, view in zip(roster.groups, roster.view_spaces, strict=True):
+        own = {k: x for k, x in settings.items() if k not in unused_options(group.action_space)}
+        if roster.state_space is not None:
+            own["critic_only_keys"] = (*own["critic_only_keys"], STATE_KEY)
+        members.append(ActorCritic(view, group.action_space, **own))
+    return members[0] if len(members) == 1 else GroupPolicy(roster, members)
+
+
+@pytree
+class OfGroup(Joint):
+    """Draws an action for every group, and scores only that of each row's own."""
+
+    group: Array
+
+    def log_prob(self, action: Tree) -> Array:
+        return _of(self.group, self.map(lambda part, own: part.log_prob(own), action))
+
+    def entropy(self) -> Array:
+        return _of(self.group, self.map(lambda part: part.entropy()))
+
+    def kl(self, other: Self) -> Array:
+        return _of(self.group, self.map(lambda p, q: p.kl(q), other.parts))
+
+
+class GroupPolicy(ActorCritic):
+    """Every group's network reads every row, because a minibatch mixes them. One result counts."""
+
+    def __init__(self, roster: Roster, members: Sequence[ActorCritic]) -> None:
+        self.members, self._view_keys = tuple(members), roster.view_keys
+        self.observation_space, self.action_space = roster.observation_space, roster.action_space
+        self.huge_bounds = any(member.huge_bounds for member in members)
+        self.observes_mask = any(member.observes_mask for member in members)
+        self._settings = min(members, key=lambda x: len(unused_options(x.action_space)))._settings
+        self.action_head = make_head(self.action_space, 0.0, False, False)  # For its masks.
+
+    @functools.cached_property
+    def _identity(self) -> object:
+        return self.members
+
+    def _make_trunks(self) -> dict[str, Any]:
+        return {}
+
+    def variables_of(self, variables: Variables, index: int) -> Variables:
+        """Returns one group's."""
+        params = {role: variables.params[role]["groups"][str(index)] for role in _ROLES}
+        return variables.replace(params=params, stats=variables.stats["groups"][str(index)])
+
+    def init(self, key: Array) -> Variables:
+        keys = jax.random.split(key, len(self.members))
+        each = [member.init(own) for member, own in zip(self.members, keys, strict=True)]
+        params = {role: {"groups": _numbered([x.params[role] for x in each])} for role in _ROLES}
+        return Variables(params, self._stats([x.stats for x in each]))
+
+    def blank_memory(self, rows: int) -> Tree:
+        if self.independent_steps:
+            return None
+        return tuple(member.blank_memory(rows) for member in self.members)
+
+    def action_mask(self, observation: Tree, given: Any) -> Any:
+        if not self.observes_mask:
+            return None
+        masks, rows = [], len(observation[GROUP_KEY])
+        for member, key in zip(self.members, self._view_keys, strict=True):
+            mask = member.action_mask(observation[key], None)
+            masks.append(
+                np.ones((rows, member.action_head.mask_size), bool) if mask is None else mask
+            )
+        return (np if all(isinstance(x, np.ndarray) for x in masks) else jnp).concatenate(masks, 1)
+
+    def decide(
+        self, variables: Variables, observation: Tree, memory: Tree = None, action_mask: Any = None
+    ) -> Decision:
+        each = [x.decide(*inputs) for x, *inputs in self._own(variables, observation, memory)]
+        group = observation[GROUP_KEY]
+        return Decision(
+            OfGroup(tuple(x.distribution for x in each), group),
+            _of(group, [x.value for x in each]),
+            None if self.independent_steps else tuple(x.memory for x in each),
+            _of(group, [x.extras for x in each]),
+        )
+
+    def to_env(self, action: Tree) -> Tree:
+        return tuple(x.to_env(own) for x, own in zip(self.members, action, strict=True))
+
+    def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
+        inputs = zip(
+            self._own(variables, batch.observation, batch.context), batch.action, strict=True
+        )
+        each = [
+            member.evaluate(own, batch.replace(observation=view, action=action, context=memory))
+            for (member, own, view, memory), action in inputs
+        ]
+        group = batch.observation[GROUP_KEY]
+        distribution = OfGroup(tuple(x.extras.pop("distribution") for x in each), group)
+        chosen = _of(group, each)
+        return chosen.replace(extras=chosen.extras | {"distribution": distribution})
+
+    def update_stats(self, stats: Tree, trajectory: Trajectory) -> Tree:
+        observation, each = trajectory.observation, []
+        for index, (member, key) in enumerate(zip(self.members, self._view_keys, strict=True)):
+            mask = trajectory.mask & (observation[GROUP_KEY] == index)
+            rows = trajectory.replace(observation=observation[key], mask=mask)
+            each.append(member.update_stats(stats["groups"][str(index)], rows))
+        return self._stats(each)
+
+    def _stats(self, each: Sequence[Tree]) -> Tree:
+        """A whole row has none, because it is mostly blanks."""
+        return map_leaves(lambda _: None, self.observation_space) | {"groups": _numbered(each)}
+
+    def _own(self, variables: Variables, observation: Tree, memory: Tree) -> Iterator[Any]:
+        """Gives each group's policy, variables, view and memory."""
+        for index, (member, key) in enumerate(zip(self.members, self._view_keys, strict=True)):
+            own = self.variables_of(variables, index)
+            yield member, own, observation[key], memory and memory[index]
+
+
+def _numbered(each: Sequence[Tree]) -> dict[str, Tree]:
+    return {str(index): x for index, x in enumerate(each)}
+
+
+def _of(group: Array, each: Sequence[Tree]) -> Tree:
+    """Takes each row from its group's tree."""
+
+    def select(*options: Array) -> Array:
+        index = jnp.expand_dims(group, range(group.ndim, options[0].ndim))
+        return jnp.select([index == i for i in range(len(options))], options)
+
+    return jax.tree.map(select, *each)

@@ -1,0 +1,37 @@
+"""Cuts the first episodes short, each at another step, so that later ones do not end together."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxppo.envs import THIS_STEP, Step, as_step
+from jaxppo.types import Array, Tree
+
+CUT = f"{THIS_STEP}cut by stagger_steps"
+
+
+def first_lengths(steps: int, envs: int) -> np.ndarray:
+    """Spread evenly, up to `steps`."""
+    return -(-np.arange(1, envs + 1) * steps // envs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Staggered:
+    """A JAX env whose state also holds the steps until a cut, or 0 for none, as after a reset."""
+
+    env: Any
+
+    def reset(self, key: Array) -> tuple[Tree, Tree]:
+        state, observation = self.env.reset(key)
+        return (state, jnp.int32(0)), observation
+
+    def step(self, state: Tree, action: Array, key: Array) -> Step:
+        step, left = as_step(self.env, self.env.step(state[0], action, key)), state[1]
+        cut = (left == 1) & ~jnp.logical_or(step.terminated, step.truncated)
+        return step._replace(
+            state=(step.state, jnp.maximum(left - 1, 0)),
+            truncated=jnp.logical_or(step.truncated, cut),
+            info={**(step.info or {}), CUT: cut},
+        )

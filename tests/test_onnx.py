@@ -1,0 +1,109 @@
+"""ONNX Runtime against the agent itself, with weights and statistics that are far from new."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+from flax import linen
+from gymnasium import spaces
+from menu import Normed
+from probes import box, tiny
+
+import jaxppo
+from jaxppo import networks
+from jaxppo._learning import Weights
+from jaxppo._python_envs.spaces import flat, mask_size, stack
+from jaxppo.cli import main
+from jaxppo.masked import Moments
+from jaxppo.networks import CNN, GRU, LSTM, MLP
+
+WIDE = spaces.Box(np.float32([0, -5]), np.float32([100, 1]))
+IMAGE = spaces.Box(0, 255, (2, 9, 9), np.uint8)
+CHOICES = spaces.MultiDiscrete([[2, 3], [4, 2]], start=[[1, 0], [-2, 5]])
+MIXED = spaces.Dict(
+    seen=spaces.Tuple([spaces.Discrete(3, start=2), CHOICES, spaces.MultiBinary(3)]),
+    image=IMAGE,
+    secret=box(2),
+)
+JOINT = spaces.Dict(b=WIDE, a=spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary((2, 2))]))
+CASES = {
+    "mlp": (spaces.Box(-50, 50, (2, 3), np.float64), WIDE, {}),
+    "squashed": (box(3), WIDE, {"squash_actions": True, "state_dependent_std": True}),
+    "whole": (box(), spaces.Box(0, 9, (2, 2), np.int64), {"network": MLP((5,), "elu")}),
+    "gelu": (box(3), spaces.Discrete(20, start=-3), {"network": MLP((5,), "gelu")}),
+    "cnn": (IMAGE, CHOICES, {"network": CNN((6,), "silu", ((3, 3, 2), (2, 2, 1)))}),
+    "gru": (MIXED, JOINT, {"network": GRU(5), "critic_only_keys": ("secret",)}),
+    "lstm": (box(3), spaces.MultiBinary(4), {"network": LSTM(5), "shared_trunk": True}),
+    "own": (box(3), spaces.Discrete(3), {"network": Normed()}),
+    "observed mask": (
+        spaces.Dict(x=box(3), action_mask=spaces.Box(0, 1, (3,), np.int8)),
+        spaces.MultiBinary(3),
+        {},
+    ),
+}
+
+
+def agent_for(observation_space, action_space, masked=False, **settings):
+    policy = networks.ActorCritic(observation_space, action_space, **settings)
+    shapes, random = jax.eval_shape(policy.init, jax.random.key(0)), np.random.default_rng(0)
+    params = jax.tree.map(lambda x: random.normal(0, 0.4, x.shape).astype("f4"), shapes.params)
+    stats = jax.tree.map(lambda x: random.uniform(1, 9, x.shape).astype(x.dtype), shapes.stats)
+    return jaxppo.Agent(policy, Weights(params, stats, Moments.empty()), masked=masked)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_graph_acts_as_the_agent_does(case):
+    space, action_space, settings = CASES[case]
+    size = mask_size(action_space) * (case != "observed mask")
+    agent = agent_for(space, action_space, bool(size), **settings)
+    session = onnxruntime.InferenceSession(jaxppo.export_onnx(agent, "policy.onnx"))
+    names = [x.name for x in session.get_inputs()]
+    assert not any("secret" in name for name in names)
+    space.seed(0)
+    for rows in (1, 30):
+        memory = None
+        theirs = {
+            x.name: np.zeros((rows, x.shape[1]), "f4")
+            for x in session.get_inputs()[-1:]
+            if x.name == "memory"
+        }
+        for step in range(3):
+            seen = stack(space, [space.sample() for _ in range(rows)])
+            mask = np.add.outer(range(rows), range(size)) % 3 != step if size else None
+            action, memory = agent.step(seen, memory, action_mask=mask)
+            parts = jax.tree.leaves_with_path({"observation": seen})
+            given = {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in parts}
+            given = {k: x.astype("f4") if x.dtype.kind == "f" else x for k, x in given.items()}
+            given |= {"action_mask": mask, **theirs}
+            results = session.run(None, {name: given[name] for name in names})
+            if memory:
+                theirs = {"memory": results.pop()}
+            for result, expected in zip(results, flat(action_space, action), strict=True):
+                np.testing.assert_allclose(result, expected, 1e-4, 1e-4, strict=True)
+
+
+def test_the_command_exports_a_kept_checkpoint_and_spares_other_files(capsys):
+    config = tiny(run_dir="run", keep_every=1, total_steps=128)
+    jaxppo.train(config)
+    Path("mine.onnx").write_text("mine")
+    assert main(["export", "run", "mine.onnx"]) == main(["export", "run", "policy.pt"]) == 1
+    assert "jaxppo did not write it" in capsys.readouterr().err
+    assert Path("mine.onnx").read_text() == "mine"
+    seen = np.random.default_rng(0).normal(size=(200, 4)).astype("f4") / 10
+    for checkpoint in (1, "latest"):
+        assert main(["export", "run", "new/policy.onnx", "--checkpoint", str(checkpoint)]) == 0
+        session = onnxruntime.InferenceSession("new/policy.onnx")
+        (action,) = session.run(["action"], {"observation": seen})
+        np.testing.assert_array_equal(action, jaxppo.load("run", checkpoint).act(seen))
+
+
+def test_an_operation_without_a_translation_is_named():
+    class Sorted(linen.Module):
+        def __call__(self, x):
+            return x.cumsum(1)
+
+    with pytest.raises(ValueError, match="operation 'cumsum'"):
+        jaxppo.export_onnx(agent_for(box(3), WIDE, network=Sorted()), "policy.onnx")
+    assert not Path("policy.onnx").exists()

@@ -1,0 +1,124 @@
+"""Many agents, through PettingZoo. tests/extras has JaxMARL."""
+
+import pickle
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+from probes import assert_same_run, assert_trees_close, differ, first_rollout, tiny
+from team_envs import Opposites, Relay
+
+import jaxppo
+from jaxppo import networks
+from jaxppo.cli import main
+
+LEARNS = {"total_steps": 2048, "learning_rate": 0.02, "gamma": 0.5}
+
+
+def test_agents_join_and_leave_as_masked_rows():
+    config = tiny(env=Relay, num_envs=2, rollout_steps=4, central_critic=True)
+    rows, metrics, *_ = first_rollout(config)
+    assert rows.mask.tolist() == [[1, 1, 0, 0], [0, 1, 1, 1], [0, 0, 0, 0]] * 2
+    assert rows.reward[:2].tolist() == [[1, 1, 0, 0], [0, 10, 10, 10]]
+    assert np.argwhere(rows.terminated[:3]).tolist() == [[0, 1]]
+    assert np.argwhere(rows.truncated[:3]).tolist() == [[1, 3]]
+    assert rows.observation["observation"][1, 1:, 0].tolist() == [1, 2, 3]
+    assert rows.next_observation["global_state"][1, 1:, 0].tolist() == [102, 103, 104]
+    assert rows.info["cost"][1].tolist() == [0, 2, 3, 4]
+    names = "episode/return", "episode/length", "episode/count", "episode/cost"
+    assert [metrics[name] for name in names] == [(2 + 30) / 2, 4, 2, (2 + 4) / 2]
+    assert metrics["rollout/absent_steps"] == 2 * 7
+
+
+def test_workers_change_nothing_and_a_step_is_one_of_an_env():
+    def raise_the_pay(progress):
+        progress.envs.set("bonus", 1.0)
+
+    config = tiny(env=Relay, total_steps=128, callbacks=[raise_the_pay], stagger_steps=2)
+    here, there = (jaxppo.train(config.replace(workers=n)) for n in (0, 1))
+    assert_same_run(here, there, 0)
+    assert (here.steps, here.iterations) == (128, 2)
+    assert here.history["episode/return"][0] == 16 < here.history["episode/return"][1]
+    scores = jaxppo.evaluate(here.agent, Relay, 19)
+    assert (scores.returns.tolist(), scores.lengths.tolist()) == ([16] * 19, [4] * 19)
+
+
+def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic(optimised):
+    kwargs = {"uneven": True, "masked": True, "hidden": True}
+    config = tiny(env=Opposites, env_kwargs=kwargs, central_critic=True, run_dir="run", **LEARNS)
+    config = config.replace(network=networks.GRU(8, networks.MLP((8,))), eval_every=16)
+    jaxppo.train(config.replace(total_steps=1024))
+    result = jaxppo.train(config)
+    assert result.history["iteration"].tolist() == list(range(1, 33))
+    assert result.history["policy/initial_kl"].max() < 1e-6
+    assert result.history["eval/return/red"][-1] == result.history["eval/return/blue"][-1] == 1
+    team = pickle.loads(pickle.dumps(jaxppo.load("run")))
+    assert team.groups == {"red": ("red_0", "red_1"), "blue": ("blue_0",)}
+    assert_trees_close(team.params, result.agent.params)
+    env, total = Opposites(**kwargs), 0
+    for seed in range(4):
+        (observations, infos), memory = env.reset(seed=seed), None
+        while env.agents:
+            masks = {name: info.get("action_mask") for name, info in infos.items()}
+            actions, memory = team.step(observations, memory, action_mask=masks)
+            observations, rewards, *_, infos = env.step(actions)
+            total += sum(rewards.values())
+    assert total == 4 * 3
+
+    assert main(["export", "run", "red.onnx"]) == 1
+    assert main(["export", "run", "red.onnx", "--group", "red"]) == 0
+    seen, mask = np.float32([[1], [-1]]), np.array([[True, True, False]] * 2)
+    inputs = {"observation": seen, "action_mask": mask, "memory": np.zeros((2, 8), "f4")}
+    action, memory = onnxruntime.InferenceSession("red.onnx").run(None, inputs)
+    expected = team["red"].step(seen, action_mask=mask)
+    assert_trees_close((action, memory), (expected[0], expected[1]["actor"]), 1e-5)
+
+
+def test_one_policy_cannot_serve_opposite_goals_and_two_can(optimised):
+    config = tiny(env=Opposites, **LEARNS)
+    shared = jaxppo.train(config).agent
+    assert jaxppo.evaluate(shared, Opposites).mean_return == pytest.approx(2 * 2 / 3)
+    assert shared.act(np.float32([[1], [-1]])).clip(0, 1).tolist() == [1, 0]
+    assert shared.act({"blue_0": np.float32([-1])}) == {"blue_0": 0}
+    apart = jaxppo.train(config.replace(agent_groups="names")).agent
+    assert jaxppo.evaluate(apart, Opposites).mean_return == 2
+
+
+def test_a_groups_rows_train_no_other_groups_weights():
+    with tiny(env=Opposites, agent_groups="names", central_critic=True).build() as task:
+        state = task.init(jax.random.key(0))
+        state, rows, _ = task.collect(state)
+        only_blue = rows.replace(mask=rows.mask & (rows.observation["group"] == 1))
+        after, _ = jax.jit(task.learn)(state, only_blue)
+    for role in ("actor", "critic"):
+        before, now = (x.params[role]["groups"] for x in (state, after))
+        assert not differ(before["0"], now["0"])
+        assert differ(before["1"], now["1"])
+    counts = [x["observation"].samples for x in after.learner.stats["groups"].values()]
+    assert counts == [0, 64]
+
+
+class Stranger(Relay):
+    possible_agents = ("a",)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"env": Relay()}, "single PettingZoo env.*parallel_env"),
+        ({"env": Stranger}, "'b' is not in possible_agents"),
+        ({"agent_groups": {"x": ["red_0", "red_1"]}}, "'blue_0' is in 0 of agent_groups"),
+        ({"agent_groups": {"x": ["red_9"]}}, "has 'red_9'.*Did you mean"),
+        ({"agent_groups": {"x": "red_0"}}, "must list some agents"),
+        (
+            {"agent_groups": {"x": Opposites.possible_agents}, "env_kwargs": {"uneven": True}},
+            "red_0 and blue_0 cannot share",
+        ),
+        ({"central_critic": True, "shared_trunk": True}, "central_critic.*no effect"),
+        ({"central_critic": True, "env": "CartPole-v1"}, "central_critic.*has one agent"),
+    ],
+)
+def test_mistakes_are_named(fields, message):
+    with pytest.raises(ValueError, match=message):
+        jaxppo.train(tiny(**{"env": Opposites} | fields))
