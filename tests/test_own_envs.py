@@ -15,7 +15,8 @@ from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
 from jaxppo.envs import open_env
 
-SMALL = ["--total-steps", "64", "--num-envs", "4", "--rollout-steps", "16", "--devices", "1", "--network.hidden", "8"]
+SMALL = ["--total-steps", "64", "--num-envs", "4", "--rollout-steps", "16"]
+SMALL += ["--devices", "1", "--network.hidden", "8"]
 
 
 @pytest.fixture
@@ -51,7 +52,7 @@ def test_a_bare_name_is_a_config_with_the_defaults():
 def test_a_name_may_stand_for_a_jax_env_or_a_vector_env(my_module):
     with open_env("probes:Counter", 2, kwargs={"length": 7}) as env:
         assert env.length == 7
-    with pytest.raises(ValueError, match="vector env of 2. Set num_envs to 2"):
+    with pytest.raises(ValueError, match=r"vector env of 2\. Set num_envs to 2"):
         jaxppo.train(tiny(env="my_module:many"))
 
 
@@ -73,7 +74,8 @@ def test_a_built_in_env_gives_way_to_gymnasiums_for_an_argument_that_it_lacks():
         ),
         ("--workers auto --agent-groups each", {"workers": "auto", "agent_groups": "each"}),
         (
-            '--env-kwargs {"a":1} --env-kwargs.map-name 8x8 --env_kwargs.b -2.5 --env-kwargs.c False',
+            '--env-kwargs {"a":1} --env-kwargs.map-name 8x8 --env_kwargs.b -2.5'
+            " --env-kwargs.c False",
             {"env_kwargs": {"a": 1, "map_name": "8x8", "b": -2.5, "c": False}},
         ),
     ],

@@ -68,14 +68,14 @@ def supervised(work):
     )
 
 
-def main(work, prefix="", members=None):
+def main(work, prefix="", members=None, **fields):
     configs = {
         Control: lambda work: control(work, prefix),
         RLHF: rlhf,
         GRPO: grpo,
         Supervised: supervised,
     }
-    config = configs[type(work)](work).replace(quiet=True)
+    config = configs[type(work)](work).replace(quiet=True, **fields)
     packages = ["jax", *["gymnax"] * (prefix == "gymnax:")]
     start = time.time()
     if members:

@@ -5,6 +5,7 @@ import time
 
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from benchmarks.peers.report import report
 from benchmarks.workloads import from_argument
@@ -14,9 +15,11 @@ on_jax = setting.get("library") == "sbx"
 library = importlib.import_module("sbx" if on_jax else "stable_baselines3")
 torch.set_num_threads(setting.get("torch_threads", 1))
 start = time.time()
+# Any other start method would run this script again in each process.
+in_processes = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
 model = library.PPO(
     "MlpPolicy",
-    make_vec_env(work.env, work.envs),
+    make_vec_env(work.env, work.envs, **(in_processes if setting.get("subprocesses") else {})),
     n_steps=work.rollout_steps,
     batch_size=work.steps // work.minibatches,
     n_epochs=work.epochs,

@@ -1,6 +1,7 @@
 """A batch of envs that Python steps, and the plainest such batch: a list."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -61,6 +62,10 @@ class PythonEnvs(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """A context that speeds up many steps between which none of the user's code runs."""
+        return contextlib.nullcontext()
 
     def gather_info(self, names: Collection[str] | None) -> None:
         """Chooses the names in `Outcome.info`, which at first are none. None: all numbers."""

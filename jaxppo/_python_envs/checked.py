@@ -1,5 +1,6 @@
 """Puts every batch of host envs behind the door, and names the env in what goes wrong."""
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
@@ -48,6 +49,9 @@ class CheckedEnvs(PythonEnvs):
 
     def close(self) -> None:
         self._envs.close()
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        return self._envs.stepping()
 
     def gather_info(self, names: Collection[str] | None) -> None:
         self._envs.gather_info(names)

@@ -27,19 +27,24 @@ def seed_globals(entropy: Sequence[int]) -> None:
 class OwnGenerators:
     """Inside this context the global generators go on from where they last were inside it.
 
-    Outside it, they are as if it had never been entered.
+    Outside it, they are as if it had never been entered. Entering it again from inside is free.
     """
 
     def __init__(self) -> None:
         self._python: Any = random.getstate()
         self._numpy: Any = np.random.MT19937(0)
         self._torch: Any = None
+        self._depth = 0
 
     def __enter__(self) -> None:
-        self._swap()
+        self._depth += 1
+        if self._depth == 1:
+            self._swap()
 
     def __exit__(self, *_: Any) -> None:
-        self._swap()
+        self._depth -= 1
+        if not self._depth:
+            self._swap()
 
     def _swap(self) -> None:
         legacy: Any = np.random

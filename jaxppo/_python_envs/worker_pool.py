@@ -137,6 +137,9 @@ class WorkerPool(PythonEnvs):
         if self._own is not None:
             self._own.close()
 
+    def stepping(self) -> OwnGenerators:
+        return self._generators
+
     def gather_info(self, names: Collection[str] | None) -> None:
         self._reach("gather_info", names)
 

@@ -86,7 +86,7 @@ class PythonCollector:
             variables = variables.replace(coefficients={})
         # One device acts: a batch this small is not worth sending to several at every step.
         local = sharding.local_copy((variables, key))
-        with processes.sharing_failures():
+        with processes.sharing_failures(), self._envs.stepping():
             stacked, infos, episodes = self._play(*local)
         (views, choices, outcomes), first_memory = sharding.join_rows(
             (stacked, first_memory), self._mesh
