@@ -39,7 +39,8 @@ test-gpu-compile: .venv/.gpu-compiler
 	$(BIN)/pytest $(PARALLEL) tests/gpu_compile
 
 # gymnax holds JAX and Gymnasium back, so the extras get a venv of their own.
-EXTRAS := box2d,envpool,gymnax,mujoco,playground,plots,video,wandb
+EXTRAS := atari,box2d,craftax,envpool,gymnax,jaxmarl,minigrid,mujoco
+EXTRAS := $(EXTRAS),pettingzoo,pgx,playground,plots,video,wandb
 
 test-extras: .venv-extras/.installed
 	.venv-extras/bin/pytest $(PARALLEL) tests/extras

@@ -18,7 +18,7 @@ _HOMES = {
     **dict.fromkeys(["arithmetic", "calculator", "calculator_sft"], "_arithmetic"),
     **dict.fromkeys(["dpo", "reward_model", "sft"], "_supervised"),
     **dict.fromkeys(["hopper", "lunarlander", "walker2d"], "_control"),
-    **dict.fromkeys(["breakout", "cartpole_balance", "pong", "recall"], "_control"),
+    **dict.fromkeys(["breakout", "cartpole_balance", "pong", "recall", "spread"], "_control"),
 }
 
 __all__ = list(_HOMES)

@@ -103,3 +103,16 @@ recall = Config(
     entropy_coef=0.01,
     network=GRU(32, MLP((32,))),
 )
+
+spread = Config(
+    env="jaxmarl:MPE_simple_spread_v3",
+    total_steps=10_000_000,
+    num_envs=128,
+    rollout_steps=25,
+    learning_rate=2e-3,
+    anneal_learning_rate=True,
+    gamma=0.95,
+    gae_lambda=0.8,
+    entropy_coef=0.01,
+    network=MLP((64, 64), "relu"),
+)
