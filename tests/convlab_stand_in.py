@@ -40,7 +40,9 @@ class Database:
 
     def query(self, domain, constraints, soft_contraints=()):
         Database.searches += 1
-        tests = [(key, x) for key, x in [*constraints, *soft_contraints] if x not in ("", "dontcare")]
+        tests = [
+            (key, x) for key, x in [*constraints, *soft_contraints] if x not in ("", "dontcare")
+        ]
         return [
             copy.deepcopy(record) | {"Ref": f"{place:08d}"}
             for place, record in enumerate(self.dbs[domain])

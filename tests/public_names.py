@@ -9,7 +9,7 @@ RECORD = Path(__file__).with_suffix(".txt")
 # These come from `train`, `load` and the like, and users do not construct them.
 RESULTS = {"Agent", "Comparison", "Dialogue", "LanguageAgent", "Measures", "Member", "Progress"}
 RESULTS |= {"Report", "Result", "Scores", "SummaryRow", "SweepResult", "RewardAgent"}
-RESULTS |= {"Iteration", "PythonCollector", "Task", "TrainState"}
+RESULTS |= {"Iteration", "PythonCollector", "Task", "Team", "TrainState"}
 # Their docstrings say that they are for jaxppo's own use.
 INTERNAL = {"Task.support", "Iteration.learner", "Iteration.learner_state", "Iteration.frozen"}
 

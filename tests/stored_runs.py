@@ -17,6 +17,7 @@ import numpy as np
 import optax
 from flax import linen
 from stage_runs import tiny_stage
+from team_envs import Opposites
 from tiny_models import write_model
 
 import jaxppo
@@ -161,6 +162,14 @@ KINDS = {
         desired_kl=0.01,
         callbacks=[change_once],
     ),
+    "team": lambda n: control(
+        n,
+        env=Opposites,
+        env_kwargs={"uneven": True, "masked": True},
+        central_critic=True,
+        stagger_steps=2,
+        keep_every=1,
+    ),
     "sweep": lambda n: control(n, env="Acrobot-v1"),
 }
 
@@ -178,6 +187,10 @@ def behaviour(agent):
         return [*report.kl.tolist(), *map(ord, "".join(report.completions))]
     if isinstance(agent, lm.RewardAgent):
         return agent.score(TEXTS, TEXTS).tolist()
+    if isinstance(agent, jaxppo.Team):
+        seen = {"red_0": np.ones(1), "blue_0": np.ones(2)}
+        actions = agent.act(seen, action_mask={"red_0": [1, 1, 0]})
+        return np.concatenate(list(actions.values()), axis=None).tolist()
     space = agent.observation_space
     ramp = np.linspace(0.25, 1, gymnasium.spaces.flatdim(space))
     observation = gymnasium.spaces.unflatten(space, ramp.round() if space.dtype is None else ramp)

@@ -16,7 +16,7 @@ import jaxppo
 from jaxppo import Imitation, distributions, networks
 from jaxppo._control.imitation import expert
 from jaxppo._control.imitation.cloning import cloning_loss
-from jaxppo.envs import Step
+from jaxppo.envs import Step, open_env
 from jaxppo.losses import Term
 from jaxppo.run.bookkeeping import Run
 
@@ -208,3 +208,21 @@ def test_a_mended_run_starts_where_a_faulty_one_only_imitated():
     with pytest.warns(jaxppo.TrainingWarning, match="holds only the imitation"):
         assert jaxppo.train(config).iterations == 1
     assert Path("run/imitation.kept-1/metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_expert_may_see_its_own_env(workers):
+    def knows_the_state(observation, env):
+        assert np.allclose(env.unwrapped.state, observation)
+        return int(env.unwrapped.state[2] > 0)
+
+    with open_env("gymnasium:CartPole-v1", 4, workers) as envs:
+        shown = expert.record(knows_the_state, envs, 64, jax.random.key(0))
+    np.testing.assert_array_equal(shown.action, shown.observation[:, 2] > 0)
+
+
+def test_an_expert_may_see_a_jax_envs_state():
+    shown = expert.record(
+        lambda _, state: int(state[0] > 0), expert.on_host(Sign()), 32, jax.random.key(0)
+    )
+    np.testing.assert_array_equal(shown.action, shown.observation[:, 0] > 0)

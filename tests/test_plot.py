@@ -47,6 +47,14 @@ def test_seeds_make_one_line_with_students_band():
     assert (band.min(), band.max()) == pytest.approx((-3.5724, 9.5724), abs=1e-3)
 
 
+def test_the_interquartile_mean_ignores_one_odd_seed():
+    for seed, last in enumerate([1, 2, 4, 1000]):
+        write_run(f"runs/{seed}", [0, last], seed=seed)
+    page = draw_page(find_groups(["runs"]), {"episode/return": ""}, PlotOptions(statistic="iqm"))
+    assert page.axes[0].lines[0].get_ydata().tolist() == [0, 3]
+    assert "bootstrap" in page.legends[0].get_title().get_text()
+
+
 def test_a_legend_leaves_out_differences_that_it_can_do_without():
     write_run("a", [1])
     write_run("b", [1], env="Acrobot-v1", epochs=1, gamma=0.5, clip=0.5, value_coef=2)

@@ -27,7 +27,8 @@ def test_a_stored_run_opens_and_resumes(archive):
     needs = {"model": "model"} if Path("model").exists() else {}
     needs |= {"network": Own()} if kind == "recurrent" else {}
     for checkpoint in Path(expected["folder"], "checkpoints").iterdir():
-        agent = jaxppo.load(expected["folder"], checkpoint.name, **needs)
+        which = 1 if checkpoint.name == "kept" else checkpoint.name
+        agent = jaxppo.load(expected["folder"], which, **needs)
         if checkpoint.name == "latest":
             np.testing.assert_allclose(behaviour(agent), expected["behaviour"], atol=1e-4)
 

@@ -27,6 +27,9 @@ class _AnalyzeFlags(AnalysisSettings):
         ("latest",), f"Which weights of each run to score: any of {', '.join(_CHECKPOINTS)}."
     )
     rule: bool = setting(False, "Score the rule policy too, as the baseline.")
+    rule_asks_again: bool = setting(
+        False, "Score the rule that asks again when in doubt, as the baseline. It is the stronger."
+    )
     database: str | None = setting(None, "The database's folder. None: the run's own.")
     error_rate: float | None = setting(None, "The chance of mishearing. None: the run's own.")
     patience: int | None = setting(None, "The user's patience. None: the run's own.")
@@ -47,7 +50,11 @@ def run(arguments: list[str]) -> None:
     if not flags.checkpoint:
         raise ValueError(f"--checkpoint needs at least one of {', '.join(_CHECKPOINTS)}.")
 
-    policies: dict[str, Any] = {"rule policy": RulePolicy()} if flags.rule else {}
+    policies: dict[str, Any] = {}
+    if flags.rule_asks_again:
+        policies["rule that asks again"] = RulePolicy(asks_again=True)
+    if flags.rule:
+        policies["rule policy"] = RulePolicy()
     for folder, checkpoint in itertools.product([first, *others], flags.checkpoint):
         name = folder if len(flags.checkpoint) == 1 else f"{folder}:{checkpoint}"
         policies[name] = jaxppo.load(folder, checkpoint)

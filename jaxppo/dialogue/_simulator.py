@@ -38,7 +38,7 @@ class Simulator(Checked):
     )
     # The second type is the one that can be typed as a flag.
     domains: tuple[Any, ...] | tuple[str, ...] = setting(
-        tuple(MULTIWOZ), "Names of MultiWOZ's domains, or Domains of your own."
+        tuple(MULTIWOZ), "Names of MultiWOZ's domains. In Python also Domains of your own."
     )
     error_rate: float = setting(0.0, "The chance that a user's act is misheard.", FRACTION)
     patience: int = setting(3, "The user leaves at this many annoying turns.", _TURNS)

@@ -152,7 +152,7 @@ def describe(env: EnvLike, opened: Env | PythonEnvs) -> str:
     if isinstance(opened, PythonEnvs):
         return f"{opened.name} ({opened.description})"
     built_in = isinstance(opened, tuple(map(type, BUILT_IN.values())))
-    rival = opened.rival if isinstance(opened, _pgx.Pgx) else ""
+    rival = opened._rival if isinstance(opened, _pgx.Pgx) else ""
     return f"{env_name(env)} ({'built-in ' * built_in}JAX env, compiled{rival})"
 
 

@@ -29,14 +29,14 @@ class Pgx:
     def __post_init__(self) -> None:
         if not is_pgx(self.env):
             raise ValueError(f"env is {self.env!r}, but must be a game, as from pgx.make.")
-        if self.opponent is not None and not (callable(self.opponent) and self.rival):
+        if self.opponent is not None and not (callable(self.opponent) and self._rival):
             raise ValueError(
                 f"opponent is {self.opponent!r}, but must be a function of an observation and a "
                 "key, and the game must have several players."
             )
 
     @property
-    def rival(self) -> str:
+    def _rival(self) -> str:
         """For the run's plan."""
         name = "random moves" if self.opponent is None else "your opponent"
         return f", against {name}" * (self.env.num_players > 1)
@@ -58,7 +58,7 @@ class Pgx:
             return key, self._until_turn(self.env.init(game_key), seat, moves_key)[0], seat
 
         start = deal(key)
-        if self.rival:  # The others may end a game before the policy has moved.
+        if self._rival:  # The others may end a game before the policy has moved.
             start = jax.lax.while_loop(lambda x: _is_over(x[1]), lambda x: deal(x[0]), start)
         return start[1:], _observe(start[1])
 
@@ -83,7 +83,7 @@ class Pgx:
             return (carry[0].current_player != seat) & ~_is_over(carry[0])
 
         start = game, jnp.float32(0), key
-        return (jax.lax.while_loop(waits, move, start) if self.rival else start)[:2]
+        return (jax.lax.while_loop(waits, move, start) if self._rival else start)[:2]
 
 
 def is_pgx(env: Any) -> bool:

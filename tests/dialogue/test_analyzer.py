@@ -91,6 +91,13 @@ def test_the_command_compares_checkpoints(home, report, capsys):
     assert re.search(r"rule policy +\S+:imitation +\S+:latest", analyze(capsys, *flags))
 
 
+def test_the_rule_that_asks_again_is_the_stronger_baseline(home, capsys):
+    flags = home / "run", "--rule", "--rule-asks-again", "--error-rate", "0.15", "--json"
+    careful, credulous, _ = json.loads(analyze(capsys, *flags)).values()
+    assert careful["success_rate"] > credulous["success_rate"]
+    assert credulous["gain_over_first"][2] < 0
+
+
 def test_a_moved_or_changed_database_is_noticed(home, report, capsys, tmp_path):
     shutil.move(home / "db", "moved")
     try:

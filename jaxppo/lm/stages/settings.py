@@ -35,8 +35,8 @@ _CRITIC_FIELDS = (
 class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling.TurnSettings):
     prompts: str | os.PathLike[str] | Any | None = setting(
         None,
-        "A file, a pattern, several, a DataFrame, or a sequence of texts, chats or rows. Only an "
-        "env can do without.",
+        "A file or a pattern. Only an env can do without. In Python also several, a DataFrame, or "
+        "a sequence of texts, chats or rows.",
         free_on_resume=True,
     )
     reward: RewardModel | Any = setting(

@@ -20,7 +20,7 @@ from jaxppo.types import Scalar, Schedule
 class SupervisedSettings(Settings[AgentType], ModelSettings):
     data: str | os.PathLike[str] | Any = setting(
         dataclasses.MISSING,
-        "A file, a pattern, several, a DataFrame, or a sequence of rows.",
+        "A file or a pattern. In Python also several, a DataFrame, or a sequence of rows.",
         free_on_resume=True,
     )
     eval_data: str | os.PathLike[str] | Any | None = setting(
@@ -50,7 +50,7 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
         16, "Examples or pairs in a gradient step, over all devices.", POSITIVE, most=ROWS
     )
     learning_rate: float | Schedule = setting(
-        2e-5, "Adam's rate, or an optax schedule over the gradient steps.", NON_NEGATIVE
+        2e-5, "Adam's rate. In Python also an optax schedule over the gradient steps.", NON_NEGATIVE
     )
     anneal_learning_rate: bool = setting(False, "Lower the rate linearly to 0 over the run.")
     optimizer: optax.GradientTransformation | None = setting(
