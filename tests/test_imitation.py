@@ -134,6 +134,13 @@ def test_bits_that_are_on_weigh_more():
     assert loss == pytest.approx(7 * np.log(2))
 
 
+def test_bits_that_are_off_are_fitted_to_their_target_unless_they_are_forbidden():
+    chances, mask = jnp.array([0.8, 0.3, 0.3]), jnp.array([True, True, False])
+    bits = distributions.Bernoulli(jnp.log(chances / (1 - chances)), mask)
+    loss = cloning_loss(bits, jnp.array([True, False, False]), 1.0, 0.0, off_target=0.1)
+    assert loss == pytest.approx(-np.log(0.8) - 0.1 * np.log(0.3) - 0.9 * np.log(0.7))
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

@@ -213,7 +213,8 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     space = env.action_space
     used = refuse_unused_options(config, space)
     if config.imitation and not any(isinstance(x, MultiBinary) for x in spaces.leaves(space)):
-        refuse_unused(config.imitation, f"the actions are {space}, not MultiBinary", "on_weight")
+        cause = f"the actions are {space}, not MultiBinary"
+        refuse_unused(config.imitation, cause, "on_weight", "off_target")
     make: Any = functools.partial(ActorCritic, env.observation_space, space)
     if roster := roster_of(env):
         make = functools.partial(policy_for, roster)

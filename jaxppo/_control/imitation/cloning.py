@@ -20,14 +20,22 @@ _FORBIDDEN_LOG_PROB = -1e20
 
 
 def cloning_loss(
-    policy: distributions.Distribution, action: Tree, on_weight: float, log_std: float
+    policy: distributions.Distribution,
+    action: Tree,
+    on_weight: float,
+    log_std: float,
+    off_target: float = 0.0,
 ) -> Any:
     """Returns a loss for each step."""
     if isinstance(policy, distributions.Joint):
-        parts = policy.map(lambda part, own: cloning_loss(part, own, on_weight, log_std), action)
+        parts = policy.map(lambda *own: cloning_loss(*own, on_weight, log_std, off_target), action)
         return sum(jax.tree.leaves(parts))
     if isinstance(policy, distributions.Bernoulli):
-        return -jnp.sum(jnp.where(action, on_weight, 1.0) * policy.bit_log_probs(action), axis=-1)
+        losses = -jnp.where(action, on_weight, 1.0) * policy.bit_log_probs(action)
+        if off_target:  # The cross-entropy is linear in its target, with this slope.
+            could_be_on = jnp.logical_not(action) & (True if policy.mask is None else policy.mask)
+            losses -= jnp.where(could_be_on, off_target * policy.logits, 0)
+        return losses.sum(-1)
     if isinstance(policy, distributions.Gaussian):
         # The likelihood of a steady expert would shrink the std until PPO could not explore.
         return jnp.sum((policy.mean - action) ** 2 + (policy.log_std - log_std) ** 2, axis=-1)
@@ -42,6 +50,7 @@ class Cloner:
     optimizer: optax.GradientTransformation
     minibatches: int
     on_weight: float
+    off_target: float
 
     # What the runner asks of any learner, and this one has none of.
     epochs: ClassVar = 1
@@ -70,7 +79,9 @@ class Cloner:
                 self.policy.evaluate(Variables(params, state.stats), rows), rows.mask
             )
             log_std = self.policy.settings["initial_log_std"]
-            each = cloning_loss(now.extras["distribution"], rows.action, self.on_weight, log_std)
+            each = cloning_loss(
+                now.extras["distribution"], rows.action, self.on_weight, log_std, self.off_target
+            )
             forbidden = masked.mean(1.0 * (now.log_prob < _FORBIDDEN_LOG_PROB), rows.mask)
             mean = masked.mean(each, rows.mask)
             return mean, {"loss/imitation": mean, "imitation/forbidden": forbidden}

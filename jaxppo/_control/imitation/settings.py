@@ -7,6 +7,7 @@ from jaxppo._common import (
     NON_NEGATIVE,
     POSITIVE,
     Checked,
+    Limit,
     import_named,
     refuse_unused,
     set_aside,
@@ -45,6 +46,11 @@ class Imitation(Checked):
     batch_size: int = setting(256, "Demonstrated steps in each gradient step.", POSITIVE)
     learning_rate: float = setting(3e-3, "Adam's first rate, which falls linearly to 0.", POSITIVE)
     on_weight: float = setting(1.0, "The weight of MultiBinary bits that are on.", POSITIVE)
+    off_target: float = setting(
+        0.0,
+        "The probability to which MultiBinary bits that are off are fitted, so that PPO tries them.",
+        Limit("from 0 to below 0.5", lambda x: 0 <= x < 0.5),
+    )
     kl_coef: float | Schedule = setting(
         0.0, "The weight in PPO's loss of the KL to the imitated policy.", NON_NEGATIVE
     )

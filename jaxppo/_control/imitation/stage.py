@@ -119,6 +119,7 @@ class Imitator:
             optimizer=optax.adam(rate),
             minibatches=minibatches,
             on_weight=settings.on_weight,
+            off_target=settings.off_target,
         )
 
     def _shapes(self, rows: Trajectory, task: Task) -> Shapes:
