@@ -58,7 +58,7 @@ def train_and_score(config):
     start = time.perf_counter()
     result = jaxppo.train(config)
     seconds, history = time.perf_counter() - start, result.history
-    arrays = [*jax.tree.leaves(result.agent.params), history["loss/total"]]
+    arrays = [*jax.tree.leaves(result.agent.params), history.get("loss/total", 0)]
     return (
         f"{analyzed(result.agent)}; {result.iterations} iterations in {seconds:.0f} s; finite: "
         f"{all(np.isfinite(x).all() for x in arrays)}; skipped updates: "

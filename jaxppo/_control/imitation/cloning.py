@@ -28,7 +28,8 @@ def cloning_loss(
 ) -> Any:
     """Returns a loss for each step."""
     if isinstance(policy, distributions.Joint):
-        parts = policy.map(lambda *own: cloning_loss(*own, on_weight, log_std, off_target), action)
+        settings = on_weight, log_std, off_target
+        parts = policy.map(lambda part, own: cloning_loss(part, own, *settings), action)
         return sum(jax.tree.leaves(parts))
     if isinstance(policy, distributions.Bernoulli):
         losses = -jnp.where(action, on_weight, 1.0) * policy.bit_log_probs(action)

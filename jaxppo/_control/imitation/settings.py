@@ -48,7 +48,7 @@ class Imitation(Checked):
     on_weight: float = setting(1.0, "The weight of MultiBinary bits that are on.", POSITIVE)
     off_target: float = setting(
         0.0,
-        "The probability to which MultiBinary bits that are off are fitted, so that PPO tries them.",
+        "The probability to which MultiBinary bits that are off are fitted, for exploration.",
         Limit("from 0 to below 0.5", lambda x: 0 <= x < 0.5),
     )
     kl_coef: float | Schedule = setting(
