@@ -14,10 +14,12 @@ import jaxppo
 from jaxppo import dialogue, presets
 
 LONG_ITERATIONS, SCORE_EVERY = 5000, 250
+DRAWS_OF_NOISE = 10
 CASES = {
     "imitation": (presets.dialogue, 0.0),
     "scratch": (presets.dialogue_scratch, 0.0),
     "noisy": (presets.dialogue, 0.15),
+    "careful": (presets.dialogue_noisy, 0.15),
     "long": (presets.dialogue, 0.0),
 }
 
@@ -26,15 +28,32 @@ def train_and_compare(config):
     start = time.perf_counter()
     result = jaxppo.train(config)
     seconds = time.perf_counter() - start
-    policies = {"rule": dialogue.RulePolicy(), "ppo": result.agent}
+    rules = {"rule": dialogue.RulePolicy(), "asks again": dialogue.RulePolicy(asks_again=True)}
+    policies = rules | {"ppo": result.agent}
     if config.imitation:
         policies["imitation"] = jaxppo.load(result.run_dir, "imitation")
     reports = dialogue.compare(policies)
     successes = ", ".join(f"{name} {report.success_rate:.3f}" for name, report in reports.items())
-    gain = "{:+.3f} [{:+.3f}, {:+.3f}]".format(*reports.gain("ppo", "rule"))
+    gain = "{:+.3f} [{:+.3f}, {:+.3f}]".format(*reports.gain("ppo", "asks again"))
     return (
-        f"success: {successes}; ppo's gain {gain}, precision {reports['ppo'].inform_precision:.3f},"
-        f" turns {reports['ppo'].turns:.2f} (rule {reports['rule'].turns:.2f}); {seconds:.0f} s"
+        f"success: {successes}; ppo's gain over asking again {gain}, precision "
+        f"{reports['ppo'].inform_precision:.3f}, turns {reports['ppo'].turns:.2f} (rule "
+        f"{reports['rule'].turns:.2f}); {seconds:.0f} s"
+    ) + (over_many_draws(result.agent, config.env) if config.env.error_rate else "")
+
+
+def over_many_draws(agent, simulator):
+    """One draw of the mishearings cannot show a gain of 0.01. The interval is over the goals."""
+
+    def successes(policy):
+        reports = (dialogue.analyze(policy, simulator, seed=x) for x in range(DRAWS_OF_NOISE))
+        return np.mean([[x.success for x in report.dialogues] for report in reports], axis=0)
+
+    ours, rule = successes(agent), successes(dialogue.RulePolicy(asks_again=True))
+    margin = 1.96 * np.std(ours - rule, ddof=1) / np.sqrt(len(rule))
+    return (
+        f"; over {DRAWS_OF_NOISE} draws of the noise: ppo {ours.mean():.3f}, asks again "
+        f"{rule.mean():.3f}, gain {(ours - rule).mean():+.3f} +- {margin:.3f}"
     )
 
 

@@ -30,6 +30,7 @@ MIXED = spaces.Dict(
 JOINT = spaces.Dict(b=WIDE, a=spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary((2, 2))]))
 CASES = {
     "mlp": (spaces.Box(-50, 50, (2, 3), np.float64), WIDE, {}),
+    "large": (spaces.Box(0, 2**40, (2,), np.int64), spaces.Discrete(9), {}),
     "squashed": (box(3), WIDE, {"squash_actions": True, "state_dependent_std": True}),
     "whole": (box(), spaces.Box(0, 9, (2, 2), np.int64), {"network": MLP((5,), "elu")}),
     "gelu": (box(3), spaces.Discrete(20, start=-3), {"network": MLP((5,), "gelu")}),

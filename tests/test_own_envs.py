@@ -45,6 +45,15 @@ def test_a_function_of_the_working_folder_trains_in_workers_and_is_scored(my_mod
     assert "env_kwargs was" in capsys.readouterr().err
 
 
+def test_eval_asks_again_for_an_argument_that_json_would_change(capsys):
+    kwargs = ["--env-kwargs.max-episode-steps", "1", "--env-kwargs.desc", '("SF","FG")']
+    assert main(["train", "FrozenLake-v1", *SMALL, *kwargs, "--run-dir", "out", "--quiet"]) == 0
+    assert main(["eval", "out"]) == 1
+    assert "--env-kwargs.desc VALUE" in capsys.readouterr().err
+    assert main(["eval", "out", "--env", "gymnasium:FrozenLake-v1", *kwargs[2:], "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["mean_length"] == 1
+
+
 def test_a_bare_name_is_a_config_with_the_defaults():
     assert find_config("MountainCar-v0") == jaxppo.Config(env="MountainCar-v0")
 
@@ -71,6 +80,10 @@ def test_a_built_in_env_gives_way_to_gymnasiums_for_an_argument_that_it_lacks():
         (
             "--network.encoder CNN --network LSTM --network.encoder.hidden 7",
             {"network": networks.LSTM(encoder=networks.CNN((7,)))},
+        ),
+        (
+            '--env-kwargs.a (3,True) --env-kwargs.b {"x":null} --env-kwargs.b.y.z none',
+            {"env_kwargs": {"a": (3, True), "b": {"x": None, "y": {"z": "none"}}}},
         ),
         ("--workers auto --agent-groups each", {"workers": "auto", "agent_groups": "each"}),
         (
@@ -108,6 +121,8 @@ def test_the_help_starts_with_the_env_and_offers_no_python(capsys):
         ("my_module.py:make", "must name a module, not a file"),
         ("my_modul:make", "No module named 'my_modul'"),
         ("my_module:make --env-kwargs.size 1", "unexpected keyword argument 'size'"),
+        ("my_module:make --env-kwargs.size [a,b]", "no list, tuple or dict"),
+        ("my_module.make", "as module:function"),
         ("my_module:make --env-kwargs.size", "needs a value"),
         ("Recall-v0 --env-kwargs.dely 1", "Did you mean 'delay'"),
         ("CartPole-v1 --network RNN", "network type 'RNN' is not known"),

@@ -6,14 +6,20 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium import spaces
 from probes import assert_same_run, assert_trees_close, differ, first_rollout, tiny
 from team_envs import Opposites, Relay
 
 import jaxppo
 from jaxppo import networks
 from jaxppo.cli import main
+from jaxppo.envs import open_env
 
 LEARNS = {"total_steps": 2048, "learning_rate": 0.02, "gamma": 0.5}
+
+
+class Others(Opposites):
+    possible_agents = ("blue_1", "blue_0", "red_5")
 
 
 def test_agents_join_and_leave_as_masked_rows():
@@ -81,22 +87,85 @@ def test_one_policy_cannot_serve_opposite_goals_and_two_can(optimised):
     assert jaxppo.evaluate(shared, Opposites).mean_return == pytest.approx(2 * 2 / 3)
     assert shared.act(np.float32([[1], [-1]])).clip(0, 1).tolist() == [1, 0]
     assert shared.act({"blue_0": np.float32([-1])}) == {"blue_0": 0}
-    apart = jaxppo.train(config.replace(agent_groups="names")).agent
+    run = jaxppo.train(config.replace(agent_groups="names"))
+    apart = run.agent
     assert jaxppo.evaluate(apart, Opposites).mean_return == 2
+    assert jaxppo.evaluate(apart, Others).mean_return == 2
+    assert apart["blue_7"] is apart["blue"]
+    start = config.replace(agent_groups="names", env=Others, init_from=run.run_dir, total_steps=64)
+    assert jaxppo.evaluate(jaxppo.train(start).agent, Others).mean_return == 2
 
 
 def test_a_groups_rows_train_no_other_groups_weights():
     with tiny(env=Opposites, agent_groups="names", central_critic=True).build() as task:
         state = task.init(jax.random.key(0))
         state, rows, _ = task.collect(state)
-        only_blue = rows.replace(mask=rows.mask & (rows.observation["group"] == 1))
+        only_blue = rows.replace(mask=rows.mask & (rows.observation["group"] == 0))
         after, _ = jax.jit(task.learn)(state, only_blue)
     for role in ("actor", "critic"):
         before, now = (x.params[role]["groups"] for x in (state, after))
-        assert not differ(before["0"], now["0"])
-        assert differ(before["1"], now["1"])
+        assert not differ(before["1"], now["1"])
+        assert differ(before["0"], now["0"])
     counts = [x["observation"].samples for x in after.learner.stats["groups"].values()]
-    assert counts == [0, 64]
+    assert counts == [64, 0]
+
+
+def test_a_resume_with_other_groups_is_refused(monkeypatch):
+    config = tiny(env=Opposites, agent_groups="names", total_steps=64, run_dir="run")
+    jaxppo.train(config)
+    monkeypatch.setattr(Opposites, "possible_agents", ("red_0", "red_1", "yellow_0"))
+    with pytest.raises(ValueError, match=r'groups was \["blue", "red"\], and is now \["red", "ye'):
+        jaxppo.train(config.replace(total_steps=128))
+
+
+class TwoMasks(Opposites):
+    """Its `info` forbids action 2, and red's observation action 0."""
+
+    key = "secret"
+
+    def observation_space(self, agent):
+        own = super().observation_space(agent)
+        parts = {self.key: own, "action_mask": spaces.MultiBinary(3)}
+        return spaces.Dict(parts) if "red" in agent else own
+
+    def _observe(self):
+        seen = {self.key: np.zeros(1, "f4"), "action_mask": np.int8([0, 1, 1])}
+        infos = {x: {"action_mask": [1, 1, 0]} for x in self.agents}
+        return {x: seen if "red" in x else seen[self.key] for x in self.agents}, infos
+
+
+def test_both_masks_hold_and_one_group_may_hide_a_key():
+    rows = first_rollout(tiny(env=TwoMasks, critic_only_keys=("secret",)))[0]
+    blues, reds = (x.reshape(4, 3, -1) for x in rows.action)
+    assert (set(reds[:, :2].flat), set(blues[:, 2].flat)) == ({1}, {0, 1})
+
+
+class Blind(Relay):
+    def step(self, actions):
+        seen, *rest = super().step(actions)
+        return {x: seen[x] for x in self.agents}, *rest
+
+
+class Lingers(Relay):
+    def step(self, actions):
+        result = super().step(actions)
+        self.agents = self.agents or ["b"]
+        return result
+
+
+@pytest.mark.parametrize(
+    ("env", "message"), [(Blind, "b was truncated without a last"), (Lingers, "still in agents")]
+)
+def test_a_doubtful_end_gives_a_warning(env, message):
+    with open_env(env, 1) as envs:
+        envs.reset([0] * 3)
+        with pytest.warns(jaxppo.TrainingWarning, match=message):
+            outcomes = [envs.step(np.zeros(3, int))[1] for _ in range(4)]
+    assert outcomes[-1].endings[0].totals == (16, 4)
+
+
+class Clash(TwoMasks):
+    key = "global_state"
 
 
 class Stranger(Relay):
@@ -115,6 +184,8 @@ class Stranger(Relay):
             {"agent_groups": {"x": Opposites.possible_agents}, "env_kwargs": {"uneven": True}},
             "red_0 and blue_0 cannot share",
         ),
+        ({"agent_groups": {"red_0": ["red_1", "blue_0"], "x": ["red_0"]}}, "a group 'red_0'"),
+        ({"env": Clash, "central_critic": True}, "which central_critic would replace"),
         ({"central_critic": True, "shared_trunk": True}, "central_critic.*no effect"),
         ({"central_critic": True, "env": "CartPole-v1"}, "central_critic.*has one agent"),
     ],

@@ -131,7 +131,9 @@ class _Parts:
         is_new = policy.settings["heads"] or roster or config.env_kwargs or config.stagger_steps
         support = Support(
             overview=overview | ({"agents": roster.describe()} if roster else {}),
-            stored=lambda: stored.record(policy, self._is_masked(policy), roster),
+            stored=lambda: stored.record(
+                policy, self._is_masked(policy), roster, config.env_kwargs
+            ),
             pinned=("huge_bounds",),
             newer_format=bool(is_new or spaces.is_nested(env.action_space)),
             details=env.details if isinstance(env, PythonEnvs) else {},

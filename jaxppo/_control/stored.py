@@ -23,10 +23,15 @@ from jaxppo.networks import (
 from jaxppo.types import Tree
 
 
-def record(policy: ActorCritic, masked: bool, roster: Roster | None) -> dict[str, Any]:
+def record(
+    policy: ActorCritic, masked: bool, roster: Roster | None, env_kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
     heads = describe(policy.settings["heads"])  # Those of methods too, which no config lists.
     entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
     entries["roster"] = roster and roster.to_json()
+    entries["inexact_env_kwargs"] = [
+        name for name, x in env_kwargs.items() if repr(describe({name: x})) != repr({name: x})
+    ]
     return {
         "kind": "control",
         "observation_space": spaces.to_json(policy.observation_space),

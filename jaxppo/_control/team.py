@@ -9,7 +9,16 @@ from gymnasium.spaces import Dict
 from jaxppo._common import suggest
 from jaxppo._control.agent import Agent
 from jaxppo._learning import Weights
-from jaxppo._python_envs import MASK_KEY, OWN_KEY, STATE_KEY, Group, Roster, Seating, spaces
+from jaxppo._python_envs import (
+    MASK_KEY,
+    OWN_KEY,
+    STATE_KEY,
+    Group,
+    Roster,
+    Seating,
+    group_for,
+    spaces,
+)
 from jaxppo.networks import ActorCritic, GroupPolicy
 from jaxppo.types import Tree
 
@@ -45,11 +54,12 @@ class Team(Agent):
         return {group.name: group.agents for group in self._roster.groups}
 
     def __getitem__(self, name: Any) -> Agent:
-        if str(name) not in self._members:
+        home = str(name) if str(name) in self._members else group_for(str(name), self.groups)
+        if home is None:
             raise KeyError(
                 f"There is no agent or group {name!r}. {suggest(str(name), self._members)}"
             )
-        return self._members[str(name)]
+        return self._members[home]
 
     def step(
         self,
@@ -125,6 +135,7 @@ class _Member(Agent):
         return self._group.observation_space
 
     def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
+        mask = np.asarray(mask) if isinstance(mask, list) else mask
         space: Any = self.policy.observation_space
         is_view = isinstance(observation, Mapping) and not isinstance(self.observation_space, Dict)
         if is_view or (isinstance(observation, Mapping) and STATE_KEY in observation):

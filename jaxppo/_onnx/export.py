@@ -78,9 +78,11 @@ def _model(agent: Agent) -> Any:
         return [*spaces.flat(agent.action_space, action), *kept]
 
     graph = Graph(next(iter(inputs)))
+    dtypes = [*map(spaces.storage_dtype, spaces.leaves(space))]
+    dtypes += [dtype for dtype, _ in inputs.values()][count:]
     shapes = [
-        jax.ShapeDtypeStruct((graph.batch, *shape), jax.dtypes.canonicalize_dtype(dtype))
-        for dtype, shape in inputs.values()
+        jax.ShapeDtypeStruct((graph.batch, *shape), dtype)
+        for dtype, (_, shape) in zip(dtypes, inputs.values(), strict=True)
     ]
     with backend.as_accelerator():  # The CPU's layers are written for XLA alone.
         program = jax.make_jaxpr(act)(*shapes)

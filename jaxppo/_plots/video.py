@@ -24,10 +24,11 @@ from jaxppo._control import (
 )
 from jaxppo._plots.film import Film
 from jaxppo._python_envs import PythonEnvs, Seating, View, make_registered
-from jaxppo.envs import EnvLike, env_name, open_env
+from jaxppo.envs import BUILT_IN, EnvLike, env_name, open_env
 from jaxppo.networks import image_axes
 from jaxppo.rollout import SteppedJaxEnvs
 
+_IN_GYMNASIUM = {"max_steps": "max_episode_steps"}
 _DEFAULT_FPS = 30
 _PLANE_COLOURS = np.array(
     [[66, 135, 245], [245, 166, 35], [80, 200, 120], [230, 70, 70], [170, 110, 230], [240, 240, 90]]
@@ -71,6 +72,8 @@ class _Camera:
 
 @contextlib.contextmanager
 def _open_camera(env: EnvLike, kwargs: Mapping[str, Any], seating: Seating) -> Iterator[_Camera]:
+    if isinstance(env, str) and env in BUILT_IN and env in gymnasium.registry:
+        kwargs = {_IN_GYMNASIUM.get(name, name): x for name, x in kwargs.items()}
     with open_env(_drawing(env, kwargs), 1, kwargs=kwargs, seating=seating) as opened:
         envs: Any = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
         if envs.count > envs.seats:

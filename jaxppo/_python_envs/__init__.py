@@ -12,7 +12,15 @@ from jaxppo._python_envs.minigrid import MiniGrid
 from jaxppo._python_envs.playing import Actor, transitions
 from jaxppo._python_envs.readers import DICT_MASK, stack_masks
 from jaxppo._python_envs.registered import make_registered, require_packages
-from jaxppo._python_envs.roster import GROUP_KEY, OWN_KEY, STATE_KEY, Group, Roster, Seating
+from jaxppo._python_envs.roster import (
+    GROUP_KEY,
+    OWN_KEY,
+    STATE_KEY,
+    Group,
+    Roster,
+    Seating,
+    group_for,
+)
 from jaxppo._python_envs.spaces import (
     MASK_KEY,
     as_actions,
@@ -55,6 +63,7 @@ __all__ = [
     "check_supported",
     "columns",
     "faults",
+    "group_for",
     "is_nested",
     "is_one_env",
     "leaves",

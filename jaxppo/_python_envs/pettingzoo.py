@@ -35,6 +35,8 @@ class ParallelEnvs(ListedEnvs):
         self.details = code_details.shared_details(first.unwrapped, envs[-1].unwrapped)
         with faults.naming(self.name):
             self.roster = roster = _roster(first, seating)
+            for env in envs[1:]:  # As the first has been, or its place in a share would matter.
+                _reset(env, seed=0)
         self.observation_space, self.action_space = roster.observation_space, roster.action_space
         once = Once()
         self._envs: Sequence[_Game] = [_Game(env, roster, self.name, once) for env in envs]
@@ -120,7 +122,19 @@ class _Game:
             )
         ended = {name for name, end in zip(names, terminated | truncated, strict=True) if end}
         over = ended.issuperset(self._env.agents)
+        if over and self._env.agents:
+            self._warn(
+                "ended and listed",
+                "all agents have ended, but are still in agents, and that counts as the episode's "
+                "end. Empty agents at an end, and do not end an agent that plays on.",
+            )
         seen = self._look(observations, infos, () if over else self._env.agents)
+        if blind := [names[i] for i in seats if truncated[i] > terminated[i] and i not in seen]:
+            self._warn(
+                "no last observation",
+                f"{blind[0]} was truncated without a last observation, so the value of the one "
+                "before stands for the rest. Return one for each agent that acted.",
+            )
         self._returns += reward
         self._length += 1
         self._took_part |= acted

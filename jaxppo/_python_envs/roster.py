@@ -27,6 +27,8 @@ class Seating(NamedTuple):
 
     groups: str | Mapping[str, Sequence[Any]] = "spaces"
     central_critic: bool = False
+    trained: bool = False
+    """Whether the lists are a team's, which serves other agents of the same roles too."""
 
 
 class Group(NamedTuple):
@@ -43,6 +45,7 @@ class Roster:
     agents: tuple[str, ...]
     """In the order of their rows."""
     groups: tuple[Group, ...]
+    """By name, because weights are stored by a group's place."""
     state_space: Space | None
     """None unless the critic sees the global state."""
     masked: bool
@@ -61,7 +64,7 @@ class Roster:
         if not own:
             raise ValueError("The env has no agents.")
         groups = []
-        for name, members in _grouped(own, seating.groups).items():
+        for name, members in sorted(_grouped(own, seating).items()):
             spaces.check_supported(*own[members[0]])
             if odd := next((x for x in members if own[x] != own[members[0]]), None):
                 raise ValueError(
@@ -74,13 +77,18 @@ class Roster:
                 f"agent_groups makes {len(groups)} groups; the limit is {_MOST_GROUPS}."
             )
         state = state_space() if seating.central_critic else None
+        if state is not None and any(_has_key(x.observation_space, STATE_KEY) for x in groups):
+            raise ValueError(
+                f"The observations have a key {STATE_KEY!r}, which central_critic would replace. "
+                f"Rename it, or set critic_only_keys=({STATE_KEY!r},) in place of central_critic."
+            )
         return cls(tuple(own), tuple(groups), state, masked)
 
     @property
     def seating(self) -> Seating:
-        """Lays out another env alike. One policy serves any number of agents."""
+        """Lays out another env alike."""
         groups = {group.name: group.agents for group in self.groups}
-        return Seating(groups if len(groups) > 1 else "spaces", self.state_space is not None)
+        return Seating(groups if len(groups) > 1 else "spaces", self.state_space is not None, True)
 
     @functools.cached_property
     def group_of(self) -> tuple[int, ...]:
@@ -99,7 +107,9 @@ class Roster:
     @functools.cached_property
     def view_keys(self) -> tuple[str, ...]:
         """By group. Those with equal views share a place in the row."""
-        return tuple(f"view_{self.view_spaces.index(space)}" for space in self.view_spaces)
+        return tuple(
+            f"view of {self.groups[self.view_spaces.index(x)].name}" for x in self.view_spaces
+        )
 
     @functools.cached_property
     def observation_space(self) -> Space:
@@ -114,8 +124,7 @@ class Roster:
         return Tuple(each) if len(each) > 1 else each[0]
 
     def takes_mask(self, group: Group) -> bool:
-        own = group.observation_space
-        observed = isinstance(own, Dict) and MASK_KEY in own.spaces
+        observed = _has_key(group.observation_space, MASK_KEY)
         return self.masked and not observed and spaces.mask_size(group.action_space) > 0
 
     def view(self, group: Group, observation: Any, state: Any, mask: Any) -> Any:
@@ -123,6 +132,9 @@ class Roster:
         extras = {STATE_KEY: state} if self.state_space is not None and state is not None else {}
         if self.takes_mask(group):
             extras[MASK_KEY] = mask
+        elif _both_masks(observation, mask):
+            own = observation[MASK_KEY]
+            extras[MASK_KEY] = own * (mask != 0).reshape(np.shape(own))
         elif self.state_space is None:
             return observation
         if isinstance(group.observation_space, Dict) and hasattr(observation, "keys"):
@@ -199,6 +211,14 @@ def _blank(name: str, leaf: Any) -> np.ndarray:
     return np.full(leaf.shape, value + getattr(leaf, "start", 0), spaces.storage_dtype(leaf))
 
 
+def _has_key(space: Space, key: str) -> bool:
+    return isinstance(space, Dict) and key in space.spaces
+
+
+def _both_masks(observation: Any, mask: Any) -> bool:
+    return hasattr(mask, "shape") and hasattr(observation, "keys") and MASK_KEY in observation
+
+
 def _mask_space(group: Group) -> Space:
     return MultiBinary(max(spaces.mask_size(group.action_space), 1))
 
@@ -207,9 +227,10 @@ def _as_space(parts: Any) -> Space:
     return parts if isinstance(parts, Space) else Dict(parts)
 
 
-def _grouped(agents: Mapping[str, Any], how: Any) -> Mapping[str, Sequence[str]]:
-    if isinstance(how, Mapping):
-        return _checked(agents, {str(name): list(map(str, x)) for name, x in how.items()})
+def _grouped(agents: Mapping[str, Any], seating: Seating) -> Mapping[str, Sequence[str]]:
+    if isinstance(how := seating.groups, Mapping):
+        lists = {str(name): list(map(str, x)) for name, x in how.items()}
+        return _as_in_training(agents, lists) if seating.trained else _checked(agents, lists)
     if how == "each":
         return {name: [name] for name in agents}
     kinds: list[Any] = []
@@ -217,10 +238,27 @@ def _grouped(agents: Mapping[str, Any], how: Any) -> Mapping[str, Sequence[str]]
     for name, own in agents.items():
         kinds += [own] * (own not in kinds)
         groups[_role(name) if how == "names" else kinds.index(own)].append(name)
-    names = ["+".join(dict.fromkeys(map(_role, x))) for x in groups.values()]
+    names = ["+".join(sorted(set(map(_role, x)))) for x in groups.values()]
     if len(set(names)) < len(names):
-        names = [members[0] for members in groups.values()]
+        names = [min(members) for members in groups.values()]
     return dict(zip(names, groups.values(), strict=True))
+
+
+def group_for(agent: str, groups: Mapping[str, Sequence[str]]) -> str | None:
+    """An agent that no list has joins the only group that has its role."""
+    homes = [name for name, members in groups.items() if agent in members]
+    homes = homes or [name for name, x in groups.items() if _role(agent) in map(_role, x)]
+    return homes[0] if len(homes) == 1 else None
+
+
+def _as_in_training(agents: Mapping[str, Any], lists: Mapping[str, list[str]]) -> Any:
+    groups = {name: [x for x in agents if group_for(x, lists) == name] for name in lists}
+    if sum(map(len, groups.values())) < len(agents) or not all(groups.values()):
+        raise ValueError(
+            f"The env has the agents {list(agents)!s:.300}, and the team's groups are "
+            f"{lists!s:.300}. Each agent needs a group, and each group an agent."
+        )
+    return groups
 
 
 def _role(name: str) -> str:
@@ -238,4 +276,6 @@ def _checked(agents: Mapping[str, Any], groups: Mapping[str, list[str]]) -> Mapp
     for name in agents:
         if listed[name] != 1:
             raise ValueError(f"{name!r} is in {listed[name]} of agent_groups, but must be in one.")
+        if name not in groups.get(name, [name]):
+            raise ValueError(f"agent_groups has a group {name!r}, and so is an agent of another.")
     return groups

@@ -21,7 +21,9 @@ from jaxppo.envs import env_name, module_in
 class _EvalFlags(EvaluationSettings):
     episodes: int = with_default(EvaluationSettings, "episodes", 100)
     env: str | None = setting(None, "The env's name. None: the one that the run trained in.")
-    env_kwargs: Mapping[str, Any] = setting({}, "Changes to the arguments that the env had.")
+    env_kwargs: Mapping[str, Any] = setting(
+        {}, "Arguments for the env. The run's own env keeps its others."
+    )
     checkpoint: Literal["latest", "best", "imitation"] | int = setting(
         "latest", "Which weights to score. A number is an iteration that was kept."
     )
@@ -66,7 +68,7 @@ def run(arguments: list[str]) -> None:
     # Filmed first, so that an env that cannot draw is refused at once.
     filmed = _film(agent, env, flags, settings) if flags.video is not None else {}
     scores = jaxppo.evaluate(agent, env, **settings)
-    env = env_name(env)
+    env, kwargs = env_name(env), settings["env_kwargs"]
     unfinished = int((~scores.finished).sum())
     if flags.json:
         means = {n: getattr(scores, n) for n in ("mean_return", "std_return", "mean_length")}
@@ -74,6 +76,8 @@ def run(arguments: list[str]) -> None:
         returns = {"returns": scores.returns.tolist()}
         print(json.dumps({"env": env, **counts, **means, **returns, **filmed}))
     else:
+        if kwargs:
+            print(f"env_kwargs: {printable(repr(kwargs)):.500}")
         print(
             f"{printable(env)}: return {scores.mean_return:.2f} (std {scores.std_return:.2f}), "
             f"length {scores.mean_length:.1f}, over {flags.episodes} episodes"
@@ -123,20 +127,13 @@ def _stored_env(run_dir: str) -> Any:
 
 def _env_kwargs(run_dir: str, env: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
     """The run's own apply to its own env, and to a name that is given for its function."""
-    config = RunFolder(run_dir).read()["config"]
-    is_same = env == config["env"] or not isinstance(config["env"], str)
-    kwargs = {k: x for k, x in config.get("env_kwargs", {}).items() if is_same and k not in changes}
-    for name, value in kwargs.items():
-        if _is_described(value):
-            raise ValueError(
-                f"The run's env_kwargs has {name!r}, which was code or bulk data, and so is not "
-                "stored. Give it with --env-kwargs, or call jaxppo.evaluate."
-            )
-    return kwargs | dict(changes)
-
-
-def _is_described(value: Any) -> bool:
-    if isinstance(value, dict):
-        marks = value.keys() & {"callable", "sha256"} or str(value.get("type")).startswith("<")
-        return bool(marks) or _is_described(list(value.values()))
-    return isinstance(value, list) and any(map(_is_described, value))
+    record = RunFolder(run_dir).read()
+    own = record["config"]["env"]
+    if isinstance(own, str) and own.rpartition(":")[2] != str(env).rpartition(":")[2]:
+        return dict(changes)
+    if lost := [x for x in record["agent"].get("inexact_env_kwargs", ()) if x not in changes]:
+        raise ValueError(
+            f"The run's env_kwargs has {lost[0]!r}, whose value run.json cannot hold exactly. Give "
+            f"it again, with --env-kwargs.{lost[0]} VALUE, or call jaxppo.evaluate."
+        )
+    return record["config"].get("env_kwargs", {}) | dict(changes)

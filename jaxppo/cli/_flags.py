@@ -1,5 +1,6 @@
 """A flag for each field that can be typed, with dots for nested ones."""
 
+import ast
 import contextlib
 import dataclasses
 import json
@@ -39,12 +40,13 @@ _FIRST = (
 
 def parse(base: Any, arguments: Sequence[str], program: str, description: str = "") -> Any:
     """Returns the dataclass `base`, changed by the flags."""
-    base, arguments = _with_chosen_networks(base, _with_entries_as_json(base, arguments))
+    tables, arguments = _tables(base, arguments)
+    base, arguments = _with_chosen_networks(base, arguments)
     flags = _flags_class(base, description)
     _refuse_unknown(arguments, set(_names(flags())))
     parsed = tyro.cli(flags, args=list(arguments), prog=program)
     typed = {_path(argument) for argument in arguments if argument.startswith("--")}
-    return changed(base, _changes(base, flags(), parsed, typed))
+    return changed(base, _changes(base, flags(), parsed, typed) | tables)
 
 
 def typed_value(word: str) -> Any:
@@ -71,17 +73,43 @@ def _taken(arguments: Sequence[str], pattern: str) -> tuple[list[tuple[Any, str]
     return found, rest
 
 
-def _with_entries_as_json(base: Any, arguments: Sequence[str]) -> Sequence[str]:
-    """Turns `--env-kwargs.g 2` into `--env-kwargs '{"g": 2}'`."""
+def _tables(base: Any, arguments: Sequence[str]) -> tuple[dict[str, Any], Sequence[str]]:
+    """Takes out flags like `--env-kwargs.g 2`, and returns the fields that they change."""
+    tables: dict[str, Any] = {}
     for name in (x.name for x in dataclasses.fields(base) if x.type == Mapping[str, Any]):
         found, arguments = _taken(arguments, name.replace("_", "[-_]") + r"(?:\.(.+))?")
-        entries: dict[str, Any] = {}
         for match, text in found:
-            value = None if text == "None" else typed_value(text)
-            entries |= {match[1].replace("-", "_"): value} if match[1] else _json_object(name, text)
-        if found:
-            arguments = [*arguments, f"--{name}", json.dumps(entries, default=str)]
-    return arguments
+            table = dict(tables.get(name, getattr(base, name)))
+            if match[1]:
+                keys = match[1].replace("-", "_").split(".")
+                tables[name] = _with_entry(table, keys, _entry(match[0], text))
+            else:
+                tables[name] = table | _json_object(name, text)
+    return tables, arguments
+
+
+def _with_entry(table: Any, keys: Sequence[str], value: Any) -> Any:
+    if not keys:
+        return value
+    table = dict(table) if isinstance(table, Mapping) else {}
+    return table | {keys[0]: _with_entry(table.get(keys[0]), keys[1:], value)}
+
+
+def _entry(flag: str, text: str) -> Any:
+    """Takes Python's spelling, JSON's or TOML's. Anything else is text, unless it has brackets."""
+    if text == "None":
+        return None
+    if not text.lstrip().startswith(("[", "{", "(")):
+        value = typed_value(text)
+        return value if isinstance(value, int | float | str) else text  # Not a date.
+    for read in (ast.literal_eval, json.loads, typed_value):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            if not isinstance(value := read(text), str):
+                return value
+    raise ValueError(
+        f"{flag} is {text!r:.100}, which is no list, tuple or dict. Put quotes around the texts in "
+        f"""it, or around all of it if it is a text: '"{text:.20}"'."""
+    )
 
 
 def _with_chosen_networks(base: Any, arguments: Sequence[str]) -> tuple[Any, Sequence[str]]:
@@ -207,7 +235,7 @@ def _changes(base: Any, defaults: Any, parsed: Any, typed: set[str]) -> dict[str
             if value != default:
                 raise ValueError(f"--{name} is {value}, so leave out the --{name}.* flags.")
         elif typed & {name, f"no_{name}"}:
-            if field.type == Mapping[str, Any]:
+            if field.type == Mapping[str, Any]:  # A part's.
                 value = old | _json_object(name, value)
             changes[name] = old if value == default == _UNCHANGED else value
     return changes

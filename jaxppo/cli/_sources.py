@@ -71,8 +71,12 @@ def _preset(name: str) -> Settings:
         advice = suggest(name, [*PRESETS, *gymnasium.registry])
         raise ValueError(
             f"{name!r} is no preset, env or .toml file. "
-            + (advice if advice.endswith("?") else f"The presets are {', '.join(PRESETS)}.")
-            + " Name your own env as module:function." * name.endswith(".py")
+            + (
+                advice
+                if advice.endswith("?") and "." not in name
+                else f"The presets are {', '.join(PRESETS)}."
+            )
+            + " Name your own env as module:function." * ("." in name)
         )
     return getattr(presets, name.replace("-", "_"))
 

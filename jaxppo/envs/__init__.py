@@ -14,6 +14,7 @@ from jaxppo.envs._attributes import attribute_of as attribute_of
 from jaxppo.envs._attributes import with_attributes as with_attributes
 from jaxppo.envs._jaxmarl import reward_of as reward_of
 from jaxppo.envs._jaxmarl import roster_of as roster_of
+from jaxppo.envs._names import BUILT_IN as BUILT_IN
 from jaxppo.envs._names import module_in as module_in
 from jaxppo.envs._names import names_an_env as names_an_env
 from jaxppo.envs._open import EnvLike as EnvLike

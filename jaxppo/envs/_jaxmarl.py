@@ -36,8 +36,13 @@ class JaxMARL:
     @functools.cached_property
     def roster(self) -> Roster:
         observations, state = jax.eval_shape(self.env.reset, jax.random.key(0))
+        if not isinstance(observations, Mapping) or set(self.env.agents) - observations.keys():
+            raise ValueError(
+                f"JaxMARL's {type(self.env).__name__} does not give its observations as a dict by "
+                "agent, and jaxppo needs that. Wrap it so that it does."
+            )
         try:
-            masked = jax.eval_shape(self.env.get_avail_actions, _inner(state)) is not None
+            masked = jax.eval_shape(self._masks, state) is not None
         except NotImplementedError:
             masked = False
         agents = {
@@ -85,12 +90,16 @@ class JaxMARL:
     def _rows(self, observations: Mapping[str, Tree], state: Tree) -> Tree:
         roster = self.roster
         whole = None if roster.state_space is None else self._global_state(observations)
-        masks = self.env.get_avail_actions(_inner(state)) if roster.masked else {}
+        masks = self._masks(state) if roster.masked else {}
         rows = [
             roster.row(seat, observations[name], whole, masks.get(name))
             for seat, name in enumerate(self.env.agents)
         ]
         return map_leaves(_stack, roster.observation_space, *rows)
+
+    def _masks(self, state: Tree) -> Mapping[str, Array]:
+        """Hanabi has a name of its own for them."""
+        return getattr(self.env, "get_legal_moves", self.env.get_avail_actions)(_inner(state))
 
     def _global_state(self, observations: Mapping[str, Tree]) -> Array:
         if _STATE in observations:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium.spaces import Dict
 
 from jaxppo._python_envs import GROUP_KEY, STATE_KEY, Roster, map_leaves
 from jaxppo.distributions import Joint
@@ -20,9 +21,12 @@ _ROLES = "actor", "critic"
 
 def policy_for(roster: Roster, **settings: Any) -> ActorCritic:
     """Takes `ActorCritic`'s settings. Each group gets those that apply to its spaces."""
-    members = []
-    for group, view in zip(roster.groups, roster.view_spaces, strict=True):
+    members, hidden = [], settings["critic_only_keys"]
+    known = [x.spaces if isinstance(x, Dict) else {} for x in roster.view_spaces]
+    unknown = [key for key in hidden if not any(key in keys for keys in known)]
+    for group, view, keys in zip(roster.groups, roster.view_spaces, known, strict=True):
         own = {k: x for k, x in settings.items() if k not in unused_options(group.action_space)}
+        own["critic_only_keys"] = tuple(key for key in hidden if key in keys or key in unknown)
         if roster.state_space is not None:
             own["critic_only_keys"] = (*own["critic_only_keys"], STATE_KEY)
         members.append(ActorCritic(view, group.action_space, **own))

@@ -12,7 +12,7 @@ from jaxppo._common import as_preset
 
 _HOMES = {
     **dict.fromkeys(["acrobot", "cartpole", "halfcheetah", "pendulum"], "_control"),
-    **dict.fromkeys(["dialogue", "dialogue_scratch"], "_dialogue"),
+    **dict.fromkeys(["dialogue", "dialogue_noisy", "dialogue_scratch"], "_dialogue"),
     "convlab": "_convlab",
     **dict.fromkeys(["sentiment", "smollm2"], "_language"),
     **dict.fromkeys(["arithmetic", "calculator", "calculator_sft"], "_arithmetic"),

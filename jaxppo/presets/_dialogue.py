@@ -23,3 +23,12 @@ dialogue = dialogue_scratch.replace(
     imitation=Imitation(expert=RulePolicy(), steps=30_000, epochs=5, on_weight=5.0),
     critic_warmup=10,
 )
+
+dialogue_noisy = dialogue.replace(
+    env=Simulator(error_rate=0.15),
+    imitation=Imitation(expert=RulePolicy(asks_again=True), steps=30_000, epochs=5, on_weight=5.0),
+    total_steps=8_192_000,
+    num_envs=512,
+    learning_rate=2e-3,
+    entropy_coef=0.02,
+)

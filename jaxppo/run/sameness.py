@@ -50,6 +50,9 @@ def changed_details(stored: Mapping[str, Any], now: Mapping[str, code_details.De
 
 def changed_spaces(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Takes two records of an agent."""
+    groups = [[x[0] for x in own["roster"]["groups"]] for own in (stored, now) if "roster" in own]
+    if len(groups) == 2 and groups[0] != groups[1] and max(map(len, groups)) > 1:
+        return _change("the list of agents' groups", *groups)
     return "; ".join(
         next(_differences(name, stored[name], now[name]))
         for name in _SPACES

@@ -46,7 +46,7 @@ def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
     meaning = task.support.transfer.meaning
     lines = [x for x in differences(record["config"], config) if x.partition(" ")[0] in meaning]
     if "action_space" in record["agent"]:
-        before = {"action_space": record["agent"]["action_space"]}
+        before = {k: x for k, x in record["agent"].items() if k in ("action_space", "roster")}
         lines.append(changed_spaces(before, now := task.support.stored()))
         if now.get("huge_bounds") and not record["agent"].get("huge_bounds"):
             lines.append("that run did not scale its actions by such large bounds")

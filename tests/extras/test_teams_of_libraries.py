@@ -49,6 +49,13 @@ def test_smaxs_masks_and_global_state_are_used():
     assert rollout.observation["global_state"].shape[-1] == 120
 
 
+def test_hanabis_legal_moves_are_the_masks():
+    with open_env("jaxmarl:hanabi", 1) as env:
+        (state, _), seen = jax.jit(env.reset)(jax.random.key(0))
+        legal = env.env.get_legal_moves(state)
+    np.testing.assert_array_equal(seen["action_mask"], [legal[x] for x in env.env.agents])
+
+
 def test_simple_spread_is_learned_and_carries_over_to_pettingzoos(optimised):
     """Chance gives about -26 in both."""
     team = jaxppo.train(presets.spread.replace(total_steps=200_000, devices=1, quiet=True)).agent
