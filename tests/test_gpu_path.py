@@ -159,3 +159,7 @@ def test_a_dry_run_on_a_cpu_counts_a_gpus_spares():
     on_gpu, on_cpu = on_both(jaxppo.dry_run, tiny(env=Bulky()))
     assert on_cpu == on_gpu
     assert on_cpu["spare starts of episodes"] > 0
+
+
+def test_staggered_episodes_draw_the_same_spare_starts():
+    same_history(tiny(env=Bulky(), stagger_steps=3, total_steps=128))

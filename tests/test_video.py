@@ -49,6 +49,8 @@ def test_eval_films_the_gymnasium_twin_of_a_built_in_env(capsys):
     assert np.abs(frames[0].astype(int) - frames[7]).max() > 100
     twin = jaxppo.evaluate(jaxppo.load("run"), "gymnasium:CartPole-v1", 2)
     assert twin.returns.tolist() == report["video_returns"]
+    agent, brief = jaxppo.load("run"), {"max_steps": 3}
+    assert jaxppo.record_video(agent, "CartPole-v1", "a.gif", env_kwargs=brief).lengths == [3]
 
 
 def test_a_jax_env_draws_itself_in_either_format():

@@ -8,6 +8,7 @@ from probes import assert_same_run, first_rollout, tiny
 
 import jaxppo
 from jaxppo import networks, presets
+from jaxppo._devices import backend
 from jaxppo.envs import open_env, reward_of
 
 LISTENER = "jaxmarl:MPE_simple_speaker_listener_v4"
@@ -39,6 +40,15 @@ def test_groups_with_memory_and_a_central_critic_resume_and_load():
     actions, memory = team.step({"speaker_0": np.zeros(3), "listener_0": np.zeros(11)})
     assert actions.keys() == memory.keys() == {"speaker_0", "listener_0"}
     assert jaxppo.evaluate(team, LISTENER, episodes=2).mean_return < 0
+
+
+@pytest.mark.four_cpus
+def test_a_gpus_code_on_two_devices_gives_the_cpus_run():
+    config = tiny(env=presets.spread.env, agent_groups="each", stagger_steps=25, total_steps=128)
+    with backend.assume("gpu"):
+        on_gpu = jaxppo.train(config.replace(devices=2))
+    with backend.assume("cpu"):
+        assert_same_run(on_gpu, jaxppo.train(config.replace(devices=2)))
 
 
 def test_smaxs_masks_and_global_state_are_used():
