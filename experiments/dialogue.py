@@ -26,8 +26,9 @@ for label, preset in {"PPO": presets.dialogue_scratch, "both": presets.dialogue}
     axes.plot(list(curve), list(curve.values()), label=label)
     print(f"{label}: {curve[result.steps]:.3f}")
 
-fixed = {"rule": dialogue.RulePolicy(), "imitation": jaxppo.load(result.run_dir, "imitation")}
-for (label, report), style in zip(dialogue.compare(fixed).items(), ["--", ":"], strict=True):
+fixed = {"rule": dialogue.RulePolicy(), "rule that asks again": dialogue.RulePolicy(True)}
+fixed["imitation"] = jaxppo.load(result.run_dir, "imitation")
+for (label, report), style in zip(dialogue.compare(fixed).items(), ["--", "-.", ":"], strict=True):
     axes.axhline(report.success_rate, color="black", linestyle=style, label=label)
     print(f"{label}: {report.success_rate:.3f}")
 
