@@ -4,11 +4,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 from flax import linen
 from gymnasium import spaces
 from menu import Normed
+from onnx_files import session_for
 from probes import box, tiny
 
 import jaxppo
@@ -59,15 +60,16 @@ def test_the_graph_acts_as_the_agent_does(case):
     space, action_space, settings = CASES[case]
     size = mask_size(action_space) * (case != "observed mask")
     agent = agent_for(space, action_space, bool(size), **settings)
-    session = onnxruntime.InferenceSession(jaxppo.export_onnx(agent, "policy.onnx"))
-    names = [x.name for x in session.get_inputs()]
+    session = session_for(jaxppo.export_onnx(agent, "policy.onnx"))
+    inputs = onnx.load("policy.onnx").graph.input
+    names = [x.name for x in inputs]
     assert not any("secret" in name for name in names)
     space.seed(0)
     for rows in (1, 30):
         memory = None
         theirs = {
-            x.name: np.zeros((rows, x.shape[1]), "f4")
-            for x in session.get_inputs()[-1:]
+            x.name: np.zeros((rows, x.type.tensor_type.shape.dim[1].dim_value), "f4")
+            for x in inputs
             if x.name == "memory"
         }
         for step in range(3):
@@ -95,7 +97,7 @@ def test_the_command_exports_a_kept_checkpoint_and_spares_other_files(capsys):
     seen = np.random.default_rng(0).normal(size=(200, 4)).astype("f4") / 10
     for checkpoint in (1, "latest"):
         assert main(["export", "run", "new/policy.onnx", "--checkpoint", str(checkpoint)]) == 0
-        session = onnxruntime.InferenceSession("new/policy.onnx")
+        session = session_for("new/policy.onnx")
         (action,) = session.run(["action"], {"observation": seen})
         np.testing.assert_array_equal(action, jaxppo.load("run", checkpoint).act(seen))
 

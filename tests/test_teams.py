@@ -4,9 +4,9 @@ import pickle
 
 import jax
 import numpy as np
-import onnxruntime
 import pytest
 from gymnasium import spaces
+from onnx_files import session_for
 from probes import assert_same_run, assert_trees_close, differ, first_rollout, tiny
 from team_envs import Opposites, Relay
 
@@ -76,7 +76,7 @@ def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic
     assert main(["export", "run", "red.onnx", "--group", "red"]) == 0
     seen, mask = np.float32([[1], [-1]]), np.array([[True, True, False]] * 2)
     inputs = {"observation": seen, "action_mask": mask, "memory": np.zeros((2, 8), "f4")}
-    action, memory = onnxruntime.InferenceSession("red.onnx").run(None, inputs)
+    action, memory = session_for("red.onnx").run(None, inputs)
     expected = team["red"].step(seen, action_mask=mask)
     assert_trees_close((action, memory), (expected[0], expected[1]["actor"]), 1e-5)
 
