@@ -216,7 +216,7 @@ def test_a_host_envs_attributes_warn_unless_they_are_random_and_its_wrappers_ref
             env.goal = np.random.default_rng().integers(10**5)
             return gymnasium.wrappers.TimeLimit(env, limit)
 
-        return EnvList(make, 2).details
+        return EnvList([make(), make()]).details
 
     before = {name: detail.value for name, detail in made(3, 10).items()}
     assert by_weight(before, made(4, 20)) == [

@@ -18,7 +18,7 @@ from probes import Counter, box, tiny
 import jaxppo
 from jaxppo import rollout
 from jaxppo._learning.support import Weights
-from jaxppo.envs._open import module_in, open_env
+from jaxppo.envs import module_in, open_env
 from jaxppo.masked import Moments
 from jaxppo.networks import CNN, GRU, _observations
 from jaxppo.networks._actions import make_head

@@ -159,8 +159,8 @@ def test_the_interval_is_students():
     assert result.summary(confidence=0.9)[0].high == pytest.approx(3 + 2.920 * 1.5275, abs=1e-3)
     assert (one.mean, one.seeds, math.isnan(one.low)) == (5, 1, True)
     assert [line.split() for line in str(result).splitlines()[1:]] == [
-        ["0.1", "3", "3.000", "-3.572", "to", "9.572"],
-        ["0.2", "1", "5.000", "-"],
+        ["0.1", "3", "3.000", "-3.572", "to", "9.572", "3.000", "1.000", "to", "6.000"],
+        ["0.2", "1", "5.000", "-", "5.000", "-"],
     ]
     with pytest.raises(ValueError, match="Did you mean 'eval/return'"):
         result.summary("eval/retrun")

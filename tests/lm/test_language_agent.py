@@ -127,12 +127,12 @@ def test_a_model_that_moved_can_be_named_but_no_other(run, model):
         jaxppo.load("copy", model=write_model("other", num_hidden_layers=1, seed=1))
 
 
-def test_only_language_models_are_exported(capsys):
+def test_an_envs_policy_has_no_adapter_to_export(capsys):
     Path("run").mkdir()
     record = {"format_version": 1, "config": {"type": "Config"}, "agent": {"kind": "control"}}
     Path("run/run.json").write_text(json.dumps(record))
-    assert main(["export", "run"]) == 1
-    assert "only language models" in capsys.readouterr().err
+    assert main(["export", "run", "--adapter"]) == 1
+    assert "no language model's" in capsys.readouterr().err
 
 
 def test_a_copy_of_the_agent_writes_alike(run):
