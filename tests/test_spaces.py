@@ -179,7 +179,7 @@ def test_a_missing_extra_gives_its_install_command(preset, module, extra, monkey
 
 @pytest.mark.parametrize("name", ["Breakout-MinAtar", "gymnx:Breakout-MinAtar"])
 def test_an_unknown_name_points_to_the_prefixes(name):
-    with pytest.raises(ValueError, match=r"is not known.*gymnax:, envpool:, playground:"):
+    with pytest.raises(ValueError, match=r"is not known.*envpool:, gymnax:.*playground:"):
         jaxppo.train(tiny(env=name))
 
 
