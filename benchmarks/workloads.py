@@ -29,6 +29,18 @@ class Control:
 
 
 @dataclasses.dataclass(frozen=True)
+class Untuned:
+    """A library's own choice of settings for an env, scored by its last greedy policy."""
+
+    env: str
+    steps: int
+    seed: int = 0
+
+    episodes = 32
+    scoring_seed = 1_000_000
+
+
+@dataclasses.dataclass(frozen=True)
 class RLHF:
     """All weights are trained in float32, with a value head on the policy's trunk."""
 
@@ -168,6 +180,16 @@ GRPO_WORKLOADS = {
     "grpo": GRPO(),
     "grpo-mixed": GRPO(prompts=8, group_size=2, shared_opening=False, iterations=2),
 }
+HELD_OUT = {
+    "Ant-v5": 499_712,
+    "BipedalWalker-v3": 499_712,
+    "Humanoid-v5": 499_712,
+    "InvertedPendulum-v5": 102_400,
+    "Pusher-v5": 499_712,
+    "Reacher-v5": 102_400,
+    "Taxi-v4": 204_800,
+}
+"""Envs, with their steps, that no setting of `presets.auto` may be chosen on."""
 SUPERVISED_WORKLOADS = {"sft": Supervised("sft"), "dpo": Supervised("dpo", iterations=3)}
 
 
@@ -191,5 +213,5 @@ def to_argument(work, **setting):
 def from_argument():
     """Returns the work that a side's process was given, and the side's own setting."""
     kind, fields, setting = json.loads(sys.argv[1])
-    kinds = {x.__name__: x for x in (Control, RLHF, GRPO, Supervised)}
+    kinds = {x.__name__: x for x in (Control, Untuned, RLHF, GRPO, Supervised)}
     return kinds[kind](**fields), setting
