@@ -181,11 +181,11 @@ GRPO_WORKLOADS = {
     "grpo-mixed": GRPO(prompts=8, group_size=2, shared_opening=False, iterations=2),
 }
 HELD_OUT = {
-    "Ant-v5": 499_712,
-    "BipedalWalker-v3": 499_712,
-    "Humanoid-v5": 499_712,
+    "Ant-v5": 307_200,
+    "BipedalWalker-v3": 307_200,
+    "Humanoid-v5": 307_200,
     "InvertedPendulum-v5": 102_400,
-    "Pusher-v5": 499_712,
+    "Pusher-v5": 307_200,
     "Reacher-v5": 102_400,
     "Taxi-v4": 204_800,
 }
