@@ -9,10 +9,11 @@ from typing import Any, Generic, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._common import TrainingWarning, suggest
-from jaxppo._devices import layout, sharding
+from jaxppo._devices import layout, programs, sharding
 from jaxppo._learning import AgentType, RunSettings, Support, Weights, named_coefficients
 from jaxppo.learner import Learner, LearnerState
 from jaxppo.types import (
@@ -248,14 +249,30 @@ class Task(Generic[AgentType]):
 
     @functools.cached_property
     def _collectors_inputs(self) -> Any:
-        def inputs(key: Array, learner: LearnerState) -> tuple[Array, Mapping[str, Array]]:
-            return _keys(key, learner.iteration)[0], self.learner.variables(learner).coefficients
-
-        return inputs if self.collector.traceable else jax.jit(inputs)
+        inputs = functools.partial(_collectors_inputs, self.learner)
+        if self.collector.traceable:
+            return inputs
+        return programs.Shared(inputs, reads=("collector's inputs", without_data(self.learner)))
 
 
 def weights_of(state: TrainState) -> Weights:
     return Weights(state.params, state.learner.stats, state.learner.return_moments)
+
+
+def length_as_data(learner: Learner) -> np.int32 | None:
+    """`anneal_over`, if a program can take it as an argument. A user's code may need a number."""
+    if type(learner) is not Learner or learner.methods or learner.anneal_over is None:
+        return None
+    return np.int32(learner.anneal_over)
+
+
+def without_data(learner: Learner) -> Learner:
+    """Blanks the numbers that the runner's programs take as arguments, to compare the rest."""
+    if type(learner) is not Learner:
+        return learner
+    schedules = {name: x if callable(x) else 0 for name, x in learner.coefficients.items()}
+    length = 1 if length_as_data(learner) else learner.anneal_over
+    return dataclasses.replace(learner, coefficients=schedules, anneal_over=length)
 
 
 def _typed(key: Array) -> Array:
@@ -273,6 +290,12 @@ def _keys(key: Array, iteration: Array) -> tuple[Array, ...]:
     """Returns an iteration's keys for collecting and for learning."""
     numbers = 2 * iteration.astype(jnp.uint32) + jnp.arange(2, dtype=jnp.uint32)
     return tuple(jax.vmap(jax.random.fold_in, (None, 0))(key, numbers))
+
+
+def _collectors_inputs(
+    learner: Learner, key: Array, state: LearnerState
+) -> tuple[Array, Mapping[str, Array]]:
+    return _keys(key, state.iteration)[0], learner.variables(state).coefficients
 
 
 def _spread(state: LearnerState, mesh: Mesh, rows: int) -> LearnerState:

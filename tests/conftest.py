@@ -1,5 +1,6 @@
 """Sets JAX up for the tests and their subprocesses. They run on JAX's default device."""
 
+import contextlib
 import gc
 import importlib.util
 import os
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import jax
 import pytest
+
+from jaxppo._devices import programs
 
 UNOPTIMISED = "--xla_backend_optimization_level=0"
 
@@ -91,5 +94,14 @@ def optimised(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def scratch_folder(tmp_path):
+    with contextlib.chdir(tmp_path):
+        yield
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """Runs share their programs, and a program must neither miss a patch nor outlive it."""
+    programs._kept.clear()
+    yield monkeypatch
+    programs._kept.clear()

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxppo._configs.ppo_settings import PPOSettings
-from jaxppo._devices import compiler
+from jaxppo._devices import compiler, programs
 from jaxppo.types import Array
 
 _RATES = "learning_rate", "critic_learning_rate"
@@ -92,7 +92,7 @@ def _sample(given: _Same, planned: int) -> tuple[np.ndarray, np.ndarray]:
 
     def sample(schedule: Callable[[Array], Any]) -> np.ndarray:
         each = functools.partial(jax.lax.map, lambda step: _one(schedule(step)))
-        return np.asarray(jax.jit(each, compiler_options=compiler.for_one_call())(steps))
+        return np.asarray(programs.Shared(each, compiler_options=compiler.for_one_call())(steps))
 
     if not isinstance(given.value, optax.GradientTransformation):
         return steps, sample(given.value)

@@ -15,6 +15,7 @@ from jaxppo import masked
 from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Once, setting
 from jaxppo._control.agent import Agent
 from jaxppo._control.team import seating_of
+from jaxppo._devices import programs
 from jaxppo._python_envs import (
     Actor,
     Door,
@@ -130,7 +131,11 @@ def open_evaluator(
             stepped = SteppedJaxEnvs(opened, min(settings.episodes, _COMPILED_ROWS))
             play = functools.partial(score_on_host, stepped, settings)
         else:
-            compiled = jax.jit(functools.partial(_play, policy, opened, door, settings))
+            unseeded = settings.replace(seed=0)
+            compiled = programs.Shared(
+                functools.partial(_play, policy, opened, door, unseeded),
+                reads=("evaluation", policy, opened, unseeded),
+            )
             play = functools.partial(_score_compiled, compiled, door, settings)
         yield lambda agent: _reviewed(play(agent), door, settings)
 
@@ -176,10 +181,10 @@ def check_same_spaces(policy: ActorCritic, env: Env | PythonEnvs) -> None:
 def _score_compiled(
     play: Callable[..., Tree], door: Door, settings: EvaluationSettings, agent: Agent
 ) -> Scores:
-    variables, chunks = agent.variables, []
+    variables, key, chunks = agent.variables, jax.random.key(settings.seed), []
     agent._check_masked(None, "evaluate", _MASK_IN_ENV)
     for index in range(-(-settings.episodes // _COMPILED_ROWS)):
-        *results, stuck, suspects = jax.device_get(play(variables, index))
+        *results, stuck, suspects = jax.device_get(play(variables, key, index))
         _suspects.report(door, suspects)
         chunks.append((*results, stuck))
     *results, stuck = jax.tree.map(lambda *xs: np.concatenate(xs)[: settings.episodes], *chunks)
@@ -194,11 +199,12 @@ def _play(
     door: Door,
     settings: EvaluationSettings,
     variables: Variables,
+    key: Array,
     chunk: Array,
 ) -> Tree:
     """Plays one episode in each of a batch of envs."""
     rows = min(settings.episodes, _COMPILED_ROWS)
-    reset_key, key = jax.random.split(jax.random.fold_in(jax.random.key(settings.seed), chunk))
+    reset_key, key = jax.random.split(jax.random.fold_in(key, chunk))
     state, observation = reset_batch(env, jax.random.split(reset_key, rows))
     _suspects.check_layout(door, observation)
     look = functools.partial(_suspects.misfits, door.space, finite=True)

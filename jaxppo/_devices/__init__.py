@@ -4,11 +4,13 @@ __all__ = [
     "backend",
     "compiler",
     "control_flow",
+    "fingerprints",
     "host_heap",
     "layout",
     "packing",
     "processes",
     "program_bytes",
+    "programs",
     "sharding",
     "shuffle",
 ]

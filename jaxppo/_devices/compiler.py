@@ -16,7 +16,9 @@ _SHORT_SUM = 1 << 14
 
 def for_one_call() -> dict[str, Any]:
     """For a program that takes longer to compile than to run."""
-    return _on_cpu(xla_backend_optimization_level=0)
+    # XLA's older code generator, while it lasts, takes half the time.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return _on_cpu(xla_backend_optimization_level=0, **older)
 
 
 def for_large_model() -> dict[str, Any]:

@@ -46,7 +46,7 @@ class JaxCollector:
     rows: int
     time: int
     stagger_steps: int = dataclasses.field(default=0, kw_only=True)
-    _door: Door | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    _door: Door | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
 
     traceable = True
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._devices import compiler, processes, sharding
+from jaxppo._devices import compiler, processes, programs, sharding
 from jaxppo._python_envs import (
     MOST_NAMES,
     Door,
@@ -44,6 +44,7 @@ class PythonCollector:
     """
 
     traceable = False
+    _identity = ()  # Only `init` is ever traced, and it reads nothing.
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class PythonCollector:
         self._rows = envs.count * processes.count()
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
         options = compiler.for_many_calls(params, envs.count * time)
-        jit = functools.partial(jax.jit, compiler_options=options)
+        jit = functools.partial(programs.Shared, compiler_options=options)
         self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
         self._to_trajectory = jit(functools.partial(_assemble, policy))
         options = compiler.for_many_calls(params, envs.count)

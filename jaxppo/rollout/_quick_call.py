@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo._devices import fingerprints, programs
 from jaxppo.types import Array, Tree
 
 
@@ -23,20 +24,37 @@ class _Bytes:
 
 
 def quick_call(function: Callable[..., Tree], options: dict[str, Any]) -> Callable[..., Tree]:
-    @functools.partial(jax.jit, compiler_options=options)
-    def packed(*arguments: Any) -> _Bytes:
-        leaves, structure = jax.tree.flatten(function(*arguments))
-        data = jnp.concatenate([x.ravel().view(jnp.uint8) for x in leaves])
-        if jax.default_backend() == "cpu":
-            data = _on_this_thread(data)
-        return _Bytes(data, np.dtype([("", x.dtype, x.shape) for x in leaves]), structure)
+    packed: Any = None
 
     def call(*arguments: Any) -> Tree:
+        nonlocal packed
+        packed = packed or _shared(function, options, arguments)
         result = packed(*arguments)
         record = np.ndarray((), result.layout, np.asarray(result.data))
         return result.structure.unflatten([record[name] for name in record.dtype.names or ()])
 
     return call
+
+
+def _shared(function: Callable[..., Tree], options: dict[str, Any], example: Tree) -> Any:
+    """A `jit`, because a `programs.Shared` takes longer to call."""
+    if not (known := fingerprints.fingerprint(function)):
+        traced = jax.jit(function).trace(*example)
+        lowered = traced.lower()
+        digest = programs.digest_of(traced, lowered)
+        known = digest and (digest, lowered.in_tree, lowered.out_tree)
+    return programs.kept(
+        known and ("quick call", known, *options.items()),
+        lambda: jax.jit(functools.partial(_pack, function), compiler_options=options),
+    )
+
+
+def _pack(function: Callable[..., Tree], *arguments: Any) -> _Bytes:
+    leaves, structure = jax.tree.flatten(function(*arguments))
+    data = jnp.concatenate([x.ravel().view(jnp.uint8) for x in leaves])
+    if jax.default_backend() == "cpu":
+        data = _on_this_thread(data)
+    return _Bytes(data, np.dtype([("", x.dtype, x.shape) for x in leaves]), structure)
 
 
 def _on_this_thread(data: Array) -> Array:

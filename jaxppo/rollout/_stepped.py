@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo._devices import programs
 from jaxppo._python_envs import Ending, Outcome, PythonEnvs, Tally, View
 from jaxppo.envs import Env, logged_info, reset_batch, roster_of
 from jaxppo.rollout._scan import Envs, Steps, scan_with_memory, split_keys
@@ -26,8 +27,8 @@ class SteppedJaxEnvs(PythonEnvs):
         self.roster, self._seats, self._env_count = roster_of(env), Seats.of(env), count
         self.count = count * self.seats
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._reset = jax.jit(functools.partial(reset_batch, env))
-        self._step = jax.jit(functools.partial(_step, env, count))
+        self._reset = programs.Shared(functools.partial(reset_batch, env))
+        self._step = programs.Shared(functools.partial(_step, env, count))
 
     @property
     def state(self) -> Tree:

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import backend, compiler, layout, sharding
+from jaxppo._devices import backend, compiler, fingerprints, layout, programs, sharding
 from jaxppo._learning import Guess, objective
 from jaxppo.losses import Term
-from jaxppo.task import Task, TrainState
+from jaxppo.task import Task, TrainState, length_as_data, without_data
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _MAX_ITERATIONS_PER_CALL = 256
@@ -42,6 +42,8 @@ class Program:
         self._compiled: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         # A term of weight 0 needs no gradient, unless something may yet raise the weight.
         self._skips_resting_terms = not (task.config.callbacks or task.learner.methods)
+        self._length = length_as_data(task.learner)
+        self._reads_info = fingerprints.fingerprint(task.learner) is None
 
     def prepare(self, state: TrainState, frozen: Tree) -> Any:
         """Compiles, unless it has. A JAX env's attribute that is first set makes a new form."""
@@ -55,10 +57,9 @@ class Program:
                 task = dataclasses.replace(task, learner=learner)
             program = main_program(task, state, self._guess)
             if task.collector.traceable:
-                program = self._traced(lambda: program.lower(state, frozen, 1))
+                program = self._traced(lambda: program.program_for(state, frozen, 1, self._length))
                 if program is None:
                     return self.prepare(state, frozen)
-                program = program.compile()
             self._compiled[form] = program, self._copier(state)
         return self._compiled[form]
 
@@ -72,12 +73,15 @@ class Program:
         program, copy = self.prepare(state, frozen)
         if not self._task.collector.traceable:
             state, trajectory, metrics = self._task.collect(copy(state).replace(frozen=frozen))
-            inputs = state.replace(frozen=None), trajectory, frozen
+            trajectory = trajectory if self._reads_info else trajectory.replace(info={})
+            inputs = state.replace(frozen=None), trajectory, frozen, self._length
             state, learned = self._traced(lambda: program(*inputs)) or self.prepare(
                 inputs[0], frozen
             )[0](*inputs)
             return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
-        after, table = queue(lambda state, left: program(state, frozen, left), copy(state), count)
+        after, table = queue(
+            lambda state, left: program(state, frozen, left, self._length), copy(state), count
+        )
         rows, before = table.rows(count), self._guess
         self._guess = fitting_guess(before, rows)
         if self._guess is before:
@@ -102,8 +106,8 @@ class Program:
         size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
         if self._guess or size > _MAX_BYTES_TO_COPY:
             return lambda state: state
-        return jax.jit(
-            functools.partial(jax.tree.map, jnp.copy),
+        return programs.Shared(
+            _copy,
             out_shardings=jax.tree.map(lambda x: x.sharding, state),
             compiler_options=compiler.for_one_call(),
         )
@@ -111,14 +115,31 @@ class Program:
 
 def main_program(task: Task, state: TrainState, guess: Guess | None) -> Any:
     """Returns `repeat` under `jit` if the collector can be traced, and else the update alone."""
-    many = functools.partial(repeat, functools.partial(iterate, task, guess))
-    return jax.jit(
-        many if task.collector.traceable else functools.partial(_learn, task),
+
+    def iterations(state: TrainState, frozen: Tree, count: Array, length: Any = None) -> Tree:
+        one = functools.partial(iterate, _annealed_over(task, length), guess)
+        return repeat(one, state, frozen, count)
+
+    def update(state: TrainState, rollout: Trajectory, frozen: Tree, length: Any = None) -> Tree:
+        return _learn(_annealed_over(task, length), state, rollout, frozen)
+
+    traceable = task.collector.traceable
+    return programs.Shared(
+        iterations if traceable else update,
+        reads=("main", traced_parts(task, with_collector=traceable), guess and guess.size),
         # After a wrong guess, the state is needed again.
         donate_argnums=() if guess else 0,
         out_shardings=(jax.tree.map(lambda x: x.sharding, state), sharding.replicated(task.mesh)),
         compiler_options=compiler_options(task, state),
     )
+
+
+def traced_parts(task: Task, with_collector: bool) -> Any:
+    """What a task's programs depend on. Coefficients and the run's length reach them as data."""
+    if type(task) is not Task:
+        return task
+    collector = task.collector if with_collector else None
+    return without_data(task.learner), collector, task.mesh, task.rows
 
 
 def iterate(
@@ -195,6 +216,16 @@ def compiler_options(task: Task, state: TrainState, members: int = 1) -> dict[st
     return compiler.for_many_calls(
         state.learner.params, members * minibatch, task.steps_per_iteration
     )
+
+
+def _annealed_over(task: Task, length: Any) -> Task:
+    if length is None:
+        return task
+    return dataclasses.replace(task, learner=dataclasses.replace(task.learner, anneal_over=length))
+
+
+def _copy(state: TrainState) -> TrainState:
+    return jax.tree.map(jnp.copy, state)
 
 
 def _learn(

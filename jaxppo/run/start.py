@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._devices import compiler, layout, sharding
-from jaxppo._learning import RunSettings, Weights
+from jaxppo._devices import compiler, layout, programs, sharding
+from jaxppo._learning import RunSettings, Weights, named_coefficients
 from jaxppo._store import RunFolder
+from jaxppo.learner import Learner
 from jaxppo.masked import Moments
 from jaxppo.run import transfer
 from jaxppo.run.changes import Changes
-from jaxppo.run.compilation import Program
+from jaxppo.run.compilation import Program, traced_parts
 from jaxppo.run.journal import RunCounters, restore
 from jaxppo.task import Task, TrainState
 from jaxppo.types import Array, Tree, Variables
@@ -34,10 +35,13 @@ class Starter:
 
     def __init__(self, task: Task) -> None:
         self.task, self.program = task, Program(task)
-        jit = functools.partial(jax.jit, compiler_options=compiler.for_one_call())
-        self.key = jit(jax.random.key, out_shardings=sharding.replicated(task.mesh))
-        self.state = jit(functools.partial(_first_state, task), donate_argnums=0)
-        self._drawn = jit(task.new_variables)
+        jit = functools.partial(programs.Shared, compiler_options=compiler.for_one_call())
+        self.key = jit(jax.random.key, "key", out_shardings=sharding.replicated(task.mesh))
+        reads = "first state", traced_parts(task, with_collector=True)
+        self.state = jit(functools.partial(_first_state, task), reads, donate_argnums=0)
+        self._drawn = jit(
+            task.new_variables, ("new variables", type(task) is Task or task, task.policy)
+        )
         self.of_stage: Starter | None = None
         """That of the last run's imitation, which the next may be able to use."""
 
@@ -60,8 +64,9 @@ class Starter:
         key = _with_shardings(
             jax.eval_shape(jax.random.key, 0), sharding.replicated(self.task.mesh)
         )
-        program = self.state.lower(*self.input_shapes, key, {})
-        return _with_shardings(program.out_info, program.compile().output_shardings)
+        program = self.state.program_for(*self.input_shapes, key, _first_values(self.task, {}))
+        shapes = _with_shardings(program.compiled.out_info, program.compiled.output_shardings)
+        return program.out_tree.unflatten(jax.tree.leaves(shapes))
 
 
 def resume(
@@ -104,12 +109,20 @@ def begin_with(
     weights: Weights, frozen: Tree, seed: int, starter: Starter, swept: Mapping[str, Any]
 ) -> Start:
     weights = placed(weights, starter.task.mesh)
-    state = starter.state(weights, frozen, starter.key(np.uint32(seed)), dict(swept))
+    state = starter.state(
+        weights, frozen, starter.key(np.uint32(seed)), _first_values(starter.task, swept)
+    )
     return Start(state, frozen, RunCounters(), Changes(starter.task, swept))
 
 
 def placed(weights: Weights, mesh: Mesh) -> Weights:
     return jax.device_put(weights, _places(weights, mesh))
+
+
+def _first_values(task: Task, swept: Mapping[str, Any]) -> dict[str, Any]:
+    """The coefficients are an argument, so that runs which differ in them share a program."""
+    own = task.learner.coefficients if type(task.learner) is Learner else {}
+    return {**named_coefficients.initial(own), **swept}
 
 
 def _frozen(starter: Starter, seed: int) -> Tree:

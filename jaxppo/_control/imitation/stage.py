@@ -15,7 +15,7 @@ from jaxppo._control.agent import Agent
 from jaxppo._control.imitation import demonstrations, expert
 from jaxppo._control.imitation.cloning import Cloner
 from jaxppo._control.imitation.settings import Imitation
-from jaxppo._devices import compiler, processes, program_bytes, sharding
+from jaxppo._devices import compiler, processes, program_bytes, programs, sharding
 from jaxppo._learning import Need, RunSettings, Shapes, Support
 from jaxppo._python_envs import PythonEnvs
 from jaxppo.envs import Env
@@ -58,7 +58,7 @@ class Imitator:
         if settings.observations is not None:
             self._given = demonstrations.from_arrays(settings, policy)
         self._cloner = functools.cache(self._new_cloner)
-        self._draw = jax.jit(policy.init, compiler_options=compiler.for_one_call())
+        self._draw = programs.Shared(policy.init, compiler_options=compiler.for_one_call())
 
     def task(self, key: Array, alone: bool = False) -> Task[Agent]:
         """`alone` says that no PPO follows, so that this task is the one to be evaluated."""

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._devices import compiler, sharding
+from jaxppo._devices import compiler, programs, sharding
 from jaxppo.lm.data import Examples, stream_indices
 from jaxppo.lm.models import LanguagePolicy
 from jaxppo.lm.stages import batches
@@ -76,7 +76,7 @@ class Feed:
 
     @functools.cached_property
     def _measure(self) -> Any:
-        return jax.jit(functools.partial(_sums, self.objective))
+        return programs.Shared(functools.partial(_sums, self.objective))
 
     def _rows(self, variables: Variables, indices: Sequence[int]) -> tuple[Trajectory, int]:
         """Also returns how many tokens are marked."""

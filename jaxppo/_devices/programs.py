@@ -1,0 +1,123 @@
+"""Compiled programs that outlive a run, so that the next run of the same shapes compiles nothing.
+
+`jax.jit` knows a function by its identity, and every run makes new closures. Here a program is
+known by what it computes. A function that holds only jaxppo's code and plain values is looked up by
+its fingerprint, and not even traced. One that holds a user's code may read anything, so it is
+traced again, and looked up by the text of the result.
+"""
+
+import collections
+import contextlib
+import gc
+import hashlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.interpreters import partial_eval
+
+from jaxppo._devices.fingerprints import fingerprint
+from jaxppo.types import Tree
+
+_MOST_KEPT = 64
+_Kept = TypeVar("_Kept")
+_kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_traces = itertools.count()
+
+
+class _Program(NamedTuple):
+    compiled: jax.stages.Compiled
+    out_tree: Any
+    """Its caller's. A program that was compiled for another may name the same arrays otherwise."""
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        inputs, _ = jax.tree.unflatten(self.compiled.in_tree, jax.tree.leaves(arguments))
+        return self.out_tree.unflatten(jax.tree.leaves(self.compiled(*inputs)))
+
+
+class Shared:
+    """`jax.jit(function, **options)`, for positional arguments that are not traced.
+
+    `reads` is all that decides what the function computes, if that is less than all it holds.
+    """
+
+    def __init__(self, function: Callable[..., Tree], reads: Any = None, **options: Any) -> None:
+        self._jit, self._options = jax.jit(function, **options), _hashable(options)
+        self._fingerprint = fingerprint(function if reads is None else reads)
+        self._own: dict[Hashable, _Program] = {}
+        self.lower = self._jit.lower
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        return self.program_for(*arguments)(*arguments)
+
+    def program_for(self, *arguments: Tree) -> _Program:
+        """Compiles, unless it has. Shapes with shardings can stand for the arrays."""
+        leaves, structure = jax.tree.flatten(arguments)
+        inputs = tuple(map(_type_and_place, leaves))
+        if (structure, inputs) not in self._own:
+            context = self._options, inputs, _generation()
+            known = self._fingerprint and (self._fingerprint, structure, context)
+            self._own[structure, inputs] = kept(known, lambda: self._by_text(arguments, context))
+        return self._own[structure, inputs]
+
+    def _by_text(self, arguments: Tree, context: Hashable) -> _Program:
+        with _without_garbage_collection():
+            traced = self._jit.trace(*arguments)
+            lowered = traced.lower()
+        digest = digest_of(traced, lowered)
+        return _Program(kept(digest and (digest, context), lowered.compile), lowered.out_tree)
+
+
+def digest_of(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Hashable | None:
+    """None if the text is not the whole program: a host callback, or a constant, lies outside."""
+    text, jaxpr = lowered.as_text(), traced.jaxpr.jaxpr
+    if "_callback" in text or "jax.const" in text:
+        return None
+    # The text leaves out the arguments that are not read, and does not say which they are.
+    _, read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return hashlib.sha256(text.encode()).digest(), tuple(read)
+
+
+def kept(key: Hashable | None, make: Callable[[], _Kept]) -> _Kept:
+    """Returns what was lately made for an equal key. With no key it keeps nothing."""
+    if not key:
+        return make()
+    _kept[key] = value = _kept.pop(key) if key in _kept else make()
+    if len(_kept) > _MOST_KEPT:
+        _kept.popitem(last=False)
+    return value
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes many objects and little garbage, and a fifth of its time went to looking."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@jax.jit
+def _count_traces() -> np.ndarray:
+    return np.zeros((0, next(_traces)))
+
+
+def _generation() -> int:
+    """Changes whenever JAX would trace anew: with its settings, and after `jax.clear_caches`."""
+    return _count_traces.eval_shape().shape[1]
+
+
+def _type_and_place(x: Any) -> Hashable:
+    place = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
+    aval = jax.typeof(x)
+    return aval.shape, aval.dtype, aval.weak_type, place
+
+
+def _hashable(tree: Tree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return tuple(leaves), structure

@@ -1,0 +1,137 @@
+"""A second run of the same shapes compiles nothing, and never gets another's program."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen
+from probes import tiny
+
+import jaxppo
+from jaxppo import envs, losses, networks
+from jaxppo._devices.fingerprints import fingerprint
+from jaxppo._devices.programs import Shared
+
+
+@contextlib.contextmanager
+def compilations(event="backend_compile_duration"):
+    names = []
+
+    def listen(name, _, **details):
+        if name.endswith(event):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+class Own(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(4)(x)
+
+
+class Paid(envs.CartPole):
+    wage = np.ones(3000)
+
+    def step(self, state, action, key):
+        return super().step(state, action, key)._replace(reward=jnp.asarray(self.wage)[state.time])
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "gymnasium:CartPole-v1"])
+@pytest.mark.parametrize("network", [networks.MLP((4,)), Own()])
+def test_a_second_train_and_evaluate_compile_nothing(env, network):
+    config = tiny(env=env, network=network, anneal_learning_rate=True)
+    other = config.replace(seed=1, learning_rate=0.01, clip=0.1, total_steps=3 * config.total_steps)
+    agent = jaxppo.train(config).agent
+    jaxppo.evaluate(agent, env, 2)
+    is_ours = isinstance(network, networks.MLP)  # Then nothing is even lowered.
+    with compilations("mlir_module_duration" if is_ours else "backend_compile_duration") as names:
+        second = jaxppo.train(other)
+        scores = jaxppo.evaluate(agent, env, 2, seed=5)
+    assert names == []
+
+    iterations = np.arange(second.iterations)
+    rates = 0.01 * (1 - iterations / len(iterations))
+    np.testing.assert_allclose(second.history["update/learning_rate"], rates, rtol=1e-5)
+    if env == "CartPole-v1" and is_ours:
+        jax.clear_caches()
+        with compilations() as names:
+            jax.tree.map(
+                np.testing.assert_array_equal, jaxppo.train(other).agent.params, second.agent.params
+            )
+            assert (
+                jaxppo.evaluate(agent, env, 2, seed=5).returns.tolist() == scores.returns.tolist()
+            )
+        assert names
+
+
+def test_what_a_users_code_reads_may_change_between_runs(monkeypatch):
+    env = Paid()
+    for wage in (1.0, 2.0):
+        monkeypatch.setattr(Paid, "wage", np.r_[np.full(600, wage), np.arange(2400)])
+        result = jaxppo.train(tiny(env=env))
+        assert result.history["rollout/reward_mean"][-1] == wage
+        scores = jaxppo.evaluate(result.agent, env, 2)
+        assert scores.mean_return == wage * scores.mean_length
+
+
+def test_two_terms_that_differ_only_in_the_name_that_they_read():
+    class Labelled(jaxppo.envs.CartPole):
+        def step(self, state, action, key):
+            return super().step(state, action, key)._replace(info={"a": 1.0, "b": 2.0})
+
+    for name, number in {"a": 1, "b": 2}.items():
+        term = losses.Term(lambda now, batch, name=name: batch.info[name])
+        history = jaxppo.train(tiny(env=Labelled(), loss_terms={"x": term})).history
+        assert history["loss/x"][-1] == number
+
+
+def test_programs_that_read_other_arguments_are_not_confused():
+    x, y = np.float32(1), np.float32(5)
+    assert [Shared(f)(x, y) for f in (lambda a, b: 2 * a, lambda a, b: 2 * b)] == [2, 10]
+
+
+def test_one_number_in_a_large_constant_counts():
+    for last in (1, 2):
+        table = np.r_[np.arange(100_000), last].astype(np.float32)
+        assert Shared(lambda i, table=table: jnp.asarray(table)[i])(100_000) == last
+
+
+def test_a_program_with_a_host_callback_is_its_own():
+    heard = [], []
+    for own in heard:
+        jax.block_until_ready(Shared(functools.partial(jax.debug.callback, own.append))(1))
+    jax.effects_barrier()
+    assert heard == ([1], [1])
+
+
+def test_a_result_has_its_callers_names():
+    assert [Shared(lambda x, n=n: {n: x + 1})(1) for n in "ab"] == [{"a": 2}, {"b": 2}]
+
+
+def test_jaxs_settings_count():
+    with compilations() as names:
+        for precision in ("default", "highest", "highest"):
+            with jax.default_matmul_precision(precision):
+                Shared(jnp.dot, reads="a product of this test's")(np.ones((3, 3)), np.ones((3, 3)))
+    assert len(names) == 2
+
+
+def test_fingerprints():
+    def adam(rate):
+        return optax.adam(optax.linear_schedule(rate, 0, 10))
+
+    assert fingerprint(adam(0.1)) == fingerprint(adam(0.1)) != fingerprint(adam(0.2))
+    assert fingerprint(envs.CartPole()) != fingerprint(envs.CartPole(max_steps=9))
+    assert len({fingerprint(x) for x in (1, 1.0, True, np.float32(1), "1", (1,), [1])}) == 7
+    disguised = functools.wraps(losses.k1)(lambda p, q: p)
+    for users in (Paid(), disguised, optax.adam(lambda step: 0.1), {"x": object()}):
+        assert fingerprint(users) is None
