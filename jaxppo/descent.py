@@ -151,10 +151,7 @@ class Descent:
 
         if self.micro_batches == 1:
             return self._over_devices(of_part(step.minibatch))
-        # A part takes every n-th row, so that each device has its share of each part.
-        parts = jax.tree.map(
-            lambda x: x.reshape(-1, self.micro_batches, *x.shape[1:]).swapaxes(0, 1), step.minibatch
-        )
+        parts = control_flow.split_rows(step.minibatch, self.micro_batches)
         gradient, metrics = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
         return self._over_devices((gradient, jax.tree.map(jnp.sum, metrics)))
 

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxppo import losses, masked
-from jaxppo._devices import control_flow, sharding
+from jaxppo._devices import backend, control_flow, sharding
 from jaxppo._learning import named_coefficients, objective, outliers
 from jaxppo.advantages import gae_targets, running_returns
 from jaxppo.descent import Descent, GradientStep, Loss, Move
@@ -280,20 +280,26 @@ class Learner:
 
     def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
         """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
-        step = GradientStep(jnp.asarray(self._now.step), batch)
+        step, descent = GradientStep(jnp.asarray(self._now.step), batch), self._descent()
+        loss = self._loss_of(variables)
+        # Only then is the gradient known to be the same however the minibatch is split.
+        ours = type(self).loss is Learner.loss and not (self.methods or self.axis_name)
+        divisible = ours and objective.are_stepwise(self._terms({}, variables.params))
         if not isinstance(self.policy, objective.SplitsBatches):
-            return self._descent().gradient(self._loss_of(variables), variables.params, step)
+            if divisible and self.policy.independent_steps:
+                rows, time = batch.mask.shape
+                more = backend.parts_for_cache(rows // (self.micro_batches * self.shards), time)
+                descent = dataclasses.replace(descent, micro_batches=self.micro_batches * more)
+            return descent.gradient(loss, variables.params, step)
 
         def of_part(now: Evaluation, mask: Array) -> tuple[Array, Metrics]:
             loss = self._with(self._now._replace(evaluation=now))._loss_of(variables)
             return loss(variables.params, batch.replace(mask=mask), step)
 
-        ours = type(self).loss is Learner.loss and not (self.methods or self.axis_name)
-        if ours and objective.are_stepwise(self.terms):
+        if divisible:
             gradient, metrics = self.policy.gradient_in_parts(variables, batch, of_part)
         else:
-            loss = self._loss_of(variables)
-            gradient, metrics = self._descent().gradient(loss, variables.params, step)
+            gradient, metrics = descent.gradient(loss, variables.params, step)
         return gradient, metrics | self.policy.cost_metrics(variables, batch)
 
     def descend(
@@ -384,8 +390,8 @@ class Learner:
         if group == "critic" and self.critic_learning_rate is not None:
             rate = self._value(self.critic_learning_rate)
         rate = rate * self.step_size(now.step, group)
-        if self.anneal_over:
-            rate = rate * jnp.maximum(1 - now.iteration / self.anneal_over, 0)
+        if self.anneal_over is not None:
+            rate = rate * jnp.maximum(1 - now.iteration * (1 / self.anneal_over), 0)
         if self.critic_warmup and self._is_policy(group):
             rate = jnp.where(now.iteration < self.critic_warmup, 0.0, rate)
         return rate

@@ -8,6 +8,7 @@ from probes import Counter, Sign, aim_config, all_finite, assert_trees_close, ti
 
 import jaxppo
 from jaxppo import losses
+from jaxppo._devices import backend, programs
 
 PROBE = {"total_steps": 20_000, "learning_rate": 0.01, "anneal_learning_rate": True, "gamma": 0.5}
 
@@ -82,3 +83,17 @@ def test_terms_are_added_replaced_and_removed_by_name():
     assert result.agent.act([[-1], [1]]).tolist() == [0, 0]
     assert "loss/value" not in history
     np.testing.assert_allclose(history["loss/total"], history["loss/policy"] + 1.5, rtol=1e-5)
+
+
+def test_a_large_rollout_is_taken_in_parts_with_the_same_result(monkeypatch):
+    config = tiny(env="Pendulum-v1", optimizer=optax.sgd(0.05), max_grad_norm=None, num_envs=6)
+    with backend.assume("cpu"):
+        whole = jaxppo.train(config)
+        monkeypatch.setattr(backend, "cores", lambda: 1)
+        monkeypatch.setattr(backend, "_STEPS_PER_CORE", 20)
+        assert (backend.parts_for_cache(48), backend.parts_for_cache(6, 16)) == (3, 6)
+        programs._kept.clear()
+        parts = jaxppo.train(config)
+    assert_trees_close(parts.agent.params, whole.agent.params, atol=1e-5)
+    for name in ("update/gradient_norm", "loss/total", "value/explained_variance"):
+        np.testing.assert_allclose(parts.history[name], whole.history[name], rtol=1e-3, atol=1e-5)

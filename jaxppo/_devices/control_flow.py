@@ -61,3 +61,18 @@ def scan_in_groups(
     groups = jax.tree.map(lambda x: x.reshape(length // size, size, *x.shape[1:]), inputs)
     carry, outputs = jax.lax.scan(functools.partial(jax.lax.scan, step, unroll=True), carry, groups)
     return carry, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
+
+
+def map_in_parts(function: Callable[[Tree], Tree], rows: Tree, parts: int) -> Tree:
+    """Returns `function(rows)`, for one that treats each row on its own."""
+    if parts == 1:
+        return function(rows)
+    results = jax.lax.map(function, split_rows(rows, parts))
+    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 0, 2), results)
+
+
+def split_rows(rows: Tree, parts: int) -> Tree:
+    """A part takes every n-th row, so that each device has its share of each part."""
+    return jax.tree.map(
+        lambda x: x.reshape(len(x) // parts, parts, *x.shape[1:]).swapaxes(0, 1), rows
+    )

@@ -51,7 +51,7 @@ class Stack:
         # XLA cannot spread such small operations over a CPU's cores, but threads can each run the
         # program on a part of the chunk.
         on_one_cpu = self.devices == 1 and backend.on_cpu()
-        self._lanes = min(_cores(), members, most) if on_one_cpu else 1
+        self._lanes = min(backend.cores(), members, most) if on_one_cpu else 1
         if chunk_size is None:
             unplaced = _with_keys(_to_host(example), example)
             # A bound: the true figure is known only after compiling, which needs the chunk's size.
@@ -163,10 +163,6 @@ def _fitting(bytes_each: int, places: int) -> int:
         return max(1, min(_CPU_BYTES // bytes_each, _MAX_PER_CORE * places))
     memory = (device.memory_stats() or {}).get("bytes_limit", _CPU_BYTES)
     return max(1, memory // bytes_each) * places
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _open_file_limit() -> int:

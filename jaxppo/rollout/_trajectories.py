@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import distributions, masked
-from jaxppo._devices import backend
+from jaxppo._devices import backend, control_flow
 from jaxppo.networks import MASK_KEY, ActorCritic, Decision, blank
 from jaxppo.rollout import suspects
 from jaxppo.rollout._quarantine import quarantine
@@ -74,7 +74,11 @@ def make_trajectory(
         info=steps.info,
         next_observation=steps.next_observation,
     )
-    evaluation = policy.evaluate(variables, trajectory)
+    evaluation = control_flow.map_in_parts(
+        functools.partial(policy.evaluate, variables),
+        trajectory,
+        backend.parts_for_cache(*mask.shape) if policy.independent_steps else 1,
+    )
     heads = {name: x for name, x in evaluation.extras.items() if name != "distribution"}
     now = evaluation.value, heads
     next_value, next_heads = _next_estimates(
