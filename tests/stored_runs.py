@@ -1,13 +1,14 @@
 """A tiny run of each kind, as a release stored it. Every later release must open and resume them.
 
-When the format's version rises, `python tests/stored_runs.py` adds to `tests/stored/` the kinds
-that are now written in it. The older ones stay as they are.
+When the format's version rises, `python tests/stored_runs.py [KIND ...]` adds to `tests/stored/`
+the kinds that are now written in it. The older ones stay as they are.
 """
 
 import contextlib
 import dataclasses
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -170,6 +171,7 @@ KINDS = {
         stagger_steps=2,
         keep_every=1,
     ),
+    "layer_norm": lambda n: control(n, env="Pendulum-v1", network=networks.MLP((4,), "silu", True)),
     "sweep": lambda n: control(n, env="Acrobot-v1"),
 }
 
@@ -219,7 +221,7 @@ def store(result, archive):
 
 
 if __name__ == "__main__":
-    for kind in KINDS:
+    for kind in sys.argv[1:] or KINDS:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             result = train(kind, 2)
             if not archive_for(kind, result).exists():

@@ -3,7 +3,9 @@ import numpy as np
 import pytest
 from probes import assert_trees_close
 
+from jaxppo.networks import MLP
 from jaxppo.networks._dense import dense
+from jaxppo.networks._feed_forward import FeedForward
 from jaxppo.networks._orthogonal import Orthogonal, draw
 
 
@@ -25,3 +27,12 @@ def test_first_kernels_are_orthogonal_and_all_differ():
         assert kernel.shape == shape
         singular_values = np.linalg.svd(kernel.reshape(-1, shape[-1]), compute_uv=False)
         np.testing.assert_allclose(singular_values, 2, atol=1e-5)
+
+
+def test_layer_norm_comes_before_the_activation():
+    x = np.random.default_rng(0).normal(size=(5, 3)).astype("f")
+    network = FeedForward(MLP((6,), "relu", layer_norm=True), x)
+    params = draw(network.init(), jax.random.key(0))
+    y = x @ params["layers/0/kernel"]
+    expected = np.maximum((y - y.mean(1)[:, None]) / np.sqrt(y.var(1)[:, None] + 1e-5), 0)
+    np.testing.assert_allclose(network.apply(params, x), expected, atol=1e-5)

@@ -34,6 +34,7 @@ CASES = {
     "large": (spaces.Box(0, 2**40, (2,), np.int64), spaces.Discrete(9), {}),
     "squashed": (box(3), WIDE, {"squash_actions": True, "state_dependent_std": True}),
     "whole": (box(), spaces.Box(0, 9, (2, 2), np.int64), {"network": MLP((5,), "elu")}),
+    "layer norm": (box(3), WIDE, {"network": MLP((5, 4), "silu", layer_norm=True)}),
     "gelu": (box(3), spaces.Discrete(20, start=-3), {"network": MLP((5,), "gelu")}),
     "cnn": (IMAGE, CHOICES, {"network": CNN((6,), "silu", ((3, 3, 2), (2, 2, 1)))}),
     "gru": (MIXED, JOINT, {"network": GRU(5), "critic_only_keys": ("secret",)}),

@@ -12,7 +12,6 @@ from jaxppo import networks
 from jaxppo._sweeps.grid import expand
 from jaxppo.cli import main
 from jaxppo.cli._flags import parse
-from jaxppo.cli._sources import find_config
 from jaxppo.envs import open_env
 
 SMALL = ["--total-steps", "64", "--num-envs", "4", "--rollout-steps", "16"]
@@ -52,10 +51,6 @@ def test_eval_asks_again_for_an_argument_that_json_would_change(capsys):
     assert "--env-kwargs.desc VALUE" in capsys.readouterr().err
     assert main(["eval", "out", "--env", "gymnasium:FrozenLake-v1", *kwargs[2:], "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["mean_length"] == 1
-
-
-def test_a_bare_name_is_a_config_with_the_defaults():
-    assert find_config("MountainCar-v0") == jaxppo.Config(env="MountainCar-v0")
 
 
 def test_a_name_may_stand_for_a_jax_env_or_a_vector_env(my_module):

@@ -46,7 +46,7 @@ def written_out(config, changes, without=()):
     return type(config)(**kept | changes)
 
 
-@pytest.mark.parametrize("name", presets.__all__)
+@pytest.mark.parametrize("name", presets.NAMES)
 def test_only_the_moot_values_go_back_to_their_defaults(name):
     preset = getattr(presets, name)
     before = values(preset)

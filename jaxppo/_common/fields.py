@@ -32,11 +32,13 @@ def setting(
     *,
     most: int | None = None,
     free_on_resume: bool = False,
+    stored_if_set: bool = False,
     read: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     """Declares a field.
 
     `most` is the limit of a size. `free_on_resume` says that a resumed run may change the field.
+    `stored_if_set` keeps its default out of a run's record, where an older release would refuse it.
     `read` makes its value from what a TOML file gives and from its present value.
     """
     metadata = {
@@ -44,6 +46,7 @@ def setting(
         "limit": limit,
         "most": most,
         "free_on_resume": free_on_resume,
+        "stored_if_set": stored_if_set,
         "read": read,
     }
     if isinstance(default, dict):

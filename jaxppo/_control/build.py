@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ from jaxppo._devices import backend, processes, sharding
 from jaxppo._learning import Check, Footprint, Guess, Shapes, Support, Warn, Weights
 from jaxppo._python_envs import Door, PythonEnvs, Seating, spaces
 from jaxppo.envs import Env, describe, door_for, open_env, roster_of
-from jaxppo.networks import ActorCritic, HugeBounds, policy_for, refuse_unused_options
+from jaxppo.networks import CNN, MLP, ActorCritic, HugeBounds, policy_for, refuse_unused_options
 from jaxppo.rollout import (
     MOST_ENDS,
     JaxCollector,
@@ -38,6 +39,8 @@ from jaxppo.types import Collector, Metrics, Variables
 
 # The same in every run, so that runs are compared on the same episodes.
 _EVAL_SEED = 2**31
+_SHOWN_ELSEWHERE = "env", "total_steps", "num_envs", "rollout_steps", "workers", "imitation"
+_LINE = 70
 
 
 @contextlib.contextmanager
@@ -127,10 +130,17 @@ class _Parts:
                 inner.restart()
 
         shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
-        overview = {"env": describe(config.env, env), "rollout": f"{count} envs x {time} steps"}
+        overview = {
+            "env": describe(config.env, env),
+            "rollout": f"{count} envs x {time} steps",
+            "agents": roster.describe() if roster else "",
+            "settings": _chosen_by_preset(config),
+        }
         is_new = policy.settings["heads"] or roster or config.env_kwargs or config.stagger_steps
+        encoder = getattr(config.network, "encoder", config.network)
+        is_new = is_new or (isinstance(encoder, MLP | CNN) and encoder.layer_norm)
         support = Support(
-            overview=overview | ({"agents": roster.describe()} if roster else {}),
+            overview={label: text for label, text in overview.items() if text},
             stored=lambda: stored.record(
                 policy, self._is_masked(policy), roster, config.env_kwargs
             ),
@@ -184,6 +194,14 @@ class _Parts:
         evaluator = open_evaluator(policy, env, settings, self.once, kwargs, seating)
         score = self.resources.enter_context(evaluator)
         return lambda weights, _: _metrics_of(score(make_agent(weights)))
+
+
+def _chosen_by_preset(config: EnvSettings) -> str:
+    """Lists those that no other line of the plan shows."""
+    names = config._from_preset - {*config._set_aside, *_SHOWN_ELSEWHERE}
+    chosen = {name: x for name, x in vars(config).items() if name in names and x != {}}
+    text = " ".join(f"{name}={x!r}".replace(" ", "") for name, x in chosen.items())
+    return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
 
 
 def _open_env(config: EnvSettings, count: int, once: Once) -> Any:

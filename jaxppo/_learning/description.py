@@ -50,7 +50,11 @@ def describe(value: Any, secrets: bool = False) -> Any:
     if isinstance(value, optax.GradientTransformation):
         return {"type": "optimizer"}
     if dataclasses.is_dataclass(value):
-        parts = {name: getattr(value, x.name) for name, x in stored_fields(value, secrets).items()}
+        parts = {
+            name: getattr(value, x.name)
+            for name, x in stored_fields(value, secrets).items()
+            if not (x.metadata.get("stored_if_set") and getattr(value, x.name) == x.default)
+        }
         return {"type": _type_name(value)} | describe(parts, secrets)
     if isinstance(value, Mapping):
         parts = {str(key): x for key, x in value.items()} if secrets else _without_secrets(value)

@@ -28,7 +28,7 @@ _USAGE = "\n".join(
         "Add --help to a command for its flags.",
     ]
 )
-_INTERRUPTED = 130
+_INTERRUPTED, _NO_READER = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _output_is_closed():
+            return _NO_READER
         if os.environ.get("JAXPPO_TRACEBACK"):
             raise
         expected = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
@@ -54,6 +56,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {printable(message)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _output_is_closed() -> bool:
+    """As after `| head`. Any other broken pipe is an error."""
+    try:
+        print(flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's last flush.
+        return True
+    return False
 
 
 def _load(name: str) -> Any:

@@ -59,6 +59,12 @@ def typed_value(word: str) -> Any:
     return word
 
 
+def only(arguments: Sequence[str], fields: Sequence[str]) -> list[str]:
+    """Returns the flags of some fields that take one value each, with those values."""
+    names = "|".join(name.replace("_", "[-_]") for name in fields)
+    return [f"{x[0]}={value}" for x, value in _taken(arguments, rf"(?:{names})(?:\..+)?")[0]]
+
+
 def _taken(arguments: Sequence[str], pattern: str) -> tuple[list[tuple[Any, str]], list[str]]:
     """Takes out the flags whose names match. Returns each match and its value, and the rest."""
     found, rest, words = [], [], iter(arguments)

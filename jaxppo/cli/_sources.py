@@ -3,6 +3,7 @@
 import contextlib
 import re
 import tomllib
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -20,29 +21,36 @@ from jaxppo._common import (
 )
 from jaxppo._configs import Settings
 from jaxppo._control import Config
+from jaxppo.cli._flags import only, parse
 from jaxppo.envs import names_an_env
 
-PRESETS = [name.replace("_", "-") for name in presets.__all__]
+PRESETS = [name.replace("_", "-") for name in presets.NAMES]
 SOURCE, WANTED = "ENV|PRESET|FILE.toml", "an env's name, a preset or a TOML file; see --help"
 _MAX_FILE_BYTES = 1 << 20
 # The parser's time and memory grow with the square of the number of a key's parts.
 _LONG_KEY = re.compile(
     rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_DEPTH}}}""", re.M
 )
+_EARLY_FIELDS = ("env_kwargs", "devices", "coordinator", "num_processes", "process_id")
 _LANGUAGE_FIELDS = ("model", "prompts", "reward")
 
 
-def find_config(source: str) -> Settings:
-    config, grid = find_config_and_grid(source)
+def find_config(source: str, flags: Sequence[str] = ()) -> Settings:
+    """Some `flags` decide what suits a bare env's name. The caller still has to apply them all."""
+    config, grid = find_config_and_grid(source, flags)
     if grid:
         raise ValueError(f"{source} has a [grid] table. Run it with jaxppo sweep.")
     return config
 
 
-def find_config_and_grid(source: str) -> tuple[Settings, Any]:
+def find_config_and_grid(source: str, flags: Sequence[str] = ()) -> tuple[Settings, Any]:
+    if not source:  # Only the help is wanted.
+        return Config(env="CartPole-v1"), {}
     path = local_path(source, "The config")
     if path.suffix.lower() != ".toml":
-        return Config(env=source) if names_an_env(source) else _preset(source), {}
+        if names_an_env(source):
+            return presets.auto(source, **early_fields(flags)), {}
+        return _preset(source), {}
     if not path.is_file():
         raise FileNotFoundError(f"The file {path} does not exist.")
     if path.stat().st_size > _MAX_FILE_BYTES:
@@ -59,6 +67,12 @@ def find_config_and_grid(source: str) -> tuple[Settings, Any]:
         raise ValueError(f"{path}: {error}") from None
 
 
+def early_fields(flags: Sequence[str]) -> dict[str, Any]:
+    """Those that are needed before an env is made, or JAX looks for devices."""
+    config = parse(Config(env=""), only(flags, _EARLY_FIELDS), "jaxppo")
+    return {name: getattr(config, name) for name in _EARLY_FIELDS if getattr(config, name)}
+
+
 def _parse(text: str) -> dict[str, Any]:
     with contextlib.suppress(RecursionError):
         if not _LONG_KEY.search(text) and not is_too_deep(table := tomllib.loads(text)):
@@ -67,6 +81,8 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _preset(name: str) -> Settings:
+    if name == "auto":
+        raise ValueError("auto needs an env. Give the env's name alone: jaxppo train Hopper-v5.")
     if name.replace("_", "-") not in PRESETS:
         advice = suggest(name, [*PRESETS, *gymnasium.registry])
         raise ValueError(

@@ -26,7 +26,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--grid", nargs="+", action="extend", default=[])
     parser.add_argument("--chunk-size", "--chunk_size", type=int)
     own, flags = parser.parse_known_args(rest)
-    base, table = find_config_and_grid(source or "CartPole-v1")
+    base, table = find_config_and_grid(source, flags)
     config = parse(base, flags, f"jaxppo sweep {source or SOURCE}", _DESCRIPTION)
     given = _by_path(_from_file(table)) | _by_path(map(_from_flag, own.grid))
     if not given:

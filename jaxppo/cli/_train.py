@@ -8,9 +8,10 @@ import jax
 import jaxppo
 from jaxppo._configs import Settings
 from jaxppo.cli._flags import parse, subject
-from jaxppo.cli._sources import PRESETS, SOURCE, WANTED, find_config
+from jaxppo.cli._sources import PRESETS, SOURCE, WANTED, early_fields, find_config
+from jaxppo.envs import names_an_env
 
-_DESCRIPTION = f"""Trains on an env, or from a preset or a TOML file. For example:
+_DESCRIPTION = f"""Trains from a preset or a TOML file, or on an env with settings that suit it:
 
   jaxppo train MountainCar-v0 --total-steps 1e6 --run-dir runs/car
   jaxppo train my_env:make --env-kwargs.size 8 --workers auto --network GRU
@@ -23,7 +24,9 @@ def run(arguments: list[str]) -> None:
     rest = [argument for argument in arguments if argument not in ("--dry-run", "--dry_run")]
     source, flags = subject(rest, WANTED)
     program = f"jaxppo train {source or SOURCE}"
-    config = parse(find_config(source or "CartPole-v1"), flags, program, _DESCRIPTION)
+    if rest != arguments and names_an_env(source):  # Finding its settings starts JAX.
+        _stand_in_for(early_fields(flags).get("devices"))
+    config = parse(find_config(source, flags), flags, program, _DESCRIPTION)
     first = _first_stage(config)
     if rest == arguments:
         if first:
@@ -33,12 +36,16 @@ def run(arguments: list[str]) -> None:
     if first and not Path(str(first.run_dir)).exists():
         print(f"first    the preset that makes {first.run_dir}, whose plan this is")
         config = first
-    if config.devices:
-        # Stand-ins, so that a laptop can plan for a cluster.
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", config.devices)
-            jax.config.update("jax_platforms", "cpu")
+    _stand_in_for(config.devices)
     jaxppo.dry_run(config)
+
+
+def _stand_in_for(devices: int | None) -> None:
+    """Makes so many CPU devices, so that a laptop can plan for a cluster."""
+    if devices:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", devices)
+            jax.config.update("jax_platforms", "cpu")
 
 
 def _first_stage(config: Settings) -> Settings | None:

@@ -16,6 +16,7 @@ from jaxppo.types import Array, Tree
 _GAIN = math.sqrt(2)
 _DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
 _DQN_SMALLEST_SIDE = 36
+_LAYER_NORM_EPSILON = 1e-5
 
 
 class FeedForward:
@@ -27,7 +28,7 @@ class FeedForward:
                 "network is a CNN, but the observation holds no image. Use an MLP, or a Box of "
                 "(height, width, channels), at least 5 by 5, with bounds from 0 to 1 or 255."
             )
-        self._activation = getattr(jax.nn, spec.activation)
+        self._activation, self._has_layer_norm = getattr(jax.nn, spec.activation), spec.layer_norm
         self._kernels: dict[str, tuple[int, ...]] = {}
         self._strides: list[dict[str, int]] = []
         size = sum(shape[0] for shape in shapes if len(shape) == 1)
@@ -51,7 +52,8 @@ class FeedForward:
             parts.append(x.reshape(x.shape[0], -1))
         x = jnp.concatenate(parts, axis=1)
         for name in self._layers:
-            x = self._activation(dense(x, params[f"{name}/kernel"], params[f"{name}/bias"]))
+            x = dense(x, params[f"{name}/kernel"], params[f"{name}/bias"])
+            x = self._activation(_layer_norm(x) if self._has_layer_norm else x)
         return x
 
     def _add_image(self, layers: Any, shape: tuple[int, ...]) -> int:
@@ -68,3 +70,10 @@ class FeedForward:
             sides, channels = [(side - kernel) // stride + 1 for side in sides], width
         self._strides.append(strides)
         return math.prod(sides) * channels
+
+
+def _layer_norm(x: Array) -> Array:
+    """Ba et al. 2016, arXiv:1607.06450, without the learned gain and offset."""
+    centred = x - x.mean(-1, keepdims=True)
+    variance = jnp.mean(centred * centred, -1, keepdims=True)
+    return centred * jax.lax.rsqrt(variance + _LAYER_NORM_EPSILON)

@@ -21,6 +21,11 @@ class MLP(Checked):
         (64, 64), "The widths of the dense layers.", POSITIVE, most=_WIDEST
     )
     activation: Activation = setting("tanh", "The activation after each dense layer.")
+    layer_norm: bool = setting(
+        False,
+        "Give each dense layer's outputs mean 0 and std 1, before the activation.",
+        stored_if_set=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,6 +43,7 @@ class CNN(Checked):
         "(channels, kernel, stride) for each layer. None: the three layers of DQN for images "
         "of at least 36 pixels a side, else one of 16 channels, 3 by 3.",
     )
+    layer_norm: bool = with_default(MLP, "layer_norm", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,7 @@
-"""Tuned configs. Change one with `replace`, or with flags after `jaxppo train NAME`.
+"""Tuned configs, and `auto(env)` for an env that has none.
 
-A value that a change makes moot goes back to its default, unless the user set it.
+Change one with `replace`, or with flags after `jaxppo train NAME`.
+A value that a change leaves without effect goes back to its default, unless the user set it.
 
 Each is imported on first use, so that a control run does not wait for transformers.
 """
@@ -21,10 +22,13 @@ _HOMES = {
     **dict.fromkeys(["breakout", "cartpole_balance", "pong", "recall", "spread"], "_control"),
 }
 
-__all__ = list(_HOMES)
+NAMES = tuple(_HOMES)
+__all__ = ["auto", *NAMES]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "auto":
+        return importlib.import_module(f"{__name__}._auto").auto
     if name not in _HOMES:
         raise AttributeError(f"There is no preset {name!r}. Choose from: {', '.join(_HOMES)}.")
     return as_preset(getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name))

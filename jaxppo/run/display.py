@@ -56,7 +56,8 @@ class Display:
     def say(self, lines: Mapping[str, object]) -> None:
         if not self._quiet:
             for label, text in lines.items():
-                print(f"{label:<9}{printable(text)}", flush=True)
+                lines_of_text = printable(text).replace("\n", "\n" + " " * 9)
+                print(f"{label:<9}{lines_of_text}", flush=True)
 
     def show(
         self,

@@ -67,7 +67,7 @@ def dry_run(config: Settings | Task) -> dict[str, int]:
         rows = memory | {"in all, on each device": estimate.most}
         if len(estimate.phases) > 1:
             rows |= {f"  during {name}": estimate.during(name) for name in estimate.phases}
-        table = [f"{size / 1e6:>12,.1f} MB  {name}" for name, size in rows.items()]
+        table = [f"{size / 1e6:>9,.1f} MB  {name}" for name, size in rows.items()]
         lines = {
             "memory": "\n".join(["an estimate for a GPU, from shapes", *table]),
             "card": f"{_size(estimate.most / _share())} or more: {_about_share()}",

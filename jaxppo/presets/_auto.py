@@ -1,0 +1,79 @@
+"""Settings for an env that has no preset. `python -m benchmarks.ablations` measures each one."""
+
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax
+from gymnasium.spaces import Box
+
+from jaxppo._common import as_preset, check_names
+from jaxppo._control import Config
+from jaxppo._devices import backend, processes
+from jaxppo._python_envs import PythonEnvs, leaves
+from jaxppo.envs import EnvLike, open_env
+from jaxppo.networks import CNN, MLP, image_axes
+
+_FOR_ALL = {
+    "total_steps": 999_424,
+    "num_envs": 16,
+    "anneal_learning_rate": True,
+    "network": MLP((128, 128), "silu", layer_norm=True),
+}
+_FOR_CHOICES = {"epochs": 8, "minibatches": 8, "learning_rate": 1e-3, "entropy_coef": 0.01}
+_FOR_BOXES = {"epochs": 10, "minibatches": 16, "learning_rate": 5e-4, "initial_log_std": -1.0}
+# The Atari settings of Schulman et al. 2017, with CleanRL's four epochs.
+_FOR_SCREENS = {
+    "total_steps": 9_998_336,
+    "epochs": 4,
+    "minibatches": 8,
+    "learning_rate": 2.5e-4,
+    "clip": 0.1,
+    "network": CNN(),
+    "shared_trunk": True,
+}
+# An accelerator takes about as long for a step of many compiled envs as for one of a few.
+_FOR_ACCELERATORS = {"num_envs": 512, "rollout_steps": 32, "epochs": 4, "total_steps": 9_994_240}
+_SMALLEST_SCREEN_SIDE = 36
+
+
+def auto(
+    env: EnvLike, *, env_kwargs: Mapping[str, Any] = MappingProxyType({}), **fields: Any
+) -> Config:
+    """Returns a config for any env, chosen from its spaces, its kind and the device.
+
+    It makes one copy of the env to look at, and closes it again. The choices act like those of any
+    preset, and may improve from one release to the next.
+
+    Args:
+        env: as for `Config`.
+        env_kwargs: arguments for making the env, which may change its spaces.
+        fields: other fields of `Config`, which replace the choices.
+    """
+    check_names(Config, fields)
+    processes.connect(*map(fields.get, ("coordinator", "num_processes", "process_id")))
+    with open_env(env, 1, kwargs=Config(env=env, env_kwargs=env_kwargs).env_kwargs) as opened:
+        chosen = _for_spaces(opened.observation_space, opened.action_space)
+        own_copies = opened.count // opened.seats if isinstance(opened, PythonEnvs) else None
+    if own_copies:
+        chosen["workers"] = "auto"
+    elif not backend.on_cpu() and not isinstance(chosen["network"], CNN):
+        chosen |= _FOR_ACCELERATORS
+    devices = fields.get("devices") or jax.device_count()
+    chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
+    if own_copies and own_copies > 1:  # A vector env has its own number.
+        chosen["num_envs"] = own_copies * processes.count()
+    return as_preset(Config(env=env, **chosen)).replace(env_kwargs=env_kwargs, **fields)
+
+
+def _for_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
+    has_box = any(isinstance(leaf, Box) for leaf in leaves(action_space))
+    chosen: dict[str, Any] = _FOR_ALL | (_FOR_BOXES if has_box else _FOR_CHOICES)
+    return chosen | _FOR_SCREENS if any(map(_is_screen, leaves(observation_space))) else chosen
+
+
+def _is_screen(leaf: Any) -> bool:
+    """A board or a small grid is an image too, but needs no deep network."""
+    axes = image_axes(leaf) if isinstance(leaf, Box) else None
+    return bool(axes) and min(leaf.shape[axis] for axis in axes or ()) >= _SMALLEST_SCREEN_SIDE

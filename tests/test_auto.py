@@ -1,0 +1,100 @@
+"""`presets.auto` chooses from an env's spaces, its kind and the device."""
+
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+from team_envs import Opposites
+
+import jaxppo
+from jaxppo import networks, presets
+from jaxppo._devices import backend
+from jaxppo.cli import main
+from jaxppo.cli._sources import find_config
+
+SCREEN, BOARD = Box(0, 255, (84, 84, 3), np.uint8), Box(0, 1, (7, 7, 3))
+
+
+class Blank(gymnasium.Env):
+    open_copies = 0
+
+    def __init__(self, sees=BOARD, continuous=False):
+        self.observation_space = sees
+        self.action_space = Dict(a=Discrete(2), b=Box(-1, 1)) if continuous else Discrete(2)
+        Blank.open_copies += 1
+
+    def close(self):
+        Blank.open_copies -= 1
+
+
+def test_the_spaces_decide_and_the_env_is_closed_again():
+    choices, boxes = (presets.auto(Blank, env_kwargs={"continuous": x}) for x in (False, True))
+    assert choices.entropy_coef > 0 == boxes.entropy_coef
+    assert boxes.initial_log_std < 0 == choices.initial_log_std
+    assert (choices.env, boxes.env_kwargs) == (Blank, {"continuous": True})
+    assert isinstance(choices.network, networks.MLP)
+    assert presets.auto(lambda: Blank(Dict(eye=SCREEN))).network == networks.CNN()
+    assert Blank.open_copies == 0
+
+
+def test_the_kind_and_the_device_decide():
+    compiled, stepped = "CartPole-v1", "gymnasium:CartPole-v1"
+    assert [presets.auto(x).workers for x in (compiled, stepped)] == [0, "auto"]
+    with backend.assume("cpu"):
+        few = presets.auto(compiled).num_envs
+    with backend.assume("gpu"):
+        assert presets.auto(stepped).num_envs == few < presets.auto(compiled).num_envs
+    assert presets.auto(stepped, devices=3).num_envs % 3 == 0
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        "Pendulum-v1",
+        "FrozenLake-v1",
+        Opposites,
+        lambda: gymnasium.make_vec("CartPole-v1", 3, "sync"),
+        gymnasium.make_vec("CartPole-v1", 5, "sync"),
+    ],
+)
+def test_its_choice_builds(env):
+    config = presets.auto(env, devices=1, total_steps=1)
+    with config.build() as task:
+        assert task.iterations == 1
+        assert task.steps_per_iteration == config.num_envs * config.rollout_steps
+
+
+def test_fields_win_and_only_the_users_are_refused():
+    assert presets.auto("CartPole-v1", learning_rate=0.1).learning_rate == 0.1
+    assert presets.auto("CartPole-v1", desired_kl=0.01).anneal_learning_rate is False
+    assert presets.auto("Pendulum-v1", network=networks.GRU()).network == networks.GRU()
+    with pytest.raises(TypeError, match="Did you mean 'learning_rate'"):
+        presets.auto("CartPole-v1", learning_rat=0.1)
+    with pytest.raises(ValueError, match="env is 3"):
+        presets.auto(3)
+
+
+def test_a_bare_name_gets_it_and_the_plan_prints_it(capsys):
+    assert find_config("MountainCar-v0") == presets.auto("MountainCar-v0")
+    flags = ["--env-kwargs.continuous", "true", "--epochs", "3", "--workers", "0", "--dry-run"]
+    sys.modules["blank_env"] = sys.modules[__name__]
+    assert main(["train", "blank_env:Blank", *flags]) == 0
+    plan, config = capsys.readouterr().out, presets.auto(Blank, env_kwargs={"continuous": True})
+    for name in ("learning_rate", "initial_log_std", "minibatches", "anneal_learning_rate"):
+        assert f"{name}={getattr(config, name)}" in plan
+    assert "epochs=" not in plan and f"{3 * config.planned_iterations:,} epochs" in plan
+
+
+def test_a_dry_run_stands_in_for_devices_and_a_closed_pipe_is_no_error():
+    command = f"{sys.executable} -m jaxppo train FrozenLake-v1 --workers 0 --devices 6 --dry-run"
+    assert "devices  6 x cpu" in subprocess.check_output(command, shell=True, text=True)
+    assert subprocess.run(f"{command} | true", shell=True, capture_output=True).stderr == b""
+
+
+def test_it_learns(optimised):
+    config = presets.auto("CartPole-v1", total_steps=30_000, devices=1, quiet=True)
+    config = config.replace(num_envs=16, rollout_steps=128)  # As on a CPU.
+    assert jaxppo.evaluate(jaxppo.train(config).agent, "CartPole-v1").mean_return > 200
