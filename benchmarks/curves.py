@@ -101,9 +101,5 @@ def chart(record):
 
 
 if __name__ == "__main__":
-    parser = results.parser(__doc__)
-    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    flags = parser.parse_args()
-    if not set(flags.tasks) <= set(TASKS):
-        parser.error(f"choose from {list(TASKS)}")
-    results.deliver("curves", flags, lambda: measure(flags.tasks or TASKS), tables, chart)
+    flags = results.flags_with_names(__doc__, "TASK", TASKS)
+    results.deliver("curves", flags, lambda: measure(flags.names), tables, chart)

@@ -45,9 +45,5 @@ def tables(record):
 
 
 if __name__ == "__main__":
-    parser = results.parser(__doc__)
-    parser.add_argument("kinds", nargs="*", metavar="KIND", help=", ".join(SIZES))
-    flags = parser.parse_args()
-    if not set(flags.kinds) <= set(SIZES):
-        parser.error(f"choose from {list(SIZES)}")
-    results.deliver("growth", flags, lambda: measure(flags.kinds or SIZES), tables)
+    flags = results.flags_with_names(__doc__, "KIND", SIZES)
+    results.deliver("growth", flags, lambda: measure(flags.names), tables)

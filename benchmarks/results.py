@@ -1,12 +1,13 @@
 """Where a benchmark's record, tables and chart go."""
 
 import argparse
+import hashlib
 import json
 import re
 
 from benchmarks.sides import ROOT
 
-_PAGE = ROOT / "docs" / "speed.md"
+_PAGE = ROOT / "docs" / "results.md"
 COLOURS = {"jaxppo": "#0072b2", "jaxppo on gymnax": "#56b4e9", "Stable-Baselines3": "#d55e00"}
 COLOURS |= {"TRL": "#d55e00", "rejax": "#009e73", "SBX": "#009e73"}
 
@@ -46,6 +47,31 @@ def deliver(name, flags, measure, tables, chart=None):
         place = rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)"
         _PAGE.write_text(re.sub(place, lambda _: f"\n{text}\n\n", _PAGE.read_text()))
     print(f"\n{text}\n\nThe record is {path.relative_to(ROOT)}.")
+
+
+def remembered(name, work, measure):
+    """Keeps one part of a long benchmark, so that it resumes, and several commands can share it.
+
+    Delete `runs/benchmarks/NAME` to measure anew.
+    """
+    digest = hashlib.sha256(repr(work).encode()).hexdigest()[:16]
+    path = ROOT / "runs" / "benchmarks" / name / f"{digest}.json"
+    if not path.exists():
+        outcome = json.dumps(measure())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(outcome)
+    return json.loads(path.read_text())
+
+
+def flags_with_names(description, kind, known):
+    """With no names, all are meant."""
+    flags = parser(description)
+    flags.add_argument("names", nargs="*", metavar=kind, help=", ".join(known))
+    given = flags.parse_args()
+    if not set(given.names) <= set(known):
+        flags.error(f"choose from {list(known)}")
+    given.names = given.names or list(known)
+    return given
 
 
 def hardware(machine):

@@ -64,8 +64,13 @@ OURS_ON_GYMNAX = Side(
     "jaxppo on gymnax", "ours", "gymnax", ("-e", ".[gymnax]"), fixed={"prefix": "gymnax:"}
 )
 SB3 = Side(
-    "Stable-Baselines3", "sb3", "sb3", (_TORCH, "stable-baselines3", "gymnasium[mujoco]"), True
+    "Stable-Baselines3",
+    "sb3",
+    "sb3",
+    (_TORCH, "stable-baselines3", "gymnasium[box2d,mujoco]"),
+    True,
 )
+UNTUNED_SB3 = dataclasses.replace(SB3, module="sb3_untuned")
 SBX = Side("SBX", "sb3", "sbx", (_TORCH, "sbx-rl", "gymnasium[mujoco]"), fixed={"library": "sbx"})
 REJAX = Side("rejax", "rejax_ppo", "rejax", ("rejax", "gymnax==0.0.9"))
 TRL = Side(

@@ -58,13 +58,16 @@ def verdicts(arm, task, grid, scale, folder):
         **TASKS[task] | (BARE if arm == "bare" else {}),
     )
     values = {"learning_rate": grid.rates, "entropy_coef": grid.bonuses, "seed": range(grid.seeds)}
-    for member in jaxppo.sweep(config, values).members:
-        returns = member.history["episode/return"] / scale
-        faulty = any(name.startswith("nonfinite/") for name in member.history)
-        outcome = verdict(task, returns[np.isfinite(returns)], faulty)
-        if outcome in ("non-finite", "collapsed"):
-            print(f"  {outcome}: {task}, width {grid.width}, scale {scale:g}, {member.values}")
-        yield outcome
+    return [verdict_on(member, task, scale) for member in jaxppo.sweep(config, values)]
+
+
+def verdict_on(member, task, scale):
+    returns = member.history["episode/return"] / scale
+    faulty = any(name.startswith("nonfinite/") for name in member.history)
+    outcome = verdict(task, returns[np.isfinite(returns)], faulty)
+    if outcome in ("non-finite", "collapsed"):
+        print(f"  {outcome}: {task}, {member.config.network}, scale {scale:g}, {member.values}")
+    return outcome
 
 
 def main():

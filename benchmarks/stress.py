@@ -9,7 +9,8 @@ TASKS = {
     "aim": {"num_envs": 32, "rollout_steps": 8, "minibatches": 4, "epochs": 10, "gamma": 0.99},
     "pendulum": {"num_envs": 8, "rollout_steps": 128, "minibatches": 8, "epochs": 10, "gamma": 0.9},
 }
-BEST_RETURN = {"aim": 0.0, "pendulum": -150.0}
+BEST_RETURN = {"aim": 0.0, "pendulum": -150.0, "cartpole": 500.0, "acrobot": -80.0}
+BEST_RETURN |= {"recall": 1.0, "glimpse": 2.0, "bits": 1.0}
 _STRETCHES = 10
 
 
