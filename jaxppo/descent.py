@@ -18,7 +18,7 @@ _COUNTS = ("update/gradient_steps", "update/skipped", "update/braked")
 
 
 class GradientStep(NamedTuple):
-    """Where a descent stands."""
+    """The current minibatch, and the number of its gradient step."""
 
     number: Array
     """The planned gradient step's: `first_step`, and one more for each minibatch since."""
@@ -40,6 +40,8 @@ class Move(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What `Descent.run` returns."""
+
     params: Tree
     optimizer_state: optax.OptState
     carry: Tree
@@ -151,7 +153,7 @@ class Descent:
 
         if self.micro_batches == 1:
             return self._over_devices(of_part(step.minibatch))
-        parts = control_flow.split_rows(step.minibatch, self.micro_batches)
+        parts = control_flow.interleaved_parts(step.minibatch, self.micro_batches)
         gradient, metrics = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
         return self._over_devices((gradient, jax.tree.map(jnp.sum, metrics)))
 
@@ -209,6 +211,12 @@ class Descent:
                 f"{parts}."
             )
         return count
+
+
+def with_fastest_parts(descent: Descent, rows: int, steps_each: int) -> Descent:
+    """Adds micro-batches where they save time, for a minibatch of so many rows."""
+    more = backend.parts_for_cache(rows // (descent.micro_batches * descent.shards), steps_each)
+    return dataclasses.replace(descent, micro_batches=descent.micro_batches * more)
 
 
 def _scaled(updates: Tree, size: Scalar | Mapping[str, Scalar]) -> Tree:

@@ -12,10 +12,10 @@ import numpy as np
 import optax
 
 from jaxppo import losses, masked
-from jaxppo._devices import backend, control_flow, sharding
+from jaxppo._devices import control_flow, sharding
 from jaxppo._learning import named_coefficients, objective, outliers
 from jaxppo.advantages import gae_targets, running_returns
-from jaxppo.descent import Descent, GradientStep, Loss, Move
+from jaxppo.descent import Descent, GradientStep, Loss, Move, with_fastest_parts
 from jaxppo.method import Method, declared_by, run_hook, start_methods, with_their_terms
 from jaxppo.types import (
     AdvantageFunction,
@@ -101,9 +101,9 @@ class _Moment(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Learner:
-    """Minimises a sum of terms over a rollout. The methods are pure; `Config` explains the fields.
+    """Minimises a sum of terms over a rollout. A field with no docstring is as in `Config`.
 
-    They are written on whole arrays: shard the rows, and `jit` spreads the work.
+    The methods are pure, and written on whole arrays: shard the rows, and `jit` spreads the work.
     """
 
     policy: Policy
@@ -280,16 +280,14 @@ class Learner:
 
     def gradient(self, variables: Variables, batch: Batch) -> tuple[Tree, Metrics]:
         """Returns the gradient of `loss` in the parameters, a micro-batch at a time."""
-        step, descent = GradientStep(jnp.asarray(self._now.step), batch), self._descent()
-        loss = self._loss_of(variables)
+        step, loss = GradientStep(jnp.asarray(self._now.step), batch), self._loss_of(variables)
         # Only then is the gradient known to be the same however the minibatch is split.
         ours = type(self).loss is Learner.loss and not (self.methods or self.axis_name)
         divisible = ours and objective.are_stepwise(self._terms({}, variables.params))
         if not isinstance(self.policy, objective.SplitsBatches):
+            descent = self._descent()
             if divisible and self.policy.independent_steps:
-                rows, time = batch.mask.shape
-                more = backend.parts_for_cache(rows // (self.micro_batches * self.shards), time)
-                descent = dataclasses.replace(descent, micro_batches=self.micro_batches * more)
+                descent = with_fastest_parts(descent, *batch.mask.shape)
             return descent.gradient(loss, variables.params, step)
 
         def of_part(now: Evaluation, mask: Array) -> tuple[Array, Metrics]:
@@ -299,7 +297,7 @@ class Learner:
         if divisible:
             gradient, metrics = self.policy.gradient_in_parts(variables, batch, of_part)
         else:
-            gradient, metrics = descent.gradient(loss, variables.params, step)
+            gradient, metrics = self._descent().gradient(loss, variables.params, step)
         return gradient, metrics | self.policy.cost_metrics(variables, batch)
 
     def descend(
@@ -390,8 +388,7 @@ class Learner:
         if group == "critic" and self.critic_learning_rate is not None:
             rate = self._value(self.critic_learning_rate)
         rate = rate * self.step_size(now.step, group)
-        if self.anneal_over is not None:
-            rate = rate * jnp.maximum(1 - now.iteration * (1 / self.anneal_over), 0)
+        rate = named_coefficients.annealed(rate, now.iteration, self.anneal_over)
         if self.critic_warmup and self._is_policy(group):
             rate = jnp.where(now.iteration < self.critic_warmup, 0.0, rate)
         return rate

@@ -9,12 +9,12 @@ from typing import Any, Generic, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._common import TrainingWarning, suggest
 from jaxppo._devices import layout, programs, sharding
 from jaxppo._learning import AgentType, RunSettings, Support, Weights, named_coefficients
+from jaxppo._program_inputs import without_inputs
 from jaxppo.learner import Learner, LearnerState
 from jaxppo.types import (
     Array,
@@ -76,13 +76,17 @@ class Task(Generic[AgentType]):
     mesh: Mesh
     """The devices over which `train` spreads the rows."""
     rows: int
+    """In a rollout: one for each env, agent or completion."""
     iterations: int
+    """How many the budget comes to."""
     steps_per_iteration: int
+    """For a language model, the most that there can be."""
     support: Support[AgentType]
     """For the runner. What it holds is not public."""
 
     @property
     def policy(self) -> Policy:
+        """The learner's."""
         return self.learner.policy
 
     def init(self, key: Array, variables: Variables | None = None) -> TrainState:
@@ -116,7 +120,7 @@ class Task(Generic[AgentType]):
         return after.replace(frozen=state.frozen), metrics
 
     def collect(self, state: TrainState) -> tuple[TrainState, Trajectory, Metrics]:
-        """The first half of `iterate`."""
+        """Plays one rollout. Returns the state with its envs moved on, the rollout, and metrics."""
         if not self.collector.traceable and isinstance(state.key, jax.core.Tracer):
             raise TypeError(
                 "Python collects this task's rollouts, so it cannot run under jit, vmap or scan. "
@@ -128,7 +132,7 @@ class Task(Generic[AgentType]):
         return state.replace(collector=collector), trajectory, metrics
 
     def learn(self, state: TrainState, trajectory: Trajectory) -> tuple[TrainState, Metrics]:
-        """The second half of `iterate`. It is always pure."""
+        """Does one iteration's learning on a rollout. It is always pure."""
         key = _keys(state.key, state.learner.iteration)[1]
         learner, metrics = self.learner.update(state.learner, trajectory, key, state.frozen)
         return state.replace(learner=learner), metrics
@@ -160,7 +164,10 @@ class Task(Generic[AgentType]):
                 "learner's fields use task.learner.replace; for others, build another config."
             )
         if changes.get("seed", self.config.seed) != self.config.seed and not self.support.any_seed:
-            raise ValueError("This task's data depend on its seed. Build a config with the other.")
+            raise ValueError(
+                f"seed is {changes['seed']}, but this task's data were drawn for "
+                f"{self.config.seed}. Build a config with the new seed."
+            )
         fields = {name: changes[name] for name in _RUN_FIELDS if name in changes}
         learner = changes.get("learner", self.learner)
         policy: Any = changes.get("policy", getattr(learner, "policy", None))
@@ -183,7 +190,7 @@ class Task(Generic[AgentType]):
 
     def _with_policy(self, policy: Policy, with_collector: bool) -> tuple[Collector, Support]:
         if not self.support.with_policy:
-            raise ValueError("This kind of task cannot take another policy.")
+            raise ValueError("policy can be replaced only in a task on an env. Change the config.")
         if "collector" in self.support.replaced and not with_collector:
             raise ValueError(
                 "Your collector would go on acting with the old policy. Replace the policy first, "
@@ -252,27 +259,13 @@ class Task(Generic[AgentType]):
         inputs = functools.partial(_collectors_inputs, self.learner)
         if self.collector.traceable:
             return inputs
-        return programs.Shared(inputs, reads=("collector's inputs", without_data(self.learner)))
+        return programs.Shared(
+            inputs, depends_on=("collector's inputs", without_inputs(self.learner))
+        )
 
 
 def weights_of(state: TrainState) -> Weights:
     return Weights(state.params, state.learner.stats, state.learner.return_moments)
-
-
-def length_as_data(learner: Learner) -> np.int32 | None:
-    """`anneal_over`, if a program can take it as an argument. A user's code may need a number."""
-    if type(learner) is not Learner or learner.methods or learner.anneal_over is None:
-        return None
-    return np.int32(learner.anneal_over)
-
-
-def without_data(learner: Learner) -> Learner:
-    """Blanks the numbers that the runner's programs take as arguments, to compare the rest."""
-    if type(learner) is not Learner:
-        return learner
-    schedules = {name: x if callable(x) else 0 for name, x in learner.coefficients.items()}
-    length = 1 if length_as_data(learner) else learner.anneal_over
-    return dataclasses.replace(learner, coefficients=schedules, anneal_over=length)
 
 
 def _typed(key: Array) -> Array:

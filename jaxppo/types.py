@@ -24,6 +24,7 @@ __all__ = [
 ]
 
 Array: TypeAlias = jax.Array
+"""A JAX array."""
 Scalar: TypeAlias = float | jax.Array
 """A number. It may be traced, so that one program serves many values."""
 Schedule: TypeAlias = Callable[[Array], Scalar]
@@ -69,6 +70,7 @@ class Trajectory(Replaceable):
     context: Tree = None
     """What a row starts from, `[rows, ...]`: a recurrent policy's memory, or a prompt."""
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    """More arrays by name, such as the acting `"distribution"`, extra heads or a method's own."""
     info: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     """The numbers in the env's `info` after each step."""
     next_observation: Tree = None
@@ -91,6 +93,7 @@ class Evaluation(Replaceable):
     entropy: Array
     value: Array
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    """With an env, the action `"distribution"` and the extra heads' outputs."""
     scope: "Scope | None" = dataclasses.field(default=None, repr=False, metadata={"static": True})
     """The learner adds it before any term sees the evaluation."""
 

@@ -1,6 +1,5 @@
 """Sets JAX up for the tests and their subprocesses. They run on JAX's default device."""
 
-import contextlib
 import gc
 import importlib.util
 import os
@@ -10,8 +9,6 @@ from pathlib import Path
 
 import jax
 import pytest
-
-from jaxppo._devices import programs
 
 UNOPTIMISED = "--xla_backend_optimization_level=0"
 
@@ -94,14 +91,5 @@ def optimised(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path):
-    with contextlib.chdir(tmp_path):
-        yield
-
-
-@pytest.fixture
-def monkeypatch(monkeypatch):
-    """Runs share their programs, and a program must neither miss a patch nor outlive it."""
-    programs._kept.clear()
-    yield monkeypatch
-    programs._kept.clear()
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -2,18 +2,21 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from probes import tiny
 from team_envs import Opposites
 
 import jaxppo
 from jaxppo import networks, presets
+from jaxppo._common import chosen_by_preset
 from jaxppo._devices import backend
 from jaxppo.cli import main
-from jaxppo.cli._sources import find_config
+from jaxppo.cli._sources import early_fields, find_config
 
 SCREEN, BOARD = Box(0, 255, (84, 84, 3), np.uint8), Box(0, 1, (7, 7, 3))
 
@@ -98,3 +101,23 @@ def test_it_learns(optimised):
     config = presets.auto("CartPole-v1", total_steps=30_000, devices=1, quiet=True)
     config = config.replace(num_envs=16, rollout_steps=128)  # As on a CPU.
     assert jaxppo.evaluate(jaxppo.train(config).agent, "CartPole-v1").mean_return > 200
+
+
+def test_it_fits_what_the_user_gave_and_leaves_that_alone():
+    own = jaxppo.envs.CartPole(max_steps=9)
+    presets.auto(own)
+    assert not chosen_by_preset(own)
+    assert presets.auto(gymnasium.make_vec("CartPole-v1", 1, "sync"), devices=1).num_envs == 1
+    flags = ["--network", "GRU", "--num-envs", "6", "--devices=1"]
+    assert find_config("Pendulum-v1", flags).minibatches == 2
+    Path("f.toml").write_text('preset = "auto"\nenv = "Pendulum-v1"\nepochs = 2\nnum-envs = 8')
+    assert find_config("f.toml") == presets.auto("Pendulum-v1", epochs=2, num_envs=8)
+    meeting = ["--coordinator", "127.0.0.1:1", "--num-processes", "2", "--process-id", "0"]
+    assert early_fields(meeting)["process_id"] == 0
+
+
+def test_a_run_keeps_the_choices_that_it_began_with(capsys):
+    jaxppo.train(tiny(run_dir="run"))
+    assert main(["train", "CartPole-v1", "--run-dir", "run", "--total-steps", "320"]) == 0
+    assert "at iteration 4, step 256" in capsys.readouterr().out
+    assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 5

@@ -8,7 +8,7 @@ from probes import Counter, Sign, aim_config, all_finite, assert_trees_close, ti
 
 import jaxppo
 from jaxppo import losses
-from jaxppo._devices import backend, programs
+from jaxppo._devices import backend
 
 PROBE = {"total_steps": 20_000, "learning_rate": 0.01, "anneal_learning_rate": True, "gamma": 0.5}
 
@@ -89,10 +89,8 @@ def test_a_large_rollout_is_taken_in_parts_with_the_same_result(monkeypatch):
     config = tiny(env="Pendulum-v1", optimizer=optax.sgd(0.05), max_grad_norm=None, num_envs=6)
     with backend.assume("cpu"):
         whole = jaxppo.train(config)
-        monkeypatch.setattr(backend, "cores", lambda: 1)
-        monkeypatch.setattr(backend, "_STEPS_PER_CORE", 20)
+        monkeypatch.setattr(backend, "_STEPS_IN_CACHE", 20)
         assert (backend.parts_for_cache(48), backend.parts_for_cache(6, 16)) == (3, 6)
-        programs._kept.clear()
         parts = jaxppo.train(config)
     assert_trees_close(parts.agent.params, whole.agent.params, atol=1e-5)
     for name in ("update/gradient_norm", "loss/total", "value/explained_variance"):

@@ -67,7 +67,7 @@ def compiled_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(training, "Starter", for_task)
         patch.setattr(training, "check_fits", once(training.check_fits))
-        patch.setattr(stack, "_cores", lambda: 1)
+        patch.setattr(stack.worker_count, "cores", lambda: 1)
         patch.setattr(stack.Stack, "_compile", once(stack.Stack._compile, lambda x, _: x.width))
         yield
 

@@ -1,21 +1,30 @@
-import itertools
 import pickle
 
-from public_names import public_names, recorded_names
+import pytest
+from public_names import broken_promises, public_names, recorded_names
 
 import jaxppo
 
 
-def positional(arguments):
-    return list(itertools.takewhile(lambda name: name != "*", arguments))
+def test_released_names_arguments_and_defaults_still_work():
+    assert broken_promises(recorded_names(), public_names()) == []
+    assert "learning_rate=0.0003" in recorded_names()["Config"]
 
 
-def test_released_names_and_arguments_still_work():
-    now = public_names()
-    for name, arguments in recorded_names().items():
-        assert name in now
-        assert set(arguments) - {"*"} <= set(now[name]), name
-        assert positional(now[name])[: len(positional(arguments))] == positional(arguments), name
+@pytest.mark.parametrize(
+    ("now", "is_broken"),
+    [
+        ("a b=1 c=0 * k=2 z=0", False),
+        ("a=0 b=1 k=2", False),
+        ("a b=2 * k=2", True),
+        ("a b * k=2", True),
+        ("a * b=1 k=2", True),
+        ("a b=1", True),
+        ("a b=1 * k=2 z", True),
+    ],
+)
+def test_what_breaks_a_promise(now, is_broken):
+    assert broken_promises({"f": ["a", "b=1", "*", "k=2"]}, {"f": now.split()}) == ["f"] * is_broken
 
 
 def test_every_public_name_is_recorded():

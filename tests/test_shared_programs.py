@@ -121,7 +121,9 @@ def test_jaxs_settings_count():
     with compilations() as names:
         for precision in ("default", "highest", "highest"):
             with jax.default_matmul_precision(precision):
-                Shared(jnp.dot, reads="a product of this test's")(np.ones((3, 3)), np.ones((3, 3)))
+                Shared(jnp.dot, depends_on="a product of this test's")(
+                    np.ones((3, 3)), np.ones((3, 3))
+                )
     assert len(names) == 2
 
 
@@ -135,3 +137,28 @@ def test_fingerprints():
     disguised = functools.wraps(losses.k1)(lambda p, q: p)
     for users in (Paid(), disguised, optax.adam(lambda step: 0.1), {"x": object()}):
         assert fingerprint(users) is None
+
+
+def test_a_patch_of_the_library_takes_effect(monkeypatch):
+    jaxppo.train(tiny())
+    monkeypatch.setattr(losses, "value_loss", lambda value, _: 0 * value + 7)
+    assert jaxppo.train(tiny()).history["loss/value"][-1] == 7
+
+
+def test_mutable_arrays_are_not_shared():
+    refs = [jax.new_ref(jnp.float32(x)) for x in (1, 5)]
+    assert [Shared(lambda x, ref=ref: x + ref[...])(0.0) for ref in refs] == [1, 5]
+
+
+def test_a_users_wrapper_of_our_term_sees_the_whole_minibatch():
+    ours, rows = losses.ppo_terms()["policy"].function, set()
+
+    @functools.wraps(ours)
+    def wrapped(now, batch):
+        rows.add(len(batch.mask))
+        return ours(now, batch)
+
+    config = tiny(num_envs=1024, minibatches=1, loss_terms={"policy": losses.Term(wrapped)})
+    with config.build() as task:
+        jax.eval_shape(lambda: task.iterate(task.init(jax.random.key(0))))
+    assert rows == {1024 * 16}

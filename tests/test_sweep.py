@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from probes import Counter, HostCounter, assert_same_run, assert_trees_close, differ, tiny
+from probes import Counter, HostCounter, Sign, assert_same_run, assert_trees_close, differ, tiny
 
 import jaxppo
 from jaxppo import losses, networks
@@ -20,7 +20,7 @@ from jaxppo.run import bookkeeping
 
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
-    monkeypatch.setattr(stack, "_cores", lambda: 2)
+    monkeypatch.setattr(stack.worker_count, "cores", lambda: 2)
 
 
 def alone(member):
@@ -137,6 +137,8 @@ def test_an_interrupted_sweep_resumes_and_its_members_are_ordinary_runs(monkeypa
     assert history["iteration"].tolist() == [1, 2, 3, 4, 5, 6]
     np.testing.assert_array_equal(history["loss/total"][:4], whole[1].history["loss/total"])
     assert main(["eval", "sweep/seed=2", "--env", "gymnasium:CartPole-v1", "--episodes", "1"]) == 0
+    played = jaxppo.evaluate(resumed[2].agent, "gymnasium:CartPole-v1", 1)
+    assert f"CartPole-v1: return {played.mean_return:.2f} " in capsys.readouterr().out
     assert main(["eval", "sweep"]) == 1
     assert "is a sweep" in capsys.readouterr().err
 
@@ -173,19 +175,20 @@ class OtherKind(Settings):
             )
 
 
-def test_a_member_whose_weights_overflow_is_marked_and_the_others_finish():
-    config = tiny(target_kl=None, max_grad_norm=None)
+def test_a_member_whose_weights_overflow_is_marked_and_the_others_learn():
+    config = tiny(env=Sign(), target_kl=None, max_grad_norm=None)
     with pytest.warns(jaxppo.TrainingWarning, match="stopped being finite"):
-        result = jaxppo.sweep(config, {"learning_rate": [1e30, 1e-3]})
+        result = jaxppo.sweep(config, {"learning_rate": [1e30, 0.03]})
     assert [(member.finished, member.steps) for member in result] == [(False, 0), (True, 256)]
     assert "1 unfinished" in str(result)
+    assert result[1].history["episode/return"][-1] > 0.8  # Chance gives 0.5.
 
 
 def test_a_callback_that_raises_leaves_its_member_saved():
     config = tiny(callbacks=[lambda progress: {1: None}[progress.iteration]], run_dir="sweep")
     with pytest.raises(KeyError):
         jaxppo.sweep(config, {"seed": [0, 1]})
-    assert Path("sweep/seed=0/checkpoints/latest/2").is_dir()
+    assert jaxppo.load("sweep/seed=0", 2).variables.stats.samples == 2 * 64
 
 
 def test_host_envs_and_other_kinds_of_config_run_in_turn():

@@ -10,6 +10,7 @@ from jaxppo._common.fields import (
     alternatives,
     as_preset,
     check_names,
+    chosen_by_preset,
     refuse_unused,
     set_aside,
     setting,
@@ -31,7 +32,7 @@ from jaxppo._common.overrides import (
     read_value,
     value_at,
 )
-from jaxppo._common.parameters import names_taken
+from jaxppo._common.parameters import home_of, names_taken
 from jaxppo._common.paths import check_local, is_url, local_path
 from jaxppo._common.text import printable
 from jaxppo._common.warn import Once, TrainingWarning
@@ -53,10 +54,12 @@ __all__ = [
     "changed_by_table",
     "check_local",
     "check_names",
+    "chosen_by_preset",
     "code_details",
     "files",
     "forward_old_modules",
     "has_fields",
+    "home_of",
     "import_from_here",
     "import_named",
     "is_too_deep",

@@ -179,6 +179,12 @@ def as_preset(config: _Checked) -> _Checked:
     return config
 
 
+def chosen_by_preset(config: Checked) -> dict[str, Any]:
+    """Returns the fields that hold a preset's value, and none of the user's."""
+    names = config._from_preset.difference(config._set_aside)
+    return {name: value for name, value in vars(config).items() if name in names}
+
+
 def _default(config: Checked, name: str) -> Any:
     field = config.__dataclass_fields__[name]
     return field.default_factory() if callable(field.default_factory) else field.default

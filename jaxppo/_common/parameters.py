@@ -10,3 +10,10 @@ def names_taken(function: Callable[..., Any], offered: Iterable[str]) -> list[st
     parameters = inspect.signature(function).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return [name for name in offered if takes_all or name in parameters]
+
+
+def home_of(function: Any) -> str:
+    """Names the module with a function's code. `__module__` may be copied by a wrapper."""
+    if hasattr(function, "__globals__"):
+        return function.__globals__.get("__name__") or ""
+    return type(function).__module__

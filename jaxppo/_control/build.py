@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 from jax.sharding import Mesh
 
-from jaxppo._common import Once, refuse_unused
+from jaxppo._common import Once, chosen_by_preset, refuse_unused
 from jaxppo._configs import make_learner
 from jaxppo._control import footprint, health, stored, transfer
 from jaxppo._control.agent import Agent
@@ -134,18 +134,15 @@ class _Parts:
             "env": describe(config.env, env),
             "rollout": f"{count} envs x {time} steps",
             "agents": roster.describe() if roster else "",
-            "settings": _chosen_by_preset(config),
+            "settings": _settings_line(config),
         }
-        is_new = policy.settings["heads"] or roster or config.env_kwargs or config.stagger_steps
-        encoder = getattr(config.network, "encoder", config.network)
-        is_new = is_new or (isinstance(encoder, MLP | CNN) and encoder.layer_norm)
         support = Support(
             overview={label: text for label, text in overview.items() if text},
             stored=lambda: stored.record(
                 policy, self._is_masked(policy), roster, config.env_kwargs
             ),
             pinned=("huge_bounds",),
-            newer_format=bool(is_new or spaces.is_nested(env.action_space)),
+            newer_format=bool(roster) or _needs_format_2(config, policy),
             details=env.details if isinstance(env, PythonEnvs) else {},
             footprint=Footprint(
                 shapes=lambda _: shapes(),
@@ -196,12 +193,23 @@ class _Parts:
         return lambda weights, _: _metrics_of(score(make_agent(weights)))
 
 
-def _chosen_by_preset(config: EnvSettings) -> str:
+def _settings_line(config: EnvSettings) -> str:
     """Lists those that no other line of the plan shows."""
-    names = config._from_preset - {*config._set_aside, *_SHOWN_ELSEWHERE}
-    chosen = {name: x for name, x in vars(config).items() if name in names and x != {}}
+    chosen = chosen_by_preset(config)
+    chosen = {name: x for name, x in chosen.items() if name not in _SHOWN_ELSEWHERE and x != {}}
     text = " ".join(f"{name}={x!r}".replace(" ", "") for name, x in chosen.items())
     return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
+
+
+def _needs_format_2(config: EnvSettings, policy: ActorCritic) -> bool:
+    encoder = getattr(config.network, "encoder", config.network)
+    return bool(
+        policy.settings["heads"]
+        or config.env_kwargs
+        or config.stagger_steps
+        or spaces.is_nested(policy.action_space)
+        or (isinstance(encoder, MLP | CNN) and encoder.layer_norm)
+    )
 
 
 def _open_env(config: EnvSettings, count: int, once: Once) -> Any:
@@ -225,7 +233,7 @@ def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
     if isinstance(env, PythonEnvs) and env.count != count * env.seats:
         raise ValueError(
             f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
-            f"Set num_envs to {env.count}."
+            f"Set num_envs to {env.count * processes.count()}."
         )
 
 

@@ -17,7 +17,7 @@ __all__ = ["Config"]
 class Config(EnvSettings):
     """What `train` needs to learn a policy for an env. It is checked as soon as it is made.
 
-    docs/configuration.md lists the fields.
+    docs/reference/fields.md lists the fields.
     """
 
     def _open(

@@ -134,7 +134,7 @@ def open_evaluator(
             unseeded = settings.replace(seed=0)
             compiled = programs.Shared(
                 functools.partial(_play, policy, opened, door, unseeded),
-                reads=("evaluation", policy, opened, unseeded),
+                depends_on=("evaluation", policy, opened, unseeded),
             )
             play = functools.partial(_score_compiled, compiled, door, settings)
         yield lambda agent: _reviewed(play(agent), door, settings)

@@ -1,7 +1,6 @@
 """What suits the back end that a program is traced for. Code tuned for one asks here."""
 
 import contextlib
-import os
 from typing import Any
 
 import jax
@@ -13,8 +12,9 @@ from jaxppo._platform import platform as platform
 # Weights and Adam's moments of this many numbers take 200 MB, so a second copy does no harm.
 _SMALL_MODEL = 1 << 24
 _UNROLLED_STEPS = 8
-# A layer's outputs for so many steps fit in a core's cache, and still make for efficient products.
-_STEPS_PER_CORE = 2048
+# A layer's outputs for so many steps stay in the caches, and still make for efficient products. It
+# does not follow the number of cores, because then so would a run's rounding.
+_STEPS_IN_CACHE = 4096
 
 
 def as_accelerator() -> contextlib.AbstractContextManager[None]:
@@ -37,11 +37,7 @@ def unroll() -> int:
     return _UNROLLED_STEPS if branches_on_host() else 1
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def parts_for_cache(rows: int, steps_each: int = 1) -> int:
     """In how many equal parts a network should take these rows, for the sake of a CPU's caches."""
-    fewest = -(-rows * steps_each // (_STEPS_PER_CORE * cores())) if on_cpu() else 1
+    fewest = -(-rows * steps_each // _STEPS_IN_CACHE) if on_cpu() else 1
     return next((n for n in range(fewest, 4 * fewest) if rows % n == 0), 1)

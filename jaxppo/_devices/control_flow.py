@@ -67,11 +67,11 @@ def map_in_parts(function: Callable[[Tree], Tree], rows: Tree, parts: int) -> Tr
     """Returns `function(rows)`, for one that treats each row on its own."""
     if parts == 1:
         return function(rows)
-    results = jax.lax.map(function, split_rows(rows, parts))
+    results = jax.lax.map(function, interleaved_parts(rows, parts))
     return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 0, 2), results)
 
 
-def split_rows(rows: Tree, parts: int) -> Tree:
+def interleaved_parts(rows: Tree, parts: int) -> Tree:
     """A part takes every n-th row, so that each device has its share of each part."""
     return jax.tree.map(
         lambda x: x.reshape(len(x) // parts, parts, *x.shape[1:]).swapaxes(0, 1), rows

@@ -3,18 +3,23 @@
 import dataclasses
 import functools
 import hashlib
+import sys
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxppo._common import home_of
+
 # Their functions read nothing but their arguments, their closures and constants.
 _PURE_PACKAGES = "jaxppo", "optax"
 _PLAIN = types.NoneType, bool, int, float, str
 _MOST_BYTES = 1 << 20
+_definitions: dict[tuple[str, ...], Any] = {}
+_editions = [object()]
 
 
 class _Opaque(Exception):
@@ -27,9 +32,27 @@ def fingerprint(value: Any) -> Hashable | None:
     One of jaxppo's objects may have an `_identity`, which then stands for it.
     """
     try:
-        return _of(value)
+        return _edition(), _of(value)
     except (_Opaque, RecursionError):
         return None
+
+
+def _edition() -> object:
+    """Changes when one of jaxppo's functions or constants is patched or reloaded."""
+    now = dict(_defined_now())
+    if any(now.get(name) is not old for name, old in _definitions.items()):
+        _editions[0] = object()
+        _definitions.clear()
+    _definitions.update(now)
+    return _editions[0]
+
+
+def _defined_now() -> Iterator[tuple[tuple[str, ...], Any]]:
+    for home, module in list(sys.modules.items()):
+        for name, value in list(vars(module).items()) if home.startswith("jaxppo.") else ():
+            is_own_class = isinstance(value, type) and value.__module__ == home
+            for part, x in [("", value), *(vars(value).items() if is_own_class else ())]:
+                yield (home, name, part), x.__code__ if type(x) is types.FunctionType else x
 
 
 def _of(value: Any) -> Hashable:
@@ -53,8 +76,7 @@ def _parts(value: Any) -> Any:
         return value.func, value.args, value.keywords
     if kind is types.MethodType:
         return value.__func__, value.__self__
-    # Not by `__module__`, which a user's wrapper copies.
-    if kind is types.FunctionType and _is_pure(home := value.__globals__.get("__name__", "")):
+    if kind is types.FunctionType and _is_pure(home := home_of(value)):
         code, held = value.__code__, [cell.cell_contents for cell in value.__closure__ or ()]
         place = home, code.co_qualname, code.co_firstlineno, code.co_code.hex()
         return place, held, value.__defaults__, value.__kwdefaults__

@@ -21,9 +21,9 @@ from jax.interpreters import partial_eval
 from jaxppo._devices.fingerprints import fingerprint
 from jaxppo.types import Tree
 
-_MOST_KEPT = 64
-_Kept = TypeVar("_Kept")
-_kept: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_MOST_CACHED = 64
+_Cached = TypeVar("_Cached")
+_cache: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _traces = itertools.count()
 
 
@@ -38,14 +38,16 @@ class _Program(NamedTuple):
 
 
 class Shared:
-    """`jax.jit(function, **options)`, for positional arguments that are not traced.
+    """Like `jax.jit(function, **options)`, but it cannot be called under `jit` or `vmap`.
 
-    `reads` is all that decides what the function computes, if that is less than all it holds.
+    `depends_on` is all that decides what the function computes, if that is less than all it holds.
     """
 
-    def __init__(self, function: Callable[..., Tree], reads: Any = None, **options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Tree], depends_on: Any = None, **options: Any
+    ) -> None:
         self._jit, self._options = jax.jit(function, **options), _hashable(options)
-        self._fingerprint = fingerprint(function if reads is None else reads)
+        self._fingerprint = fingerprint(function if depends_on is None else depends_on)
         self._own: dict[Hashable, _Program] = {}
         self.lower = self._jit.lower
 
@@ -57,36 +59,39 @@ class Shared:
         leaves, structure = jax.tree.flatten(arguments)
         inputs = tuple(map(_type_and_place, leaves))
         if (structure, inputs) not in self._own:
-            context = self._options, inputs, _generation()
-            known = self._fingerprint and (self._fingerprint, structure, context)
-            self._own[structure, inputs] = kept(known, lambda: self._by_text(arguments, context))
+            context = self._options, inputs, trace_context()
+            key = self._fingerprint and (self._fingerprint, structure, context)
+            self._own[structure, inputs] = cached(
+                key, lambda: self._trace_and_find(arguments, context)
+            )
         return self._own[structure, inputs]
 
-    def _by_text(self, arguments: Tree, context: Hashable) -> _Program:
+    def _trace_and_find(self, arguments: Tree, context: Hashable) -> _Program:
         with _without_garbage_collection():
             traced = self._jit.trace(*arguments)
             lowered = traced.lower()
         digest = digest_of(traced, lowered)
-        return _Program(kept(digest and (digest, context), lowered.compile), lowered.out_tree)
+        return _Program(cached(digest and (digest, context), lowered.compile), lowered.out_tree)
 
 
 def digest_of(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Hashable | None:
-    """None if the text is not the whole program: a host callback, or a constant, lies outside."""
+    """None if the text lacks a part of the program: a callback, a constant or a mutable array."""
     text, jaxpr = lowered.as_text(), traced.jaxpr.jaxpr
-    if "_callback" in text or "jax.const" in text:
+    has_refs = any(isinstance(x, jax.Ref) for x in traced.jaxpr.consts)
+    if has_refs or jaxpr.effects or "_callback" in text or "jax.const" in text:
         return None
     # The text leaves out the arguments that are not read, and does not say which they are.
     _, read = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return hashlib.sha256(text.encode()).digest(), tuple(read)
 
 
-def kept(key: Hashable | None, make: Callable[[], _Kept]) -> _Kept:
+def cached(key: Hashable | None, make: Callable[[], _Cached]) -> _Cached:
     """Returns what was lately made for an equal key. With no key it keeps nothing."""
     if not key:
         return make()
-    _kept[key] = value = _kept.pop(key) if key in _kept else make()
-    if len(_kept) > _MOST_KEPT:
-        _kept.popitem(last=False)
+    _cache[key] = value = _cache.pop(key, None) or make()
+    if len(_cache) > _MOST_CACHED:
+        _cache.popitem(last=False)
     return value
 
 
@@ -107,7 +112,7 @@ def _count_traces() -> np.ndarray:
     return np.zeros((0, next(_traces)))
 
 
-def _generation() -> int:
+def trace_context() -> int:
     """Changes whenever JAX would trace anew: with its settings, and after `jax.clear_caches`."""
     return _count_traces.eval_shape().shape[1]
 

@@ -40,6 +40,13 @@ def value_of(
     return jnp.where(jnp.isnan(value), jnp.reshape(given(step), ()).astype(jnp.float32), value)
 
 
+def annealed(rate: Scalar, iteration: Array, length: Any) -> Scalar:
+    """Lowers a rate to 0 over `length` iterations, which may be traced. None or 0: not at all."""
+    if not isinstance(length, jax.Array) and not length:
+        return rate
+    return rate * jnp.maximum(1 - iteration * (1 / length), 0)
+
+
 def changed(held: Mapping[str, Array], changes: Mapping[str, Any]) -> dict[str, Array]:
     """Keeps each one's type and shape, so that a program that reads them is not compiled again."""
     result = dict(held)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo import masked
+from jaxppo._common import home_of
 from jaxppo.losses import Term
 from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree, Variables
 
@@ -116,7 +117,7 @@ def _may_spoil_the_gradient(term: Term) -> bool:
 
 
 def _is_ours(term: Term) -> bool:
-    return (getattr(term.function, "__module__", None) or "").startswith("jaxppo.")
+    return home_of(term.function).startswith("jaxppo.")
 
 
 def are_stepwise(terms: Mapping[str, Term]) -> bool:

@@ -189,5 +189,6 @@ def _naming(point: Point) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"This happened in the member {member}.")
         raise
-    for warning in caught:
-        warnings.warn(f"{member}: {warning.message}", warning.category, stacklevel=3)
+    finally:
+        for warning in caught:
+            warnings.warn(f"{member}: {warning.message}", warning.category, stacklevel=3)

@@ -55,8 +55,8 @@ class SummaryRow:
     metric: str
     mean: float
     low: float
+    """With `high`, it bounds the mean's Student-t interval. Both are NaN for a single seed."""
     high: float
-    """`low` and `high` bound the mean's Student-t interval. They are NaN for a single seed."""
     seeds: int
     """How many seeds have a score."""
     scores: tuple[float, ...]
@@ -66,8 +66,8 @@ class SummaryRow:
     iqm: float = math.nan
     """The interquartile mean: that of the middle half of the scores."""
     iqm_low: float = math.nan
+    """With `iqm_high`, it bounds a bootstrap interval, which for a few seeds is too narrow."""
     iqm_high: float = math.nan
-    """These bound its bootstrap interval, which for a few seeds is too narrow."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo._devices import backend, control_flow, program_bytes, sharding
 from jaxppo._learning import Guess
+from jaxppo._python_envs import worker_count
 from jaxppo._store import is_key
 from jaxppo._sweeps.grid import MAX_MEMBERS
 from jaxppo.run import compilation
@@ -51,7 +52,7 @@ class Stack:
         # XLA cannot spread such small operations over a CPU's cores, but threads can each run the
         # program on a part of the chunk.
         on_one_cpu = self.devices == 1 and backend.on_cpu()
-        self._lanes = min(backend.cores(), members, most) if on_one_cpu else 1
+        self._lanes = min(worker_count.cores(), members, most) if on_one_cpu else 1
         if chunk_size is None:
             unplaced = _with_keys(_to_host(example), example)
             # A bound: the true figure is known only after compiling, which needs the chunk's size.
@@ -130,10 +131,10 @@ def advance_member(
 ) -> tuple[Tree, compilation.Table]:
     iterate = functools.partial(compilation.iterate, task, guess)
     state, table = compilation.repeat(iterate, inputs.state, inputs.frozen, count)
-    # A GPU's program is one iteration, which a member with none left must not keep.
-    return control_flow.select(
-        count > 0, state, inputs.state
-    ) if backend.branches_on_host() else state, table
+    if backend.branches_on_host():
+        # The program is then one iteration, which a member with none left must not keep.
+        state = control_flow.select(count > 0, state, inputs.state)
+    return state, table
 
 
 def _to_host(tree: Tree) -> Tree:

@@ -59,10 +59,10 @@ def typed_value(word: str) -> Any:
     return word
 
 
-def only(arguments: Sequence[str], fields: Sequence[str]) -> list[str]:
-    """Returns the flags of some fields that take one value each, with those values."""
-    names = "|".join(name.replace("_", "[-_]") for name in fields)
-    return [f"{x[0]}={value}" for x, value in _taken(arguments, rf"(?:{names})(?:\..+)?")[0]]
+def only(arguments: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """Returns the flags whose fields match, with their values. Each must take one value."""
+    names = "|".join(pattern.replace("_", "[-_]") for pattern in patterns)
+    return [f"{x[0]}={value}" for x, value in _taken(arguments, f"(?:{names})")[0]]
 
 
 def _taken(arguments: Sequence[str], pattern: str) -> tuple[list[tuple[Any, str]], list[str]]:

@@ -31,7 +31,11 @@ _MAX_FILE_BYTES = 1 << 20
 _LONG_KEY = re.compile(
     rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_DEPTH}}}""", re.M
 )
-_EARLY_FIELDS = ("env_kwargs", "devices", "coordinator", "num_processes", "process_id")
+_EARLY_FLAGS = (
+    *(r"env_kwargs(\..+)?", r"network(\.type)?", "num_envs", "run_dir"),
+    *("devices", "coordinator", "num_processes", "process_id"),
+)
+_BLANK = Config(env="", minibatches=1)
 _LANGUAGE_FIELDS = ("model", "prompts", "reward")
 
 
@@ -68,9 +72,16 @@ def find_config_and_grid(source: str, flags: Sequence[str] = ()) -> tuple[Settin
 
 
 def early_fields(flags: Sequence[str]) -> dict[str, Any]:
-    """Those that are needed before an env is made, or JAX looks for devices."""
-    config = parse(Config(env=""), only(flags, _EARLY_FIELDS), "jaxppo")
-    return {name: getattr(config, name) for name in _EARLY_FIELDS if getattr(config, name)}
+    """Those that `presets.auto` needs to know."""
+    return _changes(parse(_BLANK, only(flags, _EARLY_FLAGS), "jaxppo"))
+
+
+def _is_early(key: str) -> bool:
+    return any(re.fullmatch(pattern, key.replace("-", "_")) for pattern in _EARLY_FLAGS)
+
+
+def _changes(config: Config) -> dict[str, Any]:
+    return {name: x for name, x in vars(config).items() if x != getattr(_BLANK, name)}
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -98,7 +109,11 @@ def _preset(name: str) -> Settings:
 
 
 def _from_table(table: dict[str, Any]) -> Settings:
-    if "preset" in table:
+    if table.get("preset") == "auto" and "env" in table:
+        del table["preset"]
+        early = {x: y for x, y in table.items() if _is_early(x)}
+        base = presets.auto(table["env"], **_changes(changed_by_table(_BLANK, early)))
+    elif "preset" in table:
         base = _preset(str(table.pop("preset")))
     elif "stage" in table or ("data" in table and "env" not in table):
         base = _stage_config(table)

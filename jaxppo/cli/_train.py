@@ -6,7 +6,9 @@ from pathlib import Path
 import jax
 
 import jaxppo
+from jaxppo._common import chosen_by_preset
 from jaxppo._configs import Settings
+from jaxppo._devices import backend
 from jaxppo.cli._flags import parse, subject
 from jaxppo.cli._sources import PRESETS, SOURCE, WANTED, early_fields, find_config
 from jaxppo.envs import names_an_env
@@ -24,9 +26,12 @@ def run(arguments: list[str]) -> None:
     rest = [argument for argument in arguments if argument not in ("--dry-run", "--dry_run")]
     source, flags = subject(rest, WANTED)
     program = f"jaxppo train {source or SOURCE}"
-    if rest != arguments and names_an_env(source):  # Finding its settings starts JAX.
-        _stand_in_for(early_fields(flags).get("devices"))
-    config = parse(find_config(source, flags), flags, program, _DESCRIPTION)
+    with contextlib.ExitStack() as planning:
+        is_plan_for_env = rest != arguments and names_an_env(source)
+        if is_plan_for_env and (devices := early_fields(flags).get("devices")):
+            _stand_in_for(devices)  # Before finding the settings starts JAX.
+            planning.enter_context(backend.as_accelerator())
+        config = parse(find_config(source, flags), flags, program, _DESCRIPTION)
     first = _first_stage(config)
     if rest == arguments:
         if first:
@@ -50,7 +55,7 @@ def _stand_in_for(devices: int | None) -> None:
 
 def _first_stage(config: Settings) -> Settings | None:
     """The preset whose run another preset starts from. Training it again only resumes it."""
-    if "model" not in config._from_preset:
+    if "model" not in chosen_by_preset(config):
         return None
     first = jaxppo.presets.calculator_sft
     return first if getattr(config, "model", None) == first.run_dir else None

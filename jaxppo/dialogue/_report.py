@@ -32,7 +32,7 @@ _LABELS = {
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
-    """A measure with nothing to go on, such as the precision of a silent policy, is NaN."""
+    """A policy's scores on the test goals. One with nothing to go on is NaN."""
 
     goals: int
     success_rate: float
@@ -88,6 +88,7 @@ class Report(Measures):
         }
 
     def text(self, samples: int = SAMPLES) -> str:
+        """Returns the report as it prints, with some transcripts."""
         overall = _table([[name, _with_interval(self, name)] for name in _LABELS])
         return "\n\n".join([_heading(self), overall, *self._details(samples)])
 
@@ -135,6 +136,7 @@ class Comparison(Mapping[str, Report]):
         return float(gains.mean()), *_measures.bootstrap(gains, np.ones_like(gains))
 
     def to_dict(self, samples: int = 0) -> dict[str, Any]:
+        """Returns each report for `json.dumps`, with its gain over the first."""
         first = next(iter(self))
         return {
             name: report.to_dict(samples) | {"gain_over_first": list(self.gain(name, first))}
@@ -142,6 +144,7 @@ class Comparison(Mapping[str, Report]):
         }
 
     def text(self, samples: int = 0) -> str:
+        """Returns the policies' measures side by side, as they print."""
         first, *others = self
         rows = [[n, *(_with_interval(report, n) for report in self.values())] for n in _LABELS]
         gains = ["{:+.3f} [{:+.3f}, {:+.3f}]".format(*self.gain(name, first)) for name in others]

@@ -16,7 +16,9 @@ from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
 
 
 class Method:
-    """Derive from it, and override what you need. All of it is traced, and so must be pure.
+    """An addition to PPO, with terms, weights, state and hooks of its own.
+
+    Derive from it, and override what you need. All of it is traced, and so must be pure.
 
     If the class is a dataclass, each `float` field is a coefficient: it may be given a schedule,
     is logged, can be swept and set by a callback, and reads here as its current value.
@@ -101,9 +103,11 @@ class Iteration:
     metrics: Metrics
     """What `log` has been given."""
     learner: Any
+    """For jaxppo's own use. It may change."""
     learner_state: Any
+    """For jaxppo's own use. It may change."""
     frozen: Tree
-    """This and the two before it are for jaxppo's own use, and may change."""
+    """For jaxppo's own use. It may change."""
 
     @property
     def number(self) -> Array:

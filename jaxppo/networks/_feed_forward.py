@@ -15,7 +15,7 @@ from jaxppo.types import Array, Tree
 
 _GAIN = math.sqrt(2)
 _DQN_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
-_DQN_SMALLEST_SIDE = 36
+DQN_SMALLEST_SIDE = 36
 _LAYER_NORM_EPSILON = 1e-5
 
 
@@ -60,7 +60,7 @@ class FeedForward:
         """Plans an image's convolutions, and returns how many features they give."""
         *sides, channels = shape
         if layers is None:
-            layers = _DQN_CONVOLUTIONS if min(sides) >= _DQN_SMALLEST_SIDE else ((16, 3, 1),)
+            layers = _DQN_CONVOLUTIONS if min(sides) >= DQN_SMALLEST_SIDE else ((16, 3, 1),)
         strides = {}
         for index, (width, kernel, stride) in enumerate(layers):
             if min(sides) < kernel:

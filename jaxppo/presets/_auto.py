@@ -1,5 +1,6 @@
 """Settings for an env that has no preset. `python -m benchmarks.ablations` measures each one."""
 
+import contextlib
 import math
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -7,13 +8,15 @@ from typing import Any
 
 import jax
 from gymnasium.spaces import Box
+from gymnasium.vector import VectorEnv
 
 from jaxppo._common import as_preset, check_names
 from jaxppo._control import Config
 from jaxppo._devices import backend, processes
 from jaxppo._python_envs import PythonEnvs, leaves
+from jaxppo._store import RunFolder
 from jaxppo.envs import EnvLike, open_env
-from jaxppo.networks import CNN, MLP, image_axes
+from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, Recurrent, from_table, image_axes
 
 _FOR_ALL = {
     "total_steps": 999_424,
@@ -35,7 +38,7 @@ _FOR_SCREENS = {
 }
 # An accelerator takes about as long for a step of many compiled envs as for one of a few.
 _FOR_ACCELERATORS = {"num_envs": 512, "rollout_steps": 32, "epochs": 4, "total_steps": 9_994_240}
-_SMALLEST_SCREEN_SIDE = 36
+_EVER_CHOSEN = {*_FOR_ALL, *_FOR_CHOICES, *_FOR_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
 
 
 def auto(
@@ -44,7 +47,7 @@ def auto(
     """Returns a config for any env, chosen from its spaces, its kind and the device.
 
     It makes one copy of the env to look at, and closes it again. The choices act like those of any
-    preset, and may improve from one release to the next.
+    preset. They may improve in a later release, but a run in `run_dir` keeps those that it has.
 
     Args:
         env: as for `Config`.
@@ -53,18 +56,39 @@ def auto(
     """
     check_names(Config, fields)
     processes.connect(*map(fields.get, ("coordinator", "num_processes", "process_id")))
+    devices = fields.get("devices") or jax.device_count()
     with open_env(env, 1, kwargs=Config(env=env, env_kwargs=env_kwargs).env_kwargs) as opened:
         chosen = _for_spaces(opened.observation_space, opened.action_space)
-        own_copies = opened.count // opened.seats if isinstance(opened, PythonEnvs) else None
-    if own_copies:
-        chosen["workers"] = "auto"
-    elif not backend.on_cpu() and not isinstance(chosen["network"], CNN):
-        chosen |= _FOR_ACCELERATORS
-    devices = fields.get("devices") or jax.device_count()
-    chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
-    if own_copies and own_copies > 1:  # A vector env has its own number.
-        chosen["num_envs"] = own_copies * processes.count()
-    return as_preset(Config(env=env, **chosen)).replace(env_kwargs=env_kwargs, **fields)
+        if isinstance(opened, PythonEnvs):
+            chosen["workers"] = "auto"
+        elif not backend.on_cpu() and not isinstance(chosen["network"], CNN):
+            chosen |= _FOR_ACCELERATORS
+        chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
+        if isinstance(env, VectorEnv) or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
+            chosen["num_envs"] = _copies(opened) * processes.count()
+    if isinstance(fields.get("network"), Recurrent):  # It learns from whole rows.
+        rows = fields.get("num_envs") or chosen["num_envs"]
+        chosen["minibatches"] = math.gcd(chosen["minibatches"], rows // devices)
+    preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"))))
+    return preset.replace(env=env, env_kwargs=env_kwargs, **fields)
+
+
+def _copies(envs: Any) -> int:
+    """A vector env has its own number."""
+    return envs.count // envs.seats
+
+
+def _kept_by_run(run_dir: Any) -> dict[str, Any]:
+    """What a run began with, on whichever device and release. `train` reports a damaged record."""
+    with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
+        stored = RunFolder(run_dir).read()["config"]
+        plain = {x: stored[x] for x in _EVER_CHOSEN if not isinstance(stored[x], dict)}
+        if not plain["total_steps"]:  # Imitation alone, which comes in the fields.
+            del plain["total_steps"]
+        if stored["network"].get("type") in ("MLP", "CNN"):  # Any other comes in the fields.
+            plain["network"] = from_table(stored["network"])
+        return plain
+    return {}
 
 
 def _for_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
@@ -76,4 +100,4 @@ def _for_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
 def _is_screen(leaf: Any) -> bool:
     """A board or a small grid is an image too, but needs no deep network."""
     axes = image_axes(leaf) if isinstance(leaf, Box) else None
-    return bool(axes) and min(leaf.shape[axis] for axis in axes or ()) >= _SMALLEST_SCREEN_SIDE
+    return bool(axes) and min(leaf.shape[axis] for axis in axes or ()) >= DQN_SMALLEST_SIDE

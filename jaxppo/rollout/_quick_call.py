@@ -38,13 +38,14 @@ def quick_call(function: Callable[..., Tree], options: dict[str, Any]) -> Callab
 
 def _shared(function: Callable[..., Tree], options: dict[str, Any], example: Tree) -> Any:
     """A `jit`, because a `programs.Shared` takes longer to call."""
-    if not (known := fingerprints.fingerprint(function)):
+    if not (key := fingerprints.fingerprint(function)):
         traced = jax.jit(function).trace(*example)
         lowered = traced.lower()
         digest = programs.digest_of(traced, lowered)
-        known = digest and (digest, lowered.in_tree, lowered.out_tree)
-    return programs.kept(
-        known and ("quick call", known, *options.items()),
+        inputs = lowered.in_tree, *map(jax.typeof, jax.tree.leaves(example))
+        key = digest and (digest, inputs, lowered.out_tree, programs.trace_context())
+    return programs.cached(
+        key and ("quick call", key, *options.items()),
         lambda: jax.jit(functools.partial(_pack, function), compiler_options=options),
     )
 

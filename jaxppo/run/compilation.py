@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxppo._devices import backend, compiler, fingerprints, layout, programs, sharding
 from jaxppo._learning import Guess, objective
+from jaxppo._program_inputs import annealing_length, without_inputs
 from jaxppo.losses import Term
-from jaxppo.task import Task, TrainState, length_as_data, without_data
+from jaxppo.task import Task, TrainState
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _MAX_ITERATIONS_PER_CALL = 256
@@ -42,8 +43,9 @@ class Program:
         self._compiled: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {}
         # A term of weight 0 needs no gradient, unless something may yet raise the weight.
         self._skips_resting_terms = not (task.config.callbacks or task.learner.methods)
-        self._length = length_as_data(task.learner)
-        self._reads_info = fingerprints.fingerprint(task.learner) is None
+        self._length = annealing_length(task.learner)
+        # Only a user's code reads it, and it would make this run's program unlike any other's.
+        self._reads_info = not fingerprints.fingerprint(traced_parts(task, with_collector=False))
 
     def prepare(self, state: TrainState, frozen: Tree) -> Any:
         """Compiles, unless it has. A JAX env's attribute that is first set makes a new form."""
@@ -75,9 +77,10 @@ class Program:
             state, trajectory, metrics = self._task.collect(copy(state).replace(frozen=frozen))
             trajectory = trajectory if self._reads_info else trajectory.replace(info={})
             inputs = state.replace(frozen=None), trajectory, frozen, self._length
-            state, learned = self._traced(lambda: program(*inputs)) or self.prepare(
-                inputs[0], frozen
-            )[0](*inputs)
+            if (result := self._traced(lambda: program(*inputs))) is None:
+                program, _ = self.prepare(inputs[0], frozen)
+                result = program(*inputs)
+            state, learned = result
             return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
         after, table = queue(
             lambda state, left: program(state, frozen, left, self._length), copy(state), count
@@ -126,7 +129,7 @@ def main_program(task: Task, state: TrainState, guess: Guess | None) -> Any:
     traceable = task.collector.traceable
     return programs.Shared(
         iterations if traceable else update,
-        reads=("main", traced_parts(task, with_collector=traceable), guess and guess.size),
+        depends_on=("main", traced_parts(task, with_collector=traceable), guess and guess.size),
         # After a wrong guess, the state is needed again.
         donate_argnums=() if guess else 0,
         out_shardings=(jax.tree.map(lambda x: x.sharding, state), sharding.replicated(task.mesh)),
@@ -139,7 +142,7 @@ def traced_parts(task: Task, with_collector: bool) -> Any:
     if type(task) is not Task:
         return task
     collector = task.collector if with_collector else None
-    return without_data(task.learner), collector, task.mesh, task.rows
+    return without_inputs(task.learner), collector, task.mesh, task.rows
 
 
 def iterate(

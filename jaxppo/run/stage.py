@@ -88,7 +88,8 @@ class Stage:
         """A sweep's members have demonstrations of their own, but mostly of the same shapes."""
         new, last = Starter(task), self._starter.of_stage
         if last and last.task.learner is task.learner and last.input_shapes == new.input_shapes:
-            new.program, new.state = last.program, last.state
+            # That saves tracing them again.
+            new.program, new.make_state = last.program, last.make_state
         self._starter.of_stage = new
         return new
 

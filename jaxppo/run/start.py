@@ -36,12 +36,12 @@ class Starter:
     def __init__(self, task: Task) -> None:
         self.task, self.program = task, Program(task)
         jit = functools.partial(programs.Shared, compiler_options=compiler.for_one_call())
-        self.key = jit(jax.random.key, "key", out_shardings=sharding.replicated(task.mesh))
-        reads = "first state", traced_parts(task, with_collector=True)
-        self.state = jit(functools.partial(_first_state, task), reads, donate_argnums=0)
-        self._drawn = jit(
-            task.new_variables, ("new variables", type(task) is Task or task, task.policy)
-        )
+        self.make_key = jit(jax.random.key, "key", out_shardings=sharding.replicated(task.mesh))
+        parts = traced_parts(task, with_collector=True)
+        first_state = functools.partial(_first_state, task)
+        self.make_state = jit(first_state, ("first state", parts), donate_argnums=0)
+        drawn_from = task.policy if type(task) is Task else task
+        self._drawn = jit(task.new_variables, ("new variables", drawn_from))
         self.of_stage: Starter | None = None
         """That of the last run's imitation, which the next may be able to use."""
 
@@ -64,7 +64,7 @@ class Starter:
         key = _with_shardings(
             jax.eval_shape(jax.random.key, 0), sharding.replicated(self.task.mesh)
         )
-        program = self.state.program_for(*self.input_shapes, key, _first_values(self.task, {}))
+        program = self.make_state.program_for(*self.input_shapes, key, _first_values(self.task, {}))
         shapes = _with_shardings(program.compiled.out_info, program.compiled.output_shardings)
         return program.out_tree.unflatten(jax.tree.leaves(shapes))
 
@@ -93,7 +93,7 @@ def begin(
         frozen = _frozen(starter, config.seed)
         weights, finish = transfer.read(config, task, starter.input_shapes[0])
     else:
-        variables = starter.new_variables(starter.key(np.uint32(config.seed)))
+        variables = starter.new_variables(starter.make_key(np.uint32(config.seed)))
         weights, frozen = (
             Weights(variables.params, variables.stats, Moments.empty()),
             variables.frozen,
@@ -109,8 +109,8 @@ def begin_with(
     weights: Weights, frozen: Tree, seed: int, starter: Starter, swept: Mapping[str, Any]
 ) -> Start:
     weights = placed(weights, starter.task.mesh)
-    state = starter.state(
-        weights, frozen, starter.key(np.uint32(seed)), _first_values(starter.task, swept)
+    state = starter.make_state(
+        weights, frozen, starter.make_key(np.uint32(seed)), _first_values(starter.task, swept)
     )
     return Start(state, frozen, RunCounters(), Changes(starter.task, swept))
 
@@ -130,7 +130,7 @@ def _frozen(starter: Starter, seed: int) -> Tree:
     shapes = starter.input_shapes[1]
     if not jax.tree.leaves(shapes):
         return shapes
-    return starter.new_variables(starter.key(np.uint32(seed))).frozen
+    return starter.new_variables(starter.make_key(np.uint32(seed))).frozen
 
 
 def _places(weights: Weights, mesh: Mesh) -> Weights:

@@ -71,8 +71,8 @@ def open_run(
     """
     record = Record(config)
     check_loggers(config)
-    claim = resources.enter_context(FolderGuard(config))
-    place, existing = LazyFolder(record, claim.existing, lambda: claim.folder), claim.existing
+    guard = resources.enter_context(FolderGuard(config))
+    place, existing = LazyFolder(record, guard.existing, lambda: guard.folder), guard.existing
     resources.callback(place.close)  # After the envs have closed.
     if starter is None:
         starter = Starter(resources.enter_context(_build(config, place)))
@@ -96,7 +96,7 @@ def open_run(
     else:
         start = begin(config, starter, swept, stage.train if task.support.stage else None)
     if start.counts.iteration < task.iterations:
-        processes.by_first(lambda: claim.check_room(start.state))
+        processes.by_first(lambda: guard.check_room(start.state))
     run = Run(config, starter, start, place, display, resources)
     run.first_metrics = stage.outcome
     return run

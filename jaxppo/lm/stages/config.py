@@ -16,7 +16,7 @@ from jaxppo.task import Task
 class RLHFConfig(RLHFSettings):
     """What `train` needs to fine-tune a language model. Nothing is read until it builds its task.
 
-    docs/rlhf.md lists the fields.
+    docs/reference/fields.md lists the fields.
     """
 
     @contextlib.contextmanager

@@ -10,7 +10,7 @@ _Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 class PassRate(NamedTuple):
-    """An estimate, with its 95% interval."""
+    """pass@k: the chance that one of k completions is right, with its 95% interval."""
 
     estimate: float
     low: float

@@ -61,8 +61,7 @@ class Fitter(Replaceable):
         variables, sides = self.variables(state, frozen), self.policy.together
         values = variables.coefficients
         rate = values.get("learning_rate", 1.0)
-        if self.anneal_over:
-            rate *= jnp.maximum(1 - state.iteration / self.anneal_over, 0)
+        rate = named_coefficients.annealed(rate, state.iteration, self.anneal_over)
 
         def inputs(params: Tree, examples: Trajectory) -> tuple[Variables, Trajectory]:
             flat = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), examples)

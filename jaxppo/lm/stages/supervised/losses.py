@@ -10,7 +10,7 @@ from jaxppo.types import Array, Scalar
 
 
 class Likelihoods(NamedTuple):
-    """Of whole answers: sums over their tokens."""
+    """An answer's log-probability under the policy and the reference, summed over its tokens."""
 
     log_prob: Array
     reference_log_prob: Array
@@ -19,6 +19,7 @@ class Likelihoods(NamedTuple):
 
     @property
     def log_ratio(self) -> Array:
+        """`log_prob - reference_log_prob`."""
         return self.log_prob - self.reference_log_prob
 
 

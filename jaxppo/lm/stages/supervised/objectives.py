@@ -55,7 +55,8 @@ class _OnPairs:
         chosen, rejected = (jax.tree.map(lambda x, i=i: x[i::2], sides) for i in range(2))
         losses = jax.vmap(self.loss)(chosen, rejected, jnp.broadcast_to(third, scores[::2].shape))
         if getattr(losses, "shape", None) != scores[::2].shape:
-            raise ValueError("loss must return one number for a pair.")
+            found = losses.shape[1:] if hasattr(losses, "shape") else type(losses).__name__
+            raise ValueError(f"loss must return one number for a pair, but returned {found}.")
         margin = scores[::2] - scores[1::2]
         measures = {"chosen": scores[::2], "rejected": scores[1::2], "margin": margin}
         return {"loss": losses, "accuracy": margin > 0, **measures}
