@@ -105,7 +105,8 @@ def test_a_card_that_jax_cannot_see_stops_the_command_unless_the_cpu_is_asked_fo
     code, found, text = run([stage("passes")])
     assert (code, list(found)) == (1, ["devices"])
     assert "has an NVIDIA card, but JAX uses the CPU" in text
-    assert run([stage("passes")], "--cpu")[0] == 0
+    code, found, _ = run([stage("passes")], "--cpu")
+    assert (code, found["passes"]["status"]) == (0, "done")
 
 
 def test_a_check_for_which_no_time_is_left_is_not_a_pass(run):

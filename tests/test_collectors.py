@@ -74,6 +74,7 @@ def test_a_native_vector_env_trains():
     result = jaxppo.train(tiny(env=gymnasium.make_vec("CartPole-v1", 2), num_envs=None))
     ended = ~np.isnan(result.history["episode/return"])
     assert ended.any()
+    assert result.agent.params["critic"]["head"]["bias"] > 0  # It starts at 0, and all steps pay.
     np.testing.assert_array_equal(
         result.history["episode/return"], result.history["episode/length"]
     )

@@ -53,7 +53,7 @@ def test_only_the_minibatch_with_a_nan_is_skipped():
         3,
         1,
     )
-    assert np.isfinite(outcome.params).all()
+    assert np.mean((X @ outcome.params - ROWS["y"]) ** 2) < 0.7 * np.mean(ROWS["y"] ** 2)
 
 
 def test_rows_that_do_not_divide_are_refused():

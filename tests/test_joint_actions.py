@@ -88,11 +88,12 @@ def test_every_part_is_learned():
     assert jaxppo.evaluate(agent, Panel(), episodes=4).mean_return > 3.6
 
 
-def test_a_host_env_with_masks_and_a_memory_gets_only_legal_actions():
+def test_a_host_env_with_masks_and_a_memory_gets_only_legal_actions_and_is_learned():
     gaussian = {"squash_actions": True, "state_dependent_std": True}
-    config = tiny(env=MaskedPanel, network=GRU(4, MLP((4,))), total_steps=64, **gaussian)
-    agent = jaxppo.train(config).agent
-    jaxppo.evaluate(agent, MaskedPanel, episodes=20, deterministic=False)
+    config = tiny(env=MaskedPanel, network=GRU(4, MLP((4,))), total_steps=640, **gaussian)
+    agent = jaxppo.train(config.replace(learning_rate=0.02)).agent
+    # Chance gives about 0.4, and the best legal actions 3.5.
+    assert jaxppo.evaluate(agent, MaskedPanel, episodes=20, deterministic=False).mean_return > 1.5
     for mask, message in [
         (MASK[1:], "needs 8 entries: the masks of all parts"),
         (MASK & (np.arange(8) < 6), "allows no action"),

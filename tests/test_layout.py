@@ -85,4 +85,6 @@ def test_no_cycle_hides_in_a_function_or_under_type_checking():
         for importer, source in SOURCES.items()
         if importer != "jaxppo"  # It imports nothing until a name is used.
     }
-    graphlib.TopologicalSorter(graph).prepare()
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # A cycle raises.
+    assert "jaxppo.descent" in graph["jaxppo.learner"]
+    assert order.index("jaxppo.descent") < order.index("jaxppo.learner")

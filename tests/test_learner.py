@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from probes import all_finite, assert_trees_close, differ, first_rollout, tiny
+from probes import all_finite, assert_trees_close, first_rollout, tiny
 
 from jaxppo import advantages, losses
 from jaxppo._devices import sharding
@@ -162,9 +162,10 @@ def test_the_log_ratio_clamp_is_counted(variables, rows):
     ids=["line search", "factored", "accumulating"],
 )
 def test_any_optimiser_works(variables, rows, optimizer):
-    before, after, _ = update(make(optimizer=optimizer), variables, rows)
-    assert all_finite(after.params)
-    assert differ(before.params, after.params)
+    learner = make(optimizer=optimizer)
+    before, after, _ = update(learner, variables, rows)
+    loss = jax.jit(lambda state: learner.loss(state.variables(), learner.prepare(rows))[0])
+    assert loss(after) < loss(before)
 
 
 def test_a_term_of_another_shape_is_refused(variables, rows):

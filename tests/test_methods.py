@@ -92,6 +92,9 @@ def test_a_methods_fields_are_swept_in_one_program(monkeypatch):
     result = jaxppo.sweep(both(env=Counter()), {"methods.bonus.amount": [0, 5], "seed": [0]})
     assert [member.history["phase/reward"][-1] for member in result] == [1, 6]
     assert differ(result[0].agent.params, result[1].agent.params)
+    # Each member's weight heads for its own amount, by four steps of Adam.
+    own = [member.history["bonus/own"][1] for member in result]
+    assert own == pytest.approx([0, 4 * 0.05], rel=0.05)
 
 
 def test_init_from_passes_between_runs_with_and_without_methods():

@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
-from probes import tiny
+from probes import assert_trees_close, tiny
 from rlhf_runs import tiny_rlhf
 
 import jaxppo
@@ -85,7 +85,7 @@ def test_a_local_run_with_a_urls_name_still_opens():
         jaxppo.load("gs://bucket/run")
     result = jaxppo.train(config.replace(total_steps=128))
     assert result.history["iteration"].tolist() == [1, 2]
-    assert jaxppo.load(result.run_dir).act([0, 0, 0, 0]) in (0, 1)
+    assert_trees_close(jaxppo.load(result.run_dir).params, result.agent.params)
     assert len(find_groups(["./gs:/bucket"])) == 1
 
 

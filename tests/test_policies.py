@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from menu import LENGTH, Flat, Menu, Normed, host, vector
-from probes import Counter, assert_trees_close, box, differ, tiny
+from probes import Counter, Glimpse, assert_trees_close, box, differ, tiny
 
 import jaxppo
 from jaxppo.networks import CNN, GRU, LSTM, MLP
@@ -67,6 +67,8 @@ def test_a_policy_trains_resumes_loads_and_plays_legally(case):
     assert result.history["episode/return"].tolist() == [LENGTH] * 4
     assert (result.history["policy/initial_kl"] < 1e-8).all()
     assert (result.history["policy/kl"] > 1e-7).all()
+    # Every step pays, and the critic's bias starts at 0.
+    assert result.agent.params["critic"]["head"]["bias"] > 0
 
     agent = jaxppo.load("run", network=OWN.get(case))
     assert_trees_close(agent.params, result.agent.params)
@@ -80,6 +82,20 @@ def test_a_policy_trains_resumes_loads_and_plays_legally(case):
     if isinstance(OWN.get(case), Normed):
         with pytest.raises(ValueError, match=r"'gain': 2.0.*the run used.*'gain': 1.0"):
             jaxppo.load("run", network=Normed(2.0))
+
+
+class Halves(Glimpse):
+    """Action 1 pays when the upper half is lit, and action 0 when the lower is."""
+
+    def _image(self, shade):
+        lit = (np.arange(self.side) < self.side // 2) == (shade >= 128)
+        return super()._image(255) * lit[:, None, None]
+
+
+def test_a_cnn_learns_which_half_is_lit():
+    config = tiny(env=Halves(), network=CNN((8,)), total_steps=1280, learning_rate=3e-3, seed=1)
+    returns = jaxppo.train(config).history["episode/return"]
+    assert returns[-5:].mean() > 1.5  # Chance gives 1.
 
 
 def test_memory_solves_the_task_on_which_an_mlp_stays_at_chance():
@@ -125,3 +141,5 @@ def test_the_critic_has_its_own_rate_and_can_warm_up_alone():
     assert moves["actor"][0] == 0
     assert all(1e-5 < move < 2e-4 for move in moves["actor"][1:])
     assert moves["critic"] == pytest.approx([1e-2] * 3, rel=0.5)
+    # Every step pays, so the values rise.
+    assert (np.diff([x["critic"]["head"]["bias"].item() for x in snapshots]) > 0).all()

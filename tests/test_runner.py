@@ -97,6 +97,7 @@ def test_a_folder_with_someone_elses_logs_is_refused():
     Path("metrics.jsonl").write_text("precious")
     with pytest.raises(FileExistsError, match="another run_dir"):
         jaxppo.train(tiny(run_dir="."))
+    assert Path("metrics.jsonl").read_text() == "precious"
 
 
 def test_a_second_run_in_the_same_folder_is_refused():

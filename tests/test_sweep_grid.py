@@ -106,13 +106,14 @@ def test_the_grid_flag(grid_of):
     }
 
 
-def test_a_grid_table_and_a_flag_that_overrides_it(grid_of):
+def test_a_grid_table_and_a_flag_that_overrides_it(grid_of, capsys):
     Path("f.toml").write_text(
         'preset = "cartpole"\n[grid]\nseed = "0..1"\nclip = [0.1]\nnetwork = [{type = "GRU"}]'
     )
     expected = {"seed": [0, 1], "clip": [0.3], "network": [networks.GRU()]}
     assert grid_of("f.toml", "--grid", "clip=0.3") == expected
     assert main(["train", "f.toml"]) == 1
+    assert "has a [grid] table. Run it with jaxppo sweep" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

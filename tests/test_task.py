@@ -123,6 +123,7 @@ def test_another_policy_acts_learns_is_evaluated_swept_and_loaded():
             plain.replace(collector=Doubling(plain.collector)).replace(policy=policy)
     assert_same_run(members[1], result)
     assert result.history["policy/entropy"].max() == 0
+    assert result.agent.params["critic"]["head"]["bias"] > 0  # It starts at 0, and all steps pay.
     assert np.nanmax(result.history["eval/length"]) < 12
     with pytest.raises(ValueError, match=r"a NeverLeft.*policy=\.\.\."):
         jaxppo.load(result.run_dir)

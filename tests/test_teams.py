@@ -50,7 +50,7 @@ def test_workers_change_nothing_and_a_step_is_one_of_an_env():
     assert (scores.returns.tolist(), scores.lengths.tolist()) == ([16] * 19, [4] * 19)
 
 
-def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic(optimised):
+def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic(optimised, capsys):
     kwargs = {"uneven": True, "masked": True, "hidden": True}
     config = tiny(env=Opposites, env_kwargs=kwargs, central_critic=True, run_dir="run", **LEARNS)
     config = config.replace(network=networks.GRU(8, networks.MLP((8,))), eval_every=16)
@@ -73,6 +73,7 @@ def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic
     assert total == 4 * 3
 
     assert main(["export", "run", "red.onnx"]) == 1
+    assert "--group NAME" in capsys.readouterr().err
     assert main(["export", "run", "red.onnx", "--group", "red"]) == 0
     seen, mask = np.float32([[1], [-1]]), np.array([[True, True, False]] * 2)
     inputs = {"observation": seen, "action_mask": mask, "memory": np.zeros((2, 8), "f4")}

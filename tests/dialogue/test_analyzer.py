@@ -72,6 +72,9 @@ def test_an_agent_is_analyzed_where_it_trained(home, report):
     assert sum(report.failures.values()) == round(1000 * (1 - report.success_rate))
     logged = json.loads((home / "run" / "metrics.jsonl").read_text().splitlines()[-1])
     assert 0.5 < logged["episode/success_rate"] <= logged["episode/completion"]
+    # Imitation alone reaches that rate, so this is what shows that PPO learns too.
+    first = json.loads((home / "run" / "metrics.jsonl").read_text().splitlines()[0])
+    assert logged["loss/value"] < 0.6 * first["loss/value"]
 
 
 def test_the_command_gives_the_same_from_another_folder(home, report, capsys):

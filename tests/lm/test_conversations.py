@@ -147,6 +147,24 @@ def test_a_resumed_run_equals_an_unbroken_one_and_the_ratio_starts_at_1(model, t
     assert whole.history["policy/initial_kl"].max() < 1e-9
 
 
+class Digit:
+    """Of two replies, it pays for the second, if that ends in a digit."""
+
+    def reset(self):
+        self.left = 2
+        return "go"
+
+    def step(self, reply):
+        self.left -= 1
+        return "more", float(self.left == 0 and reply[-1:].isdigit()), self.left == 0
+
+
+def test_what_only_a_later_turn_pays_for_is_learned(model):
+    config = talking_config(model, env=Digit, tools=[divide], iterations=20)
+    returns = jaxppo.train(config).history["episode/return"]
+    assert returns[-8:].mean() > 0.6  # Chance gives about 0.27: 10 of the 37 stops are digits.
+
+
 def test_sampled_tokens_are_never_tokenised_again(agent):
     def spelled_out(completion_ids, completions):
         return [WORDS.encode(WORDS.decode(ids)) != ids for ids in completion_ids]

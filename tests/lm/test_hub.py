@@ -132,8 +132,9 @@ def test_a_run_keeps_its_commits_when_the_hub_moves_on(hub, model, judge, capsys
     assert main(["eval", "run", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["mean_return"] == pytest.approx(local.history["eval/return"][-1], abs=1e-5)
-    assert main(["eval", "run", "--reward.model", str(judge)]) == 0
-    assert main(["eval", "run", "--reward", "None"]) == 0
+    for same_judge in (["--reward.model", str(judge)], ["--reward", "None"]):
+        assert main(["eval", "run", *same_judge, "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["returns"] == pytest.approx(report["returns"])
     assert main(["export", "run", "out"]) == 0
     assert "rms_norm_eps" not in Path("out/config.json").read_text()
     with pytest.raises(ValueError, match="model has changed"):

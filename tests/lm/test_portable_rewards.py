@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from probes import assert_trees_close
 from rlhf_runs import PROMPTS, tiny_rlhf, vowels
 
 import jaxppo
@@ -126,7 +127,8 @@ def test_loading_a_run_imports_nothing_unless_its_file_is_named(own_module, mode
     from_toml(f"reward = 'own_checks:size'\nrun_dir = 'run'\n{sizes}", model)
     main(["train", "run.toml"])
     del sys.modules["own_checks"]
-    main(["eval", "run"])
+    assert main(["eval", "run"]) == 0
+    assert "reward is Python code, which is not stored" in capsys.readouterr().err
     record = json.loads(Path("run/run.json").read_text())
     record["agent"]["reward"] = {"score": {"function": "own_checks:size"}}
     with pytest.raises(ValueError, match="built-in"):
@@ -171,7 +173,7 @@ def test_a_stopped_run_is_evaluated_and_every_completion_is_written(model, capsy
     )
     assert result.history["episode/logged/step"].tolist() == [0, 4]
     assert "completions" not in (result.run_dir / "metrics.jsonl").read_text()
-    assert jaxppo.load(result.run_dir, "best")
+    assert_trees_close(jaxppo.load(result.run_dir, "best").params, result.agent.params)
 
 
 def test_the_log_drops_what_will_be_made_again_and_keeps_a_users_file(tmp_path):

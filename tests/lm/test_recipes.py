@@ -84,6 +84,26 @@ def test_reinforce_normalises_the_rewards_to_go():
     np.testing.assert_allclose(advantage[MASK], (to_go - 1) / 2.5**0.5, atol=1e-6)
 
 
+def test_a_step_of_reinforce_favours_the_tokens_with_more_to_come_than_the_mean():
+    class Table(Given):
+        independent_steps = False
+
+        def evaluate(self, variables, batch):
+            return super().evaluate(Variables(variables.params["actor"][batch.context]), batch)
+
+        def update_stats(self, stats, trajectory):
+            return stats
+
+    rewards = np.float32([[-1, 3, 7, 7], [-1, 7, -1, 0]])  # To go: 2, 3, and -2, -1, 0.
+    rows = rollout([0, 0]).replace(reward=rewards, context=np.arange(2))
+    learner = learner_of(algorithm="reinforce++", group_size=1, epochs=1, minibatches=1)
+    learner = learner.replace(policy=Table())
+    before = learner.init(Variables({"actor": jnp.zeros(MASK.shape)}), 2)
+    after, _ = jax.jit(learner.update)(before, rows, jax.random.key(0))
+    # Adam's first step is as large as its rate.
+    np.testing.assert_allclose(after.params["actor"], MASK * [[0.01], [-0.01]], atol=1e-4)
+
+
 def test_an_unfinished_row_counts_in_the_mean_and_an_unscored_one_does_not():
     rows = rollout(
         [9, 9, 9, 1, 2, 6, np.nan, np.nan],

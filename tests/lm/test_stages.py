@@ -138,7 +138,9 @@ def test_a_run_is_a_model_and_a_later_run_keeps_the_weights_that_it_began_with(m
 
     chex.assert_trees_all_equal(jaxppo.load("dpo").reference.params["actor"], start)
     chex.assert_trees_all_close(load("dpo")[1], load(before)[1], atol=1e-6)
-    assert jaxppo.train(second.replace(passes=2)).iterations == 4
+    longer = jaxppo.train(second.replace(passes=2))
+    assert longer.iterations == 4
+    assert longer.history["loss/total"][-1] < 0.9 * math.log(2)  # The reference's is log 2.
     with pytest.warns(UserWarning, match="base is the run .*iteration 2"):
         adapter = jaxppo.load("dpo").save_adapter("adapter")
     chex.assert_trees_all_close(load(adapter)[1], load("dpo")[1], atol=1e-6)
@@ -159,6 +161,7 @@ def test_a_reward_run_is_read_at_the_token_where_it_was_trained(tmp_path):
     prompts, chosen = [x["prompt"] for x in PAIRS], [x["chosen"] for x in PAIRS]
     scores = result.agent.score(prompts, chosen)
     assert scores.mean() == pytest.approx(result.history["eval/chosen"][-1], abs=1e-5)
+    assert result.history["eval/loss"][-1] < 0.9 * result.history["loss/total"][0]
     for place in (
         result.run_dir,
         result.agent.save_pretrained("out"),
