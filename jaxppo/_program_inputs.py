@@ -9,9 +9,10 @@ from jaxppo.learner import Learner
 
 def annealing_length(learner: Learner) -> np.int32 | None:
     """None if `anneal_over` has to stay a constant: a user's code may need a plain number."""
-    is_plain = type(learner) is Learner and not learner.methods
+    if type(learner) is not Learner or learner.methods:
+        return None
     length = learner.anneal_over
-    return np.int32(length) if is_plain and isinstance(length, int) and length > 0 else None
+    return np.int32(length) if isinstance(length, int) and length > 0 else None
 
 
 def without_inputs(learner: Learner) -> Learner:

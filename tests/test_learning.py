@@ -52,6 +52,7 @@ def test_a_large_entropy_bonus_stays_finite_and_is_named(optimised):
     )
     assert all_finite((result.agent.params, result.history))
     assert result.history["update/skipped"].sum() == 0
+    assert result.history["policy/log_std"][-1] == pytest.approx(2, abs=0.1)
 
 
 def test_nan_rewards_reach_no_weight():

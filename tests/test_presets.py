@@ -142,4 +142,5 @@ def test_what_only_the_env_makes_moot_is_let_through():
 def test_such_a_run_can_be_loaded():
     small = {"total_steps": 16, "rollout_steps": 2, "epochs": 1, "minibatches": 1, "devices": 1}
     config = presets.halfcheetah.replace(**small, env="CartPole-v1", network=networks.MLP(()))
-    assert jaxppo.load(jaxppo.train(config).run_dir).act([0.0] * 4) in (0, 1)
+    result, seen = jaxppo.train(config), [0.0, 0.1, 0.2, 0.3]
+    assert jaxppo.load(result.run_dir).value(seen) == result.agent.value(seen) != 0
