@@ -26,9 +26,10 @@ def variants(auto):
     def without(*names):
         return auto.replace(**{name: getattr(DEFAULTS, name) for name in names})
 
+    switched = auto.network.replace(layer_norm=not auto.network.layer_norm)
     return {
         "`auto`": auto,
-        "No layer normalisation": auto.replace(network=auto.network.replace(layer_norm=False)),
+        "Layer normalisation switched": auto.replace(network=switched),
         "tanh": auto.replace(network=auto.network.replace(activation="tanh")),
         "64 units": auto.replace(network=auto.network.replace(hidden=MLP().hidden)),
         "No annealing": without("anneal_learning_rate"),

@@ -32,7 +32,7 @@ def length(prompts, completions):
 
 
 def large_run(model, cards, prompt_tokens=256, **fields):
-    """The run of docs/devices.md, with the weights split over all cards."""
+    """The run of docs/results.md#memory, with the weights split over all cards."""
     usual = {"prompts": ["a" * prompt_tokens], "reward": length, "quiet": True}
     usual |= {"batch_size": 64, "max_new_tokens": 256, "dtype": "bfloat16", "remat": True}
     usual |= {"devices": cards, "model_shards": cards, "micro_batch_tokens": 2048}

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
-from host_envs import HostCounter as HostCounter
 
 import jaxppo
 from jaxppo.envs import Step

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
+from host_envs import HostCounter
 from menu import Flat, Normed
-from probes import Counter, HostCounter, assert_trees_close, box, tiny
+from probes import Counter, assert_trees_close, box, tiny
 
 import jaxppo
 from jaxppo._learning.support import Weights

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from probes import Counter, HostCounter, first_rollout, tiny
+from host_envs import HostCounter
+from probes import Counter, first_rollout, tiny
 
 import jaxppo
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from probes import Counter, HostCounter, all_finite, assert_trees_close, tiny
+from host_envs import HostCounter
+from probes import Counter, all_finite, assert_trees_close, tiny
 
 import jaxppo
 from jaxppo import losses, networks

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import kills
 import pytest
-from probes import HostCounter, assert_trees_close, tiny
+from host_envs import HostCounter
+from probes import assert_trees_close, tiny
 
 import jaxppo
 from jaxppo.cli import main

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from probes import HostCounter, Sign, assert_same_run, assert_trees_close, box, differ, tiny
+from host_envs import HostCounter
+from probes import Sign, assert_same_run, assert_trees_close, box, differ, tiny
 
 import jaxppo
 from jaxppo import Imitation, distributions, networks

@@ -13,7 +13,8 @@ import gymnasium
 import numpy as np
 import optax
 import pytest
-from probes import Counter, HostCounter, tiny
+from host_envs import HostCounter
+from probes import Counter, tiny
 
 import jaxppo
 from jaxppo._python_envs.batch import EnvList

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
-from probes import Counter, HostCounter, first_rollout, tiny
+from host_envs import HostCounter
+from probes import Counter, first_rollout, tiny
 
 import jaxppo
 

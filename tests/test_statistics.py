@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from probes import HostCounter, tiny
+from host_envs import HostCounter
+from probes import tiny
 
 import jaxppo
 from jaxppo import envs

@@ -8,7 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from probes import Counter, HostCounter, Sign, assert_same_run, assert_trees_close, differ, tiny
+from host_envs import HostCounter
+from probes import Counter, Sign, assert_same_run, assert_trees_close, differ, tiny
 
 import jaxppo
 from jaxppo import losses, networks

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from probes import Counter, HostCounter, assert_same_run, assert_trees_close, differ, tiny
+from host_envs import HostCounter
+from probes import Counter, assert_same_run, assert_trees_close, differ, tiny
 from rlhf_runs import tiny_rlhf
 from tiny_models import write_model
 

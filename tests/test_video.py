@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
+from host_envs import HostCounter
 from PIL import Image, ImageSequence
-from probes import Counter, HostCounter, tiny
+from probes import Counter, tiny
 
 import jaxppo
 from jaxppo._learning.support import Weights

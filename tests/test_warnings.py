@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from probes import Counter, HostCounter, tiny
+from host_envs import HostCounter
+from probes import Counter, tiny
 from rlhf_runs import tiny_rlhf
 
 import jaxppo

@@ -11,7 +11,8 @@ import cloudpickle
 import jax.numpy as jnp
 import pytest
 from folders import stop_at
-from probes import Counter, HostCounter, assert_same_run, assert_trees_close, tiny
+from host_envs import HostCounter
+from probes import Counter, assert_same_run, assert_trees_close, tiny
 
 import jaxppo
 from jaxppo._store.folder import RunFolder

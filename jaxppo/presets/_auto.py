@@ -18,14 +18,22 @@ from jaxppo._store import RunFolder
 from jaxppo.envs import EnvLike, open_env
 from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, Recurrent, from_table, image_axes
 
-_FOR_ALL = {
-    "total_steps": 999_424,
-    "num_envs": 16,
-    "anneal_learning_rate": True,
-    "network": MLP((128, 128), "silu", layer_norm=True),
+_FOR_ALL = {"total_steps": 999_424, "num_envs": 16, "anneal_learning_rate": True}
+# With layer normalisation, these policies often stopped exploring before they found a rare reward.
+_FOR_CHOICES = {
+    "network": MLP((128, 128), "silu"),
+    "epochs": 8,
+    "minibatches": 8,
+    "learning_rate": 1e-3,
+    "entropy_coef": 0.01,
 }
-_FOR_CHOICES = {"epochs": 8, "minibatches": 8, "learning_rate": 1e-3, "entropy_coef": 0.01}
-_FOR_BOXES = {"epochs": 10, "minibatches": 16, "learning_rate": 5e-4, "initial_log_std": -1.0}
+_FOR_BOXES = {
+    "network": MLP((128, 128), "silu", layer_norm=True),
+    "epochs": 10,
+    "minibatches": 16,
+    "learning_rate": 5e-4,
+    "initial_log_std": -1.0,
+}
 # The Atari settings of Schulman et al. 2017, with CleanRL's four epochs.
 _FOR_SCREENS = {
     "total_steps": 9_998_336,

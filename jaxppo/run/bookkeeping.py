@@ -50,7 +50,7 @@ class Run:
         self._keep_every = None if is_stage else config.keep_every
         self._health, self._score = Health(config, self.task), self.task.support.evaluated_by
         self._saved = self._checked = self.counts.iteration
-        self._advances_itself = False
+        self._first, self._advances_itself = self.counts.iteration + 1, False
         self._late: Metrics = {}
         self.first_metrics: Metrics = {}
         """For the first iteration's log."""
@@ -196,8 +196,9 @@ class Run:
         counts, support = self.counts, self.task.support
         left = self.task.iterations - counts.iteration
         score = counts.recent_return if support.rewarded else row.get("loss/total")
+        compiled_in_it = counts.iteration == self._first and not self.task.collector.traceable
         with processes.sharing_failures():
-            speed = row["time/steps_per_second"]
+            speed = None if compiled_in_it and left else row["time/steps_per_second"]
             others = {label: row.get(name) for label, name in support.shown.items()}
             self._display.show(counts.iteration, counts.steps, score, speed, seconds * left, others)
             if support.evaluate and not left:

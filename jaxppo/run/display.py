@@ -64,7 +64,7 @@ class Display:
         iteration: int,
         steps: int,
         score: float | None,
-        speed: float,
+        speed: float | None,
         seconds_left: float,
         others: Mapping[str, float | None] | None = None,
     ) -> None:
@@ -72,10 +72,9 @@ class Display:
             f"{label} {_number(x and round(x, 3) + 0.0, 3)}  "
             for label, x in (others or {}).items()
         )
-        status = (
-            f"{steps:,} steps  {self._measure} {_number(score, 4)}  {more}"
-            f"{speed:,.0f} steps/s  {datetime.timedelta(seconds=round(seconds_left))} left"
-        )
+        left = datetime.timedelta(seconds=round(seconds_left))
+        pace = "" if speed is None else f"{speed:,.0f} steps/s  {left} left"
+        status = f"{steps:,} steps  {self._measure} {_number(score, 4)}  {more}{pace}".rstrip()
         if not self._bar.disable:
             self._bar.update(self._row, completed=iteration, description=status)
             self._bar.start()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import math
 import time
 from typing import Any
@@ -60,7 +61,11 @@ def _parts(state: TrainState) -> dict[str, Tree]:
 
 
 def check_loggers(config: RunSettings) -> None:
-    """The journal opens only after the first iteration, which is late to miss a package."""
+    """The journal opens only after the first iteration, which is late to miss a package.
+
+    Importing one then would also count as training time.
+    """
+    importlib.import_module("jaxppo.run.tensorboard_logger")
     if config.wandb_project:
         wandb_logger.check(config.wandb_project)
 
@@ -83,7 +88,7 @@ class Journal:
         processes.by_first(lambda: self._open_loggers(wandb_project, loggable(late)))
 
     def _open_loggers(self, wandb_project: str | None, late: Metrics) -> None:
-        from jaxppo.run.tensorboard_logger import TensorBoard  # Slow, and not needed before now.
+        from jaxppo.run.tensorboard_logger import TensorBoard  # Slow, and only a run needs it.
 
         folder, counts = self.folder, self.counts
         with contextlib.ExitStack() as on_failure:
