@@ -15,7 +15,7 @@ install-with-uv = .venv-uv/bin/uv pip install -q --python $(@D)/bin/python \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS))
 TOOLS := $(if $(filter uv,$(INSTALLER)),.venv-uv/.installed)
 
-.PHONY: demo lint parity benchmark
+.PHONY: demo docs lint parity benchmark
 .PHONY: test test-gpu test-gpu-compile test-extras test-newest test-lowest test-wheel
 
 demo: .venv/.core
@@ -65,6 +65,10 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.docs
+	$(BIN)/sphinx-build -q -E --fail-on-warning docs build/site
+	@echo "Open build/site/index.html"
 
 # The peers get a venv of their own, so that the other tests prove that torch is not needed.
 parity: .venv-parity/.installed

@@ -47,7 +47,8 @@ def measure(names):
     tasks = []
     for name in names:
         runs = {sides.OURS.name: [], sides.SB3.name: []}
-        for seed in range(3 if name == "halfcheetah" else 5):
+        # Stable-Baselines3 gives its envs consecutive seeds, so near seeds share most episodes.
+        for seed in range(0, 300 if name == "halfcheetah" else 500, 100):
             for side in (sides.OURS, sides.SB3):
                 runs[side.name].append(one_run(side, dataclasses.replace(TASKS[name], seed=seed)))
         steps = TASKS[name].iterations * TASKS[name].steps

@@ -1,21 +1,18 @@
-import dataclasses
 import re
 from pathlib import Path
 
 import pytest
 
-import jaxppo
+from docs import make_fields
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
-def test_the_configuration_page_explains_every_field_as_the_code_does():
-    page = (ROOT / "docs" / "configuration.md").read_text(encoding="utf-8")
-    for field in dataclasses.fields(jaxppo.Config):
-        row = re.search(rf"^\| `{field.name}`( ↻)? \|.*", page, re.M)
-        assert field.metadata["help"] in row[0]
-        assert bool(row[1]) == field.metadata["free_on_resume"]
+def test_the_page_of_fields_is_up_to_date():
+    page = make_fields.PAGE.read_text(encoding="utf-8")
+    assert page == make_fields.page(), "Run `python docs/make_fields.py`."
+    assert "| `learning_rate` | `3e-05` |" in page.partition("## lm.RLHFConfig")[2]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -18,7 +18,7 @@ from tests.dialogue.baselines import write_town
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.M | re.S)
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ONE_PROCESS = dict.fromkeys(["coordinator", "num_processes", "process_id"]) | {"devices": 1}
 
 
@@ -76,6 +76,9 @@ def commands(language, code):
 def test_a_pages_code_runs(page, monkeypatch, capsys):
     names = {"__name__": "page"}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
+        if named := re.match(r"# (\w+\.py)\n", code):
+            Path(named[1]).write_text(code)
+            monkeypatch.syspath_prepend(Path.cwd())
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
             continue
