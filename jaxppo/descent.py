@@ -213,9 +213,9 @@ class Descent:
         return count
 
 
-def with_fastest_parts(descent: Descent, rows: int, steps_each: int) -> Descent:
-    """Adds micro-batches where they save time, for a minibatch of so many rows."""
-    more = backend.parts_for_cache(rows // (descent.micro_batches * descent.shards), steps_each)
+def with_fastest_parts(descent: Descent, steps: int) -> Descent:
+    """Adds micro-batches where they save time, for a minibatch of so many single steps."""
+    more = backend.parts_for_cache(steps // (descent.micro_batches * descent.shards))
     return dataclasses.replace(descent, micro_batches=descent.micro_batches * more)
 
 

@@ -286,8 +286,8 @@ class Learner:
         divisible = ours and objective.are_stepwise(self._terms({}, variables.params))
         if not isinstance(self.policy, objective.SplitsBatches):
             descent = self._descent()
-            if divisible and self.policy.independent_steps:
-                descent = with_fastest_parts(descent, *batch.mask.shape)
+            if divisible and batch.mask.shape[1] == 1:
+                descent = with_fastest_parts(descent, len(batch.mask))
             return descent.gradient(loss, variables.params, step)
 
         def of_part(now: Evaluation, mask: Array) -> tuple[Array, Metrics]:

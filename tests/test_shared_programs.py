@@ -10,9 +10,12 @@ import optax
 import pytest
 from flax import linen
 from probes import tiny
+from rlhf_runs import tiny_rlhf
+from stage_runs import tiny_stage
+from tiny_models import write_model
 
 import jaxppo
-from jaxppo import envs, losses, networks
+from jaxppo import envs, lm, losses, networks
 from jaxppo._devices.fingerprints import fingerprint
 from jaxppo._devices.programs import Shared
 
@@ -71,6 +74,18 @@ def test_a_second_train_and_evaluate_compile_nothing(env, network):
                 jaxppo.evaluate(agent, env, 2, seed=5).returns.tolist() == scores.returns.tolist()
             )
         assert names
+
+
+@pytest.mark.parametrize("kind", ["rlhf", "dpo"])
+def test_a_second_run_of_a_language_model_compiles_nothing(kind, tmp_path):
+    model = write_model(tmp_path / "model", "gpt2", n_layer=1)
+    config = tiny_stage(kind, model) if kind == "dpo" else tiny_rlhf(model, lora=lm.LoRA(2))
+    first = jaxppo.train(config.replace(run_dir="first"))
+    with compilations() as names:
+        second = jaxppo.train(config.replace(run_dir="second", learning_rate=0.0))
+    assert names == []
+    assert np.ptp(second.history["update/weight_norm"]) == 0
+    assert np.ptp(first.history["update/weight_norm"]) > 0
 
 
 def test_what_a_users_code_reads_may_change_between_runs(monkeypatch):

@@ -89,7 +89,7 @@ class PPOSettings(Checked):
     )
     normalize_advantages: bool = setting(True, "Give each rollout's advantages mean 0 and std 1.")
     clip: float | Schedule = setting(
-        0.2, "How far the probability ratio may usefully move from 1.", POSITIVE
+        0.2, "The probability ratio is clipped to 1 plus or minus this.", POSITIVE
     )
     dual_clip: float | Schedule | None = setting(
         None,
@@ -97,7 +97,7 @@ class PPOSettings(Checked):
         Limit("above 1", lambda x: x > 1),
     )
     value_clip: float | Schedule | None = setting(
-        None, "How far a value may usefully move.", POSITIVE
+        None, "Clip a value's change from the rollout's to plus or minus this.", POSITIVE
     )
     value_coef: float | Schedule = setting(
         0.5, "The weight of the squared value error.", NON_NEGATIVE

@@ -55,7 +55,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
     )
     workers: int | Literal["auto"] = setting(
         0,
-        "Extra processes for envs that Python steps. auto: as many as a trial shows to pay.",
+        "Extra processes for envs that Python steps. auto: the number that should be fastest.",
         NON_NEGATIVE,
         most=4_096,
         free_on_resume=True,

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxppo._common import home_of
 from jaxppo._devices import compiler, layout, programs, sharding
 from jaxppo._learning import RunSettings, Weights, named_coefficients
 from jaxppo._store import RunFolder
-from jaxppo.learner import Learner
 from jaxppo.masked import Moments
 from jaxppo.run import transfer
 from jaxppo.run.changes import Changes
@@ -121,7 +121,8 @@ def placed(weights: Weights, mesh: Mesh) -> Weights:
 
 def _first_values(task: Task, swept: Mapping[str, Any]) -> dict[str, Any]:
     """The coefficients are an argument, so that runs which differ in them share a program."""
-    own = task.learner.coefficients if type(task.learner) is Learner else {}
+    is_ours = home_of(task.learner).startswith("jaxppo.")
+    own = getattr(task.learner, "coefficients", {}) if is_ours else {}
     return {**named_coefficients.initial(own), **swept}
 
 

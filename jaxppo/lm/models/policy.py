@@ -155,8 +155,11 @@ class LanguagePolicy:
     def _trainable(self, model: Architecture, base: Params, key: Array) -> Params:
         """Arrays of its own, because training overwrites them."""
         if self.lora:
-            return jax.jit(functools.partial(init_adapters, self.lora, model))(key)
+            return _init_adapters(self.lora, model, key)
         return jax.tree.map(jnp.copy, base)
+
+
+_init_adapters = jax.jit(init_adapters, static_argnums=(0, 1))
 
 
 def own_params(variables: Variables) -> Params:

@@ -69,7 +69,10 @@ class RewardModel(Checked):
         None, "Longer input keeps its end. None: as in training, or all that fits.", POSITIVE
     )
     batch_size: int = setting(
-        32, "The most rows scored at once. Short texts share a row.", POSITIVE, free_on_resume=True
+        32,
+        "The most rows scored at once. Short texts are packed into one row.",
+        POSITIVE,
+        free_on_resume=True,
     )
     dtype: Literal["float32", "bfloat16"] = setting(
         "float32", "The type of its weights and products."

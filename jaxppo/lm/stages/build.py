@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxppo._common import refuse_unused
 from jaxppo._configs import check_split, make_learner
-from jaxppo._devices import sharding
+from jaxppo._devices import programs, sharding
 from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
 from jaxppo.lm.data import Tokenizer, stream_indices
 from jaxppo.lm.models import (
@@ -131,7 +131,7 @@ def build_task(
 
     def evaluate(weights: Weights, frozen: Tree) -> Metrics:
         assert held_out
-        make_key = jax.jit(jax.random.key, out_shardings=sharding.replicated(mesh))
+        make_key = programs.Shared(jax.random.key, "key", out_shardings=sharding.replicated(mesh))
         key = make_key(np.uint32(evaluation_seed(config.seed)))
         variables = for_sampling(Variables(weights.params, frozen=frozen))
         rows = held_out.repeat(config.eval_samples)

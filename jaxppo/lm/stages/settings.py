@@ -85,12 +85,12 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         "ppo", "Only ppo has a critic. grpo and rloo compare the completions of a group."
     )
     clip_high: float | Schedule | None = setting(
-        None, "How far the ratio may usefully rise, as in DAPO. None: clip.", POSITIVE
+        None, "The ratio is clipped above at 1 plus this, as in DAPO. None: clip.", POSITIVE
     )
     ratio: recipes.Ratio = setting("token", "sequence gives a completion one ratio, as in GSPO.")
     average: recipes.Average = setting(
         "token",
-        "What weighs the same in the loss. constant divides by max_new_tokens, as in Dr. GRPO.",
+        "Average the loss over tokens or completions, or divide by a constant, as Dr. GRPO does.",
     )
     drop_unfinished: bool = setting(False, "Do not train on completions that hit a limit.")
     redraws: int = setting(
@@ -128,7 +128,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
 
     eval_prompts: str | int | os.PathLike[str] | Any | None = setting(
         None,
-        "Held-out prompts, in any form that prompts takes, or a number for an env to begin.",
+        "Held-out prompts, in any form that prompts takes, or how many episodes of the env.",
         free_on_resume=True,
     )
     eval_samples: int = setting(
