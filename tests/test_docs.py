@@ -1,17 +1,17 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
-
-from docs import make_fields
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_page_of_fields_is_up_to_date():
-    page = make_fields.PAGE.read_text(encoding="utf-8")
-    assert page == make_fields.page(), "Run `python docs/make_fields.py`."
+    script = runpy.run_path(str(ROOT / "docs" / "make_fields.py"))
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["page"](), "Run `python docs/make_fields.py`."
     assert "| `learning_rate` | `3e-05` |" in page.partition("## lm.RLHFConfig")[2]
 
 
