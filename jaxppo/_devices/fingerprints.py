@@ -32,7 +32,7 @@ def fingerprint(value: Any) -> Hashable | None:
     One of jaxppo's objects may have an `_identity`, which then stands for it.
     """
     try:
-        return _edition(), _of(value)
+        return _of(value), _edition()  # In this order, an opaque value is spared the scan.
     except (_Opaque, RecursionError):
         return None
 

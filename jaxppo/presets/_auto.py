@@ -1,4 +1,4 @@
-"""Settings for an env that has no preset. `python -m benchmarks.ablations` measures each one."""
+"""Settings for an env that has no preset. docs/results.md says which are measured, and how."""
 
 import contextlib
 import math
