@@ -182,11 +182,13 @@ GRPO_WORKLOADS = {
 }
 HELD_OUT = {
     "Ant-v5": 307_200,
-    "BipedalWalker-v3": 307_200,
+    "BipedalWalkerHardcore-v3": 307_200,
     "Humanoid-v5": 307_200,
+    "HumanoidStandup-v5": 102_400,
     "InvertedPendulum-v5": 102_400,
     "Pusher-v5": 307_200,
     "Reacher-v5": 102_400,
+    "Swimmer-v5": 102_400,
     "Taxi-v4": 204_800,
 }
 """Envs, with their steps, that no setting of `presets.auto` may be chosen on."""
