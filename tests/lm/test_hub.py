@@ -17,7 +17,7 @@ from jaxppo import lm
 from jaxppo.cli import main
 from jaxppo.lm.data.reading import Reading
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.hub import model_files
+from jaxppo.lm.hub import TrainedRun, model_files
 from jaxppo.lm.hub.peft import find_adapter
 from jaxppo.lm.models import digests
 
@@ -98,6 +98,18 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     model_files.weight_files("org/policy")
     with pytest.warns(UserWarning, match=r"out of reach.*adapter_config\.json"):
         assert find_adapter("org/policy") is None
+
+
+def test_a_chosen_template_replaces_the_models_own_for_tools_too(hub, folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    hub.push("org/policy", folder)
+    base = model_files.snapshot("org/policy")
+    run = TrainedRun(Path("run"), 1, {"agent": {"chat_template": "stored"}})
+    trained = model_files.Snapshot("run", run.folder, base=base, run=run)
+    chat, reading = [{"role": "user", "content": "a"}], Reading({"tools": []})
+    assert Tokenizer(base, reading=reading, chat_template="given").render(chat) == "given"
+    assert Tokenizer(trained, reading=reading).render(chat) == "stored"
 
 
 def test_wrong_names_and_revisions_are_named(hub, folder):

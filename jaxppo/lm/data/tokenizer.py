@@ -61,6 +61,7 @@ class Tokenizer:
         self.source, self.reading = model_files.snapshot(source), reading or Reading()
         self.pretrained: Any = load_pretrained(self.source)
         self.pretrained.chat_template = chat_template or self.pretrained.chat_template
+        self._is_template_given = bool(chat_template)
         runs = [x.run.stored.get("reading", {}) for x in reversed(self.source.layers) if x.run]
         self.template_arguments = {
             name: value
@@ -175,8 +176,8 @@ class Tokenizer:
         reading = self.reading
         given = {**self.template_arguments, **chats.arguments_of(chat)}
         arguments = {} if reading.legacy else given
-        if "tools" in arguments:
-            check_tool_template(self.source.root, self.pretrained)
+        if "tools" in arguments and not self._is_template_given:
+            check_tool_template(self.source, self.pretrained)
         messages = [*chat, *(reply or ())]
         messages = messages if reading.legacy else list(map(chats.for_template, messages))
         output = {

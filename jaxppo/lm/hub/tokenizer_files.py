@@ -15,12 +15,20 @@ _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 
 def load_pretrained(source: model_files.Snapshot) -> Any:
     """With the chat template of the last run that set one."""
-    for index, layer in enumerate(source.layers):
-        if not layer.base or (not layer.run and _vocabulary(layer)):
-            pretrained = _load(layer)
-            runs = (x.run.stored.get("chat_template") for x in source.layers[:index] if x.run)
-            pretrained.chat_template = next(filter(None, runs), pretrained.chat_template)
-            return pretrained
+    layer, template = _tokenizer_origin(source)
+    pretrained = _load(layer)
+    pretrained.chat_template = template or pretrained.chat_template
+    return pretrained
+
+
+def _tokenizer_origin(source: model_files.Snapshot) -> tuple[model_files.Snapshot, Any]:
+    """The topmost layer that has a tokenizer, and any template that a run above it set."""
+    layer, template = source, None
+    while layer.base and (layer.run or not _vocabulary(layer)):
+        if layer.run:
+            template = template or layer.run.stored.get("chat_template")
+        layer = layer.base
+    return layer, template
 
 
 def read_chat_template(given: str) -> str:
@@ -70,8 +78,9 @@ def _load(model: model_files.Snapshot) -> Any:
 
 
 def check_tool_template(model: model_files.Snapshot, pretrained: Any) -> None:
-    """transformers goes without it if the hub fails to list it."""
-    if not isinstance(pretrained.chat_template, dict) and model_files.find_file(
-        model, _TOOL_TEMPLATE
-    ):
-        raise ConnectionError(f"The hub did not list the templates of '{model}'. Try again.")
+    """transformers goes without a model's template for tools if the hub fails to list it."""
+    if isinstance(pretrained.chat_template, dict):
+        return
+    layer, replacement = _tokenizer_origin(model)
+    if not replacement and model_files.find_file(layer, _TOOL_TEMPLATE):
+        raise ConnectionError(f"The hub did not list the templates of '{layer}'. Try again.")
