@@ -11,6 +11,7 @@ from stage_runs import assistant, user
 from tiny_models import STOP, write_model
 from tiny_tokenizers import make_tokenizer
 
+from jaxppo.lm.conversations import Partner
 from jaxppo.lm.data import Tokenizer, TurnMarker, for_language_model, load_examples, load_prompts
 
 CALLS = (
@@ -151,7 +152,8 @@ def test_texts_part_at_a_word_and_hh_stays_text_without_a_template(model, tmp_pa
     [
         ({"messages": OPENAI, "prompt": "a", "completion": "b"}, False, "ambiguous.*columns="),
         ({"prompt": "a", "completion": None, "text": "a"}, False, r"\['completion'\] are null"),
-        ({"prompt": "a", "completion": 0}, False, "'completion' is 0"),
+        ({"prompt": "a", "completion": 0}, False, "'completion' is 0, but must be text"),
+        ({"messages": OPENAI, "tools": ["add"]}, False, r"'tools' is \['add'\], but must be"),
         ({"prompt": "say", "input": "cat", "output": "b"}, False, "'input' would be left out"),
         ({"messages": OPENAI[:3], "completion": "aim"}, False, "'completion' would be left out"),
         ({"prompt": "a", "completion": "b", "label": False}, False, "'label' is false"),
@@ -184,6 +186,21 @@ def test_a_bad_row_is_named_with_its_file_and_line(model, row, pairs, message):
     Path("rows.jsonl").write_text(f"{json.dumps(good)}\n\n{json.dumps(row)}\n")
     with pytest.raises(ValueError, match=f"rows.jsonl, line 3: .*{message}"):
         load(model, "rows.jsonl", pairs=pairs)
+
+
+def test_a_rejected_answer_is_refused_in_a_table_too(model):
+    rows = {"prompt": ["a", "a"], "completion": ["b", "c"], "label": [True, False]}
+    pandas.DataFrame(rows).to_csv("a.csv", index=False)
+    with pytest.raises(ValueError, match="line 3: 'label' is false"):
+        load(model, "a.csv")
+    Path("claims.csv").write_text("text,label\nab,false\n")
+    assert load(model, "claims.csv")[1] == ["a[b$]"]
+
+
+def test_a_sharegpt_call_of_weight_0_is_not_trained_on(model):
+    call = {"from": "function_call", "value": json.dumps(CALL["function"]), "weight": 0}
+    chat = [SHAREGPT[0], call, {"from": "observation", "value": "c"}, SHAREGPT[3]]
+    assert load(model, [chat])[1] == ["u:hi$ a:call add x:b$ t:c$ a:[so$]"]
 
 
 def test_columns_renames_and_settles_an_ambiguous_row(model):
@@ -324,6 +341,19 @@ def test_prompts_for_rl_leave_the_answer_out(row, layout):
     prompts = load_prompts("a.parquet")
     assert (prompts.layouts, prompts.prompts) == ((layout,), [OPENAI[:3]])
     assert prompts.columns.get("ground_truth") == (["4"] if layout == "verl" else None)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"instruction": "why?", "output": "so"}, "### Instruction:\nwhy?\n\n### Response:\n"),
+        ({"chosen": HH + "so", "rejected": HH + "no"}, HH.rstrip()),
+    ],
+)
+def test_without_a_template_rl_reads_the_text_that_fine_tuning_does(tmp_path, row, text):
+    tokenizer, rows = Tokenizer(write_model(tmp_path, chat=False)), load_prompts([row])
+    assert tokenizer.encode_prompt(rows.prompts[0], 99).ids == tokenizer.pretrained.encode(text)
+    assert Partner(tokenizer, object, (), 2, 1).first_messages(rows, 0) == text
 
 
 def test_rl_can_take_the_prompt_of_a_pair_of_chats_and_warns_if_it_does_not():

@@ -72,8 +72,10 @@ class Partner:
             raise ValueError(
                 "The env's reset gave no first message, and there is no prompt to begin with."
             )
-        if isinstance(prompt, str) and not self._tokenizer.has_chat_template:
-            return prompt
+        if not self._tokenizer.has_chat_template:
+            prompt = getattr(prompt, "plain", None) or prompt
+            if isinstance(prompt, str):
+                return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         chat = chats.Chat(messages, chats.arguments_of(row))
         if isinstance(row, str):  # Only a chat has taken its arguments from the columns already.

@@ -47,13 +47,15 @@ def read_example(row: Any, columns: Mapping[str, str], pair: bool) -> tuple[Exam
     example = _pair(cells) if pair else _single(cells)
     if isinstance(example.prompt, Chat):
         arguments = {name: cells.take(name) for name in ALWAYS_READ}
-        if doubt := chats.add_arguments(example.prompt, arguments):
-            raise ValueError(doubt.partition(",")[0] + ".")
+        if chats.add_arguments(example.prompt, arguments):
+            raise ValueError(
+                f"'tools' is {arguments['tools']!r:.100}, but must be a list of JSON schemas."
+            )
     parts = example.prompt, *example.answers
     read = "\n".join(x if isinstance(x, str) else chats.as_text(x) for x in parts)
     chats.check_text(read)
     if cells.unread and not columns:
-        if not pair and cells.peek("label") is False:
+        if not pair and _is_unwanted(cells.peek("label"), example.layout):
             raise UnclearColumns(
                 "'label' is false, which marks an answer that is not to be learned."
             )
@@ -86,6 +88,12 @@ def has_chat_answers(row: Mapping[Any, Any]) -> bool:
 
 def is_verl(row: Mapping[Any, Any]) -> bool:
     return isinstance(judge := row.get("reward_model"), Mapping) and "ground_truth" in judge
+
+
+def _is_unwanted(label: Any, layout: str) -> bool:
+    """A table holds false as text. Beside a whole text, that is more likely the name of a class."""
+    is_spelled = isinstance(label, str) and label.strip().casefold() == "false"
+    return label is False or (is_spelled and layout != "text")
 
 
 def _single(cells: Cells) -> Example:
@@ -278,6 +286,8 @@ def _with_system(cells: Cells, messages: list[Message]) -> Chat:
 def _text_or_messages(name: str, value: Any) -> Answer:
     if isinstance(value, str) and not chats.is_chat_as_text(value):
         return value
+    if isinstance(value, int | float):
+        raise ValueError(f"{name!r} is {value!r:.100}, but must be text or a list of messages.")
     return _messages(name, [value] if isinstance(value, Mapping) else value)
 
 
@@ -303,6 +313,7 @@ def _from_sharegpt(message: Any) -> Any:
         return {
             "role": "assistant",
             "tool_calls": [{"type": "function", "function": x} for x in listed],
+            **({"weight": 0} if message.get("weight") == 0 else {}),
         }
     others = {name: x for name, x in message.items() if name not in ("from", "value")}
     return others | {"role": _SHAREGPT_ROLES[speaker], "content": said}

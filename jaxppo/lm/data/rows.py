@@ -95,6 +95,7 @@ def _checked_prompt(prompt: Any) -> Prompt | None:
     if not isinstance(prompt, list | tuple):
         raise ValueError(f"the prompt is {prompt!r:.100}; give text or a list of chat messages.")
     chat = chats.Chat(map(chats.checked_message, prompt), chats.arguments_of(prompt))
+    chat.plain = getattr(prompt, "plain", None)
     chats.check_text(text := chats.as_text(chat))
     if not text.strip():
         return None
