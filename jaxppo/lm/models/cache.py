@@ -153,10 +153,8 @@ def prefill(
         return jnp.where((slots >= 0)[..., None, None, None, None], new, cache)
 
     def add(cache: Array, part: Part) -> Array:
-        computed = decoder.forward_part(model, params, part, packing.unrolls(model.layers))[
-            1
-        ].swapaxes(0, 1)
-        return parallel.on_each_device(write, mesh)(cache, computed, part.slots)
+        _, computed = decoder.forward_part(model, params, part, packing.unrolls(model.layers))
+        return parallel.on_each_device(write, mesh)(cache, computed.swapaxes(0, 1), part.slots)
 
     packing = Packing.of(tokens, lengths, lengths, budget=budget, mesh=mesh, most_sizes=2)
     shape = *tokens.shape, model.layers, 2, model.kv_heads, model.head_size

@@ -18,7 +18,8 @@ class Family(NamedTuple):
     tensors: Mapping[str, str]
     """The stored name of each of our modules. Those with one name are stored joined, in order."""
     traits: Mapping[str, Any]
-    """Fields of `Architecture`, and `window`: each a value, a `Setting` or a function of config."""
+    """Fields of `Architecture`, and `window` and `rotary`, from which its `reaches` are made. Each
+    is a value, a `Setting` or a function of the config."""
     heads: Mapping[str, str] = {"unembedding": "lm_head", "score": "score"}
     language_class: str | None = None
     """If it is not the title and "ForCausalLM"."""
