@@ -14,6 +14,7 @@ from menu import Flat, Menu, Normed, host, vector
 from probes import all_finite, box, first_rollout, tiny
 
 import jaxppo
+from jaxppo.envs import open_env
 from jaxppo.networks import CNN, GRU, LSTM, MLP, _actions
 
 PICTURE = spaces.Box(0, 255, (5, 5, 1), np.uint8)
@@ -103,6 +104,33 @@ def test_an_env_that_allows_no_action_is_a_clear_error(masked, monkeypatch):
     config = tiny(env=Menu(*arguments, True) if masked == "compiled" else host(*arguments, masked))
     with pytest.raises(ValueError, match="allows no action"):
         jaxppo.train(config)
+
+
+class Countdown(gymnasium.Env):
+    """Shows its time, allows only the action of that number, and ends at time 2."""
+
+    observation_space = action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {"action_mask": np.arange(3) == 0}
+
+    def step(self, action):
+        self.time += 1
+        return self.time, 0.0, self.time == 2, False, {"action_mask": np.arange(3) == self.time}
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_a_vector_env_whose_info_is_a_list_keeps_its_masks(mode):
+    inner = gymnasium.vector.SyncVectorEnv([Countdown] * 2, autoreset_mode=mode)
+    with open_env(gymnasium.wrappers.vector.DictInfoToList(inner), 2) as envs:
+        views = [envs.reset([0, 1])]
+        for time in range(2):
+            view, outcome = envs.step(np.full(2, time))
+            views.append(view)
+    times = [0, 1, 2 if mode == "NextStep" else 0]
+    assert [view.action_mask.argmax(1).tolist() for view in views] == [[x, x] for x in times]
+    assert outcome.next_observation.tolist() == [2, 2]
 
 
 def test_taxi_never_breaks_its_own_mask():

@@ -62,7 +62,7 @@ class VectorEnvs(PythonEnvs):
             self.resetting = ended
         elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
             rows = np.flatnonzero(ended)
-            finals = spaces.stack(space, [info["final_obs"][row] for row in rows])
+            finals = spaces.stack(space, [_final_observation(info, row) for row in rows])
             true_next = spaces.with_rows(space, shown, rows, finals)
         elif ended.any():
             observation, info = self._env.reset(options={"reset_mask": ended})
@@ -125,9 +125,14 @@ class VectorEnvs(PythonEnvs):
         counts = self._call(self._counter) if doubtful else ()
         return sure | {row: ending for row, ending in doubtful.items() if not counts[row]}
 
-    def _masks(self, info: dict[str, Any], excused: Any = False) -> Any:
+    def _masks(self, info: Any, excused: Any = False) -> Any:
+        """Rows that are `excused` may lack a mask, and then get another row's."""
         if self._call and self._has_mask_method:
             return stack_masks(self._call("action_masks"))
+        if isinstance(info, list):  # As from DictInfoToList.
+            masks = [own.get("action_mask") for own in info]
+            has_mask = np.array([mask is not None for mask in masks])
+            info = {"action_mask": masks, "_action_mask": has_mask} if has_mask.any() else {}
         if "action_mask" not in info:
             return None
         if not np.all(info.get("_action_mask", True) | excused):
@@ -136,6 +141,10 @@ class VectorEnvs(PythonEnvs):
             raise EnvFault(DICT_MASK)
         given = next(mask for mask in info["action_mask"] if mask is not None)
         return stack_masks([given if mask is None else mask for mask in info["action_mask"]])
+
+
+def _final_observation(infos: Any, row: int) -> Any:
+    return infos[row]["final_obs"] if isinstance(infos, list) else infos["final_obs"][row]
 
 
 def _last_info(infos: Any, row: int) -> Any:
