@@ -103,11 +103,34 @@ def test_the_command_exports_a_kept_checkpoint_and_spares_other_files(capsys):
         np.testing.assert_array_equal(action, jaxppo.load("run", checkpoint).act(seen))
 
 
-def test_an_operation_without_a_translation_is_named():
-    class Sorted(linen.Module):
+def agent_that_applies(function):
+    class Applies(linen.Module):
         def __call__(self, x):
-            return x.cumsum(1)
+            return function(x)
 
-    with pytest.raises(ValueError, match="operation 'cumsum'"):
-        jaxppo.export_onnx(agent_for(box(3), WIDE, network=Sorted()), "policy.onnx")
+    return agent_for(box(6), spaces.Box(-np.inf, np.inf, (2,)), network=Applies())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.reshape(-1, 2, 3).reshape(-1, 6, order="F"), lambda x: x + x.sum(())],
+    ids=["columns first", "a sum over no axes"],
+)
+def test_an_operations_rare_options_are_kept(function):
+    agent, seen = agent_that_applies(function), np.linspace(-1, 1, 18, dtype="f4").reshape(3, 6)
+    session = session_for(jaxppo.export_onnx(agent, "policy.onnx"))
+    (action,) = session.run(None, {"observation": seen})
+    np.testing.assert_allclose(action, agent.act(seen), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x.cumsum(1), "operation 'cumsum'"),
+        (lambda x: jax.numpy.select([x > 1, x < 0], [x, -x]), "as jnp.select makes"),
+    ],
+)
+def test_an_operation_without_a_translation_is_named(function, message):
+    with pytest.raises(ValueError, match=message):
+        jaxppo.export_onnx(agent_that_applies(function), "policy.onnx")
     assert not Path("policy.onnx").exists()

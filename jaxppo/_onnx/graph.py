@@ -73,14 +73,12 @@ class Graph:
         elif name in _SAME:
             outputs = self.op(_SAME[name], *inputs)
         elif name in _REDUCTIONS:
-            outputs = self.op(_REDUCTIONS[name], *inputs, _ints(params["axes"]), keepdims=0)
+            axes = _ints(params["axes"])
+            outputs = self.op(_REDUCTIONS[name], *inputs, axes, keepdims=0, noop_with_empty_axes=1)
         elif rule := getattr(self, f"_of_{name}", None):
             outputs = rule(*inputs, **params, step=step)
         else:
-            raise ValueError(
-                f"The network uses JAX's operation {name!r}, which jaxppo cannot write as ONNX. "
-                "jax.export can store agent.apply as StableHLO instead."
-            )
+            raise _untranslatable(f"JAX's operation {name!r}")
         outputs = outputs if step.primitive.multiple_results else [outputs]
         return [x if isinstance(x, str) else np.asarray(x) for x in outputs]
 
@@ -106,7 +104,12 @@ class Graph:
     def _as_result(self, x: Any, *_: Any, step: Any, **__: Any) -> str:
         return self.op("Reshape", x, self._shape(step.outvars[0].aval.shape))
 
-    _of_reshape = _of_squeeze = _of_expand_dims = _as_result
+    _of_squeeze = _of_expand_dims = _as_result
+
+    def _of_reshape(self, x: Any, *, dimensions: Any, step: Any, **_: Any) -> str:
+        if dimensions is not None:  # The order in which the axes are read, as for order="F".
+            x = self.op("Transpose", x, perm=list(dimensions))
+        return self._as_result(x, step=step)
 
     def _of_broadcast_in_dim(
         self, x: Any, *, shape: Any, broadcast_dimensions: Any, **more: Any
@@ -157,7 +160,7 @@ class Graph:
             *range(axis + step.invars[1].aval.ndim - 1, step.outvars[0].aval.ndim),
         )
         if others or dimension_numbers.offset_dims != around or len(around) != rank - 1:
-            raise ValueError("The network indexes several axes at once, which ONNX export cannot.")
+            raise _untranslatable("an index into several axes at once")
         return self.op("Gather", x, self.op("Squeeze", indices, _ints([-1])), axis=axis)
 
     def _of_iota(self, *, dtype: Any, shape: Any, dimension: int, **_: Any) -> str:
@@ -168,7 +171,10 @@ class Graph:
     def _of_convert_element_type(self, x: str, *, new_dtype: Any, **_: Any) -> str:
         return self.cast(x, new_dtype)
 
-    def _of_select_n(self, condition: Any, no: Any, yes: Any, *, step: Any) -> str:
+    def _of_select_n(self, condition: Any, *cases: Any, step: Any) -> str:
+        if step.invars[0].aval.dtype != bool:
+            raise _untranslatable("a choice by index, as jnp.select makes")
+        no, yes = cases
         if step.outvars[0].aval.dtype == bool:  # ONNX Runtime has no Where for those.
             otherwise = self.op("And", self.op("Not", condition), no)
             return self.op("Or", self.op("And", condition, yes), otherwise)
@@ -196,7 +202,7 @@ class Graph:
     def _of_conv_general_dilated(self, x: str, kernel: Any, **params: Any) -> str:
         of_x, of_kernel, of_result = map(list, params["dimension_numbers"])
         if max(params["lhs_dilation"]) > 1:
-            raise ValueError("The network has a transposed convolution, which ONNX export cannot.")
+            raise _untranslatable("a transposed convolution")
         result = self.op(
             "Conv",
             self.op("Transpose", x, perm=of_x),
@@ -231,6 +237,13 @@ class Graph:
 
     def _of_clamp(self, low: Any, x: Any, high: Any, **_: Any) -> str:
         return self.op("Min", self.op("Max", x, low), high)
+
+
+def _untranslatable(what: str) -> ValueError:
+    return ValueError(
+        f"The network uses {what}, which jaxppo cannot write as ONNX. jax.export can store "
+        "agent.apply as StableHLO instead."
+    )
 
 
 def _needed(jaxpr: Any) -> list[Any]:
