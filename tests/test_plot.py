@@ -61,6 +61,12 @@ def test_a_legend_leaves_out_differences_that_it_can_do_without():
     assert list(find_groups(["a", "b"]))[1] == "epochs=1, gamma=0.5, env=Acrobot-v1"
 
 
+def test_a_field_that_is_stored_only_if_set_tells_runs_apart():
+    write_run("a", [1], seed=0)
+    write_run("b", [1], seed=1, network=networks.MLP((8,), layer_norm=True))
+    assert list(find_groups(["a", "b"])) == ["network.layer_norm=False", "network.layer_norm=True"]
+
+
 def test_runs_with_one_seed_are_not_taken_for_independent_samples():
     write_run("a", [1])
     write_run("b", [2])

@@ -13,6 +13,7 @@ from jaxppo._common import local_path
 from jaxppo._control import Config
 from jaxppo._store import RunFolder
 from jaxppo._sweeps import SweepFolder, caption, label, weights_of, without_seed
+from jaxppo.networks import CNN, MLP
 from jaxppo.run import read_history
 
 History = Mapping[str, np.ndarray]
@@ -21,6 +22,13 @@ _MAX_FIELDS = 3
 _FREE = {f.name for f in dataclasses.fields(Config) if f.metadata["free_on_resume"]}
 # These do not change what a run learns. The budget does, if rates are annealed.
 _INCIDENTAL = _FREE - {"total_steps"} | {"seed"}
+# By type, the fields that a run's record leaves out while they have their default.
+_UNSTORED = {
+    kind.__name__: {
+        f.name: f.default for f in dataclasses.fields(kind) if f.metadata.get("stored_if_set")
+    }
+    for kind in (MLP, CNN)
+}
 
 
 class _Found(NamedTuple):
@@ -151,5 +159,5 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
             kind = value.get("callable") or value.get("type")
             fields[path] = str(kind).strip("<>") if kind else label(value)
             inner = {key: x for key, x in value.items() if key not in ("callable", "type")}
-            fields |= _flatten(inner, f"{path}.")
+            fields |= _flatten(_UNSTORED.get(str(kind), {}) | inner, f"{path}.")
     return fields
