@@ -141,6 +141,23 @@ def test_both_masks_hold_and_one_group_may_hide_a_key():
     assert (set(reds[:, :2].flat), set(blues[:, 2].flat)) == ({1}, {0, 1})
 
 
+class Stuck(Opposites):
+    def _observe(self):
+        seen, _ = super()._observe()
+        return seen, {x: {"action_mask": [x != "red_1"] * 3} for x in self.agents}
+
+
+@pytest.mark.parametrize("groups", ["spaces", "names"])
+def test_an_empty_mask_names_its_agent(groups):
+    with pytest.raises(ValueError, match="env Stuck, the action mask of 'red_1' allows no action"):
+        first_rollout(tiny(env=Stuck, agent_groups=groups))
+
+
+def test_a_misspelt_attribute_gets_the_envs_own_name_suggested():
+    with open_env(Relay, 1) as envs, pytest.raises(AttributeError, match="Did you mean 'bonus'"):
+        envs.set("bonsu", 1.0)
+
+
 class Blind(Relay):
     def step(self, actions):
         seen, *rest = super().step(actions)

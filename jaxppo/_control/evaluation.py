@@ -41,7 +41,7 @@ from jaxppo.envs import (
     step_batch,
 )
 from jaxppo.networks import NO_CHOICE, ActorCritic
-from jaxppo.rollout import SteppedJaxEnvs, env_seeds
+from jaxppo.rollout import SteppedJaxEnvs, check_choice, env_seeds
 from jaxppo.rollout import suspects as _suspects
 from jaxppo.types import Array, Tree, Variables
 
@@ -287,7 +287,7 @@ def _actor(
     def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
         if not envs.roster:  # Its rows hold their masks.
             agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
-        policy.check_choice(*view, envs.resetting)
+        check_choice(policy, envs, view)
         with naming(door.env):
             observation = door.admit(spaces.as_arrays(door.space, view.observation), envs.resetting)
         if watch:

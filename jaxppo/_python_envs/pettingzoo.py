@@ -35,7 +35,8 @@ class ParallelEnvs(ListedEnvs):
         self.details = code_details.shared_details(first.unwrapped, envs[-1].unwrapped)
         with faults.naming(self.name):
             self.roster = roster = _roster(first, seating)
-            for env in envs[1:]:  # As the first has been, or its place in a share would matter.
+            # `_roster` has reset the first. Unless all are, results depend on the workers.
+            for env in envs[1:]:
                 _reset(env, seed=0)
         self.observation_space, self.action_space = roster.observation_space, roster.action_space
         once = Once()
@@ -129,7 +130,8 @@ class _Game:
                 "end. Empty agents at an end, and do not end an agent that plays on.",
             )
         seen = self._look(observations, infos, () if over else self._env.agents)
-        if blind := [names[i] for i in seats if truncated[i] > terminated[i] and i not in seen]:
+        cut_short = truncated & ~terminated
+        if blind := [names[i] for i in seats if cut_short[i] and i not in seen]:
             self._warn(
                 "no last observation",
                 f"{blind[0]} was truncated without a last observation, so the value of the one "
@@ -157,6 +159,10 @@ class _Game:
         info |= self._roster.group_returns(self._returns, self._took_part)
         total = float(self._returns.sum() / self._took_part.sum())
         return Ending({name: float(x) for name, x in info.items()}, (total, self._length))
+
+    def __dir__(self) -> set[str]:
+        """The env's names, from which an error suggests one."""
+        return {*dir(self._env), *dir(self.unwrapped)}
 
     def has_wrapper_attr(self, name: str) -> bool:
         return hasattr(self._owner(name), name)

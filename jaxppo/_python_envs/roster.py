@@ -28,7 +28,7 @@ class Seating(NamedTuple):
     groups: str | Mapping[str, Sequence[Any]] = "spaces"
     central_critic: bool = False
     trained: bool = False
-    """Whether the lists are a team's, which serves other agents of the same roles too."""
+    """Whether `groups` are a trained team's. An agent that they lack then joins by its role."""
 
 
 class Group(NamedTuple):
@@ -62,7 +62,7 @@ class Roster:
         """`agents` has each one's observation space and action space."""
         own = {str(name): pair for name, pair in agents.items()}
         if not own:
-            raise ValueError("The env has no agents.")
+            raise ValueError("The env has no agents. List each one that may take part.")
         groups = []
         for name, members in sorted(_grouped(own, seating).items()):
             spaces.check_supported(*own[members[0]])
@@ -74,7 +74,8 @@ class Roster:
             groups.append(Group(name, tuple(members), *own[members[0]]))
         if len(groups) > _MOST_GROUPS:
             raise ValueError(
-                f"agent_groups makes {len(groups)} groups; the limit is {_MOST_GROUPS}."
+                f"agent_groups makes {len(groups)} groups; the limit is {_MOST_GROUPS}. Let more "
+                "agents share a policy, as 'spaces' does for those with equal spaces."
             )
         state = state_space() if seating.central_critic else None
         if state is not None and any(_has_key(x.observation_space, STATE_KEY) for x in groups):
@@ -86,7 +87,7 @@ class Roster:
 
     @property
     def seating(self) -> Seating:
-        """Lays out another env alike."""
+        """What gives another env the same groups and critic."""
         groups = {group.name: group.agents for group in self.groups}
         return Seating(groups if len(groups) > 1 else "spaces", self.state_space is not None, True)
 
@@ -277,5 +278,8 @@ def _checked(agents: Mapping[str, Any], groups: Mapping[str, list[str]]) -> Mapp
         if listed[name] != 1:
             raise ValueError(f"{name!r} is in {listed[name]} of agent_groups, but must be in one.")
         if name not in groups.get(name, [name]):
-            raise ValueError(f"agent_groups has a group {name!r}, and so is an agent of another.")
+            raise ValueError(
+                f"agent_groups has a group {name!r}, but the agent of that name is in another "
+                "group. Rename the group."
+            )
     return groups

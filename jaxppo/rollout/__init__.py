@@ -8,6 +8,7 @@ from jaxppo.rollout._scan import Envs, Steps, reset, scan
 # For jaxppo's other packages. Only what `__all__` lists is public.
 from jaxppo.rollout import suspects as suspects
 from jaxppo.rollout._compiled import MOST_ENDS as MOST_ENDS
+from jaxppo.rollout._python import check_choice as check_choice
 from jaxppo.rollout._python import env_seeds as env_seeds
 from jaxppo.rollout._restarts import Spares as Spares
 from jaxppo.rollout._stepped import SteppedJaxEnvs as SteppedJaxEnvs

@@ -18,8 +18,9 @@ from jaxppo._python_envs import (
     View,
     as_actions,
     columns,
+    faults,
 )
-from jaxppo.networks import ActorCritic
+from jaxppo.networks import NO_CHOICE, ActorCritic
 from jaxppo.rollout._info_gatherer import InfoGatherer
 from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
@@ -35,6 +36,22 @@ def env_seeds(key: Array, count: int) -> list[int]:
     """Returns unrelated seeds: with `seed + index`, runs 0 and 1 would share all envs but one."""
     sequence = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
     return (sequence.generate_state(count) >> 2).tolist()
+
+
+def check_choice(policy: ActorCritic, envs: PythonEnvs, view: View) -> None:
+    """Refuses a mask that allows no action in a row that acts, and names a team's agent."""
+    try:
+        policy.check_choice(*view, envs.resetting)
+    except ValueError as error:
+        if envs.roster is None or str(error) != NO_CHOICE:
+            raise
+        stuck = policy.action_head.leaves_no_choice(policy.action_mask(*view))
+        row = np.flatnonzero(stuck & np.logical_not(envs.resetting))[0]
+        clause = (
+            f"the action mask of {envs.roster.agents[row % envs.seats]!r} allows no action. Allow "
+            "at least one, such as an action that does nothing."
+        )
+        raise ValueError(faults.sentence(envs.name, clause)) from None
 
 
 class PythonCollector:
@@ -139,7 +156,7 @@ class PythonCollector:
         draws, structure = jax.tree.flatten(self._noise(local, key))
         for parts in zip(*(np.asarray(x)[:, own] for x in draws), strict=True):
             noise = structure.unflatten(parts)  # type: ignore[attr-defined]
-            self._policy.check_choice(*view, envs.resetting)
+            check_choice(self._policy, envs, view)
             action, choice = self._choose(
                 local, view.observation, self._memory, noise, view.action_mask
             )
