@@ -56,7 +56,7 @@ _LEGENDS = {
 _MAX_SETTINGS = 40  # Ten colours in four styles of line.
 _STYLES = ("-", "--", ":", "-.")
 _MARK = "Drawn by jaxppo"
-# Pictures had no mark at first. These show Matplotlib's hand, and in a PNG 120 dots an inch too.
+# Signs of an older release's unmarked plot: Matplotlib's name, and in a PNG 120 dots an inch.
 _MATPLOTLIB, _PNG_SCALE = b"Matplotlib", b"pHYs\0\0\x12\x74"
 
 

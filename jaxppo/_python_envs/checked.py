@@ -1,4 +1,4 @@
-"""Puts every batch of host envs behind the door, and names the env in what goes wrong."""
+"""Checks what a batch of host envs gives with a `Door`, and names the env in what goes wrong."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence

@@ -150,7 +150,7 @@ class Door:
         while found := _first(outside, x, unread):
             self.outside(name, *found)
             if not hasattr(self._leaves[name], "start"):
-                self._limited[name] = False  # It has been said.
+                self._limited[name] = False  # One warning is enough, so stop looking.
                 return
             outside = outside & (x != found[0])
 

@@ -51,7 +51,7 @@ def _open_but_no_log(path: Any, *options: Any) -> Any:
     return Path(os.devnull if str(path).endswith(".log") else path).open(*options)
 
 
-def _mend() -> None:
+def _patch_modules() -> None:
     """Changes ConvLab's modules in this process, but none of their results."""
     agenda, cached = module(_AGENDA), functools.lru_cache(_MOST_CACHED)
     tracker, spelling = module("dst.rule.multiwoz.dst"), module("dst.rule.multiwoz.dst_util")
@@ -110,7 +110,7 @@ def database() -> CachedDatabase:
 @functools.cache
 def _originals() -> dict[str, Any]:
     """Each reads the database when it is made, so a process makes them once."""
-    _mend()
+    _patch_modules()
     vocabularies = (str(data_folder() / f"{x}_da_voc.txt") for x in ("sys", "usr"))
     rule = module("policy.rule.multiwoz").RulePolicy
     with contextlib.redirect_stdout(io.StringIO()):

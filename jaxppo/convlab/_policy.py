@@ -10,10 +10,10 @@ from jaxppo.convlab import _library
 def as_policy(agent: Any, deterministic: bool = True) -> Any:
     """Returns a `convlab2.policy.Policy` that acts as an agent of `MultiWOZ` does."""
     vector = _library.new("vector")
-    shapes = [getattr(agent, x, None) for x in ("observation_space", "action_space")]
-    if [getattr(x, "shape", None) for x in shapes] != [(vector.state_dim,), (vector.da_dim,)]:
+    spaces = [getattr(agent, x, None) for x in ("observation_space", "action_space")]
+    if [getattr(x, "shape", None) for x in spaces] != [(vector.state_dim,), (vector.da_dim,)]:
         raise ValueError(
-            f"agent is {agent!r:.80}, with the spaces {shapes}, but must have trained in "
+            f"agent is {agent!r:.80}, with the spaces {spaces}, but must have trained in "
             "convlab.MultiWOZ. Use result.agent, or jaxppo.load(run_dir)."
         )
 
