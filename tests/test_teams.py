@@ -153,6 +153,20 @@ def test_an_empty_mask_names_its_agent(groups):
         first_rollout(tiny(env=Stuck, agent_groups=groups))
 
 
+class Forgetful(Opposites):
+    """Blue never has a mask, and red_1 has one only at a reset."""
+
+    def _observe(self):
+        seen, _ = super()._observe()
+        masked = ["red_0"] + ["red_1"] * (self.time == 0)
+        return seen, {x: {"action_mask": [1, 1, 0]} if x in masked else {} for x in self.agents}
+
+
+def test_an_agent_whose_mask_stops_coming_is_named():
+    with pytest.raises(ValueError, match=r"red_1's info\[.action_mask.\] came with some steps"):
+        first_rollout(tiny(env=Forgetful))
+
+
 def test_a_misspelt_attribute_gets_the_envs_own_name_suggested():
     with open_env(Relay, 1) as envs, pytest.raises(AttributeError, match="Did you mean 'bonus'"):
         envs.set("bonsu", 1.0)

@@ -91,6 +91,7 @@ class _Game:
     def __init__(self, env: Any, roster: Roster, name: str, once: Once) -> None:
         self._env, self._roster, self.unwrapped = env, roster, env.unwrapped
         self._warn = lambda kind, clause: once.warn(kind, faults.sentence(name, clause))
+        self._masked_seats = set[int]()
         self.close = env.close
 
     def reset(self, **arguments: Any) -> None:
@@ -198,10 +199,15 @@ class _Game:
         return seen
 
     def _mask(self, seat: int, info: Any) -> np.ndarray | None:
-        if not (self.present[seat] and _has_mask(info)):
+        if not self.present[seat]:
+            return None
+        if not _has_mask(info):
+            if seat in self._masked_seats:
+                raise EnvFault(f"{self._names[seat]}'s {faults.MISSING_MASK}")
             return None
         if not self._roster.masked:
             raise EnvFault(faults.MISSING_MASK)
+        self._masked_seats.add(seat)
         return stack_masks([info[MASK_KEY]])[0]
 
 
