@@ -21,13 +21,19 @@ def sized(config, iterations=3, envs_on_card=256, **changes):
 
 
 def compiled():
-    config = sized(presets.cartpole, iterations=30, checkpoint_every=15)
+    """With the settings that `auto` chooses for this device."""
+    config = presets.auto("CartPole-v1", checkpoint_every=15, devices=1, run_dir="run", quiet=True)
+    config = config.replace(total_steps=30 * config.num_envs * config.rollout_steps)
     result = jaxppo.train(config)
     expect.trained(result)
     returns = result.history["episode/return"]
     first, last = returns[0], np.nanmean(returns[-5:])
     findings.check("CartPole's return triples", last > 3 * first, f"{first:.0f} to {last:.0f}")
     expect.resumes([result], lambda: [jaxppo.train(config)])
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    jaxppo.train(config.replace(seed=1, run_dir="again"))
+    findings.at_most("another run compiles nothing", sum("backend_compile" in x for x in events), 0)
 
 
 def sweep():

@@ -58,6 +58,21 @@ def ppo_with_lora():
     expect.trained(jaxppo.train(config), dtype=config.dtype)
 
 
+def fine_tuning_and_dpo():
+    """Each trains on one batch again and again, so its loss must fall."""
+    work = sizes.for_checks()
+    texts = models.prompts(12, work.prompt_tokens // 2)
+    triples = list(zip(texts[::3], texts[1::3], texts[2::3], strict=True))
+    fields = {"batch_size": 4, "passes": 6, "learning_rate": 1e-4, "dtype": "bfloat16"}
+    fields |= {"model": models.write("model", work.shape), "devices": 1, "quiet": True}
+    pairs = [{"prompt": x, "chosen": good, "rejected": bad} for x, good, bad in triples]
+    answers = [{"prompt": x, "completion": good} for x, good, _ in triples]
+    for config in (lm.SFTConfig(data=answers, **fields), lm.DPOConfig(data=pairs, **fields)):
+        first, *_, last = jaxppo.train(config).history["loss/total"]
+        what = f"the loss of {type(config).__name__} falls"
+        findings.check(what, last < first, f"{first:.3g} to {last:.3g}")
+
+
 def sharded():
     """PPO on all weights. A CPU stands in for two devices."""
     shards = max(count for count in (1, 2, 4, 8) if count <= jax.device_count())

@@ -67,9 +67,10 @@ def stages(platform):
         check(
             "sharded", "check_language:sharded", 80, devices=common | {"JAX_NUM_CPU_DEVICES": "2"}
         ),
+        check("fine-tuning, DPO", "check_language:fine_tuning_and_dpo", 80),
         check("precision", "check_precision:main", 80),
         check("dialogue, imitation", "check_control:dialogue_after_imitation", 80),
-        check("compiled control", "check_control:compiled", 60, exact=True),
+        check("compiled control", "check_control:compiled", 80, exact=True),
         check("sweep", "check_control:sweep", 60, exact=True),
         check("method", "check_control:method", 60, exact=True),
         check("recurrent", "check_control:recurrent", 60),
