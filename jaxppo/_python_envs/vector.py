@@ -143,7 +143,7 @@ class VectorEnvs(PythonEnvs):
         return stack_masks([given if mask is None else mask for mask in info["action_mask"]])
 
 
-def _final_observation(infos: Any, row: int) -> Any:
+def _final_observation(infos: Any, row: Any) -> Any:
     return infos[row]["final_obs"] if isinstance(infos, list) else infos["final_obs"][row]
 
 
