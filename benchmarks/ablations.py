@@ -34,7 +34,12 @@ def variants(auto):
         "64 units": auto.replace(network=auto.network.replace(hidden=MLP().hidden)),
         "No annealing": without("anneal_learning_rate"),
         "4 x 4 gradient steps": without("epochs", "minibatches"),
-        "Default noise and bonus": without("initial_log_std", "entropy_coef"),
+        "Default rate": without("learning_rate"),
+        "Noise switched, or no bonus": (
+            without("entropy_coef")
+            if auto.entropy_coef
+            else auto.replace(initial_log_std=0.0 if auto.initial_log_std else -1.0)
+        ),
         "All defaults": DEFAULTS.replace(env=auto.env, total_steps=auto.total_steps),
     }
 

@@ -24,9 +24,11 @@ SCREEN, BOARD = Box(0, 255, (84, 84, 3), np.uint8), Box(0, 1, (7, 7, 3))
 class Blank(gymnasium.Env):
     open_copies = 0
 
-    def __init__(self, sees=BOARD, continuous=False):
+    def __init__(self, sees=BOARD, continuous=0):
         self.observation_space = sees
-        self.action_space = Dict(a=Discrete(2), b=Box(-1, 1)) if continuous else Discrete(2)
+        self.action_space = Discrete(2)
+        if continuous:
+            self.action_space = Dict(a=Discrete(2), b=Box(-1, 1), c=Box(-1, 1, (continuous,)))
         Blank.open_copies += 1
 
     def close(self):
@@ -34,10 +36,10 @@ class Blank(gymnasium.Env):
 
 
 def test_the_spaces_decide_and_the_env_is_closed_again():
-    choices, boxes = (presets.auto(Blank, env_kwargs={"continuous": x}) for x in (False, True))
-    assert choices.entropy_coef > 0 == boxes.entropy_coef
-    assert boxes.initial_log_std < 0 == choices.initial_log_std
-    assert (choices.env, boxes.env_kwargs) == (Blank, {"continuous": True})
+    choices, four, five = (presets.auto(Blank, env_kwargs={"continuous": x}) for x in (0, 3, 4))
+    assert choices.entropy_coef > 0 == four.entropy_coef == five.entropy_coef
+    assert five.initial_log_std < 0 == four.initial_log_std == choices.initial_log_std
+    assert (choices.env, four.env_kwargs) == (Blank, {"continuous": 3})
     assert isinstance(choices.network, networks.MLP)
     assert presets.auto(lambda: Blank(Dict(eye=SCREEN))).network == networks.CNN()
     assert Blank.open_copies == 0
@@ -82,10 +84,10 @@ def test_fields_win_and_only_the_users_are_refused():
 
 def test_a_bare_name_gets_it_and_the_plan_prints_it(capsys):
     assert find_config("MountainCar-v0") == presets.auto("MountainCar-v0")
-    flags = ["--env-kwargs.continuous", "true", "--epochs", "3", "--workers", "0", "--dry-run"]
+    flags = ["--env-kwargs.continuous", "4", "--epochs", "3", "--workers", "0", "--dry-run"]
     sys.modules["blank_env"] = sys.modules[__name__]
     assert main(["train", "blank_env:Blank", *flags]) == 0
-    plan, config = capsys.readouterr().out, presets.auto(Blank, env_kwargs={"continuous": True})
+    plan, config = capsys.readouterr().out, presets.auto(Blank, env_kwargs={"continuous": 4})
     for name in ("learning_rate", "initial_log_std", "minibatches", "anneal_learning_rate"):
         assert f"{name}={getattr(config, name)}" in plan
     assert "epochs=" not in plan and f"{3 * config.planned_iterations:,} epochs" in plan

@@ -32,8 +32,11 @@ _FOR_BOXES = {
     "epochs": 10,
     "minibatches": 16,
     "learning_rate": 5e-4,
-    "initial_log_std": -1.0,
 }
+# Full noise in many joints swamps each one's effect. With few, less noise often learns only to
+# stand still.
+_MOST_IN_A_SMALL_BOX = 4
+_FOR_LARGE_BOXES = _FOR_BOXES | {"learning_rate": 1e-3, "initial_log_std": -1.0}
 # The Atari settings of Schulman et al. 2017, with CleanRL's four epochs.
 _FOR_SCREENS = {
     "total_steps": 9_998_336,
@@ -46,7 +49,7 @@ _FOR_SCREENS = {
 }
 # An accelerator takes about as long for a step of many compiled envs as for one of a few.
 _FOR_ACCELERATORS = {"num_envs": 512, "rollout_steps": 32, "epochs": 4, "total_steps": 9_994_240}
-_EVER_CHOSEN = {*_FOR_ALL, *_FOR_CHOICES, *_FOR_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
+_EVER_CHOSEN = {*_FOR_ALL, *_FOR_CHOICES, *_FOR_LARGE_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
 
 
 def auto(
@@ -100,9 +103,15 @@ def _kept_by_run(run_dir: Any) -> dict[str, Any]:
 
 
 def _for_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
-    has_box = any(isinstance(leaf, Box) for leaf in leaves(action_space))
-    chosen: dict[str, Any] = _FOR_ALL | (_FOR_BOXES if has_box else _FOR_CHOICES)
+    chosen: dict[str, Any] = _FOR_ALL | _for_actions(action_space)
     return chosen | _FOR_SCREENS if any(map(_is_screen, leaves(observation_space))) else chosen
+
+
+def _for_actions(space: Any) -> dict[str, Any]:
+    size = sum(math.prod(leaf.shape) for leaf in leaves(space) if isinstance(leaf, Box))
+    if not size:
+        return _FOR_CHOICES
+    return _FOR_BOXES if size <= _MOST_IN_A_SMALL_BOX else _FOR_LARGE_BOXES
 
 
 def _is_screen(leaf: Any) -> bool:
