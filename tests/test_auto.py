@@ -111,11 +111,40 @@ def test_it_fits_what_the_user_gave_and_leaves_that_alone():
     assert not chosen_by_preset(own)
     assert presets.auto(gymnasium.make_vec("CartPole-v1", 1, "sync"), devices=1).num_envs == 1
     flags = ["--network", "GRU", "--num-envs", "6", "--devices=1"]
-    assert find_config("Pendulum-v1", flags).minibatches == 2
+    assert find_config("Pendulum-v1", flags).minibatches == 6
     Path("f.toml").write_text('preset = "auto"\nenv = "Pendulum-v1"\nepochs = 2\nnum-envs = 8')
     assert find_config("f.toml") == presets.auto("Pendulum-v1", epochs=2, num_envs=8)
     meeting = ["--coordinator", "127.0.0.1:1", "--num-processes", "2", "--process-id", "0"]
     assert early_fields(meeting)["process_id"] == 0
+
+
+@pytest.mark.parametrize(
+    ("envs", "steps", "devices", "minibatches"),
+    [(3, 200, 1, 15), (3, 50, 1, 3), (1, 8, 1, 1), (1, 131, 1, 1), (8, 100, 4, 10)],
+)
+def test_its_minibatches_fit_the_users_rollout(envs, steps, devices, minibatches):
+    config = presets.auto("Pendulum-v1", num_envs=envs, rollout_steps=steps, devices=devices)
+    assert config.minibatches == minibatches
+
+
+def test_it_chooses_for_the_env_that_the_flags_leave():
+    Path("bare.toml").write_text('preset = "auto"')
+    Path("other.toml").write_text('preset = "auto"\nenv = "Pendulum-v1"')
+    for source in ("auto", "bare.toml", "other.toml", "Pendulum-v1"):
+        assert find_config(source, ["--env", "CartPole-v1"]).entropy_coef > 0
+    with pytest.raises(ValueError, match="auto needs an env"):
+        find_config("bare.toml")
+    sys.modules["blank_env"] = sys.modules[__name__]
+    Path("box.toml").write_text('preset = "auto"\nenv = "blank_env:Blank"')
+    assert find_config("box.toml", ["--env-kwargs.continuous", "1"]).entropy_coef == 0
+
+
+def test_a_files_network_table_changes_its_choice():
+    start = 'preset = "auto"\nenv = "Pendulum-v1"\n[network]\n'
+    Path("f.toml").write_text(start + "hidden = [32]")
+    assert find_config("f.toml").network == networks.MLP((32,), "silu", layer_norm=True)
+    Path("f.toml").write_text(start + 'type = "GRU"\nsize = 8')
+    assert find_config("f.toml").network == networks.GRU(8)
 
 
 def test_a_run_keeps_the_choices_that_it_began_with(capsys):
@@ -123,3 +152,6 @@ def test_a_run_keeps_the_choices_that_it_began_with(capsys):
     assert main(["train", "CartPole-v1", "--run-dir", "run", "--total-steps", "320"]) == 0
     assert "at iteration 4, step 256" in capsys.readouterr().out
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 5
+    assert main(["train", "CartPole-v1", "--run-dir", "run", "--dry-run"]) == 0
+    assert main(["train", "CartPole-v1", "--run-dir", "run", "--gamma", "0.5", "--dry-run"]) == 1
+    assert "gamma was 0.99, and is now 0.5" in capsys.readouterr().err

@@ -1,8 +1,11 @@
 import json
+import warnings
 from pathlib import Path
 
+import gymnasium
 import pytest
 
+import jaxppo
 from jaxppo import networks, presets
 from jaxppo.cli import main
 from jaxppo.cli._flags import parse
@@ -22,7 +25,7 @@ hidden = [8]
 def test_train_then_eval(capsys):
     Path("run.toml").write_text(TOML)
     assert main(["train", "run.toml", "--total-steps", "512", "--run-dir", "out"]) == 0
-    assert "512 steps, 1 iterations" in capsys.readouterr().out
+    assert "512 steps, 1 iteration," in capsys.readouterr().out
     assert main(["eval", "out", "--episodes", "3", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["mean_return"] == pytest.approx(sum(report["returns"]) / 3)
@@ -89,3 +92,11 @@ def test_a_value_of_the_wrong_type_is_refused(capsys):
         main(["train", "cartpole", "--epochs", "many"])
     assert exit.value.code == 2
     assert "--epochs" in capsys.readouterr().err
+
+
+def test_a_warning_from_gymnasium_loses_its_colour(monkeypatch, capsys):
+    monkeypatch.setattr(jaxppo, "train", lambda _: gymnasium.logger.warn("an \x1b[2J odd env"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        assert main(["train", "cartpole"]) == 0
+    assert capsys.readouterr().err == "warning: WARN: an \\x1b[2J odd env\n"

@@ -34,7 +34,7 @@ from jaxppo._common.overrides import (
 )
 from jaxppo._common.parameters import home_of, names_taken
 from jaxppo._common.paths import check_local, is_url, local_path
-from jaxppo._common.text import printable
+from jaxppo._common.text import counted, printable
 from jaxppo._common.warn import Once, TrainingWarning
 
 __all__ = [
@@ -56,6 +56,7 @@ __all__ = [
     "check_names",
     "chosen_by_preset",
     "code_details",
+    "counted",
     "files",
     "forward_old_modules",
     "has_fields",

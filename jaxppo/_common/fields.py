@@ -254,4 +254,4 @@ def _wording(annotation: Any) -> str:
             words.append(f"a list, each item {_wording(arguments[0])}")
         else:
             words.append(plain.get(kind) or f"a {kind.__module__.split('.')[0]}.{kind.__name__}")
-    return " or ".join(words)
+    return " or ".join(dict.fromkeys(words))

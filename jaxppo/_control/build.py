@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 from jax.sharding import Mesh
 
-from jaxppo._common import Once, chosen_by_preset, refuse_unused
+from jaxppo._common import Once, chosen_by_preset, counted, refuse_unused
 from jaxppo._configs import make_learner
 from jaxppo._control import footprint, health, stored, transfer
 from jaxppo._control.agent import Agent
@@ -132,7 +132,7 @@ class _Parts:
         shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
         overview = {
             "env": describe(config.env, env),
-            "rollout": f"{count} envs x {time} steps",
+            "rollout": f"{counted(count, 'env')} x {counted(time, 'step')}",
             "agents": roster.describe() if roster else "",
             "settings": _settings_line(config),
         }

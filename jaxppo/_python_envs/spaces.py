@@ -180,6 +180,8 @@ def check_supported(observation_space: spaces.Space, action_space: spaces.Space)
             )
         _check_size("observation_space", leaf)
     _check_actions(action_space, "is")
+    if all(0 in leaf.shape for leaf in leaves(action_space)):
+        raise ValueError(f"The action space {action_space} is empty. Give it at least one action.")
 
 
 def _check_actions(space: Any, verb: str) -> None:

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -89,4 +90,5 @@ def _use_compilation_cache() -> None:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+    text = re.sub(r"\A\x1b\[33m(.*)\x1b\[0m\Z", r"\1", str(message), flags=re.S)  # Gymnasium's.
+    print(f"warning: {printable(text)}", file=sys.stderr)

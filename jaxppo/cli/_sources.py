@@ -32,7 +32,7 @@ _LONG_KEY = re.compile(
     rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_DEPTH}}}""", re.M
 )
 _EARLY_FLAGS = (
-    *(r"env_kwargs(\..+)?", r"network(\.type)?", "num_envs", "run_dir"),
+    *("env", r"env_kwargs(\..+)?", r"network(\.type)?", "num_envs", "rollout_steps", "run_dir"),
     *("devices", "coordinator", "num_processes", "process_id"),
 )
 _BLANK = Config(env="", minibatches=1)
@@ -40,7 +40,7 @@ _LANGUAGE_FIELDS = ("model", "prompts", "reward")
 
 
 def find_config(source: str, flags: Sequence[str] = ()) -> Settings:
-    """Some `flags` decide what suits a bare env's name. The caller still has to apply them all."""
+    """Some `flags` decide what `auto` chooses. The caller still has to apply them all."""
     config, grid = find_config_and_grid(source, flags)
     if grid:
         raise ValueError(f"{source} has a [grid] table. Run it with jaxppo sweep.")
@@ -53,8 +53,8 @@ def find_config_and_grid(source: str, flags: Sequence[str] = ()) -> tuple[Settin
     path = local_path(source, "The config")
     if path.suffix.lower() != ".toml":
         if names_an_env(source):
-            return presets.auto(source, **early_fields(flags)), {}
-        return _preset(source), {}
+            return _auto({"env": source}, flags), {}
+        return _auto({}, flags) if source == "auto" else _preset(source), {}
     if not path.is_file():
         raise FileNotFoundError(f"The file {path} does not exist.")
     if path.stat().st_size > _MAX_FILE_BYTES:
@@ -62,7 +62,7 @@ def find_config_and_grid(source: str, flags: Sequence[str] = ()) -> tuple[Settin
     try:
         table = _parse(path.read_text(encoding="utf-8-sig"))
         grid = table.pop("grid", {})
-        return _from_table(table), grid
+        return _from_table(table, flags), grid
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
@@ -71,17 +71,24 @@ def find_config_and_grid(source: str, flags: Sequence[str] = ()) -> tuple[Settin
         raise ValueError(f"{path}: {error}") from None
 
 
-def early_fields(flags: Sequence[str]) -> dict[str, Any]:
+def early_fields(flags: Sequence[str], base: Config = _BLANK) -> dict[str, Any]:
     """Those that `presets.auto` needs to know."""
-    return _changes(parse(_BLANK, only(flags, _EARLY_FLAGS), "jaxppo"))
+    config = parse(base, only(flags, _EARLY_FLAGS), "jaxppo")
+    return {name: x for name, x in vars(config).items() if x != getattr(_BLANK, name)}
+
+
+def _auto(table: dict[str, Any], flags: Sequence[str]) -> Config:
+    early = {key: x for key, x in table.items() if _is_early(key)}
+    if isinstance(network := early.get("network"), dict):  # Its other keys change auto's choice.
+        early["network"] = {key: x for key, x in network.items() if key == "type"}
+    fields = early_fields(flags, changed_by_table(_BLANK, early))
+    if "env" not in fields:
+        raise ValueError("auto needs an env. Give the env's name alone: jaxppo train Hopper-v5.")
+    return presets.auto(**fields)
 
 
 def _is_early(key: str) -> bool:
     return any(re.fullmatch(pattern, key.replace("-", "_")) for pattern in _EARLY_FLAGS)
-
-
-def _changes(config: Config) -> dict[str, Any]:
-    return {name: x for name, x in vars(config).items() if x != getattr(_BLANK, name)}
 
 
 def _parse(text: str) -> dict[str, Any]:
@@ -92,8 +99,6 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _preset(name: str) -> Settings:
-    if name == "auto":
-        raise ValueError("auto needs an env. Give the env's name alone: jaxppo train Hopper-v5.")
     if name.replace("_", "-") not in PRESETS:
         advice = suggest(name, [*PRESETS, *gymnasium.registry])
         raise ValueError(
@@ -108,11 +113,11 @@ def _preset(name: str) -> Settings:
     return getattr(presets, name.replace("-", "_"))
 
 
-def _from_table(table: dict[str, Any]) -> Settings:
-    if table.get("preset") == "auto" and "env" in table:
+def _from_table(table: dict[str, Any], flags: Sequence[str]) -> Settings:
+    base: Settings
+    if table.get("preset") == "auto":
         del table["preset"]
-        early = {x: y for x, y in table.items() if _is_early(x)}
-        base = presets.auto(table["env"], **_changes(changed_by_table(_BLANK, early)))
+        base = _auto(table, flags)
     elif "preset" in table:
         base = _preset(str(table.pop("preset")))
     elif "stage" in table or ("data" in table and "env" not in table):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import printable
+from jaxppo._common import counted
 
 _MAX_VALUE_LENGTH = 60
 # For each slot: what it is called, and how a value is put. Any other is called by its own name.
@@ -38,7 +38,9 @@ def dialogue(goal: list[dict[str, Any]], turns: list[dict[str, Any]], failure: s
             lines.append(("heard", f"[{_user(turn['heard']) or 'nothing'}]"))
         missed = f" [{turn['missed']} more not taken in]" * bool(turn["missed"])
         lines.append(("system", (" ".join(map(_system, turn["system"])) or "[silence]") + missed))
-    lines.append(("failure", failure) if failure else ("success", f"in {_turns(len(turns))}"))
+    lines.append(
+        ("failure", failure) if failure else ("success", f"in {counted(len(turns), 'turn')}")
+    )
     return "\n".join(f"{label:<8}{_one_line(text)}" for label, text in lines)
 
 
@@ -97,15 +99,3 @@ def _phrase(slot: str, value: str) -> str:
 
 def _noun(slot: str) -> str:
     return _WORDS[slot][0] if slot in _WORDS else slot
-
-
-def _turns(count: int) -> str:
-    return f"{count} turn{'s' * (count != 1)}"
-
-
-def _cut(value: str) -> str:
-    return value if len(value) <= _MAX_VALUE_LENGTH else f"{value[: _MAX_VALUE_LENGTH - 3]}..."
-
-
-def _one_line(text: str) -> str:
-    return printable(" ".join(text.split()))

@@ -49,6 +49,7 @@ _FOR_SCREENS = {
 }
 # An accelerator takes about as long for a step of many compiled envs as for one of a few.
 _FOR_ACCELERATORS = {"num_envs": 512, "rollout_steps": 32, "epochs": 4, "total_steps": 9_994_240}
+_FEWEST_STEPS_IN_A_MINIBATCH = 32
 _EVER_CHOSEN = {*_FOR_ALL, *_FOR_CHOICES, *_FOR_LARGE_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
 
 
@@ -77,11 +78,20 @@ def auto(
         chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
         if isinstance(env, VectorEnv) or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
             chosen["num_envs"] = _copies(opened) * processes.count()
-    if isinstance(fields.get("network"), Recurrent):  # It learns from whole rows.
-        rows = fields.get("num_envs") or chosen["num_envs"]
-        chosen["minibatches"] = math.gcd(chosen["minibatches"], rows // devices)
+    chosen |= {name: fields[name] for name in ("num_envs", "rollout_steps") if fields.get(name)}
+    rollout = Config(env="", **chosen | {"minibatches": 1})
+    rollout = rollout.replace(network=fields.get("network", rollout.network))
+    chosen["minibatches"] = _fitting_minibatches(rollout, devices, most=chosen["minibatches"])
     preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"))))
     return preset.replace(env=env, env_kwargs=env_kwargs, **fields)
+
+
+def _fitting_minibatches(rollout: Config, devices: int, most: int) -> int:
+    """As many as share each device's rollout equally, and are not tiny."""
+    rows, steps = rollout.num_envs or 1, rollout.rollout_steps
+    items = rows if isinstance(rollout.network, Recurrent) else rows * steps
+    most = min(most, rows * steps // _FEWEST_STEPS_IN_A_MINIBATCH)
+    return max((n for n in range(1, most + 1) if items % (n * devices) == 0), default=1)
 
 
 def _copies(envs: Any) -> int:

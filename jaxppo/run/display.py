@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jaxppo._common import printable
+from jaxppo._common import counted, printable
 from jaxppo._devices import processes as _processes
 from jaxppo._devices import sharding
 from jaxppo.task import Task
@@ -31,9 +31,9 @@ def plan(task: Task) -> dict[str, str]:
         + f", weights split over {shards}" * (shards > 1),
         "plan": own
         or (
-            f"{'at most ' * (not task.support.exact_steps)}{steps:,} "
-            f"steps, {iterations:,} iterations, {epochs:,} epochs, "
-            f"{epochs * learner.minibatches:,} gradient steps{brake}"
+            f"{'at most ' * (not task.support.exact_steps)}{counted(steps, 'step')}, "
+            f"{counted(iterations, 'iteration')}, {counted(epochs, 'epoch')}, "
+            f"{counted(epochs * learner.minibatches, 'gradient step')}{brake}"
         ),
     }
 

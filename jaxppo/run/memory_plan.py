@@ -14,7 +14,9 @@ import jax
 from jaxppo._configs import Settings
 from jaxppo._devices import backend, program_bytes, sharding
 from jaxppo._learning import Need, Shapes
+from jaxppo._store import RunFolder
 from jaxppo.run.display import Display, plan
+from jaxppo.run.folder_guard import check_usable
 from jaxppo.task import Task
 from jaxppo.types import Tree, Variables
 
@@ -57,11 +59,14 @@ class Estimate(NamedTuple):
 def dry_run(config: Settings | Task) -> dict[str, int]:
     """Prints the plan, and returns an estimate of the bytes that each GPU needs, by purpose.
 
-    It needs no GPU, reads no weights, trains nothing and writes nothing.
+    It needs no GPU, reads no weights, trains nothing and writes nothing. Like `train`, it refuses a
+    `run_dir` that holds a run with other settings.
     """
     with contextlib.ExitStack() as resources:
         with backend.as_accelerator():
             task = config if isinstance(config, Task) else resources.enter_context(config.build())
+        if task.config.run_dir:
+            check_usable(RunFolder(task.config.run_dir), task.config)
         estimate = _estimate(task)
         memory = estimate.by_purpose()
         rows = memory | {"in all, on each device": estimate.most}
