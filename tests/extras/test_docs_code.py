@@ -6,6 +6,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import pytest
 from stage_runs import CHATS, PAIRS
 from tiny_models import write_model
@@ -19,6 +20,8 @@ from tests.dialogue.baselines import write_town
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```(python|sh|toml)\n(.*?)^```", re.M | re.S)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+TRAIN = jaxppo.train
 ONE_PROCESS = dict.fromkeys(["coordinator", "num_processes", "process_id"]) | {"devices": 1}
 
 
@@ -40,8 +43,8 @@ def shortened(config):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    train, sweep, dry_run, locate = jaxppo.train, jaxppo.sweep, jaxppo.dry_run, model_files.locate
-    monkeypatch.setattr(jaxppo, "train", lambda config: train(shortened(config)))
+    sweep, dry_run, locate = jaxppo.sweep, jaxppo.dry_run, model_files.locate
+    monkeypatch.setattr(jaxppo, "train", lambda config: TRAIN(shortened(config)))
     monkeypatch.setattr(jaxppo, "dry_run", lambda config: dry_run(shortened(config)))
     for module in (jaxppo, _sweep):
         monkeypatch.setattr(module, "sweep", lambda c, *a, **k: sweep(shortened(c), *a, **k))
@@ -70,10 +73,8 @@ def commands(language, code):
     return re.findall(r"^(?:\w+=\S+ )*jaxppo .*", code, re.M)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda page: page.name
-)
-def test_a_pages_code_runs(page, monkeypatch, capsys):
+def run_page(page, monkeypatch, capsys):
+    """Returns the names that its Python defines."""
     names = {"__name__": "page"}
     for language, code in BLOCK.findall(page.read_text("utf-8")):
         if named := re.match(r"# (\w+\.py)\n", code):
@@ -91,3 +92,32 @@ def test_a_pages_code_runs(page, monkeypatch, capsys):
             except SystemExit as stop:  # After --help.
                 status = stop.code
             assert status == 0, f"{command}: {capsys.readouterr().err}"
+    return names
+
+
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if p != TUTORIAL and BLOCK.search(p.read_text("utf-8"))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_code_runs_and_every_update_is_sound(page, monkeypatch, capsys):
+    run_page(page, monkeypatch, capsys)
+    for log in Path().rglob("metrics.jsonl"):
+        rows = [json.loads(line) for line in log.read_text().splitlines()]
+        assert not any(row.get("update/skipped") for row in rows), log
+        losses = [value for row in rows for name, value in row.items() if name.startswith("loss/")]
+        assert np.isfinite(np.array(losses, float)).all(), log
+
+
+def test_the_tutorial_gives_what_it_says(monkeypatch, capsys, optimised):
+    """Its first run has the whole budget. A boat that never moves gets about -35."""
+    monkeypatch.setattr(jaxppo, "train", lambda config: TRAIN(config.replace(devices=1)))
+    names = run_page(TUTORIAL, monkeypatch, capsys)
+    printed = capsys.readouterr().out
+    assert "61,440 steps, 30 iterations, 300 epochs, 4,800 gradient steps" in printed
+    assert float(re.search(r"canal:Dock: return (\S+)", printed)[1]) > -5
+    thrust = names["agent"].act([3.0, 0.0])
+    (exported,) = names["policy"].run(["action"], {"observation": np.float32([[3.0, 0.0]])})
+    assert thrust[0] < 0
+    np.testing.assert_allclose(exported[0], thrust, atol=1e-5)
+    assert Path("runs/dock/curves.png").stat().st_size

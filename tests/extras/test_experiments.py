@@ -25,10 +25,27 @@ def run(name, budget, monkeypatch):
     return runpy.run_path(str(EXPERIMENTS / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("name", ["cartpole.py", "custom_loss.py", "halfcheetah.py"])
-def test_a_script_trains_and_reports(name, monkeypatch, capsys):
-    assert run(name, 2048, monkeypatch)["result"].steps == 2048
-    assert "return:" in capsys.readouterr().out
+def numbers_after(word, printed):
+    return [float(x) for x in re.findall(rf"{word} (-?[\d.]+)", printed)]
+
+
+def test_the_cartpole_script_learns(monkeypatch, capsys):
+    assert run("cartpole.py", 40_960, monkeypatch)["result"].steps == 40_960
+    assert numbers_after("return:", capsys.readouterr().out)[0] > 100  # Random actions get 22.
+
+
+def test_the_custom_loss_lowers_the_effort(monkeypatch, capsys):
+    run("custom_loss.py", 16_384, monkeypatch)
+    logged, trained = numbers_after("effort", capsys.readouterr().out)
+    assert trained < logged
+
+
+def test_the_gru_recalls_and_the_mlp_guesses(monkeypatch, capsys, optimised):
+    monkeypatch.setattr(presets, "recall", presets.recall.replace(devices=1))
+    run("recall.py", 409_600, monkeypatch)
+    gru, mlp = numbers_after("return:", capsys.readouterr().out)
+    assert gru > 0.7
+    assert mlp == pytest.approx(0.25, abs=0.06)
 
 
 @pytest.mark.four_cpus
@@ -40,16 +57,29 @@ def test_the_loop_of_pure_functions_learns_and_its_replicas_stay_equal(monkeypat
         assert (replicas == replicas[0]).all()
 
 
-@pytest.mark.parametrize(
-    "name", ["breakout", "cartpole_balance", "hopper", "lunarlander", "pong", "recall", "walker2d"]
-)
+# Bounds on an untrained policy's return, from each env's rewards and its time limit.
+UNTRAINED = {
+    "breakout": (0, 5),
+    "cartpole_balance": (100, 900),
+    "halfcheetah": (-300, 100),
+    "hopper": (5, 1100),
+    "lunarlander": (-3000, 0),
+    "pong": (-21, -18),
+    "walker2d": (-50, 1100),
+}
+
+
+@pytest.mark.parametrize("name", UNTRAINED)
 def test_a_presets_script_trains_and_reports(name, monkeypatch, capsys, request):
     """The scripts above run on several devices and for several epochs."""
     monkeypatch.setattr(presets, name, getattr(presets, name).replace(devices=1, epochs=1))
     if name == "pong":
         request.getfixturevalue("optimised")
-    assert run(f"{name}.py", 1, monkeypatch)["result"].iterations == 1
-    assert "return:" in capsys.readouterr().out
+    result = run(f"{name}.py", 1, monkeypatch)["result"]
+    assert result.iterations == 1
+    assert result.history["update/gradient_steps"][0] > result.history["update/skipped"][0] == 0
+    lowest, highest = UNTRAINED[name]
+    assert lowest <= numbers_after("return:", capsys.readouterr().out)[0] <= highest
 
 
 def test_the_dialogue_script_plots_all_four(monkeypatch, optimised):
@@ -117,10 +147,6 @@ def on_one_device(monkeypatch):
         common, "train_with_a_break", lambda x: jaxppo.train(x.replace(devices=1, quiet=True))
     )
     return common
-
-
-def numbers_after(word, printed):
-    return [float(x) for x in re.findall(rf"{word} (-?[\d.]+)", printed)]
 
 
 def test_the_lagrangian_lowers_the_cost(on_one_device, monkeypatch, capsys, optimised):
