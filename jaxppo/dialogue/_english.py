@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import counted
+from jaxppo._common import counted, printable
 
 _MAX_VALUE_LENGTH = 60
 # For each slot: what it is called, and how a value is put. Any other is called by its own name.
@@ -99,3 +99,11 @@ def _phrase(slot: str, value: str) -> str:
 
 def _noun(slot: str) -> str:
     return _WORDS[slot][0] if slot in _WORDS else slot
+
+
+def _cut(value: str) -> str:
+    return value if len(value) <= _MAX_VALUE_LENGTH else f"{value[: _MAX_VALUE_LENGTH - 3]}..."
+
+
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
