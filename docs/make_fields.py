@@ -26,7 +26,8 @@ _INTRODUCTION = """<!-- make_fields.py writes this page. Change a field's help t
 # Fields
 
 Each field is a keyword in Python, a key in a TOML file and, if it can be typed, a flag:
-`total_steps` is `--total-steps`. A resumed run may change the fields marked ↻.
+`total_steps` is `--total-steps`. A resumed run may change the fields marked ↻. Of those, a model,
+data or a template may move, but its content must stay the same.
 [Configuration](../configuration.md) shows how to set them, and
 [Limits](limits.md) has the largest sizes."""
 
@@ -40,9 +41,10 @@ def _section(name):
     kind = CLASSES[name]
     shared = dataclasses.fields(RunSettings)
     fields = [x for x in dataclasses.fields(kind) if x not in shared and x.name[0] != "_"]
-    # A class's own fields come before those that it inherits.
+    # Required fields come first, and then a class's own before those that it inherits.
     bases = [inspect.get_annotations(base) for base in kind.__mro__]
     fields.sort(key=lambda field: [field.name in base for base in bases].index(True))
+    fields.sort(key=lambda field: _default(field) is not dataclasses.MISSING)
     summary = inspect.getdoc(kind).partition("\n\n")[0]
     if issubclass(kind, RunSettings):
         summary += "\nIt also has [the fields of every run](#every-run)."
@@ -54,8 +56,12 @@ def _table(title, summary, fields):
     return f"## {title}\n\n{summary}\n\n| Field | Default | Meaning |\n|---|---|---|\n{rows}"
 
 
+def _default(field):
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
 def _row(field):
-    default = field.default_factory() if callable(field.default_factory) else field.default
+    default = _default(field)
     shown = "required" if default is dataclasses.MISSING else f"`{_shown(default)}`"
     mark = " ↻" * field.metadata["free_on_resume"]
     return f"| `{field.name}`{mark} | {shown} | {field.metadata['help']} |"

@@ -54,7 +54,7 @@ class PPOSettings(Checked):
         NON_NEGATIVE,
     )
     critic_learning_rate: float | Schedule | None = setting(
-        None, "Another rate for what only the value depends on.", NON_NEGATIVE
+        None, "A separate rate for the critic's own weights.", NON_NEGATIVE
     )
     anneal_learning_rate: bool = setting(False, "Lower the rates linearly to 0 over the run.")
     desired_kl: float | Schedule | None = setting(

@@ -61,7 +61,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
         free_on_resume=True,
     )
     normalize_observations: bool = setting(
-        True, "Standardise Box observations, images apart, by running statistics."
+        True, "Standardise Box observations, except images, by running statistics."
     )
     normalize_rewards: bool = setting(
         True, "Divide rewards by the running root mean square of the discounted return."
@@ -81,7 +81,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
     )
     central_critic: bool = setting(False, "Show many agents' critics the global state, as MAPPO.")
     initial_log_std: float = setting(
-        0.0, "The first log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
+        0.0, "The initial log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
     )
     state_dependent_std: bool = setting(False, "Let the network output the log-std.")
     squash_actions: bool = setting(False, "Bound Box actions by tanh, not by clipping.")

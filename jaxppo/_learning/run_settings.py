@@ -57,7 +57,7 @@ class RunSettings(Checked):
     )
     keep_every: int | None = setting(
         None,
-        "Iterations between checkpoints whose weights are kept for good. None: keep none.",
+        "Iterations between checkpoints whose weights are never deleted. None: keep none.",
         POSITIVE,
         free_on_resume=True,
     )

@@ -79,9 +79,9 @@ def auto(
         if isinstance(env, VectorEnv) or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
             chosen["num_envs"] = _copies(opened) * processes.count()
     chosen |= {name: fields[name] for name in ("num_envs", "rollout_steps") if fields.get(name)}
-    rollout = Config(env="", **chosen | {"minibatches": 1})
-    rollout = rollout.replace(network=fields.get("network", rollout.network))
-    chosen["minibatches"] = _fitting_minibatches(rollout, devices, most=chosen["minibatches"])
+    most, chosen["minibatches"] = chosen["minibatches"], 1  # One fits any rollout.
+    rollout = Config(env="", **chosen).replace(network=fields.get("network", chosen["network"]))
+    chosen["minibatches"] = _fitting_minibatches(rollout, devices, most)
     preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"))))
     return preset.replace(env=env, env_kwargs=env_kwargs, **fields)
 

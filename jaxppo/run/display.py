@@ -20,7 +20,7 @@ def plan(task: Task) -> dict[str, str]:
     learner, iterations = task.learner, task.iterations
     epochs = iterations * learner.epochs
     steps = iterations * task.steps_per_iteration
-    brake = "" if learner.target_kl is None else " (fewer if the KL brake bites)"
+    brake = "" if learner.target_kl is None else " (fewer if the KL brake acts)"
     processes, shards = _processes.count(), task.mesh.shape[sharding.MODEL]
     overview = dict(task.support.overview)
     own = overview.pop("plan", None)

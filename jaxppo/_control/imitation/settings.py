@@ -38,13 +38,13 @@ class Imitation(Checked):
     )
     demonstrations: Any = setting(
         None,
-        "A function that returns the first four fields as a dict, when they are needed.",
+        "A function that loads observations, actions and any masks and ends, as a dict.",
         read=_code,
     )
     steps: int = setting(50_000, "How many steps the expert plays.", POSITIVE, most=100_000_000)
     epochs: int = setting(10, "Passes over the demonstrations.", POSITIVE, most=1_000_000)
     batch_size: int = setting(256, "Demonstrated steps in each gradient step.", POSITIVE)
-    learning_rate: float = setting(3e-3, "Adam's first rate, which falls linearly to 0.", POSITIVE)
+    learning_rate: float = setting(3e-3, "Adam's initial rate; it falls linearly to 0.", POSITIVE)
     on_weight: float = setting(1.0, "The weight of MultiBinary bits that are on.", POSITIVE)
     off_target: float = setting(
         0.0,

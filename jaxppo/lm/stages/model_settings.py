@@ -17,7 +17,7 @@ class ModelSettings(Checked):
     # A resumed run compares the weights and the data themselves, so their files may move.
     model: str | os.PathLike[str] = setting(
         dataclasses.MISSING,
-        "A hub name, a folder or an earlier run: the start, and the reference.",
+        "A hub name, a folder or an earlier run to start from. Any reference model is this too.",
         free_on_resume=True,
     )
     revision: str | None = setting(
@@ -26,7 +26,7 @@ class ModelSettings(Checked):
         free_on_resume=True,
     )
     chat_template_kwargs: Mapping[str, Any] = setting(
-        {}, "Arguments of the chat template, such as enable_thinking. A row's own come first."
+        {}, "Arguments of the chat template, such as enable_thinking. A row may override them."
     )
     lora: LoRA | None = setting(None, "Train adapters. None: train all weights.")
     dtype: Literal["float32", "bfloat16"] = setting(

@@ -28,7 +28,7 @@ class Sampling(Checked):
         None, "Seeds the sampling.", Limit("0 to 2^32 - 1", lambda x: 0 <= x < 2**32)
     )
     samples: int = setting(1, "Completions of each prompt.", POSITIVE, most=ROWS)
-    top_k: int | None = setting(None, "Sample from so many likeliest tokens.", POSITIVE)
+    top_k: int | None = setting(None, "Sample from the k likeliest tokens.", POSITIVE)
     top_p: float | None = setting(None, "Sample from the likeliest that hold this share.", SHARE)
     stop_strings: tuple[str, ...] | None = setting(
         None, "Texts that end a completion. None: the run's."

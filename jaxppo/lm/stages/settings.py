@@ -35,7 +35,7 @@ _CRITIC_FIELDS = (
 class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling.TurnSettings):
     prompts: str | os.PathLike[str] | Any | None = setting(
         None,
-        "A file or a pattern. Only an env can do without. In Python also several, a DataFrame, or "
+        "A file or a pattern. Optional with an env. In Python also several, a DataFrame, or "
         "a sequence of texts, chats or rows.",
         free_on_resume=True,
     )
@@ -145,7 +145,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         None, "For evaluation; 0 is greedy. None: temperature.", NON_NEGATIVE, free_on_resume=True
     )
     eval_top_k: int | None = setting(
-        None, "Evaluation samples from so many likeliest tokens.", POSITIVE, free_on_resume=True
+        None, "Evaluation samples from the k likeliest tokens.", POSITIVE, free_on_resume=True
     )
     eval_top_p: float | None = setting(
         None,
