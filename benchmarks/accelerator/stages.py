@@ -5,7 +5,7 @@ import os
 from benchmarks.accelerator.runner import Stage
 
 _OFFLINE = {
-    "HF_HUB__OFFLINE": "1",
+    "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
