@@ -39,7 +39,7 @@ def normalized_in_the_minibatch(now, batch):
 
 VARIANTS = {
     "jaxppo": {},
-    "jaxppo with Stable-Baselines3's two habits": {
+    "jaxppo with those two details copied": {
         "env": InTorques(),
         "initial_log_std": 0.0,
         "normalize_advantages": False,
