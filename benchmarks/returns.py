@@ -19,7 +19,7 @@ PRESETS = {
     "hopper": (5, 32, "CleanRL 2,383, Zoo 2,410"),
     "walker2d": (5, 32, "CleanRL 2,288, Zoo 3,479"),
     "recall": (5, 100, "chance is 0.25"),
-    "breakout": (1, 100, "gymnax 28, PureJaxRL about 40"),
+    "breakout": (3, 100, "gymnax 28, PureJaxRL about 40"),
     "cartpole_balance": (1, 32, "at most 1,000"),
     "spread": (3, 100, ""),
 }
