@@ -35,9 +35,17 @@ def test_the_cartpole_script_learns(monkeypatch, capsys):
 
 
 def test_the_custom_loss_lowers_the_effort(monkeypatch, capsys):
-    run("custom_loss.py", 16_384, monkeypatch)
-    logged, trained = numbers_after("effort", capsys.readouterr().out)
+    assert run("custom_loss.py", 16_384, monkeypatch)["result"].steps == 16_384
+    printed = capsys.readouterr().out
+    logged, trained = numbers_after("effort", printed)
     assert trained < logged
+    assert len(numbers_after("return:", printed)) == 2
+
+
+def test_the_halfcheetah_script_trains_on_all_devices(monkeypatch, capsys):
+    assert run("halfcheetah.py", 2048, monkeypatch)["result"].steps == 2048
+    lowest, highest = UNTRAINED["halfcheetah"]
+    assert lowest <= numbers_after("return:", capsys.readouterr().out)[0] <= highest
 
 
 def test_the_gru_recalls_and_the_mlp_guesses(monkeypatch, capsys, optimised):
@@ -57,7 +65,7 @@ def test_the_loop_of_pure_functions_learns_and_its_replicas_stay_equal(monkeypat
         assert (replicas == replicas[0]).all()
 
 
-# Bounds on an untrained policy's return, from each env's rewards and its time limit.
+# Loose ranges for the return after one iteration. They catch a wrong env or scale, not learning.
 UNTRAINED = {
     "breakout": (0, 5),
     "cartpole_balance": (100, 900),
