@@ -77,7 +77,8 @@ TRL = Side(
     "TRL",
     "trl_rlhf",
     "trl",
-    (_TORCH, "trl==0.11.4", "transformers==4.45.2", "accelerate<1.2", "rich"),
+    # A resolver may otherwise settle on a datasets that cannot import the newest pyarrow.
+    (_TORCH, "trl==0.11.4", "transformers==4.45.2", "accelerate<1.2", "datasets>=3", "rich"),
     True,
 )
 NEWEST_TRL = Side("TRL", "trl_grpo", "newest-trl", (_TORCH, "trl", "psutil"), True)
@@ -112,7 +113,10 @@ def machine():
     info, processor = Path("/proc/cpuinfo"), platform.processor()
     if info.exists():
         lines = [line.partition(":") for line in info.read_text().splitlines()]
-        processor = next((x.strip() for name, _, x in lines if "model name" in name), processor)
+        facts = {name.strip(): fact.strip() for name, _, fact in lines}
+        processor = facts.get("model name", processor)
+        if "cpu family" in facts:  # A virtual machine may give every generation the same name.
+            processor += f" (family {facts['cpu family']})"
     return _launch([sys.executable, "-m", "benchmarks.peers.products"], {})[0] | {
         "processor": processor,
         "cores": CORES,
