@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import mkl
 from benchmarks.workloads import RLHF, to_argument
 
 ROOT = Path(__file__).parents[1]
@@ -88,8 +89,10 @@ SUPERVISED_TRL = dataclasses.replace(NEWEST_TRL, module="trl_supervised")
 def run(side, work, on_gpu=False, **setting):
     """Returns the side's report, with its times counted from the launch of its process."""
     arguments = f"benchmarks.peers.{side.module}", to_argument(work, **side.fixed, **setting)
-    threads = {"PJRT_NPROC": str(setting["xla_threads"])} if "xla_threads" in setting else {}
-    report, launch, whole, peak = _launch([side.python(on_gpu), "-m", *arguments], threads)
+    variables = {"PJRT_NPROC": str(setting["xla_threads"])} if "xla_threads" in setting else {}
+    if side.name == TRL.name and not on_gpu:  # Stable-Baselines3's products are too small to gain.
+        variables |= mkl.variables(ROOT / "runs" / "benchmarks")
+    report, launch, whole, peak = _launch([side.python(on_gpu), "-m", *arguments], variables)
     report["ends"] = [end - launch for end in report["ends"]]
     return report | {"start": report["start"] - launch, "whole": whole, "peak_mb": peak / 1e6}
 
