@@ -63,7 +63,7 @@ def median(runs, figure):
 
 
 def tables(record):
-    rows, trials, versions = [], [], set()
+    rows, chosen, versions = [], [], set()
     for entry in record["entries"]:
         for side in ("jaxppo", "TRL"):
             runs, seconds = entry[side], sorted(run["seconds"] for run in entry[side])
@@ -80,15 +80,14 @@ def tables(record):
                     *(number(median(runs, x)) for x in ("whole_seconds", "peak_mb")),
                 ]
             )
-        plain, batching = (run["seconds"] for run in entry["trials"])
-        trials.append(f"{batching:.1f} s against {plain:.1f} on `{entry['workload']}`")
+        batching = entry["TRL"][0]["setting"]["continuous_batching"]
+        chosen.append(f"{'on' if batching else 'off'} for `{entry['workload']}`")
     header = ["Workload", "Library", "Iteration, s", "Speed-up", "Tokens/s", "Mean length"]
-    yield table([*header, "Real slots", "Process, s", "Peak MB"], rows, labels=2)
+    yield table([*header, "Useful work", "Process, s", "Peak MB"], rows, labels=2)
     yield (
         f"Medians of {len(runs)} runs on {results.hardware(record['machine'])}, with "
-        f"{', '.join(sorted(versions))}. In a trial on another seed, TRL's start and first "
-        f"iteration with continuous batching took {', and '.join(trials)}. "
-        "The table has the faster setting."
+        f"{', '.join(sorted(versions))}. TRL's continuous batching is {' and '.join(chosen)}, "
+        "whichever was faster on another seed."
     )
 
 
