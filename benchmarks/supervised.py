@@ -76,13 +76,12 @@ def tables(record):
             )
             rows.append([labels[0], side, f"{seconds:.1f}", labels[1], *map(number, others)])
             versions |= {f"{name} {version}" for name, version in runs[0]["versions"].items()}
-        tried = (f"{_named(run['setting'])}: {run['seconds']:.1f} s" for run in entry["trials"])
-        chosen.append(f"on `{entry['workload']}`, {'; '.join(tried)}")
+        chosen.append(f"{_named(entry['TRL'][0]['setting'])} for `{entry['workload']}`")
     header = ["Workload", "Library", "Gradient step, s", "Speed-up", "Process, s", "Peak MB"]
     yield table(header, rows, labels=2)
     yield (
         f"Medians of {len(runs)} runs on {results.hardware(record['machine'])}, with "
-        f"{', '.join(sorted(versions))}. TRL has the fastest of these settings, from a trial on "
+        f"{', '.join(sorted(versions))}. TRL computes the number of rows that was fastest on "
         f"another seed: {', and '.join(chosen)}."
     )
 
