@@ -12,6 +12,8 @@ from benchmarks.workloads import RLHF, Control
 MEMBER = Control("CartPole-v1", envs=16, iterations=50)
 SIZES = {"envs": (4, 16, 64, 256, 1024, 4096), "members": (1, 4, 16, 64, 256)}
 SIZES["tokens"] = 16, 64, 256
+# The machine's noise is as large as the differences between numbers of envs.
+REPEATS = {"envs": 3, "members": 1, "tokens": 1}
 
 
 def one_size(kind, size):
@@ -29,9 +31,16 @@ def one_size(kind, size):
     return {"size": size} | figures
 
 
+def median_runs(kind):
+    rounds = [[one_size(kind, size) for size in SIZES[kind]] for _ in range(REPEATS[kind])]
+    return [
+        sorted(runs, key=lambda run: run["steps_per_second"])[len(runs) // 2]
+        for runs in zip(*rounds, strict=True)
+    ]
+
+
 def measure(kinds):
-    rows = {kind: [one_size(kind, size) for size in SIZES[kind]] for kind in kinds}
-    return {"machine": sides.machine(), "growth": rows}
+    return {"machine": sides.machine(), "growth": {kind: median_runs(kind) for kind in kinds}}
 
 
 def tables(record):
@@ -41,7 +50,10 @@ def tables(record):
             [kind.capitalize(), *(f"{row['size']:,}" for row in rows)],
             [[label, *(number(row[name]) for row in rows)] for label, name in figures.items()],
         )
-    yield f"One run of each size, on {results.hardware(record['machine'])}."
+    yield (
+        f"On {results.hardware(record['machine'])}. Each number of envs has the median of "
+        f"{REPEATS['envs']} interleaved runs, and each other size has one run."
+    )
 
 
 if __name__ == "__main__":
