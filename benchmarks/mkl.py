@@ -8,16 +8,14 @@ import functools
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 _ANSWER = "int mkl_serv_intel_cpu_true(void) { return 1; }"
 
 
 @functools.cache
-def variables(folder):
+def variables(vendor, folder):
     """Returns what to add to a peer's environment, and builds the library into `folder`."""
-    info = Path("/proc/cpuinfo")
-    if not info.exists() or "AuthenticAMD" not in info.read_text():
+    if vendor != "AuthenticAMD":
         return {}
     if not shutil.which("cc"):
         sys.exit("On an AMD processor, PyTorch's side needs a C compiler, cc, to be timed fairly.")

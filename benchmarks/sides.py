@@ -91,7 +91,7 @@ def run(side, work, on_gpu=False, **setting):
     arguments = f"benchmarks.peers.{side.module}", to_argument(work, **side.fixed, **setting)
     variables = {"PJRT_NPROC": str(setting["xla_threads"])} if "xla_threads" in setting else {}
     if side.name == TRL.name and not on_gpu:  # Stable-Baselines3's products are too small to gain.
-        variables |= mkl.variables(ROOT / "runs" / "benchmarks")
+        variables |= mkl.variables(_cpu_facts().get("vendor_id"), ROOT / "runs" / "benchmarks")
     report, launch, whole, peak = _launch([side.python(on_gpu), "-m", *arguments], variables)
     report["ends"] = [end - launch for end in report["ends"]]
     return report | {"start": report["start"] - launch, "whole": whole, "peak_mb": peak / 1e6}
@@ -113,13 +113,10 @@ def steady(work, report):
 
 def machine():
     """Describes the hardware, and measures its rate of matrix products."""
-    info, processor = Path("/proc/cpuinfo"), platform.processor()
-    if info.exists():
-        lines = [line.partition(":") for line in info.read_text().splitlines()]
-        facts = {name.strip(): fact.strip() for name, _, fact in lines}
-        processor = facts.get("model name", processor)
-        if "cpu family" in facts:  # A virtual machine may give every generation the same name.
-            processor += f" (family {facts['cpu family']})"
+    facts = _cpu_facts()
+    processor = facts.get("model name", platform.processor())
+    if "cpu family" in facts:  # A virtual machine may give every generation the same name.
+        processor += f" (family {facts['cpu family']})"
     return _launch([sys.executable, "-m", "benchmarks.peers.products"], {})[0] | {
         "processor": processor,
         "cores": CORES,
@@ -127,6 +124,12 @@ def machine():
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }
+
+
+def _cpu_facts():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return {name.strip(): fact.strip() for name, _, fact in (x.partition(":") for x in lines)}
 
 
 def _launch(command, variables):
