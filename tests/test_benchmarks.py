@@ -1,9 +1,15 @@
 """The benchmarks are too slow to run here, but must still start, and redraw their tables."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+from benchmarks import mkl
 
 ROOT = Path(__file__).parents[1]
 MODULES = {"stress": "stress_grid"}
@@ -23,3 +29,11 @@ def test_the_results_page_shows_the_records():
     page = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
     assert len(lines) == len(records) > 5
     assert [table for line in lines for table in json.loads(line) if table not in page] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+def test_a_peer_on_amd_gets_the_answer_that_unlocks_mkl(tmp_path):
+    assert mkl.variables("GenuineIntel", tmp_path) == {}
+    ask = "import ctypes; print(ctypes.CDLL(None).mkl_serv_intel_cpu_true())"
+    environment = os.environ | mkl.variables("AuthenticAMD", tmp_path)
+    assert subprocess.check_output([sys.executable, "-c", ask], env=environment) == b"1\n"
