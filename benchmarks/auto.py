@@ -33,9 +33,10 @@ def tables(record):
     for env, by_side in record["envs"].items():
         (steps,) = {run["steps"] for runs in by_side.values() for run in runs}
         scores = [[run["greedy"] for run in runs] for runs in by_side.values()]
-        ours, theirs = map(statistics.fmean, scores)
+        ours, theirs = scores
         cells = [f"{score(statistics.fmean(x))} ({'; '.join(map(score, x))})" for x in scores]
-        ahead = "`auto`" if ours > theirs else sides.SB3.name if ours < theirs else "neither"
+        leads = {"`auto`": min(ours) > max(theirs), sides.SB3.name: min(theirs) > max(ours)}
+        ahead = next((side for side in leads if leads[side]), "neither")
         rows.append([env, f"{steps:,}", *cells, ahead])
     yield table(["Env", "Steps", "`auto`", sides.SB3.name, "Ahead"], rows)
     versions = ", ".join(f"{k} {v}" for k, v in by_side[sides.SB3.name][0]["versions"].items())
