@@ -21,7 +21,7 @@ PRESETS = {
     "recall": (5, 100, "chance is 0.25"),
     "breakout": (3, 100, "gymnax 28, PureJaxRL about 40"),
     "cartpole_balance": (1, 32, "at most 1,000"),
-    "spread": (3, 100, ""),
+    "spread": (8, 100, ""),
 }
 
 
