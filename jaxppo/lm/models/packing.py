@@ -301,7 +301,7 @@ def _cut(size: int, shelves: lines.Shelves, causal: bool, order: _Order, first: 
     if not backend.on_cpu():
         view = lines.Lines.of(shelves, size, slots, order.line, causal)
     elif causal:
-        view = tiles.Tiles.of(slots, row, position)
+        view = tiles.view_of(slots, row, position)
     else:
         view = Dense(((slot - position)[:, None] == slot - position)[None])
     return Part(order.tokens[row, position][None], position[None], view, slots[order.rank])

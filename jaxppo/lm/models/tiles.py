@@ -8,7 +8,6 @@ joined block by block, as in FlashAttention (Dao et al. 2022, arXiv:2205.14135).
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,21 +21,26 @@ _LEAST_LENGTH_BY_BLOCKS = 256
 _HIDDEN = -1e30
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_at = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+
+
+def view_of(slots: Array, row: Array, position: Array) -> "Tiles | Blocks":
+    """Takes each row's `slots`, [rows, length], and each slot's `row` and `position`."""
+    kind = Blocks if slots.shape[1] >= _LEAST_LENGTH_BY_BLOCKS else Tiles
+    return kind.of(slots, row, position)
 
 
 @pytree
 class Tiles:
-    """A view in which a tile attends to itself, and to one row's worth of earlier slots."""
+    """A view for short rows: a tile attends to itself, and to one row's worth of earlier slots."""
 
     earlier: Array
     """[tiles, reach]"""
     visible: Array
     """[tiles, tile, reach + tile]"""
-    by_blocks: bool = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, slots: Array, row: Array, position: Array) -> "Tiles":
-        """Takes each row's `slots`, [rows, length], and each slot's `row` and `position`."""
         size, length = len(row), slots.shape[1]
         tile, reach = _tiling(size, length)
         slot, row, position = (x.reshape(-1, tile) for x in (jnp.arange(size), row, position))
@@ -46,8 +50,7 @@ class Tiles:
         sees_near = slots[row[:, :, None], position[:, None]] == slot[:, None]
         # Padding sees itself, because a softmax over nothing is NaN.
         sees_near = (sees_near & jnp.tri(tile, dtype=bool)) | jnp.eye(tile, dtype=bool)
-        visible = jnp.concatenate([sees_earlier, sees_near], axis=2)
-        return cls(jnp.maximum(earlier, 0), visible, length >= _LEAST_LENGTH_BY_BLOCKS)
+        return cls(jnp.maximum(earlier, 0), jnp.concatenate([sees_earlier, sees_near], axis=2))
 
     def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
         """Takes `[1, slots, heads, head_size]`."""
@@ -59,11 +62,7 @@ class Tiles:
             before = x[0].at[self.earlier].get(mode="promise_in_bounds")
             return jnp.concatenate([before, in_tiles(x)], axis=1).swapaxes(1, 2)
 
-        if self.by_blocks:
-            plan = _plan(self.earlier, self.visible)
-            mixed = _attend_by_blocks(in_tiles(query), key[0], value[0], plan)
-        else:
-            mixed = attend(in_tiles(query), with_earlier(key), with_earlier(value), self.visible)
+        mixed = attend(in_tiles(query), with_earlier(key), with_earlier(value), self.visible)
         return mixed.reshape(query.shape), jnp.stack([key, value], axis=2)
 
     def within(self, window: int, positions: Array) -> "Tiles":
@@ -73,6 +72,43 @@ class Tiles:
         return dataclasses.replace(self, visible=self.visible & near)
 
 
+@pytree
+class Blocks:
+    """A view for long rows: a tile of queries visits only the tiles of keys that it can see."""
+
+    count: Array
+    """[tiles]"""
+    visited: Array
+    """[tiles, tiles]: its own first, so that every query starts with a key."""
+    visible: Array
+    """[tiles, tiles, TILE, TILE]"""
+
+    @classmethod
+    def of(cls, slots: Array, row: Array, position: Array) -> "Blocks":
+        slot = jnp.arange(len(row))
+        sees = (slots[:, position] == slot)[row] & (position <= position[:, None])
+        real = slots[row, position] == slot
+        visible = _by_tiles((sees & real[:, None]) | (slot == slot[:, None]))
+        needed = visible.any(axis=(2, 3))
+        latest_first = jnp.sort(jnp.where(needed, jnp.arange(len(needed)), -1), descending=True)
+        return cls(needed.sum(axis=1), latest_first, visible)
+
+    def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
+        """Takes `[1, slots, heads, head_size]`."""
+        by_head = query.reshape(
+            -1, TILE, key.shape[2], query.shape[2] // key.shape[2], key.shape[3]
+        )
+        by_head = by_head.transpose(0, 2, 3, 1, 4)
+        keys, values = (x.reshape(-1, TILE, *x.shape[2:]).swapaxes(1, 2) for x in (key, value))
+        mixed = _attend(jax.lax.collapse(by_head, 2, 4), keys, values, self)
+        mixed = mixed.reshape(by_head.shape).transpose(0, 3, 1, 2, 4)
+        return mixed.reshape(query.shape), jnp.stack([key, value], axis=2)
+
+    def within(self, window: int, positions: Array) -> "Blocks":
+        near = positions.reshape(-1, 1) - positions.ravel() < window
+        return dataclasses.replace(self, visible=self.visible & _by_tiles(near))
+
+
 def least_tile(length: int) -> int:
     """A part's slots are a multiple of this."""
     return TILE if length >= _LEAST_LENGTH_BY_BLOCKS else _LEAST_TILE
@@ -80,65 +116,38 @@ def least_tile(length: int) -> int:
 
 def _tiling(size: int, length: int) -> tuple[int, int]:
     """A tile's slots, and how many slots of earlier tiles it can attend to."""
-    if length >= _LEAST_LENGTH_BY_BLOCKS:
-        return TILE, min(length, size)
     least = max(length // 4, _LEAST_TILE)
     tile = next((n for n in range(least + -least % 8, size, 8) if size % n == 0), size)
     return (tile, length) if tile + length < size else (size, 0)
 
 
-class _Plan(NamedTuple):
-    """For each tile. Its own block is its first, so that every query starts with a key."""
-
-    blocks: Array
-    slots: Array
-    """[tiles, blocks, TILE]"""
-    visible: Array
-    """[tiles, blocks, TILE, TILE]"""
-
-
-def _attend_by_blocks(query: Array, key: Array, value: Array, plan: _Plan) -> Array:
-    by_head = query.reshape(*query.shape[:2], key.shape[1], -1, query.shape[3])
-    by_head = by_head.transpose(0, 2, 3, 1, 4)
-    mixed = _attend(jax.lax.collapse(by_head, 2, 4), key, value, plan)
-    return mixed.reshape(by_head.shape).transpose(0, 3, 1, 2, 4).reshape(query.shape)
-
-
-def _plan(earlier: Array, visible: Array) -> _Plan:
-    tiles, spare = len(earlier), -earlier.shape[1] % TILE
-    own = jnp.arange(tiles * TILE).reshape(tiles, TILE)
-    slots = jnp.pad(jnp.concatenate([own, earlier], axis=1), [(0, 0), (0, spare)])
-    visible = jnp.pad(jnp.roll(visible, TILE, axis=2), [(0, 0), (0, 0), (0, spare)])
-    visible = visible.reshape(tiles, TILE, -1, TILE).swapaxes(1, 2)
-    needed = (visible.any(axis=(2, 3)) * (1 + jnp.arange(visible.shape[1]))).max(axis=1)
-    return _Plan(needed, slots.reshape(tiles, -1, TILE), visible)
+def _by_tiles(pairs: Array) -> Array:
+    return pairs.reshape(len(pairs) // TILE, TILE, -1, TILE).swapaxes(1, 2)
 
 
 def _over_blocks(
-    plan: _Plan, key: Array, value: Array, query: Array, add: Callable, start: Tree
+    plan: Blocks, key: Array, value: Array, query: Array, add: Callable, start: Tree
 ) -> Tree:
-    """Calls `add(total, slots, keys, values, scores)` for each block of one tile."""
+    """Calls `add(total, block, keys, values, scores)` for each block that one tile visits."""
 
-    def turn(block: Array, total: Tree) -> Tree:
-        slots, visible = plan.slots[block], plan.visible[block]
-        keys, values = (
-            x.at[slots].get(mode="promise_in_bounds").swapaxes(0, 1) for x in (key, value)
-        )
+    def turn(index: Array, total: Tree) -> Tree:
+        block = _at(plan.visited, index)
+        keys, values, visible = (_at(x, block) for x in (key, value, plan.visible))
         scores = _product("kqh,ksh->kqs", query, keys) * query.shape[-1] ** -0.5
         by_head = scores.reshape(-1, TILE, TILE)
         scores = jnp.where(visible, by_head, _HIDDEN).reshape(scores.shape)
-        return add(total, slots, keys, values, scores)
+        return add(total, block, keys, values, scores)
 
-    return jax.lax.fori_loop(0, plan.blocks, turn, start)
+    return jax.lax.fori_loop(0, plan.count, turn, start)
 
 
 @jax.custom_vjp
-def _attend(query: Array, key: Array, value: Array, plan: _Plan) -> Array:
+def _attend(query: Array, key: Array, value: Array, plan: Blocks) -> Array:
     """`query` is [tiles, kv_heads, its heads * TILE, head_size]."""
     return _forward(query, key, value, plan)[0]
 
 
-def _forward(query: Array, key: Array, value: Array, plan: _Plan) -> tuple[Array, Tree]:
+def _forward(query: Array, key: Array, value: Array, plan: Blocks) -> tuple[Array, Tree]:
     def add(total: Tree, _: Array, keys: Array, values: Array, scores: Array) -> Tree:
         mixed, mass, old_peak = total
         peak = jnp.maximum(old_peak, scores.max(axis=-1, keepdims=True))
@@ -146,7 +155,7 @@ def _forward(query: Array, key: Array, value: Array, plan: _Plan) -> tuple[Array
         new = _product("kqs,ksh->kqh", weights.astype(values.dtype), values)
         return fade * mixed + new, fade * mass + weights.sum(axis=-1, keepdims=True), peak
 
-    def of_tile(tile: tuple[Array, _Plan]) -> tuple[Array, Array]:
+    def of_tile(tile: tuple[Array, Blocks]) -> tuple[Array, Array]:
         zeros = jnp.zeros(tile[0].shape, jnp.float32)
         start = zeros, zeros[..., :1], zeros[..., :1] + _HIDDEN
         mixed, mass, peak = _over_blocks(tile[1], key, value, tile[0], add, start)
@@ -163,15 +172,14 @@ def _backward(kept: Tree, d_mixed: Array) -> tuple[Array, Array, Array, None]:
     def of_tile(d_both: Array, tile: Tree) -> tuple[Array, Array]:
         query, plan, slope, mean, log_mass = tile
 
-        def add(total: Tree, slots: Array, keys: Array, values: Array, scores: Array) -> Tree:
+        def add(total: Tree, block: Array, keys: Array, values: Array, scores: Array) -> Tree:
             weights = jnp.exp(scores - log_mass)
             d_scores = weights * (_product("kqh,ksh->kqs", slope, values) - mean)
             d_scores = (d_scores * query.shape[-1] ** -0.5).astype(query.dtype)
-            d_keys = _product("kqs,kqh->skh", d_scores, query)
-            d_values = _product("kqs,kqh->skh", weights.astype(slope.dtype), slope)
-            both = (
-                total[0].at[slots].add(jnp.stack([d_keys, d_values], 1), mode="promise_in_bounds")
-            )
+            d_keys = _product("kqs,kqh->ksh", d_scores, query)
+            d_values = _product("kqs,kqh->ksh", weights.astype(slope.dtype), slope)
+            both = _at(total[0], block) + jnp.stack([d_keys, d_values])
+            both = jax.lax.dynamic_update_index_in_dim(total[0], both, block, 0)
             return both, total[1] + _product("kqs,ksh->kqh", d_scores, keys)
 
         return _over_blocks(

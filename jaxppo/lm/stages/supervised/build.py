@@ -131,6 +131,7 @@ def build_task(
             model="model",
             fewer_trained="train adapters with lora=lm.LoRA()",
             smaller_frozen=pass_memory.smaller_numbers(policy),
+            exact=True,
         ),
         transfer=Transfer(meaning=("lora",)),
         checks=_checks,
