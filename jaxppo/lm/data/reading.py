@@ -18,17 +18,20 @@ class Reading:
     """For runs that stored no reading, which go on as they began: a prompt gets all that its
     tokenizer adds, rows give a template no arguments, a completion loses its special tokens, and
     a PEFT adapter is ignored."""
+    edition: int = 2
+    """Of the rules for rows and chats. A run goes on under those that it began with."""
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "Reading":
         if (stored := record.get("reading")) is None:
-            return cls(legacy=True)
+            return cls(legacy=True, edition=1)
         date = datetime.date.fromisoformat(stored["date"])
-        return cls(stored["chat_template_kwargs"], date, stored["legacy"])
+        return cls(stored["chat_template_kwargs"], date, stored["legacy"], stored.get("edition", 1))
 
     def to_record(self) -> dict[str, Any]:
         arguments, date = dict(self.template_arguments), self.date.isoformat()
-        return {"reading": {"chat_template_kwargs": arguments, "date": date, "legacy": self.legacy}}
+        rules = {"legacy": self.legacy, "edition": self.edition}
+        return {"reading": {"chat_template_kwargs": arguments, "date": date} | rules}
 
     def open(self, source: model_files.Source, revision: str | None = None) -> model_files.Snapshot:
         return dataclasses.replace(
