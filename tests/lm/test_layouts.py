@@ -7,41 +7,24 @@ from pathlib import Path
 import pandas
 import pyarrow.parquet
 import pytest
+from marked_rows import (
+    BOTH_ANSWERS,
+    CALL,
+    CALLS,
+    HH,
+    LAST_ANSWER,
+    OPENAI,
+    SHAREGPT,
+    TEMPLATE,
+    TURNS,
+    load,
+)
 from stage_runs import assistant, user
 from tiny_models import STOP, write_model
 from tiny_tokenizers import make_tokenizer
 
 from jaxppo.lm.conversations import Partner
-from jaxppo.lm.data import Tokenizer, TurnMarker, for_language_model, load_examples, load_prompts
-
-CALLS = (
-    "{% for call in message.tool_calls or [] %}call {{ call.function.name }}"
-    "{% for key, value in call.function.arguments.items() %} {{ key }}:{{ value }}{% endfor %}"
-    "{% endfor %}"
-)
-TEMPLATE = (
-    "{% for tool in tools or [] %}has {{ tool.name }}.{% endfor %}{% for message in messages %}"
-    "{{ message.role[0] }}:{{ message.content }}" + CALLS + STOP + " {% endfor %}"
-    "{% if add_generation_prompt %}a:{% endif %}"
-)
-TURNS = [("human", "hi"), ("gpt", "yes"), ("human", "why?"), ("gpt", "so")]
-OPENAI = [(user if who == "human" else assistant)(text) for who, text in TURNS]
-SHAREGPT = [{"from": who, "value": text} for who, text in TURNS]
-HH = "\n\nHuman: hi\n\nAssistant: yes\n\nHuman: why?\n\nAssistant: "
-BOTH_ANSWERS, LAST_ANSWER = "u:hi$ a:[yes$] u:why?$ a:[so$]", "u:hi$ a:yes$ u:why?$ a:[so$]"
-CALL = {"type": "function", "function": {"name": "add", "arguments": '{"x": "b"}'}}
-
-
-def load(model, data, template=TEMPLATE, max_length=100, pairs=False, columns=None):
-    tokenizer = Tokenizer(model, chat_template=template)
-    encode = for_language_model(TurnMarker(tokenizer, max_length), tokenizer)
-    examples = load_examples(data, "data", encode, pairs=pairs, columns=columns or {})
-    texts = []
-    for tokens, trained in map(examples.sequence, range(len(examples) * examples.sides)):
-        pieces = [tokenizer.spell([x]) for x in tokens]
-        marked = "".join(f"[{x}]" if mark else x for x, mark in zip(pieces, trained, strict=True))
-        texts.append(marked.replace("][", "").replace(STOP, "$"))
-    return examples, texts
+from jaxppo.lm.data import Tokenizer, load_prompts
 
 
 @pytest.mark.parametrize(
@@ -154,9 +137,8 @@ def test_texts_part_at_a_word_and_hh_stays_text_without_a_template(model, tmp_pa
         ({"prompt": "a", "completion": None, "text": "a"}, False, r"\['completion'\] are null"),
         ({"prompt": "a", "completion": 0}, False, "'completion' is 0, but must be text"),
         ({"messages": OPENAI, "tools": ["add"]}, False, r"'tools' is \['add'\], but must be"),
-        ({"prompt": "say", "input": "cat", "output": "b"}, False, "'input' would be left out"),
-        ({"messages": OPENAI[:3], "completion": "aim"}, False, "'completion' would be left out"),
-        ({"prompt": "a", "completion": "b", "label": False}, False, "'label' is false"),
+        ({"messages": OPENAI, "completion": "aim"}, False, "'completion' would be left out"),
+        ({"prompt": "a", "completion": "b", "label": False}, False, "'label' is False"),
         ({"prompt": "it is", "chosen": "it is a", "rejected": "it is b"}, True, "whole prompt"),
         (
             {"prompt": "other", "chosen": OPENAI[:2], "rejected": OPENAI[::3]},
@@ -176,7 +158,7 @@ def test_texts_part_at_a_word_and_hh_stays_text_without_a_template(model, tmp_pa
         ({"prompt": "a", "completion": "\ud800"}, False, "half of a character"),
         ({"prompt": "a", "chosen": "b"}, True, "needs chosen and rejected"),
         ({"prompt": "a", "chosen": "b", "rejected": OPENAI[1:2]}, True, "is text, and the other"),
-        ({"chosen": "yes", "rejected": "no", "query": "?"}, True, "no prompt in common"),
+        ({"chosen": "yes", "rejected": "no", "ask": "?"}, True, "no prompt in common"),
         ({"chosen": OPENAI, "rejected": [*OPENAI[:2], user("x"), OPENAI[3]]}, True, "same chat"),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "margin": "high"}, True, "'margin'"),
     ],
@@ -191,7 +173,7 @@ def test_a_bad_row_is_named_with_its_file_and_line(model, row, pairs, message):
 def test_a_rejected_answer_is_refused_in_a_table_too(model):
     rows = {"prompt": ["a", "a"], "completion": ["b", "c"], "label": [True, False]}
     pandas.DataFrame(rows).to_csv("a.csv", index=False)
-    with pytest.raises(ValueError, match="line 3: 'label' is false"):
+    with pytest.raises(ValueError, match="line 3: 'label' is 'False'"):
         load(model, "a.csv")
     Path("claims.csv").write_text("text,label\nab,false\n")
     assert load(model, "claims.csv")[1] == ["a[b$]"]
@@ -356,8 +338,7 @@ def test_without_a_template_rl_reads_the_text_that_fine_tuning_does(tmp_path, ro
     assert Partner(tokenizer, object, (), 2, 1).first_messages(rows, 0) == text
 
 
-def test_rl_can_take_the_prompt_of_a_pair_of_chats_and_warns_if_it_does_not():
+def test_rl_takes_the_prompt_of_a_pair_of_chats_unless_a_column_is_named():
     rows = [{"prompt": "hi", "chosen": OPENAI[:2], "rejected": OPENAI[::3]}]
-    with pytest.warns(UserWarning, match='no chat template.*prompt_column="chosen"'):
-        assert load_prompts(rows).prompts == ["hi"]
-    assert load_prompts(rows, "chosen").prompts == [OPENAI[:1]]
+    assert load_prompts(rows, "prompt").prompts == ["hi"]
+    assert load_prompts(rows).prompts == load_prompts(rows, "chosen").prompts == [OPENAI[:1]]

@@ -53,10 +53,10 @@ def test_rows_may_be_text_chats_or_columns_in_any_sequence():
     ("name", "content", "message"),
     [
         ("p.jsonl", '"a"\n\n{"prompt": "b",}\n', "line 3: invalid JSON"),
-        ("p.jsonl", '"a"\n{"question": "b"}\n', r"line 2: .*\['question'\].*'prompt'"),
+        ("p.jsonl", '"a"\n{"ask": "b"}\n', r"line 2: .*\['ask'\].*'prompt'"),
         ("p.jsonl", '[{"role": "human", "content": "a"}]', "line 1: .*the role 'human'"),
-        ("p.csv", "messages\n[{...}]", "line 2: 'messages' holds text"),
-        ("p.jsonl", '{"prompt": 7}', "line 1: the prompt is 7"),
+        ("p.csv", "messages\n[{...}]", "line 2: 'messages' is .* must be a list"),
+        ("p.jsonl", '{"prompt": 7}', "line 1: 'prompt' is 7"),
         ("p.jsonl", '{"messages": [{"from": "human"}]}', "line 1: .* no chat message"),
         ("p.jsonl", '[{"role": "assistant", "content": "a"}]', "line 1: .*assistant's answer"),
         ("p.jsonl", '"cut \\ud83d"', "line 1: .*half of a character"),
@@ -65,6 +65,8 @@ def test_rows_may_be_text_chats_or_columns_in_any_sequence():
         ("p.json", '"a"\n"b"', r"line 2: .*\.jsonl"),
         ("p.json", '{"train": []}', "line 1: the file must hold one list"),
         ("p.csv", 'prompt,id\n"two\nlines",1\nwell, then,2\n', "line 4: 3 cells"),
+        ("p.csv", "id,prompt\n1,a\n2,Dear Sir,\n", "line 3: the ',' after the prompt"),
+        ("p.csv", "prompt,\nwell, then\n", "line 2: text after the last named column"),
         ("p.csv", "prompt,id\na\n", "line 2: 1 cells"),
         ("p.csv", "prompt\nwell, then\n", "line 2: 2 cells"),
         ("p.csv", 'prompt\na\n"never closed\nb\n', "line 3: .*double quote"),
@@ -127,20 +129,24 @@ def test_a_list_of_files_is_read_in_order_and_other_lists_stay_prompts(tmp_path)
     with pytest.raises(ValueError, match=r"a\.arrow: the name must end in"):
         load_prompts(["a.arrow"])
     for prompt in ("Open notes.txt", "请解释package.json"):
-        with pytest.warns(UserWarning, match="no such file exists, so it is a prompt"):
-            assert load_prompts([prompt]).prompts == [prompt]
+        with pytest.raises(FileNotFoundError, match="goes into a row"):
+            load_prompts([prompt])
+        assert load_prompts([prompt], edition=1).prompts == [prompt]
     for options in ({"keep_rows": True}, {"legacy": True}):
         assert load_prompts(["c.jsonl"], **options).prompts == ["c.jsonl"]
-    with pytest.warns(UserWarning, match="index 1: this names a file"):
-        assert load_prompts(["one", "a.jsonl"]).prompts == ["one", "a.jsonl"]
+    with pytest.raises(ValueError, match=r"index 1: 'a\.jsonl' names a file"):
+        load_prompts(["one", "a.jsonl"])
 
 
 def test_the_prompt_is_in_the_first_column_that_the_row_fills():
     rows = [{"prompt": x, "messages": CHAT} for x in (None, "", "a")]
     rows += [{"prompt": None, "text": "b"}, {"prompt": "", "text": "not a prompt"}]
-    loaded = load_prompts(rows)
-    assert (loaded.prompts, loaded.skipped_empty) == ([CHAT, CHAT, "a", "b"], 1)
-    assert loaded.prompt_columns == ("messages", "prompt", "text")
+    assert load_prompts(rows, edition=1).prompts == [CHAT, CHAT, "a", "b"]
+    with pytest.raises(ValueError, match=r"index 2: .*'prompt' would be left out.*prompt_column"):
+        load_prompts(rows)
+    loaded = load_prompts(rows[:2] + rows[3:])
+    assert (loaded.prompts, loaded.skipped_empty) == ([CHAT, CHAT, "b"], 1)
+    assert loaded.prompt_columns == ("messages", "text")
     assert load_prompts(rows, legacy=True).prompts == ["a"]
     from_pandas = [{"prompt": np.nan, "messages": np.array(CHAT)}, {"prompt": np.nan, "text": "b"}]
     assert load_prompts(from_pandas).prompts == [CHAT, "b"]
@@ -157,8 +163,8 @@ def test_a_rows_template_arguments_come_as_data_sets_keep_them():
     loaded = load_prompts([row, {"messages": CHAT, "tools": np.nan, "chat_template_kwargs": ""}])
     assert loaded.prompts == [chat, CHAT] and loaded.columns["tools"][0] == row["tools"]
     assert [x.arguments for x in loaded.prompts] == [{"a": 1, "tools": tools}, {}]
-    with pytest.warns(UserWarning, match="index 0: 'tools' is no list of JSON schemas"):
-        assert load_prompts([{"messages": CHAT, "tools": ["search"]}]).prompts[0].arguments == {}
+    with pytest.raises(ValueError, match=r"index 0: 'tools' is .* a list of JSON schemas"):
+        load_prompts([{"messages": CHAT, "tools": ["search"]}])
     for arguments, message in [("no", "must be a dict"), ({"tokenize": True}, "sets 'tokenize'")]:
         with pytest.raises(ValueError, match=f"index 0: chat_template_kwargs.*{message}"):
             load_prompts([{"messages": CHAT, "chat_template_kwargs": arguments}])
@@ -184,8 +190,6 @@ def test_cells_keep_their_text(tmp_path, name, content, prompts):
     [
         ("p.tsv", 'prompt\n"a\nb\nc"\n', "line 2: a double quote opens"),
         ("p.csv", 'prompt,id\n"a,1\nb,2\nc",3\n', "line 2: a double quote opens"),
-        ("p.csv", "id,prompt\n1,a\n2,Dear Sir,\n", "line 3: the ',' after the prompt"),
-        ("p.csv", "prompt,\nwell, then\n", "line 2: text after the last named column"),
     ],
 )
 def test_a_row_that_can_be_read_in_two_ways_gets_a_warning(tmp_path, name, content, message):

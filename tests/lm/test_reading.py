@@ -159,8 +159,9 @@ def test_only_the_ends_of_a_20_megabyte_prompt_are_tokenised(dated, monkeypatch)
 def test_the_plan_names_the_column_and_shows_a_prompt_as_the_model_reads_it(dated, capsys):
     rows = [{"ask": "the", "output": "good", "text": "[red]the\x1b[2J\n\u202e good</s>"}]
     config = tiny_rlhf(dated, prompts=rows, quiet=False)
-    with pytest.warns(UserWarning, match="'text', end with the column 'output'.*prompt_column"):
+    with pytest.raises(ValueError, match=r"'text', end with the column 'output'.*prompt_column"):
         jaxppo.dry_run(config)
+    jaxppo.dry_run(config.replace(prompt_column="text"))
     plan = capsys.readouterr().out
     assert "\ncolumn   'text'\n" in plan
     assert "\nexample  '<s> [red]the\\x1b[2J\\n\\u202e good</s>' (" in plan
@@ -175,7 +176,7 @@ def test_the_plan_names_the_column_and_shows_a_prompt_as_the_model_reads_it(date
         ([{"prompt": CHAT, "chat_template_kwargs": {"x": 1}}], {}, r"never reads \['x'\]"),
         (["the"], {"enable_thinking": False}, "plain text, not chats"),
         ([{"prompt": "the", "chat_template_kwargs": {"x": 1}}], {}, "plain text, not chats"),
-        ([{"prompt": CHAT, "enable_thinking": False}], {}, "not to the chat template"),
+        ([{"prompt": "the", "enable_thinking": False}], {}, "plain text, not chats"),
         ([CHAT], {"enable_thinking": "false"}, "takes for true"),
     ],
 )

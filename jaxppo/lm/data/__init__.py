@@ -4,7 +4,13 @@ from jaxppo.lm.data.cells import COLUMNS
 from jaxppo.lm.data.chats import Prompt
 from jaxppo.lm.data.encoding import Input, common_length
 from jaxppo.lm.data.example_tasks import DATA, one_short_sentence
-from jaxppo.lm.data.examples import Examples, for_language_model, for_reward_model, load_examples
+from jaxppo.lm.data.examples import (
+    Examples,
+    end_of_turn_tokens,
+    for_language_model,
+    for_reward_model,
+    load_examples,
+)
 from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
 from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
 from jaxppo.lm.data.reading import Reading
@@ -32,6 +38,7 @@ __all__ = [
     "bucket",
     "chats",
     "common_length",
+    "end_of_turn_tokens",
     "example_tasks",
     "for_language_model",
     "for_reward_model",

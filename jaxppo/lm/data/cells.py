@@ -1,96 +1,155 @@
-"""A row's columns under our names for them, and the check that none which matters goes unread."""
+"""A row's columns, under one name for each thing that data sets and trainers mean by them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxppo.lm.data import chats
 from jaxppo.lm.data.tables import column_key
 
-LEADING_COLUMNS = ("prompt", "messages", "conversations", "instruction", "chosen", "text")
-"""Every layout has one of these."""
-COLUMNS = (
-    *LEADING_COLUMNS,
-    *("completion", "rejected", "margin", "input", "output", "history", "system"),
-    *("tools", "chat_template_kwargs"),
-)
-ALWAYS_READ = ("tools", "chat_template_kwargs")
-_GO_TOGETHER = (
-    *(("prompt", "completion"), ("instruction", "input", "output"), ("chosen", "rejected")),
-    *(("messages",), ("conversations",)),
-)
-# Other names that a column goes by, where the row lacks our own.
-_ALIASES = {
-    "conversations": ("conversation",),
-    "instruction": ("question",),
-    "input": ("context",),
-    "output": ("response", "answer"),
-    "completion": ("response", "output", "answer"),
+ALIASES = {
+    "prompt": ("prompt",),
+    "messages": ("messages", "conversations", "conversation"),
+    "instruction": ("instruction", "question", "query", "problem"),
+    "text": ("text",),
+    "completion": ("completion", "output", "response", "answer", "solution"),
+    "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
+    "reasoning": ("reasoning", "reasoning_content", "thinking"),
+    "system": ("system", "system_prompt", "system_message"),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "switches": ("enable_thinking", "reasoning_effort"),
+    "margin": ("margin",),
+    "label": ("label", "labels", "kto_tag", "train", "loss", "correct", "is_correct"),
+    "weight": ("weight", "sample_weight", "loss_weight", "loss_scale"),
+    "mask": ("loss_mask", "completion_mask", "assistant_masks"),
+    "media": ("images", "image", "image_url", "videos", "video", "audios", "audio"),
 }
+"""For each meaning, the names that it goes by. The first that a row fills is read."""
+
+_MEANINGS = {name: meaning for meaning, names in ALIASES.items() for name in names}
+COLUMNS = tuple(_MEANINGS)
+_RANKS = {name: rank for rank, name in enumerate(COLUMNS)}
+LEADING_COLUMNS = tuple(
+    name for x in ("prompt", "messages", "instruction", "chosen", "text") for name in ALIASES[x]
+)
+"""Every layout has one of these."""
+_OF_A_LAYOUT = (
+    *("prompt", "messages", "instruction", "text"),
+    *("completion", "chosen", "rejected", "reasoning"),
+)
+
+Columns = Mapping[str, str | None]
+"""From our names to a data set's. None, or "" in TOML, says that a column is not to be read."""
 
 
 class UnclearColumns(ValueError):
     """The row fits no layout, or several."""
 
 
+class UnusedColumn(ValueError):
+    """The row has a column whose usual meaning cannot be honoured."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name!r} {problem}")
+        self.name = name
+
+
 class Cells:
-    """A row's filled columns, by lower-case name. It notes those that have been read."""
+    """A row's values by their meaning. It notes the columns that have been read.
 
-    def __init__(self, row: Mapping[Any, Any], columns: Mapping[str, str] | None = None) -> None:
-        cells = {column_key(name): chats.plain(value) for name, value in row.items()}
-        if len(cells) < len(row):
-            raise ValueError(f"the columns {list(row)} have a name twice, but for case or spaces.")
-        self._names = {name: name for name in cells}
-        if columns:
-            if missing := [x for x in columns.values() if column_key(x) not in cells]:
-                raise ValueError(f"columns names {missing[0]!r}, but the row has {list(row)}.")
-            self._names = {name: name for name in ALWAYS_READ if name in cells}
-            self._names |= {ours: column_key(theirs) for ours, theirs in columns.items()}
-        self._cells, self.all, self.unread = cells, list(cells), set(cells)
-        self.are_chosen = bool(columns)
-        self.blank = {name for name in self._names if self.peek(name) == ""}
-        # In a merged table, the other layouts' columns are empty, and not null.
-        if any(self.peek(name) not in (None, "", []) for name in LEADING_COLUMNS):
-            for group in _GO_TOGETHER:
-                if all(self.peek(name) in (None, "", []) for name in group):
-                    self._names = {a: b for a, b in self._names.items() if a not in group}
+    If `columns` names some, they alone make the layout. An unnamed `system`, `input` or `history`
+    is then refused, unless `adds_unnamed`.
+    """
 
-    def __contains__(self, name: str) -> bool:
-        return self._find(name) is not None
+    def __init__(self, row: Any, columns: Columns | None = None, adds_unnamed: bool = False):
+        if not isinstance(row, Mapping):
+            row = {"text" if isinstance(row, str) else "messages": row}
+        keys = _keys(tuple(row))
+        self.all, self.unread = list(keys), set(keys)
+        self.named = {x: column_key(theirs) for x, theirs in (columns or {}).items() if theirs}
+        self.adds_unnamed = adds_unnamed or not self.named
+        if missing := [x for x in self.named.values() if x not in keys]:
+            raise ValueError(f"the column {missing[0]!r} was named, but the row has {list(row)}.")
+        sources = {x: x for x in keys if x in _MEANINGS and x not in (columns or ())}
+        if self.named:
+            taken = self.named.values()
+            sources = {x: x for x in sources if _MEANINGS[x] not in _OF_A_LAYOUT and x not in taken}
+        self.sources = sources | self.named
+        """From each of our names to the row's."""
+        self.values = {x: chats.plain(row[keys[theirs]]) for x, theirs in self.sources.items()}
+        # OpenAI's pairs keep the chat and its tools under `input`.
+        if isinstance(inner := self.values.get("input"), Mapping) and "messages" in inner:
+            for name in inner.keys() & {"messages", "tools"}:
+                self.values[name], self.sources[name] = inner[name], self.sources["input"]
+            del self.values["input"]
+        self._names: dict[str, str] = {}
+        self._filled: dict[str, list[str]] = {}
+        for name in sorted(self.values, key=_RANKS.__getitem__):
+            if not is_blank(value := self.values[name]):
+                self._filled.setdefault(_MEANINGS[name], []).append(name)
+                self._names[_MEANINGS[name]] = self._filled[_MEANINGS[name]][0]
+            elif value is not None:
+                self._names.setdefault(_MEANINGS[name], name)
+        self._read: set[str] = set()
 
-    def peek(self, name: str) -> Any:
-        return self._cells.get(self._find(name))  # type: ignore[arg-type]
+    def __contains__(self, meaning: str) -> bool:
+        return meaning in self._names
 
-    def take(self, name: str) -> Any:
-        self.unread.discard(self._find(name))
-        return self.peek(name)
+    def filled(self, *meanings: str) -> list[str]:
+        """Their columns that hold something. A merged table has blanks in place of nulls."""
+        if self._filled.keys().isdisjoint(meanings):
+            return []
+        return [name for meaning in meanings for name in self._filled.get(meaning, ())]
 
-    def text(self, name: str) -> str:
-        value = self.take(name)
-        if not isinstance(value, str | None):
-            raise ValueError(f"{self._find(name)!r} is {value!r:.100}, but must be text.")
+    def left_over(self, *meanings: str) -> list[str]:
+        return [name for name in self.filled(*meanings) if name not in self._read]
+
+    def was_read(self, meaning: str) -> bool:
+        return self.name(meaning) in self._read
+
+    def name(self, meaning: str) -> str:
+        return self._names.get(meaning, meaning)
+
+    def peek(self, meaning: str) -> Any:
+        return self.values.get(self._names.get(meaning, ""))
+
+    def take(self, meaning: str) -> Any:
+        if (name := self._names.get(meaning)) is None:
+            return None
+        self.mark_read([name])
+        return self.values[name]
+
+    def text(self, meaning: str) -> str:
+        if not isinstance(value := self.take(meaning), str | None):
+            raise ValueError(f"{self.name(meaning)!r} is {value!r:.100}, but must be text.")
         return value or ""
 
-    def refuse_unread(self, names: Iterable[str], read: str) -> None:
-        """Data sets often hold a text twice, so a column that repeats what was `read` may stay."""
-        for name in sorted(self.unread.intersection(names)):
-            if not all(chats.is_within(x, read) for x in _texts_in(self._cells[name])):
-                raise UnclearColumns(
-                    f"the row is ambiguous: {name!r} would be left out, but may be part of it."
-                )
+    def mark_read(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._read.add(name)
+            self.unread.discard(self.sources[name])
 
-    def _find(self, name: str) -> str | None:
-        for each in (name, *_ALIASES.get(name, ())):
-            if self._cells.get(found := self._names.get(each, "")) is not None:
-                return found
-        return None
+    def mark_unread(self, meaning: str) -> None:
+        if meaning in self:
+            self._read.discard(name := self.name(meaning))
+            self.unread.add(self.sources[name])
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    value = chats.from_cell(value) if chats.is_chat_as_text(value) else chats.plain(value)
+def is_blank(value: Any) -> bool:
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from _texts_in(value.get("content") or value.get("value"))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _texts_in(item)
+        return not value or value.isspace()
+    return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
+@functools.lru_cache(64)
+def _keys(names: tuple[Any, ...]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for name in names:
+        if (key := column_key(name)) in keys and key in _MEANINGS:
+            raise ValueError(f"the columns {list(names)} have {key!r} twice, but for case.")
+        keys[key] = name
+    return keys

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo.lm.data import chats
-from jaxppo.lm.data.cells import LEADING_COLUMNS, UnclearColumns
+from jaxppo.lm.data import chats, first_edition
+from jaxppo.lm.data.cells import LEADING_COLUMNS, Cells, Columns, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.encoding import Input, common_length
-from jaxppo.lm.data.layouts import WITHOUT_PROMPT, Example, read_example
+from jaxppo.lm.data.layouts import WITHOUT_PROMPT, Example, read_row
+from jaxppo.lm.data.limits import TOKENS
 from jaxppo.lm.data.sources import open_source
-from jaxppo.lm.data.tables import column_key
+from jaxppo.lm.data.tables import Rules, column_key
 from jaxppo.lm.data.tokenizer import Tokenizer
 from jaxppo.lm.data.turns import Marked, TemplateWatch, Turn, TurnMarker
 
@@ -88,23 +89,20 @@ def load_examples(
     encode: Encoder,
     *,
     pairs: bool,
-    columns: Mapping[str, str] | None,
+    columns: Columns | None,
     limit: str = "max_length",
+    edition: int = 2,
 ) -> Examples:
     """Reads a few hundred rows at a time, and keeps five bytes for each token.
 
     `limit` is what the user calls the encoder's limit on length. `columns` is None if the user
-    cannot give any.
+    cannot give any. `edition` is the `Reading`'s.
 
     Raises:
         ValueError: naming the malformed row, or if nothing is left to train on.
     """
-    wanted = '"chosen": ..., "rejected"' if pairs else '"completion"'
-    advice = f'Name the columns to read, as in columns={{"prompt": ..., {wanted}: ...}}.'
-    if columns is None:
-        columns, advice = {}, "Leave out or rename columns."
-    headers = [*map(column_key, columns.values())] or [*LEADING_COLUMNS, "question"]
-    source = open_source(given, origin, headers, as_examples=True)
+    headers = [column_key(x) for x in (columns or {}).values() if x] or LEADING_COLUMNS
+    source = open_source(given, origin, Rules(headers, edition=edition))
     tokens, trained, ends = array.array("i"), bytearray(), array.array("q", [0])
     margins, unread, is_chat = array.array("f"), set[str](), False
     layouts, left_out, counts = (collections.Counter[str]() for _ in range(3))
@@ -113,9 +111,17 @@ def load_examples(
         for place, row in source.rows:
             if row is None or (isinstance(row, str) and not row.strip()):
                 continue
-            with _naming(place, advice):
-                example, others = read_example(row, columns, pairs)
-            unread.update(others)
+            row, named, is_current = source.restored(row), columns, edition > 1
+            if not is_current:
+                row, named = first_edition.example_row(row, columns or {}, pairs), None
+            with _naming(place, lambda error: _advice(error, columns is not None, pairs)):
+                example = read_row(
+                    cells := Cells(row, named),
+                    "pair" if pairs else "answer",
+                    tools_make_a_chat=is_current,
+                    checked=is_current,
+                )
+            unread.update(cells.unread if is_current else ())
             if _is_empty(example):
                 left_out[_EMPTY] += 1
             else:
@@ -148,7 +154,8 @@ def load_examples(
     if counts["cut"] or left_out[_NO_ROOM]:
         warnings.warn(
             f"{source.name}: {counts['cut']:,} rows are longer than {limit} and are cut, and "
-            f"{left_out[_NO_ROOM]:,} more are left out, because no answer would remain.",
+            f"{left_out[_NO_ROOM]:,} more are left out, because no answer would remain "
+            "after the whole prompt.",
             stacklevel=2,
         )
     return Examples(
@@ -192,6 +199,17 @@ def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
     return encode
 
 
+def end_of_turn_tokens(tokenizer: Tokenizer) -> set[int]:
+    """Those at which a model stops once it is fine-tuned on chats, if it has a template."""
+    asked, answer = ({"role": role, "content": "a"} for role in ("user", "assistant"))
+    try:
+        encode = for_language_model(marker := TurnMarker(tokenizer, TOKENS), tokenizer)
+        list(encode([("", Example("", chats.Chat([asked]), ([answer],)))]))
+    except ValueError:  # A template that cannot write a chat is refused when a row is one.
+        return set()
+    return marker.stop_tokens
+
+
 def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokenizer) -> Encoder:
     """A score stands where the next token would, so one more is added, and marked."""
     watch = TemplateWatch(tokenizer)
@@ -211,7 +229,10 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
                 for answer in () if isinstance(example.prompt, str) else example.answers:
                     check(example.prompt, answer)
                 inputs = [encode_one(example.prompt, answer) for answer in example.answers]
-            yield [[Marked([*x.ids, 0], bytes(len(x.ids)) + b"\1", x.truncated)] for x in inputs]
+            # A long text keeps its end, but a chat never loses its head: no score is marked.
+            is_chat = not isinstance(example.prompt, str) and tokenizer.reading.edition > 1
+            mark = bytes([not (is_chat and any(x.truncated for x in inputs))])
+            yield [[Marked([*x.ids, 0], bytes(len(x.ids)) + mark, x.truncated)] for x in inputs]
 
     return encode
 
@@ -232,10 +253,20 @@ def _is_empty(example: Example) -> bool:
     return all(map(is_silent, replies)) or (needs_prompt and is_silent(example.prompt))
 
 
+def _advice(error: ValueError, has_columns: bool, pairs: bool) -> str:
+    if not isinstance(error, UnclearColumns | UnusedColumn):
+        return ""
+    if not has_columns:
+        return " Leave out or rename columns."
+    if isinstance(error, UnusedColumn):
+        return f' If the column means something else, set columns={{"{error.name}": None}}.'
+    wanted = '"chosen": ..., "rejected"' if pairs else '"completion"'
+    return f' Name the columns to read, as in columns={{"prompt": ..., {wanted}: ...}}.'
+
+
 @contextlib.contextmanager
-def _naming(place: str, advice: str = "") -> Iterator[None]:
+def _naming(place: str, advice: Callable[[ValueError], str] = lambda _: "") -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        more = f" {advice}" if isinstance(error, UnclearColumns) else ""
-        raise ValueError(f"{place}: {error}{more}") from None
+        raise ValueError(f"{place}: {error}{advice(error)}") from None

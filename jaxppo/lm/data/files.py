@@ -5,12 +5,13 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from jaxppo._common import MAX_DEPTH, TOO_DEEP, is_too_deep
-from jaxppo.lm.data.tables import MalformedLine, Rows, table_rows
+from jaxppo.lm.data import arrow
+from jaxppo.lm.data.tables import MalformedLine, Rows, Rules, is_table, table_rows
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -18,24 +19,24 @@ _ROWS_AT_ONCE = 1024
 _JSON_SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def read_rows(
-    path: Path, columns: Sequence[str], legacy: bool = False, keep_spaces: bool = False
-) -> Iterator[tuple[str, Any]]:
+def read_rows(path: Path, rules: Rules) -> Iterator[tuple[str, Any]]:
     """Yields (place, row), where a row is text, a list of messages or a dict of columns."""
     readers: dict[str, Callable[[TextIO], Rows]] = {
-        ".txt": _text_rows,
+        ".txt": lambda file: _text_rows(file, rules),
         ".jsonl": _jsonl_rows,
         ".ndjson": _jsonl_rows,
         ".json": _json_rows,
-        ".csv": lambda file: table_rows(file, ",;\t", columns, legacy, keep_spaces),
-        ".tsv": lambda file: table_rows(file, "\t,;", columns, legacy, keep_spaces),
+        ".csv": lambda file: table_rows(file, ",;\t", rules),
+        ".tsv": lambda file: table_rows(file, "\t,;", rules),
     }
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a prompt-sized name.)
         raise FileNotFoundError(
-            f"There is no file {str(path)!r:.200}. Give a file's path, or a list of rows."
+            f"There is no file {str(path)!r:.200}. Give a file's path, or a list of rows. A text "
+            'that ends like the name of a file goes into a row, as in {"text": "notes.txt"}.'
         )
     if path.suffix.lower() == ".parquet":
-        yield from ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
+        rows = enumerate(_parquet_rows(path, rules), 1)
+        yield from ((f"row {number}", row) for number, row in rows)
         return
     zipped = path.suffix.lower() == ".gz"
     suffix = (path.with_suffix("") if zipped else path).suffix.lower()
@@ -57,34 +58,21 @@ def read_rows(
         raise ValueError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
 
 
-def arrow_rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    return (without_inner_nulls(row) for batch in batches for row in batch.to_pylist())
-
-
-def without_inner_nulls(row: Any) -> Any:
-    """Arrow gives each nested table the keys of all the others, with null for those it lacks."""
-    return {x: _without_nulls(row[x]) for x in row} if isinstance(row, dict) else row
-
-
-def _without_nulls(value: Any) -> Any:
-    if getattr(value, "dtype", None) == object:  # noqa: E721 (As pandas holds a list of tables.)
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _parquet_rows(path: Path, rules: Rules) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet  # Slow, and most runs do not need it.
 
     try:
         with path.open("rb") as file:
-            yield from arrow_rows(pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE))
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
+            yield from arrow.rows_of(batches, decode=rules.edition > 1)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _text_rows(file: TextIO) -> Rows:
+def _text_rows(file: TextIO, rules: Rules) -> Rows:
+    if rules.edition > 1 and is_table(file, rules.columns):
+        yield from table_rows(file, "\t,;", rules)
+        return
     for line, text in enumerate(file, 1):
         if "\0" in text:
             raise MalformedLine(line, "a NUL character, as in UTF-16. Save the file as UTF-8.")

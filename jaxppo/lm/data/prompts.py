@@ -5,20 +5,21 @@ import functools
 import hashlib
 import json
 import os
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxppo.lm.data.cells import LEADING_COLUMNS
+from jaxppo.lm.data import chats, first_edition
+from jaxppo.lm.data.cells import ALIASES, LEADING_COLUMNS, Cells, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.chats import Prompt
+from jaxppo.lm.data.layouts import WITHOUT_PROMPT, is_verl, read_row
 from jaxppo.lm.data.limits import MAX_COMPLETIONS_PER_EVALUATION
-from jaxppo.lm.data.rows import PROMPT_COLUMNS, split_row
-from jaxppo.lm.data.sources import all_end_like_files, is_file_name, open_source
-from jaxppo.lm.data.tables import column_key
+from jaxppo.lm.data.sources import open_source
+from jaxppo.lm.data.tables import Rules, column_key
 
-_ANSWER_COLUMNS = ("output", "response", "completion", "answer", "solution", "chosen")
+_PROMPT_COLUMNS = ("messages", "prompt", "text")
+_ANSWER_COLUMNS = (*ALIASES["completion"], "chosen")
 _ROWS_SEARCHED_FOR_ANSWERS = 20
 _LONGEST_END_MARK = 20
 
@@ -71,55 +72,63 @@ def load_prompts(
     origin: str = "prompts",
     *,
     keep_rows: bool = False,
+    in_turns: bool = False,
     legacy: bool = False,
+    edition: int = 2,
 ) -> Prompts:
     """Reads and checks prompts.
 
     Args:
         source: a file, a pattern, a list of those, a DataFrame, or any sequence of
             rows. A row is text, a list of chat messages, or a mapping of columns.
-        column: the column that holds the prompt, if it is none of `PROMPT_COLUMNS`.
+        column: the column that holds the prompt, if no layout names it.
         origin: what to call a sequence in an error.
         keep_rows: give one prompt for each row: refuse an empty one, and take none for a file.
-        legacy: read as runs without a stored `Reading` did, so that their prompts stay the same.
+        in_turns: for conversations, which give a text its row's tools themselves.
+        legacy, edition: the `Reading`'s, so that a stored run's prompts stay the same.
 
     Raises:
         ValueError: naming the malformed row, or if no prompt is left.
     """
-    candidates = PROMPT_COLUMNS if column is None else (column_key(column),)
-    headers = candidates if column or legacy else (*candidates, *LEADING_COLUMNS)
-    origin, rows, paths = open_source(
-        source,
-        origin,
-        [*dict.fromkeys(headers)],
-        lists_files=not (keep_rows or legacy),
-        legacy=legacy,
+    headers = LEADING_COLUMNS if column is None else (column_key(column),)
+    edition = 1 if legacy else edition
+    exact = (*headers, *ALIASES["system"], *ALIASES["input"]) if edition > 1 else ()
+    rules = Rules(headers, exact, edition, legacy)
+    origin, rows, restored = open_source(
+        source, origin, rules, lists_files=not (keep_rows or legacy)
     )
     layouts: dict[str | None, None] = {}
     prompts: list[Prompt] = []
     columns: dict[str, list[Any]] = {}
     found: dict[str | None, None] = {}
-    doubts: dict[str, str] = {}
-    if not (paths or keep_rows or legacy) and all_end_like_files(source):
-        doubts["each ends like a file's name, but no such file exists, so it is a prompt."] = origin
     skipped_empty = 0
     for place, row in rows:
         try:
-            prompt, name, fields, doubt, layout = split_row(row, candidates, legacy)
-            if prompt is None and keep_rows:
+            own = row if rules.edition == 1 else restored(row)
+            prompt, key, layout, is_answered = _read(own, column, rules, in_turns)
+            if keep_rows and not prompt:
                 raise ValueError("the prompt is empty; give the model some text.")
+            if keep_rows and is_answered and layout != "ShareGPT":
+                raise ValueError("the chat ends with the assistant's answer; end it before that.")
+            names = {column_key(x): x for x in row} if isinstance(row, Mapping) else {}
+            name = names.get(key or "")
+            # A reward may need the answer that was taken off a chat.
+            kept = (x for x in row if x != name or is_answered) if names else ()
+            fields = {str(x): row[x] for x in kept}
+            if clash := fields.keys() & {"prompts", "completions"}:
+                raise ValueError(
+                    f"rename the column {min(clash)!r}: reward functions use that name."
+                )
         except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
-        if prompt is None:
+            raise ValueError(f"{place}: {error}{_advice(error)}") from None
+        if not prompt:
             skipped_empty += 1
             continue
-        if not (paths or keep_rows) and is_file_name(row) and os.path.isfile(row):  # noqa: PTH113
-            doubt = "this names a file, but is taken for a prompt. List only files, or only rows."
-        if doubt:
-            doubts.setdefault(doubt, place)
-        found[name] = layouts[layout] = None
-        if layout == "verl" and not legacy:
-            fields.setdefault("ground_truth", fields["reward_model"]["ground_truth"])
+        if is_verl(fields) and key:
+            layout = "verl"
+            if not legacy:
+                fields.setdefault("ground_truth", fields["reward_model"]["ground_truth"])
+        found[name and str(name)] = layouts[layout] = None
         for name, value in fields.items():
             values = columns.setdefault(name, [])
             values += [None] * (len(prompts) - len(values))
@@ -132,14 +141,56 @@ def load_prompts(
     loaded = Prompts(
         prompts, columns, skipped_empty, *(tuple(filter(None, x)) for x in (found, layouts))
     )
-    if column is None and (answer := _answer_in_text(loaded)):
-        doubts[
-            f"the prompts, from the column 'text', end with the column {answer!r}, so the model "
-            "would read the answer. Name the right column with prompt_column."
-        ] = origin
-    for doubt, place in doubts.items():
-        warnings.warn(f"{place}: {doubt}", stacklevel=2)
+    if column is None and rules.edition > 1 and (answer := _answer_in_text(loaded)):
+        raise ValueError(
+            f"{origin}: the prompts, from the column 'text', end with the column {answer!r}, so "
+            "the model would read the answer. Name the right column with prompt_column."
+        )
     return loaded
+
+
+class _Found(NamedTuple):
+    prompt: Prompt | None
+    column: str | None = None
+    """That which held it, unless a layout made it of several."""
+    layout: str | None = None
+    is_answered: bool = False
+    """Whether it is a chat of which the last answer was taken off."""
+
+
+def _read(row: Any, column: str | None, rules: Rules, in_turns: bool) -> _Found:
+    key, is_current = None, rules.edition > 1
+    if not is_current:
+        (row, key), column = first_edition.prompt_row(row, column, rules.legacy), None
+    if isinstance(row := chats.plain(row), str | None):
+        chats.check_text(row or "")
+        return _Found(row if row and row.strip() else None, key)
+    if not isinstance(row, Mapping | list | tuple):
+        raise ValueError(f"the prompt is {row!r:.100}; give text or a list of chat messages.")
+    cells = Cells(row, _named(column) if isinstance(row, Mapping) else None, adds_unnamed=True)
+    tools_make_a_chat = is_current and not in_turns
+    layout, prompt, answers, _ = read_row(
+        cells, "prompt", tools_make_a_chat=tools_make_a_chat, checked=is_current
+    )
+    if is_current:
+        read = (cells.sources[cells.name(x)] for x in _PROMPT_COLUMNS if cells.was_read(x))
+        key = next((x for x in read if cells.named or x in _PROMPT_COLUMNS), None)
+    text = prompt if isinstance(prompt, str) else chats.as_text(prompt)
+    is_plain = layout in ("prompt", "OpenAI chats")
+    is_answered = layout in WITHOUT_PROMPT and bool(answers)
+    return _Found(prompt if text.strip() else None, key, None if is_plain else layout, is_answered)
+
+
+def _named(column: str | None) -> dict[str, str]:
+    if column is None or column_key(column) == "chosen":  # A pair's prompt is in both its sides.
+        return {}
+    return {"messages" if column_key(column) in ALIASES["messages"] else "prompt": column}
+
+
+def _advice(error: ValueError) -> str:
+    if isinstance(error, UnusedColumn):
+        return " If the column is only for the reward, rename it."
+    return " Name the prompt's column with prompt_column." * isinstance(error, UnclearColumns)
 
 
 def _answer_in_text(loaded: Prompts) -> str | None:
@@ -156,27 +207,31 @@ def _answer_in_text(loaded: Prompts) -> str | None:
     return None
 
 
-def stream_indices(seed: int, drawn: int, count: int, size: int) -> np.ndarray:
+def stream_indices(
+    seed: int, drawn: int, count: int, size: int, without: frozenset[int] = frozenset()
+) -> np.ndarray:
     """The next `count` indices of an endless stream over `size` prompts, after `drawn` of them.
 
     Each pass shows every prompt once, in an order of its own. A batch may span passes.
+    Leaving out `without` does not change the order of the others.
     """
-    if size < 1:
-        raise ValueError(f"There are {size} prompts to draw from; give at least one.")
+    if (kept := size - len(without)) < 1:
+        raise ValueError(f"There are {kept} prompts to draw from; give at least one.")
     indices = np.empty(count, np.int64)
     filled = 0
     while filled < count:
-        passes, offset = divmod(int(drawn) + filled, size)
-        part = _order(int(seed), passes, size)[offset : offset + count - filled]
+        passes, offset = divmod(int(drawn) + filled, kept)
+        part = _order(int(seed), passes, size, without)[offset : offset + count - filled]
         indices[filled : filled + len(part)] = part
         filled += len(part)
     return indices
 
 
 @functools.lru_cache(maxsize=2)
-def _order(seed: int, passes: int, size: int) -> np.ndarray:
+def _order(seed: int, passes: int, size: int, without: frozenset[int]) -> np.ndarray:
     # NumPy keeps a bit generator's raw output the same across versions, but not its shuffles.
-    return np.argsort(np.random.PCG64([seed % 2**64, passes]).random_raw(size), kind="stable")
+    order = np.argsort(np.random.PCG64([seed % 2**64, passes]).random_raw(size), kind="stable")
+    return order[~np.isin(order, list(without))] if without else order
 
 
 def _describe(value: Any) -> Any:

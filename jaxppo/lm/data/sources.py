@@ -1,16 +1,23 @@
 """Rows from wherever users keep them: files, patterns, tables in memory, and sequences."""
 
+import functools
 import glob
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxppo._common import local_path
-from jaxppo.lm.data.files import SUFFIXES, arrow_rows, read_rows, without_inner_nulls
+from jaxppo.lm.data import arrow
+from jaxppo.lm.data.files import SUFFIXES, read_rows
+from jaxppo.lm.data.tables import Rules
 
 # A list of these is refused as files of the wrong kind, and not trained on as names.
-_UNREAD_SUFFIXES = (".arrow", ".xlsx", ".gz", ".zst", ".zip")
+_UNREAD_SUFFIXES = (
+    *(".arrow", ".feather", ".pq", ".pkl", ".xls", ".xlsx", ".ods"),
+    *(".gz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
+)
+_FEW_ROWS = 16
 _ROWS_AT_ONCE = 4096
 
 
@@ -18,56 +25,66 @@ class Source(NamedTuple):
     name: str
     rows: Iterator[tuple[str, Any]]
     """Each with the words by which an error finds it."""
-    is_files: bool
+    restored: Callable[[Any], Any] = lambda row: row
+    """Takes Arrow's padding out of a `datasets.Dataset`'s row. Reward functions may count on it."""
 
 
-def open_source(
-    given: Any,
-    origin: str,
-    columns: Sequence[str],
-    *,
-    lists_files: bool = True,
-    legacy: bool = False,
-    as_examples: bool = False,
-) -> Source:
-    """`origin` is the field's name, and `columns` those of which a table's header must have one."""
+def open_source(given: Any, origin: str, rules: Rules, *, lists_files: bool = True) -> Source:
+    """`origin` is the field's name."""
     if isinstance(given, str | os.PathLike):
         given = [given]
-    elif not (lists_files and names_files(given)):
-        own = _in_memory(given, origin)
-        # A `datasets.Dataset` of prompts keeps its nulls, which reward functions may count on.
-        is_table = hasattr(given, "columns") or (as_examples and hasattr(given, "column_names"))
-        rows = enumerate(map(without_inner_nulls, own) if is_table else own)
-        return Source(origin, ((f"{origin}, index {i}", row) for i, row in rows), False)
+    elif not (lists_files and _names_files_of_run(given, rules)):
+        if lists_files and rules.edition > 1:
+            _refuse_files_among_rows(given, origin)
+        own = enumerate(_in_memory(given, origin, decode=rules.edition > 1))
+        source = Source(origin, ((f"{origin}, index {i}", row) for i, row in own))
+        if hasattr(given, "columns") or not hasattr(given, "column_names"):
+            return source
+        schema = getattr(getattr(given, "data", None), "schema", ()) if rules.edition > 1 else ()
+        places = arrow.json_places(schema)  # The Dataset has parsed those itself.
+        restored = functools.partial(arrow.restored_row, places=places, decode=False)
+        return source._replace(restored=restored)
     paths = [path for name in given for path in _matching(local_path(name, origin), origin)]
-    placed = (
-        (f"{path}, {place}", row)
-        for path in paths
-        for place, row in read_rows(path, columns, legacy, as_examples)
-    )
+    placed = ((f"{path}, {place}", row) for path in paths for place, row in read_rows(path, rules))
     shown = [*paths[:2], f"{len(paths) - 2} more"] if len(paths) > 3 else paths
-    return Source(" + ".join(map(str, shown)), placed, True)
+    return Source(" + ".join(map(str, shown)), placed)
 
 
 def names_files(source: Any) -> bool:
-    """Whether a list holds files' names, and not sentences that end like one."""
-    return all_end_like_files(source) and any(
-        not isinstance(name, str)
-        or (name.isascii() and " " not in name)
-        or os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
-        or ("*" in name and os.sep in name)
-        for name in source
+    """Whether it is a list of which each item ends like a file's name."""
+    return isinstance(source, list | tuple) and bool(source) and all(map(_is_file_name, source))
+
+
+def _names_files_of_run(source: Any, rules: Rules) -> bool:
+    """Under the first edition, sentences that only ended like files' names were rows."""
+    return names_files(source) and (
+        rules.edition > 1
+        or any(
+            os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+            or (str(name).isascii() and " " not in str(name))
+            or ("*" in str(name) and os.sep in str(name))
+            for name in source
+        )
     )
 
 
-def all_end_like_files(source: Any) -> bool:
-    return isinstance(source, list | tuple) and bool(source) and all(map(is_file_name, source))
-
-
-def is_file_name(row: Any) -> bool:
+def _is_file_name(row: Any) -> bool:
     if isinstance(row, str):
-        return row[-16:].lower().endswith(SUFFIXES + _UNREAD_SUFFIXES) and "\n" not in row
+        ending = row[-16:].rstrip(" ").lower()
+        return ending.endswith(SUFFIXES + _UNREAD_SUFFIXES) and "\n" not in row
     return isinstance(row, os.PathLike)
+
+
+def _refuse_files_among_rows(source: Any, origin: str) -> None:
+    """So that a slip in one name does not make texts of all."""
+    for index, row in enumerate(source if isinstance(source, list | tuple) else ()):
+        is_path = len(source) <= _FEW_ROWS and isinstance(row, str) and os.sep in row.strip(os.sep)
+        if (is_path or _is_file_name(row)) and os.path.exists(os.path.expanduser(row)):  # noqa: PTH110, PTH111
+            raise ValueError(
+                f"{origin}, index {index}: {str(row)!r} names a file or a folder, but not every "
+                f"item ends in one of {', '.join(SUFFIXES)}. List only such files, or only rows, "
+                'as in {"text": ...}.'
+            )
 
 
 def is_pattern(path: Path) -> bool:
@@ -87,23 +104,28 @@ def _matching(path: Path, origin: str) -> list[Path]:
     return [Path(name) for name in found if Path(name).is_file()] or [path]
 
 
-def _in_memory(source: Any, origin: str) -> Iterator[Any]:
+def _in_memory(source: Any, origin: str, decode: bool) -> Iterator[Any]:
     kind = type(source).__name__
     if isinstance(source, Mapping):
         raise TypeError(f"{origin} is a {kind} of {list(source)[:5]}; give one sequence of rows.")
     if hasattr(source, "iloc"):
-        return _pandas_rows(source)
+        return _pandas_rows(source, decode)
     if hasattr(source, "iter_rows"):  # Polars.
-        return source.iter_rows(named=True)
+        return (arrow.restored_row(row, {}, False) for row in source.iter_rows(named=True))
     if hasattr(source, "to_batches"):
-        return arrow_rows(source.to_batches(_ROWS_AT_ONCE))
+        return arrow.rows_of(source.to_batches(_ROWS_AT_ONCE), decode)
     if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
         raise TypeError(f"{origin} is a {kind}; give a file's path, or a sequence such as a list.")
     return (source[index] for index in range(len(source)))
 
 
-def _pandas_rows(frame: Any) -> Iterator[Any]:
+def _pandas_rows(frame: Any, decode: bool) -> Iterator[Any]:
+    kinds = dict(frame.dtypes) if decode and frame.ndim > 1 else {}
+    places = {name: arrow.places_in(getattr(x, "pyarrow_dtype", None)) for name, x in kinds.items()}
     for start in range(0, len(frame), _ROWS_AT_ONCE):
         part = frame.iloc[start : start + _ROWS_AT_ONCE].astype(object)
         part = part.where(part.notna(), None)
-        yield from part.tolist() if part.ndim == 1 else part.to_dict("records")
+        if part.ndim == 1:
+            yield from part.tolist()
+        else:
+            yield from (arrow.restored_row(x, places, decode) for x in part.to_dict("records"))

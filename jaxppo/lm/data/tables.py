@@ -2,13 +2,29 @@
 
 import contextlib
 import csv
+import itertools
+import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
 Rows = Iterator[tuple[int, Any]]
 
 _LONGEST_CELL = 2**31 - 1
+_LINES_LOOKED_AT = 20
+_SEPARATOR = re.compile(r'"?sep=([^"])"?\1*', re.IGNORECASE)  # Excel's first line.
+
+
+class Rules(NamedTuple):
+    """How a file is read."""
+
+    columns: Sequence[str]
+    """A table's header must have one of them."""
+    exact: Collection[str] | None = None
+    """The columns whose cells keep their spaces, as texts that are joined must. None: all."""
+    edition: int = 2
+    legacy: bool = False
+    """Cells are what the csv module alone makes of the file."""
 
 
 class MalformedLine(Exception):
@@ -27,15 +43,40 @@ def column_key(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def table_rows(
-    file: TextIO, delimiters: str, prompt_columns: Sequence[str], legacy: bool, keep_spaces: bool
-) -> Rows:
-    """Cells stay text. With `legacy`, they are what the csv module alone makes of the file.
+def is_table(file: TextIO, columns: Sequence[str]) -> bool:
+    """Whether a .txt file begins with a header, as one that a spreadsheet saved does.
 
-    `keep_spaces` is for texts that will be joined.
+    Raises:
+        MalformedLine: if it is a table, but of unknown columns.
     """
+    numbered = ((line, x.rstrip("\r\n")) for line, x in enumerate(file, 1) if x.strip())
+    lines = list(itertools.islice(numbered, _LINES_LOOKED_AT))
+    file.seek(0)
+    if len(lines) < 2:
+        return False
+    line, first = lines[0]
+    for delimiter in "\t,;":
+        names = [column_key(name).strip('"') for name in first.split(delimiter)]
+        # A sentence may begin with "Text, ".
+        is_sentence = delimiter != "\t" and " " in first.strip()
+        if _SEPARATOR.fullmatch(first) or (not is_sentence and {*names} & {*columns}):
+            return True
+    if "\t" in first.strip() and len({text.count("\t") for _, text in lines}) == 1:
+        raise MalformedLine(
+            line,
+            f"tabs divide the lines as in a table, but no header names one of {list(columns)}. "
+            "Add a header, or keep texts with tabs in a .jsonl file.",
+        )
+    return False
+
+
+def table_rows(file: TextIO, delimiters: str, rules: Rules) -> Rows:
+    """Cells stay text."""
+    prompt_columns = rules.columns
     delimiter, (_, header, typed), records = _find_header(file, delimiters, prompt_columns)
     is_spaced_out = f"{delimiter} " in typed[0] or f" {delimiter}" in typed[0]
+    keys = list(map(column_key, header))
+    keeps = [len(header) > 1 and (rules.exact is None or key in rules.exact) for key in keys]
     warned: set[str] = set()
     for record in records:
         line, cells, typed = record
@@ -48,13 +89,17 @@ def table_rows(
                 f"{len(cells)} cells under a header of {len(header)}. Fill every column, and put "
                 f"double quotes around text that contains {delimiter!r}.",
             )
-        if keep_spaces and len(header) > 1:
+        if any(keeps):
             exact = _with_spaces(record, delimiter)
-            cells = _parted(header, exact) if is_spaced_out else exact
-        if not legacy:
+            exact = _parted(keys, exact, rules.edition) if is_spaced_out else exact
+            cells = [x if keep else x.strip() for x, keep in zip(exact, keeps, strict=False)]
+        if not rules.legacy:
             if len(header) == 1 and not typed[0].lstrip().startswith('"'):
                 cells = [typed[0].strip()]  # With one column, a last comma divides nothing.
-            doubt = _doubt(record, header, delimiter, prompt_columns)
+            doubt = _doubt(record, header, delimiter)
+            lost = _lost_text(record, header, delimiter, prompt_columns)
+            if lost and rules.edition > 1:
+                raise MalformedLine(line, lost)
             if doubt and doubt not in warned:
                 warned.add(doubt)
                 warnings.warn(f"{file.name}, line {line}: {doubt}", stacklevel=2)
@@ -69,10 +114,12 @@ def _with_spaces(record: _Record, delimiter: str) -> list[str]:
     return exact if [cell.strip() for cell in exact] == record.cells else record.cells
 
 
-def _parted(header: list[str], cells: list[str]) -> list[str]:
+def _parted(keys: list[str], cells: list[str], edition: int) -> list[str]:
     """Padding goes, but for one space that parts an answer from the prompt before it."""
-    keys = list(map(column_key, header))
     first = keys.index("prompt") + 1 if "prompt" in keys else len(cells)
+    filled = [key for key, cell in zip(keys, cells, strict=False) if cell.strip()]
+    if edition > 1 and any(key.startswith(("system", "history", "tools")) for key in filled):
+        first = len(cells)  # The row is a chat, whose template parts them.
     return [" " * (i >= first and x[:1] == " ") + x.strip() for i, x in enumerate(cells)]
 
 
@@ -85,9 +132,7 @@ def _any_cell_size() -> Iterator[None]:
         csv.field_size_limit(usual_limit)  # It is the whole process's.
 
 
-def _doubt(
-    record: _Record, header: list[str], delimiter: str, prompt_columns: Sequence[str]
-) -> str | None:
+def _doubt(record: _Record, header: list[str], delimiter: str) -> str | None:
     """Says how a record may differ from what its author meant. Raises if it surely does."""
     lines = [text for text in record.typed if text.strip()]
     if len(lines) > 1 and all(text.count(delimiter) == len(header) - 1 for text in lines):
@@ -101,13 +146,22 @@ def _doubt(
             raise MalformedLine(record.line, merged)
         if delimiter == "\t" or len(header) > 1:
             return merged
+    return None
+
+
+def _lost_text(
+    record: _Record, header: list[str], delimiter: str, prompt_columns: Sequence[str]
+) -> str | None:
+    lines = [text for text in record.typed if text.strip()]
     last = max(index for index, name in enumerate(header) if name)
     if any(record.cells[last + 1 :]):
-        return f"text after the last named column is left out. Quote text that has {delimiter!r}."
+        return f"text after the last named column. Name its column, or quote the {delimiter!r}."
     is_prompt = last > 0 and column_key(header[-1]) in prompt_columns
     is_quoted = lines[-1].rstrip().rstrip(delimiter).endswith('"')
     if is_prompt and len(record.cells) > len(header) and delimiter != "\t" and not is_quoted:
-        return f"the {delimiter!r} after the prompt is left out. To keep it, quote the prompt."
+        return (
+            f"the {delimiter!r} after the prompt may be part of it. Quote the prompt, or remove it."
+        )
     return None
 
 
@@ -117,9 +171,12 @@ def _find_header(
     """The delimiter is the one under which the header names a prompt column."""
     header: list[str] = []
     line = 1
-    for delimiter in delimiters:
+    declared = _SEPARATOR.fullmatch(file.readline().rstrip("\n"))
+    for delimiter in declared[1] if declared else delimiters:
         file.seek(0)
         records = _records(file, delimiter)
+        if declared:
+            next(records)
         try:
             line, header, typed = next((x for x in records if any(x.cells)), _Record(1, [], []))
         except MalformedLine:
@@ -129,8 +186,8 @@ def _find_header(
     else:
         raise MalformedLine(
             line,
-            f"the first row must be a header with a column {' or '.join(map(repr, prompt_columns))}"
-            f", but it is {delimiter.join(header)!r:.100}.",
+            f"the first row must be a header with one of the columns {list(prompt_columns)}, but "
+            f"it is {delimiter.join(header)!r:.100}.",
         )
     names = [name for name in header if name]
     if len(set(names)) < len(names):

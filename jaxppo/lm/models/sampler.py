@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -104,9 +105,19 @@ class Sampler:
 
     def encode(self, prompts: Sequence[Prompt]) -> tuple[TokenBatch, dict[str, np.ndarray]]:
         encoded = self.tokenizer.encode_prompts(prompts, self.max_prompt_tokens)
+        if not all(map(self.may_cut, itertools.compress(prompts, encoded.truncated))):
+            raise ValueError(
+                f"A chat is longer than the {self.max_prompt_tokens:,} tokens that "
+                "max_prompt_tokens, or the model's positions less max_new_tokens, allow. Cut, it "
+                "would lose its system message and its tools, so shorten it."
+            )
         spare = max(self.prompt_columns - encoded.mask.shape[1], 0)
         context = {"tokens": encoded.tokens, "mask": encoded.mask}
         return encoded, jax.tree.map(lambda x: np.pad(x, [(0, 0), (spare, 0)]), context)
+
+    def may_cut(self, prompt: Prompt) -> bool:
+        """Whether a prompt that is too long keeps its end."""
+        return isinstance(prompt, str) or self.tokenizer.reading.edition == 1
 
     def queue(self, context: dict[str, np.ndarray], start: int, size: int) -> tuple[Context, Array]:
         """Some of the prompts, and their numbers. Those past the last are empty."""

@@ -13,7 +13,7 @@ from jaxppo._common import refuse_unused
 from jaxppo._configs import check_split, make_learner
 from jaxppo._devices import compiler, programs, sharding
 from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
-from jaxppo.lm.data import Tokenizer, stream_indices
+from jaxppo.lm.data import Tokenizer, end_of_turn_tokens, stream_indices
 from jaxppo.lm.models import (
     Architecture,
     Cut,
@@ -41,8 +41,6 @@ from jaxppo.lm.stages.shaping import Shaping
 from jaxppo.task import Task
 from jaxppo.types import Array, Metrics, Tree, Variables
 
-_DEFAULT_PROMPT_TOKENS = 512
-
 
 def build_task(
     config: RLHFSettings, resumed: Mapping[str, Any] | None = None
@@ -58,10 +56,12 @@ def build_task(
     sharding.check_rows("generation_batch_size", generation_batch, mesh)
     check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
     reading = reading_for(config, resumed)
-    load = functools.partial(rows_of, config, column=config.prompt_column, legacy=reading.legacy)
-    prompts, held_out = load(1 if config.prompts is None else config.prompts), None
+    rules: dict[str, Any] = {"legacy": reading.legacy, "edition": reading.edition}
+    rules["in_turns"] = bool(config.env or config.tools)
+    given_prompts, column = 1 if config.prompts is None else config.prompts, config.prompt_column
+    prompts, held_out = rows_of(config, given_prompts, column, **rules), None
     if config.eval_prompts is not None:
-        held_out = load(config.eval_prompts, origin="eval_prompts")
+        held_out = rows_of(config, config.eval_prompts, column, "eval_prompts", **rules)
         held_out.check_repeats("eval_samples", config.eval_samples)
 
     config, commits = _pin(config, (resumed or {}).get("commits", {}))
@@ -72,7 +72,7 @@ def build_task(
     sampler = Sampler(
         policy=policy,
         tokenizer=tokenizer,
-        max_prompt_tokens=_prompt_limit(config, policy),
+        max_prompt_tokens=_prompt_limit(config, policy, resumed),
         max_new_tokens=config.max_new_tokens,
         stop_tokens=_stop_tokens(config, tokenizer, resumed),
         batch_size=generation_batch,
@@ -90,11 +90,13 @@ def build_task(
     held_out_scorer = scorer and held_out and scorer.for_columns(held_out.columns, "eval_prompts")
     draws = config.iterations * (1 + config.redraws) * config.batch_size // config.group_size
     # Only those that the run will draw, so that a short run on much data starts quickly.
-    used = stream_indices(config.seed, 0, min(draws, len(prompts)), len(prompts))
-    surveys = [survey(sampler, judges, partner, prompts, used)]
+    order = stream_indices(config.seed, 0, len(prompts), len(prompts))
+    surveys = [survey(sampler, judges, partner, prompts, order, draws, "prompts")]
     jobs = [footprint.Job(config.batch_size, config.group_size, surveys[0].length)]
     if held_out:
-        surveys.append(survey(sampler, judges, partner, held_out, np.arange(len(held_out))))
+        order = np.arange(len(held_out))
+        surveys.append(survey(sampler, judges, partner, held_out, order, None, "eval_prompts"))
+        held_out = held_out.take(surveys[1].kept)
         samples = config.eval_samples
         jobs.append(footprint.Job(len(held_out) * samples, samples, surveys[1].length))
     policy = dataclasses.replace(
@@ -152,6 +154,7 @@ def build_task(
         scorer=scorer,
         shaping=_shaping(config),
         prompts=prompts,
+        left_out=surveys[0].left_out,
         prompts_per_batch=config.batch_size // config.group_size,
         group_size=config.group_size,
         seed=config.seed,
@@ -268,6 +271,8 @@ def _stop_tokens(
     config: RLHFSettings, tokenizer: Tokenizer, resumed: Mapping[str, Any] | None
 ) -> tuple[int, ...]:
     now = tokenizer.stop_tokens(config.stop_tokens, own=not config.ignore_eos)
+    if tokenizer.reading.edition > 1 and not config.ignore_eos:
+        now = tuple(sorted({*now, *end_of_turn_tokens(tokenizer)}))
     kept = tuple(resumed["stop_tokens"]) if resumed else now
     if kept != now:
         message = f"The run keeps the stop tokens {kept} that it began with; a new one gets {now}."
@@ -275,7 +280,9 @@ def _stop_tokens(
     return kept
 
 
-def _prompt_limit(config: RLHFSettings, policy: LanguagePolicy) -> int:
+def _prompt_limit(
+    config: RLHFSettings, policy: LanguagePolicy, resumed: Mapping[str, Any] | None
+) -> int:
     models = [m for m in (policy.model, policy.critic) if isinstance(m, Architecture)]
     positions = min(model.max_length for model in models)
     room = positions - config.max_new_tokens
@@ -285,7 +292,7 @@ def _prompt_limit(config: RLHFSettings, policy: LanguagePolicy) -> int:
             f"{config.max_prompt_tokens}, but the model has {positions} positions for prompt and "
             "completion together. Lower one of them."
         )
-    return config.max_prompt_tokens or min(room, _DEFAULT_PROMPT_TOKENS)
+    return config.max_prompt_tokens or min(room, (resumed or {}).get("max_prompt_tokens", room))
 
 
 def _shaping(config: RLHFSettings) -> Shaping:

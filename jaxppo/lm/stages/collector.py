@@ -45,6 +45,8 @@ class RLHFCollector:
     scorer: Scorer | None
     shaping: Shaping
     prompts: Prompts
+    left_out: frozenset[int] = frozenset()
+    """The prompts that are too long, of those that the run could draw."""
     prompts_per_batch: int
     group_size: int
     seed: int
@@ -104,12 +106,13 @@ class RLHFCollector:
         trained[rows] = sharding.to_host(trajectory.context["trained"])
         for own, flag in zip(drawn.own, trained, strict=True):
             own["trained"] = flag
+        usable = len(self.prompts) - len(self.left_out)
         metrics = drawn.metrics("episode", self.saves_completions) | {
             **_spread(report),
             "rollout/steps": report.lengths.sum(),
             "rollout/real_token_share": samples.real_share,
             "rollout/kl_coef": state.shaping.kl_coef,
-            "rollout/prompt_passes": (earlier + len(batches)) * count / len(self.prompts),
+            "rollout/prompt_passes": (earlier + len(batches)) * count / usable,
         }
         if self.redraws or self.shaping.drop_unfinished or not trained.all():
             metrics["rollout/left_out"] = int((~trained).sum())
@@ -131,7 +134,7 @@ class RLHFCollector:
         self, variables: Variables, batch: int, key: Array, with_reference: bool, iteration: int
     ) -> Scored:
         count, steps = self.prompts_per_batch, self.gradient_steps
-        indices = stream_indices(self.seed, batch * count, count, len(self.prompts))
+        indices = stream_indices(self.seed, batch * count, count, len(self.prompts), self.left_out)
         rows = self.prompts.take(indices.repeat(self.group_size))
         self.progress[:] = iteration * steps, self.iterations * steps
         return sample_and_score(

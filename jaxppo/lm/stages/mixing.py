@@ -32,7 +32,10 @@ class Likelihood:
 def load(given: Any, tokenizer: Tokenizer, max_length: int) -> Examples:
     encode = for_language_model(TurnMarker(tokenizer, max_length), tokenizer)
     limit = "max_prompt_tokens + max_new_tokens"
-    return load_examples(given, "supervised_data", encode, pairs=False, columns=None, limit=limit)
+    edition = tokenizer.reading.edition
+    return load_examples(
+        given, "supervised_data", encode, pairs=False, columns=None, limit=limit, edition=edition
+    )
 
 
 def attached(rollout: Trajectory, examples: Examples | None, seed: int, batch: int) -> Trajectory:

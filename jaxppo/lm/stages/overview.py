@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxppo.lm.conversations import Partner
-from jaxppo.lm.data import Prompt, Prompts, Tokenizer, bucket
+from jaxppo.lm.data import Input, Prompt, Prompts, Tokenizer, bucket
 from jaxppo.lm.data import chats as _chats
 from jaxppo.lm.models import Sampler
 from jaxppo.lm.rewards import LoadedRewardModel
+from jaxppo.lm.stages.fitting import Fitting
 from jaxppo.lm.stages.plan_lines import excerpt, model_line
 from jaxppo.lm.stages.settings import RLHFSettings
 
@@ -24,6 +25,8 @@ class Survey(NamedTuple):
     notes: str
     example: str
     layouts: str
+    kept: list[int]
+    left_out: frozenset[int]
 
 
 def survey(
@@ -31,42 +34,53 @@ def survey(
     judges: list[LoadedRewardModel],
     partner: Partner | None,
     prompts: Prompts,
-    used: np.ndarray,
+    order: np.ndarray,
+    most: int | None,
+    origin: str,
 ) -> Survey:
-    """Encodes the prompts once, so that one which any model refuses stops the run now."""
-    tokenizer, limit, longest, cut = sampler.tokenizer, sampler.max_prompt_tokens, 0, 0
-    seen = _first_messages(partner, prompts, np.sort(used))
-    for prompt in seen:
-        encoded = tokenizer.encode_prompt(prompt, limit)
-        longest, cut = max(longest, len(encoded.ids)), cut + encoded.truncated
+    """Encodes the `most` that will be used, so that one which a model refuses stops the run now."""
+    tokenizer, limit = sampler.tokenizer, sampler.max_prompt_tokens
+    fitting, kept, lengths, cut = Fitting(sampler, partner, prompts, origin), [], [], 0
+    shown: tuple[int, list[int]] = len(prompts), []
+
+    def note(number: int, prompt: Prompt, encoded: Input) -> None:
+        nonlocal cut, shown
+        lengths.append(len(encoded.ids))
+        cut, shown = cut + encoded.truncated, min(shown, (number, encoded.ids))
         for judge in judges:
             judge.encode(prompt, "a")  # Some templates refuse an empty answer.
+
+    for number, prompt, encoded in fitting.first(order, most):
+        kept.append(number)
+        if encoded and not (partner and partner.pays):
+            note(number, prompt, encoded)
     if partner and partner.pays:
-        longest += longest // 4  # An env's later messages may be longer than the few seen.
+        tried = prompts.take(np.resize(np.sort(kept), _ENVS_TRIED))
+        with partner.open(tried, range(_ENVS_TRIED)) as (_, first_messages):
+            sampler.encode(first_messages)
+            for number, prompt in enumerate(first_messages):
+                note(number, prompt, tokenizer.encode_prompt(prompt, limit))
+        lengths.append(max(lengths) * 5 // 4)  # An env's later messages may be longer.
+    left_out = frozenset(fitting.left_out)
     notes = {
         f"; {prompts.skipped_empty:,} empty left out": prompts.skipped_empty,
+        f"; {len(left_out):,} too long left out": len(left_out),
         f"; {cut:,} of those used are too long, and keep their last {limit} tokens": cut,
     }
-    columns = " or ".join(map(repr, prompts.prompt_columns))
-    example = _example(tokenizer, tokenizer.encode_prompt(seen[0], limit).ids)
-    text = "".join(note for note, count in notes.items() if count)
+    if cut:
+        warnings.warn(
+            f"{origin}: {cut:,} are too long, and keep their last {limit:,} tokens.", stacklevel=2
+        )
     return Survey(
-        len(prompts),
-        min(bucket(longest), limit),
-        columns,
-        text,
-        example,
-        " and ".join(prompts.layouts),
+        rows=len(prompts) - len(left_out),
+        length=min(bucket(max(lengths)), limit),
+        columns=" or ".join(map(repr, prompts.prompt_columns)),
+        notes="".join(note for note, count in notes.items() if count),
+        example=_example(tokenizer, shown[1]),
+        layouts=" and ".join(prompts.layouts),
+        kept=kept,
+        left_out=left_out,
     )
-
-
-def _first_messages(partner: Partner | None, prompts: Prompts, used: np.ndarray) -> list[Prompt]:
-    if partner is None:
-        return [prompts.prompts[row] for row in used]
-    if not partner.pays:
-        return [partner.first_messages(prompts, row) for row in used]
-    with partner.open(prompts.take(np.resize(used, _ENVS_TRIED)), range(_ENVS_TRIED)) as opened:
-        return opened[1]
 
 
 def _example(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -84,7 +98,7 @@ def warn_of_unread_arguments(
     given = [policy.reading.template_arguments, *map(_chats.arguments_of, chats)]
     names, columns = set().union(*given), {name for part in prompts for name in part.columns}
     if not (chats or (in_turns and policy.has_chat_template)):
-        if names or "chat_template_kwargs" in columns:
+        if names or columns & {"chat_template_kwargs", "enable_thinking", "reasoning_effort"}:
             message = "chat_template_kwargs has no effect: the prompts are plain text, not chats."
             warnings.warn(message, stacklevel=2)
         return

@@ -45,7 +45,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         read=read_reward,
     )
     prompt_column: str | None = setting(
-        None, "The column that holds the prompt. None: prompt, messages or text."
+        None, "The column that holds the prompt. None: as the row's layout has it."
     )
 
     iterations: int = setting(
@@ -64,7 +64,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
     )
     max_prompt_tokens: int | None = setting(
         None,
-        "Longer prompts keep their end. None: 512, if the model has the room.",
+        "A longer chat is left out, and a longer text keeps its end. None: the model's room.",
         POSITIVE,
         most=TOKENS,
     )

@@ -11,16 +11,13 @@ import jax
 import numpy as np
 import optax
 
-from jaxppo._configs import schedule_doubts
 from jaxppo._devices import compiler, sharding
 from jaxppo._learning import (
-    Check,
     Footprint,
     Need,
     Shapes,
     Support,
     Transfer,
-    Warn,
     Weights,
     named_coefficients,
 )
@@ -32,9 +29,10 @@ from jaxppo.lm.stages.agent import Origin
 from jaxppo.lm.stages.commits import Pins
 from jaxppo.lm.stages.model_settings import dtype_for, reading_for
 from jaxppo.lm.stages.stored import file_names
+from jaxppo.lm.stages.supervised import health
 from jaxppo.lm.stages.supervised.feed import Feed
 from jaxppo.lm.stages.supervised.fitter import Fitter
-from jaxppo.lm.stages.supervised.objectives import Objective
+from jaxppo.lm.stages.supervised.objectives import Objective, RankedLikelihoods
 from jaxppo.lm.stages.supervised.parts import Parts
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings, iterations_for
 from jaxppo.task import Task
@@ -61,12 +59,17 @@ def build_task(
 
     def feed_of(field: str, least: int = 0) -> Feed:
         given, pairs = getattr(config, field), policy.together == 2
-        examples = load_examples(given, field, parts.encode, pairs=pairs, columns=config.columns)
+        examples = load_examples(
+            given, field, parts.encode, pairs=pairs, columns=config.columns, edition=reading.edition
+        )
+        own = objective
+        if isinstance(own, RankedLikelihoods) and examples.margins.any() and reading.edition > 1:
+            own = own.for_margins()
         length = max(batches.padded_length(examples, parts.longest), least)
         return Feed(
             examples=examples,
             policy=_fitted(policy, examples, config.batch_size // mesh.size),
-            objective=objective,
+            objective=own,
             batch_size=config.batch_size,
             length=length,
             seed=config.seed,
@@ -134,7 +137,7 @@ def build_task(
             exact=True,
         ),
         transfer=Transfer(meaning=("lora",)),
-        checks=_checks,
+        checks=health.checks,
         read_variables=read_variables,
         make_agent=make_agent,
         evaluate=evaluate if held_out else None,
@@ -143,7 +146,7 @@ def build_task(
     )
     learner: Any = Fitter(
         policy=feed.policy,
-        objective=objective,
+        objective=feed.objective,
         optimizer=by_layer(config.optimizer) if config.optimizer else optax.adam(1.0),
         coefficients=config.coefficients,
         anneal_over=iterations if config.anneal_learning_rate else None,
@@ -175,12 +178,6 @@ def _fitted(policy: LanguagePolicy, examples: Examples, size: int) -> LanguagePo
         packing.token_budget(policy.budget, policy.model), totals, int(lengths.mean()) // 4
     )
     return dataclasses.replace(policy, budget=budget, shortest=shortest)
-
-
-def _checks(task: Task, config: SupervisedSettings, warn: Warn) -> list[Check]:
-    for doubt in schedule_doubts(config, task.iterations):
-        warn(doubt, doubt)
-    return []
 
 
 def _warn_of_unread_settings(config: SupervisedSettings, parts: Parts, feed: Feed) -> None:

@@ -33,9 +33,11 @@ def bradley_terry_loss(chosen: Array, rejected: Array, margin: Scalar = 0.0) -> 
     return -jax.nn.log_sigmoid(chosen - rejected - margin)
 
 
-def dpo_loss(chosen: Likelihoods, rejected: Likelihoods, beta: Scalar = 0.1) -> Array:
+def dpo_loss(
+    chosen: Likelihoods, rejected: Likelihoods, beta: Scalar = 0.1, margin: Scalar = 0.0
+) -> Array:
     """Direct preference optimisation (Rafailov et al. 2023, arXiv:2305.18290).
 
     It is `bradley_terry_loss` for the scores `beta * log_ratio`.
     """
-    return bradley_terry_loss(beta * chosen.log_ratio, beta * rejected.log_ratio)
+    return bradley_terry_loss(beta * chosen.log_ratio, beta * rejected.log_ratio, margin)

@@ -1,6 +1,7 @@
 """What each stage makes of an evaluation: a loss and some measures, for each token or pair."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
@@ -50,10 +51,11 @@ class _OnPairs:
     def counted(self, mask: Array) -> Array:
         return mask[::2].any(axis=1)
 
-    def _measured(self, sides: Any, scores: Array, third: Array) -> Metrics:
+    def _measured(self, sides: Any, scores: Array, third: Array, **more: Array) -> Metrics:
         """The loss sees one pair at a time, so it cannot depend on how a batch is split."""
         chosen, rejected = (jax.tree.map(lambda x, i=i: x[i::2], sides) for i in range(2))
-        losses = jax.vmap(self.loss)(chosen, rejected, jnp.broadcast_to(third, scores[::2].shape))
+        third = jnp.broadcast_to(third, scores[::2].shape)
+        losses = jax.vmap(self.loss)(chosen, rejected, third, **more)
         if getattr(losses, "shape", None) != scores[::2].shape:
             found = losses.shape[1:] if hasattr(losses, "shape") else type(losses).__name__
             raise ValueError(f"loss must return one number for a pair, but returned {found}.")
@@ -68,7 +70,21 @@ class RankedScores(_OnPairs):
         return self._measured(scores, scores, coefficients["margin"] + rows.context["margin"][::2])
 
 
+@dataclasses.dataclass(frozen=True)
 class RankedLikelihoods(_OnPairs):
+    with_margins: bool = False
+    """Whether the loss also gets each row's `margin`."""
+
+    def for_margins(self) -> "RankedLikelihoods":
+        try:
+            inspect.signature(self.loss).bind(0, 0, 0, margin=0)
+        except TypeError:
+            raise ValueError(
+                "The rows have a 'margin', but loss takes none. Give it a parameter of that name, "
+                'or set columns={"margin": None}.'
+            ) from None
+        return dataclasses.replace(self, with_margins=True)
+
     def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
         lengths = jnp.maximum(rows.mask.sum(axis=1), 1).astype(jnp.float32)
         reference = rows.extras["reference_log_prob"].sum(axis=1)
@@ -76,4 +92,5 @@ class RankedLikelihoods(_OnPairs):
             Likelihoods(now.log_prob.sum(axis=1), reference, lengths),
             coefficients["beta"],
         )
-        return self._measured(sides, beta * sides.log_ratio, beta)
+        more = {"margin": rows.context["margin"][::2]} if self.with_margins else {}
+        return self._measured(sides, beta * sides.log_ratio, beta, **more)

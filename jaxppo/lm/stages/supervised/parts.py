@@ -20,7 +20,7 @@ from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
 
-_DEFAULT_LENGTH, _NEW_TOKENS, _ROWS_GENERATED = 1024, 256, 32
+_FIRST_EDITION_LENGTH, _NEW_TOKENS, _ROWS_GENERATED = 1024, 256, 32
 # An encoder's attention is computed between all the slots of a part.
 _ENCODER_BUDGET = 1024
 
@@ -45,7 +45,7 @@ def language_parts(
 ) -> Parts:
     model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
     tokenizer = Tokenizer(source, model.vocab_size, reading, template)
-    marker = TurnMarker(tokenizer, max_length := _max_length(config, model))
+    marker = TurnMarker(tokenizer, max_length := _max_length(config, model, reading))
     new_tokens = min(_NEW_TOKENS, model.max_length // 2)
     sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED}
     policy = LanguagePolicy(
@@ -77,7 +77,8 @@ def language_parts(
 def reward_parts(
     config: SupervisedSettings, source: model_files.Snapshot, reading: Reading, template: Any
 ) -> Parts:
-    max_length = _max_length(config, read_architecture(source, head="score", one_score=True))
+    model = read_architecture(source, head="score", one_score=True)
+    max_length = _max_length(config, model, reading)
     judge = LoadedRewardModel(
         RewardModel(source, max_length=max_length, dtype=config.dtype),  # type: ignore[arg-type]
         reading=reading,
@@ -103,10 +104,11 @@ def reward_parts(
     )
 
 
-def _max_length(config: SupervisedSettings, model: Architecture) -> int:
+def _max_length(config: SupervisedSettings, model: Architecture, reading: Reading) -> int:
     if (config.max_length or 0) > model.max_length:
         raise ValueError(
             f"max_length is {config.max_length}, but '{config.model}' has only {model.max_length} "
             "positions."
         )
-    return config.max_length or min(_DEFAULT_LENGTH, model.max_length)
+    usual = _FIRST_EDITION_LENGTH if reading.edition == 1 else model.max_length
+    return config.max_length or min(usual, model.max_length)

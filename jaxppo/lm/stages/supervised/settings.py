@@ -27,7 +27,9 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
         None, "Held-out rows, in any form that data takes.", free_on_resume=True
     )
     columns: Mapping[str, Any] = setting(
-        {}, 'The only columns to read, under our names for them: {"prompt": "question", ...}.'
+        {},
+        'The columns to read, under our names for them: {"prompt": "question", ...}. None for a '
+        "name leaves that column unread.",
     )
     chat_template: str | os.PathLike[str] | None = setting(
         None,
@@ -36,7 +38,7 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
     )
     max_length: int | None = setting(
         None,
-        "Tokens in a row. None: 1,024, if the model has the room.",
+        "Tokens in a row. None: all that the model has room for.",
         Limit("2 or more", lambda x: x >= 2),
         most=TOKENS,
     )
@@ -90,8 +92,8 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
                     f"columns has the key {ours!r}, but goes from our names to the data's. "
                     + suggest(str(ours), COLUMNS)
                 )
-            if not isinstance(theirs, str):
-                raise ValueError(f"columns has {theirs!r} for {ours!r}; give a column's name.")
+            if not isinstance(theirs, str | None):
+                raise ValueError(f"columns has {theirs!r} for {ours!r}; give a name, or None.")
         if self.optimizer is not None:
             refuse_unused(self, "optimizer has its own rate", "learning_rate")
         if self.eval_data is None:

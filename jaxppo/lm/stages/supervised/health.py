@@ -1,0 +1,37 @@
+"""Signs of trouble in a supervised run."""
+
+import math
+
+from jaxppo._configs import schedule_doubts
+from jaxppo._learning import Check, Warn
+from jaxppo.lm.stages.supervised.settings import SupervisedSettings
+from jaxppo.task import Task
+from jaxppo.types import Metrics
+
+_HIGH_LOSSES = 3
+
+
+def checks(task: Task, config: SupervisedSettings, warn: Warn) -> list[Check]:
+    for doubt in schedule_doubts(config, task.iterations):
+        warn(doubt, doubt)
+    usual, count, streak = 0.0, 0, 0
+
+    def check_loss(iteration: int, metrics: Metrics) -> None:
+        """One hard batch can double the loss, so that takes several in a row. Tenfold takes one."""
+        nonlocal usual, count, streak
+        if not math.isfinite(loss := float(metrics.get("loss/total", math.nan))):
+            return
+        if not count or loss - usual <= abs(usual) + 1:
+            count, streak = count + 1, 0
+            usual += (loss - usual) / count
+            return
+        streak += 1
+        if streak == _HIGH_LOSSES or loss > 10 * (abs(usual) + 1):
+            rate = "the optimizer's rate" if config.optimizer else "learning_rate"
+            warn(
+                "rising loss",
+                f"The loss has risen from about {usual:.3g} to {loss:.3g} in iteration "
+                f"{iteration}, so the model is getting worse. Lower {rate}.",
+            )
+
+    return [check_loss]
