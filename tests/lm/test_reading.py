@@ -177,7 +177,6 @@ def test_the_plan_names_the_column_and_shows_a_prompt_as_the_model_reads_it(date
         (["the"], {"enable_thinking": False}, "plain text, not chats"),
         ([{"prompt": "the", "chat_template_kwargs": {"x": 1}}], {}, "plain text, not chats"),
         ([{"prompt": "the", "enable_thinking": False}], {}, "plain text, not chats"),
-        ([CHAT], {"enable_thinking": "false"}, "takes for true"),
     ],
 )
 def test_an_argument_without_effect_gets_a_warning(dated, prompts, arguments, message):
@@ -187,6 +186,10 @@ def test_an_argument_without_effect_gets_a_warning(dated, prompts, arguments, me
 
 
 def test_an_argument_that_cannot_be_used_is_named(dated):
+    quoted = {"chat_template_kwargs": {"enable_thinking": "false"}}
+    for fields in ({"prompts": [CHAT]} | quoted, {"prompts": [{"prompt": CHAT} | quoted]}):
+        with pytest.raises(ValueError, match="takes for true"):
+            jaxppo.dry_run(tiny_rlhf(dated, **fields))
     with pytest.raises(TypeError, match=r"chat_template_kwargs=\{'enable_thinking'"):
         tiny_rlhf(dated, enable_thinking=False)
     with pytest.raises(ValueError, match=r"chat template .* refuses .*no docstring"):

@@ -1,6 +1,6 @@
 """Prompts, chats and pairs, from files to tokens and back, and the presets' examples."""
 
-from jaxppo.lm.data.cells import COLUMNS
+from jaxppo.lm.data.cells import COLUMNS, KNOWN_COLUMNS
 from jaxppo.lm.data.chats import Prompt
 from jaxppo.lm.data.encoding import Input, common_length
 from jaxppo.lm.data.example_tasks import DATA, one_short_sentence
@@ -11,6 +11,7 @@ from jaxppo.lm.data.examples import (
     for_reward_model,
     load_examples,
 )
+from jaxppo.lm.data.leftovers import refuse_quoted_flags
 from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
 from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
 from jaxppo.lm.data.reading import Reading
@@ -22,6 +23,7 @@ __all__ = [
     "COLUMNS",
     "COUNT",
     "DATA",
+    "KNOWN_COLUMNS",
     "MAX_TOKENS_PER_ROLLOUT",
     "RANK",
     "ROWS",
@@ -48,6 +50,7 @@ __all__ = [
     "names_files",
     "one_short_sentence",
     "pad",
+    "refuse_quoted_flags",
     "stream_indices",
     "support_replies",
 ]

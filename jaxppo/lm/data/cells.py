@@ -31,8 +31,14 @@ ALIASES = {
 """For each meaning, the names that it goes by. The first that a row fills is read."""
 
 _MEANINGS = {name: meaning for meaning, names in ALIASES.items() for name in names}
-COLUMNS = tuple(_MEANINGS)
-_RANKS = {name: rank for rank, name in enumerate(COLUMNS)}
+KNOWN_COLUMNS = tuple(_MEANINGS)
+_RANKS = {name: rank for rank, name in enumerate(KNOWN_COLUMNS)}
+COLUMNS = (
+    *("prompt", "messages", "conversations", "instruction", "text", "completion", "output"),
+    *("chosen", "rejected", "margin", "system", "input", "history", "label", "weight"),
+    *("tools", "chat_template_kwargs"),
+)
+"""The names that `columns` can give a data set's own."""
 LEADING_COLUMNS = tuple(
     name for x in ("prompt", "messages", "instruction", "chosen", "text") for name in ALIASES[x]
 )

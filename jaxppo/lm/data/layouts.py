@@ -60,6 +60,7 @@ def read_row(
         example = _as_chat(example)
     if isinstance(example.prompt, Chat):
         _add_arguments(example.prompt, cells)
+        leftovers.refuse_quoted_flags(example.prompt.arguments if checked else {})
     if checked and (wanted != "prompt" or isinstance(example.prompt, Chat)):
         leftovers.refuse_unread_tools(cells)
     parts = [example.prompt, *example.answers]

@@ -57,6 +57,15 @@ def refuse_unread_tools(cells: Cells) -> None:
         raise UnusedColumn(name, f"is {value!r:.100}, but must be a list of JSON schemas.")
 
 
+def refuse_quoted_flags(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, str) and value.casefold() == "false":
+            raise ValueError(
+                f"chat_template_kwargs has the text {value!r} for {name}, which a template takes "
+                "for true. Leave out the quotes."
+            )
+
+
 def refuse_marks(cells: Cells, is_text: bool) -> None:
     """Beside a whole text, a `label` of 0 is the name of a class."""
     for name in cells.filled("label", "weight", "mask"):

@@ -13,7 +13,7 @@ from jaxppo._common import refuse_unused
 from jaxppo._configs import check_split, make_learner
 from jaxppo._devices import compiler, programs, sharding
 from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
-from jaxppo.lm.data import Tokenizer, end_of_turn_tokens, stream_indices
+from jaxppo.lm.data import Tokenizer, end_of_turn_tokens, refuse_quoted_flags, stream_indices
 from jaxppo.lm.models import (
     Architecture,
     Cut,
@@ -56,6 +56,7 @@ def build_task(
     sharding.check_rows("generation_batch_size", generation_batch, mesh)
     check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
     reading = reading_for(config, resumed)
+    refuse_quoted_flags({} if resumed else config.chat_template_kwargs)
     rules: dict[str, Any] = {"legacy": reading.legacy, "edition": reading.edition}
     rules["in_turns"] = bool(config.env or config.tools)
     given_prompts, column = 1 if config.prompts is None else config.prompts, config.prompt_column

@@ -109,13 +109,6 @@ def warn_of_unread_arguments(
             "them to it, put them in a column chat_template_kwargs.",
             stacklevel=2,
         )
-    texts = {(name, x) for part in given for name, x in part.items() if isinstance(x, str)}
-    for name, text in sorted(x for x in texts if x[1].lower() == "false"):
-        warnings.warn(
-            f"chat_template_kwargs has the text {text!r} for {name}, which a template takes for "
-            "true. Leave out the quotes.",
-            stacklevel=2,
-        )
     for tokenizer in tokenizers:
         names = set(_chats.unread(tokenizer.pretrained, names))
     if names:

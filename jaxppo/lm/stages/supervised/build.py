@@ -21,7 +21,14 @@ from jaxppo._learning import (
     Weights,
     named_coefficients,
 )
-from jaxppo.lm.data import COUNT, Examples, chats, load_examples, stream_indices
+from jaxppo.lm.data import (
+    COUNT,
+    Examples,
+    chats,
+    load_examples,
+    refuse_quoted_flags,
+    stream_indices,
+)
 from jaxppo.lm.hub import read_chat_template
 from jaxppo.lm.models import LanguagePolicy, blank_params, by_layer, digests, load_params, packing
 from jaxppo.lm.stages import batches, pass_memory, plan_lines
@@ -52,6 +59,7 @@ def build_task(
     mesh = sharding.make_mesh(config.devices, config.model_shards)
     sharding.check_rows("batch_size", config.batch_size, mesh)
     reading, pins = reading_for(config, resumed), Pins((resumed or {}).get("commits", {}))
+    refuse_quoted_flags({} if resumed else config.chat_template_kwargs)
     source = reading.open(config.model, pins.pinned("model", config).revision)
     template = config.chat_template and read_chat_template(str(config.chat_template))
     parts = make_parts(config.replace(dtype=dtype_for(config, resumed)), source, reading, template)

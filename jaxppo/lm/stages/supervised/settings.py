@@ -11,7 +11,7 @@ import optax
 from jaxppo._common import NON_NEGATIVE, POSITIVE, Limit, refuse_unused, setting, suggest
 from jaxppo._configs import Settings
 from jaxppo._learning import AgentType
-from jaxppo.lm.data import COLUMNS, ROWS, TOKENS
+from jaxppo.lm.data import COLUMNS, KNOWN_COLUMNS, ROWS, TOKENS
 from jaxppo.lm.stages.model_settings import ModelSettings
 from jaxppo.types import Scalar, Schedule
 
@@ -87,7 +87,7 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
         if self.chat_template == "":
             raise ValueError("chat_template is empty; give a template, a file or a model, or None.")
         for ours, theirs in self.columns.items():
-            if ours not in COLUMNS:
+            if ours not in (COLUMNS if theirs else KNOWN_COLUMNS):
                 raise ValueError(
                     f"columns has the key {ours!r}, but goes from our names to the data's. "
                     + suggest(str(ours), COLUMNS)
