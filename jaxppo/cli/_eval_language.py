@@ -28,7 +28,7 @@ from jaxppo.lm import (
 class _EvalFlags(Sampling):
     seed: int | None = with_default(Sampling, "seed", 0)
     prompts: str | None = setting(None, "A prompt file. None: the run's eval_prompts.")
-    prompt_column: str | None = setting(None, "None: prompt, messages or text.")
+    prompt_column: str | None = setting(None, "None: as the row's layout has it.")
     reward: RewardModel | None = setting(None, "None: the run's reward.")
     config: str | None = setting(None, "A TOML file, whose reward, env and tools are imported.")
     checkpoint: Literal["latest", "best", "reference"] | int = setting(

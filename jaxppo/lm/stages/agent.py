@@ -28,6 +28,7 @@ from jaxppo.lm.models import (
 )
 from jaxppo.lm.rewards import Reward, Scorer
 from jaxppo.lm.stages.evaluation import sample, sample_and_score
+from jaxppo.lm.stages.fitting import fitting_rows
 from jaxppo.lm.stages.report import Report
 from jaxppo.lm.stages.sampling import Sampling, TurnSettings, partner_of, rows_of
 from jaxppo.types import Array, Variables
@@ -106,8 +107,8 @@ class LanguageAgent:
         """Returns a completion for each prompt, without the prompt. One prompt gives one text.
 
         Args:
-            prompts: texts, chats or rows, as in training. One that is longer than the model's room
-                keeps its end, with a warning.
+            prompts: texts, chats or rows, as in training. A text that is longer than the model's
+                room keeps its end, with a warning, and such a chat is refused.
             max_new_tokens: by default, as in training.
             temperature: 0 is greedy. By default, as in training.
             seed: makes the sample repeatable.
@@ -123,7 +124,7 @@ class LanguageAgent:
         if isinstance(prompts, list | tuple) and not prompts:
             return []
         given: Any = [prompts] if single else prompts
-        rows = rows_of(turns, given, self._origin.prompt_column, keep_rows=True)
+        rows = self._rows(turns, given, self._origin.prompt_column, keep_rows=True)
         sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
         partner = partner_of(turns, sampler)
@@ -161,14 +162,15 @@ class LanguageAgent:
         sampling = Sampling(max_new_tokens, temperature, seed, samples, top_k, top_p, stop_strings)  # type: ignore[arg-type]
         turns = self._turns(env=env, tools=tools, max_turns=max_turns, tool_timeout=tool_timeout)
         column = prompt_column or self._origin.prompt_column
-        rows = rows_of(turns, prompts, column)
+        rows = self._rows(turns, prompts, column)
         rows.check_repeats("samples", sampling.samples)
-        rows = rows.repeat(sampling.samples)
-        sampler = self._sampler_for(sampling, rows, self._sampler.max_prompt_tokens)
+        limit = self._sampler.max_prompt_tokens
+        sampler = self._sampler_for(sampling, rows.repeat(sampling.samples), limit)
         reading = sampler.tokenizer.reading
         scorer = None if reward is None else Scorer(reward, rows.columns, reading=reading)
         variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})
         partner, key = partner_of(turns, sampler), _key(sampling)
+        rows = fitting_rows(sampler, partner, rows).repeat(sampling.samples)
         return sample_and_score(sampler, scorer, variables, rows, key, partner=partner).report
 
     def save_pretrained(
@@ -193,6 +195,12 @@ class LanguageAgent:
             self._actor,
             stop_tokens=sampler.stop_tokens,
         )
+
+    def _rows(self, turns: TurnSettings, given: Any, column: str | None, **options: Any) -> Prompts:
+        """A run that was trained on prompts goes on reading them as it did."""
+        if "prompts" in self._origin.digests:
+            options["edition"] = self._sampler.tokenizer.reading.edition
+        return rows_of(turns, given, column, in_turns=bool(turns.env or turns.tools), **options)
 
     def _turns(self, **given: Any) -> TurnSettings:
         """A run stores no code, so its env and its tools have to be given again."""

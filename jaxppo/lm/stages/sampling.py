@@ -102,7 +102,7 @@ def partner_of(turns: TurnSettings, sampler: Sampler) -> Partner | None:
 
 
 def rows_of(
-    turns: TurnSettings, given: Any, column: str | None, origin: str = "prompts", **options: bool
+    turns: TurnSettings, given: Any, column: str | None, origin: str = "prompts", **options: Any
 ) -> Prompts:
     counted = None if turns.env is None else placeholders(given, origin)
     return counted or load_prompts(given, column, origin, **options)
