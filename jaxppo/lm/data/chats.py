@@ -1,6 +1,5 @@
-"""Chats: checking their messages and arguments, and rendering them with a model's template."""
+"""Chats: checking their messages, and the arguments that they give a template."""
 
-import datetime
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -13,7 +12,28 @@ Prompt = str | list[Message]
 USUAL_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
 """Of templates, and so likely to be given in the wrong place."""
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+RESULT_ROLES = ("tool", "ipython", "environment", "observation", "tool_results", "tool_response")
+"""What templates call a tool's result."""
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+"""In the order in which transformers prefers them."""
+CONTENT_KEYS = (
+    *("function_calls", "functions", "tools", "tool_responses", "tool_plan", "response_format"),
+    *("refusal", "reasoning_details", "thinking_blocks", "thought", "citations", "content_blocks"),
+    *("image", "images", "audio", "audios", "video", "videos"),
+)
+"""A message's other keys that hold something for the model, which only some templates write."""
+
+_SAME_ROLE = {"function": "tool", "human": "user"} | dict.fromkeys(
+    ["model", "chatbot", "gpt"], "assistant"
+)
+# Each is 1 on a message that is trained on, except torchtune's `masked`.
+_LOSS_KEYS = (
+    *("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
+    *("train", "training", "trainable", "train_on_turn", "masked"),
+)
+_SPAN_KEYS = ("train_detail", "training_detail", "train_details", "mask")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 _CHAT_AS_TEXT = re.compile(
     r"""\s*\[\s*\{(?=.*["'](role|from)["']\s*:)(?=.*["'](content|value)["']\s*:)""", re.S
 )
@@ -24,13 +44,6 @@ _RESERVED = (
     *("continue_final_message", "tokenize", "tokenizer_kwargs", "sanitize_control_tokens"),
     *("padding", "truncation", "max_length", "return_tensors", "return_dict"),
     "return_assistant_tokens_mask",
-)
-# transformers lets no function into a template, so this macro hides its clock.
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}"
-    "{% set text = namespace(value=part) %}{% for code, value in date_of_run.items() %}"
-    "{% set text.value = text.value.replace(code, value) %}{% endfor %}"
-    "{{ text.value }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
 
 
@@ -50,63 +63,146 @@ def arguments_of(prompt: object) -> Mapping[str, Any]:
 
 def as_text(messages: Iterable[Mapping[str, Any]]) -> str:
     """For a model that has no template."""
-    return "\n\n".join(message.get("content") or "" for message in messages)
+    return "\n\n".join(map(text_of, messages))
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """A message's content. A tool's result that is data becomes JSON."""
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def is_filled(value: Any) -> bool:
+    """Tables give each message the keys of all, with a null or a blank in those that it lacks."""
+    return bool(value.strip() if isinstance(value, str) else value)
+
+
+def is_silent(message: Mapping[str, Any]) -> bool:
+    keys = "tool_calls", *REASONING_KEYS, *CONTENT_KEYS
+    return not text_of(message).strip() and not any(is_filled(message.get(x)) for x in keys)
+
+
+def reasoning_key(message: Mapping[str, Any]) -> str | None:
+    return next((key for key in REASONING_KEYS if is_filled(message.get(key))), None)
+
+
+def is_trained(message: Mapping[str, Any]) -> bool:
+    """Whether a message is the assistant's, and no key of a common trainer's masks it.
+
+    Raises:
+        ValueError: if a key asks for a loss that jaxppo cannot give.
+    """
+    if key := next((x for x in _SPAN_KEYS if message.get(x) not in (None, "", [])), None):
+        raise ValueError(
+            f"a message has {key!r}, which is not read. A message is trained on whole, or with "
+            '"weight": 0 not at all.'
+        )
+    is_answer = message["role"] == "assistant"
+    flags = {key: _flag(key, message.get(key)) for key in _LOSS_KEYS if key in message}
+    on, off = ([key for key, flag in flags.items() if flag is x] for x in (True, False))
+    if on and (off or not is_answer):
+        cause = f"its {off[0]!r} says not to" if off else "only the assistant's are trained on"
+        raise ValueError(
+            f"{on[0]!r} asks to train on a message whose role is {message['role']!r}, but {cause}."
+        )
+    return is_answer and not off
+
+
+def _flag(key: str, value: Any) -> bool | None:
+    number = from_cell(value.casefold() if isinstance(value, str) else value)
+    if number is None:
+        return None
+    if number not in (0, 1):
+        raise ValueError(
+            f"a message's {key!r} is {value!r:.100}, but a message is trained on in full or not at "
+            "all. Give 1 or 0."
+        )
+    return bool(number) != (key == "masked")
 
 
 def checked_message(message: Any) -> Message:
-    if is_mapping := isinstance(message, Mapping):
-        message = _from_openai(message)
-    only_calls = is_mapping and message.get("tool_calls") and message.get("content") is None
-    texts = ("role",) if only_calls else ("role", "content")
-    if not is_mapping or not all(isinstance(message.get(key), str) for key in texts):
-        raise ValueError(
-            f"{message!r:.100} is no chat message. Each needs text for 'role' and 'content'."
-        )
-    # A chat template copies or drops a role that it does not know, without a word.
-    role = message["role"].strip().casefold()
-    if role not in _ROLES:
-        raise ValueError(f"a message has the role {message['role']!r}; use one of {_ROLES}.")
-    checked = {key: str(message[key]) for key in texts} | {"role": role}
-    return checked | {key: value for key, value in message.items() if key not in checked}
+    """A message with its role's usual name, and its text in one piece. Other keys stay."""
+    if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
+        raise _no_message(message)
+    checked = {key: plain(value) for key, value in message.items()}
+    role = checked["role"].strip()
+    role = _SAME_ROLE.get(role.casefold(), role)
+    role = role.casefold() if role.casefold() in ROLES else str(role)
+    if checked.get("function_call") and not checked.get("content"):
+        checked["tool_calls"] = [{"type": "function", "function": checked.pop("function_call")}]
+    content = checked.get("content")
+    is_data = role in RESULT_ROLES and content is not None and not _has_parts(content)
+    if isinstance(content, list | tuple) and not is_data:
+        content = joined_parts(content)
+    if isinstance(content, str) or is_data:
+        checked["content"] = str(content) if isinstance(content, str) else _as_data(content)
+    elif content is not None or not any(
+        map(checked.get, ("tool_calls", *REASONING_KEYS, *CONTENT_KEYS))
+    ):
+        raise _no_message(message)
+    return {"role": role} | {key: x for key, x in checked.items() if key != "role"}
 
 
-def _from_openai(message: Mapping[str, Any]) -> Message:
-    """Joins content parts, and brings a function call of the older kind up to date."""
-    message = {key: plain(value) for key, value in message.items()}
-    if message.get("role") == "function":
-        message["role"] = "tool"
-    if message.get("function_call") and not message.get("content"):
-        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
-    if isinstance(parts := message.get("content"), list | tuple):
-        message["content"] = "".join(map(_text_of, parts))
-    return message
+def _no_message(message: Any) -> ValueError:
+    return ValueError(
+        f"{message!r:.100} is no chat message. Each needs text for 'role' and 'content'."
+    )
 
 
-def _text_of(part: Any) -> str:
+def _has_parts(content: Any) -> bool:
+    return isinstance(content, list | tuple) and any(
+        isinstance(x, Mapping)
+        and x.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS)
+        and (x["type"] in x or "text" in x or "source" in x)
+        for x in content
+    )
+
+
+def joined_parts(parts: Iterable[Any]) -> str:
+    return "".join(map(_text_of_part, parts))
+
+
+def _text_of_part(part: Any) -> str:
     is_text = isinstance(part, Mapping) and part.get("type", "text") in _TEXT_PARTS
     if not isinstance(text := part.get("text") if is_text else part, str):
         raise ValueError(f"a message has the content part {part!r:.100}, but only text is read.")
+    if is_text and (key := next((x for x in _LOSS_KEYS if _flag(x, part.get(x)) is False), None)):
+        raise ValueError(
+            f"a content part has {key!r}, but a message is trained on whole. Mark the message."
+        )
     return text
 
 
 def for_template(message: Message) -> Message:
     """Templates ask whether a key is there, and write a call's arguments as JSON themselves."""
     filled = {"content": ""} | {key: x for key, x in message.items() if x is not None}
-    older = [{"type": "function", "function": x} for x in [filled.get("function_call")] if x]
-    if calls := filled.pop("tool_calls", None) or older:
-        filled["tool_calls"] = list(
-            map(_call, calls if isinstance(calls, list | tuple) else [calls])
-        )
+    if calls := calls_of(filled):
+        return filled | {"tool_calls": list(map(_call, calls))}
+    filled.pop("tool_calls", None)
     return filled
+
+
+def calls_of(message: Mapping[str, Any]) -> list[Any]:
+    """A message's tool calls, as they were given."""
+    older = [{"type": "function", "function": x} for x in [message.get("function_call")] if x]
+    calls = from_cell(message.get("tool_calls")) or older
+    return list(calls) if isinstance(calls, list | tuple) else [calls]
+
+
+def function_of(call: Message) -> Message:
+    """What holds the name, of a call or of a tool's schema."""
+    return call.get("function") or call
 
 
 def first_unwritten(messages: Iterable[Message], text: str) -> str | None:
     """Names what is missing from a template's text. It drops what it does not know in silence."""
     for message in map(for_template, messages):
-        content = message["content"].strip()
+        content = text_of(message).strip()
         if not is_within(content, text):
             return f"text of a message whose role is {message['role']!r}"
-        names = [(call.get("function") or call)["name"] for call in message.get("tool_calls", ())]
+        names = [function_of(call)["name"] for call in message.get("tool_calls", ())]
         for name in names:
             if text.count(name) < content.count(name) + names.count(name):
                 return f"the call of the tool {name!r}"
@@ -210,15 +306,3 @@ def unread(pretrained: Any, names: Iterable[str]) -> list[str]:
     templates = pretrained.chat_template or ""
     text = " ".join(templates.values()) if isinstance(templates, Mapping) else templates
     return sorted(set(names) - set(re.findall(r"\w+", text)))
-
-
-def template_options(
-    pretrained: Any, arguments: Mapping[str, Any], date: datetime.date
-) -> dict[str, Any]:
-    """What to give `apply_chat_template`, so that it takes `date` for today."""
-    template = pretrained.get_chat_template(tools=arguments.get("tools"))
-    if "strftime_now" not in template:
-        return dict(arguments)
-    codes = set(re.findall(r"(?<!{)%[-_0^]?[A-Za-z]", template))
-    values = {code: date.strftime(code) for code in codes}
-    return {**arguments, "chat_template": _FIXED_CLOCK + template, "date_of_run": values}

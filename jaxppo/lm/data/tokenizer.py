@@ -12,6 +12,7 @@ from jaxppo.lm.data.chats import Message, Prompt
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.data.encoding import Framed, Input, Token, cut, take_start, tokenise
 from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.templates import ChatTemplate
 from jaxppo.lm.hub import check_tool_template, declared_end_tokens, load_pretrained, model_files
 
 
@@ -47,6 +48,12 @@ def _reply(completion: str | list[Message]) -> list[Message]:
     )
 
 
+def _of_first_edition(message: Message) -> Message:
+    """It took every list for the parts of a text."""
+    content = (ready := chats.for_template(message))["content"]
+    return ready | {"content": chats.joined_parts(content)} if isinstance(content, list) else ready
+
+
 class Tokenizer:
     """A model's tokenizer. Text that is too long loses its beginning, never its end."""
 
@@ -69,6 +76,7 @@ class Tokenizer:
             for name, value in run.get("chat_template_kwargs", {}).items()
         } | dict(self.reading.template_arguments)
         """A model that is a run goes on with those that it was trained with."""
+        self._templates: dict[str, ChatTemplate] = {}
         self._decoding = Decoding(self.pretrained)
         self._vocab_size = vocab_size or len(self.pretrained)
 
@@ -116,6 +124,7 @@ class Tokenizer:
         if not self.has_chat_template:
             prompt = getattr(prompt, "plain", None) or prompt
         if not isinstance(prompt, str):
+            self.check_written(prompt)
             return self._fit(self._chat(prompt, None, max_length), max_length, prompt)
         text = self._texts([prompt], max_length)
         # After a closing token the model would begin a new text, and not go on with this one.
@@ -168,31 +177,63 @@ class Tokenizer:
         self, chat: Sequence[Any], reply: list[Message] | None = None, tokenize: bool = False
     ) -> Any:
         """The template's text for a chat and a reply. With None for that, it opens one."""
-        if not self.has_chat_template:
-            raise ValueError(
-                f"The rows are chat messages, but '{self.source}' has no chat template. Give "
-                "plain text, an instruction-tuned model, or SFTConfig(chat_template=...)."
-            )
-        reading = self.reading
-        given = {**self.template_arguments, **chats.arguments_of(chat)}
-        arguments = {} if reading.legacy else given
-        if "tools" in arguments and not self._is_template_given:
-            check_tool_template(self.source, self.pretrained)
+        template, arguments = self._template_for(chat)
         messages = [*chat, *(reply or ())]
-        messages = messages if reading.legacy else list(map(chats.for_template, messages))
-        output = {
-            "add_generation_prompt": reply is None,
-            "tokenize": tokenize,
-            "return_dict": False,
-        }
+        if self.reading.edition > 1:
+            messages = list(map(template.prepared, messages))
+        elif not self.reading.legacy:
+            messages = list(map(_of_first_edition, messages))
         try:
-            options = chats.template_options(self.pretrained, arguments, reading.date)
-            return self.pretrained.apply_chat_template(messages, **output, **options)
+            return template.apply(
+                messages, **arguments, add_generation_prompt=reply is None, tokenize=tokenize
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             shown = f" with {arguments!r:.200}" if arguments else ""
             raise ValueError(
                 f"The chat template of '{self.source}' refuses {chat!r:.200}{shown}: {error}"
             ) from None
+
+    def check_written(
+        self,
+        chat: Sequence[Any],
+        reply: list[Message] | None = None,
+        keys_of: Message | None = None,
+    ) -> None:
+        """Refuses a chat if `render` would leave out a message, a call, a key or the tools.
+
+        `keys_of` is an answer that is to follow.
+        """
+        if self.reading.edition == 1:
+            return
+        template, arguments = self._template_for(chat)
+        arguments["add_generation_prompt"] = reply is None
+        lost = keys_of and template.unknown_in(keys_of)
+        if lost := lost or template.first_left_out([*chat, *(reply or ())], arguments):
+            raise self.leaves_out(lost)
+
+    def leaves_out(self, what: str) -> ValueError:
+        return ValueError(
+            f"the chat template of '{self.source}' leaves out {what}. Change the chat, or use a "
+            "template that writes it."
+        )
+
+    def _template_for(self, chat: Sequence[Any]) -> tuple[ChatTemplate, dict[str, Any]]:
+        """The template and its arguments. A model may have another template for tools."""
+        if not self.has_chat_template:
+            raise ValueError(
+                f"The rows are chat messages, but '{self.source}' has no chat template. Give "
+                "plain text, an instruction-tuned model, or SFTConfig(chat_template=...)."
+            )
+        given = {**self.template_arguments, **chats.arguments_of(chat)}
+        arguments = {} if self.reading.legacy else given
+        if self.reading.edition > 1 and not arguments.get("tools"):
+            arguments.pop("tools", None)  # Llama's would announce the tools of an empty list.
+        if "tools" in arguments and not self._is_template_given:
+            check_tool_template(self.source, self.pretrained)
+        text = self.pretrained.get_chat_template(tools=arguments.get("tools"))
+        if text not in self._templates:
+            self._templates[text] = ChatTemplate(self.pretrained, text, self.reading.date)
+        return self._templates[text], arguments
 
     def _fit(
         self, text: Framed, max_length: int, prompt: Prompt, completion: str | None = None

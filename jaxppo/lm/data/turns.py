@@ -4,7 +4,8 @@ An answer is trained in just the context in which the model would generate it, u
 """
 
 import functools
-import warnings
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ _CHARACTERS_PER_TOKEN = 32
 _USUAL_CHARACTERS = 4
 _SPARE_CHARACTERS = 16  # An answer may begin as the opening that it replaces does.
 _STAND_IN = "\ue000"
+_FEW_TURNS = 4
+_OVERLAP = 64  # Of a text's end, enough to tokenise what follows as the whole text would.
+_QUESTION = Chat([{"role": "user", "content": "a"}])
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 class Turn(NamedTuple):
@@ -27,6 +32,8 @@ class Turn(NamedTuple):
     """The same, with the answer."""
     templated: bool
     shortened: bool
+    earlier: bytes = b""
+    """The marks of the first tokens, if those hold earlier answers."""
 
 
 class Marked(NamedTuple):
@@ -36,25 +43,30 @@ class Marked(NamedTuple):
 
 
 class TemplateWatch:
-    """Refuses a template that drops part of an answer, and warns once if it drops anything else."""
+    """Refuses a template that leaves out part of a chat."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._subject, self._warned = f"the chat template of '{tokenizer.source}'", set[str]()
+        self._tokenizer = tokenizer
 
     def check(self, chat: Chat, before: str, reply: list[Message], written: str) -> None:
-        if lost := chats.first_unwritten(reply, written):
-            raise ValueError(
-                f"{self._subject} leaves out {lost}. Give a chat_template that writes it."
-            )
-        doubts = [chats.first_unwritten((x for x in chat if x["role"] != "assistant"), before)]
-        tools = [x.get("function", x) for x in chat.arguments.get("tools", ()) if not callable(x)]
-        if any(str(tool.get("name", "")) not in before for tool in tools):
-            doubts.append("the rows' tools")
-        if not all(chats.is_within(str(x.get("reasoning_content") or ""), written) for x in reply):
-            doubts.append("reasoning_content")
-        for doubt in set(filter(None, doubts)) - self._warned:
-            self._warned.add(doubt)
-            warnings.warn(f"In some rows, {self._subject} leaves out {doubt}.", stacklevel=2)
+        """For a finished chat, of whose text the `reply` has made `written`."""
+        self.check_reply(reply, written)
+        self._tokenizer.check_written(chat, reply)
+
+    def check_reply(self, reply: list[Message], written: str) -> None:
+        if lost := self.first_unwritten(reply, written):
+            raise self._tokenizer.leaves_out(lost)
+
+    def first_unwritten(self, reply: list[Message], written: str) -> str | None:
+        if self._tokenizer.reading.edition == 1:
+            return chats.first_unwritten(reply, written)
+        answers = [message for message in reply if message["role"] == "assistant"]
+        for message in answers:
+            if (key := chats.reasoning_key(message)) and not chats.is_within(
+                str(message[key]), written
+            ):
+                return f"an answer's {key!r}"
+        return chats.first_unwritten(answers, written)
 
 
 class TurnMarker:
@@ -64,7 +76,7 @@ class TurnMarker:
         self._tokenizer, self._max_length = tokenizer, max_length
         self._is_marker = functools.cache(tokenizer.only_ends)
         self._is_space = functools.cache(lambda token: not tokenizer.spell([token]).strip())
-        self._watch = TemplateWatch(tokenizer)
+        self._watch, self._is_new = TemplateWatch(tokenizer), tokenizer.reading.edition > 1
         self._most_characters = _CHARACTERS_PER_TOKEN * max_length
         self._own_stops = set(tokenizer.stop_tokens())
         self.stop_tokens = set(self._own_stops)
@@ -73,20 +85,25 @@ class TurnMarker:
         if self._end is None:
             raise ValueError(f"The tokenizer of '{tokenizer.source}' has no end token for answers.")
 
-    def turns(self, prompt: Prompt, answer: Answer) -> list[Turn]:
+    def turns(self, prompt: Prompt, answer: Answer, *, in_one_row: bool = False) -> list[Turn]:
+        """What is to be tokenised. A side of a pair must stay `in_one_row`, to have one score."""
         if isinstance(answer, str):
             return [self._turn(str(prompt), f"{prompt}{answer}", False)]
         assert isinstance(prompt, Chat)
         if prompt.plain and not self._tokenizer.has_chat_template:
             space = " " * (not prompt.plain[-1].isspace())
             return self.turns(prompt.plain, space + answer[0]["content"])
-        turns, so_far = [], Chat(prompt, prompt.arguments)
-        for message in answer:
-            if message["role"] == "assistant" and so_far and message.get("weight") != 0:
-                turns.append(self._chat_turn(so_far, message))
-                if turns[-1].shortened or self._fills_a_row(turns[-1].before):
-                    break
-            so_far.append(message)
+        chat = Chat([*prompt, *answer], prompt.arguments)
+        numbers = [n for n, x in enumerate(answer, len(prompt)) if self._is_trained(x) and n]
+        if len(numbers) > _FEW_TURNS and (joined := self._by_neighbours(chat, numbers)):
+            return [joined]
+        turns = []
+        for number in numbers:
+            turns.append(self._chat_turn(_part(chat, chat[:number]), chat[number]))
+            if turns[-1].shortened or self._fills_a_row(turns[-1].before):
+                break
+        if in_one_row and len(turns) > 1 and self._is_new:
+            return self._in_the_last_turn(turns, [chat[number] for number in numbers]) or turns
         return turns
 
     def marked(self, turns: Sequence[Turn], ids: Iterator[list[int]]) -> list[Marked]:
@@ -97,13 +114,78 @@ class TurnMarker:
         sequences: list[Marked] = []
         for turn in turns:
             start, whole = self._answered(turn, next(ids), next(ids))
-            earlier = b""
+            if not turn.shortened:
+                self.stop_tokens.add(whole[-1])
+            earlier = turn.earlier
             if sequences and whole[: len(last := sequences[-1].ids)] == last and len(last) <= start:
                 earlier = sequences.pop().trained
             trained = earlier.ljust(start, b"\0").ljust(len(whole), b"\1")
             sequences.append(Marked(whole, trained, turn.shortened))
         room = self._max_length
         return [Marked(x[:room], y[:room], cut or len(x) > room) for x, y, cut in sequences]
+
+    def _is_trained(self, message: Message) -> bool:
+        if self._is_new:
+            return chats.is_trained(message)
+        return message["role"] == "assistant" and message.get("weight") != 0
+
+    def _by_neighbours(self, chat: Chat, numbers: list[int]) -> Turn | None:
+        """A long chat as one turn, in linear time; or None if the template rewrites earlier turns.
+
+        Each answer is rendered after only the chat's head and the answer before it. The pieces
+        must then add up to the whole chat's tokens.
+        """
+        roles = itertools.pairwise(message["role"] for message in chat)
+        firsts = (n for n, x in enumerate(roles, 1) if x == ("user", "assistant"))
+        head = _part(chat, chat[: min(next(firsts, len(chat)), numbers[0])])
+        start, ids = self._tokens(
+            self._chat_turn(_part(chat, chat[: numbers[0]]), chat[numbers[0]])
+        )
+        trained, ends = bytearray(start).ljust(len(ids), b"\1"), {ids[-1]}
+        for previous, number in itertools.pairwise(numbers):
+            try:
+                first = self._chat_turn(head, chat[previous])
+                second = self._chat_turn(_part(chat, head + chat[previous:number]), chat[number])
+            except ValueError:  # It may take the whole chat.
+                return None
+            skipped = max(common_length(first.before, second.before) - _OVERLAP, 0)
+            (_, earlier), (start, whole) = (self._tokens(x, skipped) for x in (first, second))
+            if whole[: len(earlier)] != earlier or start < len(earlier):
+                return None
+            ids += whole[len(earlier) :]
+            trained += bytes(start - len(earlier)) + b"\1" * (len(whole) - start)
+            ends.add(earlier[-1])
+            if len(ids) > self._max_length:
+                break
+        last = self._chat_turn(_part(chat, chat[:number]), chat[number])
+        (start, whole), room = self._tokens(last), self._max_length + 1
+        if whole[:room] != ids[:room]:
+            return None
+        self.stop_tokens |= ends
+        return last._replace(earlier=bytes(trained[:start]))
+
+    def _in_the_last_turn(self, turns: list[Turn], answers: list[Message]) -> list[Turn] | None:
+        """The last turn, with the earlier answers marked as the template has rewritten them."""
+        answered = list(map(self._tokens, turns))
+        (last, whole), trained = answered[-1], bytearray()
+        for (start, ids), answer in zip(answered[:-1], answers, strict=False):
+            shared = common_length(ids, whole)
+            start, ends = min(start, shared), {ids[-1], *self._own_stops}
+            # Before another message, a turn may have another end token.
+            if shared == len(ids) - 1 and self._is_marker(whole[shared]):
+                end = shared + 1
+            else:
+                end = next((n + 1 for n in range(start, last) if whole[n] in ends), 0)
+            if not end or start < len(trained):
+                return None
+            self._watch.check_reply([answer], self._tokenizer.spell(whole[start:end]))
+            self.stop_tokens.add(ids[-1])
+            trained = trained.ljust(start, b"\0").ljust(end, b"\1")
+        return [turns[-1]._replace(earlier=bytes(trained))]
+
+    def _tokens(self, turn: Turn, skipped: int = 0) -> tuple[int, list[int]]:
+        turn = turn._replace(before=turn.before[skipped:], after=turn.after[skipped:])
+        return self._answered(turn, *self._tokenizer.ids_of(turn[:2]))
 
     def _fills_a_row(self, text: str | list[int]) -> bool:
         """Spares a long chat's later turns. Only a text that is likely to fill one is measured."""
@@ -120,16 +202,41 @@ class TurnMarker:
         start = common_length(before, after)
         # If only the answer's opening differs, the finished chat is right. But a template may also
         # move things, as Mistral's does the system message, and then the answer is grafted on.
-        if start < len(before) and start < common_length(before, render(chat, [])):
+        if start < len(before) and start < (opened := common_length(before, render(chat, []))):
             head = render(chat, [{"role": "assistant", "content": _STAND_IN}])
             head = after[: common_length(head.rpartition(_STAND_IN)[0], after)]
+            if self._is_new and (opening := before[opened:]) and opening in head[-_OVERLAP * 2 :]:
+                head = head[: head.rindex(opening) + len(opening)]
             answer = after[len(head if before[-1].isspace() else head.rstrip()) :]
             start, after = len(before), before + answer
-        self._watch.check(chat, before, [message], after[max(start - _SPARE_CHARACTERS, 0) :])
+        self._tokenizer.check_written(chat, keys_of=message)
+        written = after[max(start - _SPARE_CHARACTERS, 0) :]
+        if lost := self._watch.first_unwritten([message], written):
+            written = self._with_reasoning(chat, before, message) if self._is_new else ""
+            if self._watch.first_unwritten([message], written):
+                raise self._tokenizer.leaves_out(lost)
+            return self._turn(before, before + written, True)
         if self._tokenizer.hides_control_tokens:
             each = (render(chat, reply, tokenize=True) for reply in (None, [message]))
             return Turn(next(each), next(each), True, False)
-        return self._turn(before[:start], after, True)
+        if not self._is_new:
+            return self._turn(before[:start], after, True)
+        return self._turn(before, after.removesuffix(self._next_opening), True)
+
+    def _with_reasoning(self, chat: Chat, before: str, message: Message) -> str:
+        """What follows `before`, for a template that strips even the last answer's reasoning."""
+        text, key = chats.text_of(message), chats.reasoning_key(message)
+        opened = re.search(rf"{_THINK}(\s*)$", before[-_OVERLAP:])
+        if key and opened:
+            text = f"{message[key]}{opened[1]}{_END_THINK}{opened[1] * 2}{text}"
+        elif key or _END_THINK not in text or before.rstrip().endswith(_END_THINK):
+            return ""
+        elif opened:
+            text = re.sub(rf"^\s*{_THINK}\s*", "", text)
+        bare = {name: x for name, x in message.items() if name not in chats.REASONING_KEYS}
+        finished = self._tokenizer.render(chat, [bare | {"content": _STAND_IN}])
+        _, found, closing = finished.rpartition(_STAND_IN)
+        return text + closing if found else ""
 
     def _answered(self, turn: Turn, before: list[int], after: list[int]) -> tuple[int, list[int]]:
         """The answer's first position, and all tokens up to its end token."""
@@ -149,13 +256,45 @@ class TurnMarker:
         """A template may write more after the end token, such as a newline."""
         closing = list[int]()
         for index in reversed(range(start, len(ids))):
-            if ids[index] in self._own_stops or (templated and self._is_marker(ids[index])):
+            if self._is_end(ids[index], templated):
                 closing.append(index)
-            elif not (templated and self._is_space(ids[index])):
+            elif not ((templated or self._is_new) and self._is_space(ids[index])):
                 break
         if not closing:
             return [*ids, self._end]
         # A special token that is the whole answer, such as a label, is not its end.
         end = next((x for x in reversed(closing) if ids[x] in self._own_stops), closing[0])
-        self.stop_tokens.add(ids[end])
         return ids[: end + 1]
+
+    def _is_end(self, token: int, templated: bool) -> bool:
+        """Plain text may be a chat that its author has rendered."""
+        if token in self._own_stops:
+            return True
+        return self._is_marker(token) and (templated or token == self._end_of_turn)
+
+    @functools.cached_property
+    def _next_opening(self) -> str:
+        """Some templates open another answer after every chat, even unasked."""
+        tokenizer = self._tokenizer
+        try:
+            text = tokenizer.render(_QUESTION, [{"role": "assistant", "content": _STAND_IN}])
+        except ValueError:
+            return ""
+        closing = text.rpartition(_STAND_IN)[2]
+        ends = (tokenizer.spell([x]) for x in tokenizer.ids_of([closing])[0] if self._is_marker(x))
+        rest = closing.partition(next(ends, _STAND_IN))[2]
+        return rest if rest.strip() and tokenizer.render(_QUESTION).endswith(rest) else ""
+
+    @functools.cached_property
+    def _end_of_turn(self) -> int | None:
+        if not (self._is_new and self._tokenizer.has_chat_template):
+            return None
+        try:
+            turn = self._chat_turn(_QUESTION, {"role": "assistant", "content": "b"})
+            return self._tokens(turn)[1][-1]
+        except ValueError:  # Plain text needs no template that works.
+            return None
+
+
+def _part(chat: Chat, messages: list[Message]) -> Chat:
+    return Chat(messages, chat.arguments)
