@@ -22,7 +22,7 @@ from jaxppo.advantages import gae_targets
 from jaxppo.cli import main
 from jaxppo.lm.rewards import LoadedRewardModel
 
-pytestmark = pytest.mark.filterwarnings("ignore:No tool call of iteration")
+pytestmark = pytest.mark.filterwarnings("ignore:No tool call of iteration", "ignore:The tool ")
 WORDS = tokenizer()
 
 

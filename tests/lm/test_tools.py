@@ -11,10 +11,11 @@ import pytest
 from talking import TEMPLATE, divide, write_talker
 from tiny_models import CHAT_TEMPLATE
 
-from jaxppo.lm.conversations.calls import Call, CallForm
+from jaxppo.lm.conversations.calls import Call, CallForm, call_reader
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import Tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:The tool ")
 TAGGED, BARE = CallForm("<c>", "</c>", "arguments"), CallForm("", "", "parameters")
 LISTED = CallForm("[CALLS]", "", "arguments")
 ONE = '{"name": "f", "arguments": {"a": "</c><c>"}}'
@@ -53,12 +54,12 @@ def test_a_malformed_call_is_told_the_form(body):
 
 def test_the_form_comes_from_the_template_and_one_without_tools_is_refused(tmp_path):
     folder, schemas = write_talker(tmp_path), list(Toolbox.of([divide], 1).schemas.values())
-    assert CallForm.of(Tokenizer(folder), schemas) == TAGGED
+    assert call_reader(Tokenizer(folder), schemas) == TAGGED
     with pytest.raises(ValueError, match="has no tools"):
-        CallForm.of(Tokenizer(folder, chat_template=CHAT_TEMPLATE), schemas)
+        call_reader(Tokenizer(folder, chat_template=CHAT_TEMPLATE), schemas)
     other = TEMPLATE.replace("call.function | tojson", "call.function.name")
     with pytest.raises(ValueError, match="as a JSON object"):
-        CallForm.of(Tokenizer(folder, chat_template=other), schemas)
+        call_reader(Tokenizer(folder, chat_template=other), schemas)
 
 
 def act(
@@ -158,7 +159,7 @@ def test_values_must_fit_their_hints(name, good, bad):
     assert (first.text, second.fault) == ("LEFT", "malformed_calls")
 
 
-def test_a_slow_call_is_left_behind_and_an_async_one_is_cancelled():
+def test_a_slow_call_is_stopped_and_an_async_one_is_cancelled():
     outcomes = Toolbox.of([act, nap], 0.2).run(
         [Call("act", {"how": "hang"}), Call("nap", {"seconds": 60})]
     )

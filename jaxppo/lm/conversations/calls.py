@@ -1,4 +1,4 @@
-"""Finds the tool calls in a reply, in the form that the model's chat template writes them."""
+"""Finds the tool calls in a reply: by the model's response template, or else as JSON objects."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,10 @@ _END_OF_THOUGHT = "</think>"
 _HERMES = "<tool_call>", "</tool_call>"
 _LLAMA_TAG = "<|python_tag|>"
 _PROBE = "probe_of_the_form"
+_ADVICE = (
+    "Use a model that is made for tools, fine-tune one with SFTConfig(chat_template=...), or read "
+    "the replies in an env."
+)
 
 
 class Call(NamedTuple):
@@ -27,6 +31,70 @@ def call_id(number: int) -> str:
     return f"call{number:05}"  # Mistral's template wants nine letters or digits.
 
 
+class Reply(NamedTuple):
+    text: str
+    """Without the token that stopped it."""
+    ids: list[int]
+    before: list[int]
+    """All tokens that the model had read."""
+
+
+def call_reader(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallReader":
+    """Raises ValueError if the model cannot be told of the tools, or its calls cannot be read."""
+    chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
+    prompt = tokenizer.render(chat)
+    if not all(schema["function"]["name"] in prompt for schema in schemas):
+        raise ValueError(f"The chat template of '{tokenizer.source}' has no tools. {_ADVICE}")
+    return ResponseParser.of(tokenizer, chat) or CallForm.of(tokenizer, chat)
+
+
+class ResponseParser(NamedTuple):
+    """transformers' own parser, for a tokenizer that has a `response_template`."""
+
+    pretrained: Any
+    schemas: list[Mapping[str, Any]]
+    example: str
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "ResponseParser | None":
+        """None unless it reads what the chat template writes, which a user may have replaced."""
+        pretrained = tokenizer.pretrained
+        if tokenizer.reading.edition == 1 or not getattr(pretrained, "response_template", None):
+            return None
+        call = Call(_PROBE, {"a": "b"})
+        message = {"role": "assistant", "tool_calls": [call.as_part_of_a_message(0)]}
+        prompt, calling = tokenizer.render(chat), tokenizer.render(chat, [message])
+        start = common_length(*(ids := tokenizer.ids_of([prompt, calling])))
+        text = tokenizer.spell(ids[1][start:])
+        written = text.rpartition(_END_OF_THOUGHT)[2].replace(_PROBE, "...")
+        # Error messages show it, so it goes without the end of the turn.
+        for stop in tokenizer.stop_tokens():
+            written = written.replace(tokenizer.spell([stop]), "")
+        parser = cls(pretrained, chat.arguments["tools"], written.strip())
+        found = parser.message(Reply(text, ids[1][start:], ids[1][:start]))[1]
+        return parser if found == [call] else None
+
+    def message(self, reply: Reply) -> tuple[chats.Message, list[Call]]:
+        """What the reply says beside its calls, and the calls."""
+        size = len(self.pretrained)  # A model may have more tokens than its tokenizer.
+        ids, before = ([x for x in part if x < size] for part in (reply.ids, reply.before))
+        try:
+            parsed = self.pretrained.parse_response(ids, prefix=before, tools=self.schemas)
+            calls = list(map(_parsed_call, chats.calls_of(parsed)))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            return {}, [Call(problem=f"a call must be written as in {self.example}")]
+        return {"content": ""} | {k: x for k, x in parsed.items() if k != "tool_calls"}, calls
+
+
+def _parsed_call(call: Any) -> Call:
+    function = chats.function_of(call)
+    name, arguments = function["name"], chats.from_cell(function.get("arguments")) or {}
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise TypeError("It is no call.")
+    json.dumps(arguments, allow_nan=False)
+    return Call(name, arguments)
+
+
 class CallForm(NamedTuple):
     """A JSON object, or a list of them, between two marks. With no marks it is the whole reply."""
 
@@ -35,13 +103,9 @@ class CallForm(NamedTuple):
     arguments_key: str
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallForm":
+    def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "CallForm":
         """Has the template write a call, and reads the form off that."""
-        chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
-        prompt, advice = tokenizer.render(chat), "Use a model that is made for tools, fine-tune "
-        advice += "one with SFTConfig(chat_template=...), or read the replies in an env."
-        if not all(schema["function"]["name"] in prompt for schema in schemas):
-            raise ValueError(f"The chat template of '{tokenizer.source}' has no tools. {advice}")
+        prompt = tokenizer.render(chat)
         call = Call(_PROBE, {"a": "b"}).as_part_of_a_message(0)
         calling = tokenizer.render(chat, [{"role": "assistant", "tool_calls": [call]}])
         plain = tokenizer.render(chat, [{"role": "assistant", "content": _PROBE}])
@@ -54,7 +118,8 @@ class CallForm(NamedTuple):
         if not keys or written.get("name") != _PROBE:
             raise ValueError(
                 f"The chat template of '{tokenizer.source}' does not write a tool call as a JSON "
-                f"object with a name and arguments, which is the form that jaxppo reads. {advice}"
+                "object with a name and arguments, and the tokenizer has no response_template "
+                f"that reads its form. {_ADVICE}"
             )
         opening = calling[start:brace].rpartition(_END_OF_THOUGHT)[2]
         rest, ending = calling[brace + length :], plain.rpartition(_PROBE)[2]
@@ -66,6 +131,10 @@ class CallForm(NamedTuple):
     @property
     def example(self) -> str:
         return f'{self.opening}{{"name": "...", "{self.arguments_key}": {{...}}}}{self.closing}'
+
+    def message(self, reply: Reply) -> tuple[chats.Message, list[Call]]:
+        text, calls = self.read(reply.text)
+        return {"content": text}, calls
 
     def read(self, reply: str) -> tuple[str, list[Call]]:
         """The text before the first call, and the calls. What the model only thinks is no call."""
@@ -96,6 +165,9 @@ class CallForm(NamedTuple):
             if isinstance(arguments := chats.from_cell(arguments), dict):
                 return Call(item["name"], arguments)
         return Call(problem=f"a call must be valid JSON, as in {self.example}")
+
+
+CallReader = ResponseParser | CallForm
 
 
 def _json_at(text: str) -> tuple[Any, int]:

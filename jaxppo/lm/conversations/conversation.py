@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from jaxppo._common import background, names_taken
-from jaxppo.lm.conversations.calls import CallForm, call_id
+from jaxppo.lm.conversations.calls import Call, CallReader, Reply, call_id
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import chats
 
@@ -25,7 +25,7 @@ class TextEnv(Protocol):
     """
 
     def reset(self, *args: Any, **named: Any) -> Any:
-        """Returns the first messages, a user's text, or None to begin with the row's prompt.
+        """Returns the first messages, text to append to the row's prompt, or None.
 
         It gets what it names of `seed`, `prompt` and the row's columns.
         """
@@ -50,7 +50,7 @@ class Answer(NamedTuple):
 class Conversation:
     """All of its env's life passes in one thread, as a database's connection may demand."""
 
-    def __init__(self, make_env: Callable[[], TextEnv] | None, form: CallForm | None) -> None:
+    def __init__(self, make_env: Callable[[], TextEnv] | None, form: CallReader | None) -> None:
         self._make_env, self._form, self._calls = make_env, form, 0
         self._env: TextEnv | None = None
         self._worker = background.Worker()
@@ -61,9 +61,27 @@ class Conversation:
         """Gives the env's first messages, if it has any."""
         return self._worker.submit(lambda: self._open(offered))
 
-    def answer(self, reply: str, is_last: bool) -> Future:
-        """Gives an `Answer`. After the last reply that there is room for, no tool runs."""
-        return self._worker.submit(lambda: self._answer(reply, is_last))
+    def answer(self, reply: Reply, is_last: bool) -> Future:
+        """Gives an `Answer`. After the last reply that there is room for, no tool runs.
+
+        A plain tool runs at once, in the caller's thread, where the user made what it uses.
+        """
+        said: chats.Message = {"role": "assistant", "content": reply.text}
+        parsed, calls = self._form.message(reply) if self._form else ({}, [])
+        if not calls:
+            return self._worker.submit(
+                lambda: Answer(said, [], done=True) if self._env is None else self._step(said)
+            )
+        first, self._calls = self._calls, self._calls + len(calls)
+        if not any(call.problem for call in calls):
+            parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
+            said |= parsed | {"tool_calls": parts}
+        if is_last:
+            return background.awaited(Answer(said, []))
+        assert self.tools
+        if self.tools.are_async(calls):
+            return self._worker.submit(lambda: self._results(said, calls, first))
+        return background.awaited(self._results(said, calls, first))
 
     def close(self) -> Future:
         return self._worker.submit(lambda: getattr(self._env, "close", lambda: None)(), last=True)
@@ -73,7 +91,7 @@ class Conversation:
             return None
         self._env = env = self._make_env()
         if missing := [x for x in ("reset", "step") if not callable(getattr(env, x, None))]:
-            raise TypeError(f"env() gave {env!r:.100}, which has no method {missing[0]}.")
+            raise TypeError(f"env() gave a {type(env).__name__}, which has no method {missing[0]}.")
         given = {name: offered[name] for name in names_taken(env.reset, offered)}
         try:
             inspect.signature(env.reset).bind(**given)
@@ -83,17 +101,7 @@ class Conversation:
             first = background.awaited(self._env.reset(**given)).result()
             return first if first is None else _checked(first, "reset")
 
-    def _answer(self, reply: str, is_last: bool) -> Answer:
-        said: chats.Message = {"role": "assistant", "content": reply}
-        text, calls = self._form.read(reply) if self._form else (reply, [])
-        if not calls:
-            return Answer(said, [], done=True) if self._env is None else self._step(said)
-        first, self._calls = self._calls, self._calls + len(calls)
-        if not any(call.problem for call in calls):
-            parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
-            said |= {"content": text, "tool_calls": parts}
-        if is_last:
-            return Answer(said, [])
+    def _results(self, said: chats.Message, calls: list[Call], first: int) -> Answer:
         assert self.tools
         outcomes = self.tools.run(calls)
         messages = [
@@ -120,6 +128,7 @@ class Conversation:
             messages = [] if done else _checked(answer, "step")
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
+        messages = [x | {"content": chats.text_of(x)} for x in messages]
         return Answer(said, messages, float(paid), done)
 
 
@@ -133,8 +142,7 @@ def _checked(given: Any, method: str) -> str | list[chats.Message]:
             f"{method} gave {given!r:.200} for the model to read; give text or a chat."
         )
     messages = list(map(chats.checked_message, messages))
-    for message in messages:
-        chats.check_text(message.get("content") or "")
+    chats.check_text(chats.as_text(messages))
     if messages[-1]["role"] == "assistant":
         raise ValueError(f"{method} gave messages that end with the assistant's, whose turn it is.")
     return messages

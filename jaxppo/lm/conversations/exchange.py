@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxppo._common import TrainingWarning
 from jaxppo._devices import processes, sharding
+from jaxppo.lm.conversations.calls import Reply, ResponseParser
 from jaxppo.lm.conversations.conversation import COUNTS, Answer, Conversation
 from jaxppo.lm.conversations.gaps import Gaps
 from jaxppo.lm.conversations.partner import Partner
@@ -94,7 +95,8 @@ class _Batch:
         size: int,
         closing: contextlib.ExitStack,
     ) -> None:
-        self._sampler, self._partner, self._gaps = sampler, partner, Gaps(sampler.tokenizer)
+        self._sampler, self._partner = sampler, partner
+        self._gaps = Gaps(sampler.tokenizer, isinstance(partner.form, ResponseParser))
         self._is_shared = sampler.mesh is not None and processes.count() > 1
         own = processes.own_share(len(rows)) if self._is_shared else slice(None)
         numbers = range(len(rows))[own]
@@ -171,7 +173,9 @@ class _Batch:
         self._sampled[row, start:end], self.texts[row] = True, reply
         self.counts["turns"][row] += 1
         if conversation := self._conversations.get(row):
-            self._answering[row] = conversation.answer(reply, self._is_last(row))
+            prompt = self._context["tokens"][row][self._context["mask"][row]].tolist()
+            said = Reply(reply, tokens[start:end].tolist(), prompt + tokens[:start].tolist())
+            self._answering[row] = conversation.answer(said, self._is_last(row))
 
     def _is_last(self, row: int) -> bool:
         is_full = self._now.length[row] == self._sampler.max_new_tokens
@@ -200,7 +204,7 @@ class _Batch:
         if not answer.messages or self._is_last(row):
             return False
         room, last = self._sampler.max_new_tokens - end - 1, int(now.tokens[row, end - 1])
-        gap = self._gaps.between(self.prompts[row], last, answer.messages, room)
+        gap = self._gaps.between(self.prompts[row], last, answer.messages, room, answer.said)
         if gap is None:
             return False
         self.messages[row] += answer.messages

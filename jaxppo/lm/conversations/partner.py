@@ -3,11 +3,12 @@
 import concurrent.futures
 import contextlib
 import copy
+import itertools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxppo.lm.conversations.calls import CallForm
+from jaxppo.lm.conversations.calls import call_reader
 from jaxppo.lm.conversations.conversation import Conversation, TextEnv
 from jaxppo.lm.conversations.tools import Tool, Toolbox
 from jaxppo.lm.data import ROWS, Prompt, Prompts, Tokenizer, chats
@@ -35,7 +36,7 @@ class Partner:
     ) -> None:
         self._tokenizer, self._make_env, self.max_turns = tokenizer, env, max_turns
         self._tools = Toolbox.of(tools, tool_timeout) if tools else None
-        self.form = self._tools and CallForm.of(tokenizer, list(self._tools.schemas.values()))
+        self.form = self._tools and call_reader(tokenizer, list(self._tools.schemas.values()))
 
     @property
     def pays(self) -> bool:
@@ -65,9 +66,11 @@ class Partner:
             closing.result()
 
     def first_messages(self, rows: Prompts, number: int, first: Prompt | None = None) -> Prompt:
-        """The env's `first`, or else the row's, with the tools' schemas."""
+        """The row's prompt with the env's `first`, and with the tools' schemas."""
         row = rows.prompts[number]
         prompt = row if first is None else first
+        if row and first is not None and self._tokenizer.reading.edition > 1:
+            prompt = _after(row, first)
         if not prompt:
             raise ValueError(
                 "The env's reset gave no first message, and there is no prompt to begin with."
@@ -87,6 +90,25 @@ class Partner:
 
     def _offered_by(self, prompt: Prompt) -> Toolbox | None:
         return self._tools and self._tools.limited_to(chats.arguments_of(prompt)["tools"])
+
+
+def _after(row: Prompt, first: Prompt) -> Prompt:
+    """Text is appended, as in TRL. Messages take the place of all but the row's instructions."""
+    if isinstance(row, str):
+        return row + first if isinstance(first, str) else first
+    if not isinstance(first, str):
+        instructions = [] if _instructs(first[0]) else itertools.takewhile(_instructs, row)
+        return [*instructions, *first]
+    if _instructs(last := row[-1]):
+        chat = chats.Chat([*row, {"role": "user", "content": first}])
+    else:
+        chat = chats.Chat([*row[:-1], last | {"content": chats.text_of(last) + first}])
+    chat.plain = (plain := getattr(row, "plain", None)) and plain + first
+    return chat
+
+
+def _instructs(message: chats.Message) -> bool:
+    return message["role"] in ("system", "developer")
 
 
 def _cells(rows: Prompts, number: int) -> dict[str, Any]:

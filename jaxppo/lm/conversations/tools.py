@@ -1,6 +1,5 @@
 """Runs the user's functions for a model's calls. A call is data: it chooses only among those."""
 
-import concurrent.futures
 import enum
 import functools
 import inspect
@@ -9,8 +8,9 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxppo._common import alternatives, background
+from jaxppo._common import Once, alternatives, printable
 from jaxppo.lm.conversations.calls import Call
+from jaxppo.lm.conversations.time_limit import TimedOut, run_within
 from jaxppo.lm.hub import model_files
 
 Tool = Callable[..., Any]
@@ -41,10 +41,13 @@ def _schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
         try:
             schema = describe(tool)
         except Exception as error:  # transformers has classes of its own for these.
+            name = getattr(tool, "__name__", type(tool).__name__)
+            # Of a partial or an object, the error may quote what the user gave it.
+            cause = f" ({str(error).partition('. ')[0]})" if inspect.isfunction(tool) else ""
             raise ValueError(
-                f"The tool {getattr(tool, '__name__', tool)!r:.100} cannot be described to a "
-                "model. Give a named function with type hints, and a docstring that has a line "
-                f"for each parameter under 'Args:'. ({str(error).partition('. ')[0]})"
+                f"The tool {name!r} cannot be described to a model. Give a named function with "
+                "type hints, and a docstring that has a line for each parameter under "
+                f"'Args:'.{cause}"
             ) from None
         if (name := schema["function"]["name"]) in schemas:
             raise ValueError(f"Two tools are named {name!r}; give each a name of its own.")
@@ -56,11 +59,12 @@ class Toolbox(NamedTuple):
     functions: Mapping[str, Tool]
     schemas: Mapping[str, Mapping[str, Any]]
     seconds: float
+    warnings: Once
 
     @classmethod
     def of(cls, tools: Sequence[Tool], seconds: float) -> "Toolbox":
         schemas = {schema["function"]["name"]: schema for schema in _schemas_of(tools)}
-        return cls(dict(zip(schemas, tools, strict=True)), schemas, seconds)
+        return cls(dict(zip(schemas, tools, strict=True)), schemas, seconds, Once())
 
     def limited_to(self, offered: Sequence[Any]) -> "Toolbox":
         """For a row that lists its own tools."""
@@ -72,6 +76,11 @@ class Toolbox(NamedTuple):
             )
         return self._replace(functions={name: self.functions[name] for name in names})
 
+    def are_async(self, calls: Sequence[Call]) -> bool:
+        """Whether the calls may be waited for in any thread."""
+        functions = [self.functions[x.name] for x in calls if x.name in self.functions]
+        return all(map(inspect.iscoroutinefunction, functions))
+
     def run(self, calls: Sequence[Call]) -> list[Outcome]:
         """In order, as a later call may rely on an earlier one."""
         too_many = Call(problem=f"a reply may have {_MOST_CALLS_IN_A_REPLY} calls at most")
@@ -81,17 +90,23 @@ class Toolbox(NamedTuple):
     def _run(self, call: Call) -> Outcome:
         if problem := call.problem or self._misfit(call):
             return _error(problem, "malformed_calls")
-        function = functools.partial(_apply, self.functions[call.name], call.arguments)
-        running = background.Worker().submit(function, last=True)
-        concurrent.futures.wait([running], self.seconds)
-        if running.cancel():
-            return _error(f"{call.name} took over {self.seconds:g} seconds", "timed_out_calls")
+        function = self.functions[call.name]
         try:
-            result = running.result()
-            is_text = isinstance(result, str)
-            return Outcome(_encodable(result if is_text else _as_json(result)))
-        except BaseException as error:  # Even a tool's sys.exit is the model's news.
-            return _error(f"{call.name} raised {type(error).__name__}: {error}", "failed_calls")
+            given = _with_enum_members(function, call.arguments)
+            result = run_within(self.seconds, functools.partial(function, **given))
+            return Outcome(_encodable(result if isinstance(result, str) else _as_json(result)))
+        except TimedOut:
+            kind, fault = "timeout", "timed_out_calls"
+            problem = f"took over {self.seconds:g} seconds"
+        except (Exception, SystemExit) as error:  # Even a tool's sys.exit is the model's news.
+            kind, fault = type(error).__name__, "failed_calls"
+            problem = f"raised {kind}: {error}"[:_LONGEST_ERROR]
+        self.warnings.warn(
+            f"{call.name} {kind}",
+            f"The tool {call.name!r} {printable(problem)}. The model reads that as its result, and "
+            f"{fault} counts such calls.",
+        )
+        return _error(f"{call.name} {problem}", fault)
 
     def _misfit(self, call: Call) -> str | None:
         if call.name not in self.functions:
@@ -108,13 +123,13 @@ class Toolbox(NamedTuple):
         return None
 
 
-def _apply(function: Tool, arguments: Mapping[str, Any]) -> Any:
+def _with_enum_members(function: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """JSON has an enum's values, and not its members."""
     hints, given = typing.get_type_hints(function), dict(arguments)
     for name, value in arguments.items():
         kinds = [x for x in alternatives(hints.get(name)) if isinstance(x, enum.EnumType)]
         given[name] = next((x for kind in kinds for x in kind if x.value == value), value)  # type: ignore[var-annotated]
-    return function(**given)
+    return given
 
 
 def _fits(value: Any, schema: Mapping[str, Any]) -> bool:

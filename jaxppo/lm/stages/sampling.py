@@ -86,8 +86,8 @@ class TurnSettings(Checked):
         super().__post_init__()
         if self.env is not None and not callable(self.env):
             raise TypeError(
-                f"env is {self.env!r:.100}, but each conversation needs one of its own. Give the "
-                "class, or a function that makes one."
+                f"env is a {type(self.env).__name__}, but each conversation needs one of its own. "
+                "Give the class, or a function that makes one."
             )
         if self.tools and self.max_turns == 1:
             raise ValueError("max_turns is 1, so the model could never read a tool's answer.")
