@@ -25,8 +25,8 @@ def template(body="{{ m.content }}", opening="", arguments="{{ c.function.argume
 
 PLAIN = template()
 THINKS_LAST = template(
-    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content if m.content is string }}"
+    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>"
+    "{% endif %}{{ m.content if m.content is string }}"
 )
 STRIPS_THOUGHTS = template("{{ m.content.split('</think>')[-1] }}", "<think>\n")
 

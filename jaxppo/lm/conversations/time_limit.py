@@ -41,10 +41,10 @@ def run_within(seconds: float, function: Callable[[], Any]) -> Any:
 
 
 def _await_within(seconds: float, awaitable: Awaitable[Any]) -> Any:
-    started: list[tuple[Any, int]] = []
+    started: list[tuple[object, asyncio.AbstractEventLoop, int]] = []
 
     async def tracked() -> Any:
-        started.append((asyncio.current_task(), threading.get_ident()))
+        started.append((asyncio.current_task(), asyncio.get_running_loop(), threading.get_ident()))
         return await awaitable
 
     running = background.awaited(tracked())
@@ -54,11 +54,11 @@ def _await_within(seconds: float, awaitable: Awaitable[Any]) -> Any:
         is_cancelled = running.cancel()
     if not is_cancelled:
         return running.result()
-    for task, thread in started:
+    for task, loop, thread in started:
         # One that never awaits cannot be cancelled, and would hold up the loop for ever.
-        if asyncio.current_task(task.get_loop()) is task:
+        if asyncio.current_task(loop) is task:
             time.sleep(_SECONDS_TO_CLEAN_UP / 10)
-            if asyncio.current_task(task.get_loop()) is task:
+            if asyncio.current_task(loop) is task:
                 _raise_in(thread, asyncio.CancelledError)
     raise TimedOut
 

@@ -49,8 +49,8 @@ class ChatTemplate:
         for key in (*chats.REASONING_KEYS, *chats.CONTENT_KEYS):
             if not chats.is_filled(ready.get(key)):
                 ready.pop(key, None)
-        if key := chats.reasoning_key(ready):
-            ready = dict.fromkeys(chats.REASONING_KEYS, ready[key]) | ready
+        if named := chats.reasoning_key(ready):
+            ready = dict.fromkeys(chats.REASONING_KEYS, ready[named]) | ready
         if not isinstance(ready["content"], str) and not self._writes_data(ready["content"]):
             ready["content"] = chats.text_of(ready)
         if given:
