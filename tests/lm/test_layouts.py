@@ -242,13 +242,13 @@ def test_an_answer_is_trained_in_the_context_that_generation_gives_it(model, tur
     assert (texts, examples.split) == (expected, 1)
 
 
-def test_a_template_may_not_drop_an_answers_part_and_other_losses_get_a_warning(model):
+def test_a_template_may_not_drop_an_answers_part_or_a_message_or_the_tools(model):
     with pytest.raises(ValueError, match="leaves out the call of the tool 'add'"):
         load(model, [[user("a"), assistant("i add") | {"tool_calls": [CALL]}]], None)
-    with pytest.warns(UserWarning, match="leaves out the rows' tools"):
+    with pytest.raises(ValueError, match="leaves out the tools"):
         load(model, [{"messages": OPENAI, "tools": [{"name": "add"}]}], None)
     without = TEMPLATE.replace("in messages", "in messages if message.role != 'developer'")
-    with pytest.warns(UserWarning, match="leaves out text of a message whose role is 'developer'"):
+    with pytest.raises(ValueError, match="leaves out text of a message whose role is 'developer'"):
         load(model, [[{"role": "developer", "content": "be"}, *OPENAI]], without)
 
 

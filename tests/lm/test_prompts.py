@@ -54,7 +54,7 @@ def test_rows_may_be_text_chats_or_columns_in_any_sequence():
     [
         ("p.jsonl", '"a"\n\n{"prompt": "b",}\n', "line 3: invalid JSON"),
         ("p.jsonl", '"a"\n{"ask": "b"}\n', r"line 2: .*\['ask'\].*'prompt'"),
-        ("p.jsonl", '[{"role": "human", "content": "a"}]', "line 1: .*the role 'human'"),
+        ("p.jsonl", '[{"role": 1, "content": "a"}]', "line 1: .*no chat message"),
         ("p.csv", "messages\n[{...}]", "line 2: 'messages' is .* must be a list"),
         ("p.jsonl", '{"prompt": 7}', "line 1: 'prompt' is 7"),
         ("p.jsonl", '{"messages": [{"from": "human"}]}', "line 1: .* no chat message"),

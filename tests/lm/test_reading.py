@@ -99,8 +99,7 @@ def test_a_fixed_date_changes_nothing_else_that_a_template_writes(tmp_path):
     folder = written(tmp_path, "byte-level", {"default": template, "tool_use": "\n" + template})
     for arguments, start in [({}, ""), ({"tools": TOOLS}, "\n")]:
         tokenizer = Tokenizer(folder, reading=Reading(arguments, datetime.date(2001, 2, 3)))
-        text = tokenizer.spell(tokenizer.encode_prompt(CHAT, 99).ids)
-        assert text == start + "Saturday, 3 February 100% %Y01"
+        assert tokenizer.render(CHAT) == start + "Saturday, 3 February 100% %Y01"
 
 
 def test_a_format_reward_sees_special_tokens_but_not_the_one_that_ends_the_turn(dated):

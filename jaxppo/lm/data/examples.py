@@ -188,7 +188,10 @@ def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
         waiting, characters = [], 0
         for place, example in chunk:
             with _naming(place):
-                answers = [marker.turns(example.prompt, x) for x in example.answers]
+                answers = [
+                    marker.turns(example.prompt, x, in_one_row=len(example.answers) > 1)
+                    for x in example.answers
+                ]
             waiting.append((place, answers))
             characters += sum(len(turn.after) for turn in itertools.chain(*answers))
             if characters > _CHARACTERS_AT_ONCE:
@@ -218,6 +221,9 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
         if not tokenizer.has_chat_template:
             if any("tool_calls" in chats.for_template(message) for message in reply):
                 raise ValueError("an answer calls a tool, so the model needs a chat_template.")
+            key = next(filter(None, map(chats.reasoning_key, reply)), None)
+            if key and tokenizer.reading.edition > 1:
+                raise ValueError(f"an answer has {key!r}, so the model needs a chat_template.")
             return
         text = tokenizer.render(prompt, reply)
         start = common_length(text, tokenizer.render(prompt, []))
@@ -243,7 +249,7 @@ def _is_empty(example: Example) -> bool:
     def is_silent(part: Any) -> bool:
         if isinstance(part, str):
             return not part.strip()
-        return not chats.as_text(part).strip() and not any(x.get("tool_calls") for x in part)
+        return all(map(chats.is_silent, part))
 
     replies = [
         answer if isinstance(answer, str) else [x for x in answer if x["role"] == "assistant"]
