@@ -15,7 +15,7 @@ from jaxppo._common import Once
 from jaxppo._devices import sharding
 from jaxppo._learning import Weights
 from jaxppo._python_envs import Door, EnvFault, naming, shown, spaces, stack_masks
-from jaxppo.networks import MASK_KEY, ActorCritic, blank
+from jaxppo.networks import ActorCritic, blank, keys_for_acting
 from jaxppo.types import Array, Tree, Variables
 
 __all__ = ["Agent"]
@@ -51,6 +51,7 @@ class Agent:
         # Whether it trained with masks from outside the observation.
         self._masked, self._once = masked, Once()
         self._doors: dict[frozenset[str], Door] = {}
+        self._unread: set[str] | None = None
         # What it trained in, if known: a JAX env, or the JSON that its run stores for the env.
         self._env = env
         # A copy, because training goes on to overwrite its own arrays.
@@ -106,7 +107,8 @@ class Agent:
     ) -> Any:
         """Returns the likeliest action, or a sample, which `seed` makes repeatable.
 
-        `action_mask` is true for the actions that are allowed.
+        `action_mask` is true for the actions that are allowed. An agent that trained with masks
+        from outside its observation needs it.
         """
         if not self._policy.independent_steps:
             raise ValueError(
@@ -187,18 +189,22 @@ class Agent:
 
     def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
         """Returns what a user gave for acting, as the policy takes it."""
-        self._check_masked(mask, "act", "Pass it as action_mask=.")
+        self._check_masked(mask, "Pass it as action_mask=. All True allows every action.")
         return observation, mask
 
     def _optional_keys(self) -> set[str]:
-        return set(self._policy.settings["critic_only_keys"]) - {MASK_KEY}
+        """Returns the critic-only keys on which no action depends."""
+        if self._unread is None:
+            hidden = set(self._policy.settings["critic_only_keys"])
+            given = self._masked and not self._policy.observes_mask
+            self._unread = hidden and hidden - keys_for_acting(self._policy, self.variables, given)
+        return self._unread
 
-    def _check_masked(self, mask: Any, kind: str, advice: str) -> None:
+    def _check_masked(self, mask: Any, advice: str) -> None:
         if self._masked and mask is None:
-            self._once.warn(
-                f"no mask in {kind}",
+            raise ValueError(
                 "This agent trained with action masks, and has none now. It has not learned to "
-                f"avoid what they forbade, and may choose it. {advice}",
+                f"avoid what they forbade. {advice}"
             )
 
     def _choose(
@@ -228,6 +234,13 @@ class Agent:
         space: Any = self._policy.observation_space
         is_dict = hasattr(observation, "keys")
         absent = {key: space[key] for key in optional if is_dict and key not in observation}
+        for key in self._policy.settings["critic_only_keys"] if is_dict else ():
+            if key not in observation and key not in absent:
+                raise ValueError(
+                    f"The observation lacks {key!r}. It is meant for the critic alone, but the "
+                    "result depends on it: a value does, and so do the actions of a policy whose "
+                    "read_out reads it or the critic's features."
+                )
         door = self._door(frozenset(absent))
         batches: set[tuple[int, ...]] = set()
         as_rows = functools.partial(_as_rows, jnp if pure else np, batches)

@@ -182,7 +182,7 @@ def _score_compiled(
     play: Callable[..., Tree], door: Door, settings: EvaluationSettings, agent: Agent
 ) -> Scores:
     variables, key, chunks = agent.variables, jax.random.key(settings.seed), []
-    agent._check_masked(None, "evaluate", _MASK_IN_ENV)
+    agent._check_masked(None, _MASK_IN_ENV)
     for index in range(-(-settings.episodes // _COMPILED_ROWS)):
         *results, stuck, suspects = jax.device_get(play(variables, key, index))
         _suspects.report(door, suspects)
@@ -286,7 +286,7 @@ def _actor(
 
     def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
         if not envs.roster:  # Its rows hold their masks.
-            agent._check_masked(view.action_mask, "evaluate", _MASK_IN_ENV)
+            agent._check_masked(view.action_mask, _MASK_IN_ENV)
         check_choice(policy, envs, view)
         with naming(door.env):
             observation = door.admit(spaces.as_arrays(door.space, view.observation), envs.resetting)

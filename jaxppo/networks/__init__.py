@@ -9,6 +9,7 @@ from jaxppo.networks._specs import CNN, GRU, LSTM, MLP
 from jaxppo._python_envs import MASK_KEY as MASK_KEY
 from jaxppo.networks import normalizer as normalizer
 from jaxppo.networks._actions import HugeBounds as HugeBounds
+from jaxppo.networks._dependence import keys_for_acting as keys_for_acting
 from jaxppo.networks._feed_forward import DQN_SMALLEST_SIDE as DQN_SMALLEST_SIDE
 from jaxppo.networks._groups import GroupPolicy as GroupPolicy
 from jaxppo.networks._groups import policy_for as policy_for
