@@ -142,15 +142,15 @@ def test_taxi_never_breaks_its_own_mask():
 
 
 @pytest.mark.filterwarnings("ignore:.*every reward has been")
-def test_an_agent_that_trained_with_masks_warns_once_without_one():
+def test_an_agent_that_trained_with_masks_refuses_to_act_without_one():
     make = functools.partial(HostMenu, box(1), spaces.Discrete(3))
     config = tiny(env=functools.partial(make, "info"), run_dir="run")
     trained, finished = (jaxppo.train(config).agent for _ in range(2))
     for agent in (trained, finished, jaxppo.load("run")):
         with warnings.catch_warnings(action="error"):
             agent.act([0], action_mask=[1, 0, 1])
-        with pytest.warns(jaxppo.TrainingWarning, match="trained with action masks") as seen:
-            assert agent.act([0]) == agent.act([0])
-        assert len(seen) == 1
-    with pytest.warns(jaxppo.TrainingWarning, match="Evaluate it in an env that gives masks"):
+        for act in (agent.act, agent.step, functools.partial(agent.apply, agent.params)):
+            with pytest.raises(ValueError, match="trained with action masks"):
+                act([0])
+    with pytest.raises(ValueError, match="Evaluate it in an env that gives masks"):
         jaxppo.evaluate(trained, make, 1)

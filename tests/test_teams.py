@@ -24,7 +24,7 @@ class Others(Opposites):
 
 def test_agents_join_and_leave_as_masked_rows():
     config = tiny(env=Relay, num_envs=2, rollout_steps=4, central_critic=True)
-    rows, metrics, *_ = first_rollout(config)
+    rows, metrics, *_ = first_rollout(config.replace(agent_groups="spaces"))
     assert rows.mask.tolist() == [[1, 1, 0, 0], [0, 1, 1, 1], [0, 0, 0, 0]] * 2
     assert rows.reward[:2].tolist() == [[1, 1, 0, 0], [0, 10, 10, 10]]
     assert np.argwhere(rows.terminated[:3]).tolist() == [[0, 1]]
@@ -60,7 +60,7 @@ def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic
     assert result.history["policy/initial_kl"].max() < 1e-6
     assert result.history["eval/return/red"][-1] == result.history["eval/return/blue"][-1] == 1
     team = pickle.loads(pickle.dumps(jaxppo.load("run")))
-    assert team.groups == {"red": ("red_0", "red_1"), "blue": ("blue_0",)}
+    assert team.groups == {"red_0": ("red_0",), "red_1": ("red_1",), "blue": ("blue_0",)}
     assert_trees_close(team.params, result.agent.params)
     env, total = Opposites(**kwargs), 0
     for seed in range(4):
@@ -74,17 +74,17 @@ def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic
 
     assert main(["export", "run", "red.onnx"]) == 1
     assert "--group NAME" in capsys.readouterr().err
-    assert main(["export", "run", "red.onnx", "--group", "red"]) == 0
+    assert main(["export", "run", "red.onnx", "--group", "red_1"]) == 0
     seen, mask = np.float32([[1], [-1]]), np.array([[True, True, False]] * 2)
     inputs = {"observation": seen, "action_mask": mask, "memory": np.zeros((2, 8), "f4")}
     action, memory = session_for("red.onnx").run(None, inputs)
-    expected = team["red"].step(seen, action_mask=mask)
+    expected = team["red_1"].step(seen, action_mask=mask)
     assert_trees_close((action, memory), (expected[0], expected[1]["actor"]), 1e-5)
 
 
 def test_one_policy_cannot_serve_opposite_goals_and_two_can(optimised):
     config = tiny(env=Opposites, **LEARNS)
-    shared = jaxppo.train(config).agent
+    shared = jaxppo.train(config.replace(agent_groups="spaces")).agent
     assert jaxppo.evaluate(shared, Opposites).mean_return == pytest.approx(2 * 2 / 3)
     assert shared.act(np.float32([[1], [-1]])).clip(0, 1).tolist() == [1, 0]
     assert shared.act({"blue_0": np.float32([-1])}) == {"blue_0": 0}
@@ -115,7 +115,7 @@ def test_a_resume_with_other_groups_is_refused(monkeypatch):
     config = tiny(env=Opposites, agent_groups="names", total_steps=64, run_dir="run")
     jaxppo.train(config)
     monkeypatch.setattr(Opposites, "possible_agents", ("red_0", "red_1", "yellow_0"))
-    with pytest.raises(ValueError, match=r'groups was \["blue", "red"\], and is now \["red", "ye'):
+    with pytest.raises(ValueError, match=r"were 3, with policies for blue.*Now .* red.*yellow"):
         jaxppo.train(config.replace(total_steps=128))
 
 

@@ -196,8 +196,8 @@ class Agent:
         """Returns the critic-only keys on which no action depends."""
         if self._unread is None:
             hidden = set(self._policy.settings["critic_only_keys"])
-            given = self._masked and not self._policy.observes_mask
-            self._unread = hidden and hidden - keys_for_acting(self._policy, self.variables, given)
+            read = keys_for_acting(self._policy, self.variables, self._masked) if hidden else set()
+            self._unread = hidden - read
         return self._unread
 
     def _check_masked(self, mask: Any, advice: str) -> None:

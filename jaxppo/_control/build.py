@@ -23,9 +23,17 @@ from jaxppo._control.settings import EnvSettings, check_devices
 from jaxppo._control.team import Team
 from jaxppo._devices import backend, processes, sharding
 from jaxppo._learning import Check, Footprint, Guess, Shapes, Support, Warn, Weights
-from jaxppo._python_envs import Door, PythonEnvs, Seating, spaces
-from jaxppo.envs import Env, describe, door_for, open_env, roster_of
-from jaxppo.networks import CNN, MLP, ActorCritic, HugeBounds, policy_for, refuse_unused_options
+from jaxppo._python_envs import Door, PythonEnvs, Roster, Seating, spaces
+from jaxppo.envs import Env, describe, door_for, open_env, restarts, roster_of, with_attributes
+from jaxppo.networks import (
+    CNN,
+    MLP,
+    ActorCritic,
+    GroupPolicy,
+    HugeBounds,
+    policy_for,
+    refuse_unused_options,
+)
 from jaxppo.rollout import (
     MOST_ENDS,
     JaxCollector,
@@ -40,7 +48,9 @@ from jaxppo.types import Collector, Metrics, Variables
 # The same in every run, so that runs are compared on the same episodes.
 _EVAL_SEED = 2**31
 _SHOWN_ELSEWHERE = "env", "total_steps", "num_envs", "rollout_steps", "workers", "imitation"
+_NOT_LISTED = *_SHOWN_ELSEWHERE, "env_kwargs", "eval_env"  # The last two may hold a user's texts.
 _LINE = 70
+_MOST_AGENTS, _MOST_AGENT_STEPS = 5_000_000, 1_000_000_000  # As for envs of one agent.
 
 
 @contextlib.contextmanager
@@ -51,8 +61,12 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
     own_rows = config._rows // processes.count()
     with contextlib.ExitStack() as resources:
         once = Once()
-        env = resources.enter_context(_open_env(config, own_rows, once))
+        env = resources.enter_context(_open_env(config, own_rows, once, stored))
         _check_env(config, env, own_rows)
+        if stored and (roster := roster_of(env)) and "roster" in stored:
+            _check_same_groups(Roster.from_json(stored["roster"]), roster)
+        if stored and not stored.get("restarts") and restarts(env):  # It began without them.
+            env = with_attributes(env, {"restart": None})
         parts = _Parts(config, env, door_for(config.env, env, once), once, mesh, resources, stored)
         policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
         _check_huge_bounds(policy, parts.door)
@@ -122,7 +136,7 @@ class _Parts:
             )
             if roster:
                 return Team(policy, own, roster)
-            return Agent(policy, own, env if inner.traceable else None, self._is_masked(policy))
+            return Agent(policy, own, env if inner.traceable else None, self._is_masked())
 
         def restart() -> None:
             self._access.check_unchanged()
@@ -138,10 +152,11 @@ class _Parts:
         }
         support = Support(
             overview={label: text for label, text in overview.items() if text},
-            stored=lambda: stored.record(
-                policy, self._is_masked(policy), roster, config.env_kwargs
+            stored=lambda: (
+                stored.record(policy, self._is_masked(), roster, config.env_kwargs)
+                | ({"restarts": True} if restarts(env) else {})
             ),
-            pinned=("huge_bounds",),
+            pinned=("huge_bounds", "restarts", "roster"),
             newer_format=bool(roster) or _needs_format_2(config, policy),
             details=env.details if isinstance(env, PythonEnvs) else {},
             footprint=Footprint(
@@ -166,12 +181,10 @@ class _Parts:
             support = dataclasses.replace(support, stage=imitator.task)
         return WithReference(inner, policy, rows) if has_reference else inner, support
 
-    def _is_masked(self, policy: ActorCritic) -> bool:
-        """Whether acting needs a mask from outside the observation. The first reset shows it."""
-        gives_masks = isinstance(self.env, PythonEnvs) and self.env.masked
-        return (self.stored or {}).get("masked", False) or (
-            gives_masks and not policy.observes_mask
-        )
+    def _is_masked(self) -> bool:
+        """Whether acting needs a mask from outside the observation. Only play shows it."""
+        needs_mask = isinstance(self.env, PythonEnvs) and self.env.needs_mask
+        return (self.stored or {}).get("masked", False) or needs_mask
 
     def _checks(self, task: Task, config: EnvSettings, warn: Warn) -> list[Check]:
         def observations(_: int, metrics: Metrics) -> None:
@@ -196,7 +209,7 @@ class _Parts:
 def _settings_line(config: EnvSettings) -> str:
     """Lists those that no other line of the plan shows."""
     chosen = chosen_by_preset(config)
-    chosen = {name: x for name, x in chosen.items() if name not in _SHOWN_ELSEWHERE and x != {}}
+    chosen = {name: x for name, x in chosen.items() if name not in _NOT_LISTED and x != {}}
     text = " ".join(f"{name}={x!r}".replace(" ", "") for name, x in chosen.items())
     return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
 
@@ -212,14 +225,15 @@ def _needs_format_2(config: EnvSettings, policy: ActorCritic) -> bool:
     )
 
 
-def _open_env(config: EnvSettings, count: int, once: Once) -> Any:
+def _open_env(config: EnvSettings, count: int, once: Once, stored: Mapping[str, Any] | None) -> Any:
+    legacy = bool(stored and "roster" in stored and Roster.from_json(stored["roster"]).legacy)
     return open_env(
         config.env,
         count,
         config.workers if config.workers == "auto" else min(config.workers, count),
         once,
         kwargs=config.env_kwargs,
-        seating=Seating(config.agent_groups, config.central_critic),
+        seating=Seating(config.agent_groups, config.central_critic, legacy=legacy),
         steps=config.total_steps // config._rows,
     )
 
@@ -227,13 +241,40 @@ def _open_env(config: EnvSettings, count: int, once: Once) -> Any:
 def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
     """Refuses the settings that only the open env shows to be wrong."""
     if not (roster := roster_of(env)):
-        refuse_unused(config, "the env has one agent", "agent_groups", "central_critic")
-    elif len(roster.groups) > 1:
-        refuse_unused(config, "it fits one policy, and the agents have several", "imitation")
+        groups = ["agent_groups"] * (config.agent_groups != "spaces")  # Which one agent meets.
+        refuse_unused(config, "the env has one agent", *groups, "central_critic")
+    else:
+        _check_team(config, roster)
     if isinstance(env, PythonEnvs) and env.count != count * env.seats:
         raise ValueError(
             f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
             f"Set num_envs to {env.count * processes.count()}."
+        )
+
+
+def _check_team(config: EnvSettings, roster: Roster) -> None:
+    if config.imitation and not roster.one_policy:
+        raise ValueError(
+            "imitation fits one policy, and the agents have several. If they have equal spaces and "
+            "are to act alike, set agent_groups='spaces'."
+        )
+    rows = config._rows * len(roster.agents)
+    if rows > _MOST_AGENTS or rows * config.rollout_steps > _MOST_AGENT_STEPS:
+        raise ValueError(
+            f"num_envs x agents x rollout_steps is {config._rows:,} x {len(roster.agents):,} x "
+            f"{config.rollout_steps:,}, but the limits are {_MOST_AGENTS:,} agents in all envs, "
+            f"and {_MOST_AGENT_STEPS:,} of their steps in one rollout. Lower num_envs."
+        )
+
+
+def _check_same_groups(before: Roster, now: Roster) -> None:
+    """Compares what `agent_groups` gives, since an older run stores another default for it."""
+    was, has = ({x.name: x.agents for x in roster.groups} for roster in (before, now))
+    if (was, before.headed) != (has, now.headed):
+        raise ValueError(
+            f"The run's agents were {before.describe()}: {was!s:.300}. Now they are "
+            f"{now.describe()}: {has!s:.300}. Restore agent_groups and the env to resume, or "
+            "choose another run_dir."
         )
 
 
@@ -264,6 +305,11 @@ def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
         raise TypeError(
             f"policy is a {type(policy).__name__}, but an env needs a networks.ActorCritic. Derive "
             "from that, and override read_out."
+        )
+    if (roster := roster_of(env)) and roster.head_of and not isinstance(policy, GroupPolicy):
+        raise ValueError(
+            "policy would serve all agents, but each has output layers of its own. If they are to "
+            "act alike, set agent_groups='spaces'."
         )
     for name in ("observation_space", "action_space"):
         if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):

@@ -10,7 +10,15 @@ import numpy as np
 
 from jaxppo._learning import OF_ENV
 from jaxppo._python_envs import PythonEnvs
-from jaxppo.envs import Env, attribute_of, reset_batch, step_batch, with_attributes
+from jaxppo.envs import (
+    Env,
+    attribute_of,
+    reset_batch,
+    restart_batch,
+    restarts,
+    step_batch,
+    with_attributes,
+)
 
 
 class PythonEnvAccess:
@@ -54,7 +62,8 @@ class JaxEnvAccess:
         if old.dtype.kind not in "biuf" or new.dtype.kind not in "biuf" or old.shape != new.shape:
             raise ValueError(
                 f"A JAX env takes only numbers, in the shape that the attribute has. Its {name} is "
-                f"{attribute_of(self._env, name)!r:.100}, and cannot become {value!r:.100}."
+                f"{old.dtype.name}{list(old.shape)}, and cannot become "
+                f"{new.dtype.name}{list(new.shape)}."
             )
         # A whole number stays one, so that it can still be an index.
         whole = old.dtype.kind != "f" and np.array_equal(new.astype(old.dtype), new)
@@ -83,9 +92,9 @@ class JaxEnvAccess:
 
         def play(value: Any) -> Any:
             env, keys = with_attributes(self._env, {name: value}), jax.random.key(0)[None]
-            return step_batch(
-                env, reset_batch(env, keys)[0], jax.tree.map(jnp.asarray, action), keys
-            )
+            envs = reset_batch(env, keys)
+            step = step_batch(env, envs[0], jax.tree.map(jnp.asarray, action), keys)
+            return step, restart_batch(env, envs, step.terminated, keys) if restarts(env) else None
 
         try:
             program = jax.make_jaxpr(play)(value).jaxpr

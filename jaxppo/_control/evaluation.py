@@ -25,6 +25,7 @@ from jaxppo._python_envs import (
     Tally,
     View,
     columns,
+    faults,
     naming,
     spaces,
     transitions,
@@ -47,6 +48,7 @@ from jaxppo.types import Array, Tree, Variables
 
 _HOST_ROWS = 16
 _COMPILED_ROWS = 1024
+_ROUNDING = 1e-5
 _MASK_IN_ENV = "Evaluate it in an env that gives masks."
 MOST_EPISODES = 10_000_000
 
@@ -160,6 +162,10 @@ def _check_same_bounds(policy: ActorCritic, env: Env | PythonEnvs, door: Door) -
     def compare(leaf: Any, other: Any) -> None:
         if hasattr(leaf, "low") and not np.allclose([leaf.low, leaf.high], [other.low, other.high]):
             clause = f"the action space is {theirs}, but the agent acts in {ours}."
+            room = _ROUNDING * (1 + np.minimum(abs(leaf.low), abs(leaf.high)).clip(0, 1e30))
+            if (leaf.low + room < other.low).any() or (leaf.high - room > other.high).any():
+                advice = "The env would get actions outside its space: rescale or clip them in it."
+                raise ValueError(faults.sentence(door.env, f"{clause} {advice}"))
             door.warn("action bounds", clause)
 
     spaces.map_leaves(compare, ours, spaces.map_leaves(lambda leaf: leaf, theirs))
@@ -222,7 +228,7 @@ def _play(
         if mask is not None:
             stuck |= policy.action_head.leaves_no_choice(mask) & ~finished
         step, memory = advance(state, observation, memory, time)
-        shown = observed_like(step.observation, observation)
+        shown = observed_like(step.observation, observation, env)
         return (step.state, shown, memory, time + 1), (
             returns + jnp.where(finished, 0, step.reward),
             lengths + ~finished,
@@ -297,7 +303,12 @@ def _actor(
         elif ended.any():
             memory = masked.zero_out(memory, jnp.asarray(~ended))
         bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
-        return _act(policy, variables, observation, memory, view.action_mask, bits)
+        action, after = _act(policy, variables, observation, memory, view.action_mask, bits)
+        if envs.roster and np.any(absent := envs.resetting):  # They keep their memory.
+            after = jax.tree.map(
+                functools.partial(jnp.where, np.reshape(absent, (-1, 1))), memory, after
+            )
+        return action, after
 
     return act
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 from gymnasium.spaces import Dict
 
@@ -32,17 +33,14 @@ class Team(Agent):
 
     def __init__(self, policy: ActorCritic, weights: Weights, roster: Roster) -> None:
         super().__init__(policy, weights)
-        self._roster, members = roster, []
-        for index, group in enumerate(roster.groups):
-            own, variables = policy, self.variables
-            if isinstance(policy, GroupPolicy):
-                own, variables = policy.members[index], policy.variables_of(variables, index)
-            share = self._weights._replace(params=variables.params, stats=variables.stats)
-            members.append(_Member(own, share, roster, group))
-        self._members = {x.name: member for x, member in zip(roster.groups, members, strict=True)}
-        self._members |= {
-            x: members[i] for x, i in zip(roster.agents, roster.group_of, strict=True)
-        }
+        self._roster = roster
+        self._members: dict[str, Agent] = {}  # Made when asked for: there may be thousands.
+        self._policies: dict[str, tuple[int, tuple[str, ...]]] = {}
+        for index, (group, headed) in enumerate(zip(roster.groups, roster.headed, strict=True)):
+            shares = {x: (x,) for x in group.agents} if headed else {group.name: group.agents}
+            self._policies |= {name: (index, agents) for name, agents in shares.items()}
+        self._homes = {name: name for name in self._policies}
+        self._homes |= {x: name for name, agents in self.groups.items() for x in agents}
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = self.__getstate__()
@@ -51,14 +49,24 @@ class Team(Agent):
     @property
     def groups(self) -> dict[str, tuple[str, ...]]:
         """The agents that share each policy."""
-        return {group.name: group.agents for group in self._roster.groups}
+        return {name: agents for name, (_, agents) in self._policies.items()}
 
     def __getitem__(self, name: Any) -> Agent:
-        home = str(name) if str(name) in self._members else group_for(str(name), self.groups)
+        roster = self._roster
+        home = self._homes.get(str(name)) or group_for(
+            str(name),
+            {x.name: x.agents for x in roster.groups if x.agents[0] not in roster.head_of},
+        )
         if home is None:
-            raise KeyError(
-                f"There is no agent or group {name!r}. {suggest(str(name), self._members)}"
-            )
+            raise KeyError(f"No policy belongs to {name!r}. {suggest(str(name), self._homes)}")
+        if home not in self._members:
+            index, own, variables = self._policies[home][0], self.policy, self.variables
+            with jax.ensure_compile_time_eval():  # The first to ask may be tracing.
+                if isinstance(own, GroupPolicy):
+                    variables = own.variables_of(variables, index, roster.head_of.get(home, 0))
+                    own = own.members[index]
+                share = self._weights._replace(params=variables.params, stats=variables.stats)
+                self._members[home] = _Member(own, share, roster, roster.groups[index])
         return self._members[home]
 
     def step(
@@ -73,7 +81,8 @@ class Team(Agent):
     ) -> tuple[Any, Tree]:
         """With observations by name, the masks and the memory are by name too.
 
-        An agent that is left out of a step loses its memory, as one that leaves does in training.
+        An agent that is left out of a step keeps its memory, as one that sits out does in training.
+        `restart` may be a dict too, such as the env's terminations.
         """
         if not self._is_by_name(observation):
             options = {"restart": restart, "seed": seed}
@@ -83,12 +92,21 @@ class Team(Agent):
                 raise ValueError(f"The observations are by agent, so {what} must be a dict too.")
         names = [name for name in observation if name != "world_state"]  # As JaxMARL adds it.
         seeds: Any = np.random.SeedSequence(seed).generate_state(len(names)).tolist()
-        actions, memories = {}, {}
+        kept, masks = dict(memory or {}), action_mask or {}
+        if isinstance(restart, Mapping):
+            kept = {x: own for x, own in kept.items() if not np.all(restart.get(x, False))}
+        # An env may mask only some of its agents. A None beside their masks says so.
+        some_masked = any(x is not None for x in masks.values())
+        actions = {}
+        memories = {} if self._roster.legacy else kept.copy()
         for name, own_seed in zip(names, seeds, strict=True):
-            member = self._only() if len(self.groups) == 1 else self[name]
-            own_memory, mask = ((given or {}).get(name) for given in (memory, action_mask))
+            member: Any = self._only() if self._roster.one_policy else self[name]
+            seen, mask = observation[name], masks.get(name)
+            if mask is None and name in masks and some_masked:
+                mask = member._open_mask(seen)
+            anew = restart.get(name) if isinstance(restart, Mapping) else restart
             actions[name], memories[name] = member.step(
-                observation[name], own_memory, deterministic, mask, restart=restart, seed=own_seed
+                seen, kept.get(name), deterministic, mask, restart=anew, seed=own_seed
             )
         return actions, None if self.policy.independent_steps else memories
 
@@ -111,10 +129,10 @@ class Team(Agent):
         )
 
     def _only(self) -> Agent:
-        if len(self.groups) > 1:
+        if not self._roster.one_policy:
             raise ValueError(
-                f"This team has a policy for each of {', '.join(self.groups)}. Give a dict of "
-                "observations by agent, or take one group's agent, as team[name]."
+                f"This team has a policy for each of {', '.join(self.groups):.200}. Give a dict of "
+                "observations by agent, or take one's agent, as team[name]."
             )
         return self[self._roster.agents[0]]
 
@@ -136,7 +154,6 @@ class _Member(Agent):
 
     def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
         mask = np.asarray(mask) if isinstance(mask, list) else mask
-        space: Any = self.policy.observation_space
         is_view = isinstance(observation, Mapping) and not isinstance(self.observation_space, Dict)
         if is_view or (isinstance(observation, Mapping) and STATE_KEY in observation):
             view = dict(observation)
@@ -146,18 +163,22 @@ class _Member(Agent):
         if not self._masked:
             return view, mask
         super()._gathered(view, mask)
-        if mask is None:
-            leaf = next(spaces.leaves(self.observation_space))
-            own = view if isinstance(self.observation_space, Dict) else view[OWN_KEY]
-            shape = np.shape(spaces.flat(self.observation_space, own)[0])
-            mask = np.ones(
-                (*shape[: len(shape) - len(leaf.shape)], *space[MASK_KEY].shape), np.int8
-            )
         return view | {MASK_KEY: mask}, None
+
+    def _open_mask(self, observation: Any) -> np.ndarray | None:
+        """Returns a mask that allows every action, for one observation or a batch."""
+        if not self._masked:
+            return None
+        space = self.observation_space
+        if isinstance(observation, Mapping) and not isinstance(space, Dict):
+            observation = observation[OWN_KEY]
+        shape = np.shape(spaces.flat(space, observation)[0])
+        batch = shape[: len(shape) - len(next(spaces.leaves(space)).shape)]
+        return np.ones((*batch, spaces.mask_size(self.action_space)), np.int8)
 
 
 def seating_of(agent: Agent) -> Seating:
     """How an env's agents must be laid out for it."""
     if isinstance(agent, _Member):
-        return Seating(central_critic=agent._roster.seating.central_critic)
+        return agent._roster.seating._replace(groups="spaces", headed=None)
     return agent._roster.seating if isinstance(agent, Team) else Seating()

@@ -112,7 +112,7 @@ def _scaled(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
 TRANSFER = Transfer(
     meaning=(
         *("network", "shared_trunk", "critic_only_keys", "normalize_observations"),
-        *("state_dependent_std", "squash_actions", "agent_groups", "central_critic"),
+        *("state_dependent_std", "squash_actions", "central_critic"),
     ),
     adopt=_adopt,
 )

@@ -13,6 +13,7 @@ from jaxppo._python_envs.playing import Actor, transitions
 from jaxppo._python_envs.readers import DICT_MASK, stack_masks
 from jaxppo._python_envs.registered import make_registered, require_packages
 from jaxppo._python_envs.roster import (
+    AGENT_KEY,
     GROUP_KEY,
     OWN_KEY,
     STATE_KEY,
@@ -35,6 +36,7 @@ from jaxppo._python_envs.spaces import (
 from jaxppo._python_envs.vector import VectorEnvs
 
 __all__ = [
+    "AGENT_KEY",
     "DICT_MASK",
     "GROUP_KEY",
     "MASK_KEY",

@@ -41,6 +41,8 @@ class PythonEnvs(abc.ABC):
     """What the envs were made with."""
     masked: bool = False
     """Whether the envs have given action masks beside their observations."""
+    needs_mask: bool = False
+    """Whether those masks are the only ones, or have forbidden what the observation's allowed."""
     unknown_keys: Sequence[str] = ()
     """The parts of the first observation that the space does not have."""
     resetting: np.ndarray | bool = False

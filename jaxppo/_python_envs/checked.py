@@ -76,6 +76,8 @@ class CheckedEnvs(PythonEnvs):
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
         observation = self.door.admit(view.observation, self.resetting)
+        if self.masked and not self.needs_mask:
+            self.needs_mask = _forbids_more(view.action_mask, observation)
         if self._early is not None:
             self._early.append(view.observation)
             if len(self._early) == _STEPS_TO_JUDGE_PRECISION:
@@ -105,3 +107,11 @@ class CheckedEnvs(PythonEnvs):
             if not isinstance(error, faults.EnvFault):
                 faults.explain(error)
             raise error
+
+
+def _forbids_more(mask: Any, observation: Any) -> bool:
+    """Whether a mask beside the observation says anything that the observation's own does not."""
+    own = observation.get(spaces.MASK_KEY) if isinstance(observation, dict) else None
+    if not isinstance(own, np.ndarray) or own.size != mask.size:
+        return True
+    return bool(np.any(own.reshape(mask.shape), where=~mask))

@@ -157,9 +157,11 @@ class Door:
     def _check_cast(self, name: str, given: Any, x: Any, unread: Any, found: Any) -> None:
         leaf, kind = self._leaves[name], f"{name} cut"
         wrapped = _first(~(abs(given.astype(float) - x) < 1), given, unread)
-        # Cutting leaves nothing of values that were scaled to 1, but much of resized pixels. An env
+        # Only resized pixels can spare their fractions, and not if they were scaled to 1. An env
         # that has shown larger ones is forgiven a dark frame.
-        survives = abs(given).max() > 1 or (self._once is not None and kind in self._once)
+        is_bright = abs(given).max() > 1 or (self._once is not None and kind in self._once)
+        is_box = isinstance(leaf, gymnasium.spaces.Box)
+        survives = is_bright and is_box and x.dtype == np.uint8 and (leaf.high == 255).all()
         if self._strict or wrapped or not survives:
             advice = f"Give whole numbers in {leaf}." if hasattr(leaf, "start") else _USE_FLOATS
             raise EnvFault(f"{_is_no(name, leaf, *(wrapped or found))} {advice}")

@@ -41,7 +41,10 @@ class Outcome(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     mask: np.ndarray
-    """False for an env that ignored its action and spent the step on a reset."""
+    """False where the action was ignored: in an env that was being reset, or for an absent agent.
+
+    Such an agent's reward and flags belong to its last action.
+    """
     endings: Mapping[int, Ending | None] | None = None
     """The episodes that are over, by their env's first row. None: those that the flags end.
 

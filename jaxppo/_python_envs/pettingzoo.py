@@ -20,6 +20,11 @@ from jaxppo._python_envs.spaces import MASK_KEY
 
 _BASES = "pettingzoo.utils.env"
 _STEP = "observations, rewards, terminations, truncations and infos"
+_CONVERT = "Give the module's parallel_env, or convert with pettingzoo.utils.aec_to_parallel."
+_WRAP_TURNS = (
+    "This game changes after each move, so PettingZoo cannot convert it. Wrap it in a ParallelEnv "
+    "whose agents lists only the player to move, or use one of pgx's games, such as 'pgx:chess'."
+)
 
 
 def is_pettingzoo(env: Any) -> bool:
@@ -59,12 +64,13 @@ class ParallelEnvs(ListedEnvs):
         true_next = spaces.stack(self.observation_space, rows)
         info = columns(list(map(self._info_reader.of_one, infos))) if self._info_reader else {}
         over = np.array([turn.over for turn in turns])
+        playing = acted | np.concatenate([turn.waited for turn in turns])
         cut, endings = self._first_episodes.cut(over), dict[int, Ending | None]()
         for index in np.flatnonzero(over | cut).tolist():
             game = self._envs[index]
             endings[index * seats] = None if cut[index] else game.ending()
             game.reset()
-        ends = np.array(terminated), np.array(truncated) | (cut.repeat(seats) & acted)
+        ends = np.array(terminated), np.array(truncated) | (cut.repeat(seats) & playing)
         outcome = Outcome(true_next, np.array(rewards, np.float32), *ends, acted, endings, info)
         return self._view(), outcome
 
@@ -83,6 +89,8 @@ class _Turn(NamedTuple):
     truncated: Any
     infos: Sequence[Any]
     over: bool
+    waited: np.ndarray
+    """True for the agents that sat out this step. Its rewards and ends belong to their last one."""
 
 
 class _Game:
@@ -99,12 +107,13 @@ class _Game:
         self._names = list(self._env.possible_agents)
         self._returns, self._length = np.zeros(len(self._names)), 0
         self._took_part, self._last_infos = np.zeros(len(self._names), bool), dict[int, Any]()
-        self._look(observations, infos, self._env.agents)
+        self._waiting, self._came_back = np.zeros((2, len(self._names)), bool)
+        self._latest = self._look(observations, infos, self._env.agents)
         if not self.present.any():
             raise EnvFault("agents is empty after reset. List those that act first.")
 
     def step(self, actions: Sequence[Any]) -> _Turn:
-        names, acted, before = self._names, self.present, self.rows
+        names, acted, waited, before = self._names, self.present, self._waiting, self.rows
         seats = np.flatnonzero(acted).tolist()
         result = self._env.step({names[i]: self._roster.action(i, actions[i]) for i in seats})
         if not _is_dicts(result, 5):
@@ -115,13 +124,6 @@ class _Game:
         reward = read_rewards([rewards.get(name, 0) for name in names], len(names))
         ends = [[flag.get(name, False) for name in names] for flag in flags]
         terminated, truncated = read_ends(ends[0], ends[1], len(names))
-        if (unearned := (reward != 0) & ~acted).any():
-            self._warn(
-                "reward in absence",
-                f"{names[unearned.argmax()]} got a reward for a step in which it did not act. The "
-                "return counts it, but no policy learns from it. Keep the agent in env.agents "
-                "until it has been paid.",
-            )
         ended = {name for name, end in zip(names, terminated | truncated, strict=True) if end}
         over = ended.issuperset(self._env.agents)
         if over and self._env.agents:
@@ -131,6 +133,14 @@ class _Game:
                 "end. Empty agents at an end, and do not end an agent that plays on.",
             )
         seen = self._look(observations, infos, () if over else self._env.agents)
+        playing = acted | waited
+        late = (reward != 0) & self._took_part & ~(playing | self.present)
+        if late.any() and not self._roster.legacy:
+            raise EnvFault(
+                f"{names[late.argmax()]} got a reward after it had been terminated or truncated, "
+                "and no policy could learn from that. Give it 0, or end the agent only once it has "
+                "been paid: until then it may be left out of agents."
+            )
         cut_short = truncated & ~terminated
         if blind := [names[i] for i in seats if cut_short[i] and i not in seen]:
             self._warn(
@@ -141,16 +151,27 @@ class _Game:
         self._returns += reward
         self._length += 1
         self._took_part |= acted
+        self._came_back |= waited & self.present
+        self._latest |= seen
+        self._waiting = playing & ~(self.present | terminated | truncated)
+        if over or self._roster.legacy:
+            # One that has taken turns would have gone on but for a time limit. Others have left.
+            timed_out = self._waiting & self._came_back & cut_short.any()
+            terminated, truncated = terminated | (self._waiting & ~timed_out), truncated | timed_out
+            self._waiting = np.zeros_like(waited)
         self._last_infos |= {
-            i: Ending.of(infos.get(names[i])).info for i in seats if not self.present[i]
+            i: Ending.of(infos.get(names[i])).info
+            for i in np.flatnonzero(playing & ~self.present).tolist()
+            if acted[i] or infos.get(names[i])
         }
         return _Turn(
-            [seen.get(i, row) for i, row in enumerate(before)],
-            np.where(acted, reward, 0),
-            (terminated | ~(self.present | truncated)) & acted,
-            truncated & acted,
+            [self._latest.get(i, row) for i, row in enumerate(before)],
+            np.where(playing, reward, 0),
+            terminated & playing,
+            truncated & playing,
             [infos.get(name) if x else None for name, x in zip(names, acted, strict=True)],
             over,
+            waited,
         )
 
     def ending(self) -> Ending:
@@ -181,12 +202,13 @@ class _Game:
     def _look(self, observations: Any, infos: Any, agents: Sequence[Any]) -> dict[int, Any]:
         """Notes who acts next and on what. Returns a row for each agent that has observed."""
         roster, names = self._roster, self._names
+        known, listed = set(names), set(agents)
         for name in agents:
-            if name not in names:
+            if name not in known:
                 raise EnvFault(f"the agent {name!r} is not in possible_agents. List all there.")
             if name not in observations:
                 raise EnvFault(f"{name!r} is in agents, but has no observation.")
-        self.present = np.array([name in agents for name in names])
+        self.present = np.array([name in listed for name in names])
         state = None
         if roster.state_space is not None:
             state = _global_state(self._env, observations)
@@ -213,10 +235,8 @@ class _Game:
 
 def _roster(env: Any, seating: Seating) -> Roster:
     if hasattr(env, "agent_iter"):
-        raise EnvFault(
-            "agents take turns, by PettingZoo's AEC API, and jaxppo needs its parallel API. Give "
-            "the module's parallel_env, or convert with pettingzoo.utils.aec_to_parallel."
-        )
+        advice = _CONVERT if getattr(env, "metadata", {}).get("is_parallelizable") else _WRAP_TURNS
+        raise EnvFault(f"the API is PettingZoo's AEC, and jaxppo needs its parallel API. {advice}")
     observations, infos = _reset(env, seed=0)  # Only then do masks and the state show.
     if not hasattr(env, "possible_agents"):
         raise EnvFault("there is no possible_agents. List there every agent that may take part.")

@@ -1,7 +1,8 @@
 """The agents of an env that has many, and how each becomes a row of a batch.
 
 A row holds its agent's view: the observation, and with it any action mask and global state. With
-several groups it also says which group it is of, and has blanks for the others' views.
+several policies it also says which group it is of and which head is its agent's, and has blanks for
+the other groups' views.
 """
 
 import collections
@@ -18,7 +19,7 @@ from jaxppo._common import suggest
 from jaxppo._python_envs import spaces
 from jaxppo._python_envs.spaces import MASK_KEY
 
-OWN_KEY, STATE_KEY, GROUP_KEY = "observation", "global_state", "group"
+OWN_KEY, STATE_KEY, GROUP_KEY, AGENT_KEY = "observation", "global_state", "group", "agent"
 _MOST_GROUPS = 64
 
 
@@ -29,10 +30,14 @@ class Seating(NamedTuple):
     central_critic: bool = False
     trained: bool = False
     """Whether `groups` are a trained team's. An agent that they lack then joins by its role."""
+    headed: tuple[tuple[str, ...], ...] | None = None
+    """A trained team's `Roster.headed`."""
+    legacy: bool = False
+    """As `Roster.legacy`."""
 
 
 class Group(NamedTuple):
-    """Agents that share a policy."""
+    """Agents that share a network."""
 
     name: str
     agents: tuple[str, ...]
@@ -50,6 +55,10 @@ class Roster:
     """None unless the critic sees the global state."""
     masked: bool
     """Whether the env gives action masks beside the observations."""
+    headed: tuple[tuple[str, ...], ...]
+    """By group, the agents that have output layers of their own, in the order of those."""
+    legacy: bool = False
+    """For a run that stored no `headed`: "auto" means "spaces", and any absence is an end."""
 
     @classmethod
     def of(
@@ -83,13 +92,28 @@ class Roster:
                 f"The observations have a key {STATE_KEY!r}, which central_critic would replace. "
                 f"Rename it, or set critic_only_keys=({STATE_KEY!r},) in place of central_critic."
             )
-        return cls(tuple(own), tuple(groups), state, masked)
+        return cls(
+            tuple(own), tuple(groups), state, masked, _headed(groups, seating), seating.legacy
+        )
 
     @property
     def seating(self) -> Seating:
         """What gives another env the same groups and critic."""
         groups = {group.name: group.agents for group in self.groups}
-        return Seating(groups if len(groups) > 1 else "spaces", self.state_space is not None, True)
+        central = self.state_space is not None
+        if self.one_policy:
+            return Seating("spaces", central, True, legacy=self.legacy)
+        return Seating(groups, central, True, self.headed, self.legacy)
+
+    @functools.cached_property
+    def one_policy(self) -> bool:
+        """Whether all agents share one, so that a row is just a view."""
+        return len(self.groups) == 1 and not self.headed[0]
+
+    @functools.cached_property
+    def head_of(self) -> dict[str, int]:
+        """The place of an agent's output layers among its group's, if it has its own."""
+        return {name: index for names in self.headed for index, name in enumerate(names)}
 
     @functools.cached_property
     def group_of(self) -> tuple[int, ...]:
@@ -114,15 +138,17 @@ class Roster:
 
     @functools.cached_property
     def observation_space(self) -> Space:
-        if len(self.groups) == 1:
+        if self.one_policy:
             return self.view_spaces[0]
         views = dict(zip(self.view_keys, self.view_spaces, strict=True))
+        if self.head_of:
+            views[AGENT_KEY] = Discrete(max(map(len, self.headed)))
         return Dict({GROUP_KEY: Discrete(len(self.groups)), **views})
 
     @functools.cached_property
     def action_space(self) -> Space:
         each = [group.action_space for group in self.groups]
-        return Tuple(each) if len(each) > 1 else each[0]
+        return each[0] if self.one_policy else Tuple(each)
 
     def takes_mask(self, group: Group) -> bool:
         observed = _has_key(group.observation_space, MASK_KEY)
@@ -147,15 +173,15 @@ class Roster:
         index = self.group_of[seat]
         if mask is None and self.takes_mask(self.groups[index]):
             mask = self._blank_views[index][MASK_KEY]
-        return self._row(index, self.view(self.groups[index], observation, state, mask))
+        return self._row(seat, self.view(self.groups[index], observation, state, mask))
 
     def blank_row(self, seat: int) -> Any:
         """For an agent that is not there."""
-        return self._row(self.group_of[seat], self._blank_views[self.group_of[seat]])
+        return self._row(seat, self._blank_views[self.group_of[seat]])
 
     def action(self, seat: int, row: Any) -> Any:
         """Takes an agent's own out of its row's action."""
-        return row[self.group_of[seat]] if len(self.groups) > 1 else row
+        return row if self.one_policy else row[self.group_of[seat]]
 
     def group_returns(self, returns: Any, present: Any) -> dict[str, Any]:
         """Takes arrays by agent, and gives the mean over those of each group that took part."""
@@ -171,7 +197,9 @@ class Roster:
     def describe(self) -> str:
         critic = "the global state" if self.state_space is not None else "its agent's observation"
         policies = ", ".join(f"{x.name} ({len(x.agents)})" for x in self.groups)
-        shared = f"policies for {policies}" if len(self.groups) > 1 else "one policy"
+        shared = "one policy" if self.one_policy else f"policies for {policies}"
+        if self.head_of:
+            shared = f"output layers of their own, on trunks for {policies:.200}"
         return f"{len(self.agents)}, with {shared}; a critic sees {critic}"
 
     def to_json(self) -> dict[str, Any]:
@@ -182,7 +210,7 @@ class Roster:
             "groups": groups,
             "state": state,
             "masked": self.masked,
-        }
+        } | ({} if self.legacy else {"headed": list(map(list, self.headed))})
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Roster":
@@ -191,13 +219,17 @@ class Roster:
             for name, agents, *own in stored["groups"]
         )
         state = stored["state"] and spaces.from_json(stored["state"])
-        return cls(tuple(stored["agents"]), tuple(groups), state, stored["masked"])
+        headed = tuple(map(tuple, stored.get("headed", [()] * len(stored["groups"]))))
+        legacy = "headed" not in stored
+        return cls(tuple(stored["agents"]), tuple(groups), state, stored["masked"], headed, legacy)
 
-    def _row(self, index: int, view: Any) -> Any:
-        if len(self.groups) == 1:
+    def _row(self, seat: int, view: Any) -> Any:
+        if self.one_policy:
             return view
-        blanks = dict(zip(self.view_keys, self._blank_views, strict=True))
-        return blanks | {GROUP_KEY: np.int32(index), self.view_keys[index]: view}
+        index, row = self.group_of[seat], dict(zip(self.view_keys, self._blank_views, strict=True))
+        if self.head_of:
+            row[AGENT_KEY] = np.int32(self.head_of.get(self.agents[seat], 0))
+        return row | {GROUP_KEY: np.int32(index), self.view_keys[index]: view}
 
     @functools.cached_property
     def _blank_views(self) -> list[Any]:
@@ -245,6 +277,20 @@ def _grouped(agents: Mapping[str, Any], seating: Seating) -> Mapping[str, Sequen
     return dict(zip(names, groups.values(), strict=True))
 
 
+def _headed(groups: Sequence[Group], seating: Seating) -> tuple[tuple[str, ...], ...]:
+    """Nothing says whether agents with equal spaces are rivals, so each gets its own outputs."""
+    if seating.headed is None:
+        apart = seating.groups == "auto" and not seating.legacy
+        return tuple(tuple(sorted(x.agents)) if apart and len(x.agents) > 1 else () for x in groups)
+    for group, names in zip(groups, seating.headed, strict=True):
+        if names and (new := sorted(set(group.agents) - set(names))):
+            raise ValueError(
+                f"The env has the agent {new[0]!r}, for which the team has learned no policy. To "
+                "play with new agents, train with agent_groups='spaces' or 'names'."
+            )
+    return seating.headed
+
+
 def group_for(agent: str, groups: Mapping[str, Sequence[str]]) -> str | None:
     """An agent that no list has joins the only group that has its role."""
     homes = [name for name, members in groups.items() if agent in members]
@@ -257,7 +303,8 @@ def _as_in_training(agents: Mapping[str, Any], lists: Mapping[str, list[str]]) -
     if sum(map(len, groups.values())) < len(agents) or not all(groups.values()):
         raise ValueError(
             f"The env has the agents {list(agents)!s:.300}, and the team's groups are "
-            f"{lists!s:.300}. Each agent needs a group, and each group an agent."
+            f"{lists!s:.300}. Each agent needs a group, and each group an agent. To play with new "
+            "agents, train with agent_groups='spaces' or 'names'."
         )
     return groups
 

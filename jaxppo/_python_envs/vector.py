@@ -144,7 +144,18 @@ class VectorEnvs(PythonEnvs):
 
 
 def _final_observation(infos: Any, row: Any) -> Any:
-    return infos[row]["final_obs"] if isinstance(infos, list) else infos["final_obs"][row]
+    for name in ("final_obs", "final_observation"):  # The second is from before Gymnasium 1.0.
+        if isinstance(infos, list):
+            found = infos[row].get(name)
+        else:
+            found = infos[name][row] if name in infos else None
+        if found is not None:
+            return found
+    raise EnvFault(
+        'the auto-reset mode is SameStep, but an episode ended without info["final_obs"], which '
+        "its value needs. Give each last observation there, or declare the env's true mode in "
+        'metadata["autoreset_mode"].'
+    )
 
 
 def _last_info(infos: Any, row: int) -> Any:

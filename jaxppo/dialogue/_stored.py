@@ -23,9 +23,14 @@ def from_stored(stored: Mapping[str, Any], **changes: Any) -> Simulator:
             "`jaxppo analyze --database`, or pass analyze a Simulator."
         ) from None
     if simulator._digest != stored.get("digest"):
-        warnings.warn(
+        message = (
             f"The records in {simulator.database} differ from those that the run trained on, and "
-            "so do the test goals.",
-            stacklevel=2,
+            "so do the test goals."
         )
+        if "database" not in changes:
+            raise ValueError(
+                f"{message} Restore them. To use these, name their folder with `jaxppo analyze "
+                "--database`, or pass analyze a Simulator."
+            )
+        warnings.warn(message, stacklevel=2)
     return simulator

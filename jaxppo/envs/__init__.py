@@ -28,6 +28,8 @@ from jaxppo.envs._protocol import as_step as as_step
 from jaxppo.envs._protocol import logged_info as logged_info
 from jaxppo.envs._protocol import observed_like as observed_like
 from jaxppo.envs._protocol import reset_batch as reset_batch
+from jaxppo.envs._protocol import restart_batch as restart_batch
+from jaxppo.envs._protocol import restarts as restarts
 from jaxppo.envs._protocol import step_batch as step_batch
 from jaxppo.envs._protocol import trajectory_info as trajectory_info
 

@@ -1,8 +1,10 @@
 """MuJoCo Playground's envs, and any other in Brax's style."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -12,13 +14,15 @@ from gymnasium import spaces
 
 from jaxppo._common import POSITIVE, Checked, require, setting, suggest
 from jaxppo._python_envs import like
-from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in
+from jaxppo.envs._protocol import THIS_STEP, Step, is_warp_data, scalars_in
 from jaxppo.types import Array, Tree
 
 _DEFAULT_EPISODE_LENGTH = 1000  # As in Brax.
 # The rollout does these wrappers' work. Their auto-reset would replay one start for ever, and
 # lose each episode's last observation.
 _REPLACED = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
+# What Playground's auto-reset carries from one episode's `info` to the next.
+_PRESERVED, _DONE_COUNT = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count"
 
 
 class State(NamedTuple):
@@ -46,7 +50,9 @@ class Brax(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not is_brax(self.env):
-            raise ValueError(f"env is {self.env!r}, but must have action_size, reset and step.")
+            raise ValueError(
+                f"env is a {type(self.env).__name__}, but must have action_size, reset and step."
+            )
         config = getattr(self.env, "_config", None)  # Playground offers no public way to it.
         for name, default in (("episode_length", _DEFAULT_EPISODE_LENGTH), ("action_repeat", 1)):
             own = getattr(self.env, name, getattr(config, name, default))
@@ -74,6 +80,28 @@ class Brax(Checked):
         inner = jax.tree.map(_as_type, inner, self._shapes)
         totals = {name: jnp.zeros((), jnp.float32) for name in _scalar_metrics(inner)}
         return State(inner, jnp.zeros((), jnp.int32), totals), inner.obs
+
+    @functools.cached_property
+    def restart(self) -> Callable[[State, Array], tuple[State, Tree]] | None:
+        """Is None unless the env keeps a curriculum in its `info`, or runs under Warp."""
+        warp_data = list(filter(is_warp_data, jax.tree.leaves(self._shapes, is_warp_data)))
+        if warp_data and not hasattr(warp_data[0], "where"):
+            raise ValueError(
+                "This mujoco-mjx lacks Data.where, which resets an env under Warp. Upgrade it, or "
+                'load the env with config_overrides={"impl": "jax"}.'
+            )
+        info = getattr(self._shapes, "info", None) or {}
+        # Spare starts and resets of a few rows need every array to have rows, as Warp's do not.
+        return self._restart if warp_data or _PRESERVED in info or _DONE_COUNT in info else None
+
+    def _restart(self, state: State, key: Array) -> tuple[State, Tree]:
+        new, observation = self.reset(key)
+        old = getattr(state.inner, "info", None) or {}
+        kept = {_PRESERVED: old[_PRESERVED]} if _PRESERVED in old else {}
+        kept |= {_DONE_COUNT: old[_DONE_COUNT] + 1} if _DONE_COUNT in old else {}
+        if kept:
+            new = new._replace(inner=new.inner.replace(info=new.inner.info | kept))
+        return new, observation
 
     def step(self, state: State, action: Array, key: Array) -> Step:
         def substep(state: State, _: None) -> tuple[State, Tree]:
@@ -115,6 +143,12 @@ def is_brax(env: Any) -> bool:
 
 
 def by_name(name: str, _: int, /, **overrides: Any) -> Brax:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if not (version := metadata.version("playground")).startswith("0."):
+            raise ImportError(
+                f"Playground {version} is written for PyTorch, and jaxppo needs its JAX envs. "
+                "Install 'playground<1'."
+            )
     registry = require("mujoco_playground", "playground").registry
     if name not in registry.ALL_ENVS:
         raise ValueError(f"Playground has no env {name!r}. {suggest(name, registry.ALL_ENVS)}")

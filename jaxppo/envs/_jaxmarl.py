@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._common import require, suggest
-from jaxppo._python_envs import Roster, Seating, like, map_leaves, storage_dtype
+from jaxppo._python_envs import Roster, Seating, like, map_leaves, spaces, storage_dtype
 from jaxppo.envs._protocol import THIS_STEP, Step, flattened, scalars_in
 from jaxppo.types import Array, Tree
 
@@ -41,10 +41,6 @@ class JaxMARL:
                 f"JaxMARL's {type(self.env).__name__} does not give its observations as a dict by "
                 "agent, and jaxppo needs that. Wrap it so that it does."
             )
-        try:
-            masked = jax.eval_shape(self._masks, state) is not None
-        except NotImplementedError:
-            masked = False
         agents = {
             name: (_observation_space(observations[name]), _convert(self.env.action_space(name)))
             for name in self.env.agents
@@ -53,7 +49,33 @@ class JaxMARL:
         def state_space() -> gymnasium.Space:
             return like(jax.eval_shape(self._global_state, observations))
 
-        return Roster.of(agents, self.seating, state_space, masked)
+        return Roster.of(agents, self.seating, state_space, self._has_masks(state, agents))
+
+    def _has_masks(self, state: Tree, agents: Mapping[str, Any]) -> bool:
+        try:
+            masks = jax.eval_shape(self._masks, state)
+        except NotImplementedError:
+            return False
+        for name, (_, space) in agents.items() if masks is not None else ():
+            if (size := spaces.mask_size(space)) and name in masks and masks[name].size != size:
+                if self._masks_forbid_nothing(state):
+                    return False
+                raise ValueError(
+                    f"JaxMARL's {type(self.env).__name__} gives {name} an action mask of "
+                    f"{masks[name].size} entries, but {space} needs {size}."
+                )
+        return masks is not None
+
+    def _masks_forbid_nothing(self, state: Tree) -> bool:
+        """Whether they are constants that allow everything, as JaxNav's placeholders are."""
+        masks: list[Any] = []
+
+        def look(state: Tree) -> None:
+            with jax.ensure_compile_time_eval():
+                masks.extend(jax.tree.leaves(self._masks(state)))
+
+        jax.eval_shape(look, state)
+        return all(not isinstance(x, jax.core.Tracer) and np.asarray(x).all() for x in masks)
 
     @property
     def observation_space(self) -> gymnasium.Space:

@@ -1,6 +1,7 @@
 """What an env must offer to run inside the compiled rollout."""
 
 import reprlib
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._common import TrainingWarning
+from jaxppo._python_envs import Range, spaces
 from jaxppo.types import Array, Tree
 
 THIS_STEP = "this_step/"
@@ -34,7 +36,11 @@ class Step(NamedTuple):
 
 @runtime_checkable
 class Env(Protocol):
-    """One env as two pure functions. The rollout batches them with `vmap`."""
+    """One env as two pure functions. The rollout batches them with `vmap`.
+
+    To keep something from one episode to the next, add `restart(state, key)`. It gets an episode's
+    last state, and returns what `reset` does.
+    """
 
     @property
     def observation_space(self) -> gymnasium.Space: ...
@@ -60,6 +66,33 @@ def reset_batch(env: Env, keys: Array) -> tuple[Tree, Tree]:
 
     # Python numbers become arrays of a fixed type, which a loop's carry needs.
     return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), jax.vmap(reset)(keys))
+
+
+def restarts(env: Any) -> bool:
+    """Whether an open env starts its later episodes with a `restart` of its own."""
+    return callable(getattr(env, "restart", None))
+
+
+def restart_batch(env: Any, envs: Tree, ended: Array, keys: Array) -> tuple[Tree, Tree]:
+    """Returns the states and observations `envs`, with the env's `restart` of those that ended."""
+
+    def restart(old: Tree, has_ended: Array, key: Array) -> Tree:
+        result = env.restart(old[0], key)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ValueError(f"{type(env).__name__}.restart must return (state, observation).")
+
+        def select(x: Any, new: Any) -> Any:
+            return x.where(has_ended, new) if is_warp_data(x) else jnp.where(has_ended, new, x)
+
+        return jax.tree.map(select, old, tuple(result), is_leaf=is_warp_data)
+
+    return typed_like(jax.vmap(restart)(envs, ended, keys), envs, "restart")
+
+
+def is_warp_data(node: Any) -> bool:
+    """Whether it is MJX's data under Warp, whose contact arrays serve all envs and have no rows."""
+    mjx = sys.modules.get("mujoco.mjx")
+    return bool(mjx and isinstance(node, mjx.Data) and node.impl.value == "warp")
 
 
 def step_batch(env: Env, state: Tree, action: Array, keys: Array) -> Step:
@@ -129,24 +162,33 @@ def trajectory_info(info: Mapping[str, Array]) -> dict[str, Array]:
     return {name: x.astype(jnp.float32) for name, x in (logged_info(info) | own).items()}
 
 
-def observed_like(stepped: Tree, started: Tree) -> Tree:
+def observed_like(stepped: Tree, started: Tree, env: Env) -> Tree:
     """`typed_like` for an observation, whose loss nothing else would show."""
     typed = typed_like(stepped, started)
-    for (path, new), old in zip(
-        jax.tree.leaves_with_path(stepped), jax.tree.leaves(started), strict=True
-    ):
-        if old.dtype.kind in "biu" and not np.can_cast(new.dtype, old.dtype):
-            warnings.warn(
-                f"The env's reset gave the observation{jax.tree_util.keystr(path)} as {old.dtype}, "
-                f"so its step's {new.dtype} is cast to that, and what does not fit is lost. Give "
-                "the same type from both.",
-                TrainingWarning,
-                stacklevel=1,
-            )
+
+    def narrows(new: Array, old: Array) -> bool:
+        return old.dtype.kind in "biu" and not np.can_cast(new.dtype, old.dtype)
+
+    def check(name: str, leaf: Any, new: Array, old: Array) -> None:
+        if not narrows(new, old):
+            return
+        cast = f"The env's reset gave the {name} as {old.dtype}, so its step's {new.dtype} is cast"
+        limits = np.iinfo(old.dtype) if old.dtype.kind != "b" else None
+        least, most = (limits.min, limits.max) if limits else (0, 1)
+        allowed = Range.of(leaf)
+        if (allowed.low <= least - 1).any() or (allowed.high >= most + 1).any():
+            raise ValueError(f"{cast} to that, which cannot hold {leaf}. Give one type from both.")
+        message = (
+            f"{cast} to that. A value outside {leaf} would go unseen: give one type from both."
+        )
+        warnings.warn(message, TrainingWarning, stacklevel=1)
+
+    if any(jax.tree.leaves(jax.tree.map(narrows, stepped, started))):
+        spaces.map_parts(check, env.observation_space, stepped, started)
     return typed
 
 
-def typed_like(stepped: Tree, started: Tree) -> Tree:
+def typed_like(stepped: Tree, started: Tree, source: str = "step") -> Tree:
     """Gives a step's state or observation the types of the reset's, as a loop's carry needs."""
 
     def convert(path: Tree, new: Array, old: Array) -> Array:
@@ -154,15 +196,15 @@ def typed_like(stepped: Tree, started: Tree) -> Tree:
         if loses or new.shape != old.shape:
             where = f" at {jax.tree_util.keystr(path)}" if path else ""
             raise ValueError(
-                f"The env's reset gave {old.dtype}{list(old.shape[1:])}{where}, but its step gave "
-                f"{new.dtype}{list(new.shape[1:])}. Give the same from both, such as 0.0 for 0."
+                f"The env's reset gave {old.dtype}{list(old.shape[1:])}{where}, but its {source} "
+                f"gave {new.dtype}{list(new.shape[1:])}. Give the same from both, as 0.0 for 0."
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 
     new, old = map(jax.tree.structure, (stepped, started))
     if new != old:  # type: ignore[operator]
         raise ValueError(
-            f"The env's reset gave a state or an observation of the form {old}, but its step gave "
-            f"{new}. Give the same from both."
+            f"The env's reset gave a state or an observation of the form {old}, but its {source} "
+            f"gave {new}. Give the same from both."
         )
     return jax.tree.map_with_path(convert, stepped, started)

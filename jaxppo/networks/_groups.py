@@ -1,7 +1,7 @@
 """A policy for each group of an env's agents, as one policy for all their rows."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import jax
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict
 
-from jaxppo._python_envs import GROUP_KEY, STATE_KEY, Roster, map_leaves
+from jaxppo._python_envs import AGENT_KEY, GROUP_KEY, STATE_KEY, Roster, map_leaves
 from jaxppo.distributions import Joint
+from jaxppo.networks import _agent_heads
 from jaxppo.networks._actions import make_head
 from jaxppo.networks._policy import ActorCritic, Decision
 from jaxppo.networks._settings import unused_options
@@ -30,7 +31,7 @@ def policy_for(roster: Roster, **settings: Any) -> ActorCritic:
         if roster.state_space is not None:
             own["critic_only_keys"] = (*own["critic_only_keys"], STATE_KEY)
         members.append(ActorCritic(view, group.action_space, **own))
-    return members[0] if len(members) == 1 else GroupPolicy(roster, members)
+    return members[0] if roster.one_policy else GroupPolicy(roster, members)
 
 
 @pytree
@@ -54,6 +55,7 @@ class GroupPolicy(ActorCritic):
 
     def __init__(self, roster: Roster, members: Sequence[ActorCritic]) -> None:
         self.members, self._view_keys = tuple(members), roster.view_keys
+        self._heads = tuple(map(len, roster.headed))
         self.observation_space, self.action_space = roster.observation_space, roster.action_space
         self.huge_bounds = any(member.huge_bounds for member in members)
         self.observes_mask = any(member.observes_mask for member in members)
@@ -62,20 +64,28 @@ class GroupPolicy(ActorCritic):
 
     @functools.cached_property
     def _identity(self) -> object:
-        return self.members
+        return self.members, self._heads
 
     def _make_trunks(self) -> dict[str, Any]:
         return {}
 
-    def variables_of(self, variables: Variables, index: int) -> Variables:
-        """Returns one group's."""
+    def variables_of(self, variables: Variables, index: int, head: Array | int) -> Variables:
+        """Returns one group's, with the output layers of an agent, or of each row's agent."""
         params = {role: variables.params[role]["groups"][str(index)] for role in _ROLES}
+        if self._heads[index]:
+            params = _with_heads(params, functools.partial(_agent_heads.chosen, agent=head))
         return variables.replace(params=params, stats=variables.stats["groups"][str(index)])
 
     def init(self, key: Array) -> Variables:
         keys = jax.random.split(key, len(self.members))
         each = [member.init(own) for member, own in zip(self.members, keys, strict=True)]
-        params = {role: {"groups": _numbered([x.params[role] for x in each])} for role in _ROLES}
+        own = [
+            _with_heads(x.params, functools.partial(_agent_heads.added, agents=n))
+            if n
+            else x.params
+            for x, n in zip(each, self._heads, strict=True)
+        ]
+        params = {role: {"groups": _numbered([x[role] for x in own])} for role in _ROLES}
         return Variables(params, self._stats([x.stats for x in each]))
 
     def blank_memory(self, rows: int) -> Tree:
@@ -137,8 +147,12 @@ class GroupPolicy(ActorCritic):
     def _own(self, variables: Variables, observation: Tree, memory: Tree) -> Iterator[Any]:
         """Gives each group's policy, variables, view and memory."""
         for index, (member, key) in enumerate(zip(self.members, self._view_keys, strict=True)):
-            own = self.variables_of(variables, index)
+            own = self.variables_of(variables, index, observation.get(AGENT_KEY, 0))
             yield member, own, observation[key], memory and memory[index]
+
+
+def _with_heads(params: Tree, change: Callable[[Tree], Tree]) -> Tree:
+    return {role: x | {"head": change(x["head"])} for role, x in params.items()}
 
 
 def _numbered(each: Sequence[Tree]) -> dict[str, Tree]:

@@ -18,7 +18,7 @@ from jaxppo import masked
 from jaxppo._devices import backend, control_flow
 from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported, to_json
 from jaxppo.distributions import Distribution
-from jaxppo.networks import _observations, _orthogonal
+from jaxppo.networks import _agent_heads, _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._dense import dense
 from jaxppo.networks._settings import Head, PolicySettings, refuse_unused_options
@@ -311,4 +311,7 @@ class ActorCritic:
 
 
 def _linear(layer: Tree, features: Array) -> Array:
-    return dense(features, layer["kernel"].T, layer["bias"])
+    outputs = dense(features, layer["kernel"].T, layer["bias"])
+    if _agent_heads.OWN in layer:
+        outputs += _agent_heads.outputs(layer, features)
+    return outputs

@@ -26,6 +26,7 @@ from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
 from jaxppo.rollout._stagger import first_lengths
 from jaxppo.rollout._trajectories import choose, draw_noise, make_trajectory
+from jaxppo.rollout._waiting import Waiting
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 _SMALL_BYTES = 8192
@@ -91,6 +92,7 @@ class PythonCollector:
         self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
         self._tally, self._logged_names = Tally(self._envs.count), set[str]()
         self._gatherer = InfoGatherer(self._mesh, self._door.warn)
+        self._waiting = Waiting(self._envs.count) if self._envs.roster else None
 
     def init(self, variables: Variables, key: Array) -> None:
         return None
@@ -162,17 +164,24 @@ class PythonCollector:
             )
             after, outcome = envs.step(as_actions(envs.action_space, action))
             episodes += self._tally.add(outcome)
-            records.append((view, choice, outcome[:5]))
-            infos.append(outcome.info)
-            view = after
-            if choice.memory is not None:
+            if self._waiting:
+                choice, outcome, after, self._memory = self._waiting.settle(
+                    view, self._memory, choice, outcome, after, envs.resetting
+                )
+            elif choice.memory is not None:
                 continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
                 self._memory = jax.tree.map(
                     lambda x, keep=continues: np.where(keep[:, None], x, 0), choice.memory
                 )
+            records.append((view, choice, outcome[:5]))
+            infos.append(outcome.info)
+            view = after
         self._view = view
         views, choices, outcomes = jax.tree.map(_by_row, *records)
-        return (views, choices, Outcome(*outcomes)), infos, episodes
+        steps = views, choices, Outcome(*outcomes)
+        if self._waiting:
+            return *self._waiting.close_gaps(steps, infos), episodes
+        return steps, infos, episodes
 
 
 def _assemble(*arguments: Any) -> tuple[Trajectory, Metrics]:

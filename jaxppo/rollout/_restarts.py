@@ -3,7 +3,7 @@
 Random draws inside a loop are slow, so an env with a small state has a start drawn in advance for
 every step. In a larger env, a row's n-th end in a rollout takes the row's n-th key. Its start is
 then the same whether it is drawn on demand, which takes a loop that the data decide, or in advance
-as one of a few spares, which takes none.
+as one of a few spares, which takes none. An env's own `restart` is computed for all rows.
 """
 
 import dataclasses
@@ -14,8 +14,8 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxppo._devices import control_flow
-from jaxppo.envs import Env, reset_batch
+from jaxppo._devices import backend, control_flow
+from jaxppo.envs import Env, reset_batch, restart_batch, restarts
 from jaxppo.types import Array, Tree
 
 _MOST_NUMBERS_OF_SMALL_ENV = 64
@@ -37,12 +37,23 @@ def is_small(envs: Tree) -> bool:
 
 def restarter(env: Env, envs: Tree, keys: Array, spares: int | None) -> Restart:
     """`keys` is `[time, rows]`. With `spares`, a row that ends more often gets wrong starts."""
+    if restarts(env):
+        return functools.partial(_by_the_env, env, keys)
     draw = jax.vmap(functools.partial(reset_batch, env))
     if is_small(envs):
         return functools.partial(_from_this_step, draw(keys))
     if spares:
         return functools.partial(_from_spares, draw(keys[:spares]))
     return functools.partial(_on_demand, env, keys)
+
+
+def _by_the_env(env: Env, keys: Array, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
+    restart = functools.partial(restart_batch, env, envs, ended, keys[step])
+    return (
+        restart()
+        if backend.branches_on_host()
+        else jax.lax.cond(ended.any(), restart, lambda: envs)
+    )
 
 
 def _from_this_step(starts: Tree, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
@@ -91,7 +102,7 @@ class Spares:
     def first(cls, env: Env, rows: int, time: int) -> "Spares | None":
         """For the rows of one device. None if they need no spares, or none fit."""
         envs = jax.eval_shape(lambda: reset_batch(env, jax.random.split(jax.random.key(0), rows)))
-        if is_small(envs):
+        if is_small(envs) or restarts(env):
             return None
         none = cls(0, time, _bytes(envs), time * _bytes(envs[1]))
         return none._up_to(max(_FEWEST_SPARES, time // _STEPS_PER_SPARE), needed=1, runs=1)

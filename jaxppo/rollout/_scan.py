@@ -92,7 +92,7 @@ def scan_with_memory(
         action, extras, memory = act(observation, memory, noise)
         step = step_batch(env, state, action, step_keys)
         ended = jnp.logical_or(step.terminated, step.truncated)
-        shown = observed_like(step.observation, observation)
+        shown = observed_like(step.observation, observation, env)
         after = Envs(*restart((step.state, shown), ended, index, earlier_ends))
         ends = step.terminated, step.truncated
         record = Steps(observation, action, step.reward, shown, *ends, step.info, extras)  # type: ignore[arg-type]

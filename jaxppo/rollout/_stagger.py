@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo.envs import THIS_STEP, Step, as_step
+from jaxppo.envs import THIS_STEP, Step, as_step, restarts
 from jaxppo.types import Array, Tree
 
 CUT = f"{THIS_STEP}cut by stagger_steps"
@@ -23,9 +23,21 @@ class Staggered:
 
     env: Any
 
+    @property
+    def observation_space(self) -> Any:
+        return self.env.observation_space
+
     def reset(self, key: Array) -> tuple[Tree, Tree]:
         state, observation = self.env.reset(key)
         return (state, jnp.int32(0)), observation
+
+    @property
+    def restart(self) -> Any:
+        return self._restart if restarts(self.env) else None
+
+    def _restart(self, state: Tree, key: Array) -> tuple[Tree, Tree]:
+        inner, observation = self.env.restart(state[0], key)
+        return (inner, jnp.int32(0)), observation
 
     def step(self, state: Tree, action: Array, key: Array) -> Step:
         step, left = as_step(self.env, self.env.step(state[0], action, key)), state[1]

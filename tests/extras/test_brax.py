@@ -3,14 +3,18 @@
 import brax.envs
 import jax
 import jax.numpy as jnp
+import mujoco
+import mujoco_playground
 import numpy as np
 import pytest
 from brax.envs.base import State, Wrapper
-from mujoco_playground import registry
+from mujoco import mjx
+from mujoco_playground import registry, wrapper
 from probes import first_rollout, tiny
 
 import jaxppo
 from jaxppo import rollout
+from jaxppo._devices import backend
 from jaxppo.envs import Brax
 
 
@@ -68,6 +72,63 @@ def test_one_of_braxs_own_envs_runs():
     env = brax.envs.create("fast", episode_length=2, batch_size=3)
     _, metrics, *_ = first_rollout(tiny(env=env))
     assert (metrics["episode/length"], metrics["episode/count"]) == (2, 32)
+
+
+class Counter(Walk):
+    def reset(self, rng):
+        zero = jnp.float32(0)
+        return mujoco_playground.State(zero, jnp.zeros(1), zero, zero, {}, {})
+
+    def step(self, state, action):
+        return state
+
+
+class Levels(wrapper.Wrapper):
+    """Pays a level that rises with each step, and is kept from episode to episode."""
+
+    key = "AutoResetWrapper_preserve_info"
+
+    def reset(self, rng):
+        state = self.env.reset(rng)
+        return state.replace(info=state.info | {self.key: jnp.float32(1), "lost": jnp.float32(0)})
+
+    def step(self, state, action):
+        level, lost = state.info[self.key], state.info["lost"]
+        state = self.env.step(state, action)
+        info = state.info | {self.key: level + 1, "lost": lost + 1}
+        return state.replace(reward=level + lost / 10, info=info)
+
+
+def test_a_curriculum_lasts_as_under_playgrounds_own_auto_reset():
+    env = wrapper.wrap_for_brax_training(Levels(Counter()), episode_length=2, full_reset=True)
+    ours = first_rollout(tiny(env=env))[0].reward[0, :6]
+    state, step, theirs = env.reset(jax.random.PRNGKey(0)[None]), jax.jit(env.step), []
+    for _ in range(6):
+        state = step(state, jnp.zeros((1, 2)))
+        theirs.append(state.reward[0])
+    np.testing.assert_allclose(ours, theirs)
+    np.testing.assert_allclose(ours, [1, 2.1, 3, 4.1, 5, 6.1])
+
+
+def test_warps_data_is_reset_without_touching_the_contacts_of_all_envs():
+    """It has no physics, since Warp takes minutes to compile that for a CPU."""
+    model = mujoco.MjModel.from_xml_string(
+        "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
+    )
+    blank = mjx.make_data(model, impl="warp", naconmax=5, njmax=3)
+
+    class Counts(Walk):
+        def reset(self, rng):
+            return State(blank, jnp.zeros(1), 0.0, 0.0)
+
+        def step(self, state, action):
+            data = state.pipeline_state.replace(qpos=state.pipeline_state.qpos + 1)
+            return state.replace(pipeline_state=data, reward=data.qpos[0])
+
+    for platform in ("cpu", "gpu"):
+        with backend.assume(platform):
+            rows = first_rollout(tiny(env=Brax(Counts(), episode_length=3), stagger_steps=2))[0]
+        assert rows.reward[::3, :5].tolist() == [[1, 1, 2, 3, 1], [1, 2, 1, 2, 3]]
 
 
 def test_a_mistyped_name_gets_the_nearest():

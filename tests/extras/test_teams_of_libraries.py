@@ -66,6 +66,12 @@ def test_hanabis_legal_moves_are_the_masks():
     np.testing.assert_array_equal(seen["action_mask"], [legal[x] for x in env.env.agents])
 
 
+def test_jaxnavs_placeholder_for_a_mask_is_ignored():
+    config = tiny(env="jaxmarl:jaxnav", env_kwargs={"num_agents": 2, "act_type": "Discrete"})
+    (actions,) = first_rollout(config)[0].action
+    assert set(actions.flat) == set(range(15))
+
+
 def test_simple_spread_is_learned_and_carries_over_to_pettingzoos(optimised):
     """Chance gives about -26 in both."""
     team = jaxppo.train(presets.spread.replace(total_steps=200_000, devices=1, quiet=True)).agent
