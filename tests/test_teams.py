@@ -141,6 +141,14 @@ def test_both_masks_hold_and_one_group_may_hide_a_key():
     assert (set(reds[:, :2].flat), set(blues[:, 2].flat)) == ({1}, {0, 1})
 
 
+def test_a_team_needs_both_masks_to_act():
+    team = jaxppo.train(tiny(env=TwoMasks, total_steps=64)).agent
+    seen = {"secret": [0], "action_mask": [0, 1, 1]}
+    assert team["red_0"].act(seen, action_mask=[1, 1, 0]) == 1
+    with pytest.raises(ValueError, match="trained with action masks"):
+        team["red_0"].act(seen)
+
+
 class Stuck(Opposites):
     def _observe(self):
         seen, _ = super()._observe()

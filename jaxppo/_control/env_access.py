@@ -92,9 +92,9 @@ class JaxEnvAccess:
 
         def play(value: Any) -> Any:
             env, keys = with_attributes(self._env, {name: value}), jax.random.key(0)[None]
-            envs = reset_batch(env, keys)
+            envs, ended = reset_batch(env, keys), jnp.ones(1, bool)
             step = step_batch(env, envs[0], jax.tree.map(jnp.asarray, action), keys)
-            return step, restart_batch(env, envs, step.terminated, keys) if restarts(env) else None
+            return step, restart_batch(env, envs, ended, keys) if restarts(env) else None
 
         try:
             program = jax.make_jaxpr(play)(value).jaxpr

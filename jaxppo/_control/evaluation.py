@@ -291,7 +291,7 @@ def _actor(
     door = Door(policy.observation_space, envs.name or None, None, strict=True)
 
     def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
-        if not envs.roster:  # Its rows hold their masks.
+        if not (envs.roster and envs.roster.masked):  # Those rows hold their masks.
             agent._check_masked(view.action_mask, _MASK_IN_ENV)
         check_choice(policy, envs, view)
         with naming(door.env):

@@ -32,7 +32,7 @@ class Team(Agent):
     """
 
     def __init__(self, policy: ActorCritic, weights: Weights, roster: Roster) -> None:
-        super().__init__(policy, weights)
+        super().__init__(policy, weights, masked=any(map(roster.is_masked, roster.groups)))
         self._roster = roster
         self._members: dict[str, Agent] = {}  # Made when asked for: there may be thousands.
         self._policies: dict[str, tuple[int, tuple[str, ...]]] = {}
@@ -141,7 +141,7 @@ class _Member(Agent):
     """Takes an agent's observation as the env gives it, and adds what else its policy reads."""
 
     def __init__(self, policy: ActorCritic, weights: Weights, roster: Roster, group: Group) -> None:
-        super().__init__(policy, weights, masked=roster.takes_mask(group))
+        super().__init__(policy, weights, masked=roster.is_masked(group))
         self._roster, self._group = roster, group
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -160,9 +160,9 @@ class _Member(Agent):
             mask = view.get(MASK_KEY) if mask is None else mask
         else:
             view = self._roster.view(self._group, observation, None, mask)
-        if not self._masked:
-            return view, mask
         super()._gathered(view, mask)
+        if not self._roster.takes_mask(self._group):
+            return view, mask
         return view | {MASK_KEY: mask}, None
 
     def _open_mask(self, observation: Any) -> np.ndarray | None:

@@ -150,9 +150,13 @@ class Roster:
         each = [group.action_space for group in self.groups]
         return each[0] if self.one_policy else Tuple(each)
 
+    def is_masked(self, group: Group) -> bool:
+        """Whether the env's masks beside the observations apply to its actions."""
+        return self.masked and spaces.mask_size(group.action_space) > 0
+
     def takes_mask(self, group: Group) -> bool:
-        observed = _has_key(group.observation_space, MASK_KEY)
-        return self.masked and not observed and spaces.mask_size(group.action_space) > 0
+        """Whether its view has that mask as a part, which its observation has not."""
+        return self.is_masked(group) and not _has_key(group.observation_space, MASK_KEY)
 
     def view(self, group: Group, observation: Any, state: Any, mask: Any) -> Any:
         """What the group's policy reads. It leaves out a `state` of None."""

@@ -32,6 +32,7 @@ from jaxppo.envs._protocol import restart_batch as restart_batch
 from jaxppo.envs._protocol import restarts as restarts
 from jaxppo.envs._protocol import step_batch as step_batch
 from jaxppo.envs._protocol import trajectory_info as trajectory_info
+from jaxppo.envs._protocol import warp_data_in as warp_data_in
 
 __all__ = [
     "Acrobot",

@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from jaxppo._common import POSITIVE, Checked, require, setting, suggest
 from jaxppo._python_envs import like
-from jaxppo.envs._protocol import THIS_STEP, Step, is_warp_data, scalars_in
+from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in, warp_data_in
 from jaxppo.types import Array, Tree
 
 _DEFAULT_EPISODE_LENGTH = 1000  # As in Brax.
@@ -84,7 +84,7 @@ class Brax(Checked):
     @functools.cached_property
     def restart(self) -> Callable[[State, Array], tuple[State, Tree]] | None:
         """Is None unless the env keeps a curriculum in its `info`, or runs under Warp."""
-        warp_data = list(filter(is_warp_data, jax.tree.leaves(self._shapes, is_warp_data)))
+        warp_data = warp_data_in(self._shapes)
         if warp_data and not hasattr(warp_data[0], "where"):
             raise ValueError(
                 "This mujoco-mjx lacks Data.where, which resets an env under Warp. Upgrade it, or "

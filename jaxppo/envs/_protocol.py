@@ -95,6 +95,10 @@ def is_warp_data(node: Any) -> bool:
     return bool(mjx and isinstance(node, mjx.Data) and node.impl.value == "warp")
 
 
+def warp_data_in(state: Tree) -> list[Any]:
+    return list(filter(is_warp_data, jax.tree.leaves(state, is_warp_data)))
+
+
 def step_batch(env: Env, state: Tree, action: Array, keys: Array) -> Step:
     """Steps a batch of envs, and gives the results uniform types."""
     step = jax.vmap(lambda *inputs: as_step(env, env.step(*inputs)))(state, action, keys)

@@ -13,7 +13,7 @@ from jaxppo._devices import layout, sharding
 from jaxppo._learning import OF_ENV
 from jaxppo._python_envs import Door
 from jaxppo.advantages import running_returns
-from jaxppo.envs import Env, logged_info, trajectory_info, with_attributes
+from jaxppo.envs import Env, logged_info, trajectory_info, warp_data_in, with_attributes
 from jaxppo.networks import ActorCritic
 from jaxppo.rollout import suspects
 from jaxppo.rollout._info import Info
@@ -60,6 +60,11 @@ class JaxCollector:
         door = self._door or Door(self.env.observation_space, type(self.env).__name__, Once())
         suspects.check_layout(door, seats.to_rows(envs.observation))
         mesh = layout.current().mesh
+        if mesh and mesh.size > 1 and warp_data_in(envs):
+            raise ValueError(
+                "The env runs under Warp, whose contacts cannot be split among devices. Set "
+                'devices=1, or load the env with config_overrides={"impl": "jax"}.'
+            )
         return sharding.split_rows(state, mesh) if mesh else state
 
     def collect(

@@ -110,6 +110,7 @@ def test_a_curriculum_lasts_as_under_playgrounds_own_auto_reset():
     np.testing.assert_allclose(ours, [1, 2.1, 3, 4.1, 5, 6.1])
 
 
+@pytest.mark.four_cpus
 def test_warps_data_is_reset_without_touching_the_contacts_of_all_envs():
     """It has no physics, since Warp takes minutes to compile that for a CPU."""
     model = mujoco.MjModel.from_xml_string(
@@ -129,6 +130,8 @@ def test_warps_data_is_reset_without_touching_the_contacts_of_all_envs():
         with backend.assume(platform):
             rows = first_rollout(tiny(env=Brax(Counts(), episode_length=3), stagger_steps=2))[0]
         assert rows.reward[::3, :5].tolist() == [[1, 1, 2, 3, 1], [1, 2, 1, 2, 3]]
+    with pytest.raises(ValueError, match=r"under Warp.*devices=1"):
+        jaxppo.train(tiny(env=Counts(), devices=2))
 
 
 def test_a_mistyped_name_gets_the_nearest():
