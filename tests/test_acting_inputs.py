@@ -1,7 +1,6 @@
-"""An agent never acts on something made up, and errors about envs show no text of the user's."""
+"""An agent never acts on something made up, and nothing that an env gives is lost unseen."""
 
 import functools
-import traceback
 
 import gymnasium
 import jax
@@ -20,7 +19,6 @@ from jaxppo.envs import Step
 from jaxppo.masked import Moments
 
 BOX = spaces.Box(-1, 1, (1,))
-SECRET = "open" + "-sesame"
 
 
 class Peeks(networks.ActorCritic):
@@ -148,17 +146,3 @@ def test_a_same_step_vector_env_must_give_its_last_observations(name):
             first_rollout(config)
     else:
         assert (first_rollout(config)[0].next_observation == 1).all()
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {"env": "gymnasium:MountainCar-v0", "env_kwargs": {"token": SECRET}},
-        {"env": "jaxppo.envs:BUILT_IN", "env_kwargs": {"token": SECRET}},
-        {"env": {"token": SECRET}},
-    ],
-)
-def test_an_error_in_making_an_env_shows_no_arguments(fields):
-    with pytest.raises((TypeError, ValueError), match=r"token|dict") as error:
-        first_rollout(tiny(**fields))
-    assert SECRET not in "".join(traceback.format_exception(error.value))

@@ -86,7 +86,7 @@ def test_209_saturated_bits_give_finite_gradients(pair, start_with):
 def test_a_loaded_agent_obeys_masks(start_with):
     start_with([100, 0, 0])
     agent = jaxppo.load(jaxppo.train(tiny(env=host(box(3), spaces.Discrete(3), "info"))).run_dir)
-    assert agent.act(np.zeros(3)) == 0
+    assert agent.act(np.zeros(3), action_mask=[1, 1, 1]) == 0
     assert agent.act(np.zeros(3), action_mask=[0, 1, 1]) != 0
     assert set(agent.act(np.zeros((200, 3)), False, [[0, 1, 1]] * 200, seed=0)) == {1, 2}
     for mask, message in (([0, 0, 0], "allows no action"), ([1, 1], "needs 3 entries")):

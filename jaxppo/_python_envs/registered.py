@@ -32,12 +32,6 @@ def make_registered(spec: EnvSpec, /, **kwargs: Any) -> gymnasium.Env:
             env = gymnasium.make(spec, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise ImportError(f"env {spec.id!r} needs a package: {error}") from None
-    except TypeError as error:
-        if not isinstance(cause := error.__cause__, TypeError):
-            raise
-        # Gymnasium has added every argument's value to the env's own error.
-        cause.add_note(f"The env {spec.id} was given the arguments {list(kwargs)}.")
-        raise cause from None
     return MiniGrid(env) if has_mission(env) else env
 
 

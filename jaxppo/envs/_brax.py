@@ -50,9 +50,7 @@ class Brax(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not is_brax(self.env):
-            raise ValueError(
-                f"env is a {type(self.env).__name__}, but must have action_size, reset and step."
-            )
+            raise ValueError(f"env is {self.env!r}, but must have action_size, reset and step.")
         config = getattr(self.env, "_config", None)  # Playground offers no public way to it.
         for name, default in (("episode_length", _DEFAULT_EPISODE_LENGTH), ("action_repeat", 1)):
             own = getattr(self.env, name, getattr(config, name, default))

@@ -23,9 +23,7 @@ class Gymnax:
 
     def __post_init__(self) -> None:
         if not is_gymnax(self.env):
-            raise ValueError(
-                f"env is a {type(self.env).__name__}, but must be a gymnax env, from gymnax.make."
-            )
+            raise ValueError(f"env is {self.env!r}, but must be a gymnax env, as from gymnax.make.")
         if self.params is None:
             object.__setattr__(self, "params", self.env.default_params)
 

@@ -53,8 +53,8 @@ def check_env(env: Any, field: str = "env") -> None:
         )
     if not (isinstance(_adapted(env), _READY) or callable(env)):
         raise ValueError(
-            f"{field} is a {type(env).__name__}. Use a name, a function that makes an env, a "
-            "Gymnasium vector env, a gymnax or Brax-style env, or a JAX env with reset, step, "
+            f"{field} is {env!r}. Use a name, a function that makes an env, a Gymnasium "
+            "vector env, a gymnax or Brax-style env, or a JAX env with reset, step, "
             "observation_space and action_space."
         )
 

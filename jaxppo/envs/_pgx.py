@@ -28,13 +28,11 @@ class Pgx:
 
     def __post_init__(self) -> None:
         if not is_pgx(self.env):
-            raise ValueError(
-                f"env is a {type(self.env).__name__}, but must be a game, as from pgx.make."
-            )
+            raise ValueError(f"env is {self.env!r}, but must be a game, as from pgx.make.")
         if self.opponent is not None and not (callable(self.opponent) and self._rival):
             raise ValueError(
-                f"opponent is a {type(self.opponent).__name__}, but must be a function of an "
-                "observation and a key, and the game must have several players."
+                f"opponent is {self.opponent!r}, but must be a function of an observation and a "
+                "key, and the game must have several players."
             )
 
     @property

@@ -112,7 +112,7 @@ def test_a_curriculum_lasts_as_under_playgrounds_own_auto_reset():
 
 @pytest.mark.four_cpus
 def test_warps_data_is_reset_without_touching_the_contacts_of_all_envs():
-    """It has no physics, since Warp takes minutes to compile that for a CPU."""
+    """It has no physics, since Warp is slow to compile that for a CPU."""
     model = mujoco.MjModel.from_xml_string(
         "<mujoco><worldbody><body><joint/><geom size='1'/></body></worldbody></mujoco>"
     )

@@ -73,6 +73,6 @@ class Imitation(Checked):
             raise ValueError(f"Imitation has both an expert and {given[0]}; give one of the two.")
         elif not (callable(self.expert) or hasattr(self.expert, "act")):
             raise ValueError(
-                f"expert is a {type(self.expert).__name__}, but must be a function from an "
-                "observation to an action, or an agent such as jaxppo.load returns."
+                f"expert is {self.expert!r}, but must be a function from an observation to an "
+                "action, or an agent such as jaxppo.load returns."
             )
