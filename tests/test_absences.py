@@ -11,6 +11,7 @@ from turn_envs import Invest, Remember, Turns
 
 import jaxppo
 from jaxppo import networks
+from jaxppo._control.imitation.expert import record
 from jaxppo._python_envs import Seating
 from jaxppo.envs import open_env
 
@@ -82,7 +83,18 @@ def test_a_memory_lasts_through_an_absence(optimised):
             seen, rewards, *_ = env.step(actions)
             total += sum(rewards.values())
     assert total == 4 * 2
+    with open_env(Remember, 4) as envs:
+        shown = record(result.agent["a"], envs, 32, jax.random.key(0))
+    cues, named = (x.reshape(4, 2, 2, 2)[:, 0] for x in (shown.observation / 2, shown.action))
+    assert (named[..., 1] == cues[..., 0]).all()
     assert list(result.agent.step({"a": [1]}, memory, restart={"b": True})[1]) == ["a"]
+
+
+def test_an_expert_is_recorded_in_whole_episodes():
+    with open_env(Turns, 1) as envs:
+        shown = record(lambda _: 0, envs, 10, jax.random.key(0))
+    assert shown.observation[:, 0].tolist() == [0, 2, 4] * 2 + [1, 3] * 2
+    assert shown.ended.tolist() == [0, 0, 1] * 2 + [0, 1] * 2
 
 
 class PaysTheDead(Relay):

@@ -92,7 +92,7 @@ def test_critic_only_keys_reach_the_value_and_not_the_action():
     assert agent.act(one).tolist() == agent.act(other).tolist()
     assert agent.act(one).tolist() == agent.act({"open": [1, 0]}).tolist()
     assert agent.act(one).tolist() != agent.act({"open": [0, 1]}).tolist()
-    with pytest.raises(ValueError, match=r"needs the keys \['open', 'secret'\], but is \['open'\]"):
+    with pytest.raises(ValueError, match=r"lacks 'secret'.* a value does"):
         agent.value({"open": [1, 0]})
 
 

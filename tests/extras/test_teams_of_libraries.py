@@ -43,8 +43,9 @@ def test_groups_with_memory_and_a_central_critic_resume_and_load():
 
 
 @pytest.mark.four_cpus
-def test_a_gpus_code_on_two_devices_gives_the_cpus_run():
-    config = tiny(env=presets.spread.env, agent_groups="each", stagger_steps=25, total_steps=128)
+@pytest.mark.parametrize("groups", ["each", "auto"])
+def test_a_gpus_code_on_two_devices_gives_the_cpus_run(groups):
+    config = tiny(env=presets.spread.env, agent_groups=groups, stagger_steps=25, total_steps=128)
     with backend.assume("gpu"):
         on_gpu = jaxppo.train(config.replace(devices=2))
     with backend.assume("cpu"):
@@ -52,7 +53,8 @@ def test_a_gpus_code_on_two_devices_gives_the_cpus_run():
 
 
 def test_smaxs_masks_and_global_state_are_used():
-    rollout = first_rollout(tiny(env="jaxmarl:HeuristicEnemySMAX", central_critic=True))[0]
+    config = tiny(env="jaxmarl:HeuristicEnemySMAX", central_critic=True, agent_groups="spaces")
+    rollout = first_rollout(config)[0]
     masks = np.asarray(rollout.observation["action_mask"])
     assert not masks.all()
     assert np.take_along_axis(masks, np.asarray(rollout.action)[..., None], -1).all()

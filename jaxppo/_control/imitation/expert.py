@@ -10,6 +10,7 @@ from jaxppo._control.agent import Agent
 from jaxppo._control.imitation.demonstrations import Demonstrations, checked
 from jaxppo._python_envs import Actor, PythonEnvs, View, spaces, transitions
 from jaxppo.envs import Env
+from jaxppo.masked import zero_out
 from jaxppo.rollout import SteppedJaxEnvs, env_seeds
 from jaxppo.types import Array, Tree
 
@@ -31,9 +32,21 @@ def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrati
         if recorded == steps:
             break
     shown, kept = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records)
-    # Each env's steps follow the last one's, so its final step must end an episode.
-    shown.ended[~np.pad(kept[:, 1:], ((0, 0), (0, 1)))] = True
-    return jax.tree.map(lambda x: x[kept], shown)
+    # An end belongs to the last step that was kept: an agent may end while it sits out. And each
+    # row's steps follow the last one's, so its final step must end an episode.
+    shown.ended[:, -1] = True
+    ends_before = np.cumsum(shown.ended) - shown.ended.ravel()
+    ended = np.diff(ends_before[kept.ravel()], append=shown.ended.sum()) > 0
+    return jax.tree.map(lambda x: x[kept], shown)._replace(ended=ended)
+
+
+def _kept_in_absence(envs: PythonEnvs, before: Tree, restart: np.ndarray, after: Tree) -> Tree:
+    """An agent that sits out keeps its memory, whatever the expert made of its blank row."""
+    if not envs.roster or after is None:
+        return after
+    kept = jax.tree.map(np.zeros_like, after) if before is None else zero_out(before, ~restart)
+    absent = np.reshape(envs.resetting, (-1, 1))
+    return jax.tree.map(lambda x, y: np.where(absent, x, y), kept, after)
 
 
 def _checked_actions(envs: PythonEnvs, given: Any) -> Tree:
@@ -64,7 +77,8 @@ def _actor(expert: Any, envs: PythonEnvs) -> Actor:
     def act(view: View, memory: Tree, restart: np.ndarray) -> tuple[Tree, Tree]:
         observation, mask = view
         if isinstance(expert, Agent):
-            action, memory = expert.step(observation, memory, action_mask=mask, restart=restart)
+            action, after = expert.step(observation, memory, action_mask=mask, restart=restart)
+            memory = _kept_in_absence(envs, memory, restart, after)
         elif hasattr(expert, "act"):
             action = expert.act(observation, **({} if mask is None else {"action_mask": mask}))
         else:
