@@ -40,7 +40,7 @@ def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrati
     return jax.tree.map(lambda x: x[kept], shown)._replace(ended=ended)
 
 
-def _kept_in_absence(envs: PythonEnvs, before: Tree, restart: np.ndarray, after: Tree) -> Tree:
+def _kept_in_absence(envs: PythonEnvs, before: Tree, restart: Any, after: Tree) -> Tree:
     """An agent that sits out keeps its memory, whatever the expert made of its blank row."""
     if not envs.roster or after is None:
         return after
