@@ -74,10 +74,14 @@ class EnvSettings(Settings[Agent], PPOSettings):
     critic_only_keys: tuple[str, ...] = setting(
         (), "Keys of a Dict observation that the actor does not see."
     )
-    agent_groups: Literal["spaces", "names", "each"] | Mapping[str, Sequence[Any]] = setting(
-        "spaces",
-        "Which of many agents share a policy: those with equal spaces, with names that differ "
-        "only in a number, or none. In Python also a dict of lists of names.",
+    agent_groups: Literal["auto", "spaces", "names", "each"] | Mapping[str, Sequence[Any]] = (
+        setting(
+            "auto",
+            "Which of many agents share a policy: those with equal spaces, with names that differ "
+            "only in a number, or none. auto: those with equal spaces share all but their output "
+            "layers. In Python also a dict of lists of names. A resume must get the same groups.",
+            free_on_resume=True,  # The groups that it gives are compared instead.
+        )
     )
     central_critic: bool = setting(False, "Show many agents' critics the global state, as MAPPO.")
     initial_log_std: float = setting(

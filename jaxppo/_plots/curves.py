@@ -21,7 +21,7 @@ History = Mapping[str, np.ndarray]
 _MAX_FIELDS = 3
 _FREE = {f.name for f in dataclasses.fields(Config) if f.metadata["free_on_resume"]}
 # These do not change what a run learns. The budget does, if rates are annealed.
-_INCIDENTAL = _FREE - {"total_steps"} | {"seed"}
+_INCIDENTAL = _FREE - {"total_steps", "agent_groups"} | {"seed"}
 # By type, the fields that a run's record leaves out while they have their default.
 _UNSTORED = {
     kind.__name__: {

@@ -106,6 +106,7 @@ recall = Config(
 
 spread = Config(
     env="jaxmarl:MPE_simple_spread_v3",
+    agent_groups="spaces",
     total_steps=10_000_000,
     num_envs=128,
     rollout_steps=25,
