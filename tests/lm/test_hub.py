@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import types
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 from mock_hub import mock_hub
 from rlhf_runs import tiny_rlhf
 from safetensors.numpy import load_file, save_file
@@ -73,16 +75,66 @@ def test_a_model_from_a_mirror_serves_again_when_the_hub_is_gone(hub, folder, ju
     config = tiny_rlhf("org/policy", reward=lm.RewardModel("org/judge"), iterations=1)
     online = jaxppo.train(config.replace(run_dir="run"))
     hub.failures["*"] = status
-    with pytest.warns(UserWarning, match="read from the cache alone"):
-        assert jaxppo.train(config).history["loss/total"] == online.history["loss/total"]
-        export = jaxppo.load("run").save_pretrained("out")
+    assert jaxppo.train(config).history["loss/total"] == online.history["loss/total"]
+    export = jaxppo.load("run").save_pretrained("out")
     assert {0, 5, 6} <= set(Tokenizer(export).stop_tokens())
     model_files.require_file("org/policy", "generation_config.json").unlink()
-    with pytest.warns(UserWarning) as caught:
+    with pytest.raises(ConnectionError, match=r"generation_config\.json"):
         Tokenizer("org/policy").stop_tokens()
-    assert "generation_config.json" in str(caught[-1].message)
     with pytest.raises(ConnectionError, match="second shard"):
         model_files.require_file("org/policy", "second shard")
+
+
+def cache_files(folder, but=None):
+    """As another program would, which asks for nothing that the model lacks."""
+    for path in folder.iterdir():
+        if path.name != but:
+            hf_hub_download("org/policy", path.name)
+
+
+@pytest.mark.parametrize("status", [503, 429, None])
+@pytest.mark.parametrize("is_mirror", [False, True])
+@pytest.mark.parametrize(
+    "file", ["chat_template.jinja", "tokenizer_config.json", "generation_config.json"]
+)
+def test_a_partly_filled_cache_stops_a_run_in_an_outage(hub, folder, file, is_mirror, status):
+    hub.is_mirror = is_mirror
+    hub.push("org/policy", folder)
+    config = tiny_rlhf("org/policy")
+    cache_files(folder)
+    Tokenizer("org/policy").stop_tokens(), find_adapter("org/policy")
+    model_files.require_file("org/policy", file).unlink()
+    for blob in Path("cache").glob("*/blobs/*"):
+        if blob.read_bytes() == (folder / file).read_bytes():
+            blob.unlink()
+    hub.failures["*"] = status
+    with pytest.raises(ConnectionError, match=file), config.build():
+        pass
+
+
+def test_a_cache_that_another_program_filled_serves_only_when_it_is_declared_full(
+    hub, folder, monkeypatch, recwarn
+):
+    hub.push("org/policy", folder)
+    cache_files(folder)
+    hub.failures["*"] = 503
+    with pytest.raises(ConnectionError, match="HF_HUB_OFFLINE=1"):
+        Tokenizer("org/policy")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    tokenizer = Tokenizer("org/policy")
+    assert tokenizer.has_chat_template and tokenizer.stop_tokens() == (0, 5, 6)
+    assert find_adapter("org/policy") is None and model_files.weight_files("org/policy")
+    assert not recwarn
+
+
+def test_offline_a_file_that_the_cache_lists_but_lacks_stops_a_run(hub, folder, monkeypatch):
+    hub.push("org/policy", folder)
+    cache_files(folder, but="chat_template.jinja")
+    listing = [types.SimpleNamespace(path=x.name) for x in folder.iterdir()]
+    monkeypatch.setattr(huggingface_hub, "get_cached_repo_tree", lambda *_, **__: listing, False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ConnectionError, match=r"lacks the chat_template\.jinja"):
+        Tokenizer("org/policy")
 
 
 def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
@@ -96,8 +148,8 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
         find_adapter("org/policy")
     model_files.weight_files("org/policy")
-    with pytest.warns(UserWarning, match=r"out of reach.*adapter_config\.json"):
-        assert find_adapter("org/policy") is None
+    with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
+        find_adapter("org/policy")
 
 
 def test_a_chosen_template_replaces_the_models_own_for_tools_too(hub, folder):

@@ -18,6 +18,8 @@ Source = str | os.PathLike[str]
 """A hub name, such as "distilbert/distilgpt2", a model's or a run's folder, or a `Snapshot`."""
 
 _MOST_LAYERS = 32
+_NOTES = ".jaxppo_no_exist"
+"""In a model's part of the cache: an empty file for each that the hub has said a commit lacks."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +33,12 @@ class Snapshot(os.PathLike[str]):
     commit: str | None = None
     with_adapter: bool = True
     """Whether a PEFT adapter among its files is applied."""
+    may_untie: bool = True
+    """Whether that adapter may part a tied head from the embedding. Early runs never did."""
     lacks: set[str] = dataclasses.field(default_factory=set, compare=False)
     """Files that the hub need not be asked for again."""
     unanswered: set[str] = dataclasses.field(default_factory=set, compare=False)
-    """Files that count as missing only because the hub was out of reach."""
+    """Files that count as missing by an earlier answer, as the hub is out of reach."""
     base: "Snapshot | None" = None
     """For a run, or an adapter alone: the model under it."""
     run: TrainedRun | None = None
@@ -53,6 +57,13 @@ class Snapshot(os.PathLike[str]):
     def revision(self) -> str | None:
         """Finds the same weights again, after a hub model or a run has moved on."""
         return str(self.run.iteration) if self.run else self.commit
+
+    def as_read_by(self, *, legacy: bool, edition: int) -> "Snapshot":
+        """As a run with such a `Reading` reads its model's adapter."""
+        base = self.base
+        if base and not self.run and edition == 1:
+            base = dataclasses.replace(base, with_adapter=True)
+        return dataclasses.replace(self, with_adapter=not legacy, may_untie=edition > 1, base=base)
 
     def __str__(self) -> str:
         return self.name
@@ -109,14 +120,15 @@ def snapshot(source: Source, revision: str | None = None, above: Sequence[str] =
         return model
     adapter = read_json(path)
     base = _base(name, adapter.get("base_model_name_or_path"), adapter.get("revision"), above)
-    return dataclasses.replace(model, base=base)
+    # In PEFT, an adapter takes the place of one that lies beside its base's weights.
+    return dataclasses.replace(model, base=dataclasses.replace(base, with_adapter=bool(base.base)))
 
 
 def _of_run(name: str, run: TrainedRun, above: Sequence[str]) -> Snapshot:
     commit = run.stored.get("commits", {}).get("model", {}).get("commit")
     base = _base(name, run.stored.get("model"), commit, above)
-    if run.stored.get("reading", {}).get("legacy", True):
-        base = dataclasses.replace(base, with_adapter=False)
+    reading = run.stored.get("reading", {})
+    base = base.as_read_by(legacy=reading.get("legacy", True), edition=reading.get("edition", 1))
     return Snapshot(name, run.folder, base=base, run=run)
 
 
@@ -165,57 +177,59 @@ def is_offline() -> bool:
 def find_file(source: Source, filename: str, *, usual: bool = False) -> Path | None:
     """One of the model's files, downloaded if need be, or None if the model has no such file.
 
-    Without the hub, a file that a cached model never had counts as none. If the file is `usual`,
-    a warning names it.
+    With HF_HUB_OFFLINE, a file of which the cache knows nothing counts as none. If the file is
+    `usual`, a warning names it.
 
     Raises:
-        ConnectionError: if the hub is out of reach, and the model is not in the cache.
+        ConnectionError: if the model has the file, or may have it, and the hub is out of reach.
     """
     model = snapshot(source)
     if (path := model.folder / filename).is_file():
         return path
-    if model.commit is None or filename in model.lacks or _is_known_to_lack(model, filename):
+    if model.commit is None or filename in model.lacks:
         return None
-    if model.unanswered and not usual:  # The client retries each file for half a minute.
+    # The client's cache notes a missing file only if the 404 names a commit; a mirror's may not.
+    note = model.folder.parents[1] / _NOTES / model.commit / filename
+    exists = _exists_by_cache(model, filename)
+    if exists is False or (model.unanswered and note.exists()):  # Each try takes half a minute.
         return None
-    doubt = "HF_HUB_OFFLINE is set" if usual and is_offline() else None
     try:
         if fetched := _download(model.name, filename, model.commit):
             return fetched
     except ConnectionError:
-        # The cache notes a missing file only if the hub's 404 names a commit; a mirror's may not.
-        if not _is_cached(model):
+        if exists or not note.exists():
             raise
         model.unanswered.add(filename)
-        doubt = "The hub is out of reach"
-    model.lacks.add(filename)
-    if doubt:
+    if not is_offline():
+        with contextlib.suppress(OSError):  # A cache may be read-only.
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+    elif exists:
+        raise ConnectionError(
+            f"HF_HUB_OFFLINE is set, but the cache lacks the {filename} of '{model}'. Run "
+            f"`hf download {model}` online."
+        )
+    elif usual and not note.exists():
         warnings.warn(
-            f"{doubt}, so '{model}' is read from the cache alone, which does not tell whether it "
-            f"has files such as {filename}. Going on without them; to be sure, run "
-            f"`hf download {model}` online.",
+            f"HF_HUB_OFFLINE is set, so the cache is taken to hold all of '{model}', which then "
+            f"has no {filename}. To be sure, run `hf download {model}` online.",
             stacklevel=2,
         )
+    model.lacks.add(filename)
     return None
 
 
-def _is_cached(model: Snapshot) -> bool:
-    """A run fetches the weights after all else, so with them and a tokenizer nothing is missing."""
-    names = [path.name for path in model.folder.iterdir()]
-    has_weights = any(x.startswith("model") and x.endswith(".safetensors") for x in names)
-    return has_weights and any(x.startswith(("tokenizer.", "vocab.")) for x in names)
-
-
-def _is_known_to_lack(model: Snapshot, filename: str) -> bool:
+def _exists_by_cache(model: Snapshot, filename: str) -> bool | None:
+    """None if the client's cache does not tell."""
     import huggingface_hub as hub
 
     if hub.try_to_load_from_cache(model.name, filename, revision=model.commit) is not None:
-        return not (model.folder / filename).is_file()
+        return (model.folder / filename).is_file()
     # Later clients keep the list of a commit's files, from `hf download`.
     if listing := getattr(hub, "get_cached_repo_tree", None):
         with contextlib.suppress(hub.errors.CachedRepoTreeNotFoundError):
-            return all(x.path != filename for x in listing(model.name, revision=model.commit))
-    return False
+            return any(x.path == filename for x in listing(model.name, revision=model.commit))
+    return None
 
 
 def _download(name: str, filename: str, revision: str | None) -> Path | None:
@@ -246,7 +260,7 @@ def _download(name: str, filename: str, revision: str | None) -> Path | None:
         answer = f"answered {status}" if status else f"did not answer ({cause!r:.100})"
         raise ConnectionError(
             f"The hub {answer} for the {filename} of '{name}', and its cache cannot stand in. "
-            "Try again, or set HF_HUB_OFFLINE=1 if the cache holds the whole model."
+            "Try again, or set HF_HUB_OFFLINE=1 if the cache holds every file of the model."
         ) from error
 
 
