@@ -9,6 +9,7 @@ from tiny_models import load, write_model
 from tiny_tokenizers import make_tokenizer
 
 from jaxppo.lm.data import Input
+from jaxppo.lm.data.reading import Reading
 from jaxppo.lm.data.tokenizer import Tokenizer
 from jaxppo.lm.models import classify, pack_texts
 from jaxppo.lm.rewards.reward_model import RewardModel, critic_architecture, load_critic
@@ -175,8 +176,9 @@ def test_a_pair_gives_an_encoder_its_token_types(tmp_path):
         score, padded.logits_of_one_text(*arrays, pair.token_type_ids[0]), atol=1e-5
     )
     assert abs(score - padded.logits_of_one_text(*arrays)) > 1e-3
-    with pytest.warns(UserWarning, match="cross-encoder.*text_pair=True"):
-        Scorer(RewardModel(folder))
+    assert Scorer(RewardModel(folder))(["the film"], ["was good"]).total == score
+    earlier = Scorer(RewardModel(folder), reading=Reading(edition=1))
+    assert earlier(["the film"], ["was good"]).total != score
 
 
 def test_tokens_beyond_a_reward_models_or_a_critics_embedding_are_refused(tmp_path, tiny, encoder):

@@ -16,12 +16,17 @@ from jaxppo.lm.hub import model_files
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 CONFIG_CHANGES = "config_changes"
 """In the metadata of weights that jaxppo exported: what training changed in the base's config."""
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
+"""After a table's name: its rows for `trainable_token_indices`. They replace the base's."""
+LM_HEADS = ("lm_head", "embed_out")
+"""transformers' name for a language head, and its earlier one in GPT-NeoX."""
+_EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings")
 _HEAD = re.compile(r".*\.(score|classifier|classifier\.out_proj)(\.modules_to_save)?\.weight")
 _ADVICE = "Merge it into its base with peft's merge_and_unload, and save that to a new folder."
 # With any of these set, the adapted matrix is not the stored one plus a product.
 _OTHER_METHODS = (
     *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "layer_replication"),
-    *("alora_invocation_tokens", "trainable_token_indices", "target_parameters"),
+    *("alora_invocation_tokens", "target_parameters"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
 # Other starts, such as PiSSA's, change the base when the adapter is loaded.
@@ -43,6 +48,40 @@ class Adapter:
         scale = alpha / (rank**0.5 if self.config.get("use_rslora") else rank)
         return down.astype(np.float32), scale * up.astype(np.float32)
 
+    def tokens(self, *, is_head: bool) -> list[int]:
+        """Those whose rows it holds for the head, or else for the embedding."""
+        indices = self.config.get("trainable_token_indices") or []
+        if not isinstance(indices, Mapping):
+            return indices
+        table = LM_HEADS if is_head else _EMBEDDINGS
+        return next((x for name, x in indices.items() if _selects(name, table)), [])
+
+    def unties_head(self) -> bool:
+        """Whether PEFT gives a tied head other weights than the embedding has."""
+        own = tuple(f"{head}.{part}" for head in LM_HEADS for part in ("lora_A", TOKEN_ROWS))
+        if any(name.startswith(own) for name in names_in_model(self._tensor_names())):
+            return True
+        copied = self.config.get("modules_to_save") or []
+        # PEFT ties its copies again only if they are asked for by these two names.
+        if self.config.get("ensure_weight_tying") and any(
+            x.rpartition(".")[2] in ("embed_tokens", "lm_head") for x in copied
+        ):
+            return False
+        return any(_selects(name, (*_EMBEDDINGS, *LM_HEADS)) for name in copied)
+
+    def changes_a_table(self) -> bool:
+        """Whether it changes more of the embedding or the language head than some rows."""
+        modules = (x.rpartition(".")[0] for x in names_in_model(self._tensor_names()))
+        return any(x.removesuffix(".lora_A").endswith((*_EMBEDDINGS, *LM_HEADS)) for x in modules)
+
+    def _tensor_names(self) -> list[str]:
+        with (
+            contextlib.suppress(safetensors.SafetensorError),  # Reading the weights reports it.
+            safetensors.safe_open(self.weights, "numpy") as file,
+        ):
+            return file.keys()
+        return []
+
     def config_changes(self) -> dict[str, Any]:
         """An adapter for classification brings a head that its base's config knows nothing of."""
         if self.config.get("task_type") != "SEQ_CLS":
@@ -55,6 +94,11 @@ class Adapter:
             for name in filter(_HEAD.fullmatch, file.keys()):
                 return score_head_config(file.get_slice(name).get_shape()[0]) | own
         return {"architectures": None}
+
+
+def _selects(name: str, modules: Iterable[str]) -> bool:
+    """PEFT takes every module whose path ends in the name."""
+    return any(name.endswith(x) or x.endswith(name) for x in modules)
 
 
 def score_head_config(labels: int) -> dict[str, Any]:

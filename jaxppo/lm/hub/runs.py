@@ -43,6 +43,11 @@ class TrainedRun:
         lora = self.record["config"]["lora"]
         return lora and lora["alpha"] / lora["rank"]
 
+    @property
+    def trained_tokens(self) -> list[int]:
+        """Those whose rows were trained beside its adapters."""
+        return self.stored.get("trained_tokens", [])
+
     def checksums(self) -> dict[str, int]:
         return self._checkpoint().weight_checksums()
 

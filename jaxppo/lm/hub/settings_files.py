@@ -11,8 +11,10 @@ def stored_config(source: model_files.Source) -> dict[str, Any]:
     for layer in reversed(model.layers):
         if layer.run:
             config |= layer.run.stored.get("config_changes", {})
-        elif layer.base and (adapter := peft.find_adapter(layer)):
-            config |= adapter.config_changes()
+        elif adapter := peft.find_adapter(layer):
+            config |= adapter.config_changes() if layer.base else {}
+            if layer.may_untie and adapter.unties_head():
+                config["tie_word_embeddings"] = False
     return config
 
 

@@ -74,4 +74,5 @@ __all__ = [
     "show",
     "slots",
     "take_turn",
+    "token_rows",
 ]

@@ -83,6 +83,8 @@ class Architecture:
     attention_output_bias: bool = True
     mlp_bias: bool = True
     tied_head: bool = False
+    trained_tokens: tuple[int, ...] = ()
+    """In order: those whose rows in the tables are trained beside LoRA's adapters."""
     labels: tuple[str, ...] = ()
     new_head: bool = False
     """Whether the score head starts anew, because the files have none that fits."""
@@ -96,6 +98,12 @@ class Architecture:
     @property
     def is_decoder(self) -> bool:
         return self.family in DECODERS
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The parameters that have a row for each token. A language head reads the last."""
+        has_own_head = self.head == "language" and not self.tied_head
+        return ("embedding", "unembedding") if has_own_head else ("embedding",)
 
     @property
     def frozen_dtype(self) -> str | None:

@@ -61,6 +61,8 @@ def of_weights(source: model_files.Source) -> str:
     if adapter := find_adapter(source):
         paths.append(adapter.weights)
         scaling = [adapter.config.get(x) for x in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        if tokens := adapter.config.get("trainable_token_indices"):
+            scaling.append(tokens)
     with ThreadPoolExecutor() as threads:
         own = [list(threads.map(_of_file, paths)), scaling]
     return _of_data([*own, of_weights(model.base)] if model.base else own)

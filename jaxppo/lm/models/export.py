@@ -15,7 +15,8 @@ from jaxppo._common import files as _files
 from jaxppo._common import local_path
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, stored_config
-from jaxppo.lm.models.architecture import COMPUTE_DTYPES, Architecture, Params
+from jaxppo.lm.models import pad_token
+from jaxppo.lm.models.architecture import COMPUTE_DTYPES, Architecture, Params, read_config
 from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.lora import merged_on_host
 from jaxppo.lm.models.tensor_names import stored_tensor
@@ -54,7 +55,15 @@ def save_pretrained(
     config |= {"architectures": [FAMILIES[model.family].classes[model.head]], "dtype": dtype}
     if "torch_dtype" in config:
         config["torch_dtype"] = dtype
-    settings = {"config.json": config}
+    settings, pretrained = {"config.json": config}, tokenizer.pretrained
+    if model.head == "score" and model.is_decoder:
+        config.setdefault("pad_token_id", read_config(tokenizer.source, "none").pad_token_id)
+        pretrained = pad_token.padding_with(tokenizer, config["pad_token_id"])
+        if pretrained.pad_token_id is not None:
+            config["pad_token_id"] = pretrained.pad_token_id
+        if (new_rows := config["pad_token_id"] + 1 - model.vocab_size) > 0:
+            config["vocab_size"] = model.vocab_size + new_rows
+            params = params | {"embedding": np.pad(params["embedding"], [(0, new_rows), (0, 0)])}
     if model.head == "language":
         stored = model_files.find_file(tokenizer.source.root, "generation_config.json")
         start = {"bos_token_id": config.get("bos_token_id")}
@@ -64,7 +73,7 @@ def save_pretrained(
         settings["generation_config.json"] = generation
 
     def write_settings(draft: Path) -> None:
-        tokenizer.pretrained.save_pretrained(draft)
+        pretrained.save_pretrained(draft)
         for name, content in settings.items():
             _files.write_json(draft / name, content)
 
@@ -153,7 +162,7 @@ def checkpoint_tensors(
 ) -> dict[str, np.ndarray]:
     """The parameters under transformers' names and in its layouts."""
     tensors: dict[str, np.ndarray] = {}
-    for path, array in merged_on_host(params).items():
+    for path, array in merged_on_host(model, params).items():
         stored = stored_tensor(model, path)
         whole = stored.spread(array).T if stored.transposed else stored.spread(array)
         # safetensors writes an array's memory as it lies, which would scramble a transpose.

@@ -5,8 +5,7 @@ import contextlib
 import json
 import os
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,15 @@ import numpy as np
 from jaxppo._common import files
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, peft
-from jaxppo.lm.models import export, weight_files
-from jaxppo.lm.models.architecture import Architecture, Params
+from jaxppo.lm.models import export, pad_token, token_rows, weight_files
+from jaxppo.lm.models.architecture import Architecture, Params, read_architecture, read_config
 from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.lora import LoRA
 from jaxppo.lm.models.tensor_names import stored_tensor
-from jaxppo.lm.models.weights import tensor_shapes, tensors
+from jaxppo.lm.models.weights import read_params, tensor_shapes, tensors
 
-_HEADS = ("unembedding", "pooler", "score")
+_HEADS = ("pooler", "score")
+_BASE = "base"
 
 
 class _Changes:
@@ -32,9 +32,18 @@ class _Changes:
         self._model = model
         self.factors: dict[str, list[tuple[np.ndarray, np.ndarray]]] = collections.defaultdict(list)
         self.whole: dict[str, np.ndarray] = {}
+        self.tokens: set[int] = set()
+        """Those whose rows have changed in a table."""
+        self.whole_tables = False
+        """Whether more than that has."""
 
-    def add_trained(self, arrays: Mapping[tuple[str, ...], Any], scale: float) -> None:
+    def add_trained(
+        self, arrays: Mapping[tuple[str, ...], Any], scale: float, tokens: Sequence[int]
+    ) -> None:
+        self.tokens.update(tokens)
         for path, array in arrays.items():
+            if path[0] == token_rows.ROWS:
+                continue
             stored = stored_tensor(self._model, path)
             if path[-1] == "lora_down":
                 up = stored.spread(np.asarray(arrays[*path[:-1], "lora_up"]) * scale)
@@ -42,11 +51,14 @@ class _Changes:
             elif path[-1] != "lora_up":
                 self.whole.setdefault(stored.name, np.asarray(array))
 
-    def add_stored(self, source: model_files.Source, adapter: peft.Adapter) -> None:
-        shapes = tensor_shapes(self._model)
+    def add_stored(self, source: model_files.Snapshot, adapter: peft.Adapter) -> None:
+        model = self._model
+        shapes = {x: y for x, y in tensor_shapes(model).items() if x[0] not in model.tables}
+        self.tokens.update(*(adapter.tokens(is_head=x != "embedding") for x in model.tables))
+        self.whole_tables |= adapter.changes_a_table() or adapter.unties_head()
         with contextlib.ExitStack() as stack:
-            own = weight_files.adapter_tensors(source, adapter, self._model, stack)
-            for module in dict.fromkeys(stored_tensor(self._model, x).module for x in shapes):
+            own = weight_files.adapter_tensors(source, adapter, model, stack)
+            for module in dict.fromkeys(stored_tensor(model, x).module for x in shapes):
                 if factors := own.factors(module):
                     self.factors[module].append(adapter.scaled(module, *factors))
             for path in filter(own.has, shapes):
@@ -55,7 +67,7 @@ class _Changes:
                         f"The adapter that the run began with, in '{source}', replaces whole "
                         "weights, so no adapter can stand for both. Export the merged model."
                     )
-                name = stored_tensor(self._model, path).name
+                name = stored_tensor(model, path).name
                 self.whole.setdefault(name, own.read(path, shapes[path].shape))
 
 
@@ -74,54 +86,116 @@ def save_adapter(
         raise ValueError("This model has no adapter: all its weights were trained. Export those.")
     path = export.checked_folder(folder, tokenizer.source, peft.WEIGHTS)
     changes, scale = _Changes(model), lora.alpha / lora.rank
-    changes.add_trained(tensors(trained), scale)
+    changes.add_trained(tensors(trained), scale, model.trained_tokens)
     for base in tokenizer.source.layers:
         if base.run and not base.run.lora_scale:
-            warnings.warn(
-                f"The adapter's base is the run {base}, which PEFT cannot open. Export that run "
-                f"too (its iteration {base.run.iteration}), and load the adapter onto the export.",
-                stacklevel=3,
-            )
             break
         if base.run and base.run.lora_scale:
-            changes.add_trained(base.run.read_weights(), base.run.lora_scale)
+            weights = base.run.read_weights()
+            changes.add_trained(weights, base.run.lora_scale, base.run.trained_tokens)
         elif adapter := peft.find_adapter(base):
             changes.add_stored(base, adapter)
+    pretrained, config_changes, new_rows = tokenizer.pretrained, dict(config_changes or {}), 0
+    if model.head == "score" and model.is_decoder:
+        pretrained = _padding_as_in(base, tokenizer, config_changes)
+        changes.whole_tables |= _lacks_embedding(base, model)
+        if changes.whole_tables and len(pretrained) > model.vocab_size:  # PEFT adds rows for those.
+            new_rows, config_changes["vocab_size"] = (
+                len(pretrained) - model.vocab_size,
+                len(pretrained),
+            )
 
-    written, ranks = dict(changes.whole), {}
+    written, ranks, indices = dict(changes.whole), {}, {}
+    tokens = sorted(changes.tokens)
+    if tokens or changes.whole_tables:
+        for module, table in _tables(tokenizer.source, model, trained):
+            if changes.whole_tables:
+                written[f"{module}.weight"] = np.pad(table, [(0, new_rows), (0, 0)])
+            else:
+                written[f"{module}.{peft.TOKEN_ROWS}"], indices[module] = table[tokens], tokens
+    copied = _whole_modules(x for x in written if not x.endswith(peft.TOKEN_ROWS))
+    if is_tied := changes.whole_tables and model.tied_head:
+        written[f"{peft.LM_HEADS[0]}.weight"] = table
+        copied.append(peft.LM_HEADS[0])
     for module, pairs in changes.factors.items():
         downs, ups = zip(*pairs, strict=True)
         written[f"{module}.lora_A.weight"] = np.concatenate(downs)
         written[f"{module}.lora_B.weight"] = np.concatenate(ups, axis=1) / scale
         if (rank := sum(map(len, downs))) != lora.rank:
             ranks[re.escape(module)] = rank
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.head == "score" else "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
+        "base_model_name_or_path": _exported(base, path / _BASE) if base.run else base.name,
+        "revision": base.commit,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "rank_pattern": ranks,
         "alpha_pattern": {module: scale * rank for module, rank in ranks.items()},
         "target_modules": sorted(changes.factors),
-        "modules_to_save": _whole_modules(changes.whole) or None,
+        "modules_to_save": copied or None,
         "fan_in_fan_out": FAMILIES[model.family].transposed,
         "inference_mode": True,
     }
+    config |= {"trainable_token_indices": indices} if indices else {}
+    config |= {"ensure_weight_tying": True} if is_tied else {}
 
     def write_settings(draft: Path) -> None:
-        tokenizer.pretrained.save_pretrained(draft)
+        pretrained.save_pretrained(draft)
         files.write_json(draft / peft.CONFIG, config)
         if stop_tokens:
             files.write_json(draft / "generation_config.json", {"eos_token_id": list(stop_tokens)})
 
     named = {f"base_model.model.{x}": np.ascontiguousarray(written[x], "f") for x in written}
-    notes = {peft.CONFIG_CHANGES: json.dumps(config_changes or {})}
+    notes = {peft.CONFIG_CHANGES: json.dumps(config_changes)}
     return export.write(path, write_settings, peft.WEIGHTS, named, notes)
 
 
-def _whole_modules(names: Mapping[str, Any]) -> list[str]:
+def _tables(
+    source: model_files.Snapshot, model: Architecture, trained: Params
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Each as it is after training, with the name of its module in transformers."""
+    with contextlib.ExitStack() as stack:
+        weights = weight_files.open_weights(source, model, stack, whole=False)
+        for name in model.tables:
+            table = weights.read((name,), (model.vocab_size, model.width))
+            if change := trained.get(token_rows.ROWS):
+                table = token_rows.add_to_table(model.trained_tokens, table, change[name])
+            is_head = name != "embedding"
+            yield peft.LM_HEADS[0] if is_head else stored_tensor(model, (name,)).module, table
+
+
+def _padding_as_in(
+    base: model_files.Snapshot, tokenizer: Tokenizer, config_changes: Mapping[str, Any]
+) -> Any:
+    """The tokenizer to write. PEFT takes the pad token from the base, whatever training did."""
+    theirs = read_config(base, "none").pad_token_id
+    ours = config_changes.get("pad_token_id", read_config(tokenizer.source, "none").pad_token_id)
+    if ours != theirs and any(pad_token.may_end_a_text(tokenizer, x) for x in (ours, theirs)):
+        raise ValueError(
+            f"This reward model was trained with pad_token_id={ours}, but PEFT would take {theirs} "
+            f"from '{base}', and read the score at another token. Export the merged model."
+        )
+    return pad_token.padding_with(tokenizer, theirs)
+
+
+def _lacks_embedding(base: model_files.Snapshot, model: Architecture) -> bool:
+    """A tied model may store only its language head, which transformers' classifier ignores."""
+    with contextlib.ExitStack() as stack:
+        return not (base.run or weight_files.stored_tensors(base, model, stack).has(("embedding",)))
+
+
+def _exported(base: model_files.Snapshot, folder: Path) -> str:
+    """PEFT cannot open a run, so one that trained all weights is exported for it."""
+    assert base.run
+    model = read_architecture(
+        base, head="score" if base.run.stored["kind"] == "reward" else "language"
+    )
+    export.save_pretrained(folder, Tokenizer(base), model, read_params(base, model))
+    return str(folder.absolute())
+
+
+def _whole_modules(names: Iterable[str]) -> list[str]:
     """PEFT saves all of RoBERTa's `classifier` as one."""
     modules = (name.rpartition(".")[0] for name in names)
     return sorted({"classifier" if x.startswith("classifier.") else x for x in modules})

@@ -3,13 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxppo._devices import backend
-from jaxppo.lm.models import parallel
+from jaxppo.lm.models import parallel, token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.casts import CAST, read_as
 from jaxppo.lm.models.layers import project
@@ -26,7 +28,11 @@ def logits(model: Architecture, params: Params, hidden: Array) -> Array:
     """All logits, float32 [..., vocab_size]. For a few positions only: this is the large array."""
     matrix = _matrix(model, params)
     scores = project(hidden.astype(model.compute_dtype), matrix, jnp.float32)
-    return parallel.on_own_rows(scores, matrix)
+    scores = parallel.on_own_rows(scores, matrix)
+    if (change := token_rows.logit_change(model, params, hidden)) is None:
+        return scores
+    changed = token_rows.add_to_logits(model.trained_tokens, scores, change)
+    return parallel.on_own_rows(changed, matrix)
 
 
 def value(critic: Params, hidden: Array) -> Array:
@@ -74,16 +80,23 @@ def log_prob_and_entropy(
     """
     chex.assert_shape(hidden, (len(tokens), model.width))
 
-    def on_rows(matrix: Array, scaled: Array, tokens: Array, count: Array) -> tuple[Array, ...]:
+    def on_rows(
+        matrix: Array, scaled: Array, change: Array | None, tokens: Array, count: Array
+    ) -> tuple[Array, ...]:
         block, keep = blocking(model, len(tokens))
-        spare = -len(tokens) % block
-        blocks = jnp.pad(scaled, [(0, spare), (0, 0)]).reshape(-1, block, model.width)
+
+        def in_blocks(x: Array) -> Array:
+            padded = jnp.pad(x, [(0, -len(x) % block), *[(0, 0)] * (x.ndim - 1)])
+            return padded.reshape(-1, block, *x.shape[1:])
+
         statistics = _statistics(
             keep,
-            blocks.astype(model.compute_dtype),
+            model.trained_tokens,
+            in_blocks(scaled).astype(model.compute_dtype),
             matrix,
-            jnp.pad(tokens, (0, spare)).reshape(-1, block),
-            -(-count[0] // block) if len(blocks) > 1 else None,
+            jax.tree.map(in_blocks, change),
+            in_blocks(tokens),
+            -(-count[0] // block) if len(tokens) > block else None,
         )
         return tuple(x.reshape(-1)[: len(tokens)] for x in statistics)
 
@@ -91,29 +104,38 @@ def log_prob_and_entropy(
     matrix = _matrix(model, params)
     if parallel.are_split(matrix):  # JAX 0.12 cannot take a barrier's gradient into a reference.
         matrix, hidden = parallel.just_in_time(matrix, hidden)
-    return spread(matrix, hidden / temperature, tokens, counts)
+    scaled = hidden / temperature
+    return spread(matrix, scaled, token_rows.logit_change(model, params, scaled), tokens, counts)
 
 
 def _matrix(model: Architecture, params: Params) -> Array:
-    matrix = params["embedding" if model.tied_head else "unembedding"]
+    matrix = params[model.tables[-1]]
     return read_as(params[CAST]["head"], matrix) if CAST in params else matrix
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _statistics(
-    keep: bool, hidden: Array, matrix: Array, tokens: Array, blocks: Array | None
+    keep: bool,
+    changed: tuple[int, ...],
+    hidden: Array,
+    matrix: Array,
+    change: Array | None,
+    tokens: Array,
+    blocks: Array | None,
 ) -> tuple[Array, Array]:
-    """Of the first `blocks` of `tokens` [blocks, block]."""
-    return _forward(False, hidden, matrix, tokens, blocks)[0]
+    """Of the first `blocks` of `tokens` [blocks, block].
+
+    Any `change` [blocks, block, changed] is added to the logits of the `changed` tokens.
+    """
+    return _forward(False, changed, hidden, matrix, change, tokens, blocks)[0]
 
 
-def _forward(
-    keep: bool, hidden: Array, matrix: Array, tokens: Array, blocks: Array | None
-) -> tuple[tuple[Array, Array], tuple]:
+def _forward(keep: bool, changed: tuple[int, ...], *arrays: Any) -> tuple[Any, tuple]:
+    hidden, matrix, change, tokens, blocks = arrays
     rows = matrix.astype(hidden.dtype)
 
     def add_block(index: Array | int, totals: tuple) -> tuple:
-        scores = project(hidden[index], rows, jnp.float32)
+        scores = _scores(changed, hidden, rows, change, index)
         peak = scores.max(axis=1)
         shifted = scores - peak[:, None]
         weights = jnp.exp(shifted)
@@ -130,31 +152,43 @@ def _forward(
     zeros = jnp.zeros(tokens.shape, jnp.float32)
     kept = jnp.zeros((*tokens.shape, len(matrix)), jnp.float32) if keep else None
     log_prob, entropy, log_total, kept = _for_blocks(blocks, add_block, (zeros, zeros, zeros, kept))
-    return (log_prob, entropy), (hidden, matrix, tokens, blocks, log_total, entropy, kept)
+    return (log_prob, entropy), (*arrays, log_total, entropy, kept)
 
 
 def _backward(
-    keep: bool, residuals: tuple, cotangents: tuple[Array, Array]
-) -> tuple[Array, Array, None, None]:
+    keep: bool, changed: tuple[int, ...], residuals: tuple, cotangents: tuple[Array, Array]
+) -> tuple[Array, Array, Array | None, None, None]:
     """d log_prob / d logits = one_hot - p, and d entropy / d logits = -p (log p + entropy)."""
-    hidden, matrix, tokens, blocks, log_total, entropy, kept = residuals
+    hidden, matrix, change, tokens, blocks, log_total, entropy, kept = residuals
     rows = matrix.astype(hidden.dtype)
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
-    def add_block(index: Array | int, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_block(index: Array | int, totals: tuple) -> tuple:
         d_log_prob, d_entropy, total, spread, token = (
             x[index][:, None] for x in (*cotangents, log_total, entropy, tokens)
         )
-        log_p = (kept[index] if keep else project(hidden[index], rows, jnp.float32)) - total
+        log_p = (kept[index] if keep else _scores(changed, hidden, rows, change, index)) - total
         d_scores = jnp.where(jnp.arange(len(rows)) == token, d_log_prob, 0.0)
         d_scores -= jnp.exp(log_p) * (d_log_prob + d_entropy * (log_p + spread))
         d_scores = d_scores.astype(hidden.dtype)
         d_hidden = totals[0].at[index].set(product(d_scores, rows).astype(hidden.dtype))
-        return d_hidden, _add_product(totals[1], d_scores, hidden[index])
+        d_change = totals[2]
+        if d_change is not None:
+            d_change = d_change.at[index].set(d_scores[:, np.array(changed)].astype(jnp.float32))
+        return d_hidden, _add_product(totals[1], d_scores, hidden[index]), d_change
 
     zeros = jnp.zeros_like(hidden), jnp.zeros_like(matrix, jnp.float32)
-    d_hidden, d_matrix = _for_blocks(blocks, add_block, zeros)
-    return d_hidden, d_matrix.astype(matrix.dtype), None, None
+    no_change = jax.tree.map(jnp.zeros_like, change)
+    d_hidden, d_matrix, d_change = _for_blocks(blocks, add_block, (*zeros, no_change))
+    return d_hidden, d_matrix.astype(matrix.dtype), d_change, None, None
+
+
+def _scores(
+    changed: tuple[int, ...], hidden: Array, rows: Array, change: Array | None, index: Array | int
+) -> Array:
+    """One block's logits."""
+    scores = project(hidden[index], rows, jnp.float32)
+    return scores if change is None else token_rows.add_to_logits(changed, scores, change[index])
 
 
 def _add_product(total: Array, d_scores: Array, hidden: Array) -> Array:

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxppo._common import POSITIVE, Checked, setting
 from jaxppo._store import Stack
 from jaxppo.lm.data import RANK
+from jaxppo.lm.models import token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.weights import tensor_shapes, tensors
 
@@ -25,6 +26,9 @@ class LoRA(Checked):
     alpha: float = setting(32.0, "The adapters are scaled by alpha / rank.", POSITIVE)
     targets: tuple[str, ...] = setting(
         TARGETS, "Of attention: query, key, value, output. Of the MLP: gate, up, down."
+    )
+    added_tokens: bool = setting(
+        True, "Also train a language model's rows for its end tokens and other added tokens."
     )
 
     def __post_init__(self) -> None:
@@ -51,7 +55,7 @@ def init_adapters(lora: LoRA, model: Architecture, key: jax.Array) -> Params:
     for end, (path, (outputs, inputs)) in zip(ends, kernels.items(), strict=True):
         adapters[*path, "lora_down"] = drawn[..., end - inputs : end] * inputs**-0.5
         adapters[*path, "lora_up"] = jnp.zeros((model.layers, outputs, lora.rank), jnp.float32)
-    return {"layers": Stack(unflatten_dict(adapters), ())}
+    return {"layers": Stack(unflatten_dict(adapters), ())} | token_rows.init_rows(model)
 
 
 def attach(lora: LoRA, base: Params, trained: Params) -> Params:
@@ -100,7 +104,10 @@ def _dithered(matrix: jax.Array) -> jax.Array:
     return ((matrix.view(jnp.uint32) + dither) >> 16).astype(jnp.uint16).view(jnp.bfloat16)
 
 
-def merged_on_host(params: Params) -> dict[tuple[str, ...], np.ndarray]:
+def merged_on_host(model: Architecture, params: Params) -> dict[tuple[str, ...], np.ndarray]:
     """As `tensors`, with any attached adapters merged in float32."""
     layers: Stack = jax.tree.map(np.asarray, params["layers"])
-    return tensors(params | {"layers": Stack(merged(layers.arrays, "float32"), layers.joined)})
+    params = params | {"layers": Stack(merged(layers.arrays, "float32"), layers.joined)}
+    for table, change in params.pop(token_rows.ROWS, {}).items():
+        params[table] = token_rows.add_to_table(model.trained_tokens, params[table], change)
+    return tensors(params)

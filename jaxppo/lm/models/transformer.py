@@ -9,7 +9,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxppo._devices import backend
-from jaxppo.lm.models import head, lora, parallel
+from jaxppo.lm.models import head, lora, parallel, token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.attention import KEPT, View
 from jaxppo.lm.models.casts import CAST, read_as
@@ -99,7 +99,10 @@ def _embed(
     x = look_up(params["embedding"], tokens).astype(jnp.float32)
     # A master is rounded as a frozen copy of it is, or their KL would not start at 0.
     precision = jnp.finfo(model.compute_dtype)
-    x = jax.lax.reduce_precision(x, precision.nexp, precision.nmant) * model.embedding_scale
+    x = jax.lax.reduce_precision(x, precision.nexp, precision.nmant)
+    if token_rows.ROWS in params:
+        x += token_rows.embedding_change(model, params, tokens)
+    x *= model.embedding_scale
     if model.pad_token is not None:
         x = jnp.where((tokens == model.pad_token)[..., None], jax.lax.stop_gradient(x), x)
     if not model.rope:

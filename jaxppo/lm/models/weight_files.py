@@ -1,6 +1,7 @@
 """Reads a parameter through a model's layers: its files, and any adapters and runs on top."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -10,14 +11,15 @@ import numpy as np
 import safetensors
 
 from jaxppo.lm.hub import TrainedRun, model_files, peft
-from jaxppo.lm.models import digests
-from jaxppo.lm.models.architecture import Architecture
+from jaxppo.lm.models import digests, token_rows
+from jaxppo.lm.models.architecture import Architecture, read_config
 from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.tensor_names import stored_tensor
 
 _STORED_DTYPES = ("F64", "F32", "F16", "BF16")
 
 Key = tuple[str, ...]
+_EMBEDDING, _HEAD = ("embedding",), ("unembedding",)
 
 
 class Weights(Protocol):
@@ -27,9 +29,18 @@ class Weights(Protocol):
 
 
 def open_weights(
-    source: model_files.Snapshot, model: Architecture, stack: contextlib.ExitStack
+    source: model_files.Snapshot,
+    model: Architecture,
+    stack: contextlib.ExitStack,
+    *,
+    whole: bool = True,
 ) -> Weights:
-    """As `stack` closes, it refuses an adapter of which a part went unread."""
+    """If the `whole` model is read, `stack` refuses an adapter of which a part went unread."""
+
+    def as_tied(layer: model_files.Snapshot, weights: Weights, own: _Tensors | None) -> Weights:
+        is_tied = model.is_decoder and read_config(layer, "none").tie_word_embeddings
+        return _Tied(layer, weights, own) if is_tied else weights
+
     if source.run:
         assert source.base
         base, run = source.base, source.run
@@ -38,19 +49,28 @@ def open_weights(
             if run.lora_scale:
                 advice = f"The run {source} needs the original."
                 digests.check_same_weights(run.stored["digests"], base, advice)
-            return open_weights(base, model, stack)
+            return open_weights(base, model, stack, whole=whole)
 
-        return _Trained(run, functools.cache(open_base))
+        return as_tied(source, _Trained(run, functools.cache(open_base)), None)
     if source.base:
-        below = open_weights(source.base, model, stack)
+        below = open_weights(source.base, model, stack, whole=whole)
     else:
-        files = [stack.enter_context(_open(path)) for path in model_files.weight_files(source)]
-        below = _Tensors(source, model, {x: (file, x) for file in files for x in file.keys()})  # noqa: SIM118
+        stored = stored_tensors(source, model, stack)
+        below = as_tied(dataclasses.replace(source, with_adapter=False), stored, stored)
     if not (adapter := peft.find_adapter(source)):
         return below
     own = adapter_tensors(source, adapter, model, stack)
-    stack.push(lambda error, *_: None if error else own.check_all_were_read())
-    return _Adapted(adapter, own, below)
+    if whole:
+        stack.push(lambda error, *_: None if error else own.check_all_were_read())
+    return as_tied(source, _Adapted(adapter, own, below), own)
+
+
+def stored_tensors(
+    source: model_files.Source, model: Architecture, stack: contextlib.ExitStack
+) -> "_Tensors":
+    """Those of the model under any runs and adapters."""
+    files = [stack.enter_context(_open(path)) for path in model_files.weight_files(source)]
+    return _Tensors(source, model, {x: (file, x) for file in files for x in file.keys()})  # noqa: SIM118
 
 
 def adapter_tensors(
@@ -110,6 +130,11 @@ class _Tensors:
         array = self._take(self._plain(stored.name))
         return stored.own(array.T if stored.transposed else array)
 
+    def token_rows(self, module: str) -> np.ndarray | None:
+        """The rows that an adapter puts into a table."""
+        name = self._plain(f"{module}.{peft.TOKEN_ROWS}")
+        return self._take(name) if name in self._tensors else None
+
     def factors(self, module: str) -> list[np.ndarray]:
         """An adapter's `down` and `up` for a stored module, or nothing."""
         names = [self._plain(f"{module}.lora_{letter}.weight") for letter in "AB"]
@@ -135,6 +160,33 @@ class _Tensors:
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
+class _Tied:
+    """The embedding is the head too. A layer's `own` files may store it under either name."""
+
+    def __init__(self, source: model_files.Source, weights: Weights, own: _Tensors | None) -> None:
+        self._source, self._weights, self._own = source, weights, own
+
+    def has(self, path: Key) -> bool:
+        return path in (_EMBEDDING, _HEAD) or self._weights.has(path)
+
+    def read(self, path: Key, shape: tuple[int, ...]) -> np.ndarray:
+        if path not in (_EMBEDDING, _HEAD):
+            return self._weights.read(path, shape)
+        names = [x for x in (_EMBEDDING, _HEAD) if self._own and self._own.has(x)] or [_EMBEDDING]
+        table = self._weights.read(names[0], shape)
+        own = self._own if len(names) == 2 else None
+        if (
+            own
+            and own.model.head == "language"
+            and (own.read(_HEAD, shape) != own.read(_EMBEDDING, shape)).any()
+        ):
+            raise ValueError(
+                f"The model '{self._source}' has tie_word_embeddings=True but stores an lm_head "
+                "that differs from its embedding. Set it to false in config.json."
+            )
+        return table
+
+
 class _Adapted:
     """Besides its factors, an adapter may hold whole tensors, such as a head."""
 
@@ -147,6 +199,13 @@ class _Adapted:
     def read(self, path: Key, shape: tuple[int, ...]) -> np.ndarray:
         array = (self._own if self._own.has(path) else self._below).read(path, shape)
         stored = stored_tensor(self._own.model, path)
+        is_table = path in (_EMBEDDING, _HEAD)
+        if is_table and (rows := self._own.token_rows(stored.module)) is not None:
+            tokens = self._adapter.tokens(is_head=path == _HEAD)
+            if rows.shape != (len(tokens), shape[1]) or not all(0 <= x < shape[0] for x in tokens):
+                raise peft.unsupported(self._own.source, f"has rows that do not fit {stored.name}")
+            array = array.astype(np.float32)
+            array[tokens] = rows
         if not (stored.kind == "weight" and (factors := self._own.factors(stored.module))):
             return array
         down, up = self._adapter.scaled(stored.module, *factors)
@@ -174,6 +233,8 @@ class _Trained:
                 f"The run {self._run.folder} has {'.'.join(path)} of shape {array.shape}, but the "
                 f"model that it began with now calls for {shape}."
             )
+        if (change := self._arrays.get((token_rows.ROWS, *path))) is not None:
+            return token_rows.add_to_table(self._run.trained_tokens, array, change)
         module = path[:-1]
         if path[-1] != "kernel" or (*module, "lora_up") not in self._arrays:
             return array

@@ -75,8 +75,6 @@ def read_params(
     """
     with contextlib.ExitStack() as open_files:
         weights = open_weights(model_files.snapshot(source), model, open_files)
-        if model.tied_head:
-            _check_tied(source, model, weights)
 
         def joined(like: Any, pieces: list[tuple[Key, Any]]) -> Any:
             whole, index = None, stand_in(like)
@@ -175,14 +173,3 @@ def _read(
     if model.new_head and path[0] == "pooler" and not weights.has(path):
         return np.eye(*shape, dtype=np.float32) if len(shape) == 2 else np.zeros(shape, np.float32)
     return weights.read(path, shape)
-
-
-def _check_tied(source: model_files.Source, model: Architecture, weights: Weights) -> None:
-    shape, head = (model.vocab_size, model.width), ("unembedding",)
-    if weights.has(head) and not np.array_equal(
-        weights.read(head, shape), weights.read(("embedding",), shape)
-    ):
-        raise ValueError(
-            f"The model '{source}' has tie_word_embeddings=True but stores an lm_head "
-            "that differs from its embedding. Set it to false in config.json."
-        )

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -56,7 +55,8 @@ class RewardModel(Checked):
         None, "A hub model's branch, tag or commit, or a run's checkpoint.", free_on_resume=True
     )
     text_pair: bool = setting(
-        False, "Give prompt and completion as a pair of texts, as a cross-encoder was trained."
+        False,
+        "Give prompt and completion as a pair of texts. A cross-encoder's config may ask for it.",
     )
     append_eos: bool = setting(
         False, "End the input with the EOS token, for a model that was trained to score there."
@@ -96,10 +96,12 @@ class LoadedRewardModel:
         *,
         source: model_files.Snapshot | None = None,
         chat_template: Any = None,
+        by_adapters: bool = False,
     ):
-        """`source` is a model to train. It may be any of a family, and gets one score."""
+        """`source` is a model to train, `by_adapters` or whole. It gets a head with one score."""
         self._reward, self._mesh, to_train = reward, mesh, source is not None
-        source = source or (reading or Reading()).open(reward.model, reward.revision)
+        reading = reading or Reading()
+        source = source or reading.open(reward.model, reward.revision)
         self.model = read_architecture(
             source, head="score", compute_dtype=reward.dtype, one_score=to_train
         )
@@ -108,7 +110,8 @@ class LoadedRewardModel:
         if reward.append_eos and self.tokenizer.pretrained.eos_token_id is None:
             raise ValueError(f"RewardModel.append_eos is True, but '{source}' has no EOS token.")
         config = read_config(source, "score", to_train)
-        self.config_changes = self._changes_by_training(config) if to_train else {}
+        keeps_pad = by_adapters and reading.edition > 1
+        self.config_changes = self._changes_by_training(config, keeps_pad) if to_train else {}
         settings = config.to_dict() | self.config_changes
         room = min(self.model.max_length, self.tokenizer.pretrained.model_max_length)
         self._max_length = reward.max_length or settings.get(_MAX_LENGTH, room)
@@ -118,14 +121,9 @@ class LoadedRewardModel:
                 f"most {self.model.max_length} tokens."
             )
         self._eos_after_text = settings.get(_EOS_AFTER_TEXT, False)
-        if not (reward.text_pair or _EOS_AFTER_TEXT in settings) and any(
-            hasattr(config, name) for name in _CROSS_ENCODER_MARKS
-        ):
-            warnings.warn(
-                f"'{source}' is a cross-encoder, which was trained on pairs of texts, but gets "
-                "prompt and completion as one. Set RewardModel.text_pair=True.",
-                stacklevel=2,
-            )
+        is_cross_encoder = any(hasattr(config, name) for name in _CROSS_ENCODER_MARKS)
+        if is_cross_encoder and _EOS_AFTER_TEXT not in settings and reading.edition > 1:
+            self._reward = dataclasses.replace(reward, text_pair=True)
         self._pad_token = settings.get("pad_token_id")
         self._labels_are_independent = (
             len(self.model.labels) == 1 or config.problem_type == "multi_label_classification"
@@ -133,14 +131,17 @@ class LoadedRewardModel:
         self.shapes = parameter_shapes(self.model, reward.dtype)
         self._rows = self._length = 0
 
-    def _changes_by_training(self, config: Any) -> dict[str, Any]:
-        """For config.json, so that transformers, too, reads the score where it was trained."""
+    def _changes_by_training(self, config: Any, keeps_pad: bool) -> dict[str, Any]:
+        """For config.json, so that transformers, too, reads the score where it was trained.
+
+        PEFT reads an adapter with its base's config, so such a run keeps that one's pad token.
+        """
         tokenizer, model = self.tokenizer.pretrained, self.model
         changes = peft.score_head_config(1) if model.new_head else {}
         changes["architectures"] = [FAMILIES[model.family].classes["score"]]
         changes[_MAX_LENGTH] = self._reward.max_length
         changes[_EOS_AFTER_TEXT] = model.is_decoder and tokenizer.eos_token_id is not None
-        if model.is_decoder and (model.new_head or config.pad_token_id is None):
+        if model.is_decoder and not keeps_pad and (model.new_head or config.pad_token_id is None):
             known = (tokenizer.pad_token_id, tokenizer.eos_token_id)
             changes["pad_token_id"] = next((x for x in known if x is not None), None)
         return changes

@@ -185,6 +185,8 @@ class LanguageAgent:
     def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the LoRA adapters alone, as a folder that PEFT opens, and returns its path."""
         sampler, policy = self._sampler, self._sampler.policy
+        if policy.lora:
+            self._origin.check(policy.source)
         return save_adapter(
             folder,
             sampler.tokenizer,

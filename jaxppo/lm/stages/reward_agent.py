@@ -65,5 +65,7 @@ class RewardAgent:
     def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the LoRA adapters and the head, as a folder that PEFT opens."""
         judge = self._judge
+        if self._policy.lora:
+            self._origin.check(self._policy.source)
         parts = judge.tokenizer, judge.model, self._policy.lora, self._trained
         return save_adapter(folder, *parts, config_changes=judge.config_changes)
