@@ -63,7 +63,9 @@ class PPOSettings(Checked):
         POSITIVE,
     )
     optimizer: optax.GradientTransformation | None = setting(
-        None, "Any optax optimiser, with its own rate. None: Adam with eps 1e-5."
+        None,
+        "Any optax optimiser, with its own rate. None: Adam, whose eps is 1e-5, or 1e-8 for a "
+        "language model.",
     )
     max_grad_norm: float | Schedule | None = setting(
         0.5, "Clip the gradient to this norm.", POSITIVE
@@ -172,7 +174,12 @@ class PPOSettings(Checked):
 
 
 def make_learner(
-    config: PPOSettings, policy: Policy, iterations: int, shards: int, **others: Any
+    config: PPOSettings,
+    policy: Policy,
+    iterations: int,
+    shards: int,
+    adam_epsilon: float = 1e-5,
+    **others: Any,
 ) -> Learner:
     """`others` sets fields of the learner that depend on the kind of task."""
     per_iteration = config.epochs * config.minibatches
@@ -182,7 +189,7 @@ def make_learner(
             f"{_MAX_INT32:,}. Shorten it, or use larger rollouts."
         )
 
-    coefficients, adam = config._own_coefficients(), optax.adam(1.0, eps=1e-5)
+    coefficients, adam = config._own_coefficients(), optax.adam(1.0, eps=adam_epsilon)
     fields = {name: name for name in _OF_THE_LEARNER if name in coefficients} | {
         "policy": policy,
         "terms": config._terms(),

@@ -88,6 +88,11 @@ def dtype_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> str:
     return own
 
 
+def adam_epsilon_for(resumed: Mapping[str, Any] | None) -> float:
+    """A language model's gradients are so small that control's 1e-5 would shorten its steps."""
+    return resumed.get("adam_epsilon", 1e-5) if resumed else 1e-8
+
+
 def loaded_dtype(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
     """A run that left the choice open is not slowed down on a CPU by having trained on a GPU."""
     on_cpu = resolve_dtype(config["dtype"]) == "float32"
