@@ -7,11 +7,11 @@ from jaxppo._learning import Check, Warn
 from jaxppo.task import Task
 from jaxppo.types import Metrics
 
-_EQUAL_ROLLOUTS = 5
+_EQUAL_ROLLOUTS, _CUT_ROLLOUTS = 5, 3
 
 
 def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
-    needed, streak = min(_EQUAL_ROLLOUTS, task.iterations), 0
+    needed, streak, all_cut = min(_EQUAL_ROLLOUTS, task.iterations), 0, 0
 
     def check_scores(iteration: int, metrics: Metrics) -> None:
         nonlocal streak
@@ -25,6 +25,21 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
                 "scores, which teach nothing. The reward may be blind to the completions, or the "
                 "task too hard or too easy. Read some completions, see that max_new_tokens lets "
                 "them finish, and try partial credit or a higher temperature.",
+            )
+
+    def check_lengths(iteration: int, metrics: Metrics) -> None:
+        nonlocal all_cut
+        is_cut = metrics.get("episode/unfinished", 0) == metrics.get("episode/count")
+        all_cut = all_cut + 1 if is_cut and not config.ignore_eos else 0
+        if all_cut >= min(_CUT_ROLLOUTS, task.iterations):
+            limit = f"max_new_tokens ({config.max_new_tokens})"
+            limit += f" or max_turns ({config.max_turns})" * bool(config.env or config.tools)
+            warn(
+                "all cut",
+                f"Up to iteration {iteration}, every completion of the last {all_cut} rollouts was "
+                f"cut at {limit}, so the reward sees only beginnings. Raise that, or give the "
+                "stop_tokens or stop_strings with which the model ends. If completions are meant "
+                "to have a fixed length, set ignore_eos=True.",
             )
 
     def check_left_out(iteration: int, metrics: Metrics) -> None:
@@ -56,4 +71,5 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
     for_initial_kl = "Sampling and learning should agree, so please report this."
     if config.dtype != "float32":
         for_initial_kl = "Sampling and learning may round differently; try dtype='float32'."
-    return [ppo_check(config, task.iterations, warn, for_initial_kl), check_scores, check_left_out]
+    of_ppo = ppo_check(config, task.iterations, warn, for_initial_kl)
+    return [of_ppo, check_scores, check_lengths, check_left_out]

@@ -15,6 +15,8 @@ from jaxppo.lm.rewards import as_json_data
 from jaxppo.lm.stages.passing import PassRate, pass_at
 from jaxppo.types import Metrics
 
+_MOST_GRADES = 3
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
@@ -121,10 +123,10 @@ def metrics_of(report: Report, prefix: str) -> Metrics:
 
 def passing_metrics(report: Report) -> Metrics:
     metrics: Metrics = {"eval/passing": text} if (text := _passing_text(report)) else {}
-    for part in _verdicts(report):
+    for part, mark in _pass_marks(report).items():
         powers = (1 << n for n in range(report.samples.bit_length()))
         for k in {*powers, report.samples}:
-            ends = zip(("", "_low", "_high"), report.pass_at(k, part), strict=True)
+            ends = zip(("", "_low", "_high"), report.pass_at(k, part, mark), strict=True)
             of = f"/{part}" if len(report.parts) > 1 else ""
             metrics |= {f"eval/pass_at_{k}{end}{of}": value for end, value in ends}
     return metrics
@@ -149,18 +151,34 @@ def as_lines(report: Report, phase: str, own: list[dict[str, Any]]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def _verdicts(report: Report) -> list[str]:
-    """The parts of the reward that gave only 0 or 1."""
-    known = {name: set(x[~np.isnan(x)].tolist()) for name, x in report.parts.items()}
-    return [name for name, scores in known.items() if scores and scores <= {0, 1}]
+def _pass_marks(report: Report) -> dict[str, float]:
+    """The score that counts as right, for each part of the reward that passes or fails.
+
+    Such a part gave a few round scores, such as 0 and 2, and the highest counts. Below 1 that is a
+    part's weight in a mix, but for a lone reward it is partial credit.
+    """
+    marks = {}
+    for name, scores in report.parts.items():
+        known = np.unique(scores[~np.isnan(scores)])
+        if not (0 < len(known) <= _MOST_GRADES and np.allclose(known, known.round(2), atol=0)):
+            continue
+        mark = _short(known[-1]) if known[-1] > 0 else 1.0
+        if (len(known) == 1 or known[0] <= 0 or mark == 1) and (mark >= 1 or len(report.parts) > 1):
+            marks[name] = mark
+    return marks
 
 
 def _passing_text(report: Report) -> str:
-    return "; ".join(
-        f"{part}: " * (len(report.parts) > 1)
-        + ", ".join(f"pass@{k} {report.pass_at(k, part)}" for k in sorted({1, report.samples}))
-        for part in _verdicts(report)
-    )
+    """In a mix, a part that neither passes nor fails shows its mean."""
+    marks, is_mix = _pass_marks(report), len(report.parts) > 1
+
+    def of_part(part: str) -> str:
+        if (mark := marks.get(part)) is None:
+            return f"mean {_mean(report.parts[part]):.3f}"
+        rates = (f"pass@{k} {report.pass_at(k, part, mark)}" for k in sorted({1, report.samples}))
+        return ", ".join(rates) + f" for a score of {mark:g}" * (mark != 1)
+
+    return "; ".join(f"{part}: " * is_mix + of_part(part) for part in report.parts if marks)
 
 
 def _mean(scores: np.ndarray) -> float:
