@@ -46,9 +46,9 @@ def test_arguments_match_by_name_and_else_by_position(function, expected):
     assert score(function) == expected
 
 
-def test_a_second_parameter_that_may_mean_a_column_gets_the_prompts_with_a_warning():
-    with pytest.warns(UserWarning, match=r"gets the prompts as 'queries'.*\['answer'\]"):
-        assert score(lambda completions, queries: number(queries, completions)) == 12
+def test_a_second_parameter_that_may_mean_a_column_is_refused():
+    with pytest.raises(TypeError, match=r"asks for 'solution'.*\['answer'\]"):
+        score(lambda completions, solution: [0])
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,13 +59,12 @@ def plan_call(
     if takes_all and not (free and missing == ["completions"]):
         gets |= {name: name for name in missing}
     elif free and len(missing) == 1:
-        gets[free[0]] = missing[0]
         if missing == ["prompts"] and places[free[0]] != "prompts":
-            warnings.warn(
-                f"{title} gets the prompts as {free[0]!r}, because the {origin} have no such "
-                f"column, only {list(columns)}. If it wants the prompts, name it 'prompts'.",
-                stacklevel=2,
+            raise TypeError(
+                f"{title} asks for {free[0]!r}, but the {origin} have no such column, only "
+                f"{list(columns)}. If it wants the prompts, name it 'prompts'."
             )
+        gets[free[0]] = missing[0]
     # By position where that is possible, because a decorator may call them something else.
     positional = []
     for parameter in in_order:
