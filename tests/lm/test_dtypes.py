@@ -117,6 +117,9 @@ def test_an_export_adds_the_adapters_to_the_files_unrounded_weights(model, judge
     change = 2 * trained.pop((*value, "lora_up")) @ trained.pop((*value, "lora_down"))
     expected = files.pop((*value, "kernel")) + change
     assert abs(change).max() > 1e-3
+    for path in [x for x in trained if x[0] == "token_rows"]:
+        files[path[1:]] = files[path[1:]].copy()
+        files[path[1:]][0] += trained.pop(path)[0]  # The end token's.
     for name, agent in {"trained": result.agent, "loaded": jaxppo.load("run")}.items():
         exported = tensors(load(agent.save_pretrained(name), head=head)[1])
         np.testing.assert_allclose(exported.pop((*value, "kernel")), expected, atol=1e-6)

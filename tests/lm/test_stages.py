@@ -151,8 +151,8 @@ def test_a_run_is_a_model_and_a_later_run_keeps_the_weights_that_it_began_with(m
     longer = jaxppo.train(second.replace(passes=2))
     assert longer.iterations == 4
     assert longer.history["loss/total"][-1] < 0.9 * math.log(2)  # The reference's is log 2.
-    with pytest.warns(UserWarning, match="base is the run .*iteration 2"):
-        adapter = jaxppo.load("dpo").save_adapter("adapter")
+    adapter = jaxppo.load("dpo").save_adapter("adapter")
+    chex.assert_trees_all_equal(load(adapter / "base")[1], start)
     chex.assert_trees_all_close(load(adapter)[1], load("dpo")[1], atol=1e-6)
     with pytest.raises(FileNotFoundError, match=r"no checkpoint '3'.*\[2, 5, 6\]"):
         jaxppo.dry_run(second.replace(revision="3", run_dir=None))

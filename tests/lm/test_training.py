@@ -74,7 +74,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(model, lora):
 
     saved = Path("whole/checkpoints/latest/4/weights/_METADATA").read_text()
     assert "reference" not in saved
-    assert ("embedding" in saved) == (lora is None)
+    assert ("actor.embedding" in saved) == (lora is None)
 
 
 def test_a_run_resumes_only_on_the_same_prompts_and_weights(model):

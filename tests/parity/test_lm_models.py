@@ -176,8 +176,8 @@ def test_a_trained_runs_export_and_a_real_dataset(tmp_path, lora):
     assert len(agent.generate(config.prompts)) == 4
     assert main(["export", "run", "out"]) == 0
 
-    model, base = load(source)
-    trained = agent.params["actor"]
+    base = load(source)[1]
+    model, trained = agent._sampler.policy.model, agent.params["actor"]
     assert_same_logits(model, attach(lora, base, trained) if lora else trained, "out", 1e-4)
     with pytest.raises(AssertionError):
         assert_same_logits(model, base, "out", 1e-2)

@@ -46,7 +46,7 @@ class TrainedRun:
     @property
     def trained_tokens(self) -> list[int]:
         """Those whose rows were trained beside its adapters."""
-        return self.stored.get("trained_tokens", [])
+        return self.stored.get("trained_tokens") or []
 
     def checksums(self) -> dict[str, int]:
         return self._checkpoint().weight_checksums()

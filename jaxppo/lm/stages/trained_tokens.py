@@ -18,7 +18,7 @@ def with_trained_tokens(
 ) -> Architecture:
     """`stored` is the record of a run that has begun, which keeps the tokens that it had."""
     if stored:
-        return dataclasses.replace(model, trained_tokens=tuple(stored.get("trained_tokens", ())))
+        return dataclasses.replace(model, trained_tokens=tuple(stored.get("trained_tokens") or ()))
     if lora and lora.added_tokens:
         return dataclasses.replace(model, trained_tokens=token_rows.added_tokens(tokenizer, model))
     return model
