@@ -32,7 +32,9 @@ def grpo_config(work, **changes):
         max_new_tokens=work.new_tokens,
         ignore_eos=True,
         stop_tokens=tuple(work.stop_ids),
-        lora=lm.LoRA(work.lora_rank, alpha=work.lora_alpha) if work.lora_rank else None,
+        lora=lm.LoRA(work.lora_rank, alpha=work.lora_alpha, added_tokens=False)
+        if work.lora_rank
+        else None,
         epochs=1,
         minibatches=1,
         learning_rate=work.learning_rate,

@@ -55,7 +55,7 @@ class GRPO:
         else:
             self.masters = {name: x.float().clone() for name, x in self.reference.items()}
         self.params = [x.requires_grad_() for x in self.masters.values()]
-        self.optimizer = torch.optim.Adam(self.params, work.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = torch.optim.Adam(self.params, work.learning_rate, eps=1e-8, fused=True)
         choose = compiler(torch_sampler.sample)
         self.sampler = torch_sampler.Sampler(work, self.model, self.sampling, choose)
 

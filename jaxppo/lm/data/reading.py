@@ -34,6 +34,5 @@ class Reading:
         return {"reading": {"chat_template_kwargs": arguments, "date": date} | rules}
 
     def open(self, source: model_files.Source, revision: str | None = None) -> model_files.Snapshot:
-        return dataclasses.replace(
-            model_files.snapshot(source, revision), with_adapter=not self.legacy
-        )
+        model = model_files.snapshot(source, revision)
+        return model.as_read_by(legacy=self.legacy, edition=self.edition)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxppo._common import refuse_unused
 from jaxppo._configs import check_split, make_learner
 from jaxppo._devices import compiler, programs, sharding
-from jaxppo._learning import Footprint, Shapes, Support, Transfer, Weights
+from jaxppo._learning import Footprint, Shapes, Support, Weights
 from jaxppo.lm.data import Tokenizer, end_of_turn_tokens, refuse_quoted_flags, stream_indices
 from jaxppo.lm.models import (
     Architecture,
@@ -32,12 +32,13 @@ from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
 from jaxppo.lm.stages.commits import Commits, Pins
 from jaxppo.lm.stages.evaluation import evaluation_seed, sample_and_score
-from jaxppo.lm.stages.model_settings import dtype_for, reading_for
+from jaxppo.lm.stages.model_settings import adam_epsilon_for, dtype_for, reading_for
 from jaxppo.lm.stages.overview import overview, survey, warn_of_unread_arguments
 from jaxppo.lm.stages.report import passing_metrics
 from jaxppo.lm.stages.sampling import partner_of, rows_of
 from jaxppo.lm.stages.settings import RLHFSettings, learner_fields, may_read_reference, parts_of
 from jaxppo.lm.stages.shaping import Shaping
+from jaxppo.lm.stages.trained_tokens import TRANSFER, with_trained_tokens
 from jaxppo.task import Task
 from jaxppo.types import Array, Metrics, Tree, Variables
 
@@ -69,6 +70,7 @@ def build_task(
     source = reading.open(config.model, config.revision)
     model = read_architecture(source, compute_dtype=dtype_for(config, resumed), remat=config.remat)
     tokenizer = Tokenizer(source, model.vocab_size, reading)
+    model = with_trained_tokens(model, config.lora, tokenizer, resumed)
     policy = _policy(config, model, tokenizer)
     sampler = Sampler(
         policy=policy,
@@ -122,8 +124,10 @@ def build_task(
         base.update(variables.frozen["reference"] if config.lora else {})
         return variables
 
+    kept: dict[str, Any] = {"adam_epsilon": adam_epsilon_for(resumed)}
+    kept["trained_tokens"] = model.trained_tokens or None
     stored = functools.cache(
-        lambda: _stored.record(config, sampler, scorer, prompts, mixed, commits)
+        lambda: _stored.record(config, sampler, scorer, prompts, mixed, commits) | kept
     )
 
     def make_agent(weights: Weights) -> LanguageAgent:
@@ -174,7 +178,7 @@ def build_task(
         shown={"KL": "episode/kl", "length": "episode/length"},
         newer_format=bool(partner or config.redraws or config.stop_strings),
         stored=stored,
-        pinned=() if resumed else ("commits", "dtype", "stop_tokens", *reading.to_record()),
+        pinned=() if resumed else ("commits", "dtype", "stop_tokens", *kept, *reading.to_record()),
         with_optimizer=by_layer,
         compiler_options=compiler.for_large_model(),
         footprint=Footprint(
@@ -187,7 +191,7 @@ def build_task(
             smaller_frozen=pass_memory.smaller_numbers(policy),
             exact=True,
         ),
-        transfer=Transfer(meaning=("lora",)),
+        transfer=TRANSFER,
         checks=health.checks,
         read_variables=read_variables,
         make_agent=make_agent,
@@ -201,6 +205,7 @@ def build_task(
             policy,
             config.iterations,
             mesh.size,
+            adam_epsilon=kept["adam_epsilon"],
             micro_batches=1,  # The policy's budget has taken them in.
             **own_optimizer,
             **learner_fields(config),

@@ -1,5 +1,6 @@
 """Rebuilds the agent of any stage from its `run.json`."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -41,6 +42,7 @@ def load_agent(
             reading=reading,
             source=source,
             chat_template=template,
+            by_adapters=bool(lora),
         )
         policy: LanguagePolicy = ScorePolicy(
             model=judge.model, temperature=1.0, lora=lora, source=source
@@ -49,6 +51,8 @@ def load_agent(
             judge, policy, origin, *_weights(policy, judge.tokenizer, origin, read), copy=False
         )
     architecture = read_architecture(source, compute_dtype=dtype)
+    tokens = tuple(stored.get("trained_tokens") or ())
+    architecture = dataclasses.replace(architecture, trained_tokens=tokens)
     sampling = stored.get("sampling") or config  # RLHF has them among its fields.
     policy = LanguagePolicy(
         model=architecture, temperature=sampling["temperature"], lora=lora, source=source

@@ -17,7 +17,6 @@ from jaxppo._learning import (
     Need,
     Shapes,
     Support,
-    Transfer,
     Weights,
     named_coefficients,
 )
@@ -42,6 +41,7 @@ from jaxppo.lm.stages.supervised.fitter import Fitter
 from jaxppo.lm.stages.supervised.objectives import Objective, RankedLikelihoods
 from jaxppo.lm.stages.supervised.parts import Parts
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings, iterations_for
+from jaxppo.lm.stages.trained_tokens import TRANSFER
 from jaxppo.task import Task
 from jaxppo.types import Array, Metrics, Tree, Variables
 
@@ -62,7 +62,8 @@ def build_task(
     refuse_quoted_flags({} if resumed else config.chat_template_kwargs)
     source = reading.open(config.model, pins.pinned("model", config).revision)
     template = config.chat_template and read_chat_template(str(config.chat_template))
-    parts = make_parts(config.replace(dtype=dtype_for(config, resumed)), source, reading, template)
+    typed = config.replace(dtype=dtype_for(config, resumed))
+    parts = make_parts(typed, source, reading, template, resumed)
     policy, tokenizer = parts.policy, parts.tokenizer
 
     def feed_of(field: str, least: int = 0) -> Feed:
@@ -110,6 +111,7 @@ def build_task(
             **reading.to_record(),
             **parts.stored(),
             "chat_template": template,
+            "trained_tokens": policy.model.trained_tokens or None,
             "batches_per_pass": feed.batches_per_pass,
             "eval_data": file_names(config.eval_data),
             "digests": digests.of_model("model", policy.model, tokenizer) | data,
@@ -130,7 +132,7 @@ def build_task(
         exact_steps=False,
         rewarded=False,
         stored=stored,
-        pinned=() if resumed else ("commits", "dtype", *reading.to_record()),
+        pinned=() if resumed else ("commits", "dtype", "trained_tokens", *reading.to_record()),
         newer_format=True,
         with_optimizer=by_layer,
         compiler_options=compiler.for_large_model(),
@@ -144,7 +146,7 @@ def build_task(
             smaller_frozen=pass_memory.smaller_numbers(policy),
             exact=True,
         ),
-        transfer=Transfer(meaning=("lora",)),
+        transfer=TRANSFER,
         checks=health.checks,
         read_variables=read_variables,
         make_agent=make_agent,

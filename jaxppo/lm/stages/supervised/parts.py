@@ -19,6 +19,7 @@ from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
+from jaxppo.lm.stages.trained_tokens import with_trained_tokens
 
 _FIRST_EDITION_LENGTH, _NEW_TOKENS, _ROWS_GENERATED = 1024, 256, 32
 # An encoder's attention is computed between all the slots of a part.
@@ -41,10 +42,12 @@ def language_parts(
     source: model_files.Snapshot,
     reading: Reading,
     template: Any,
+    resumed: Mapping[str, Any] | None,
     pairs: bool,
 ) -> Parts:
     model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
     tokenizer = Tokenizer(source, model.vocab_size, reading, template)
+    model = with_trained_tokens(model, config.lora, tokenizer, resumed)
     marker = TurnMarker(tokenizer, max_length := _max_length(config, model, reading))
     new_tokens = min(_NEW_TOKENS, model.max_length // 2)
     sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED}
@@ -75,7 +78,11 @@ def language_parts(
 
 
 def reward_parts(
-    config: SupervisedSettings, source: model_files.Snapshot, reading: Reading, template: Any
+    config: SupervisedSettings,
+    source: model_files.Snapshot,
+    reading: Reading,
+    template: Any,
+    resumed: Mapping[str, Any] | None,
 ) -> Parts:
     model = read_architecture(source, head="score", one_score=True)
     max_length = _max_length(config, model, reading)
@@ -84,6 +91,7 @@ def reward_parts(
         reading=reading,
         source=source,
         chat_template=template,
+        by_adapters=bool(config.lora),
     )
     policy = ScorePolicy(
         model=dataclasses.replace(judge.model, remat=config.remat),
