@@ -3,14 +3,17 @@
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
 from flax import linen
 from gymnasium import spaces
 from menu import Normed
+from onnx import version_converter
 from onnx_files import session_for
-from probes import box, tiny
+from probes import assert_trees_close, box, tiny
+from team_envs import Opposites
 
 import jaxppo
 from jaxppo import networks
@@ -48,8 +51,8 @@ CASES = {
 }
 
 
-def agent_for(observation_space, action_space, masked=False, **settings):
-    policy = networks.ActorCritic(observation_space, action_space, **settings)
+def agent_for(observation_space, action_space, masked=False, kind=networks.ActorCritic, **settings):
+    policy = kind(observation_space, action_space, **settings)
     shapes, random = jax.eval_shape(policy.init, jax.random.key(0)), np.random.default_rng(0)
     params = jax.tree.map(lambda x: random.normal(0, 0.4, x.shape).astype("f4"), shapes.params)
     stats = jax.tree.map(lambda x: random.uniform(1, 9, x.shape).astype(x.dtype), shapes.stats)
@@ -103,6 +106,97 @@ def test_the_command_exports_a_kept_checkpoint_and_spares_other_files(capsys):
         np.testing.assert_array_equal(action, jaxppo.load("run", checkpoint).act(seen))
 
 
+class Peeks(networks.ActorCritic):
+    def read_out(self, variables, features, observation, action_mask):
+        features = features | {"actor": features["actor"] + observation["secret"][:, :1]}
+        return super().read_out(variables, features, observation, action_mask)
+
+
+class AsksTheCritic(networks.ActorCritic):
+    def read_out(self, variables, features, observation, action_mask):
+        features = features | {"actor": features["critic"]}
+        return super().read_out(variables, features, observation, action_mask)
+
+
+class Remembers(networks.ActorCritic):
+    """Its memory has several shapes and types, is not zero at first, and is partly never read."""
+
+    independent_steps = False
+
+    def blank_memory(self, rows):
+        whole = jnp.full(rows, -(2**24) - 1), jnp.zeros((rows, 1), bool)
+        return [jnp.ones((rows, 2, 3)), jnp.zeros((rows, 3)), *whole, jnp.zeros((rows, 50))]
+
+    def decide(self, variables, observation, memory=None, action_mask=None):
+        x = observation["x"]
+        frames, delayed, count, flag, unread = memory or self.blank_memory(x.shape[0])
+        seen = observation | {"x": x + frames.sum(1) + count[:, None] % 3 + flag}
+        plain = networks.ActorCritic(self.observation_space, self.action_space, **self.settings)
+        frames = jnp.stack([frames[:, 1], delayed], 1)
+        memory = [frames, x, count - 1, ~flag, jnp.sort(unread)]
+        return plain.decide(variables, seen).replace(memory=memory)
+
+
+class RemembersASecret(Remembers):
+    def decide(self, variables, observation, memory=None, action_mask=None):
+        decision = super().decide(variables, observation, memory)
+        frames, _, *rest = decision.memory
+        return decision.replace(memory=[frames, observation["secret"], *rest])
+
+
+@pytest.mark.parametrize(
+    ("kind", "network", "keys", "memory_size"),
+    [
+        (Peeks, MLP((4,)), ["secret", "x"], 0),
+        (AsksTheCritic, GRU(4), ["secret", "unused", "x"], 4),
+        (Remembers, MLP((4,)), ["x"], 6 + 3 + 2 + 1 + 1),
+        (RemembersASecret, MLP((4,)), ["secret", "x"], 6 + 3 + 2 + 1 + 1),
+    ],
+)
+def test_the_inputs_are_all_that_a_users_policy_reads(kind, network, keys, memory_size):
+    space = spaces.Dict(secret=box(3), unused=box(3), x=box(3))
+    settings = {"network": network, "critic_only_keys": ("secret", "unused")}
+    agent = agent_for(space, spaces.Box(-np.inf, np.inf, (2,)), kind=kind, **settings)
+    session = session_for(jaxppo.export_onnx(agent, "policy.onnx"))
+    memory, theirs = None, [np.zeros((2, memory_size), "f4")] * bool(memory_size)
+    names = [f"observation.{key}" for key in keys] + ["memory"] * len(theirs)
+    assert [x.name for x in onnx.load("policy.onnx").graph.input] == names
+    for values in np.random.default_rng(0).uniform(-1, 1, (4, 3, 2, 3)).astype("f4"):
+        seen = dict(zip(space, values, strict=True))
+        expected, memory = agent.policy.act(agent.variables, seen, memory)
+        given = dict(zip(names, [*map(seen.get, keys), *theirs], strict=True))
+        action, *theirs = session.run(None, given)
+        np.testing.assert_allclose(action, expected, 1e-4, 1e-4)
+
+
+def test_an_agent_that_acts_on_the_global_state_is_refused():
+    with tiny(env=Opposites, agent_groups="spaces", central_critic=True).build() as task:
+        plain = task.policy
+        policy = AsksTheCritic(plain.observation_space, plain.action_space, **plain.settings)
+        task = task.replace(policy=policy)
+        variables = policy.init(jax.random.key(0))
+        team = task.support.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
+    with pytest.raises(ValueError, match="global_state"):
+        jaxppo.export_onnx(team, "policy.onnx")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_graph_converts_to_an_older_operator_set(case):
+    space, action_space, settings = CASES[case]
+    agent = agent_for(space, action_space, **settings)
+    model = onnx.load(jaxppo.export_onnx(agent, "policy.onnx"))
+    onnx.save(version_converter.convert_version(model, 13), "older.onnx")
+    onnx.checker.check_model("older.onnx", full_check=True)
+    given = {}
+    for x in model.graph.input:
+        shape = 2, *(size.dim_value for size in x.type.tensor_type.shape.dim[1:])
+        given[x.name] = np.ones(
+            shape, onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type)
+        )
+    results = (session_for(name).run(None, given) for name in ("policy.onnx", "older.onnx"))
+    assert_trees_close(*results)
+
+
 def agent_that_applies(function):
     class Applies(linen.Module):
         def __call__(self, x):
@@ -126,8 +220,8 @@ def test_an_operations_rare_options_are_kept(function):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.cumsum(1), "operation 'cumsum'"),
-        (lambda x: jax.numpy.select([x > 1, x < 0], [x, -x]), "as jnp.select makes"),
+        (lambda x: x.sort(1), "operation 'sort'"),
+        (jax.checkpoint(jax.lax.lgamma), "operation 'lgamma'"),
     ],
 )
 def test_an_operation_without_a_translation_is_named(function, message):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Dict, MultiBinary
 
@@ -17,7 +16,9 @@ from jaxppo._common import files, local_path, require
 from jaxppo._control import Agent, Team, acting_inputs
 from jaxppo._devices import backend
 from jaxppo._onnx.graph import OPSET, Graph
+from jaxppo._onnx.memory import FlatMemory
 from jaxppo._python_envs import MASK_KEY, spaces
+from jaxppo.types import Tree
 
 _PRODUCER = "jaxppo"
 _IR_VERSION = 8  # The oldest that has the operator set, for older runtimes.
@@ -66,31 +67,36 @@ def _model(agent: Agent) -> Any:
     count = len(inputs)
     if masked:
         inputs[MASK_KEY] = np.dtype(bool), (spaces.mask_size(agent.action_space),)
-    if size := _memory_size(agent):
-        inputs["memory"] = outputs["next_memory"] = np.dtype(np.float32), (size,)
-
-    def act(*arrays: Any) -> list[Any]:
-        observation, rest = spaces.nested(space, arrays[:count]), iter(arrays[count:])
-        mask = next(rest) if masked else None
-        memory = _as_memory(agent, next(rest)) if size else None
-        action, memory = agent.apply(agent.params, observation, memory, action_mask=mask)
-        kept = [jnp.concatenate(jax.tree.leaves(memory["actor"]), axis=1)] if size else []
-        return [*spaces.flat(agent.action_space, action), *kept]
-
-    graph = Graph(next(iter(inputs)))
-    dtypes = [*map(spaces.storage_dtype, spaces.leaves(space))]
-    dtypes += [dtype for dtype, _ in inputs.values()][count:]
+    graph = Graph(
+        *next((name, math.prod(shape)) for name, (_, shape) in inputs.items() if all(shape))
+    )
+    dtypes = [*map(spaces.storage_dtype, spaces.leaves(space)), *[np.dtype(bool)] * masked]
     shapes = [
         jax.ShapeDtypeStruct((graph.batch, *shape), dtype)
         for dtype, (_, shape) in zip(dtypes, inputs.values(), strict=True)
     ]
+
+    def step(memory: Tree, *arrays: Any) -> tuple[Tree, Tree]:
+        observation, mask = spaces.nested(space, arrays[:count]), arrays[count] if masked else None
+        return agent.apply(agent.params, observation, memory, action_mask=mask)
+
+    def act(*arrays: Any) -> list[Any]:
+        action, memory = step(flat.unpack(arrays[-1]) if flat.size else None, *arrays)
+        return [
+            *spaces.flat(agent.action_space, action),
+            *([flat.pack(memory)] if flat.size else []),
+        ]
+
     with backend.as_accelerator():  # The CPU's layers are written for XLA alone.
-        program = jax.make_jaxpr(act)(*shapes)
-    given = [graph.cast(name, x.dtype) for name, x in zip(inputs, shapes, strict=True)]
-    for result, (name, (dtype, _)) in zip(
-        graph.call(program, *given), outputs.items(), strict=True
-    ):
+        flat = FlatMemory(agent.policy.blank_memory, step, shapes)
+        if flat.size:
+            inputs["memory"] = outputs["next_memory"] = np.dtype(np.float32), (flat.size,)
+            shapes.append(jax.ShapeDtypeStruct((graph.batch, flat.size), np.float32))
+        given = [graph.cast(name, x.dtype) for name, x in zip(inputs, shapes, strict=True)]
+        results = graph.trace(act, shapes, *given)
+    for result, (name, (dtype, _)) in zip(results, outputs.items(), strict=True):
         graph.cast(result, dtype, name)
+    graph.prune(list(outputs))
     return _assembled(graph, inputs, outputs, agent)
 
 
@@ -132,15 +138,3 @@ def _tensors(name: str, space: Any) -> dict[str, tuple[np.dtype, tuple[int, ...]
             f"Two parts of the {name} have one name, once their keys are joined by dots."
         )
     return tensors
-
-
-def _memory_size(agent: Agent) -> int:
-    """Of the actor's alone."""
-    blank = jax.eval_shape(lambda: agent.policy.blank_memory(1))
-    return sum(math.prod(x.shape) for x in jax.tree.leaves(blank and blank["actor"]))
-
-
-def _as_memory(agent: Agent, flat: Any) -> Any:
-    blank = agent.policy.blank_memory(flat.shape[0])
-    structure: Any = jax.tree.structure(blank["actor"])
-    return blank | {"actor": structure.unflatten(jnp.split(flat, structure.num_leaves, axis=1))}
