@@ -2,7 +2,7 @@
 
 `AsyncVectorEnv` needs a process for each env, and either forks, which is unsafe once JAX has
 threads, or runs the user's script again. A worker is a fresh interpreter with several envs, and
-exits when its pipe closes, however the parent ended. Messages go through pipes, which also wake
+exits when it is told to or its pipe closes. Messages go through pipes, which also wake
 the other side and tell of its death. A step's arrays go through shared memory.
 """
 
@@ -11,8 +11,6 @@ import os
 import pickle
 import select
 import signal
-import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -93,6 +91,8 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         send(replies, {name: getattr(envs, name) for name in FACTS})
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)
+            if method == "close":
+                return
             if method == "step":
                 arrays, rest = step(envs, [x.copy() for x in mailbox.take(argument)])
                 send(replies, (mailbox.put(arrays), rest))
@@ -120,23 +120,58 @@ def _reach(envs: PythonEnvs, request: bytes) -> bytes:
         return pickle.dumps(failure(error))
 
 
-def _exit_with_parent(parent: int) -> None:
-    """For an env that is stuck in a step, and so would never see the pipe close."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    time.sleep(1)  # Any other env now has time to close.
-    os._exit(1)
+def _outlast_signals() -> None:
+    """Survives a signal to all of a job's processes: the run needs its envs until it has saved.
+
+    What an env starts must still answer to `terminate`. It would inherit an ignored signal, but a
+    handler only through a bare fork, as in `multiprocessing`.
+    """
+    usual: dict[int, Any] = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+    }
+    masks = []
+
+    def go_on(*_: Any) -> None: ...
+
+    def hold() -> None:
+        """A signal that reached the child before its handlers were restored would be lost."""
+        masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, usual))
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop())
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is go_on:
+                signal.signal(number, handler)
+        release()
+
+    for number in usual:
+        signal.signal(number, go_on)
+        if os.name == "posix":
+            signal.siginterrupt(number, False)
+    if os.name == "posix":
+        os.register_at_fork(before=hold, after_in_parent=release, after_in_child=restore)
+
+
+def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """Takes the requests and the replies out of the reach of an env, and of what that starts."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(2, 1)
+    if os.name == "posix":  # A fork that held the pipe open would hide this process's death.
+        number = replies.fileno()
+        os.register_at_fork(after_in_child=lambda: os.dup2(nothing, number, inheritable=False))
+    return requests, replies
 
 
 def main() -> None:
-    # Signals to the whole process group are for the parent, which needs us until it has saved.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, args=[os.getppid()], daemon=True).start()
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What an env prints must not land among the replies.
+    _outlast_signals()
+    requests, replies = _private_pipes()
     try:
-        _serve(sys.stdin.buffer, replies)
+        _serve(requests, replies)
     except Exception as error:
         with contextlib.suppress(BrokenPipeError), replies:
             send(replies, failure(error))

@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from jaxppo._python_envs import infos, mailbox, spaces, worker, worker_count
+from jaxppo._python_envs import infos, mailbox, reaper, spaces, worker, worker_count
 from jaxppo._python_envs.batch import PythonEnvs, View
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
@@ -28,6 +28,7 @@ _OFF_THE_ACCELERATOR = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # For an env that sets JAX's platform itself.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
 }
+_SECONDS_TO_CLOSE = 3
 
 
 class _Worker:
@@ -41,6 +42,8 @@ class _Worker:
             stdout=subprocess.PIPE,
             env=environment,
             pass_fds=[] if self.mailbox.file is None else [self.mailbox.file],
+            # Its group then holds all that its envs start, and a terminal's Ctrl-C spares them.
+            start_new_session=True,
         )
         self._stay_awake = worker.waiter(self.process.stdout)
 
@@ -75,6 +78,7 @@ class WorkerPool(PythonEnvs):
         firsts, seed = [0, *itertools.accumulate(sizes)], script_seed()
         self._own: Any = None
         self._generators, self._workers = OwnGenerators(), list[_Worker]()
+        self._reaping = contextlib.ExitStack()
 
         def make_own() -> None:
             seed_globals([seed, firsts[-2]])
@@ -82,6 +86,7 @@ class WorkerPool(PythonEnvs):
 
         try:
             self._workers.extend(_Worker() for _ in range(workers))
+            self._reaping.enter_context(reaper.watching([x.process.pid for x in self._workers]))
             requests = [
                 (recipe, size, seating, [seed, first], x.mailbox.file)
                 for x, size, first in zip(self._workers, sizes, firsts, strict=False)
@@ -124,18 +129,21 @@ class WorkerPool(PythonEnvs):
         return self._whole_step(replies)
 
     def close(self) -> None:
-        for x in self._workers:
-            with contextlib.suppress(BrokenPipeError):
-                x.process.stdin.close()
-            x.process.stdout.close()
-            x.mailbox.close()
-        for x in self._workers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                x.process.wait(timeout=3)
-            x.process.kill()
-            x.process.wait()
-        if self._own is not None:
-            self._own.close()
+        workers, self._workers = self._workers, []
+        with self._reaping as stack:
+            if self._own is not None:
+                stack.callback(self._own.close)
+            for x in workers:
+                stack.callback(x.process.wait)
+                stack.callback(x.process.kill)
+                x.send(("close", None))  # A fork of this process may hold the pipe open.
+                with contextlib.suppress(BrokenPipeError):
+                    x.process.stdin.close()
+                x.process.stdout.close()
+                x.mailbox.close()
+            for x in workers:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    x.process.wait(_SECONDS_TO_CLOSE)
 
     def stepping(self) -> OwnGenerators:
         return self._generators
