@@ -1,13 +1,16 @@
 """Writing among a user's own files, without harm to them or to an earlier version."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
 import re
 import tempfile
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +18,86 @@ _SCRATCH = ".jaxppo-draft-"
 _PLAIN = re.compile(r"([A-Za-z]:)?[\w/.,=+@~ -]*")
 # etils takes the first four for buckets, and tensorstore keeps the last for its own locks.
 _RESERVED = re.compile(r"^/(gs|s3|az|hf)(/|$)|\.__lock")
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EACCES)
+_thread = threading.local()
+JOBS_AT_ONCE = 32
+
+
+def sync(*paths: Path) -> None:
+    """Waits until files' contents, and folders' entries, are on the disk."""
+    with _waiting():
+        for path in paths:
+            try:
+                file = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+                try:
+                    os.fsync(file)
+                finally:
+                    os.close(file)
+            except OSError as error:  # Windows and some mounts cannot, above all for a folder.
+                if error.errno not in _CANNOT_SYNC:
+                    raise
+
+
+def sync_tree(folder: Path) -> None:
+    """Syncs a folder and all that is in it."""
+    sync(*folder.rglob("*"), folder)
+
+
+def make_folder(folder: Path) -> None:
+    """Makes a folder and its parents, and syncs the entries that name the new ones."""
+    new = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
+    folder.mkdir(parents=True, exist_ok=True)
+    sync(*(path.parent for path in new))
+
+
+def with_shared_syncs(jobs: Sequence[Callable[[], None]]) -> list[Future]:
+    """Runs jobs that write files, and returns their outcomes once all have ended.
+
+    While one waits in `sync` the next goes on, and a file system serves waiting syncs together.
+    Otherwise only one runs at a time, so they need not be safe for threads. None may hold a lock
+    while it syncs, and on Python 3.11 `cached_property` holds one.
+    """
+    turn = threading.Lock()
+
+    def take_turn(job: Callable[[], None]) -> None:
+        _thread.turn = turn
+        with turn:
+            job()
+
+    with ThreadPoolExecutor(JOBS_AT_ONCE) as threads:
+        return [threads.submit(take_turn, job) for job in jobs]
+
+
+@contextlib.contextmanager
+def _waiting() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if turn := getattr(_thread, "turn", None):
+            turn.release()
+            stack.callback(turn.acquire)
+        yield
 
 
 @contextlib.contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
     """A new folder, from which a finished file can be renamed into `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
         yield Path(scratch).absolute()
 
 
 def replace(path: Path, content: bytes) -> None:
-    """A reader, or a kill, finds the old content or the new."""
+    """A reader, a kill or a power cut finds the old content or the new."""
     target = path.resolve()
     with scratch_in(target.parent) as scratch:
         (scratch / "draft").write_bytes(content)
-        (scratch / "draft").replace(target)
+        move_into_place(scratch / "draft", target)
+
+
+def move_into_place(draft: Path, target: Path) -> None:
+    """Renames a finished file once it is on the disk, and returns once its new name is too."""
+    sync(draft)
+    draft.replace(target)
+    sync(target.parent)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -39,17 +106,19 @@ def write_json(path: Path, content: Any) -> None:
 
 def other_names(path: Path, word: str = "") -> Iterator[Path]:
     """For `a.png` and the word "kept": `a.kept-1.png`, `a.kept-2.png` and so on."""
-    stem = f"{path.stem}.{word}" if word else path.stem
-    return (path.with_name(f"{stem}-{number}{path.suffix}") for number in itertools.count(1))
+    stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
+    stem = f"{stem}.{word}" if word else stem
+    return (path.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(1))
 
 
-def set_aside(path: Path, *, warn: bool = True) -> None:
-    """Frees a name that jaxppo needs, by renaming what has it."""
+def set_aside(path: Path, *, warn: bool = True) -> Path:
+    """Frees a name that jaxppo needs, by renaming what has it, and returns the new path."""
     kept = next(name for name in other_names(path, "kept") if not os.path.lexists(name))
     path.rename(kept)
     if warn:
         message = f"{path} is not known to be jaxppo's own work, so it is kept as {kept.name}."
         warnings.warn(message, stacklevel=2)
+    return kept
 
 
 def check_writable(folder: Path) -> None:

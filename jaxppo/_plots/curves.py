@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class _Found(NamedTuple):
     fields: dict[str, str]
     seed: Any
     swept: list[str]
+    history: History
 
 
 def find_groups(paths: Iterable[str | os.PathLike[str]]) -> dict[str, list[History]]:
@@ -58,7 +60,7 @@ def find_groups(paths: Iterable[str | os.PathLike[str]]) -> dict[str, list[Histo
         else:
             parts = {name or members[0].fields.get("env") or members[0].fields["type"]: members}
         for text, part in parts.items():
-            groups[text] = [read_history(run.folder.metrics) for run in part]
+            groups[text] = [run.history for run in part]
     return groups
 
 
@@ -137,13 +139,20 @@ def _own_runs(path: Path) -> Iterator[_Found]:
     for member, labels in members.items():
         folder = RunFolder(member)
         if folder.record.is_file() and folder.metrics.is_file() and folder.metrics.stat().st_size:
-            config = folder.read()["config"]
+            try:
+                config, history = folder.read()["config"], read_history(folder.metrics)
+            except ValueError as error:
+                if member == path:
+                    raise
+                message = f"The plots leave out the member {member.name}. {error}"
+                warnings.warn(message, stacklevel=2)
+                continue
             fields = _flatten({n: value for n, value in config.items() if n not in _INCIDENTAL})
             # A sweep's labels tell schedules and optimisers apart, which run.json cannot.
             for swept, text in without_seed(labels).items():
                 fields = {n: x for n, x in fields.items() if not n.startswith(f"{swept}.")}
                 fields[swept] = text
-            yield _Found(folder, fields, config.get("seed"), list(labels))
+            yield _Found(folder, fields, config.get("seed"), list(labels), history)
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

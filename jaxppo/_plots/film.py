@@ -56,7 +56,7 @@ class Film:
             self._mark()
             if target.exists() and target.stat().st_size and not _is_marked(target):
                 files.set_aside(target)
-            self._draft.replace(target)
+            files.move_into_place(self._draft, target)
 
     def _mark(self) -> None:
         """Ends the file with a block that players skip."""

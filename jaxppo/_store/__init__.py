@@ -2,10 +2,11 @@
 
 from jaxppo._store.checkpoint import Checkpoint, is_key
 from jaxppo._store.checkpoints import Checkpoints
-from jaxppo._store.folder import RunFolder
+from jaxppo._store.folder import FORMAT_VERSION, RunFolder
 from jaxppo._store.stack import Stack, restacked, stand_in, unstacked
 
 __all__ = [
+    "FORMAT_VERSION",
     "Checkpoint",
     "Checkpoints",
     "RunFolder",

@@ -1,7 +1,9 @@
 """One checkpoint: named arrays and notes, in either of two formats."""
 
+import collections
 import contextlib
 import functools
+import math
 import os
 import re
 import shutil
@@ -19,6 +21,7 @@ from jaxppo._store.stack import Stack, is_stack, stand_in, unstacked
 from jaxppo.types import Tree
 
 _MAX_BYTES_TO_COPY = 64 << 20
+_BYTES_PER_TRIAL = 256 << 20
 
 
 class Checkpoint:
@@ -30,27 +33,56 @@ class Checkpoint:
         (compact_format.save if compact else orbax_format.save)(self.path, arrays, notes)
 
     def seal(self, parts: Mapping[str, Tree]) -> None:
-        """Makes sure that a reader finds every array, and then adds the checksums."""
+        """Makes sure that a reader finds every array, adds the checksums, and syncs it all."""
         for part, tree in parts.items():
             self._check_fit(self._found(part), _flatten(unstacked(tree, stand_in)))
         checksums.write(self.path)
+        files.sync_tree(self.path)
+
+    def has_checksums(self) -> bool:
+        return bool(checksums.listed(self.path))
 
     def damage(self, unneeded: tuple[str, ...] = ()) -> str | None:
-        """Says what is wrong, outside the parts that are `unneeded`."""
-        problem = checksums.damage(self.path, unneeded)
-        return problem and f"The checkpoint {self._shown} is damaged: {problem}"
+        """Says what is wrong, outside the parts that are `unneeded`.
+
+        One that has lost its checksums counts as whole if its notes and arrays can be read.
+        """
+        if sums := checksums.listed(self.path, unneeded):
+            problem = checksums.mismatch(self.path, sums)
+            return problem and f"The checkpoint {self._shown} is damaged: {problem}"
+        try:
+            for part in (x for x in ("weights", "training") if x not in unneeded):
+                self._try_reading(part)
+            if not self.notes() and "training" not in unneeded:  # orbax gives none, and no error.
+                return f"The checkpoint {self._shown} is damaged: its notes are missing"
+        except OSError as error:
+            return str(error)
+        return None
+
+    def _try_reading(self, part: str) -> None:
+        """Reads a part's arrays onto the host, a few at a time."""
+        found = self._found(part)
+        if not compact_format.holds(self.path):
+            batches, size = collections.defaultdict[int, dict[str, Any]](dict), 0
+            for name, x in found.items():
+                size += math.prod(x.shape) * x.dtype.itemsize
+                like = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_host())
+                batches[size // _BYTES_PER_TRIAL][name] = _stored_form(like)
+            for wanted in batches.values():
+                self._read(orbax_format.load, part, wanted, True)
 
     @contextlib.contextmanager
     def private_copy(self) -> Iterator["Checkpoint | None"]:
         """Of small weights, which a run may save more quickly than orbax reads them.
 
-        None if they are large, or there is no place for a copy.
+        None if they are large or not listed, or there is no place for a copy.
         """
         with contextlib.ExitStack() as stack:
             copy = None
             with contextlib.suppress(OSError):
                 names = checksums.listed(self.path, unneeded=("training",))
-                if sum((self.path / name).stat().st_size for name in names) <= _MAX_BYTES_TO_COPY:
+                size = sum((self.path / name).stat().st_size for name in names)
+                if names and size <= _MAX_BYTES_TO_COPY:
                     scratch = stack.enter_context(files.plain_scratch())
                     for name in names:
                         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
@@ -70,11 +102,12 @@ class Checkpoint:
         unneeded = shutil.ignore_patterns("training", "training.*")
         with files.scratch_in(target.parent) as scratch:
             shutil.copytree(self.path, scratch / "draft", ignore=unneeded, copy_function=link)
-            (scratch / "draft").rename(target)
+            files.sync_tree(scratch / "draft")
+            files.move_into_place(scratch / "draft", target)
 
     def weight_checksums(self) -> dict[str, int]:
-        sums = checksums.listed(self.path).items()
-        return {name: x for name, x in sums if name.startswith("weights")}
+        sums = checksums.listed(self.path) or checksums.computed(self.path)
+        return {name: x for name, x in sums.items() if name.startswith("weights")}
 
     def weights_under(self, prefix: str) -> dict[str, np.ndarray]:
         """On the host, by the rest of their dotted names. They may be too large for one device."""

@@ -26,6 +26,7 @@ class Checkpoints:
     def __init__(self, folder: Path, keep: int, only: int | None = None) -> None:
         """`keep=0` keeps all."""
         self.folder, self._keep, self._only = folder.absolute(), keep, only
+        self._last_saved: int | None = None
 
     def only(self, iteration: int) -> "Checkpoints":
         """For reading that one, with no other to fall back to."""
@@ -40,13 +41,21 @@ class Checkpoints:
         return any(map(self._own, (_DRAFT, _ORBAX_DRAFT)))
 
     def at(self, iteration: int) -> Checkpoint:
-        return Checkpoint(self._saved().get(iteration, self._path(iteration)))
+        path = self._path(iteration)
+        return Checkpoint(path if _is_checkpoint(path) else self._saved().get(iteration, path))
 
     def newest(self, *, whole: bool = False) -> int:
         """Finds the newest undamaged checkpoint: in its weights, or in all of it if `whole`."""
-        iteration, problems = self._search(self._saved(), whole)
-        _warn_of_fallback(iteration, problems)
+        iteration, doubt = self._search(self._saved(), whole)
+        _warn(doubt)
         return iteration
+
+    def damage(self) -> str | None:
+        """Says what is wrong if there are checkpoints, and a run can resume from none of them."""
+        saved = self._saved()
+        problems = (Checkpoint(saved[n]).damage() for n in sorted(saved, reverse=True))
+        first = next(problems, None)
+        return first if first and all(problems) else None
 
     def read_weights(self, like: Tree, without: tuple[str, ...] = ()) -> tuple[int, Tree]:
         """Returns the newest undamaged weights and their iteration, also beside a training run.
@@ -56,12 +65,12 @@ class Checkpoints:
         while True:
             with contextlib.suppress(_Overtaken), contextlib.ExitStack() as stack:
                 with _unchanged(saved := self._saved()) as relied_on:
-                    iteration, problems = self._search(saved, whole=False)
+                    iteration, doubt = self._search(saved, whole=False)
                     relied_on.intersection_update(n for n in saved if n >= iteration)
                     original = Checkpoint(saved[iteration])
                     if not (copy := stack.enter_context(original.private_copy())):
                         weights = original.restore("weights", like, without)
-                _warn_of_fallback(iteration, problems)
+                _warn(doubt)
                 return iteration, copy.restore("weights", like, without) if copy else weights
 
     def save(
@@ -71,16 +80,20 @@ class Checkpoints:
         notes: Mapping[str, Any],
         compact: bool = False,
     ) -> None:
-        """Returns once the checkpoint has been opened again, and only then removes others.
+        """Writes a checkpoint, opens it again and syncs it, and only then removes others.
 
         Those are the oldest, and any from here on, which a killed run may have left.
         """
         draft = Checkpoint(self._path(iteration, _DRAFT))
+        last, self._last_saved = self._last_saved, None
+        # Where all are kept, only the first save looks at the others, which may be thousands.
+        appends = not self._keep and last is not None and last < iteration
+        appends = appends and not os.path.lexists(self._path(iteration))
         try:
-            processes.by_first(lambda: self._prepare(iteration))
+            processes.by_first(lambda: self._prepare(iteration, appends))
             draft.write(parts, notes, compact)
             processes.by_first(lambda: draft.seal(parts))
-            processes.by_first(lambda: self._commit(iteration))
+            processes.by_first(lambda: self._commit(iteration, appends))
         except (OSError, ValueError) as error:  # orbax reports a full disk as either.
             if processes.is_first():
                 with contextlib.suppress(OSError):
@@ -89,24 +102,27 @@ class Checkpoints:
                 f"The checkpoint {self._path(iteration)} could not be written, and earlier ones "
                 f"are unharmed: {cause(error)}"
             ) from error
+        self._last_saved = iteration
 
-    def _prepare(self, iteration: int) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self._tidy()
+    def _prepare(self, iteration: int, appends: bool) -> None:
+        files.make_folder(self.folder)
+        if not appends:
+            self._tidy()
         for suffix in ("", _DRAFT, _RETIRED, _ORBAX_DRAFT):
             path = self._path(iteration, suffix)
             if os.path.lexists(path) and (suffix or not _is_checkpoint(path)):
                 files.set_aside(path)
 
-    def _commit(self, iteration: int) -> None:
-        if iteration in (saved := self.iterations()):
+    def _commit(self, iteration: int, appends: bool) -> None:
+        if iteration in (saved := [] if appends else self.iterations()):
             self._retire(iteration)
         self._path(iteration, _DRAFT).rename(self._path(iteration))
+        files.sync(self.folder)
         kept = [*(old for old in saved if old < iteration), iteration][-self._keep :]
-        for old in saved:
-            if old not in kept:
-                self._retire(old)
-        self._tidy()
+        for old in sorted(set(saved).difference(kept)):
+            self._retire(old)
+        if saved:
+            self._tidy()
 
     def _retire(self, iteration: int) -> None:
         """Renames first, so that a kill cannot leave half a checkpoint under a valid name."""
@@ -156,11 +172,19 @@ class Checkpoints:
         except (FileNotFoundError, NotADirectoryError):
             return set()
 
-    def _search(self, saved: Mapping[int, Path], whole: bool) -> tuple[int, list[str]]:
+    def _search(self, saved: Mapping[int, Path], whole: bool) -> tuple[int, str]:
+        """Returns the newest undamaged iteration, and what a reader should be warned of."""
         problems = list[str]()
         for iteration in sorted(saved, reverse=True):
-            if not (problem := Checkpoint(saved[iteration]).damage(() if whole else ("training",))):
-                return iteration, problems
+            checkpoint = Checkpoint(saved[iteration])
+            if not (problem := checkpoint.damage(() if whole else ("training",))):
+                doubts = [f"{x}. Falling back to iteration {iteration}." for x in problems[:1]]
+                if not checkpoint.has_checksums():
+                    doubts.append(
+                        f"The checkpoint {checkpoint.path} has lost its checksums.json. Its arrays "
+                        "can all be read, and are used, but a changed byte would go unnoticed."
+                    )
+                return iteration, " ".join(doubts)
             problems.append(problem)
         if problems:
             raise OSError(f"{'. '.join(problems)}. There is no other to fall back to.")
@@ -170,10 +194,9 @@ class Checkpoints:
         return self.folder / f"{iteration}{suffix}"
 
 
-def _warn_of_fallback(iteration: int, problems: list[str]) -> None:
-    if problems:
-        message = f"{problems[0]}. Falling back to iteration {iteration}."
-        warnings.warn(message, TrainingWarning, stacklevel=4)
+def _warn(doubt: str) -> None:
+    if doubt:
+        warnings.warn(doubt, TrainingWarning, stacklevel=4)
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -11,9 +11,13 @@ _BLOCK = 1 << 22
 
 
 def write(folder: Path) -> None:
+    (folder / _NAME).write_text(json.dumps(computed(folder), indent=2) + "\n", encoding="utf-8")
+
+
+def computed(folder: Path) -> dict[str, int]:
+    """Each file's checksum, from its bytes as they are now."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _NAME)
-    sums = {path.relative_to(folder).as_posix(): _crc(path) for path in files}
-    (folder / _NAME).write_text(json.dumps(sums, indent=2) + "\n", encoding="utf-8")
+    return {path.relative_to(folder).as_posix(): _crc(path) for path in files}
 
 
 def listed(folder: Path, unneeded: tuple[str, ...] = ()) -> dict[str, int]:
@@ -27,13 +31,12 @@ def listed(folder: Path, unneeded: tuple[str, ...] = ()) -> dict[str, int]:
     return {name: x for name, x in sums if Path(name.partition("/")[0]).stem not in unneeded}
 
 
-def damage(folder: Path, unneeded: tuple[str, ...] = ()) -> str | None:
-    """Says what is wrong, outside the parts that are `unneeded`, or returns None."""
-    sums = listed(folder, unneeded)
+def mismatch(folder: Path, sums: dict[str, int]) -> str | None:
+    """Names the first file that does not have its checksum, or returns None."""
     for name, expected in sums.items():
         if not (path := folder / name).is_file() or _crc(path) != expected:
             return f"{name} is {'changed' if path.exists() else 'missing'}"
-    return None if sums else f"{_NAME} is missing or changed"
+    return None
 
 
 def remove_listed(folder: Path) -> None:

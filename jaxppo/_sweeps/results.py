@@ -34,6 +34,8 @@ class Member:
     config: Settings = dataclasses.field(repr=False)
     """`train(member.config)` resumes this member alone."""
     history: dict[str, np.ndarray] = dataclasses.field(repr=False)
+    final_return: float | None = None
+    """The mean over about the last 30 episodes of training. None if no episode has ended."""
     _labels: dict[str, str] = dataclasses.field(repr=False)
     _absolute_dir: Path = dataclasses.field(repr=False)
     _policy: Any = dataclasses.field(default=None, repr=False)

@@ -41,9 +41,9 @@ class Best:
         self._iteration, self._notes = iteration, notes
 
     def _stored(self) -> tuple[int, dict[str, Any]]:
-        """A kill may have left two."""
+        """Returns the iteration and the notes of the best one that is whole."""
         saved = {number: self._checkpoints.at(number) for number in self._checkpoints.iterations()}
-        whole = [(number, x.notes()) for number, x in saved.items() if not x.damage()]
+        whole = [(n, x.notes()) for n, x in reversed(saved.items()) if not x.damage(("training",))]
         return max(whole, key=lambda entry: _rank(entry[1]), default=(0, {}))
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 
 import jax
 
+from jaxppo._common import files
 from jaxppo._devices import processes
 from jaxppo._learning import RunSettings, Weights
 from jaxppo.run.best import TRAINED, Best
@@ -52,6 +54,8 @@ class Run:
         self._saved = self._checked = self.counts.iteration
         self._first, self._advances_itself = self.counts.iteration + 1, False
         self._late: Metrics = {}
+        self.postponed: list[Callable[[], None]] = []
+        """The saves that a run in a pool leaves to the loop, which makes all runs' together."""
         self.first_metrics: Metrics = {}
         """For the first iteration's log."""
         if self.counts.unevaluated and self.task.support.evaluate:
@@ -105,7 +109,7 @@ class Run:
         signals.received = received or signals.received
         stop = bool(self.finished or asked or received or self._health.verdict)
         if stop or due:
-            self._save()
+            self._write(self._save)
         if self._health.verdict:
             raise Diverged(self._health.verdict)
         return not stop
@@ -115,6 +119,11 @@ class Run:
         self._check(rows, seconds)
         with self._logging():
             self._count(state, rows, seconds)
+
+    def save_postponed(self) -> None:
+        saves, self.postponed = self.postponed, []
+        for save in saves:
+            save()
 
     @contextlib.contextmanager
     def saving_on_exit(self) -> Iterator[None]:
@@ -139,7 +148,9 @@ class Run:
         self._display.say({outcome: saved if counts.iteration else "in the first iteration"})
         agent = self.task.support.make_agent(weights_of(self.state))
         history = read_history(folder.metrics, counts.iteration)
-        return Result(agent, counts.steps, counts.iteration, folder.path, history)
+        return Result(
+            agent, counts.steps, counts.iteration, folder.path, history, counts.recent_return
+        )
 
     @functools.cached_property
     def _journal(self) -> Journal:
@@ -261,7 +272,13 @@ class Run:
             self._best.evaluate_if_new(
                 weights, self._score, lambda weights: self._evaluate(weights)[self._score]
             )
-        self._best.offer(weights, self.counts, self._score, score)
+        self._write(lambda: self._best.offer(weights, self.counts, self._score, score))
+
+    def _write(self, save: Callable[[], None]) -> None:
+        if self.pool_size > 1:
+            self.postponed.append(save)
+        else:
+            save()
 
     def _abandonable(
         self, signals: DeferredSignals, safe: Callable[[], bool] | None = None
@@ -295,7 +312,7 @@ class Run:
                 record.version = 2
             self._journal.save_latest(self.state, notes)
         processes.by_first(record.update)
-        cost = (time.monotonic() - began) * self.pool_size
+        cost = (time.monotonic() - began) * math.ceil(self.pool_size / files.JOBS_AT_ONCE)
         self._save_at = began + max(_SECONDS_PER_CHECKPOINT, _TRAINING_PER_SAVING * cost)
 
 

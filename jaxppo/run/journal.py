@@ -5,8 +5,10 @@ import dataclasses
 import importlib
 import math
 import time
+from pathlib import Path
 from typing import Any
 
+from jaxppo._common import files
 from jaxppo._devices import processes
 from jaxppo._learning import RunSettings
 from jaxppo._store import RunFolder
@@ -141,7 +143,7 @@ class Journal:
     def save_latest(self, state: TrainState, notes: dict[str, Any]) -> None:
         try:
             # The logs go first, so that they never end before the checkpoint.
-            processes.by_first(self._flush)
+            processes.by_first(self._sync)
         finally:
             self.folder.latest.save(
                 self.counts.iteration, _parts(state), vars(self.counts) | notes, self._compact
@@ -151,6 +153,11 @@ class Journal:
         with contextlib.ExitStack() as stack:
             for logger in self._loggers:
                 stack.callback(logger.close)
+
+    def _sync(self) -> None:
+        self._flush()
+        logs = filter(Path.is_file, (self.folder.metrics, self.folder.completions))
+        files.sync(*logs, self.folder.path)
 
     def _flush(self) -> None:
         self._flushed = time.monotonic()

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
+from jaxppo._common import files
 from jaxppo.run import compilation
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.signals import Abandoned, DeferredSignals
@@ -63,6 +64,11 @@ def run_to_the_end(
                 for index in unrecorded:  # Another run has failed.
                     with contextlib.suppress(Exception):
                         runs[index].record_and_stop(*results[index], seconds)
+                due = [run for run in runs if run.postponed]
+                saves = files.with_shared_syncs([run.save_postponed for run in due])
+                for run, save in zip(due, saves, strict=True):
+                    with around(run):
+                        save.result()
             report(seconds * max(counts) / sum(counts))
             pace = compilation.iterations_per_call(seconds / patience)
     return pace

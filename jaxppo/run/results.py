@@ -19,3 +19,8 @@ class Result(Generic[AgentType]):
     run_dir: Path
     history: dict[str, np.ndarray] = dataclasses.field(repr=False)
     """Each metric's value in each iteration, or NaN where that iteration has none."""
+    final_return: float | None
+    """The mean over about the last 30 episodes of training, as the progress line shows it.
+
+    None if no episode has ended, as in fine-tuning.
+    """
