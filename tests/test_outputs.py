@@ -65,9 +65,8 @@ def test_a_finished_member_is_checked_too(config):
         member = jaxppo.sweep(config, {"seed": [0, 1]})[1]
     assert (member.finished, member.steps) == (True, 64)
     shutil.rmtree("sweep/seed=1/checkpoints/latest")
-    with pytest.raises(FileNotFoundError, match="are gone"):
-        jaxppo.sweep(config, {"seed": [2, 1]})
-    assert not Path("sweep/seed=2").exists()
+    with pytest.warns(jaxppo.TrainingWarning, match="seed=1 cannot resume.* are gone"):
+        assert all(member.finished for member in jaxppo.sweep(config, {"seed": [2, 1]}))
 
 
 def test_a_sweep_keeps_a_users_files(config):

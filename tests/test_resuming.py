@@ -54,7 +54,7 @@ def as_an_older_run(record):
 
 def best_of(folder):
     best = RunFolder(folder).best
-    (iteration,) = best.iterations()
+    iteration = best.newest()
     return iteration, best.at(iteration).notes()["score"]
 
 
