@@ -20,22 +20,35 @@ _PLAIN = re.compile(r"([A-Za-z]:)?[\w/.,=+@~ -]*")
 _RESERVED = re.compile(r"^/(gs|s3|az|hf)(/|$)|\.__lock")
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EACCES)
 _thread = threading.local()
+_FEW = 8
 JOBS_AT_ONCE = 32
 
 
 def sync(*paths: Path) -> None:
     """Waits until files' contents, and folders' entries, are on the disk."""
-    with _waiting():
-        for path in paths:
-            try:
-                file = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-                try:
-                    os.fsync(file)
-                finally:
-                    os.close(file)
-            except OSError as error:  # Windows and some mounts cannot, above all for a folder.
-                if error.errno not in _CANNOT_SYNC:
-                    raise
+    if turn := getattr(_thread, "turn", None):  # See `with_shared_syncs`.
+        turn.release()
+        try:
+            list(map(_sync, paths))
+        finally:
+            turn.acquire()
+    elif len(paths) > _FEW:
+        with ThreadPoolExecutor(_FEW) as threads:
+            list(threads.map(_sync, paths))
+    else:
+        list(map(_sync, paths))
+
+
+def _sync(path: Path) -> None:
+    try:
+        file = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(file)
+        finally:
+            os.close(file)
+    except OSError as error:  # Windows and some mounts cannot, above all for a folder.
+        if error.errno not in _CANNOT_SYNC:
+            raise
 
 
 def sync_tree(folder: Path) -> None:
@@ -66,15 +79,6 @@ def with_shared_syncs(jobs: Sequence[Callable[[], None]]) -> list[Future]:
 
     with ThreadPoolExecutor(JOBS_AT_ONCE) as threads:
         return [threads.submit(take_turn, job) for job in jobs]
-
-
-@contextlib.contextmanager
-def _waiting() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if turn := getattr(_thread, "turn", None):
-            turn.release()
-            stack.callback(turn.acquire)
-        yield
 
 
 @contextlib.contextmanager
