@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo import __version__
-from jaxppo._common import local_path, write_json
+from jaxppo._common import files, local_path, write_json
 from jaxppo._store import lock
 from jaxppo._store.checkpoints import Checkpoints
 
@@ -34,7 +34,7 @@ class RunFolder:
         self.completions = self.path / "completions.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
-        self.best = Checkpoints(self.path / "checkpoints" / "best", keep=1)
+        self.best = Checkpoints(self.path / "checkpoints" / "best", keep=2)
         self.imitation = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
         self.kept = Checkpoints(self.path / "checkpoints" / "kept", keep=0)
         """Weights from every `keep_every` iterations."""
@@ -54,7 +54,9 @@ class RunFolder:
             path = Path("runs", f"{stamp}-{attempt}" if attempt else stamp)
             if not path.exists():
                 with contextlib.suppress(FileExistsError):
-                    path.mkdir(parents=True)
+                    files.make_folder(path.parent)
+                    path.mkdir()
+                    files.sync(path.parent)
                     return cls(path)
                 if not path.parent.is_dir():
                     break
@@ -103,7 +105,7 @@ class RunFolder:
             return False
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
+        files.make_folder(self.path)
         return lock.locked(self.path)
 
     def checkpoints(self, which: str | int = "latest") -> Checkpoints:

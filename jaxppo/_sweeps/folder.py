@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxppo._common import files, local_path
 from jaxppo._store import RunFolder
+from jaxppo._sweeps.damage import damage_of
 from jaxppo._sweeps.grid import Point
 from jaxppo.run import check_usable
 
@@ -54,7 +55,13 @@ class SweepFolder:
             )
         files.check_writable(self.path)
         for point in points:
-            check_usable(RunFolder(self.path / point.name), point.config)
+            member = RunFolder(self.path / point.name)
+            try:
+                check_usable(member, point.config)
+            except (OSError, ValueError):
+                is_listed = self.record.exists() and member.path in self.members()
+                if not (is_listed and damage_of(member)):
+                    raise
 
     def write_summary(self, content: dict[str, Any]) -> None:
         if os.path.lexists(self.summary) and not self._holds_own_summary():

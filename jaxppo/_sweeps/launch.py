@@ -8,6 +8,7 @@ from jaxppo._control import Config, check_devices
 from jaxppo._devices import processes, sharding
 from jaxppo._store import RunFolder
 from jaxppo._sweeps import lockstep
+from jaxppo._sweeps.damage import set_aside_if_damaged
 from jaxppo._sweeps.folder import SweepFolder
 from jaxppo._sweeps.grid import Grid, Point, caption, expand
 from jaxppo._sweeps.results import Member, SweepResult
@@ -52,6 +53,8 @@ def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None)
     with folder.claimed(points):
         fields = " x ".join(points[0].labels)
         display.say({"sweep": f"{len(points)} members over {fields}", "folder": folder.path})
+        for point in points:
+            set_aside_if_damaged(RunFolder(folder.path / point.name))
         for number, batch in enumerate(batches, 1):
             if len(batches) > 1:
                 display.say({f"{number}/{len(batches)}": caption(_common_labels(batch))})
@@ -141,8 +144,8 @@ def _member(point: Point, task: Task | None) -> Member:
     # A member that diverged at once has no folder.
     history = read_history(folder.metrics, saved or None) if folder.record.exists() else {}
     steps, iterations = (int(max(history.get(n, []), default=0)) for n in ("steps", "iteration"))
+    notes = folder.latest.at(folder.latest.newest()).notes() if saved else {}
     if saved > iterations:  # The log was cut.
-        notes = folder.latest.at(folder.latest.newest()).notes()
         steps, iterations = notes["steps"], notes["iteration"]
     return Member(
         values=point.values,
@@ -152,6 +155,7 @@ def _member(point: Point, task: Task | None) -> Member:
         run_dir=folder.path,
         config=point.config,
         history=history,
+        final_return=notes.get("recent_return"),
         _labels=point.labels,
         _policy=task.support.replaced.get("policy") if task else None,
         _absolute_dir=folder.path.absolute(),

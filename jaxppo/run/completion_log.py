@@ -53,6 +53,6 @@ class CompletionLog:
             return
         if self._path.stat().st_nlink > 1:  # A copy of the run must not change too.
             with files.scratch_in(self._path.parent) as scratch:
-                Path(shutil.copy(self._path, scratch)).replace(self._path)
+                files.move_into_place(Path(shutil.copy(self._path, scratch)), self._path)
         with self._path.open("r+b") as file:
             file.truncate(size)

@@ -20,7 +20,7 @@ from jaxppo.run.sameness import changed_details, changed_spaces, details_of
 from jaxppo.task import Task, TrainState
 
 _WAYS_OUT = "to resume, or choose another run_dir; init_from carries the weights over."
-# The last two, the best, and the one that is being written.
+# The last two, the one that is being written, and the weights alone of the best two.
 _CHECKPOINTS_AT_ONCE = 4
 
 

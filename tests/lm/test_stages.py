@@ -131,7 +131,7 @@ def test_a_run_does_what_its_plan_says_learns_and_resumes_exactly(model, stage, 
     resumed = jaxppo.train(config.replace(run_dir="run"))
     chex.assert_trees_all_equal(resumed.agent.params, whole.agent.params)
     chex.assert_trees_all_equal(jaxppo.load("run").params, whole.agent.params)
-    assert [x.name for x in Path("run/checkpoints/best").iterdir()] == [str(losses.argmin() + 1)]
+    assert max(int(x.name) for x in Path("run/checkpoints/best").iterdir()) == losses.argmin() + 1
     assert main(["eval", "run", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(losses[-1], rel=1e-4)
     with pytest.raises(ValueError, match="content of data has changed"):

@@ -118,12 +118,14 @@ def write(
         listed = {name: [x[name] for x in (new, outdated) if name in x] for name in new | outdated}
         metadata = {**_METADATA, **(notes or {}), _LIST: json.dumps(listed)}
         safetensors.numpy.save_file(tensors, draft / weights, metadata=metadata)
+        _files.sync_tree(scratch)
         for name, warn in edited.items():
             _files.set_aside(folder / name, warn=warn)
         for name in (weights, *new):
             if name == weights or _digest(folder / name) != new[name]:
                 (folder / name).parent.mkdir(exist_ok=True)
                 (scratch / name).replace(folder / name)
+        _files.sync(*{folder, *((folder / name).parent for name in new)})
         for name in outdated.keys() - new.keys():  # Such as another model's chat template.
             (folder / name).unlink()
     return folder
