@@ -31,7 +31,15 @@ from jaxppo.types import (
 __all__ = ["Task", "TrainState"]
 
 _PARTS = ("policy", "collector", "learner")
-_RUN_FIELDS = ("seed", "run_dir", "callbacks", "checkpoint_every", "quiet", "wandb_project")
+_RUN_FIELDS = (
+    "seed",
+    "run_dir",
+    "accept_changes",
+    "callbacks",
+    "checkpoint_every",
+    "quiet",
+    "wandb_project",
+)
 _METHODS_STREAM = 2**32 - 1  # `split` gives the same keys as `fold_in` with small numbers.
 
 

@@ -153,5 +153,5 @@ def test_a_run_keeps_the_choices_that_it_began_with(capsys):
     assert "at iteration 4, step 256" in capsys.readouterr().out
     assert len(Path("run/metrics.jsonl").read_text().splitlines()) == 5
     assert main(["train", "CartPole-v1", "--run-dir", "run", "--dry-run"]) == 0
-    assert main(["train", "CartPole-v1", "--run-dir", "run", "--gamma", "0.5", "--dry-run"]) == 1
-    assert "gamma was 0.99, and is now 0.5" in capsys.readouterr().err
+    assert main(["train", "CartPole-v1", "--run-dir", "run", "--epochs", "1", "--dry-run"]) == 1
+    assert "epochs was 2, and is now 1" in capsys.readouterr().err

@@ -100,3 +100,12 @@ def test_a_warning_from_gymnasium_loses_its_colour(monkeypatch, capsys):
         warnings.simplefilter("always")
         assert main(["train", "cartpole"]) == 0
     assert capsys.readouterr().err == "warning: WARN: an \\x1b[2J odd env\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "value"),
+    [("--anneal_learning_rate=False", False), ("--anneal-learning-rate true --seed 1", True)],
+)
+def test_a_switch_may_be_given_a_value(flags, value):
+    base = jaxppo.Config(env="CartPole-v1", anneal_learning_rate=not value)
+    assert parse(base, flags.split(), "jaxppo").anneal_learning_rate is value

@@ -1,8 +1,6 @@
 """Coefficients are data: schedules, callbacks that change a run, and the rate that follows a KL."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import gymnasium
 import jax
@@ -118,7 +116,6 @@ def test_a_callbacks_metrics_and_coefficients_survive_a_resume():
     np.testing.assert_allclose(whole.history["coefficient/entropy_coef"], [0, 0.5, 0.5, 0.12])
     assert whole.history["mine/square"].tolist() == [1, 4, 9, 16]
     assert "nothing" not in whole.history
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.parametrize(
@@ -167,7 +164,6 @@ def test_a_callbacks_mistakes_are_named_and_change_nothing():
                 mistake(progress)
 
     jaxppo.train(tiny(env=Paying(), run_dir="run", total_steps=64, callbacks=[try_all]))
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 1
     with pytest.raises(RuntimeError, match="callback that has ended"):
         kept[0].set_coefficient("clip", 0.1)
 

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import os
 import re
@@ -59,7 +60,7 @@ ELSEWHERE = {
     *("total_steps", "init_from", "devices", "workers", "run_dir", "checkpoint_every", "quiet"),
     *("eval_every", "eval_env", "eval_episodes", "callbacks", "critic_only_keys", "imitation"),
     *("model_shards", "coordinator", "num_processes", "process_id", "wandb_project"),
-    *("keep_every", "agent_groups", "central_critic"),
+    *("keep_every", "agent_groups", "central_critic", "accept_changes"),
 }
 
 
@@ -155,3 +156,17 @@ assert not jax._src.xla_bridge.backends_are_initialized()
 assert not {"torch", "transformers"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_any_sequence_is_a_list_and_an_error_names_a_class_where_it_can_be_imported():
+    assert networks.MLP(collections.UserList([32, 32])).hidden == (32, 32)
+    with pytest.raises(ValueError, match=r"must be a jaxppo\.networks\.MLP"):
+        tiny(network=3)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"), [("beta", "kl_coef"), ("num_generations", "group_size")]
+)
+def test_a_field_of_trl_gets_ours_as_its_hint(theirs, ours):
+    with pytest.raises(TypeError, match=f"Did you mean '{ours}'"):
+        jaxppo.lm.RLHFConfig(model="m", **{theirs: 1})

@@ -41,7 +41,7 @@ def test_a_function_of_the_working_folder_trains_in_workers_and_is_scored(my_mod
         assert main(["eval", "out", "--env", "my_module:make", "--json", *more]) == 0
         assert json.loads(capsys.readouterr().out)["mean_length"] == length
     assert main(["train", "run.toml", *flags, "--env-kwargs.length=6"]) == 1
-    assert "env_kwargs was" in capsys.readouterr().err
+    assert "env_kwargs.length was 5" in capsys.readouterr().err
 
 
 def test_eval_asks_again_for_an_argument_that_json_would_change(capsys):

@@ -91,5 +91,5 @@ def test_a_local_run_with_a_urls_name_still_opens():
 
 def test_a_run_that_stored_a_url_resumes_with_its_local_name():
     stored = describe(tiny()) | {"init_from": "gs://bucket/first"}
-    assert differences(stored, tiny(init_from="./gs:/bucket/first")) == []
+    assert differences(stored, tiny(init_from="./gs:/bucket/first")) == {}
     assert len(differences(stored, tiny(init_from="./gs:/bucket/other"))) == 1

@@ -48,8 +48,9 @@ def edit_record(folder, change):
 
 
 def as_an_older_run(record):
-    for name in ("details", "changing", "checkpointed"):
+    for name in ("declared", "salt", "changing", "changes", "checkpointed"):
         del record[name]
+    record["format_version"] = 1
 
 
 def best_of(folder):

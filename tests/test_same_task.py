@@ -1,13 +1,13 @@
-"""A resume notices another task by the plain data in a config's code, and by nothing else."""
+"""A resume compares what was declared, and no name is special."""
 
 import argparse
 import dataclasses
 import json
-import time
+import re
+import runpy
 import warnings
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -17,18 +17,29 @@ from host_envs import HostCounter
 from probes import Counter, tiny
 
 import jaxppo
-from jaxppo._python_envs.batch import EnvList
-from jaxppo.run.sameness import changed_details, details_of
+from jaxppo import lm, losses, networks
+from jaxppo._common import salted
+from jaxppo._learning import describe
+from jaxppo.run.sameness import compare, declared_in
 
 PENDULUM = partial(gymnasium.make, "Pendulum-v1")
 
 
-def make(length=3, layout=None, api_key=None, **options):
+def make(length=3, layout=None, **options):
     return HostCounter(length)
 
 
 def closing_over(length):
     return lambda: HostCounter(length)
+
+
+def reading(**flags):
+    args = argparse.Namespace(**flags)
+    return lambda: HostCounter(args.size)
+
+
+def score(completions, **options):
+    return [0.0] * len(completions)
 
 
 class Plain:
@@ -48,138 +59,161 @@ class Plain:
         return Counter(self.length).step(*arguments)
 
 
-class Settable(Plain):
-    def set_length(self, length):
-        self.length = length
-
-    def label(self, state):
-        state.length = self.length
-
-
-@dataclasses.dataclass
-class Flags:
-    size: int = 3
-    num_iterations: int = 1
-
-
-def reading(**flags):
-    args = argparse.Namespace(**flags)
-    return lambda: HostCounter(args.size)
-
-
-def reading_a_global(**flags):
-    return eval("lambda: ARGS['size']", {"ARGS": flags})
-
-
 @dataclasses.dataclass(frozen=True)
 class Holder(Counter):
     inner: object = None
+    hidden: str = dataclasses.field(default="", compare=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distil(jaxppo.Method):
+    teacher: object = None
 
 
 def vector(**options):
     return gymnasium.make_vec("Pendulum-v1", 4, vectorization_mode="sync", **options)
 
 
-def stored(config):
-    return json.loads(json.dumps({name: x.value for name, x in details_of(config).items()}))
+def found(before, now):
+    declared = {name: x.value for name, x in declared_in(before).items()}
+    record = salted({"config": describe(before), "declared": declared, "salt": "s"}, "s")
+    return compare(json.loads(json.dumps(record)), now, declared_in(now))
 
 
-def changes(before, now):
-    """What refuses a resume, and what only warns."""
-    return by_weight(stored(tiny(**before)), details_of(tiny(**now)))
-
-
-def by_weight(before, now):
-    return [
-        changed_details(before, {name: x for name, x in now.items() if x.decisive == sure})
-        for sure in (True, False)
-    ]
+def refusals(before, now):
+    assert found(now, now) == ({}, {}, {})
+    return "; ".join(found(before, now).refused.values())
 
 
 @pytest.mark.parametrize(
     ("before", "now", "message"),
     [
         (partial(PENDULUM, g=2), partial(PENDULUM, g=9.8), "env.g was 2, and is now 9.8"),
-        (PENDULUM, partial(PENDULUM, g=2), 'env.keys was [], and is now ["g"]'),
+        (PENDULUM, partial(PENDULUM, g=2), "env.names has changed"),
         (PENDULUM, partial(gymnasium.make, "MountainCarContinuous-v0"), "env.id has changed"),
         (partial(make), partial(make, 4), "env.length was 3, and is now 4"),
         (partial(make, 3, np.eye(2)), partial(make, 3, -np.eye(2)), "env.layout has changed"),
-        (partial(make, 3, {"a": [1]}), partial(make, 3, {"a": [2]}), "env.layout.a.0 was 1"),
-        (partial(make, key_reward=0.5), partial(make, key_reward=1.0), "env.key_reward was 0.5"),
-        (partial(make, wind_dir=0), partial(make, wind_dir=90), "env.wind_dir was 0"),
-        (partial(make, key_at=(1, 2)), partial(make, key_at=(1, 3)), "env.key_at.1 was 2"),
-        (partial(make, seed=1, g=2), partial(make, seed=1, g=3), "env.g was 2"),
-        (Settable(3), Settable(4), "env.length was 3, and is now 4"),
+        (partial(make, 3, {"a": [1]}), partial(make, 3, {"a": [2]}), "env.layout has changed"),
+        (partial(make, 3, {"a": 1}), partial(make, 3, {"b": 1}), "env.layout has changed"),
+        (partial(make, 3, {"a"}), partial(make, 3, {"b"}), "env.layout has changed"),
+        (partial(make, 3, [0] * 99), partial(make, 3, [0] * 98 + [1]), "env.layout has changed"),
+        (partial(make, 3, re.compile("a")), partial(make, 3, re.compile("b")), "env.layout"),
+        (partial(make, 3, Path("a")), partial(make, 3, Path("b")), "env.layout has changed"),
+        (partial(make, 3, None), partial(make, 3, [1]), "env.layout"),
+        (partial(make, 3, np.sin), partial(make, 3, np.cos), "env.layout"),
+        (partial(make, 3, abs), partial(make, 3, len), "env.layout"),
+        (partial(make, seed=1), partial(make, seed=2), "env.seed was 1"),
+        (closing_over(3), closing_over(4), "env.length was 3, and is now 4"),
+        (lambda: make(3), lambda: make(4), "env.source has changed"),
         (Plain(3), Plain(4), "env.length was 3, and is now 4"),
         (Holder(inner=Plain(3)), Holder(inner=Plain(4)), "env.inner.length was 3"),
         (vector(g=2), vector(g=3), "spec.g was 2, and is now 3"),
     ],
 )
-def test_another_task_is_refused(before, now, message):
-    assert message in changes({"env": before}, {"env": now})[0]
-    assert changes({"env": now}, {"env": now}) == ["", ""]
+def test_another_env_is_refused_by_name(before, now, message):
+    assert message in refusals(tiny(env=before), tiny(env=now))
 
 
 @pytest.mark.parametrize(
-    ("field", "before", "now"),
+    ("name", "before", "now"),
     [
-        ("learning_rate", optax.linear_schedule(1e-3, 0, 100), optax.linear_schedule(1e-3, 0, 200)),
-        ("optimizer", optax.sgd(0.1), optax.sgd(0.2)),
-        ("env", partial(make, data="/a/b.csv"), partial(make, data="/c/b.csv")),
-        ("env", partial(make, seed=1), partial(make, seed=2)),
-        ("env", partial(make, SimpleNamespace(total=1)), partial(make, SimpleNamespace(total=2))),
-        ("env", closing_over(3), closing_over(4)),
-        ("env", closing_over(True), closing_over(False)),
-        ("env", lambda n=3: make(n), lambda n=4: make(n)),
-        ("env", reading(size=3), reading(size=4)),
-        ("env", reading_a_global(size=3), reading_a_global(size=4)),
-        ("env", Plain(number=1), Plain(number=2)),
-        ("env", partial(make, level=1), partial(make, level=2)),
-        ("env", partial(make, fail_at=50), partial(make, fail_at=None)),
-        ("env", partial(make, data_dir="/a"), partial(make, data_dir="/b")),
-        ("env", partial(make, Flags()), partial(make, Flags(num_iterations=2))),
-        ("env", partial(make, 3, {"steps": 1}), partial(make, 3, {"steps": 2})),
-        ("env", partial(make, size=3, epochs=1), partial(make, size=3, epochs=2)),
-        ("env", Plain(noise=0.123456789), Plain(noise=0.987654321)),
+        ("answer_key", "gold", "silver"),
+        ("judge_model", "org/small", "org/large"),
+        ("port", 8000, 8001),
+        ("device", "cpu", "cuda"),
+        ("url", "http://a/b", "http://a/c"),
     ],
 )
-def test_what_may_be_another_task_only_warns(field, before, now):
-    refusal, warning = changes({field: before}, {field: now})
-    assert not refusal
-    assert warning.startswith(f"{field}.")
+def test_no_argument_of_a_reward_is_special(name, before, now):
+    rewards = (partial(score, **{name: x}) for x in (before, now))
+    configs = [lm.RLHFConfig(model="m", prompts=["a"], reward={"r": x}) for x in rewards]
+    assert refusals(*configs).startswith(f"reward.r.{name} ")
+
+
+def test_another_optimiser_is_refused():
+    assert refusals(tiny(optimizer=optax.sgd(0.1)), tiny(optimizer=optax.sgd(0.2)))
 
 
 @pytest.mark.parametrize(
     ("before", "now"),
     [
         (partial(make, 3), partial(make, length=3)),
-        (reading(size=3, steps=1, note="a"), reading(size=3, steps=2, note="b")),
-        (partial(make, tmp=Path("/a")), partial(make, tmp=Path("/b"))),
-        (partial(make), partial(make, 3, render_mode="human", log_dir="/tmp/x", port=5000)),
-        (partial(make, 3, None, "hunter"), partial(make, 3, None, "gatherer")),
-        (partial(make, to="http://a:hunter@b/c"), partial(make, to="10.0.0.1:80")),
-        (Plain(password="hunter", helper=object()), Plain(password="other", helper=object())),
-        (Plain(traces=7, born=time.time()), Plain(born=time.time() + 60, new=1)),
+        (partial(make, 3, {"a": 1, "b": 2}), partial(make, 3, {"b": 2, "a": 1})),
+        (reading(size=3, steps=1), reading(size=3, steps=2)),
+        (Holder(hidden="a"), Holder(hidden="b")),
+        (Plain(helper=object()), Plain(helper=object())),
     ],
 )
-def test_what_is_harmless_passes_and_no_secret_is_stored(before, now):
-    assert changes({"env": before}, {"env": now}) == ["", ""]
-    assert "hunter" not in str(stored(tiny(env=before)))
+def test_the_same_declaration_passes(before, now):
+    assert found(tiny(env=before), tiny(env=now)) == ({}, {}, {})
 
 
-def test_a_run_with_another_argument_is_refused_until_the_entry_is_deleted():
-    config = tiny(env=partial(PENDULUM, g=2), run_dir="run", total_steps=64)
-    jaxppo.train(config)
-    other = config.replace(env=partial(PENDULUM, g=10))
-    with pytest.raises(ValueError, match=r"another task: env\.g was 2, and is now 10"):
-        jaxppo.train(other)
-    record = json.loads(Path("run/run.json").read_text())
-    record["details"] = {n: x for n, x in record["details"].items() if not n.endswith(".g")}
-    Path("run/run.json").write_text(json.dumps(record))
-    assert jaxppo.train(other).iterations == 1
+@pytest.mark.parametrize(
+    ("before", "now"), [(reading(size=3), reading(size=4)), (Plain(noise=1), Plain(noise=2))]
+)
+def test_what_code_only_has_within_reach_warns(before, now):
+    refused, _, doubtful = found(tiny(env=before), tiny(env=now))
+    assert (len(refused), len(doubtful)) == (0, 1)
 
 
-def test_an_argument_may_change_once_the_env_has_failed():
+SCRIPT = """
+from jaxppo import lm
+
+def unrelated(): return 1
+def size(text): return len(text)
+
+class Judge:
+    def __call__(self, completions):
+        return [size(c) * 2 for c in completions]  # A comment.
+
+budget, rewards = 10, [lambda completions: [len(c) for c in completions], lambda completions: [0]]
+config = lm.RLHFConfig(model="m", prompts=["a"], reward=dict(a=rewards[0], b=Judge()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("[len(c)", "[-len(c)", ["reward.a.source"]),
+        ("* 2", "* 3", ["reward.b.methods.__call__.source"]),
+        ("len(text)", "-len(text)", ["reward.b.methods.__call__.size.source"]),
+        ("A comment.", "Another.\n\n", []),
+        ("[size(c) * 2", "[\n size( c )*2", []),
+        ("return 1", "return 2", []),
+        ("= 10,", "= 20,", []),
+        ("[0]]", "[1]]", []),
+    ],
+)
+def test_a_functions_source_counts_and_its_comments_and_neighbours_do_not(old, new, changed):
+    Path("before.py").write_text(SCRIPT)
+    Path("now.py").write_text(SCRIPT.replace(old, new))
+    configs = [runpy.run_path(file)["config"] for file in ("before.py", "now.py")]
+    assert list(found(*configs).refused) == changed
+
+
+def test_code_without_a_source_says_that_it_is_not_compared():
+    config = tiny(env=eval("lambda: None", {}))
+    assert list(found(config, config).doubtful) == ["env.source"]
+
+
+def test_a_field_that_is_newer_than_the_run_had_its_default():
+    config = tiny(network=networks.GRU(8))
+    record = {"config": describe(config), "declared": {}, "salt": ""}
+    del record["config"]["loss_terms"], record["config"]["network"]["encoder"]["activation"]
+    assert not compare(record, config, {}).refused
+    other = config.replace(network=networks.GRU(8, networks.MLP((64,), "relu")))
+    assert list(compare(record, other, {}).refused) == ["network"]
+
+
+def test_another_teacher_is_refused_and_the_same_one_loaded_again_is_not():
+    runs = [jaxppo.train(tiny(total_steps=64, seed=seed)) for seed in (0, 1)]
+    teachers = runs[0].agent, jaxppo.load(runs[0].run_dir), runs[1].agent
+    first, same, other = (tiny(methods={"distil": Distil(x)}) for x in teachers)
+    assert not refusals(first, same)
+    assert refusals(first, other) == "methods.distil.teacher.weights has changed"
+
+
+def test_a_change_is_refused_after_a_failure_too_until_it_is_accepted():
     class Brittle(HostCounter):
         def __init__(self, lasts):
             super().__init__()
@@ -191,39 +225,54 @@ def test_an_argument_may_change_once_the_env_has_failed():
                 raise ConnectionError
             return super().step(action)
 
-    def run(lasts):
-        return jaxppo.train(tiny(env=partial(Brittle, lasts), run_dir="run"))
-
+    config = tiny(env=partial(Brittle, 40), run_dir="run")
     with pytest.raises(ConnectionError):
-        run(40)
-    with pytest.warns(jaxppo.TrainingWarning, match="resumes, though env.lasts was 40"):
-        assert run(1000).iterations == 4
-    with pytest.raises(ValueError, match="another task"):
-        run(2000)
+        jaxppo.train(config)
+    mended = config.replace(env=partial(Brittle, 1000))
+    with pytest.raises(ValueError, match=r"env\.lasts was 40, and is now 1000.*accept_changes"):
+        jaxppo.train(mended)
+    assert jaxppo.train(mended.replace(accept_changes=True)).iterations == 4
+    assert jaxppo.train(mended.replace(total_steps=320)).iterations == 5
+    (change,) = json.loads(Path("run/run.json").read_text())["changes"]
+    assert change == {"iteration": 2, "changed": ["env.lasts was 40, and is now 1000"]}
+
+
+def test_a_new_coefficient_is_taken_and_logged_even_over_a_callbacks(capsys):
+    def lower(progress):
+        progress.set_coefficient("learning_rate", 1e-6)
+
+    def term(weight):
+        return {"mine": losses.Term(lambda now, batch: now.entropy, weight)}
+
+    config = tiny(run_dir="run", total_steps=64, learning_rate=1e-3, loss_terms=term(0.5))
+    jaxppo.train(config.replace(callbacks=[lower]))
+    config = config.replace(total_steps=128, learning_rate=1e-4, loss_terms=term(0.25))
+    history = jaxppo.train(config.replace(quiet=False)).history
+    assert history["coefficient/learning_rate"] == pytest.approx([1e-3, 1e-4])
+    assert history["coefficient/loss_terms.mine.weight"] == pytest.approx([0.5, 0.25])
+    assert "learning_rate was 0.001, and is now 0.0001" in capsys.readouterr().out
+    with pytest.raises(ValueError, match=r"learning_rate was 0\.0001"):  # It has finished.
+        jaxppo.train(config.replace(learning_rate=0.1))
+    with pytest.raises(ValueError, match=r"target_kl was 0\.6, and is now null"):
+        jaxppo.train(config.replace(target_kl=None))
+
+
+def test_a_longer_schedule_is_taken():
+    configs = [tiny(learning_rate=optax.linear_schedule(1e-3, 0, n)) for n in (100, 200)]
+    refused, taken, _ = found(*configs)
+    assert not refused
+    assert taken == {"learning_rate": "learning_rate.transition_steps was 100, and is now 200"}
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_what_an_env_was_made_with_is_compared(workers):
+    args = argparse.Namespace(g=2)
     config = tiny(run_dir="run", total_steps=64, workers=workers)
-    jaxppo.train(config.replace(env=lambda: gymnasium.make("Pendulum-v1", g=2)))
+    config = config.replace(env=lambda: gymnasium.make("Pendulum-v1", g=args.g))
+    jaxppo.train(config)
+    args.g = 9
     with pytest.raises(ValueError, match=r"spec\.g was 2, and is now 9"):
-        jaxppo.train(config.replace(env=lambda: gymnasium.make("Pendulum-v1", g=9)))
-
-
-def test_a_host_envs_attributes_warn_unless_they_are_random_and_its_wrappers_refuse():
-    def made(length, limit):
-        def make():
-            env = HostCounter(length)
-            env.goal = np.random.default_rng().integers(10**5)
-            return gymnasium.wrappers.TimeLimit(env, limit)
-
-        return EnvList([make(), make()]).details
-
-    before = {name: detail.value for name, detail in made(3, 10).items()}
-    assert by_weight(before, made(4, 20)) == [
-        "env.made.TimeLimit.max_episode_steps was 10, and is now 20",
-        "env.made.unwrapped.length was 3, and is now 4",
-    ]
+        jaxppo.train(config)
 
 
 def test_what_changes_during_a_run_never_blocks_it():
@@ -235,3 +284,21 @@ def test_what_changes_during_a_run_never_blocks_it():
     with warnings.catch_warnings(action="error", category=jaxppo.TrainingWarning):
         run(env, 128)
         assert run(Plain(level=0), 128).iterations == 2
+
+
+def test_a_schedule_put_before_the_others_leaves_each_member_its_own():
+    def rates(*values):
+        grid = {"learning_rate": [optax.linear_schedule(x, x, 10) for x in values]}
+        result = jaxppo.sweep(tiny(run_dir="sweep", total_steps=64), grid)
+        return {m.run_dir.name: m.history["coefficient/learning_rate"][0] for m in result}
+
+    first, then = rates(1e-4, 1e-3), rates(1e-7, 1e-4, 1e-3)
+    assert list(then.values()) == pytest.approx([1e-7, 1e-4, 1e-3])
+    assert first.items() < then.items()
+
+
+def test_a_named_value_of_a_grid_cannot_change():
+    config = tiny(run_dir="sweep", total_steps=64)
+    jaxppo.sweep(config, {"learning_rate": {"low": 1e-4}})
+    with pytest.raises(ValueError, match=r"learning_rate was 0\.0001"):
+        jaxppo.sweep(config, {"learning_rate": {"low": 1e-5}})

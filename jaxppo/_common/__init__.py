@@ -1,5 +1,7 @@
 """Plain plumbing for every floor. Env workers import it, so it must not import JAX."""
 
+from jaxppo._common.declarations import Entry, Keywords
+from jaxppo._common.digests import Digest, holds_digest, salted
 from jaxppo._common.extras import require
 from jaxppo._common.fields import (
     FRACTION,
@@ -11,6 +13,7 @@ from jaxppo._common.fields import (
     as_preset,
     check_names,
     chosen_by_preset,
+    is_private,
     refuse_unused,
     set_aside,
     setting,
@@ -27,6 +30,7 @@ from jaxppo._common.overrides import (
     changed,
     changed_by_table,
     has_fields,
+    is_within,
     optional_part,
     part_to_change,
     read_value,
@@ -34,7 +38,7 @@ from jaxppo._common.overrides import (
 )
 from jaxppo._common.parameters import home_of, names_taken
 from jaxppo._common.paths import check_local, is_url, local_path
-from jaxppo._common.text import counted, printable
+from jaxppo._common.text import counted, printable, shown
 from jaxppo._common.warn import Once, TrainingWarning
 
 __all__ = [
@@ -44,6 +48,9 @@ __all__ = [
     "POSITIVE",
     "TOO_DEEP",
     "Checked",
+    "Digest",
+    "Entry",
+    "Keywords",
     "Limit",
     "Once",
     "TrainingWarning",
@@ -55,16 +62,19 @@ __all__ = [
     "check_local",
     "check_names",
     "chosen_by_preset",
-    "code_details",
     "counted",
+    "declarations",
     "files",
     "forward_old_modules",
     "has_fields",
+    "holds_digest",
     "home_of",
     "import_from_here",
     "import_named",
+    "is_private",
     "is_too_deep",
     "is_url",
+    "is_within",
     "local_path",
     "names_taken",
     "names_under",
@@ -74,8 +84,10 @@ __all__ = [
     "read_value",
     "refuse_unused",
     "require",
+    "salted",
     "set_aside",
     "setting",
+    "shown",
     "suggest",
     "typable_options",
     "value_at",

@@ -9,8 +9,10 @@ import os
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+from jaxppo._common.text import shown
 
 _Checked = TypeVar("_Checked", bound="Checked")
 
@@ -33,12 +35,15 @@ def setting(
     most: int | None = None,
     free_on_resume: bool = False,
     stored_if_set: bool = False,
+    private: bool | Callable[[Any, Any], bool] = False,
     read: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     """Declares a field.
 
     `most` is the limit of a size. `free_on_resume` says that a resumed run may change the field.
     `stored_if_set` keeps its default out of a run's record, where an older release would refuse it.
+    `private` keeps its texts out, because they go to a user's code. It is True for a dict of
+    arguments, or a function of the config and the value.
     `read` makes its value from what a TOML file gives and from its present value.
     """
     metadata = {
@@ -47,11 +52,17 @@ def setting(
         "most": most,
         "free_on_resume": free_on_resume,
         "stored_if_set": stored_if_set,
+        "private": private,
         "read": read,
     }
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def is_private(owner: Any, field: dataclasses.Field) -> bool:
+    private = field.metadata.get("private", False)
+    return private(owner, getattr(owner, field.name)) if callable(private) else private
 
 
 def with_default(base: Any, name: str, default: Any) -> Any:
@@ -61,7 +72,7 @@ def with_default(base: Any, name: str, default: Any) -> Any:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     known = sorted(known)
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.4)
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.6)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
@@ -100,7 +111,7 @@ class Checked:
                 value = _conform(given, field.type)
             except TypeError:
                 raise ValueError(
-                    f"{field.name} is {given!r}, but must be {_wording(field.type)}."
+                    f"{field.name} is {_shown(field, given)}, but must be {_wording(field.type)}."
                 ) from None
             limit, most = field.metadata.get("limit"), field.metadata.get("most")
             for number in value if isinstance(value, tuple) else [value]:
@@ -155,7 +166,8 @@ def refuse_unused(config: _Checked, reason: str, *names: str) -> _Checked:
     for name in names:
         value = getattr(config, name)
         if value != _default(config, name) and not set_aside(config, name):
-            raise ValueError(f"{name} is {value!r}, but would have no effect: {reason}.")
+            text = _shown(config.__dataclass_fields__[name], value)
+            raise ValueError(f"{name} is {text}, but would have no effect: {reason}.")
     return config
 
 
@@ -183,6 +195,12 @@ def chosen_by_preset(config: Checked) -> dict[str, Any]:
     """Returns the fields that hold a preset's value, and none of the user's."""
     names = config._from_preset.difference(config._set_aside)
     return {name: value for name, value in vars(config).items() if name in names}
+
+
+def _shown(field: dataclasses.Field, value: Any) -> str:
+    if field.metadata.get("private") is True:
+        return f"a {type(value).__name__}"
+    return shown(value)
 
 
 def _default(config: Checked, name: str) -> Any:
@@ -221,7 +239,7 @@ def _conform(value: Any, annotation: Any) -> Any:
             if isinstance(value, str) and value in arguments:
                 return value
         elif kind is tuple:
-            if isinstance(value, list | tuple):
+            if isinstance(value, Sequence) and not isinstance(value, str | bytes):
                 return tuple(_conform(item, arguments[0]) for item in value)
         elif kind is Mapping:
             if isinstance(value, Mapping):
@@ -253,5 +271,13 @@ def _wording(annotation: Any) -> str:
         elif kind is tuple:
             words.append(f"a list, each item {_wording(arguments[0])}")
         else:
-            words.append(plain.get(kind) or f"a {kind.__module__.split('.')[0]}.{kind.__name__}")
+            words.append(plain.get(kind) or f"a {_public_name(kind)}")
     return " or ".join(dict.fromkeys(words))
+
+
+def _public_name(kind: type) -> str:
+    """With the shortest path from which it can be imported."""
+    parts = kind.__module__.split(".")
+    homes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    home = next((x for x in homes if hasattr(sys.modules.get(x), kind.__name__)), kind.__module__)
+    return f"{home}.{kind.__name__}"

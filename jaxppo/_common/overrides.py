@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxppo._common.fields import Checked, alternatives, check_names, suggest, typable_options
+from jaxppo._common.text import shown
 
 
 def _replace(base: Any, /, **fields: Any) -> Any:
@@ -38,6 +39,10 @@ def changed(base: Any, changes: Mapping[str, Any], replace: Callable[..., Any] =
 
 def _takes_any_name(base: Any, name: str) -> bool:
     return has_fields(base) and base.__dataclass_fields__[name].type == Mapping[str, Any]
+
+
+def is_within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith(f"{outer}.")
 
 
 def value_at(base: Any, path: str) -> Any:
@@ -106,16 +111,9 @@ def _part(base: Any, name: str) -> Any:
     elif has_fields(base):
         parts = {f.name: getattr(base, f.name) for f in dataclasses.fields(base) if f.init}
     else:
-        raise ValueError(f"{_shown(base)} has no fields, so {name!r} cannot be set in it.")
+        what = "A text" if isinstance(base, str) else shown(base)
+        raise ValueError(f"{what} has no fields, so {name!r} cannot be set in it.")
     if name not in parts:
         advice = suggest(name, parts) if parts else "It is empty."
         raise ValueError(f"The {type(base).__name__} has no field {name!r}. {advice}")
     return parts[name]
-
-
-def _shown(value: Any) -> str:
-    if type(value) in (list, tuple):
-        return f"{list(value)!s:.100}"
-    if value is None or isinstance(value, int | float | str):
-        return str(value)
-    return getattr(value, "__name__", type(value).__name__)

@@ -18,6 +18,7 @@ from jaxppo._common import (
     import_named,
     refuse_unused,
     setting,
+    shown,
 )
 from jaxppo._devices import packing
 from jaxppo._learning import named_coefficients
@@ -224,7 +225,7 @@ def _check_term(name: Any, term: Any) -> None:
         raise ValueError(f"loss_terms removes {name!r}, but only {list(_FIELDS_OF_TERM)} exist.")
     if term is not None and not (isinstance(term, losses.Term) and callable(term.function)):
         raise ValueError(
-            f"loss_terms[{name!r}] is {term!r}, but must be losses.Term(function, weight=...)."
+            f"loss_terms[{name!r}] is {shown(term)}, but must be losses.Term(function, weight=...)."
         )
     if term is None or callable(term.weight) or isinstance(term.weight, str):
         return

@@ -59,6 +59,10 @@ class Agent:
         blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
         self._memory_structure: Any = jax.tree.structure(blank_memory)
 
+    def _identity(self) -> Any:
+        """What a resume compares, if a config holds this agent."""
+        return dict(enumerate(jax.tree.leaves(self._weights)))
+
     def __getstate__(self) -> dict[str, Any]:
         env = None
         with contextlib.suppress(Exception):  # An agent needs no env to act.

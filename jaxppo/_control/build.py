@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 from jax.sharding import Mesh
 
-from jaxppo._common import Once, chosen_by_preset, counted, refuse_unused
+from jaxppo._common import Once, chosen_by_preset, counted, declarations, refuse_unused
 from jaxppo._configs import make_learner
 from jaxppo._control import footprint, health, stored, transfer
 from jaxppo._control.agent import Agent
@@ -25,7 +25,7 @@ from jaxppo._devices import backend, processes, sharding
 from jaxppo._learning import Check, Footprint, Guess, Shapes, Support, Warn, Weights
 from jaxppo._python_envs import Door, PythonEnvs, Seating, spaces
 from jaxppo.envs import Env, describe, door_for, open_env, roster_of
-from jaxppo.networks import CNN, MLP, ActorCritic, HugeBounds, policy_for, refuse_unused_options
+from jaxppo.networks import ActorCritic, HugeBounds, policy_for, refuse_unused_options
 from jaxppo.rollout import (
     MOST_ENDS,
     JaxCollector,
@@ -142,8 +142,7 @@ class _Parts:
                 policy, self._is_masked(policy), roster, config.env_kwargs
             ),
             pinned=("huge_bounds",),
-            newer_format=bool(roster) or _needs_format_2(config, policy),
-            details=env.details if isinstance(env, PythonEnvs) else {},
+            declared=_declared(config, env),
             footprint=Footprint(
                 shapes=lambda _: shapes(),
                 needs=footprint.needs,
@@ -193,23 +192,19 @@ class _Parts:
         return lambda weights, _: _metrics_of(score(make_agent(weights)))
 
 
+def _declared(config: EnvSettings, env: Env | PythonEnvs) -> Any:
+    """What the config cannot show: the env that its name or function has made."""
+    if isinstance(env, PythonEnvs):
+        return env.declared
+    return {} if env is config.env else declarations.entries_of("env.made", env)
+
+
 def _settings_line(config: EnvSettings) -> str:
     """Lists those that no other line of the plan shows."""
     chosen = chosen_by_preset(config)
     chosen = {name: x for name, x in chosen.items() if name not in _SHOWN_ELSEWHERE and x != {}}
     text = " ".join(f"{name}={x!r}".replace(" ", "") for name, x in chosen.items())
     return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
-
-
-def _needs_format_2(config: EnvSettings, policy: ActorCritic) -> bool:
-    encoder = getattr(config.network, "encoder", config.network)
-    return bool(
-        policy.settings["heads"]
-        or config.env_kwargs
-        or config.stagger_steps
-        or spaces.is_nested(policy.action_space)
-        or (isinstance(encoder, MLP | CNN) and encoder.layer_norm)
-    )
 
 
 def _open_env(config: EnvSettings, count: int, once: Once) -> Any:

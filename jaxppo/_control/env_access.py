@@ -54,7 +54,7 @@ class JaxEnvAccess:
         if old.dtype.kind not in "biuf" or new.dtype.kind not in "biuf" or old.shape != new.shape:
             raise ValueError(
                 f"A JAX env takes only numbers, in the shape that the attribute has. Its {name} is "
-                f"{attribute_of(self._env, name)!r:.100}, and cannot become {value!r:.100}."
+                f"{old.dtype}{list(old.shape)}, and cannot become {new.dtype}{list(new.shape)}."
             )
         # A whole number stays one, so that it can still be an index.
         whole = old.dtype.kind != "f" and np.array_equal(new.astype(old.dtype), new)

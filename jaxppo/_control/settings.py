@@ -31,7 +31,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
         "An env's name, or module:function for your own. In Python also a function that makes "
         "one, a JAX env, or a vector env.",
     )
-    env_kwargs: Mapping[str, Any] = setting({}, "Arguments for making the env.")
+    env_kwargs: Mapping[str, Any] = setting({}, "Arguments for making the env.", private=True)
     total_steps: int = setting(
         500_000,
         "The budget, rounded up to whole iterations. 0: imitation alone.",

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 
+from jaxppo._common import printable, salted
 from jaxppo._control.agent import Agent
 from jaxppo._control.team import Team
 from jaxppo._learning import Weights, describe
 from jaxppo._python_envs import Roster, spaces
+from jaxppo._store import upgraded
 from jaxppo.masked import Moments
 from jaxppo.networks import (
     BUILT_IN,
@@ -30,7 +32,7 @@ def record(
     entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
     entries["roster"] = roster and roster.to_json()
     entries["inexact_env_kwargs"] = [
-        name for name, x in env_kwargs.items() if repr(describe({name: x})) != repr({name: x})
+        name for name, x in env_kwargs.items() if repr(describe(x, private=True)) != repr(x)
     ]
     return {
         "kind": "control",
@@ -50,7 +52,7 @@ def load_agent(
     own = stored.get("replaced", {}).get("policy")
     if own and policy is None:
         raise ValueError(
-            f"The run used your own policy, a {own}, and code is not stored. Pass it: "
+            f"The run used your own policy, a {printable(own)}, and code is not stored. Pass it: "
             "jaxppo.load(run_dir, policy=...)."
         )
     if policy is not None and (network is not None or not isinstance(policy, ActorCritic)):
@@ -73,8 +75,9 @@ def load_agent(
 def _stored_policy(
     run: Mapping[str, Any], network: Network | None, roster: Roster | None
 ) -> ActorCritic:
+    run = upgraded(run)
     fields = stored_settings(run["config"] | {"heads": run["agent"].get("heads", {})})
-    fields["network"] = _network(fields["network"], network)
+    fields["network"] = _network(fields["network"], network, run["salt"])
     fields["huge_bounds"] = run["agent"].get("huge_bounds", False)
     if roster:
         return policy_for(roster, **fields)
@@ -88,19 +91,19 @@ def _stored_policy(
     )
 
 
-def _network(stored: dict[str, Any], given: Any) -> Network:
+def _network(stored: dict[str, Any], given: Any, salt: str) -> Network:
     kind = stored.get("type")
     if kind in BUILT_IN and "encoder" in stored and not isinstance(given, Recurrent):
-        return from_table(stored | {"encoder": _network(stored["encoder"], given)})
+        return from_table(stored | {"encoder": _network(stored["encoder"], given, salt)})
     if given is None:
         if kind in BUILT_IN:
             return from_table(stored)
         raise ValueError(
-            f"The run used your own network, {stored.get('callable') or kind}, and code is not "
-            "stored. Pass it: jaxppo.load(run_dir, network=...)."
+            f"The run used your own network, {printable(stored.get('callable') or kind)}, and "
+            "code is not stored. Pass it: jaxppo.load(run_dir, network=...)."
         )
     # Code may have been renamed, but other settings could fit the weights and still act wrongly.
-    described = describe(given)
+    described = salted(describe(given), salt)
     if kind and (kind in BUILT_IN or kind == described.get("type")) and described != stored:
         raise ValueError(f"network is {described}, but the run used {stored}.")
     return given

@@ -1,6 +1,13 @@
 """What descent, the learner and tasks are made of."""
 
-from jaxppo._learning.description import describe, differences, stored_fields
+from jaxppo._learning.description import (
+    MOST_ITEMS,
+    change,
+    describe,
+    differences,
+    is_built_in,
+    is_passed_on,
+)
 from jaxppo._learning.named_coefficients import OF_ENV
 from jaxppo._learning.outliers import clip_rewards
 from jaxppo._learning.run_settings import RunSettings
@@ -19,6 +26,7 @@ from jaxppo._learning.support import (
 )
 
 __all__ = [
+    "MOST_ITEMS",
     "OF_ENV",
     "AgentType",
     "Check",
@@ -32,11 +40,13 @@ __all__ = [
     "Transfer",
     "Warn",
     "Weights",
+    "change",
     "clip_rewards",
     "describe",
     "differences",
+    "is_built_in",
+    "is_passed_on",
     "named_coefficients",
     "objective",
     "outliers",
-    "stored_fields",
 ]

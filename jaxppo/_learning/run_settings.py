@@ -49,6 +49,9 @@ class RunSettings(Checked):
         "The run's folder; an existing run resumes. None: a new one under runs/.",
         free_on_resume=True,
     )
+    accept_changes: bool = setting(
+        False, "Resume although settings, code or data have changed.", free_on_resume=True
+    )
     checkpoint_every: int | None = setting(
         None,
         "Iterations between checkpoints. None: about once a minute.",

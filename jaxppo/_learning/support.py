@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from jaxppo._common import code_details
+from jaxppo._common import declarations
 from jaxppo.masked import Moments
 from jaxppo.types import Array, Collector, Metrics, Trajectory, Tree, Variables
 
@@ -117,9 +117,7 @@ class Support(Generic[AgentType]):
     """Gives the JSON from which `load` rebuilds the agent. A dry run does not ask for it."""
     pinned: tuple[str, ...] = ()
     """Entries of `stored` that this task has chosen anew, where a resumed run must keep its own."""
-    newer_format: bool = False
-    """Whether the run holds anything that format version 1 could not."""
-    details: Mapping[str, code_details.Detail] = dataclasses.field(default_factory=dict)
+    declared: Mapping[str, declarations.Entry] = dataclasses.field(default_factory=dict)
     """What tells this task from another, and shows only once it is open."""
     replaced: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The parts that `Task.replace` has swapped in, by field."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxppo._common import code_details
+from jaxppo._common import declarations
 from jaxppo._python_envs import attributes, faults, spaces
 from jaxppo._python_envs.episodes import Ending, FirstEpisodes, Outcome, recorders_counter
 from jaxppo._python_envs.faults import EnvFault
@@ -37,7 +37,7 @@ class PythonEnvs(abc.ABC):
     description: str
     name: str = ""
     """What messages call the env."""
-    details: Mapping[str, code_details.Detail] = {}
+    declared: Mapping[str, declarations.Entry] = {}
     """What the envs were made with."""
     masked: bool = False
     """Whether the envs have given action masks beside their observations."""
@@ -137,7 +137,7 @@ class EnvList(ListedEnvs):
         self.observation_space, self.action_space = first.observation_space, first.action_space
         spaces.check_supported(self.observation_space, self.action_space)
         self.count, self.name = len(envs), name_of(first)
-        self.details = code_details.shared_details(first, envs[-1])
+        self.declared = declarations.shared_entries(first, envs[-1])
         self._has_mask_method = first.has_wrapper_attr("action_masks")
         self._acted = np.ones(self.count, bool)
         self._counter = recorders_counter(first.has_wrapper_attr)

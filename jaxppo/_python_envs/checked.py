@@ -19,7 +19,7 @@ _COARSE = 1e4
 
 class CheckedEnvs(PythonEnvs):
     def __init__(self, envs: PythonEnvs, name: str, once: Once) -> None:
-        self._envs, self.name, self.details = envs, name, envs.details
+        self._envs, self.name, self.declared = envs, name, envs.declared
         self.count, self.description = envs.count, envs.description
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
         self.first, self.roster = getattr(envs, "first", None), envs.roster

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxppo._common import Once, code_details
+from jaxppo._common import Once, declarations
 from jaxppo._python_envs import faults, spaces
 from jaxppo._python_envs.batch import ListedEnvs, View
 from jaxppo._python_envs.episodes import Ending, Outcome
@@ -32,7 +32,7 @@ class ParallelEnvs(ListedEnvs):
     def __init__(self, envs: Sequence[Any], seating: Seating) -> None:
         self.first = first = envs[0]
         self.name = str(getattr(first, "metadata", {}).get("name", type(first.unwrapped).__name__))
-        self.details = code_details.shared_details(first.unwrapped, envs[-1].unwrapped)
+        self.declared = declarations.shared_entries(first.unwrapped, envs[-1].unwrapped)
         with faults.naming(self.name):
             self.roster = roster = _roster(first, seating)
             # `_roster` has reset the first. Unless all are, results depend on the workers.

@@ -32,6 +32,10 @@ def make_registered(spec: EnvSpec, /, **kwargs: Any) -> gymnasium.Env:
             env = gymnasium.make(spec, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         raise ImportError(f"env {spec.id!r} needs a package: {error}") from None
+    except TypeError as error:
+        if isinstance(error.__cause__, TypeError):  # Gymnasium adds the arguments, secrets and all.
+            error.args = (f"env {spec.id!r} was given {sorted(kwargs)}: {error.__cause__}",)
+        raise
     return MiniGrid(env) if has_mission(env) else env
 
 

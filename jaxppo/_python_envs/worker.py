@@ -29,7 +29,7 @@ from jaxppo._python_envs.local import local_envs
 from jaxppo._python_envs.mailbox import Mailbox
 
 _SECONDS_AWAKE = 0.005
-FACTS = ("observation_space", "action_space", "name", "details", "roster", "library")
+FACTS = ("observation_space", "action_space", "name", "declared", "roster", "library")
 
 
 def send(pipe: IO[bytes], message: Any) -> None:

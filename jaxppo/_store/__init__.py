@@ -3,6 +3,7 @@
 from jaxppo._store.checkpoint import Checkpoint, is_key
 from jaxppo._store.checkpoints import Checkpoints
 from jaxppo._store.folder import RunFolder
+from jaxppo._store.migrations import upgraded
 from jaxppo._store.stack import Stack, restacked, stand_in, unstacked
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "restacked",
     "stand_in",
     "unstacked",
+    "upgraded",
 ]

@@ -7,6 +7,7 @@ import itertools
 import json
 import numbers
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,12 +18,9 @@ from jaxppo._common import local_path, write_json
 from jaxppo._store import lock
 from jaxppo._store.checkpoints import Checkpoints
 
-FORMAT_VERSION = 2
-"""Version 2 added compact checkpoints, methods, heads, changes during a run, imitation alone, the
-supervised stages, conversations, redraws, stop strings, many agents, `env_kwargs` and staggering.
-
-A run that has none of those is still stored as version 1.
-"""
+FORMAT_VERSION = 3
+_OF_OLDER_FORMATS = ("details", "failed")
+_MOST_NEIGHBOURS = 1000
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
 
@@ -72,6 +70,8 @@ class RunFolder:
             too_new = version > FORMAT_VERSION
             record["config"]["type"], record["agent"]["kind"]
             record.get("details", {}).keys(), set(record.get("changing", ()))
+            if "salt" in record:
+                record["salt"].encode(), record["declared"].keys(), [*record.get("changes", ())]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
         if too_new:
@@ -81,18 +81,30 @@ class RunFolder:
             )
         return record
 
-    def write(
-        self, config: Mapping[str, Any], agent: Mapping[str, Any], version: int = 1, **own: Any
-    ) -> None:
+    def write(self, config: Mapping[str, Any], agent: Mapping[str, Any], **entries: Any) -> None:
         """Keeps any entries that a user has added."""
-        before = self.read() if self.record.exists() else {"format_version": 1}
-        record = {
-            "format_version": max(before["format_version"], version),
+        before = self.read() if self.record.exists() else {}
+        kept = {name: x for name, x in before.items() if name not in _OF_OLDER_FORMATS}
+        versions = {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES}
+        own = {
+            "format_version": FORMAT_VERSION,
             "config": config,
             "agent": agent,
-            "versions": {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES},
+            **entries,
+            "versions": versions,
         }
-        write_json(self.record, before | record | own)
+        write_json(self.record, kept | own)
+
+    def is_outdated(self) -> bool:
+        return self.record.exists() and self.read()["format_version"] < FORMAT_VERSION
+
+    def new_salt(self) -> str:
+        """That of a run beside this one, if there is any, so that plots can tell equal settings."""
+        with contextlib.suppress(OSError), os.scandir(self.path.absolute().parent) as others:
+            for other in itertools.islice(others, _MOST_NEIGHBOURS):
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    return RunFolder(other.path).read()["salt"]
+        return secrets.token_hex(16)
 
     def holds_a_sweep(self) -> bool:
         """Other tools have a sweep.json too."""

@@ -1,16 +1,18 @@
 """A sweep's folder: `sweep.json`, `summary.json`, and an ordinary run for each member."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxppo._common import files, local_path
-from jaxppo._store import RunFolder
+from jaxppo._store import RunFolder, upgraded
 from jaxppo._sweeps.grid import Point
-from jaxppo.run import check_usable
+from jaxppo.run import check_usable, has_same_value
 
 _FORMAT_VERSION = 1
 
@@ -37,6 +39,17 @@ class SweepFolder:
             f"{_FORMAT_VERSION}. Upgrade jaxppo."
         )
 
+    def matched(self, points: Sequence[Point]) -> list[Point]:
+        """Gives an unnamed value the label that it had here, wherever it now stands in the grid."""
+        if not RunFolder(self.path).holds_a_sweep():
+            return list(points)
+        begun = {p: labels for p, labels in self.members().items() if RunFolder(p).record.exists()}
+        renamed: dict[tuple[str, str], str] = {}
+        for path in {path for point in points for path in point.unnamed}:
+            earlier = {labels[path]: member for member, labels in begun.items() if path in labels}
+            renamed |= {(path, a): b for a, b in _labels_among(earlier, points, path).items()}
+        return [p.relabelled({x: renamed[x, p.labels[x]] for x in p.unnamed}) for p in points]
+
     def check_usable(self, points: Sequence[Point]) -> None:
         """Refuses, before any member trains, a folder that one of them could not use."""
         if RunFolder(self.path).record.exists() and not RunFolder(self.path).holds_a_sweep():
@@ -54,7 +67,7 @@ class SweepFolder:
             )
         files.check_writable(self.path)
         for point in points:
-            check_usable(RunFolder(self.path / point.name), point.config)
+            check_usable(RunFolder(self.path / point.name), point.config, kept=point.labels)
 
     def write_summary(self, content: dict[str, Any]) -> None:
         if os.path.lexists(self.summary) and not self._holds_own_summary():
@@ -86,3 +99,26 @@ class SweepFolder:
         except (OSError, ValueError, AttributeError, RecursionError):
             return False
         return keys == {"format_version", "metric", "confidence", "rows"}
+
+
+def _labels_among(
+    earlier: Mapping[str, Path], points: Sequence[Point], path: str
+) -> dict[str, str]:
+    """For each label on one axis: that of an earlier member with the same value, or a new one."""
+    records = {text: upgraded(RunFolder(member).read()) for text, member in earlier.items()}
+    configs = {p.labels[path]: p.config for p in points if path in p.unnamed}
+    found = {}
+    for text, config in configs.items():
+        own_first = sorted(records, key=lambda old: old != text)
+        if old := next((x for x in own_first if has_same_value(records[x], config, path)), None):
+            found[text] = old
+            del records[old]
+    taken = {*earlier, *(p.labels[path] for p in points)}
+    for text in (x for x in configs if x not in found):
+        # A lone function that has been edited keeps its member, which then refuses it by name.
+        stem = re.sub(r"-\d+$", "", text)
+        is_free = text not in earlier or (text == stem and text in records)
+        numbered = (f"{stem}-{n}" for n in itertools.count(1))
+        found[text] = text if is_free else next(x for x in numbered if x not in taken)
+        taken.add(found[text])
+    return found

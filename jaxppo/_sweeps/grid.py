@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxppo._common import changed, value_at
+from jaxppo._common import changed, has_fields, shown, value_at
 from jaxppo._configs import Settings
+from jaxppo._learning import is_passed_on
 
 Grid: TypeAlias = Mapping[str, Iterable[Any] | Mapping[str, Any]]
 
@@ -30,27 +31,36 @@ class Point(NamedTuple):
     """Its folder. It depends on the labels alone, so that a grid can grow or be reordered."""
     labels: dict[str, str]
     config: Settings
+    unnamed: frozenset[str] = frozenset()
+    """The paths whose labels do not tell their values, such as schedules."""
 
     @property
     def values(self) -> dict[str, Any]:
         return {path: value_at(self.config, path) for path in self.labels}
 
+    def relabelled(self, labels: Mapping[str, str]) -> "Point":
+        labels = self.labels | dict(labels)
+        return self._replace(name=_folder_name(labels), labels=labels)
+
 
 def expand(config: Settings, grid: Grid) -> list[Point]:
     """Returns every combination, checked. Seeds change fastest, and then the last field."""
     if not isinstance(grid, Mapping) or not grid:
-        raise ValueError(f'grid is {grid!r}; give fields and values, as in {{"seed": range(8)}}.')
-    axes = {path: _axis(path, grid[path]) for path in sorted(grid, key=lambda p: p == "seed")}
+        raise ValueError(
+            f'grid is {shown(grid)}; give fields and values, as in {{"seed": range(8)}}.'
+        )
+    axes = {p: _axis(config, p, grid[p]) for p in sorted(grid, key=lambda p: p == "seed")}
     if (size := math.prod(map(len, axes.values()))) > MAX_MEMBERS:
         raise ValueError(f"The grid has {size:,} members; the limit is {MAX_MEMBERS:,}.")
     points = []
     for combination in itertools.product(*axes.values()):
         labels = dict(zip(axes, combination, strict=True))
         try:
-            member = changed(config, {path: axes[path][text] for path, text in labels.items()})
+            member = changed(config, {path: axes[path][x].value for path, x in labels.items()})
         except (ValueError, TypeError) as error:
             raise ValueError(f"In the grid, at {caption(labels)}: {error}") from None
-        points.append(Point(_folder_name(labels), labels, member))
+        unnamed = frozenset(path for path, x in labels.items() if not axes[path][x].is_named)
+        points.append(Point(_folder_name(labels), labels, member, unnamed))
     return points
 
 
@@ -58,12 +68,18 @@ def caption(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{path}={text}" for path, text in labels.items())
 
 
-def label(value: Any) -> str:
-    """A short text for a value, the same however a number is spelled."""
+def label(value: Any, private: bool = False) -> str:
+    """A short text for a value, the same however a number is spelled.
+
+    `private` is for what goes to a user's code, whose texts are not shown.
+    """
+    if private and isinstance(value, str | os.PathLike | Mapping):
+        return "dict" if isinstance(value, Mapping) else "text"
     if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__"):
         if value.size > _MAX_ITEMS:
             return f"{len(value)} items"
         value = np.asarray(value).tolist()
+        return label(value, private)
     if isinstance(value, float):
         if value.is_integer() and abs(value) < 1e16:
             return str(int(value))
@@ -73,40 +89,65 @@ def label(value: Any) -> str:
     if type(value) in (list, tuple):
         if len(value) > _MAX_ITEMS:
             return f"{len(value)} items"
-        return f"[{', '.join(map(label, value))}]"
+        return f"[{', '.join(label(x, private) for x in value)}]"
     if isinstance(value, Mapping):
         return f"{{{', '.join(map(str, value))}}}"
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = {f: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
-        shown = {f.name: label(x) for f, x in parts.items() if label(x) != label(f.default)}
-        return type(value).__name__ + (f"({caption(shown)})" if shown else "")
+        chosen = {
+            f.name: label(x, is_passed_on(value, f))
+            for f, x in parts.items()
+            if label(x) != label(f.default)
+        }
+        return type(value).__name__ + (f"({caption(chosen)})" if chosen else "")
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _axis(path: Any, given: Any) -> dict[str, Any]:
+class _Value(NamedTuple):
+    value: Any
+    is_named: bool
+
+
+def _axis(config: Settings, path: Any, given: Any) -> dict[str, _Value]:
     """Returns one field's values by label."""
     if not isinstance(path, str):
         raise ValueError(f"The grid has the key {path!r}; use a field's name.")
     if path == "run_dir":
         raise ValueError("run_dir cannot be swept: each member gets a folder inside it.")
+    private = _is_passed_on(config, path)
     single = isinstance(given, str | bytes) or getattr(given, "shape", None) == ()
     if single or not isinstance(given, Iterable):
-        raise ValueError(f"grid[{path!r}] is {given!r}, but must be a list, such as [{given!r}].")
+        text = label(given, True) if private else shown(given)
+        raise ValueError(f"grid[{path!r}] is {text}, but must be a list, such as [{text}].")
     named = isinstance(given, Mapping)
     source = given.values() if isinstance(given, Mapping) else given
     values = list(itertools.islice(source, MAX_MEMBERS + 1))
     if not 0 < len(values) <= MAX_MEMBERS:
         amount = "too many values" if values else "no values"
         raise ValueError(f"grid[{path!r}] has {amount}; give from 1 to {MAX_MEMBERS:,}.")
-    labels = [label(x) for x in (given if named else values)]
+    labels = list(map(label, given)) if named else [label(x, private) for x in values]
     uses = collections.Counter(labels)
     axis = {}
     for position, (text, value) in enumerate(zip(labels, values, strict=True), 1):
-        if uses[text] > 1 and _is_plain(value):
+        is_told = _is_plain(value) and label(value) == label(value, private)
+        if uses[text] > 1 and (is_told or (_is_plain(value) and values.count(value) > 1)):
             raise ValueError(f"grid[{path!r}] has {text} twice; give each value once.")
-        # Schedules and optimisers have no names of their own.
-        axis[f"{text}-{position}" if uses[text] > 1 else text] = value
+        # Schedules, optimisers and private texts have no names of their own.
+        axis[f"{text}-{position}" if uses[text] > 1 else text] = _Value(value, named or is_told)
     return axis
+
+
+def _is_passed_on(owner: Any, path: str) -> bool:
+    """Whether a path leads into what goes to a user's code. A dict of arguments shows names."""
+    *outer, last = path.split(".")
+    for name in (*outer, last):
+        if has_fields(owner) and (field := owner.__dataclass_fields__.get(name)):
+            if is_passed_on(owner, field):
+                return name != path or field.metadata.get("private") is not True
+            owner = getattr(owner, name)
+        elif isinstance(owner, Mapping):
+            owner = owner.get(name)
+    return False
 
 
 def _is_plain(value: Any) -> bool:

@@ -44,6 +44,7 @@ def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None)
     chunk_size = Chunking(chunk_size).chunk_size
     points = expand(config, grid)
     if config.run_dir:
+        points = SweepFolder(config.run_dir).matched(points)
         SweepFolder(config.run_dir).check_usable(points)
     batches = [_checked_for(task, points)] if task else _batches(points)
     folder = SweepFolder(config.run_dir or RunFolder.new().path)

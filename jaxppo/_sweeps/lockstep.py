@@ -26,11 +26,10 @@ from jaxppo.run import (
     Run,
     Starter,
     check_same_task,
-    details_of,
+    declared_in,
     open_run,
     plan,
     run_to_the_end,
-    stored_agent,
     train_with,
     warn_of_a_gap,
 )
@@ -161,11 +160,13 @@ def _done(point: Point, task: Task) -> int:
     saved = max(folder.latest.iterations(), default=0)
     if saved < task.iterations:
         return saved
+    if folder.is_outdated():
+        return task.iterations - 1
     checkpoint = folder.latest.at(saved)
     if checkpoint.damage() or (task.support.evaluate and checkpoint.notes().get("unevaluated")):
         return task.iterations - 1
     with _naming(point):
-        check_same_task(folder, stored_agent(task), details_of(point.config))
+        check_same_task(folder, point.config, task, declared_in(point.config))
         warn_of_a_gap(folder, saved)
     return task.iterations
 

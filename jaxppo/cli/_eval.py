@@ -10,8 +10,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._common import POSITIVE, check_local, printable, refuse_unused, setting, with_default
+from jaxppo._common import (
+    POSITIVE,
+    check_local,
+    holds_digest,
+    printable,
+    refuse_unused,
+    salted,
+    setting,
+    with_default,
+)
 from jaxppo._control import EvaluationSettings
+from jaxppo._learning import describe
 from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse, subject
 from jaxppo.envs import env_name, module_in
@@ -22,7 +32,7 @@ class _EvalFlags(EvaluationSettings):
     episodes: int = with_default(EvaluationSettings, "episodes", 100)
     env: str | None = setting(None, "The env's name. None: the one that the run trained in.")
     env_kwargs: Mapping[str, Any] = setting(
-        {}, "Arguments for the env. The run's own env keeps its others."
+        {}, "Arguments for the env. The run's own env keeps its others.", private=True
     )
     checkpoint: Literal["latest", "best", "imitation"] | int = setting(
         "latest", "Which weights to score. A number is an iteration that was kept."
@@ -77,7 +87,11 @@ def run(arguments: list[str]) -> None:
         print(json.dumps({"env": env, **counts, **means, **returns, **filmed}))
     else:
         if kwargs:
-            print(f"env_kwargs: {printable(repr(kwargs)):.500}")
+            numbers = {
+                n: "..." if holds_digest(salted(describe(x, True), "")) else x
+                for n, x in kwargs.items()
+            }
+            print(f"env_kwargs: {printable(repr(numbers)):.500}")
         print(
             f"{printable(env)}: return {scores.mean_return:.2f} (std {scores.std_return:.2f}), "
             f"length {scores.mean_length:.1f}, over {flags.episodes} episodes"
@@ -132,8 +146,10 @@ def _env_kwargs(run_dir: str, env: Any, changes: Mapping[str, Any]) -> dict[str,
     if isinstance(own, str) and own.rpartition(":")[2] != str(env).rpartition(":")[2]:
         return dict(changes)
     if lost := [x for x in record["agent"].get("inexact_env_kwargs", ()) if x not in changes]:
+        flags = " ".join(f"--env-kwargs.{printable(name)} VALUE" for name in lost)
         raise ValueError(
-            f"The run's env_kwargs has {lost[0]!r}, whose value run.json cannot hold exactly. Give "
-            f"it again, with --env-kwargs.{lost[0]} VALUE, or call jaxppo.evaluate."
+            f"The run's env_kwargs has {', '.join(map(repr, lost))}, and a run stores only "
+            f"numbers, flags and lists of those. Give the rest again, with {flags}, or call "
+            "jaxppo.evaluate."
         )
     return record["config"].get("env_kwargs", {}) | dict(changes)

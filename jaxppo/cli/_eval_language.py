@@ -6,7 +6,7 @@ import sys
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._common import setting, with_default
+from jaxppo._common import holds_digest, setting, with_default
 from jaxppo._store import RunFolder
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
@@ -60,7 +60,7 @@ def run(run_dir: str, arguments: list[str]) -> None:
     code = _code_of(flags.config, stored.get("turns", {}))
     if code.get("env") and isinstance(prompts, str) and prompts.isdecimal():
         prompts = int(prompts)
-    if not isinstance(prompts, str | list | int):
+    if not isinstance(prompts, str | list | int) or holds_digest(prompts):
         raise ValueError("The run stored no held-out prompts, so name a file with --prompts.")
     if gone := next((path for path in files if not (path.exists() or is_pattern(path))), None):
         raise FileNotFoundError(f"The run's eval_prompts, {gone}, are gone. Use --prompts.")

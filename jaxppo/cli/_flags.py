@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxppo._common import (
+    Checked,
     changed,
     has_fields,
     optional_part,
@@ -43,7 +44,9 @@ def parse(base: Any, arguments: Sequence[str], program: str, description: str = 
     tables, arguments = _tables(base, arguments)
     base, arguments = _with_chosen_networks(base, arguments)
     flags = _flags_class(base, description)
-    _refuse_unknown(arguments, set(_names(flags())))
+    known = set(_names(flags()))
+    arguments = list(_with_plain_switches(arguments, known))
+    _refuse_unknown(arguments, known, base)
     parsed = tyro.cli(flags, args=list(arguments), prog=program)
     typed = {_path(argument) for argument in arguments if argument.startswith("--")}
     return changed(base, _changes(base, flags(), parsed, typed) | tables)
@@ -113,8 +116,8 @@ def _entry(flag: str, text: str) -> Any:
             if not isinstance(value := read(text), str):
                 return value
     raise ValueError(
-        f"{flag} is {text!r:.100}, which is no list, tuple or dict. Put quotes around the texts in "
-        f"""it, or around all of it if it is a text: '"{text:.20}"'."""
+        f"{flag} starts with a bracket, but is no list, tuple or dict. Put quotes around the "
+        """texts in it, or around all of it if it is a text: '"[a text]"'."""
     )
 
 
@@ -150,7 +153,11 @@ def _flags_class(base: Any, description: str = "") -> Any:
             text = tyro.conf.arg(
                 help=f"{_help(field)} Or set one: {flag}.NAME VALUE.", metavar="JSON"
             )
-            shown = json.dumps(value, default=repr)
+            shown = (
+                "..."
+                if value and field.metadata.get("private")
+                else json.dumps(value, default=repr)
+            )
             fields.append((field.name, Annotated[str, text], dataclasses.field(default=shown)))
         elif isinstance(value, list) and str in typable_options(field):  # As of prompt files.
             fields.append(
@@ -212,10 +219,26 @@ def _names(flags: Any, prefix: str = "") -> Iterator[str]:
                 yield f"--{prefix}no-{name}"
 
 
-def _refuse_unknown(arguments: Sequence[str], known: set[str]) -> None:
+def _with_plain_switches(arguments: Sequence[str], known: set[str]) -> Iterator[str]:
+    """Takes `--quiet=False` and `--quiet true`, as W&B's agents and Hydra's users spell them."""
+    words = list(arguments)
+    while words:
+        flag, equals, value = (word := words.pop(0)).partition("=")
+        owner, dot, name = flag.removeprefix("--").replace("_", "-").rpartition(".")
+        opposite = f"--{owner}{dot}no-{name}"
+        value = value if equals else next(iter(words), "")
+        if flag.startswith("--") and opposite in known and value.lower() in ("true", "false"):
+            words = words if equals else words[1:]
+            word = flag if value.lower() == "true" else opposite
+        yield word
+
+
+def _refuse_unknown(arguments: Sequence[str], known: set[str], base: Any) -> None:
     for argument in arguments:
         flag = argument.partition("=")[0].replace("_", "-")
         if flag.startswith("--") and flag not in {*known, "--help"}:
+            if isinstance(base, Checked):
+                base._explain_names([_path(flag)])
             raise ValueError(f"There is no flag {flag}. {suggest(flag, known)}")
 
 
@@ -252,7 +275,7 @@ def _json_object(name: str, text: str) -> dict[str, Any]:
         if isinstance(value := json.loads(text), dict):
             return value
     raise ValueError(
-        f"--{name.replace('_', '-')} is {text!r:.100}, but must be a JSON object in single quotes, "
+        f"--{name.replace('_', '-')} must be a JSON object in single quotes, "
         """such as '{"name": false}'."""
     )
 

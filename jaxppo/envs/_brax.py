@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._common import POSITIVE, Checked, require, setting, suggest
+from jaxppo._common import POSITIVE, Checked, require, setting, shown, suggest
 from jaxppo._python_envs import like
 from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in
 from jaxppo.types import Array, Tree
@@ -46,7 +46,9 @@ class Brax(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not is_brax(self.env):
-            raise ValueError(f"env is {self.env!r}, but must have action_size, reset and step.")
+            raise ValueError(
+                f"env is {shown(self.env)}, but must have action_size, reset and step."
+            )
         config = getattr(self.env, "_config", None)  # Playground offers no public way to it.
         for name, default in (("episode_length", _DEFAULT_EPISODE_LENGTH), ("action_repeat", 1)):
             own = getattr(self.env, name, getattr(config, name, default))

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import jax.numpy as jnp
 
-from jaxppo._common import require, suggest
+from jaxppo._common import require, shown, suggest
 from jaxppo.envs._protocol import Step, scalars_in
 from jaxppo.types import Array, Tree
 
@@ -23,7 +23,9 @@ class Gymnax:
 
     def __post_init__(self) -> None:
         if not is_gymnax(self.env):
-            raise ValueError(f"env is {self.env!r}, but must be a gymnax env, as from gymnax.make.")
+            raise ValueError(
+                f"env is {shown(self.env)}, but must be a gymnax env, as from gymnax.make."
+            )
         if self.params is None:
             object.__setattr__(self, "params", self.env.default_params)
 

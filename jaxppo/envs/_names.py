@@ -84,7 +84,7 @@ def by_name(name: str, count: int, kwargs: Mapping[str, Any]) -> Any:
 def with_kwargs(env: Any, kwargs: Mapping[str, Any]) -> Any:
     if kwargs and not callable(env):
         raise ValueError(
-            f"env_kwargs is {dict(kwargs)}, but would have no effect: the env is a "
+            f"env_kwargs has {list(kwargs)}, but would have no effect: the env is a "
             f"{type(env).__name__} that has been made already. Give its class, or its name."
         )
     return functools.partial(env, **kwargs) if kwargs else env

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from jaxppo._common import Once
+from jaxppo._common import Once, shown
 from jaxppo._python_envs import (
     CheckedEnvs,
     Door,
@@ -53,7 +53,7 @@ def check_env(env: Any, field: str = "env") -> None:
         )
     if not (isinstance(_adapted(env), _READY) or callable(env)):
         raise ValueError(
-            f"{field} is {env!r}. Use a name, a function that makes an env, a Gymnasium "
+            f"{field} is {shown(env)}. Use a name, a function that makes an env, a Gymnasium "
             "vector env, a gymnax or Brax-style env, or a JAX env with reset, step, "
             "observation_space and action_space."
         )

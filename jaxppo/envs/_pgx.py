@@ -9,7 +9,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 
-from jaxppo._common import require, suggest
+from jaxppo._common import require, shown, suggest
 from jaxppo._python_envs import MASK_KEY, like
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array, Tree
@@ -28,11 +28,11 @@ class Pgx:
 
     def __post_init__(self) -> None:
         if not is_pgx(self.env):
-            raise ValueError(f"env is {self.env!r}, but must be a game, as from pgx.make.")
+            raise ValueError(f"env is {shown(self.env)}, but must be a game, as from pgx.make.")
         if self.opponent is not None and not (callable(self.opponent) and self._rival):
             raise ValueError(
-                f"opponent is {self.opponent!r}, but must be a function of an observation and a "
-                "key, and the game must have several players."
+                f"opponent is {shown(self.opponent)}, but must be a function of an observation "
+                "and a key, and the game must have several players."
             )
 
     @property

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxppo._common import TrainingWarning, alternatives
+from jaxppo._common import TrainingWarning, alternatives, shown
 from jaxppo.losses import Term
 from jaxppo.method._carry import like
 from jaxppo.method._interface import Iteration, Method
@@ -36,8 +36,8 @@ def check_methods(methods: Mapping[Any, Any]) -> None:
             )
         if not isinstance(method, Method):
             raise ValueError(
-                f"methods[{name!r}] is {method!r}, but must be an instance of a class that derives "
-                "from jaxppo.Method."
+                f"methods[{name!r}] is {shown(method)}, but must be an instance of a class "
+                "that derives from jaxppo.Method."
             )
         unused = [x for x in _OVERRIDABLE if getattr(type(method), x) is getattr(Method, x)]
         for attribute in dir(method):
@@ -114,7 +114,8 @@ def with_their_terms(
                 merged[label] = term
             else:
                 raise ValueError(
-                    f"{source} gave {label!r} as {term!r}, but must give losses.Term(function, "
+                    f"{source} gave {label!r} as {shown(term)}, but must give "
+                    "losses.Term(function, "
                     f"weight) by any name but 'total', or None for one of {list(merged)}."
                 )
     return merged

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gymnasium import spaces
 
-from jaxppo._common import POSITIVE, Checked, Limit, refuse_unused, setting
+from jaxppo._common import POSITIVE, Checked, Limit, refuse_unused, setting, shown
 from jaxppo._python_envs import MASK_KEY, leaves
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import Network
@@ -77,7 +77,7 @@ def check_heads(heads: Mapping[str, Head]) -> None:
                 f"{', '.join(_TAKEN_EXTRAS)} and names that start with next_. Choose another."
             )
         if not isinstance(head, Head):
-            raise ValueError(f"heads[{name!r}] is {head!r}, but must be a networks.Head.")
+            raise ValueError(f"heads[{name!r}] is {shown(head)}, but must be a networks.Head.")
 
 
 def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:

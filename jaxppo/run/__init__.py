@@ -4,13 +4,12 @@ from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import check_same_task, check_usable, warn_of_a_gap
 from jaxppo.run.health import Diverged
-from jaxppo.run.lazy_folder import stored_agent
 from jaxppo.run.logs import read_history
 from jaxppo.run.loop import run_to_the_end
 from jaxppo.run.memory_plan import dry_run
 from jaxppo.run.progress import Progress
 from jaxppo.run.results import Result
-from jaxppo.run.sameness import details_of
+from jaxppo.run.sameness import declared_in, has_same_value
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.start import Starter
 from jaxppo.run.training import open_run, train, train_with
@@ -26,13 +25,13 @@ __all__ = [
     "check_same_task",
     "check_usable",
     "compilation",
-    "details_of",
+    "declared_in",
     "dry_run",
+    "has_same_value",
     "open_run",
     "plan",
     "read_history",
     "run_to_the_end",
-    "stored_agent",
     "train",
     "train_with",
     "warn_of_a_gap",

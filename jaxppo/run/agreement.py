@@ -2,8 +2,10 @@
 
 import jax
 
+from jaxppo._common import salted
 from jaxppo._devices import processes, sharding
 from jaxppo._learning import RunSettings, describe, differences
+from jaxppo.run.sameness import listed
 
 _FREE_BUT_SHARED = (
     *("total_steps", "iterations", "micro_batches", "model_shards", "remat"),
@@ -15,8 +17,8 @@ _FREE_BUT_SHARED = (
 def check_same_everywhere(config: RunSettings) -> None:
     if processes.count() > 1:
         sharding.check_equal_processes(jax.devices())  # Without it, nothing can be gathered.
-        first = processes.gather(describe(config))[0]
+        first = processes.gather(salted(describe(config), ""))[0]
         with processes.sharing_failures():
             changed = differences(first, config, also=_FREE_BUT_SHARED)
             if changed:
-                raise ValueError(f"This process's config is not process 0's: {'; '.join(changed)}.")
+                raise ValueError(f"This process's config is not process 0's: {listed(changed)}.")

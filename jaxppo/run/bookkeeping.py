@@ -75,7 +75,7 @@ class Run:
 
     def advance(self, count: int, signals: DeferredSignals) -> tuple[TrainState, list[Metrics]]:
         """Runs iterations on its own. They count only once they are recorded."""
-        with self._place.record.noting_failure(), self._abandonable(signals):
+        with self._abandonable(signals):
             return self._program.advance(self.state, self.frozen, count)
 
     def record(
@@ -145,7 +145,7 @@ class Run:
     def _journal(self) -> Journal:
         """Opened after the first iteration, so that a faulty env or loss leaves no files."""
         compact = self.pool_size > 1
-        folder = self._place.open(self.task, compact)
+        folder = self._place.open(self.task)
         project = None if self._is_stage else self._config.wandb_project
         journal = Journal(folder, self.counts, project, compact, self._late)
         self._resources.enter_context(contextlib.closing(journal))
@@ -245,7 +245,7 @@ class Run:
     def _evaluate(self, weights: Weights, signals: DeferredSignals | None = None) -> Metrics:
         assert self.task.support.evaluate
         guard = self._abandonable(signals, lambda: True) if signals else contextlib.nullcontext()
-        with self._place.record.noting_failure(), processes.sharing_failures(), guard:
+        with processes.sharing_failures(), guard:
             scores = self.task.support.evaluate(weights, self.frozen)
         return processes.gather(scores)[0]
 
@@ -291,10 +291,9 @@ class Run:
             if not self.task.support.evaluate:
                 self._best.offer(weights_of(self.state), counts, TRAINED, counts.recent_return)
         finally:
-            if notes := self._changes.notes(self.state):
-                record.version = 2
+            notes = self._changes.notes(self.state)
             self._journal.save_latest(self.state, notes)
-        processes.by_first(record.update)
+        processes.by_first(record.note_checkpoint)
         cost = (time.monotonic() - began) * self.pool_size
         self._save_at = began + max(_SECONDS_PER_CHECKPOINT, _TRAINING_PER_SAVING * cost)
 

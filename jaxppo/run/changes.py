@@ -1,14 +1,15 @@
 """What has been set during a run: coefficients, and the envs' attributes. Checkpoints keep it."""
 
-import reprlib
-from collections.abc import Mapping
+import secrets
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxppo._common import Digest, declarations
 from jaxppo._devices import processes, sharding
-from jaxppo._learning import named_coefficients
+from jaxppo._learning import RunSettings, named_coefficients
 from jaxppo.method import declared_by
 from jaxppo.task import Task, TrainState
 
@@ -54,15 +55,35 @@ class Changes:
         entries = {"coefficients": changed, "env_calls": processes.gather(self._env_calls)[0]}
         return {name: entry for name, entry in entries.items() if entry}
 
-    def restore(self, state: TrainState, notes: dict[str, Any]) -> TrainState:
+    def restore(
+        self,
+        state: TrainState,
+        notes: dict[str, Any],
+        config: RunSettings,
+        without: Collection[str],
+    ) -> TrainState:
         """Takes its own entries out of a checkpoint's notes, and makes the changes again."""
-        self._env_calls = notes.pop("env_calls", [])
+        calls = notes.pop("env_calls", [])
+        texts = declarations.texts_in(config.callbacks) if calls else set()
         with processes.sharing_failures():
-            for kind, name, stored in self._env_calls:
-                self._replay(kind, name, from_json(stored))
-        stored = {name: from_json(x) for name, x in notes.pop("coefficients", {}).items()}
+            for kind, name, stored in calls:
+                try:
+                    value = from_json(stored, texts)
+                except LookupError:
+                    if config.accept_changes:
+                        continue
+                    raise ValueError(
+                        f"A callback gave the envs' {name!r} a text, which a resume must repeat "
+                        "but a run does not store. Let a callback hold that text, as in "
+                        "partial(callback, text), or set accept_changes=True to go on without it."
+                    ) from None
+                self._replay(kind, name, value)
+                if kind == "call":
+                    value = value[0], declarations.Keywords(value[1])
+                self._env_calls.append([kind, name, to_json(value)])  # Older runs hold the texts.
+        stored = {n: from_json(x) for n, x in notes.pop("coefficients", {}).items()}
         state = state.replace(learner=state.learner.replace(coefficients={}))
-        return self._with(state, self.first | stored)
+        return self._with(state, self.first | {n: x for n, x in stored.items() if n not in without})
 
     def _replay(self, kind: str, name: str, value: Any) -> None:
         envs = self._task.support.envs
@@ -93,27 +114,34 @@ def to_json(value: Any) -> Any:
             "dtype": array.dtype.name,
             "shape": list(array.shape),
         }
-    if value is None or type(value) in (bool, int, str):
+    if type(value) is str:  # It may be a secret.
+        return {"salt": (salt := secrets.token_hex(8))} | Digest.of(value).salted(salt)
+    if value is None or type(value) in (bool, int):
         return value
     if type(value) is float:
         return {"float": repr(value)}
     if type(value) in (list, tuple):
         return {type(value).__name__: [to_json(item) for item in value]}
+    if type(value) is declarations.Keywords:
+        return {"dict": [[name, to_json(item)] for name, item in value.items()]}
     if type(value) is dict:
         return {"dict": [[to_json(key), to_json(item)] for key, item in value.items()]}
-    raise TypeError(reprlib.repr(value))
+    raise TypeError(f"A {type(value).__name__}")
 
 
-def from_json(stored: Any) -> Any:
+def from_json(stored: Any, texts: Collection[str] = ()) -> Any:
+    """Finds each text among `texts`, by its digest. Raises LookupError for one that is not."""
     match stored:
+        case {"salt": salt, "digest": digest}:
+            return {Digest.of(x).salted(salt)["digest"]: x for x in texts}[digest]
         case {"array": items, "dtype": dtype, "shape": shape}:
             return np.array(items, dtype).reshape(shape)[()]
         case {"float": text}:
             return float(text)
         case {"list": items}:
-            return [from_json(item) for item in items]
+            return [from_json(item, texts) for item in items]
         case {"tuple": items}:
-            return tuple(from_json(item) for item in items)
+            return tuple(from_json(item, texts) for item in items)
         case {"dict": pairs}:
-            return {from_json(key): from_json(item) for key, item in pairs}
+            return {from_json(key, texts): from_json(item, texts) for key, item in pairs}
     return stored

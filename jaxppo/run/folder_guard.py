@@ -6,17 +6,18 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 
-from jaxppo._common import TrainingWarning, code_details, files
+from jaxppo._common import Entry, TrainingWarning, files
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings, differences
-from jaxppo._store import RunFolder
+from jaxppo._learning import RunSettings
+from jaxppo._store import RunFolder, upgraded
+from jaxppo.run.lazy_folder import stored_agent
 from jaxppo.run.logs import gap, read_history
-from jaxppo.run.sameness import changed_details, changed_spaces, details_of
+from jaxppo.run.sameness import changed_content, compare, declared_in, listed
 from jaxppo.task import Task, TrainState
 
 _WAYS_OUT = "to resume, or choose another run_dir; init_from carries the weights over."
@@ -83,11 +84,14 @@ class FolderGuard(contextlib.ExitStack):
         return str(folder.path)
 
 
-def check_usable(folder: RunFolder, config: RunSettings) -> None:
-    """Refuses a folder in which training would destroy something, or could not be saved."""
+def check_usable(folder: RunFolder, config: RunSettings, kept: Collection[str] = ()) -> None:
+    """Refuses a folder in which training would destroy something, or could not be saved.
+
+    A resume may change coefficients, except those in `kept`.
+    """
     if folder.record.exists():
         if not _is_outdated_imitation(folder, config):
-            _check_resumable(folder, config)
+            _check_resumable(folder, config, kept)
     elif folder.holds_a_sweep():
         raise FileExistsError(
             f"{folder.path} holds a sweep. Resume it with sweep, name the folder of one of its "
@@ -105,32 +109,19 @@ def check_usable(folder: RunFolder, config: RunSettings) -> None:
 
 
 def check_same_task(
-    folder: RunFolder, agent: Mapping[str, Any], details: Mapping[str, code_details.Detail]
-) -> None:
-    """Compares what only shows once the env is open or the data is read."""
-    record = folder.read()
-    # A config may only name its data, so a task stores `digests` of what it read.
-    for name, digest in record["agent"].get("digests", {}).items():
-        if agent.get("digests", {}).get(name) != digest:
-            raise ValueError(
-                f"{folder.path} holds a run with other data: the content of {name} has changed. "
-                f"Restore it {_WAYS_OUT}"
-            )
-    if (before := record["agent"].get("replaced", {})) != (now := agent.get("replaced", {})):
-        raise ValueError(
-            f"{folder.path} holds a run whose task had other parts: those replaced were "
-            f"{before or 'none'}, and are now {now or 'none'}. Restore them {_WAYS_OUT}"
-        )
-    if changed := changed_spaces(record["agent"], agent):
-        raise ValueError(
-            f"{folder.path} holds a run on an env with other spaces: {changed}. Restore them "
-            f"{_WAYS_OUT}"
-        )
-    _check_details(folder, record, details)
-    changed = changed_details(record.get("details", {}), details)
-    if changed and processes.is_first():
-        message = f"The run in {folder.path} resumes, though {changed}."
+    folder: RunFolder, config: RunSettings, task: Task, declared: Mapping[str, Entry]
+) -> dict[str, str]:
+    """Also compares what only shows once the task is open. Returns the changes that it takes."""
+    record = upgraded(folder.read())
+    found = compare(record, config, declared)
+    refused = changed_content(record["agent"], stored_agent(task)) | found.refused
+    if max(folder.latest.iterations(), default=0) >= task.iterations:
+        refused |= found.coefficients  # Or the old result would pass for the new values'.
+    _refuse(folder, config, refused)
+    if found.doubtful and not config.accept_changes and processes.is_first():
+        message = f"The run in {folder.path} resumes, though {listed(found.doubtful)}."
         warnings.warn(message, TrainingWarning, stacklevel=2)
+    return refused | found.coefficients
 
 
 def check_built_for(folder: RunFolder, task: Task) -> None:
@@ -155,7 +146,8 @@ def _is_outdated_imitation(folder: RunFolder, config: RunSettings) -> bool:
     began_ppo = folder.metrics.exists() or folder.latest.folder.exists()
     if began_ppo or not folder.stage.record.exists():
         return False
-    return bool(differences(folder.read()["config"], config))
+    found = compare(upgraded(folder.read()), config, declared_in(config))
+    return bool(found.refused or found.coefficients)
 
 
 def _set_aside_imitation(folder: RunFolder) -> None:
@@ -170,20 +162,21 @@ def _set_aside_imitation(folder: RunFolder) -> None:
     )
 
 
-def _check_resumable(folder: RunFolder, config: RunSettings) -> None:
-    record = folder.read()
-    if changed := differences(record["config"], config):
+def _check_resumable(folder: RunFolder, config: RunSettings, kept: Collection[str]) -> None:
+    record = upgraded(folder.read())
+    refused = compare(record, config, declared_in(config), kept).refused
+    if "type" in refused:
         raise ValueError(
-            f"{folder.path} holds a run with other settings: {'; '.join(changed)}. Restore them "
-            f"{_WAYS_OUT}"
+            f"{folder.path} holds a run with other settings: {listed(refused)}. Choose another "
+            "run_dir."
         )
+    _refuse(folder, config, refused)
     was_alone = record["config"].get("total_steps") == 0
     if was_alone != (getattr(config, "total_steps", None) == 0):
         raise ValueError(
             f"{folder.path} holds a run {'of imitation alone' if was_alone else 'with PPO'}, and "
             f"total_steps cannot change {'from' if was_alone else 'to'} 0. Restore it {_WAYS_OUT}"
         )
-    _check_details(folder, record, details_of(config))
     if saved := folder.latest.iterations():
         read_history(folder.metrics, saved[-1])
     elif _has_saved(folder, record, config):
@@ -193,15 +186,11 @@ def _check_resumable(folder: RunFolder, config: RunSettings) -> None:
         )
 
 
-def _check_details(
-    folder: RunFolder, record: Mapping[str, Any], details: Mapping[str, code_details.Detail]
-) -> None:
-    decisive = {name: detail for name, detail in details.items() if detail.decisive}
-    changed = changed_details(record.get("details", {}), decisive)
-    if changed and not record.get("failed"):  # The change may be what mends the env.
+def _refuse(folder: RunFolder, config: RunSettings, changes: Mapping[str, str]) -> None:
+    if changes and not config.accept_changes:
         raise ValueError(
-            f"{folder.path} holds a run on another task: {changed}. Restore that {_WAYS_OUT} If "
-            'the task is the same, delete that entry under "details" in run.json.'
+            f"{folder.path} holds a run on another task or with other settings: {listed(changes)}. "
+            f"Restore them {_WAYS_OUT} To go on with the changes, set accept_changes=True."
         )
 
 

@@ -16,17 +16,15 @@ class LazyFolder:
     ) -> None:
         self.record, self.existing, self.folder = record, existing, make
 
-    def open(self, task: Task, compact: bool) -> RunFolder:
+    def open(self, task: Task) -> RunFolder:
         """Writes `run.json`."""
-        folder, record = self.folder(), self.record
-        if compact or task.support.newer_format or task.learner.methods:
-            record.version = 2
-        processes.by_first(lambda: record.open(folder, stored_agent(task)))
+        folder = self.folder()
+        processes.by_first(lambda: self.record.open(folder, stored_agent(task)))
         return folder
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # It would hide the error that ended the run.
-            self.record.update()
+            self.record.close()
 
 
 def stored_agent(task: Task) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any, Generic
 import jax
 import numpy as np
 
+from jaxppo._common import declarations
 from jaxppo._learning import AgentType, Envs, RunSettings, named_coefficients
 from jaxppo.run.changes import Changes, to_json
 from jaxppo.task import Task, TrainState, weights_of
@@ -123,7 +124,7 @@ class EnvHandle:
     def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Calls a method of each Gymnasium env, and returns the results."""
         self._access.check_open()
-        stored = _stored((arguments, keywords), f"Each argument of {name!r}")
+        stored = _stored((arguments, declarations.Keywords(keywords)), f"Each argument of {name!r}")
         results = self._envs.call(name, *arguments, **keywords)
         self._access.changes.remember_call(name, stored)
         return results

@@ -1,56 +1,57 @@
 """Keeps a run's `run.json` true while it trains."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import code_details
+from jaxppo._common import salted
 from jaxppo._learning import RunSettings, describe
 from jaxppo._store import RunFolder
-from jaxppo.run.sameness import details_of
+from jaxppo.run.sameness import declared_in
 
 
 class Record:
     def __init__(self, config: RunSettings) -> None:
         self._config = config
         # Now, because a reward or an env may change itself.
-        self._described, self._at_start = describe(config), details_of(config)
-        self.details: dict[str, code_details.Detail] = dict(self._at_start)
+        self._described, self._at_start = describe(config), declared_in(config)
+        self.declared = dict(self._at_start)
+        self.changes: dict[str, Any] = {}
+        """What this resume has taken, and at which iteration."""
         self._folder: RunFolder | None = None
-        self._written: dict[str, Any] = {}
-        self._failed = False
-        self.version = 1
-        """The oldest format that can hold the run."""
-
-    @contextlib.contextmanager
-    def noting_failure(self) -> Iterator[None]:
-        """For calls of the env or the reward. If they fail, the next call may have to mend them."""
-        try:
-            yield
-        except BaseException:
-            self._failed = True
-            raise
+        self._entries: dict[str, Any] = {}
 
     def open(self, folder: RunFolder, agent: Mapping[str, Any]) -> None:
+        before = folder.read() if folder.record.exists() else {}
         self._folder, self._agent = folder, agent
-        self._changing = set(folder.read().get("changing", ()) if folder.record.exists() else ())
-        self._written.pop("version", None)  # So that it is written.
-        self.update()
+        changes = before.get("changes", [])
+        self._write(
+            salt=before.get("salt") or folder.new_salt(),
+            changing=before.get("changing", []),
+            changes=changes + [self.changes] * bool(self.changes and self.changes not in changes),
+            checkpointed=bool(folder.latest.iterations()),
+        )
+        if folder.stage.is_outdated():
+            folder.stage.write(
+                agent=folder.stage.read()["agent"], **self._private(), salt=self._entries["salt"]
+            )
 
-    def update(self) -> None:
+    def note_checkpoint(self) -> None:
+        if self._folder and not self._entries["checkpointed"]:
+            self._write(checkpointed=True)
+
+    def close(self) -> None:
         """What has changed during a run, such as a counter, says nothing about its task."""
-        if self._folder is None:
-            return
-        now = details_of(self._config)
-        self._changing |= {name for name, x in self._at_start.items() if now.get(name) != x}
-        entries: dict[str, Any] = {
-            "details": {n: x.value for n, x in self.details.items() if n not in self._changing},
-            "changing": sorted(self._changing),
-            "failed": self._failed,
-            "version": self.version,
-            "checkpointed": self._written.get("checkpointed")
-            or bool(self._folder.latest.iterations()),
-        }
-        if entries != self._written:
-            self._folder.write(self._described, self._agent, **entries)
-            self._written = entries
+        if self._folder:
+            now, known = declared_in(self._config), self._entries["changing"]
+            changed = {name for name, x in self._at_start.items() if now.get(name) != x}
+            if changed.difference(known):
+                self._write(changing=sorted(changed.union(known)))
+
+    def _write(self, **entries: Any) -> None:
+        assert self._folder
+        self._entries |= entries
+        self._folder.write(agent=self._agent, **self._private(), **self._entries)
+
+    def _private(self) -> dict[str, Any]:
+        declared = {name: x.value for name, x in self.declared.items()}
+        return salted({"config": self._described, "declared": declared}, self._entries["salt"])

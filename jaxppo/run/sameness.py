@@ -1,50 +1,117 @@
-"""Tells whether a resumed run still has its task, by what a config's fields do not show."""
+"""Tells how a run differs from the one that its folder holds."""
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from jaxppo._common import code_details
-from jaxppo._learning import RunSettings, describe, stored_fields
+from jaxppo._common import Entry, Keywords, declarations, is_within, printable, salted
+from jaxppo._learning import (
+    MOST_ITEMS,
+    RunSettings,
+    change,
+    describe,
+    differences,
+    is_built_in,
+    is_passed_on,
+)
+from jaxppo.task import Task
 
-# The rest is the method. Its closures often hold the budget, which a resume may raise.
-_TASK_FIELDS = ("env", "reward", "tools")
-_FOLLOW_FREE_FIELDS = {"anneal_over", "micro_batches", "shards"}
+_FOLLOW_THE_CONFIG = {"anneal_over", "micro_batches", "shards", "coefficients"}
 _SPACES = ("observation_space", "action_space")
+_MOST_SHOWN = 10
 
 
-def details_of(config: RunSettings) -> dict[str, code_details.Detail]:
-    found: dict[str, code_details.Detail] = {}
+class Differences(NamedTuple):
+    """Each is a sentence, by the dotted path that it is about."""
+
+    refused: dict[str, str]
+    coefficients: dict[str, str]
+    """A resume takes these."""
+    doubtful: dict[str, str]
+    """In what was not declared, but is within the code's reach."""
+
+
+def declared_in(config: RunSettings) -> dict[str, Entry]:
+    """The entries of a config's code, and of what it passes on to code."""
+    found: dict[str, Entry] = {}
     for path, code in _code_in("", config):
-        of_task = path.partition(".")[0] in _TASK_FIELDS
-        found |= code_details.details(
-            path, code, code_details.Source.ARGUMENT if of_task else code_details.Source.NEARBY
+        found |= declarations.entries_of(path, code)
+    return found
+
+
+def declared_by_task(task: Task) -> dict[str, Entry]:
+    """Of the open env, and of the parts that were put in after the config had built the task."""
+    found, parts = dict(task.support.declared), dict(task.support.replaced)
+    if dataclasses.is_dataclass(learner := parts.pop("learner", None)):
+        fields = declarations.compared_fields(learner).keys() - _FOLLOW_THE_CONFIG - {"policy"}
+        parts |= {f"learner.{name}": getattr(learner, name) for name in fields}
+        parts["learner"] = type(learner)
+    for name, part in parts.items():
+        found |= declarations.entries_of(f"task.{name}", part)
+    return found
+
+
+def compare(
+    record: Mapping[str, Any],
+    config: RunSettings,
+    declared: Mapping[str, Entry],
+    kept: Collection[str] = (),
+) -> Differences:
+    """Takes an upgraded record. The coefficients in `kept` must not change either."""
+    stored, changing = record["config"], record.get("changing", ())
+    numbers = getattr(config, "coefficients", {})
+    before = {path: _at(stored, path) for path in numbers if path not in kept}
+    free = {path for path, value in before.items() if value is not None}
+    found = Differences(differences(stored, config, without=free), {}, {})
+    for path in free:
+        if before[path] != salted(now := describe(numbers[path]), record["salt"]):
+            found.coefficients[path] = change(path, before[path], now)
+    for name, entry in declared.items():
+        if entry.value == declarations.UNREADABLE:
+            found.doubtful[name] = f"{name} cannot be read, and may have changed"
+        # An entry that only one side has follows from another's change, or from a new release.
+        elif name in record["declared"] and name not in changing:
+            old = record["declared"][name]
+            if old not in (salted(entry.value, record["salt"]), declarations.UNREADABLE):
+                if path := next((x for x in free if is_within(name, x)), None):
+                    found.coefficients.setdefault(path, change(name, old, entry.value))
+                elif not any(is_within(name, x) for x in found.refused):
+                    kind = found.refused if entry.declared else found.doubtful
+                    kind[name] = change(name, old, entry.value)
+    return found
+
+
+def has_same_value(record: Mapping[str, Any], config: RunSettings, path: str) -> bool:
+    """Whether a run and a config agree at a dotted path, whatever else differs."""
+    now = _at(salted(describe(config), record["salt"]), path)
+    declared = {name: x for name, x in declared_in(config).items() if is_within(name, path)}
+    changed = compare(record, config, declared, kept=[path]).refused
+    # An older run lacks some texts, and a new release may add fields.
+    is_table = isinstance(now, dict) and "type" in now
+    before = _at(record["config"], path)
+    same = before == now or (
+        is_table and path.partition(".")[0] not in changed and _at(before, "type") == now["type"]
+    )
+    return same and not any(is_within(name, path) for name in changed)
+
+
+def changed_content(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Takes two records of an agent, which tell what only shows once the env or data is open."""
+    # A config may only name its data, so a task stores `digests` of what it read.
+    found = {
+        name: f"it had other data: the content of {name} has changed"
+        for name, digest in stored.get("digests", {}).items()
+        if now.get("digests", {}).get(name) != digest
+    }
+    if (old := stored.get("replaced", {})) != (new := now.get("replaced", {})):
+        found["task"] = (
+            f"its task had other parts: those replaced were {old or 'none'}, and are now {new or 'none'}"
         )
-    return found
-
-
-def details_of_parts(replaced: Mapping[str, Any]) -> dict[str, code_details.Detail]:
-    """Of the parts that were put into a task after its config had built it."""
-    found: dict[str, code_details.Detail] = {}
-    for name, part in replaced.items():
-        if name != "learner":
-            found |= code_details.details(f"task.{name}", part, code_details.Source.RECORDED)
-    if dataclasses.is_dataclass(learner := replaced.get("learner")):
-        fields = stored_fields(learner).keys() - _FOLLOW_FREE_FIELDS
-        found |= {
-            f"task.learner.{x}": code_details.Detail(describe(getattr(learner, x)), True)
-            for x in fields
-        }
-    return found
-
-
-def changed_details(stored: Mapping[str, Any], now: Mapping[str, code_details.Detail]) -> str:
-    """A detail that only one side has is no change: the code has been edited, or the run is old."""
-    return "; ".join(
-        _change(name, stored[name], detail.value)
-        for name, detail in now.items()
-        if name in stored and stored[name] != detail.value
+    return found | (
+        {"spaces": f"its env had other spaces: {text}"}
+        if (text := changed_spaces(stored, now))
+        else {}
     )
 
 
@@ -52,12 +119,17 @@ def changed_spaces(stored: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Takes two records of an agent."""
     groups = [[x[0] for x in own["roster"]["groups"]] for own in (stored, now) if "roster" in own]
     if len(groups) == 2 and groups[0] != groups[1] and max(map(len, groups)) > 1:
-        return _change("the list of agents' groups", *groups)
+        return change("the list of agents' groups", *groups)
     return "; ".join(
         next(_differences(name, stored[name], now[name]))
         for name in _SPACES
         if name in stored and name in now and stored[name] != json.loads(json.dumps(now[name]))
     )
+
+
+def listed(sentences: Mapping[str, str]) -> str:
+    first, more = list(sentences.values())[:_MOST_SHOWN], len(sentences) - _MOST_SHOWN
+    return printable("; ".join(first + [f"and {more:,} more"] * (more > 0)))
 
 
 def _differences(path: str, before: Any, now: Any) -> Iterator[str]:
@@ -68,32 +140,36 @@ def _differences(path: str, before: Any, now: Any) -> Iterator[str]:
             if before[name] != now[name]:
                 yield from _differences(f"{path}.{name}", before[name], now[name])
     elif before != now:
-        yield _change(path, before, now)
+        is_table = isinstance(before, dict) or isinstance(now, dict)
+        yield f"{path} has changed" if is_table else change(path, before, now)
 
 
-def _change(name: str, before: Any, now: Any) -> str:
-    if isinstance(before, dict) or isinstance(now, dict):
-        return f"{name} has changed"
-    return f"{name} was {json.dumps(before):.100}, and is now {json.dumps(now):.100}"
+def _at(stored: Any, path: str) -> Any:
+    """None if there is nothing. A term's name may have dots of its own."""
+    for name, part in stored.items() if isinstance(stored, dict) else ():
+        if is_within(path, name):
+            return part if path == name else _at(part, path.removeprefix(f"{name}."))
+    return None
 
 
 def _code_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The parts of a config that `describe` stores by name alone."""
-    parts: Mapping[Any, Any]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = stored_fields(value).values()
-        parts = {f.name: getattr(value, f.name) for f in fields if not _is_free(f)}
+    """The parts of a config that `differences` compares by name alone, or not at all."""
+    parts: dict[Any, Any] = {}
+    if is_built_in(value) or isinstance(value, RunSettings):
+        for name, field in declarations.compared_fields(value).items():
+            part = getattr(value, field.name)
+            if field.metadata.get("free_on_resume"):
+                continue
+            if not is_passed_on(value, field):
+                parts[name] = part
+            else:
+                names_arguments = field.metadata.get("private") is True
+                yield f"{path}.{name}".lstrip("."), Keywords(part) if names_arguments else part
     elif isinstance(value, Mapping):
-        parts = value
+        parts = dict(value)
     elif type(value) in (list, tuple):
-        parts = dict(enumerate(value[:8]))  # Longer ones are data.
-    else:
-        if not (value is None or isinstance(value, int | float | str) or hasattr(value, "dtype")):
-            yield path, value
-        return
+        parts = dict(enumerate(value)) if len(value) <= MOST_ITEMS else {}
+    elif not (value is None or isinstance(value, int | float | str) or hasattr(value, "dtype")):
+        yield path, value
     for name, part in parts.items():
-        yield from _code_in(f"{path}.{name}" if path else name, part)
-
-
-def _is_free(field: dataclasses.Field) -> bool:
-    return bool(field.metadata.get("free_on_resume"))
+        yield from _code_in(f"{path}.{name}".lstrip("."), part)

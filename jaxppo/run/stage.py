@@ -51,7 +51,7 @@ class Stage:
         trained = sharding.to_host(weights_of(run.state))
         weights = weights._replace(params=trained.params, stats=trained.stats)
         compact = self._pool_size > 1
-        folder = self._place.open(self._starter.task, compact)
+        folder = self._place.open(self._starter.task)
         losses = processes.by_first(lambda: _losses(folder.stage))
         self.outcome = {"imitation/loss": losses[-1]} if losses else {}
         folder.imitation.save(0, {"weights": placed(weights, mesh)}, self.outcome, compact)
@@ -94,7 +94,7 @@ class Stage:
         return new
 
     def _make_folder(self) -> RunFolder:
-        folder = self._place.open(self._starter.task, self._pool_size > 1).stage
+        folder = self._place.open(self._starter.task).stage
         processes.by_first(lambda: folder.path.mkdir(exist_ok=True))
         return folder
 

@@ -1,7 +1,7 @@
 """Where a run starts from: new weights, another run's, or its own last checkpoint."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -70,13 +70,20 @@ class Starter:
 
 
 def resume(
-    config: RunSettings, starter: Starter, folder: RunFolder, swept: Mapping[str, Any]
+    config: RunSettings,
+    starter: Starter,
+    folder: RunFolder,
+    swept: Mapping[str, Any],
+    changed: Collection[str] = (),
 ) -> Start:
-    """Reads into shapes, so that a device never holds new arrays beside stored ones."""
+    """Reads into shapes, so that a device never holds new arrays beside stored ones.
+
+    A coefficient in `changed` takes the config's value, whatever the run had set it to.
+    """
     task, frozen = starter.task, _frozen(starter, config.seed)
     state, notes = restore(folder, starter.state_shapes)
     changes = Changes(task, swept)
-    state = changes.restore(task.support.mend(task, state), notes)
+    state = changes.restore(task.support.mend(task, state), notes, config, changed)
     return Start(state, frozen, RunCounters(**notes), changes)
 
 

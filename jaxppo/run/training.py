@@ -12,12 +12,12 @@ from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import FolderGuard, check_built_for, check_same_task, warn_of_a_gap
 from jaxppo.run.journal import check_loggers
-from jaxppo.run.lazy_folder import LazyFolder, stored_agent
+from jaxppo.run.lazy_folder import LazyFolder
 from jaxppo.run.loop import run_alone
 from jaxppo.run.memory_plan import check_fits
 from jaxppo.run.record import Record
 from jaxppo.run.results import Result
-from jaxppo.run.sameness import details_of_parts
+from jaxppo.run.sameness import declared_by_task, listed
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.stage import Stage
 from jaxppo.run.start import Starter, begin, resume
@@ -79,19 +79,25 @@ def open_run(
         check_fits(starter.task)
     task = starter.task
     task.support.restart()
-    record.details |= {**task.support.details, **details_of_parts(task.support.replaced)}
+    record.declared |= declared_by_task(task)
+    changed: dict[str, str] = {}
     if existing:
         with processes.sharing_failures():
-            check_same_task(existing, stored_agent(task), record.details)
+            changed = check_same_task(existing, config, task, record.declared)
             check_built_for(existing, task)
     display = Display(task.iterations, config.quiet, "return" if task.support.rewarded else "loss")
     resources.callback(display.close)
     display.say(plan(task))
     stage = Stage(config, starter, place, display, pool_size)
     if existing and existing.latest.iterations():
-        start = resume(config, starter, existing, swept)
+        start = resume(config, starter, existing, swept, changed)
         done = start.counts.iteration
         display.say({"resumed": f"at iteration {done:,}, step {start.counts.steps:,}"})
+        if changed:
+            display.say({"changed": listed(changed)})
+            record.changes = {"iteration": done, "changed": list(changed.values())}
+        if processes.by_first(existing.is_outdated):  # It may hold secrets, even if it is finished.
+            place.open(task)
         processes.by_first(lambda: warn_of_a_gap(existing, done))
     else:
         start = begin(config, starter, swept, stage.train if task.support.stage else None)

@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxppo._common import TrainingWarning
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings, Weights, differences
-from jaxppo._store import RunFolder
-from jaxppo.run.sameness import changed_spaces
+from jaxppo._learning import RunSettings, Weights
+from jaxppo._store import RunFolder, upgraded
+from jaxppo.run.sameness import changed_spaces, compare, declared_in
 from jaxppo.task import Task
 
 
@@ -44,7 +44,8 @@ def _read_alike(
 
 def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
     meaning = task.support.transfer.meaning
-    lines = [x for x in differences(record["config"], config) if x.partition(" ")[0] in meaning]
+    changed = compare(upgraded(record), config, declared_in(config)).refused
+    lines = [x for path, x in changed.items() if path.partition(".")[0] in meaning]
     if "action_space" in record["agent"]:
         before = {k: x for k, x in record["agent"].items() if k in ("action_space", "roster")}
         lines.append(changed_spaces(before, now := task.support.stored()))

@@ -12,6 +12,7 @@ from jaxppo._common import (
     refuse_unused,
     set_aside,
     setting,
+    shown,
 )
 from jaxppo.types import Schedule
 
@@ -73,6 +74,6 @@ class Imitation(Checked):
             raise ValueError(f"Imitation has both an expert and {given[0]}; give one of the two.")
         elif not (callable(self.expert) or hasattr(self.expert, "act")):
             raise ValueError(
-                f"expert is {self.expert!r}, but must be a function from an observation to an "
+                f"expert is {shown(self.expert)}, but must be a function from an observation to an "
                 "action, or an agent such as jaxppo.load returns."
             )

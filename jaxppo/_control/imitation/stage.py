@@ -74,7 +74,6 @@ class Imitator:
             support,
             overview={"env": support.overview["env"], "imitates": f"{steps:,} demonstrated steps"},
             rewarded=False,
-            newer_format=True,
             footprint=support.footprint._replace(
                 shapes=functools.partial(self._shapes, rows),
                 needs=_needs,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxppo._common import background, names_taken
+from jaxppo._common import background, names_taken, shown
 from jaxppo.lm.conversations.calls import CallForm, call_id
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import chats
@@ -73,7 +73,7 @@ class Conversation:
             return None
         self._env = env = self._make_env()
         if missing := [x for x in ("reset", "step") if not callable(getattr(env, x, None))]:
-            raise TypeError(f"env() gave {env!r:.100}, which has no method {missing[0]}.")
+            raise TypeError(f"env() gave {shown(env)}, which has no method {missing[0]}.")
         given = {name: offered[name] for name in names_taken(env.reset, offered)}
         try:
             inspect.signature(env.reset).bind(**given)

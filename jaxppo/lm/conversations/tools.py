@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxppo._common import alternatives, background
+from jaxppo._common import alternatives, background, shown
 from jaxppo.lm.conversations.calls import Call
 from jaxppo.lm.hub import model_files
 
@@ -42,7 +42,7 @@ def _schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
             schema = describe(tool)
         except Exception as error:  # transformers has classes of its own for these.
             raise ValueError(
-                f"The tool {getattr(tool, '__name__', tool)!r:.100} cannot be described to a "
+                f"The tool {shown(tool)} cannot be described to a "
                 "model. Give a named function with type hints, and a docstring that has a line "
                 f"for each parameter under 'Args:'. ({str(error).partition('. ')[0]})"
             ) from None

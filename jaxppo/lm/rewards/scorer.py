@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._common import background
+from jaxppo._common import background, shown
 from jaxppo.lm.data import Prompt, Reading
 from jaxppo.lm.rewards.functions import Call, name_of, plan_call
 from jaxppo.lm.rewards.reward_model import LoadedRewardModel, RewardModel
@@ -32,7 +32,7 @@ class Weighted:
     def __post_init__(self) -> None:
         if not (isinstance(self.reward, RewardModel) or callable(self.reward)):
             raise TypeError(
-                f"The reward {self.reward!r:.100} must be a RewardModel(name_or_folder) or a "
+                f"The reward {shown(self.reward)} must be a RewardModel(name_or_folder) or a "
                 "function (prompts, completions, **columns); a mix is a list or a dict of them."
             )
         if not isinstance(self.weight, numbers.Real) or not math.isfinite(self.weight):

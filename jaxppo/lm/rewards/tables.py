@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxppo._common import check_names, import_named
+from jaxppo._common import check_names, import_named, shown
 from jaxppo.lm.data import arithmetic, one_short_sentence
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.rewards.reward_model import RewardModel
@@ -21,7 +21,7 @@ def read_reward(value: Any, old: Any) -> Reward:
     """A config file's value. A table changes the old RewardModel unless it names a reward."""
     if not isinstance(value, dict | list | str):
         raise ValueError(
-            f"reward is {value!r}, but must be a table, as in reward = {{model = ...}}, a "
+            f"reward is {shown(value)}, but must be a table, as in reward = {{model = ...}}, a "
             "'module:function', or a list of those."
         )
     if isinstance(value, list):
@@ -37,7 +37,7 @@ def read_reward(value: Any, old: Any) -> Reward:
 def _built_in(name: Any) -> Callable[..., Any]:
     if str(name) not in _BUILT_IN_REWARDS:
         raise ValueError(
-            f"the reward function is {name!r:.100}, but the built-in ones are "
+            f"the reward function is {shown(name)}, but the built-in ones are "
             f"{list(_BUILT_IN_REWARDS)}. A config file names your own as 'module:function', and "
             'a model as reward = {model = "..."}.'
         )
@@ -75,7 +75,7 @@ def _part(given: Any, find: Callable[[Any], Any]) -> Any:
         reward: Any = RewardModel(**fields)
     elif fields.keys() - {"function", "trl"} or not isinstance(fields.get("trl", False), bool):
         raise ValueError(
-            f"the reward is {dict(table)}, but a function takes only a weight, and trl = true."
+            f"the reward has {list(table)}, but a function takes only a weight, and trl = true."
         )
     else:
         reward = find(fields["function"])

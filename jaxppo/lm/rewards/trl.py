@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from jaxppo._common import names_taken
+from jaxppo._common import names_taken, shown
 from jaxppo.lm.rewards.functions import OPTIONAL_INPUTS, Call, name_of
 
 _ALSO_GIVEN = tuple(name for name in OPTIONAL_INPUTS if name != "completion_messages")
@@ -54,7 +54,7 @@ def from_trl(function: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(function):
         raise TypeError(
-            f"from_trl takes one function, and got {function!r:.100}. Wrap each of a list, and "
+            f"from_trl takes one function, and got {shown(function)}. Wrap each of a list, and "
             "give a model as RewardModel(name_or_folder)."
         )
     return function if isinstance(function, TrlReward) else TrlReward(function)

@@ -42,6 +42,9 @@ class Origin(NamedTuple):
     turns: Mapping[str, Any] | None = None
     """The limits of its conversations, and the names of its env and tools."""
 
+    def identity(self, trained: Params) -> Any:
+        return {"model": self.digests, **dict(enumerate(jax.tree.leaves(trained)))}
+
     def check(self, source: model_files.Source) -> None:
         advice = "Name the original with load(..., model=...) or --model."
         digests.check_same_weights(self.digests, source, advice)
@@ -71,6 +74,10 @@ class LanguageAgent:
         self._sampler = dataclasses.replace(sampler, policy=policy, mesh=None)
         # A copy, because training goes on to overwrite its own arrays; but not the base's.
         self._actor, self._base = for_one_process(actor, copy), for_one_process(base, False)
+
+    def _identity(self) -> Any:
+        """What a resume compares, if a config holds this agent."""
+        return self._origin.identity(self._actor)
 
     @property
     def params(self) -> dict[str, Params]:

@@ -168,7 +168,6 @@ def build_task(
         overview=overview(config, sampler, partner, *surveys) | mixing.overview(mixed, tokenizer),
         exact_steps=False,
         shown={"KL": "episode/kl", "length": "episode/length"},
-        newer_format=bool(partner or config.redraws or config.stop_strings),
         stored=stored,
         pinned=() if resumed else ("commits", "dtype", "stop_tokens", *reading.to_record()),
         with_optimizer=by_layer,

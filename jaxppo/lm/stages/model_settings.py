@@ -10,6 +10,7 @@ from jaxppo._common import POSITIVE, Checked, setting
 from jaxppo._devices import processes
 from jaxppo.lm.data import TOKENS, Reading, chats
 from jaxppo.lm.models import LoRA, resolve_dtype
+from jaxppo.lm.stages.trl_names import OURS_BY_THEIRS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,13 @@ class ModelSettings(Checked):
 
     @classmethod
     def _explain_names(cls, names: Iterable[str]) -> None:
+        for name in (names := list(names)):
+            ours = OURS_BY_THEIRS.get(name)
+            if name not in cls.__dataclass_fields__ and ours in cls.__dataclass_fields__:
+                raise TypeError(
+                    f"{cls.__name__} has no field {name!r}, which is TRL's. Did you mean {ours!r}? "
+                    "docs/migrating.md says how the values correspond."
+                )
         if astray := next((x for x in names if x in (*chats.USUAL_ARGUMENTS, "tools")), None):
             raise TypeError(
                 f"{astray} is no field, but an argument of the chat template. Give it as "

@@ -32,6 +32,10 @@ class RewardAgent:
         variables = Variables(self.params, frozen={"reference": self._base})
         self._judge = judge.with_params(policy.actor(variables))
 
+    def _identity(self) -> Any:
+        """What a resume compares, if a config holds this agent."""
+        return self._origin.identity(self._trained)
+
     @property
     def params(self) -> dict[str, Params]:
         """The trained parameters, under `"actor"`: the whole model's, or adapters and the head."""

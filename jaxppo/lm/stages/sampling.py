@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, import_named, setting
+from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, import_named, setting, shown
 from jaxppo.lm.conversations import Partner, placeholders
 from jaxppo.lm.data import ROWS, TOKENS, Prompts, arithmetic, chats, load_prompts
 from jaxppo.lm.models import Sampler
@@ -86,7 +86,7 @@ class TurnSettings(Checked):
         super().__post_init__()
         if self.env is not None and not callable(self.env):
             raise TypeError(
-                f"env is {self.env!r:.100}, but each conversation needs one of its own. Give the "
+                f"env is {shown(self.env)}, but each conversation needs one of its own. Give the "
                 "class, or a function that makes one."
             )
         if self.tools and self.max_turns == 1:

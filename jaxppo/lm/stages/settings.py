@@ -2,14 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jaxppo import losses
 from jaxppo._common import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
 from jaxppo._configs import PPOSettings, Settings, check_split
 from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
-from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts
+from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts, reward_to_table
 from jaxppo.lm.stages import groups, mixing, recipes, sampling
 from jaxppo.lm.stages.agent import LanguageAgent
 from jaxppo.lm.stages.evaluation import ENV_PART
@@ -31,12 +31,20 @@ _CRITIC_FIELDS = (
 )
 
 
+def _passes_rows_on(config: Any, rows: Any) -> bool:
+    """Whether they have columns, which a user's reward or env is given."""
+    has_columns = isinstance(rows, list | tuple) and any(isinstance(x, Mapping) for x in rows)
+    own_reward = config.reward is not None and reward_to_table(config.reward) is None
+    return has_columns and (own_reward or config.env is not None)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling.TurnSettings):
     prompts: str | os.PathLike[str] | Any | None = setting(
         None,
         "A file or a pattern. Optional with an env. In Python also several, a DataFrame, or "
         "a sequence of texts, chats or rows.",
+        private=_passes_rows_on,
         free_on_resume=True,
     )
     reward: RewardModel | Any = setting(
@@ -129,6 +137,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
     eval_prompts: str | int | os.PathLike[str] | Any | None = setting(
         None,
         "Held-out prompts, in any form that prompts takes, or how many episodes of the env.",
+        private=_passes_rows_on,
         free_on_resume=True,
     )
     eval_samples: int = setting(

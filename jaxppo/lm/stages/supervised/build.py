@@ -120,7 +120,6 @@ def build_task(
         rewarded=False,
         stored=stored,
         pinned=() if resumed else ("commits", "dtype", *reading.to_record()),
-        newer_format=True,
         with_optimizer=by_layer,
         compiler_options=compiler.for_large_model(),
         footprint=Footprint(

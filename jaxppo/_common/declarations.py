@@ -1,0 +1,314 @@
+"""What a user's code was declared with: its source, a partial's arguments, a dataclass's fields.
+
+Nothing here calls that code, and no name is special. Numbers and flags stay as they are, and all
+else becomes a digest.
+"""
+
+import argparse
+import contextlib
+import copyreg
+import dataclasses
+import enum
+import functools
+import inspect
+import itertools
+import math
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from jaxppo._common.digests import Digest
+from jaxppo._common.sources import is_installed, source_of
+
+_MOST_DEPTH, _MOST_VISITS, _MOST_LISTED = 12, 200_000, 32
+# Of more than these, so many are compared, evenly spread.
+_MOST_ITEMS, _MOST_NUMBERS = 10_000, 1 << 22
+_PLAIN = (types.NoneType, int, float, str, bytes, os.PathLike, enum.Enum, np.generic)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+UNREADABLE = "unreadable"
+
+
+class Entry(NamedTuple):
+    value: Any
+    """JSON, or a digest."""
+    declared: bool
+    """False for what code only has within its reach, such as a global, which may be anything."""
+
+
+class Keywords(dict[str, Any]):
+    """Arguments by name. The keys of any other dict are a user's text."""
+
+
+_Entries = Iterator[tuple[str, Entry]]
+_Parts = Iterator[tuple[str, Any, bool]]
+
+
+def entries_of(path: str, value: Any) -> dict[str, Entry]:
+    """Flattens a function, an object or data into entries with dotted names."""
+    return dict(_Walk().entries("", path, value, True))
+
+
+def digest_of(value: Any) -> Digest:
+    return _joined(_Walk().entries("", "all", value, True))
+
+
+def texts_in(value: Any) -> set[str]:
+    """The texts that some code holds or can reach."""
+    walk = _Walk()
+    list(walk.entries("", "", value, True))
+    return walk.texts
+
+
+def shared_entries(first: Any, last: Any) -> dict[str, Entry]:
+    """Takes two new copies of an env. What differs between them is drawn at random, or counted."""
+    others = entries_of("env.made", last)
+    return {name: x for name, x in entries_of("env.made", first).items() if others.get(name) == x}
+
+
+def compared_fields(value: Any) -> dict[str, dataclasses.Field]:
+    """A dataclass's fields by their stored names, without those that it hides from repr or ==."""
+    return {
+        field.metadata.get("stored_as", field.name): field
+        for field in dataclasses.fields(value)
+        if (field.init and field.repr and field.compare) or "stored_as" in field.metadata
+    }
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.texts: set[str] = set()
+        self._visits = itertools.count()
+
+    def entries(
+        self, owner: str, name: str, value: Any, declared: bool, parents: tuple[int, ...] = ()
+    ) -> _Entries:
+        """A part with no name, such as a partial's function, shares its owner's path."""
+        if id(value) in parents or len(parents) > _MOST_DEPTH or next(self._visits) > _MOST_VISITS:
+            return
+        path = ".".join(filter(None, (owner, name)))
+        if isinstance(value, str):
+            self.texts.add(value)
+        if isinstance(value, _PLAIN):
+            yield path, Entry(_plain(value), declared)
+            return
+        if name and not _is_bulk(value):
+            yield path, Entry(_kind(value), declared)
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+            yield f"{path}.function", Entry(_kind(value), declared)
+        if isinstance(value, types.FunctionType) and _is_own(value):
+            source = source_of(value)
+            self.texts |= source.literals if source else set()
+            yield f"{path}.source", Entry(Digest.of(source.text) if source else UNREADABLE, True)
+        parts: list[tuple[str, Any, bool]] = []
+        with contextlib.suppress(Exception):  # What cannot be looked into can still train.
+            parts.extend(_parts(value))
+        parents += (id(value),)
+        found = (
+            entry
+            for name, part, own in parts
+            for entry in self.entries(path, name, part, declared and own, parents)
+        )
+        if _is_bulk(value):
+            own = ((name.removeprefix(path), x) for name, x in found if x.declared == declared)
+            yield path, Entry(_joined(own), declared)
+        else:
+            yield from found
+
+
+def _joined(entries: _Entries) -> Digest:
+    return Digest.of(repr([(n, getattr(x.value, "sha256", x.value)) for n, x in entries]))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = float(str(value)) if value.dtype.kind == "f" else value.item()
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    return Digest.of(value if isinstance(value, bytes) else str(value))
+
+
+def _kind(value: Any) -> str:
+    """Tells a list from None, say, whose entries have no name in common."""
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
+        return value.__name__
+    return "list" if isinstance(value, list | tuple) else type(value).__name__
+
+
+def _is_bulk(value: Any) -> bool:
+    """Whether it gets one digest, and no entry for each part."""
+    if isinstance(value, list | tuple):
+        return len(value) > _MOST_LISTED
+    return isinstance(value, Mapping | set | frozenset) and not isinstance(value, Keywords)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__")
+
+
+def _is_own(function: types.FunctionType) -> bool:
+    """`__module__` may have been copied from a wrapped function."""
+    return not is_installed(function.__globals__.get("__name__"))
+
+
+def _is_fixed(value: Any) -> bool:
+    """What can be changed in place may be a log, a cache or all of a script's flags."""
+    return not isinstance(value, (list, dict, set, *_NAMESPACES))
+
+
+def _parts(value: Any) -> _Parts:
+    """Each part's name and value, and whether it was declared."""
+    if _is_array(value):
+        yield from _numbers(value)
+    elif isinstance(value, Keywords):
+        yield "names", " ".join(sorted(map(str, value))), True
+        yield from ((name, x, True) for name, x in value.items())
+    elif isinstance(value, Mapping):
+        for index, key in enumerate(sorted(_spread(list(value)), key=str)):
+            yield from ((f"key{index}", key, True), (f"value{index}", value[key], True))
+    elif isinstance(value, list | tuple | set | frozenset):
+        items = value if isinstance(value, list | tuple) else sorted(value, key=str)
+        yield "length", len(value), True
+        names = getattr(value, "_fields", map(str, itertools.count()))
+        yield from zip(names, _spread(items), itertools.repeat(True))
+    elif isinstance(value, functools.partial):
+        yield from (("", value.func, True), *_arguments(value))
+    elif isinstance(value, types.MethodType):
+        yield from (("", value.__self__, True), ("", value.__func__, True))
+    elif isinstance(value, types.FunctionType):
+        yield from _variables(value)
+    elif isinstance(value, type):
+        yield from _members(value)
+    elif isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
+        yield from _layers(value)
+    elif not isinstance(value, types.ModuleType):
+        yield from _attributes(value)
+
+
+def _spread(items: Any, most: int = _MOST_ITEMS) -> Any:
+    return items[:: -(-len(items) // most) or 1]
+
+
+def _numbers(array: Any) -> _Parts:
+    if not array.shape:
+        yield "", np.asarray(array)[()], True
+    else:
+        flat = array if math.prod(array.shape) <= _MOST_NUMBERS else array.reshape(-1)
+        if (values := np.asarray(_spread(flat, _MOST_NUMBERS))).dtype != object:
+            yield "", repr(tuple(array.shape)).encode() + values.tobytes(), True
+            yield "values", values.tobytes(), True  # As older runs have a dataclass's.
+
+
+def _arguments(partial: functools.partial) -> _Parts:
+    """By name, so that it does not matter how an argument is passed, or if a default is."""
+    try:
+        signature = inspect.signature(partial.func)
+        bound = signature.bind_partial(*partial.args, **partial.keywords)
+    except (TypeError, ValueError):
+        yield from (("arguments", partial.args, True), ("", Keywords(partial.keywords), True))
+        return
+    for name, parameter in signature.parameters.items():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            yield "", Keywords(bound.arguments.get(name, {})), True
+        else:
+            yield name, bound.arguments.get(name, parameter.default), True
+
+
+def _variables(function: types.FunctionType) -> _Parts:
+    """A closure holds the arguments of the function that made it, as a partial would."""
+    code, held = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            held[name] = cell.cell_contents
+    source = source_of(function) if _is_own(function) else None
+    for root, *keys in source.reads if source else ((name,) for name in held):
+        if root in held or (root in function.__globals__ and root not in code.co_varnames):
+            value = held[root] if root in held else function.__globals__[root]
+            declared = root in held and _is_fixed(value)
+            while keys and keys[0] in (table := _as_table(value)):
+                root, value = f"{root}.{keys[0]}", table[keys.pop(0)]
+            yield root, value, declared
+    if _is_own(function):
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+        for name, value in (defaults | (function.__kwdefaults__ or {})).items():
+            yield name, value, _is_fixed(value)
+
+
+def _as_table(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(value):
+        return _state(value)
+    return value if type(value) is dict else {}
+
+
+def _members(kind: type) -> _Parts:
+    """A notebook keeps no source for a class, but it does for each method."""
+    members = Keywords()
+    for base in reversed(kind.__mro__):
+        for name, member in {} if is_installed(base.__module__) else vars(base).items():
+            member = getattr(member, "fget", None) if isinstance(member, property) else member
+            if isinstance(member, types.FunctionType | staticmethod | classmethod):
+                member = inspect.unwrap(member)
+                is_generated = name.startswith("__") and not source_of(member)
+                members |= {name: member} if _is_own(member) and not is_generated else {}
+            elif not name.startswith("_") and isinstance(member, (*_PLAIN, tuple)):
+                yield name, member, True
+    if members:
+        yield "methods", members, True
+
+
+def _attributes(value: Any, declared: bool = True) -> _Parts:
+    """Those that the constructor takes count as its arguments."""
+    kind = type(value)
+    yield "", kind, True
+    if hasattr(kind, "_identity"):  # An agent's weights.
+        yield "weights", value._identity(), declared
+    elif dataclasses.is_dataclass(value):
+        for name, field in compared_fields(value).items():
+            if not field.metadata.get("free_on_resume"):
+                yield name, getattr(value, field.name), declared
+    elif (
+        not (state := _state(value))
+        and not callable(value)
+        and kind.__module__ in sys.stdlib_module_names
+    ):
+        reduce = copyreg.dispatch_table.get(kind, lambda x: x.__reduce_ex__(2))
+        yield "value", reduce(value)[1:3], declared  # A date or a pattern, say.
+    elif not kind.__module__.startswith("jaxppo."):  # A config's fields speak for the others.
+        taken = {*inspect.signature(kind.__init__).parameters, "wrapped__"}
+        for name, part in state.items():
+            if name.lstrip("_") in taken:
+                yield name, part, declared
+            elif isinstance(part, _PLAIN) and not is_installed(kind.__module__):
+                yield name, part, False
+
+
+def _state(value: Any) -> dict[str, Any]:
+    slots = (x for base in type(value).__mro__ for x in vars(base).get("__slots__", ()))
+    held = {x: getattr(value, x) for x in slots if not x.startswith("__") and hasattr(value, x)}
+    return held | dict(getattr(value, "__dict__", {}))
+
+
+def _layers(env: Any) -> _Parts:
+    """Gymnasium records what an env and its wrappers were made with."""
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if not isinstance(env, gymnasium.wrappers.RecordVideo):  # It only looks on.
+            yield type(env).__name__, type(env), True
+            yield type(env).__name__, Keywords(vars(env).get("_saved_kwargs", {})), True
+        env = env.env
+    if spec := vars(env).get("spec"):
+        yield from (("spec.name", spec.id, True), ("spec", Keywords(spec.kwargs), True))
+    if isinstance(env, gymnasium.vector.SyncVectorEnv):
+        yield "first", env.envs[0], True
+    elif isinstance(env, gymnasium.vector.AsyncVectorEnv):
+        yield "make", env.env_fns[0], True
+    else:
+        yield from ((f"unwrapped.{n}".rstrip("."), x, own) for n, x, own in _attributes(env, False))

@@ -1,0 +1,37 @@
+"""Stands in for users' texts, any of which may be a secret."""
+
+import dataclasses
+import hashlib
+from typing import Any, Self
+
+
+@dataclasses.dataclass(frozen=True)
+class Digest:
+    """It is no JSON, so it cannot be stored without a salt."""
+
+    sha256: str = dataclasses.field(repr=False)
+
+    @classmethod
+    def of(cls, data: str | bytes) -> Self:
+        raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
+        return cls(hashlib.sha256(raw).hexdigest())
+
+    def salted(self, salt: str) -> dict[str, str]:
+        """Enough to notice a change, and too short to prove a guess. Older runs have no salt."""
+        return {"digest": self.of(salt + self.sha256).sha256[:8] if salt else self.sha256[:6]}
+
+
+def salted(tree: Any, salt: str) -> Any:
+    """Turns each digest in nested dicts and lists into JSON."""
+    if isinstance(tree, dict):
+        return {name: salted(x, salt) for name, x in tree.items()}
+    if isinstance(tree, list):
+        return [salted(x, salt) for x in tree]
+    return tree.salted(salt) if isinstance(tree, Digest) else tree
+
+
+def holds_digest(stored: Any) -> bool:
+    """Whether a text has been left out of some stored JSON."""
+    if isinstance(stored, dict):
+        return stored.keys() == {"digest"} or any(map(holds_digest, stored.values()))
+    return isinstance(stored, list) and any(map(holds_digest, stored))

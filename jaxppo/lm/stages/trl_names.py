@@ -1,0 +1,32 @@
+"""Our fields by TRL's names, for the error of someone who tries those."""
+
+_OURS = {
+    "kl_coef": ("beta", "init_kl_coef"),
+    "group_size": ("num_generations",),
+    "eval_samples": ("num_generations_eval",),
+    "max_new_tokens": ("max_completion_length", "response_length"),
+    "max_prompt_tokens": ("max_prompt_length",),
+    "reward": ("reward_funcs", "reward_weights", "reward_model"),
+    "epochs": ("num_iterations", "ppo_epochs", "num_ppo_epochs"),
+    "iterations": ("max_steps", "steps", "total_episodes", "num_train_epochs"),
+    "minibatches": ("steps_per_generation", "mini_batch_size", "num_mini_batches"),
+    "batch_size": ("per_device_train_batch_size", "gradient_accumulation_steps"),
+    "clip": ("epsilon", "cliprange"),
+    "clip_high": ("epsilon_high",),
+    "value_clip": ("cliprange_value",),
+    "value_coef": ("vf_coef",),
+    "gae_lambda": ("lam",),
+    "average": ("loss_type",),
+    "ratio": ("importance_sampling_level",),
+    "drop_unfinished": ("mask_truncated_completions",),
+    "unfinished_penalty": ("missing_eos_penalty",),
+    "max_turns": ("max_tool_calling_iterations",),
+    "env": ("environment_factory",),
+    "save_completions": ("log_completions",),
+    "remat": ("gradient_checkpointing",),
+    "anneal_learning_rate": ("lr_scheduler_type",),
+    "lora": ("peft_config",),
+    "run_dir": ("output_dir",),
+    "dtype": ("bf16",),
+}
+OURS_BY_THEIRS = {name: ours for ours, theirs in _OURS.items() for name in theirs}
