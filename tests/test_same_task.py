@@ -132,6 +132,7 @@ def test_no_argument_of_a_reward_is_special(name, before, now):
 
 def test_another_optimiser_is_refused():
     assert refusals(tiny(optimizer=optax.sgd(0.1)), tiny(optimizer=optax.sgd(0.2)))
+    assert refusals(tiny(optimizer=optax.adam(0.1)), tiny(optimizer=optax.lion(0.1)))
 
 
 @pytest.mark.parametrize(

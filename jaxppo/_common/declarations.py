@@ -138,6 +138,8 @@ def _plain(value: Any) -> Any:
 
 def _kind(value: Any) -> str:
     """Tells a list from None, say, whose entries have no name in common."""
+    if isinstance(value, types.FunctionType) and not _is_own(value):
+        return value.__qualname__.partition(".")[0]  # All of optax's closures have the same names.
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
         return value.__name__
     return "list" if isinstance(value, list | tuple) else type(value).__name__
@@ -147,7 +149,14 @@ def _is_bulk(value: Any) -> bool:
     """Whether it gets one digest, and no entry for each part."""
     if isinstance(value, list | tuple):
         return len(value) > _MOST_LISTED
-    return isinstance(value, Mapping | set | frozenset) and not isinstance(value, Keywords)
+    is_table = _is_table(value) and not isinstance(value, Keywords)
+    return is_table or isinstance(value, set | frozenset)
+
+
+def _is_table(value: Any) -> bool:
+    """A DataFrame and a ConfigDict are no Mappings."""
+    is_alike = all(hasattr(type(value), x) for x in ("keys", "items", "__getitem__"))
+    return is_alike and not dataclasses.is_dataclass(value)
 
 
 def _is_array(value: Any) -> bool:
@@ -171,8 +180,8 @@ def _parts(value: Any) -> _Parts:
     elif isinstance(value, Keywords):
         yield "names", " ".join(sorted(map(str, value))), True
         yield from ((name, x, True) for name, x in value.items())
-    elif isinstance(value, Mapping):
-        for index, key in enumerate(sorted(_spread(list(value)), key=str)):
+    elif _is_table(value):
+        for index, key in enumerate(sorted(_spread(list(value.keys())), key=str)):
             yield from ((f"key{index}", key, True), (f"value{index}", value[key], True))
     elif isinstance(value, list | tuple | set | frozenset):
         items = value if isinstance(value, list | tuple) else sorted(value, key=str)
@@ -256,7 +265,7 @@ def _members(kind: type) -> _Parts:
         for name, member in {} if is_installed(base.__module__) else vars(base).items():
             member = getattr(member, "fget", None) if isinstance(member, property) else member
             if isinstance(member, types.FunctionType | staticmethod | classmethod):
-                member = inspect.unwrap(member)
+                member = inspect.unwrap(getattr(member, "__func__", member))
                 is_generated = name.startswith("__") and not source_of(member)
                 members |= {name: member} if _is_own(member) and not is_generated else {}
             elif not name.startswith("_") and isinstance(member, (*_PLAIN, tuple)):
@@ -287,7 +296,9 @@ def _attributes(value: Any, declared: bool = True) -> _Parts:
         for name, part in state.items():
             if name.lstrip("_") in taken:
                 yield name, part, declared
-            elif isinstance(part, _PLAIN) and not is_installed(kind.__module__):
+            elif _is_array(part) or (
+                isinstance(part, _PLAIN) and not is_installed(kind.__module__)
+            ):
                 yield name, part, False
 
 

@@ -50,7 +50,9 @@ def _source(code: types.CodeType, file: str) -> Source | None:
     if not nodes:
         return None
     inner = list(ast.walk(node := nodes[-1]))
-    owners = {id(x.value) for x in inner if _chain(x) and not isinstance(x, ast.Name)}
+    owners = {
+        id(x.value) for x in inner if isinstance(x, ast.Attribute | ast.Subscript) and _chain(x)
+    }
     reads = dict.fromkeys(_chain(x) for x in inner if id(x) not in owners)
     constants = (x.value for x in inner if isinstance(x, ast.Constant))
     literals = frozenset(x for x in constants if isinstance(x, str))

@@ -11,7 +11,11 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     if "salt" in record:
         return dict(record)
     config, agent = dict(record["config"]), record["agent"]
-    declared = dict(record.get("details", {}))
+    declared = {
+        name: x
+        for name, x in record.get("details", {}).items()
+        if not (name.startswith("task.learner.") and isinstance(x, str | list | dict))
+    }
     if "env_kwargs" in config or "num_envs" in config:
         # What seemed secret was left out, and its argument was then listed as inexact.
         given, inexact = config.get("env_kwargs", {}), agent.get("inexact_env_kwargs", ())

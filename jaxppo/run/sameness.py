@@ -45,10 +45,11 @@ def declared_by_task(task: Task) -> dict[str, Entry]:
     found, parts = dict(task.support.declared), dict(task.support.replaced)
     if dataclasses.is_dataclass(learner := parts.pop("learner", None)):
         fields = declarations.compared_fields(learner).keys() - _FOLLOW_THE_CONFIG - {"policy"}
-        parts |= {f"learner.{name}": getattr(learner, name) for name in fields}
+        parts |= {f"learner.{name}": getattr(learner, name) for name in sorted(fields)}
         parts["learner"] = type(learner)
     for name, part in parts.items():
-        found |= declarations.entries_of(f"task.{name}", part)
+        named = Keywords(part) if isinstance(part, Mapping) else part
+        found |= declarations.entries_of(f"task.{name}", named)
     return found
 
 
@@ -106,7 +107,8 @@ def changed_content(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
     }
     if (old := stored.get("replaced", {})) != (new := now.get("replaced", {})):
         found["task"] = (
-            f"its task had other parts: those replaced were {old or 'none'}, and are now {new or 'none'}"
+            f"its task had other parts: those replaced were {old or 'none'}, "
+            f"and are now {new or 'none'}"
         )
     return found | (
         {"spaces": f"its env had other spaces: {text}"}
