@@ -265,7 +265,7 @@ def _members(kind: type) -> _Parts:
         for name, member in {} if is_installed(base.__module__) else vars(base).items():
             member = getattr(member, "fget", None) if isinstance(member, property) else member
             if isinstance(member, types.FunctionType | staticmethod | classmethod):
-                member = inspect.unwrap(getattr(member, "__func__", member))
+                member = inspect.unwrap(member)  # type: ignore[arg-type]
                 is_generated = name.startswith("__") and not source_of(member)
                 members |= {name: member} if _is_own(member) and not is_generated else {}
             elif not name.startswith("_") and isinstance(member, (*_PLAIN, tuple)):
