@@ -5,14 +5,13 @@ import concurrent.futures
 import contextlib
 import os
 import re
+import select
 import sqlite3
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
-import psutil
 import pytest
 from talking import STOP, TEMPLATE, divide, talking_config, write_talker
 
@@ -47,6 +46,63 @@ def test_a_tool_can_use_a_connection_that_the_users_thread_made(tmp_path, databa
     assert history["episode/failed_calls"][0] == 0
 
 
+def answers(tmp_path, tool, count=1):
+    """What that many conversations read, which call the tool at once."""
+    box = Toolbox.of([tool], 60)
+    form = call_reader(Tokenizer(write_talker(tmp_path)), list(box.schemas.values()))
+    reply, futures = Reply(f'<c>{{"name": "{tool.__name__}"}}</c>', [], []), []
+    with contextlib.ExitStack() as closing:
+        for conversation in (Conversation(None, form) for _ in range(count)):
+            closing.callback(conversation.close)
+            conversation.tools = box
+            futures.append(conversation.answer(reply, False))
+        results = [x.result() for x in futures]
+        return [(x() if callable(x) else x).messages[0]["content"] for x in results]
+
+
+def test_a_tool_that_catches_the_refusal_gets_its_connection(tmp_path, database):
+    def first(query):
+        return database.execute(query).fetchone()[0]
+
+    def ask():
+        """Asks."""
+        try:
+            return first("select 7")
+        except sqlite3.Error as error:
+            return f"Error: {error}"
+
+    assert answers(tmp_path, ask, 2) == ["7", "7"]
+
+
+def test_a_refused_call_is_repeated_and_its_tool_stays_in_the_callers_thread(database):
+    class Hidden:
+        connection = database
+
+    def ask():
+        """Asks."""
+        try:
+            return Hidden.connection.execute("select 7").fetchone()[0]
+        except sqlite3.Error as error:
+            raise RuntimeError from error
+
+    box, calls = Toolbox.of([ask], 60), [Call("ask", {})]
+    assert box.finish(calls, box.run(calls)) == [("7", None)]
+    assert box.in_caller == {"ask"}
+
+
+def test_plain_tools_of_different_conversations_overlap(tmp_path):
+    both_in = threading.Barrier(2, timeout=30)
+    shared = sqlite3.connect(":memory:", check_same_thread=False)
+
+    def meet():
+        """Waits for the other."""
+        both_in.wait()
+        return "met" if shared else ""
+
+    with contextlib.closing(shared):
+        assert answers(tmp_path, meet, 2) == ["met"] * 2
+
+
 def test_a_failing_tool_is_named_once_with_its_error():
     with pytest.warns(jaxppo.TrainingWarning) as caught:
         Toolbox.of([divide], 60).run([Call("divide", {"a": 1, "b": 0})] * 3)
@@ -64,45 +120,102 @@ async def spin_in_the_loop():
     spin()
 
 
+def query_by_name():
+    with contextlib.closing(sqlite3.connect(":memory:")) as connection:
+        connection.execute(ENDLESS_QUERY)
+
+
+def query_unnamed():
+    sqlite3.connect(":memory:").execute(ENDLESS_QUERY).fetchall()
+
+
 @pytest.mark.parametrize(
-    "work",
+    ("work", "here"),
     [
-        spin,
-        spin_in_the_loop,
-        lambda: time.sleep(600),
-        lambda: re.fullmatch("(a+)+b", "a" * 99),
-        lambda: pow(9, 9**9),
-        lambda: sqlite3.connect(":memory:").execute(ENDLESS_QUERY).fetchall(),
+        *((x, here) for x in (spin, query_by_name, query_unnamed) for here in (False, True)),
+        (spin_in_the_loop, False),
+        (lambda: time.sleep(600), True),
+        (lambda: re.fullmatch("(a+)+b", "a" * 99), True),
+        (lambda: pow(9, 9**9), True),
     ],
 )
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.skipif(os.name != "posix", reason="It needs signals.")
-def test_work_that_times_out_has_stopped(work):
+def test_work_that_times_out_has_stopped(work, here):
     run_within(60, lambda: asyncio.sleep(0))
     threads = set(threading.enumerate())
     with pytest.raises(TimedOut):
-        run_within(0.1, work)
-    assert set(threading.enumerate()) <= threads
+        run_within(0.1, work, here=here)
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(30)
+        assert not thread.is_alive()
     assert run_within(60, lambda: asyncio.sleep(0, "free")) == "free"
 
 
 def test_it_is_stopped_outside_the_main_thread_too():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        assert isinstance(pool.submit(run_within, 0.1, spin).exception(60), TimedOut)
+        assert isinstance(pool.submit(run_within, 0.1, spin, here=True).exception(60), TimedOut)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="It needs a shell.")
-def test_its_processes_are_killed_and_older_ones_are_not():
+@pytest.mark.filterwarnings("ignore:The tool ")
+def test_a_tool_that_overran_with_the_gil_moves_to_the_callers_thread():
+    def hog():
+        """Lets no other thread run."""
+        while time.thread_time() < 1:
+            pass
+
+    box, interval = Toolbox.of([hog], 0.1), sys.getswitchinterval()
+    sys.setswitchinterval(60)
+    try:
+        (outcome,) = box.run([Call("hog", {})])
+    finally:
+        sys.setswitchinterval(interval)
+    assert (outcome.fault, box.in_caller) == ("timed_out_calls", {"hog"})
+
+
+def test_a_call_is_stopped_when_its_conversation_closes():
+    closed, threads = concurrent.futures.Future(), []
+
     def work():
-        subprocess.run("sleep 600 & echo $! > pid; wait", shell=True, check=False)
+        """Never ends."""
+        threads.append(threading.current_thread())
+        closed.set_result(None)
+        spin()
 
-    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as older:
+    assert Toolbox.of([work], 600).run([Call("work", {})] * 2, closed) == []
+    (thread,) = threads
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("here", [False, True])
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells who started a process.")
+def test_its_processes_are_killed_and_those_of_others_are_not(here):
+    began, (read, write) = threading.Event(), os.pipe()
+
+    def work():
+        began.set()
+        subprocess.run("sleep 600 & wait", shell=True, check=False, stdout=write)
+
+    def other():
+        began.wait(30)
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+            timed_out.wait(30)
+            return process.poll()
+
+    timed_out = threading.Event()
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as older,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        beside = pool.submit(run_within, 60, other)
         with pytest.raises(TimedOut):
-            run_within(2, work)
-        assert older.poll() is None
-        older.communicate(b"\n")
-    with contextlib.suppress(psutil.NoSuchProcess):
-        sleeper = psutil.Process(int(Path("pid").read_text()))
-        assert not psutil.wait_procs([sleeper], 2)[1] or sleeper.status() == psutil.STATUS_ZOMBIE
+            run_within(1, work, here=here)
+        timed_out.set()
+        assert (older.poll(), beside.result()) == (None, None)
+    os.close(write)
+    assert select.select([read], [], [], 30)[0]  # The pipe ends with the last that holds it.
+    os.close(read)
 
 
 def test_async_tools_of_different_conversations_overlap(tmp_path):
@@ -113,13 +226,7 @@ def test_async_tools_of_different_conversations_overlap(tmp_path):
         await both_in.wait()
         return "met"
 
-    box, answers = Toolbox.of([meet], 60), []
-    form = call_reader(Tokenizer(write_talker(tmp_path)), list(box.schemas.values()))
-    for conversation in (Conversation(None, form) for _ in range(2)):
-        conversation.tools = box
-        answers.append(conversation.answer(Reply('<c>{"name": "meet"}</c>', [], []), False))
-        conversation.close()
-    assert [x.result().messages[0]["content"] for x in answers] == ["met"] * 2
+    assert answers(tmp_path, meet, 2) == ["met"] * 2
 
 
 def test_a_response_template_reads_calls_that_are_no_json(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxppo._common import background, names_taken
 from jaxppo.lm.conversations.calls import Call, CallReader, Reply, call_id
-from jaxppo.lm.conversations.tools import Toolbox
+from jaxppo.lm.conversations.tools import Outcome, Toolbox
 from jaxppo.lm.data import chats
 
 COUNTS = ("turns", "tool_calls", "malformed_calls", "failed_calls", "timed_out_calls")
@@ -54,6 +54,7 @@ class Conversation:
         self._make_env, self._form, self._calls = make_env, form, 0
         self._env: TextEnv | None = None
         self._worker = background.Worker()
+        self._closed: Future = Future()
         self.tools: Toolbox | None = None
         """Those that its first messages offer."""
 
@@ -64,7 +65,7 @@ class Conversation:
     def answer(self, reply: Reply, is_last: bool) -> Future:
         """Gives an `Answer`. After the last reply that there is room for, no tool runs.
 
-        A plain tool runs at once, in the caller's thread, where the user made what it uses.
+        If a tool needs the caller's thread, it gives a function to call there for the `Answer`.
         """
         said: chats.Message = {"role": "assistant", "content": reply.text}
         parsed, calls = self._form.message(reply) if self._form else ({}, [])
@@ -78,12 +79,11 @@ class Conversation:
             said |= parsed | {"tool_calls": parts}
         if is_last:
             return background.awaited(Answer(said, []))
-        assert self.tools
-        if self.tools.are_async(calls):
-            return self._worker.submit(lambda: self._results(said, calls, first))
-        return background.awaited(self._results(said, calls, first))
+        return self._worker.submit(lambda: self._run(said, calls, first))
 
     def close(self) -> Future:
+        """Also stops a tool that is still running."""
+        self._closed.set_result(None)
         return self._worker.submit(lambda: getattr(self._env, "close", lambda: None)(), last=True)
 
     def _open(self, offered: Mapping[str, Any]) -> str | list[chats.Message] | None:
@@ -101,9 +101,19 @@ class Conversation:
             first = background.awaited(self._env.reset(**given)).result()
             return first if first is None else _checked(first, "reset")
 
-    def _results(self, said: chats.Message, calls: list[Call], first: int) -> Answer:
-        assert self.tools
-        outcomes = self.tools.run(calls)
+    def _run(
+        self, said: chats.Message, calls: list[Call], first: int
+    ) -> Answer | Callable[[], Answer]:
+        tools = self.tools
+        assert tools
+        done = tools.run(calls, self._closed)
+        if len(done) < len(calls):
+            return lambda: self._results(said, calls, first, tools.finish(calls, done))
+        return self._results(said, calls, first, done)
+
+    def _results(
+        self, said: chats.Message, calls: list[Call], first: int, outcomes: list[Outcome]
+    ) -> Answer:
         messages = [
             {"role": "tool", "name": call.name, "tool_call_id": call_id(n), "content": outcome.text}
             for n, (call, outcome) in enumerate(zip(calls, outcomes, strict=True), first)

@@ -189,6 +189,7 @@ class _Batch:
             concurrent.futures.wait(futures, patience)
             ready = [row for row, future in self._answering.items() if future.done()]
             answers = [(row, self._answering.pop(row).result()) for row in ready]
+            answers = [(row, x() if callable(x) else x) for row, x in answers]
         return self._from_all(answers)
 
     def _take(self, row: int, answer: Answer) -> bool:

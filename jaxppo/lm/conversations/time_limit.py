@@ -1,46 +1,56 @@
-"""Runs a user's function in the calling thread, and stops it when its time is up."""
+"""Runs a user's function, and stops it when its time is up."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import ctypes
-import gc
 import inspect
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
 from typing import Any
 
-import psutil
-
 from jaxppo._common import background
+from jaxppo.lm.conversations import databases
 
 _SECONDS_TO_CLEAN_UP = 0.5
+_TRIES = 10
+_running: set[Future] = set()
+_lingering: set[threading.Thread] = set()
+_left_running: set[int] = set()
+"""Processes of calls that ended in time. Linux hands them to the main thread."""
 
 
 class TimedOut(BaseException):
     """No `Exception`, so that a function's own `except Exception` lets it through."""
 
 
-def run_within(seconds: float, function: Callable[[], Any]) -> Any:
-    """The function's result, awaited if need be.
+class HeldTheGil(TimedOut):
+    """Only the main thread could have stopped it."""
+
+
+def run_within(
+    seconds: float, function: Callable[[], Any], *, here: bool = False, closed: Future | None = None
+) -> Any:
+    """The function's result, awaited if need be. It gets a thread of its own, unless `here`.
 
     Raises:
-        TimedOut: once the function has stopped, and the processes that it started are gone.
+        TimedOut: after stopping it and its processes, when time is up or `closed` is done.
     """
-    deadline = time.monotonic() + seconds
+    deadline, closed = time.monotonic() + seconds, closed or Future()
     if inspect.iscoroutinefunction(function):
-        return _await_within(seconds, function())
-    result = _call_within(seconds, function)
+        result = function()
+    else:
+        result = _call_here(seconds, function) if here else _call_beside(seconds, function, closed)
     if inspect.isawaitable(result):
-        return _await_within(deadline - time.monotonic(), result)
+        return _await_within(deadline - time.monotonic(), result, closed)
     return result
 
 
-def _await_within(seconds: float, awaitable: Awaitable[Any]) -> Any:
+def _await_within(seconds: float, awaitable: Awaitable[Any], closed: Future) -> Any:
     started: list[tuple[object, asyncio.AbstractEventLoop, int]] = []
 
     async def tracked() -> Any:
@@ -49,7 +59,7 @@ def _await_within(seconds: float, awaitable: Awaitable[Any]) -> Any:
 
     running = background.awaited(tracked())
     try:
-        concurrent.futures.wait([running], max(seconds, 0))
+        wait([running, closed], max(seconds, 0), FIRST_COMPLETED)
     finally:
         is_cancelled = running.cancel()
     if not is_cancelled:
@@ -63,8 +73,53 @@ def _await_within(seconds: float, awaitable: Awaitable[Any]) -> Any:
     raise TimedOut
 
 
-def _call_within(seconds: float, function: Callable[[], Any]) -> Any:
-    thread, older = threading.get_ident(), _descendants()
+def _call_beside(seconds: float, function: Callable[[], Any], closed: Future) -> Any:
+    outcome: Future = Future()
+    began, worked, is_running = time.monotonic(), 0.0, True
+
+    def call() -> None:
+        nonlocal worked, is_running
+        try:
+            try:
+                result = function()
+            finally:
+                is_running = False  # Before any call, at which an interrupt could land.
+                worked = time.thread_time()
+                _left_running.update(_children(threading.get_native_id()))
+            outcome.set_result(result)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=call, daemon=True)
+    _running.add(outcome)
+    try:
+        thread.start()
+        wait([outcome, closed], seconds, FIRST_COMPLETED)
+    finally:
+        is_late, waited = not outcome.done(), time.monotonic() - began
+        for tries in range(_TRIES):
+            if is_running and thread.ident:
+                with _killing(_children(thread.native_id)):
+                    _raise_in(thread.ident, TimedOut)
+                if tries == _TRIES // 2:
+                    databases.interrupt(thread.ident)
+                thread.join(_SECONDS_TO_CLEAN_UP / _TRIES)
+        if is_running:
+            _lingering.add(thread)
+        _running.discard(outcome)
+        if _lingering and not _running:  # Now no call that is in time can be hit.
+            _lingering.clear()
+            databases.interrupt_unnamed()
+    if min(waited, worked) > seconds + _SECONDS_TO_CLEAN_UP:
+        raise HeldTheGil
+    if is_late:
+        raise TimedOut
+    return outcome.result()
+
+
+def _call_here(seconds: float, function: Callable[[], Any]) -> Any:
+    thread, task = threading.get_ident(), threading.get_native_id()
+    older = _children(task)
     # Only a signal ends a sleep or a read, and only the main thread handles one.
     by_signal = os.name == "posix" and threading.current_thread() is threading.main_thread()
     ended, is_late, is_running = threading.Event(), False, False
@@ -79,16 +134,15 @@ def _call_within(seconds: float, function: Callable[[], Any]) -> Any:
         patience = seconds
         while not ended.wait(patience):
             if is_late:
-                _interrupt_queries()
-            started = _descendants() - older  # Now, while each still has its parent.
+                databases.interrupt(thread)
+                if not _running:
+                    databases.interrupt_unnamed()
             is_late, patience = True, _SECONDS_TO_CLEAN_UP
-            if by_signal:
-                signal.pthread_kill(thread, signal.SIGVTALRM)
-            elif is_running:
-                _raise_in(thread, TimedOut)
-            for process in started:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            with _killing(_children(task) - older - _left_running):
+                if by_signal:
+                    signal.pthread_kill(thread, signal.SIGVTALRM)
+                elif is_running:
+                    _raise_in(thread, TimedOut)
 
     with _on_processor_time(seconds, interrupt) if by_signal else contextlib.nullcontext():
         (watchdog := threading.Thread(target=watch, daemon=True)).start()
@@ -126,18 +180,23 @@ def _raise_in(thread: int, kind: type[BaseException]) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
 
-def _descendants() -> set[psutil.Process]:
-    if sys.platform == "linux":
-        try:  # Far quicker than a search of all processes. It reaps none.
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return set()
-    return set(psutil.Process().children(recursive=True))
+def _children(task: int | None, process: int | str = "self") -> set[int]:
+    """The processes that one thread started. Only Linux tells."""
+    try:
+        return set(map(int, Path(f"/proc/{process}/task/{task}/children").read_text().split()))
+    except OSError:
+        return set()
 
 
-def _interrupt_queries() -> None:
-    """SQLite heeds no signal, and a model can write a query that never ends."""
-    if sqlite3 := sys.modules.get("sqlite3"):
-        for connection in (x for x in gc.get_objects() if issubclass(type(x), sqlite3.Connection)):
-            with contextlib.suppress(sqlite3.Error):
-                connection.interrupt()
+@contextlib.contextmanager
+def _killing(processes: set[int]) -> Iterator[None]:
+    """Finds their descendants while each still has its parent, and kills all afterwards."""
+    family = list(processes)
+    for process in family:
+        with contextlib.suppress(OSError):
+            for task in os.listdir(f"/proc/{process}/task"):
+                family.extend(_children(int(task), process))
+    yield
+    for process in family:
+        with contextlib.suppress(OSError):
+            os.kill(process, signal.SIGKILL)

@@ -6,11 +6,13 @@ import inspect
 import json
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from jaxppo._common import Once, alternatives, printable
+from jaxppo.lm.conversations import databases
 from jaxppo.lm.conversations.calls import Call
-from jaxppo.lm.conversations.time_limit import TimedOut, run_within
+from jaxppo.lm.conversations.time_limit import HeldTheGil, TimedOut, run_within
 from jaxppo.lm.hub import model_files
 
 Tool = Callable[..., Any]
@@ -60,11 +62,15 @@ class Toolbox(NamedTuple):
     schemas: Mapping[str, Mapping[str, Any]]
     seconds: float
     warnings: Once
+    refused: set[str]
+    """The tools that SQLite may have refused for their thread."""
+    in_caller: set[str]
+    """The tools that have turned out to need the thread that called jaxppo."""
 
     @classmethod
     def of(cls, tools: Sequence[Tool], seconds: float) -> "Toolbox":
         schemas = {schema["function"]["name"]: schema for schema in _schemas_of(tools)}
-        return cls(dict(zip(schemas, tools, strict=True)), schemas, seconds, Once())
+        return cls(dict(zip(schemas, tools, strict=True)), schemas, seconds, Once(), set(), set())
 
     def limited_to(self, offered: Sequence[Any]) -> "Toolbox":
         """For a row that lists its own tools."""
@@ -76,29 +82,47 @@ class Toolbox(NamedTuple):
             )
         return self._replace(functions={name: self.functions[name] for name in names})
 
-    def are_async(self, calls: Sequence[Call]) -> bool:
-        """Whether the calls may be waited for in any thread."""
-        functions = [self.functions[x.name] for x in calls if x.name in self.functions]
-        return all(map(inspect.iscoroutinefunction, functions))
+    def run(self, calls: Sequence[Call], closed: Future | None = None) -> list[Outcome]:
+        """Runs them in order, in threads, as a later call may rely on an earlier one.
 
-    def run(self, calls: Sequence[Call]) -> list[Outcome]:
-        """In order, as a later call may rely on an earlier one."""
-        too_many = Call(problem=f"a reply may have {_MOST_CALLS_IN_A_REPLY} calls at most")
-        allowed = calls[:_MOST_CALLS_IN_A_REPLY]
-        return list(map(self._run, [*allowed, *[too_many] * (len(calls) - len(allowed))]))
+        It stops at one that needs the caller's thread, or once `closed` is done.
+        """
+        outcomes: list[Outcome] = []
+        for call in _allowed(calls):
+            if (closed and closed.done()) or not (outcome := self._run(call, closed=closed)):
+                break
+            outcomes.append(outcome)
+        return outcomes
 
-    def _run(self, call: Call) -> Outcome:
+    def finish(self, calls: Sequence[Call], done: Sequence[Outcome]) -> list[Outcome]:
+        """Runs in this thread, the caller's, those that `run` has left."""
+        rest = _allowed(calls)[len(done) :]
+        return [*done, *(typing.cast(Outcome, self._run(x, here=True)) for x in rest)]
+
+    def _run(self, call: Call, here: bool = False, closed: Future | None = None) -> Outcome | None:
         if problem := call.problem or self._misfit(call):
             return _error(problem, "malformed_calls")
         function = self.functions[call.name]
+        may_move = not (here or inspect.iscoroutinefunction(function))
+        if may_move and (call.name in self.in_caller or databases.refuse_this_thread(function)):
+            return None
         try:
-            given = _with_enum_members(function, call.arguments)
-            result = run_within(self.seconds, functools.partial(function, **given))
+            given = functools.partial(function, **_with_enum_members(function, call.arguments))
+            result = run_within(self.seconds, given, here=here, closed=closed)
+            if here and call.name in self.refused:
+                self.in_caller.add(call.name)
             return Outcome(_encodable(result if isinstance(result, str) else _as_json(result)))
-        except TimedOut:
+        except TimedOut as error:
+            if closed and closed.done():
+                return None
+            if isinstance(error, HeldTheGil):
+                self.in_caller.add(call.name)
             kind, fault = "timeout", "timed_out_calls"
             problem = f"took over {self.seconds:g} seconds"
         except (Exception, SystemExit) as error:  # Even a tool's sys.exit is the model's news.
+            if may_move and databases.is_refusal(error):
+                self.refused.add(call.name)
+                return None
             kind, fault = type(error).__name__, "failed_calls"
             problem = f"raised {kind}: {error}"[:_LONGEST_ERROR]
         self.warnings.warn(
@@ -121,6 +145,11 @@ class Toolbox(NamedTuple):
                 kind = {key: x for key, x in schema.items() if key != "description"}
                 return f"{call.name}: {name} must fit {json.dumps(kind)}"
         return None
+
+
+def _allowed(calls: Sequence[Call]) -> list[Call]:
+    too_many = Call(problem=f"a reply may have {_MOST_CALLS_IN_A_REPLY} calls at most")
+    return [x if n < _MOST_CALLS_IN_A_REPLY else too_many for n, x in enumerate(calls)]
 
 
 def _with_enum_members(function: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
