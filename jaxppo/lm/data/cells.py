@@ -16,8 +16,9 @@ ALIASES = {
     "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "input": ("input", "context"),
+    "material": ("choices", "options", "passage", "article"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
@@ -131,13 +132,22 @@ class Cells:
 
     def text(self, meaning: str) -> str:
         if not isinstance(value := self.take(meaning), str | None):
-            raise ValueError(f"{self.name(meaning)!r} is {value!r:.100}, but must be text.")
+            problem = f"is {value!r:.100}, but must be text."
+            if meaning in _OF_A_LAYOUT:
+                raise ValueError(f"{self.name(meaning)!r} {problem}")
+            raise UnusedColumn(self.name(meaning), problem)
         return value or ""
 
     def mark_read(self, names: Iterable[str]) -> None:
         for name in names:
             self._read.add(name)
             self.unread.discard(self.sources[name])
+
+    def set_aside(self, meaning: str) -> None:
+        """From here on, the row counts as having none of its columns."""
+        self._names.pop(meaning, None)
+        for name in self._filled.pop(meaning, ()):
+            del self.values[name]
 
     def mark_unread(self, meaning: str) -> None:
         if meaning in self:

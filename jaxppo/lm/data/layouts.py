@@ -55,6 +55,8 @@ def read_row(
         checked: if not, the row is known to be right as it is.
     """
     leftovers.refuse_media(cells)
+    if wanted == "prompt" and checked:
+        _set_aside_sources_of_the_prompt(cells)
     example = _pair(cells, checked) if wanted == "pair" else _single(cells, wanted, checked)
     if tools_make_a_chat and isinstance(example.prompt, str) and _tools(cells):
         example = _as_chat(example)
@@ -73,6 +75,8 @@ def read_row(
     if checked and not (cells.named and cells.adds_unnamed):
         asked = [x if isinstance(x, str) else _unanswered(x) for x in parts[1:] if is_whole]
         leftovers.refuse_unread_prompts(cells, [example.prompt, *asked], example.answers)
+    if checked and not cells.named and cells.was_read("instruction"):
+        leftovers.refuse_unread_material(cells, example.prompt)
     if wanted == "prompt":
         return _last_answer_apart(example, cells) if is_whole and example.answers else example
     if checked:
@@ -84,6 +88,25 @@ def read_row(
 
 def is_verl(row: Mapping[Any, Any]) -> bool:
     return isinstance(judge := row.get("reward_model"), Mapping) and "ground_truth" in judge
+
+
+def _set_aside_sources_of_the_prompt(cells: Cells) -> None:
+    """A `prompt` for RLHF is often made of other columns, which stay in the row for the reward."""
+    if not (cells.filled("prompt") and cells.filled("messages", "instruction", "input")):
+        return
+    prompt, answer = cells.peek("prompt"), cells.peek("completion")
+    held = leftovers.Texts([prompt])
+    is_chat = _is_chat(prompt) and any(x["role"] == "user" for x in _messages("prompt", prompt))
+    if is_chat and not (isinstance(given := cells.peek("input"), str) or _is_chat(given)):
+        cells.set_aside("input")
+    questions = [cells.values[name] for name in cells.filled("instruction")]
+    # Some data sets call the whole example, with its answer, the `prompt`.
+    if is_chat or (held.repeat(questions) and not held.repeat(answer, strictly=True)):
+        cells.set_aside("instruction")
+    if not _is_chat(chat := cells.peek("messages")) or leftovers.Texts([chat]).repeat(prompt):
+        return
+    if is_chat or held.repeat(_unanswered(_messages(cells.name("messages"), chat))):
+        cells.set_aside("messages")
 
 
 def _single(cells: Cells, wanted: Wanted, checked: bool = True) -> Example:
@@ -138,6 +161,10 @@ def _is_chat(value: Any) -> bool:
     return chats.is_chat_as_text(value)
 
 
+def _is_whole_chat(value: Any) -> bool:
+    return _is_chat(value) and _messages("chosen", value)[0]["role"] != "assistant"
+
+
 def _has_pair(cells: Cells) -> bool:
     sides = [cells.peek("chosen"), cells.peek("rejected")]
     return any(sides) and all(isinstance(x, str | list | tuple | Mapping) for x in sides)
@@ -151,9 +178,7 @@ def _prompt(
         return _chat_layout(cells), chat
     if cells.filled("prompt") or ("prompt" in cells and not cells.filled("instruction")):
         return "prompt", _with_context(cells, "prompt")
-    if "instruction" in cells and (cells.filled("instruction") or not cells.filled("text")):
-        if or_text and cells.filled("text") and not _holds_the_instruction(cells):
-            raise UnclearColumns("the row is ambiguous: 'text' may be the prompt, or part of it.")
+    if "instruction" in cells and not (cells.filled("text") and _text_leads(cells, or_text)):
         return "Alpaca", _alpaca_prompt(cells)
     if or_text and "text" in cells:
         return "prompt", _with_context(cells, "text")
@@ -162,9 +187,23 @@ def _prompt(
     return None
 
 
-def _holds_the_instruction(cells: Cells) -> bool:
-    """As Alpaca's `text` does, which is the whole example."""
-    return leftovers.Texts([cells.peek("text")]).repeat(cells.peek("instruction"))
+def _text_leads(cells: Cells, may_be_the_prompt: bool) -> bool:
+    """Of a row that also has an instruction. Alpaca's `text` is the whole example, and does not."""
+    if not cells.filled("instruction"):
+        return True
+    text, asked, given, *answers = map(
+        cells.peek, ("text", "instruction", "input", "completion", "chosen")
+    )
+    if "input" in cells and not may_be_the_prompt:
+        return False  # The row says what its input is.
+    if leftovers.Texts([asked, given, *answers]).repeat(text):
+        return False
+    if (held := leftovers.Texts([text])).repeat(asked):
+        if not cells.filled("completion", "chosen"):
+            return True
+        if not may_be_the_prompt or held.repeat(answers[0] or answers[1]):
+            return False
+    raise UnclearColumns("the row is ambiguous: 'text' may be the prompt, or part of it.")
 
 
 def _with_context(cells: Cells, meaning: str) -> Prompt:
@@ -176,7 +215,7 @@ def _with_context(cells: Cells, meaning: str) -> Prompt:
     is_question = cells.sources[meaning] in ALIASES["instruction"]
     if cells.filled("input") and _is_read(cells, "input", is_question):
         given = cells.text("input")
-        if "input" in cells.named or not leftovers.Texts([prompt]).repeat(given, strictly=True):
+        if "input" in cells.named or not leftovers.has_input(prompt, given):
             prompt = "\n\n".join(filter(str.strip, [prompt, given]))
     chat = _with_system(cells, [*_history(cells), _user(prompt if prompt.strip() else "")])
     return chat if len(chat) > 1 else str(prompt)
@@ -187,6 +226,8 @@ def _is_read(cells: Cells, meaning: str, is_question: bool = True) -> bool:
     name = cells.name(meaning)
     if name in cells.named:
         return True
+    if cells.named and meaning == "input" and not isinstance(cells.peek(meaning), str):
+        return False  # Beside a prompt that RLHF has named, such as a program's test cases.
     return cells.adds_unnamed and (name != "context" or is_question)
 
 
@@ -359,6 +400,8 @@ def _chat(cells: Cells) -> Chat:
     if not (cells.filled("messages") or is_input):
         return Chat()
     meaning = "messages" if cells.filled("messages") else "input"
+    if not _is_chat(cells.peek(meaning)) and _is_whole_chat(cells.peek("chosen")):
+        return Chat()  # The pair has its own prompt, so turns in another form are not needed.
     messages = _messages(cells.name(meaning), cells.take(meaning))
     return _with_system(cells, messages) if messages else Chat()
 

@@ -11,6 +11,7 @@ _NO = ("false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _IGNORED_TOKEN = -100
 # A shorter text may turn up in another by chance.
 _DISTINCTIVE = 20
+_QUOTES = ('""', "''", "``", "\u201c\u201d")
 
 
 class Texts:
@@ -40,6 +41,15 @@ class Texts:
     def _has_words(self, text: str, at_an_end: bool) -> bool:
         after = r"[^\w\n]{0,3}$" if at_an_end else r"(?![A-Za-z0-9])"
         return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(text)}{after}", self._whole, re.M))
+
+
+def has_input(prompt: str, given: str) -> bool:
+    """A word or two may be in a sentence by chance, unless quoted or at the end of a line."""
+    if not Texts([prompt]).repeat(given):
+        return False
+    is_quoted = any(f"{a}{given.strip()}{b}" in prompt for a, b in _QUOTES)
+    lines = Texts([prompt, *prompt.splitlines()])
+    return is_quoted or len(given.split()) > 2 or lines.repeat(given, strictly=True)
 
 
 def refuse_media(cells: Cells) -> None:
@@ -91,10 +101,21 @@ def refuse_unread_prompts(cells: Cells, asked: list[Any], answers: Iterable[Any]
         return
     prompt, others = Texts(asked), cells.left_over("prompt", "instruction", "messages")
     for name in cells.left_over("system", "input", "history"):
-        if not prompt.repeat(cells.values[name], strictly=True):
+        if not prompt.repeat(cells.values[name]):
             advice = " To read it, name it in columns too." * bool(cells.named)
             raise UnusedColumn(name, f"would be left out, but may be part of the prompt.{advice}")
     _refuse_unrepeated(cells, others, Texts([*asked, *answers]) if others else prompt)
+
+
+def refuse_unread_material(cells: Cells, prompt: Any) -> None:
+    """A bare question may be about a passage, or have answers to choose from."""
+    for name in cells.filled("material"):
+        value = chats.from_cell(cells.values[name])
+        if isinstance(value, Mapping):
+            value = value.get("text", list(value.values()))
+        each = value if isinstance(value := chats.plain(value), list | tuple) else [value]
+        if not Texts([prompt]).repeat([str(x) if isinstance(x, int | float) else x for x in each]):
+            raise UnusedColumn(name, "would be left out. Put what the model needs in the question.")
 
 
 def refuse_unread_answers(cells: Cells, read: Iterable[Any]) -> None:
