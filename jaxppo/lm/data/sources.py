@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxppo._common import local_path
+from jaxppo._common import local_path, printable
 from jaxppo.lm.data import arrow
 from jaxppo.lm.data.files import SUFFIXES, read_rows
 from jaxppo.lm.data.tables import Rules
@@ -47,7 +47,7 @@ def open_source(given: Any, origin: str, rules: Rules, *, lists_files: bool = Tr
     paths = [path for name in given for path in _matching(local_path(name, origin), origin)]
     placed = ((f"{path}, {place}", row) for path in paths for place, row in read_rows(path, rules))
     shown = [*paths[:2], f"{len(paths) - 2} more"] if len(paths) > 3 else paths
-    return Source(" + ".join(map(str, shown)), placed)
+    return Source(" + ".join(map(printable, shown)), placed)
 
 
 def names_files(source: Any) -> bool:

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
+from jaxppo._common import printable
+
 Rows = Iterator[tuple[int, Any]]
 
 _LONGEST_CELL = 2**31 - 1
@@ -102,7 +104,7 @@ def table_rows(file: TextIO, delimiters: str, rules: Rules) -> Rows:
                 raise MalformedLine(line, lost)
             if doubt and doubt not in warned:
                 warned.add(doubt)
-                warnings.warn(f"{file.name}, line {line}: {doubt}", stacklevel=2)
+                warnings.warn(f"{printable(file.name)}, line {line}: {doubt}", stacklevel=2)
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 

@@ -27,6 +27,7 @@ from jaxppo.lm.models import (
     save_pretrained,
 )
 from jaxppo.lm.rewards import Reward, Scorer
+from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.evaluation import sample, sample_and_score
 from jaxppo.lm.stages.fitting import fitting_rows
 from jaxppo.lm.stages.report import Report
@@ -86,6 +87,7 @@ class LanguageAgent:
         return {"actor": self._actor}
 
     @functools.cached_property
+    @printable_errors()
     def reference(self) -> "LanguageAgent":
         """The model that training started from, to compare with."""
         policy = self._sampler.policy
@@ -97,6 +99,7 @@ class LanguageAgent:
         sampler = dataclasses.replace(self._sampler, policy=dataclasses.replace(policy, lora=None))
         return LanguageAgent(sampler, self._origin, base, base, copy=False)
 
+    @printable_errors()
     def generate(
         self,
         prompts: Prompt | Mapping[str, Any] | Sequence[Any],
@@ -143,6 +146,7 @@ class LanguageAgent:
             )
         return samples.texts[0] if single else samples.texts
 
+    @printable_errors()
     def evaluate(
         self,
         prompts: str | os.PathLike[str] | Sequence[Any] | int,
@@ -180,6 +184,7 @@ class LanguageAgent:
         rows = fitting_rows(sampler, partner, rows).repeat(sampling.samples)
         return sample_and_score(sampler, scorer, variables, rows, key, partner=partner).report
 
+    @printable_errors()
     def save_pretrained(
         self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
     ) -> Path:
@@ -191,6 +196,7 @@ class LanguageAgent:
             folder, tokenizer, policy.model, params, stop_tokens=stops, dtype=dtype
         )
 
+    @printable_errors()
     def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the LoRA adapters alone, as a folder that PEFT opens, and returns its path."""
         sampler, policy = self._sampler, self._sampler.policy

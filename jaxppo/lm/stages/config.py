@@ -8,6 +8,7 @@ from typing import Any
 from jaxppo._devices import host_heap
 from jaxppo.lm.stages.agent import LanguageAgent
 from jaxppo.lm.stages.build import build_task
+from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.settings import RLHFSettings
 from jaxppo.task import Task
 
@@ -21,5 +22,5 @@ class RLHFConfig(RLHFSettings):
 
     @contextlib.contextmanager
     def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[LanguageAgent]]:
-        with host_heap.trimming_after_compilation():
+        with printable_errors(), host_heap.trimming_after_compilation():
             yield build_task(self, stored)

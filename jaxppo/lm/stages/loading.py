@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxppo._common import printable
 from jaxppo.lm.data import Reading, Tokenizer
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
@@ -23,10 +24,12 @@ from jaxppo.lm.models import (
 from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.commits import stored_commit
+from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.model_settings import loaded_dtype
 from jaxppo.lm.stages.reward_agent import RewardAgent
 
 
+@printable_errors()
 def load_agent(
     run: Mapping[str, Any], read: Callable[..., Any], model: model_files.Source | None = None
 ) -> LanguageAgent | RewardAgent:
@@ -101,8 +104,9 @@ def _weights(
     known = origin.digests.get("model's tokenizer")
     if known and known != digests.of_tokenizer(tokenizer):
         warnings.warn(
-            f"The tokenizer or chat template of '{source}' has changed since the run began, so the "
-            "agent may read other tokens. Name the original with load(..., model=...) or --model.",
+            f"The tokenizer or chat template of '{printable(source)}' has changed since the run "
+            "began, so the agent may read other tokens. Name the original with "
+            "load(..., model=...) or --model.",
             stacklevel=2,
         )
     shapes = jax.eval_shape(lambda: policy.init(jax.random.key(0), blank_params).params)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxppo._common import printable
 from jaxppo.lm.conversations import Partner
 from jaxppo.lm.data import Input, Prompt, Prompts, Tokenizer, bucket
 from jaxppo.lm.data import chats as _chats
@@ -113,8 +114,8 @@ def warn_of_unread_arguments(
         names = set(_chats.unread(tokenizer.pretrained, names))
     if names:
         warnings.warn(
-            f"The chat template of '{policy.source}' never reads {sorted(names)}, so giving that "
-            "has no effect. Check the spelling, and that the model supports it.",
+            f"The chat template of '{printable(policy.source)}' never reads {sorted(names)}, so "
+            "giving that has no effect. Check the spelling, and that the model supports it.",
             stacklevel=2,
         )
 

@@ -11,6 +11,7 @@ from jaxppo.lm.data import Prompt, load_prompts
 from jaxppo.lm.models import LanguagePolicy, Params, save_adapter, save_pretrained
 from jaxppo.lm.rewards import LoadedRewardModel
 from jaxppo.lm.stages.agent import Origin, for_one_process
+from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.types import Variables
 
 
@@ -41,6 +42,7 @@ class RewardAgent:
         """The trained parameters, under `"actor"`: the whole model's, or adapters and the head."""
         return {"actor": self._trained}
 
+    @printable_errors()
     def score(
         self, prompts: Prompt | Mapping[str, Any] | Sequence[Any], completions: str | Sequence[str]
     ) -> Any:
@@ -57,6 +59,7 @@ class RewardAgent:
         scores = self._judge.score(load_prompts(given, keep_rows=True).prompts, texts)[0]
         return float(scores[0]) if single else scores
 
+    @printable_errors()
     def save_pretrained(
         self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
     ) -> Path:
@@ -66,6 +69,7 @@ class RewardAgent:
         parts = judge.tokenizer, judge.model, params
         return save_pretrained(folder, *parts, dtype=dtype, config_changes=judge.config_changes)
 
+    @printable_errors()
     def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the LoRA adapters and the head, as a folder that PEFT opens."""
         judge = self._judge

@@ -10,6 +10,7 @@ from jaxppo._common import NON_NEGATIVE, POSITIVE, setting, with_default
 from jaxppo._devices import host_heap
 from jaxppo._learning import AgentType
 from jaxppo.lm.stages.agent import LanguageAgent
+from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.supervised import objectives, parts
 from jaxppo.lm.stages.supervised.build import build_task
@@ -26,7 +27,7 @@ class _Stage(SupervisedSettings[AgentType]):
 
     @contextlib.contextmanager
     def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[AgentType]]:
-        with host_heap.trimming_after_compilation():
+        with printable_errors(), host_heap.trimming_after_compilation():
             yield build_task(self, stored, *self._recipe())
 
 
