@@ -1,10 +1,15 @@
 """Rows as well-known data sets, and the scripts that prepare them, write them."""
 
+import dataclasses
+import types
+
 import pytest
 from marked_rows import load
 from stage_runs import assistant, user
+from tiny_models import STOP
 
-from jaxppo.lm.data import load_prompts
+from jaxppo.lm.data import Tokenizer, load_prompts
+from jaxppo.lm.stages.plan_lines import marked_line
 
 SYSTEM = {"role": "system", "content": "be"}
 ASKED, FINISHED = [SYSTEM, user("why?")], [user("why?"), assistant("so")]
@@ -79,3 +84,20 @@ def test_whole_chats_need_no_other_form_of_the_conversation(model):
     row = {"chosen": FINISHED, "rejected": [user("why?"), assistant("no")]}
     row["conversation"] = [{"input": "why?", "output": "so"}]
     assert load(model, [row], pairs=True)[1] == ["u:why?$ a:[so$]", "u:why?$ a:[no$]"]
+
+
+@pytest.mark.parametrize("prompt", ["a", " ", '[{"role": "user", "content": "a"}]'])
+@pytest.mark.parametrize("answer", ["b", 4, None, [assistant("b")]])
+def test_the_short_cut_for_plain_prompts_changes_nothing(prompt, answer):
+    rows = [{"Prompt": prompt, "answer": answer, "id": 1}, {"Prompt": "c", "answer": 1, "id": 2}]
+    quick, slow = load_prompts(rows), load_prompts(list(map(types.MappingProxyType, rows)))
+    assert dataclasses.astuple(quick) == dataclasses.astuple(slow)
+
+
+def test_the_plans_example_spells_each_token_a_few_times(model):
+    examples, _ = load(model, [FINISHED * 30], max_length=999)
+    tokenizer, spelt = Tokenizer(model), []
+    spell = tokenizer.spell
+    tokenizer.spell = lambda ids: spelt.extend(ids) or spell(ids)
+    assert f"a:[[so{STOP}]] u:why?" in marked_line(examples, 0, tokenizer)
+    assert len(spelt) <= 3 * len(examples.tokens)

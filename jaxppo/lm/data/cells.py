@@ -162,6 +162,16 @@ def is_blank(value: Any) -> bool:
 
 
 @functools.lru_cache(64)
+def sole_prompt(names: tuple[Any, ...]) -> tuple[Any, list[Any]] | None:
+    """The columns of the `prompt` and of the answers, if no other can add to the prompt."""
+    keys = _keys(names)
+    meanings = {name: _MEANINGS.get(key) for key, name in keys.items()}
+    if {*meanings.values()} - {None, "completion", "label", "weight", "reasoning"} != {"prompt"}:
+        return None
+    return keys["prompt"], [name for name, x in meanings.items() if x == "completion"]
+
+
+@functools.lru_cache(64)
 def _keys(names: tuple[Any, ...]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name in names:

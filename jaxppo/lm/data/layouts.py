@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from jaxppo.lm.data import chats, leftovers
-from jaxppo.lm.data.cells import ALIASES, Cells, UnclearColumns, UnusedColumn, is_blank
+from jaxppo.lm.data.cells import ALIASES, Cells, UnclearColumns, UnusedColumn, is_blank, sole_prompt
 from jaxppo.lm.data.chats import Chat, Message, Prompt
 from jaxppo.lm.data.encoding import common_length
 from jaxppo.lm.data.tables import column_key
@@ -84,6 +84,16 @@ def read_row(
     if checked and wanted == "answer":
         leftovers.refuse_unread_answers(cells, parts)
     return example
+
+
+def plain_prompt(row: dict[Any, Any]) -> str | None:
+    """A short cut to what `read_row` makes of the commonest rows, whose prompt stays as it is."""
+    if not (found := sole_prompt(tuple(row))) or type(prompt := row[found[0]]) is not str:
+        return None
+    for name in (found[0], *found[1]):
+        if not isinstance(row[name], str | int) or chats.is_chat_as_text(row[name]):
+            return None
+    return prompt
 
 
 def is_verl(row: Mapping[Any, Any]) -> bool:

@@ -11,6 +11,8 @@ _NO = ("false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _IGNORED_TOKEN = -100
 # A shorter text may turn up in another by chance.
 _DISTINCTIVE = 20
+_START_OF_WORD, _END_OF_WORD = re.compile(r"(?<![A-Za-z0-9])"), re.compile(r"(?![A-Za-z0-9])")
+_END_OF_TEXT = re.compile(r"[^\w\n]{0,3}$", re.M)
 _QUOTES = ('""', "''", "``", "\u201c\u201d")
 
 
@@ -28,19 +30,20 @@ class Texts:
         for text in _texts_in(value):
             if text in self._each:
                 continue
-            if len(text) < _DISTINCTIVE:
-                if not self._has_words(text, at_an_end=strictly):
-                    return False
-                continue
             # From the last find on, so that a list of many passages costs one pass.
-            place = self._whole.find(text, place)
-            if place < 0 and (place := self._whole.find(text)) < 0:
+            place = self._find(text, place, strictly)
+            if place < 0 and (place := self._find(text, 0, strictly)) < 0:
                 return False
         return True
 
-    def _has_words(self, text: str, at_an_end: bool) -> bool:
-        after = r"[^\w\n]{0,3}$" if at_an_end else r"(?![A-Za-z0-9])"
-        return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(text)}{after}", self._whole, re.M))
+    def _find(self, text: str, start: int, at_an_end: bool) -> int:
+        """A short text counts only as whole words."""
+        whole, after = self._whole, _END_OF_TEXT if at_an_end else _END_OF_WORD
+        while (place := whole.find(text, start)) >= 0 and len(text) < _DISTINCTIVE:
+            if _START_OF_WORD.match(whole, place) and after.match(whole, place + len(text)):
+                break
+            start = place + 1
+        return place
 
 
 def has_input(prompt: str, given: str) -> bool:

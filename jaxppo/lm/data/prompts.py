@@ -13,7 +13,7 @@ import numpy as np
 from jaxppo.lm.data import chats, first_edition
 from jaxppo.lm.data.cells import ALIASES, LEADING_COLUMNS, Cells, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.chats import Prompt
-from jaxppo.lm.data.layouts import WITHOUT_PROMPT, is_verl, read_row
+from jaxppo.lm.data.layouts import WITHOUT_PROMPT, is_verl, plain_prompt, read_row
 from jaxppo.lm.data.limits import MAX_COMPLETIONS_PER_EVALUATION
 from jaxppo.lm.data.sources import open_source
 from jaxppo.lm.data.tables import Rules, column_key
@@ -162,6 +162,8 @@ def _read(row: Any, column: str | None, rules: Rules, in_turns: bool) -> _Found:
     key, is_current = None, rules.edition > 1
     if not is_current:
         (row, key), column = first_edition.prompt_row(row, column, rules.legacy), None
+    elif column is None and isinstance(row, dict) and (plain := plain_prompt(row)):
+        row, key = plain, "prompt"
     if isinstance(row := chats.plain(row), str | None):
         chats.check_text(row or "")
         return _Found(row if row and row.strip() else None, key)

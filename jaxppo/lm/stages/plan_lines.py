@@ -51,11 +51,11 @@ def layout_line(examples: Examples) -> str:
 def marked_line(examples: Examples, number: int, tokenizer: Tokenizer) -> str:
     """A sequence with its trained tokens in double brackets."""
     tokens, trained = examples.sequence(number)
-    text, end = "", 0
+    text, start, end = "", 0, 0
     for marked, run in itertools.groupby(trained):
-        start, end = end, end + len(list(run))
-        piece = tokenizer.spell(tokens[:end].tolist())[
-            len(tokenizer.spell(tokens[:start].tolist())) :
-        ]
+        # After the run before it, because alone a piece may lose its first space.
+        first, start, end = start, end, end + len(list(run))
+        before, both = (tokenizer.spell(tokens[first:x].tolist()) for x in (start, end))
+        piece = both[len(before) :]
         text += f"[[{piece}]]" if marked else piece
     return f"{excerpt(text)} ({trained.sum():,} of {len(tokens):,} tokens trained on, in [[ ]])"
