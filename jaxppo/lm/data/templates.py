@@ -26,6 +26,17 @@ _QUESTION = {"role": "user", "content": "a"}
 _MOST_OUTLINES = 1024
 
 
+def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
+    """A template that takes those of the `arguments` that it reads, unless it is given others."""
+    lines, words = [], set(re.findall(r"[A-Za-z_]\w*", template))
+    for name in sorted(words & arguments.keys()):
+        # transformers passes None for these two.
+        absent = f"not {name}" if name in ("tools", "documents") else f"{name} is not defined"
+        value = json.loads(json.dumps(arguments[name]))  # Jinja's literals are Python's.
+        lines.append(f"{{% if {absent} %}}{{% set {name} = {value!r} %}}{{% endif %}}\n")
+    return "".join(lines) + template
+
+
 class ChatTemplate:
     """One of a tokenizer's templates, which takes `date` for today."""
 

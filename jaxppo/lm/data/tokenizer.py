@@ -1,5 +1,6 @@
 """The one way from prompts to padded tokens and back, with transformers' tokenizers."""
 
+import copy
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from jaxppo.lm.data.chats import Message, Prompt
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.data.encoding import Framed, Input, Token, cut, take_start, tokenise
 from jaxppo.lm.data.reading import Reading
-from jaxppo.lm.data.templates import ChatTemplate
+from jaxppo.lm.data.templates import ChatTemplate, with_defaults
 from jaxppo.lm.hub import check_tool_template, declared_end_tokens, load_pretrained, model_files
 
 
@@ -83,6 +84,15 @@ class Tokenizer:
     @property
     def has_chat_template(self) -> bool:
         return bool(self.pretrained.chat_template)
+
+    def for_export(self) -> Any:
+        """A copy of transformers' tokenizer, whose templates default to the run's arguments."""
+        pretrained, arguments = copy.deepcopy(self.pretrained), self.template_arguments
+        if isinstance(own := pretrained.chat_template, dict):
+            pretrained.chat_template = {name: with_defaults(own[name], arguments) for name in own}
+        elif own:
+            pretrained.chat_template = with_defaults(own, arguments)
+        return pretrained
 
     def stop_tokens(self, extra: Sequence[str | int] = (), *, own: bool = True) -> tuple[int, ...]:
         """The model's `own` end tokens and `extra` ones, each an id or the text of one token."""

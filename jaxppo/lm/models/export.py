@@ -55,7 +55,7 @@ def save_pretrained(
     config |= {"architectures": [FAMILIES[model.family].classes[model.head]], "dtype": dtype}
     if "torch_dtype" in config:
         config["torch_dtype"] = dtype
-    settings, pretrained = {"config.json": config}, tokenizer.pretrained
+    settings, pretrained = {"config.json": config}, tokenizer.for_export()
     if model.head == "score" and model.is_decoder:
         config.setdefault("pad_token_id", read_config(tokenizer.source, "none").pad_token_id)
         pretrained = pad_token.padding_with(tokenizer, config["pad_token_id"])

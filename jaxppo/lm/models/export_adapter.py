@@ -95,7 +95,7 @@ def save_adapter(
             changes.add_trained(weights, base.run.lora_scale, base.run.trained_tokens)
         elif adapter := peft.find_adapter(base):
             changes.add_stored(base, adapter)
-    pretrained, config_changes, new_rows = tokenizer.pretrained, dict(config_changes or {}), 0
+    pretrained, config_changes, new_rows = tokenizer.for_export(), dict(config_changes or {}), 0
     if model.head == "score" and model.is_decoder:
         pretrained = _padding_as_in(base, tokenizer, config_changes)
         changes.whole_tables |= _lacks_embedding(base, model)

@@ -4,7 +4,6 @@ transformers reads the score at the last token that is not its config's pad toke
 decides what is scored, and the tokenizer has to pad with no other.
 """
 
-import copy
 from typing import Any
 
 from jaxppo.lm.data import Tokenizer
@@ -26,7 +25,7 @@ def padding_with(tokenizer: Tokenizer, token: int | None) -> Any:
 
     If training skipped none, it pads with one that ends no text. That may be new to the model.
     """
-    pretrained = copy.deepcopy(tokenizer.pretrained)
+    pretrained = tokenizer.for_export()
     if token in pretrained.added_tokens_decoder:
         pretrained.pad_token = pretrained.convert_ids_to_tokens(token)
     elif token is not None and 0 <= token < len(pretrained):
