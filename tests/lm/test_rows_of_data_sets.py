@@ -74,7 +74,7 @@ def test_choices_that_the_question_lists_may_stay(model):
 
 
 def test_a_text_that_holds_the_question_is_not_taken_for_the_whole_example():
-    row = {"text": "read this. why? say:", "question": "why?"}
+    row = {"text": "it is so. read this, and say why?", "question": "why?"}
     assert load_prompts([row]).prompts == [row["text"]]
     with pytest.raises(ValueError, match="'text' may be the prompt"):
         load_prompts([row | {"answer": "so"}])
@@ -101,3 +101,17 @@ def test_the_plans_example_spells_each_token_a_few_times(model):
     tokenizer.spell = lambda ids: spelt.extend(ids) or spell(ids)
     assert f"a:[[so{STOP}]] u:why?" in marked_line(examples, 0, tokenizer)
     assert len(spelt) <= 3 * len(examples.tokens)
+
+
+@pytest.mark.parametrize("answer", [4, [1, 2], [{"from": "a", "to": "b"}], [{"role": "cook"}]])
+def test_an_answer_that_is_data_does_not_change_the_prompt(answer):
+    row = {"prompt": "say why?", "instruction": "why?", "output": answer}
+    assert load_prompts([row]).prompts == ["say why?"]
+    with pytest.raises(ValueError, match="'text' may be the prompt"):
+        load_prompts([{"text": "say why?", "question": "why?", "answer": answer}])
+
+
+@pytest.mark.parametrize("label", [False, "False"])
+def test_a_message_with_a_false_label_is_not_trained_on(model, label):
+    chat = [user("a"), assistant("no") | {"label": label}, user("a"), assistant("so")]
+    assert load(model, [chat])[1] == ["u:a$ a:no$ u:a$ a:[so$]"]

@@ -32,6 +32,7 @@ _LOSS_KEYS = (
     *("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale"),
     *("train", "training", "trainable", "train_on_turn", "masked"),
 )
+_BAD_LABELS = ("false", "0", "0.0", "-1")  # Other labels are notes, as NeMo's are.
 _SPAN_KEYS = ("train_detail", "training_detail", "train_details", "mask")
 _MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 _CHAT_AS_TEXT = re.compile(
@@ -101,6 +102,8 @@ def is_trained(message: Mapping[str, Any]) -> bool:
         )
     is_answer = message["role"] == "assistant"
     flags = {key: _flag(key, message.get(key)) for key in _LOSS_KEYS if key in message}
+    if is_answer and str(message.get("label")).casefold() in _BAD_LABELS:
+        flags["label"] = False
     on, off = ([key for key, flag in flags.items() if flag is x] for x in (True, False))
     if on and (off or not is_answer):
         cause = f"its {off[0]!r} says not to" if off else "only the assistant's are trained on"

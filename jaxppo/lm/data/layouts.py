@@ -111,7 +111,7 @@ def _set_aside_sources_of_the_prompt(cells: Cells) -> None:
         cells.set_aside("input")
     questions = [cells.values[name] for name in cells.filled("instruction")]
     # Some data sets call the whole example, with its answer, the `prompt`.
-    if is_chat or (held.repeat(questions) and not held.repeat(answer, strictly=True)):
+    if is_chat or (held.repeat(questions) and not held.have(answer, strictly=True)):
         cells.set_aside("instruction")
     if not _is_chat(chat := cells.peek("messages")) or leftovers.Texts([chat]).repeat(prompt):
         return
@@ -141,8 +141,7 @@ def _single(cells: Cells, wanted: Wanted, checked: bool = True) -> Example:
     found = _prompt(cells, chat, or_text=not answered)
     if found and not answered:
         example, answer = _joined(*found, []), cells.peek("completion")
-        is_chat = isinstance(found[1], str) and not isinstance(answer, str) and _is_chat(answer)
-        return _as_chat(example) if is_chat else example
+        return _as_chat(example) if isinstance(found[1], str) and _is_reply(answer) else example
     if found and "completion" in cells:
         layout, prompt = found
         answer = cells.take("completion")
@@ -169,6 +168,14 @@ def _is_chat(value: Any) -> bool:
     if isinstance(value, list | tuple) and value:
         return isinstance(value[0], Mapping) and bool(value[0].keys() & {"role", "from"})
     return chats.is_chat_as_text(value)
+
+
+def _is_reply(value: Any) -> bool:
+    """Other data for a reward may have a message's keys too, as a graph's edges have `from`."""
+    if isinstance(value, str) or not _is_chat(value):
+        return False
+    speaker = column_key(value[0].get("role") or value[0].get("from"))
+    return _SHAREGPT_ROLES.get(speaker) == "assistant"
 
 
 def _is_whole_chat(value: Any) -> bool:
@@ -208,10 +215,10 @@ def _text_leads(cells: Cells, may_be_the_prompt: bool) -> bool:
         return False  # The row says what its input is.
     if leftovers.Texts([asked, given, *answers]).repeat(text):
         return False
-    if (held := leftovers.Texts([text])).repeat(asked):
+    if leftovers.Texts([text]).repeat(asked):
         if not cells.filled("completion", "chosen"):
             return True
-        if not may_be_the_prompt or held.repeat(answers[0] or answers[1]):
+        if not may_be_the_prompt or any(leftovers.ends_with(text, x) for x in answers):
             return False
     raise UnclearColumns("the row is ambiguous: 'text' may be the prompt, or part of it.")
 

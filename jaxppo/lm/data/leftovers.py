@@ -11,6 +11,7 @@ _NO = ("false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _IGNORED_TOKEN = -100
 # A shorter text may turn up in another by chance.
 _DISTINCTIVE = 20
+_LONGEST_END_MARK = 20
 _START_OF_WORD, _END_OF_WORD = re.compile(r"(?<![A-Za-z0-9])"), re.compile(r"(?![A-Za-z0-9])")
 _END_OF_TEXT = re.compile(r"[^\w\n]{0,3}$", re.M)
 _QUOTES = ('""', "''", "``", "\u201c\u201d")
@@ -36,6 +37,11 @@ class Texts:
                 return False
         return True
 
+    def have(self, answer: Any, *, strictly: bool = False) -> bool:
+        """As `repeat`, but a number counts as its text, and other data as absent."""
+        answer = str(answer) if isinstance(answer, int | float) else answer
+        return any(_texts_in(answer)) and self.repeat(answer, strictly=strictly)
+
     def _find(self, text: str, start: int, at_an_end: bool) -> int:
         """A short text counts only as whole words."""
         whole, after = self._whole, _END_OF_TEXT if at_an_end else _END_OF_WORD
@@ -50,9 +56,14 @@ def has_input(prompt: str, given: str) -> bool:
     """A word or two may be in a sentence by chance, unless quoted or at the end of a line."""
     if not Texts([prompt]).repeat(given):
         return False
-    is_quoted = any(f"{a}{given.strip()}{b}" in prompt for a, b in _QUOTES)
+    is_quoted = any(given.strip().join(marks) in prompt for marks in _QUOTES)
     lines = Texts([prompt, *prompt.splitlines()])
     return is_quoted or len(given.split()) > 2 or lines.repeat(given, strictly=True)
+
+
+def ends_with(text: Any, answer: Any) -> bool:
+    """As a whole example does, but for a mark such as `</s>`."""
+    return Texts([str(text)[-len(str(answer)) - _LONGEST_END_MARK :]]).have(answer)
 
 
 def refuse_media(cells: Cells) -> None:
