@@ -30,10 +30,9 @@ def test_the_losses_worked_numbers():
     assert np.isfinite(jax.grad(lm.bradley_terry_loss)(-1e4, 0.0))
 
 
-def ipo(chosen, rejected, beta):
-    return (
-        chosen.log_ratio / chosen.length - rejected.log_ratio / rejected.length - 0.5 / beta
-    ) ** 2
+def ipo(chosen, rejected, beta, margin=0.0):
+    lead = chosen.log_ratio / chosen.length - rejected.log_ratio / rejected.length
+    return (lead - margin - 0.5 / beta) ** 2
 
 
 def plain_loss(stage, policy, variables, rows):
@@ -53,7 +52,7 @@ def plain_loss(stage, policy, variables, rows):
         return -log_prob.sum() / rows.mask.sum()
     reference = padded.read(model, variables.frozen["reference"], *inputs)[1] * rows.mask
     ratios = (log_prob - reference).sum(axis=1)[:14] / rows.mask.sum(axis=1)[:14]
-    return ((ratios[::2] - ratios[1::2] - 5) ** 2).mean()
+    return ((ratios[::2] - ratios[1::2] - context["margin"][:14:2] - 5) ** 2).mean()
 
 
 @pytest.mark.parametrize(
