@@ -16,8 +16,9 @@ ALIASES = {
     "chosen": ("chosen", "chosen_response", "chosen_messages", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
     "reasoning": ("reasoning", "reasoning_content", "thinking"),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "input": ("input", "context"),
+    "material": ("choices", "options", "passage", "article"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chat_template_kwargs": ("chat_template_kwargs",),
@@ -131,13 +132,22 @@ class Cells:
 
     def text(self, meaning: str) -> str:
         if not isinstance(value := self.take(meaning), str | None):
-            raise ValueError(f"{self.name(meaning)!r} is {value!r:.100}, but must be text.")
+            problem = f"is {value!r:.100}, but must be text."
+            if meaning in _OF_A_LAYOUT:
+                raise ValueError(f"{self.name(meaning)!r} {problem}")
+            raise UnusedColumn(self.name(meaning), problem)
         return value or ""
 
     def mark_read(self, names: Iterable[str]) -> None:
         for name in names:
             self._read.add(name)
             self.unread.discard(self.sources[name])
+
+    def set_aside(self, meaning: str) -> None:
+        """From here on, the row counts as having none of its columns."""
+        self._names.pop(meaning, None)
+        for name in self._filled.pop(meaning, ()):
+            del self.values[name]
 
     def mark_unread(self, meaning: str) -> None:
         if meaning in self:
@@ -149,6 +159,16 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
+@functools.lru_cache(64)
+def sole_prompt(names: tuple[Any, ...]) -> tuple[Any, list[Any]] | None:
+    """The columns of the `prompt` and of the answers, if no other can add to the prompt."""
+    keys = _keys(names)
+    meanings = {name: _MEANINGS.get(key) for key, name in keys.items()}
+    if {*meanings.values()} - {None, "completion", "label", "weight", "reasoning"} != {"prompt"}:
+        return None
+    return keys["prompt"], [name for name, x in meanings.items() if x == "completion"]
 
 
 @functools.lru_cache(64)

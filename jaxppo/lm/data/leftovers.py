@@ -11,6 +11,10 @@ _NO = ("false", "no", "bad", "wrong", "incorrect", "rejected", "undesirable")
 _IGNORED_TOKEN = -100
 # A shorter text may turn up in another by chance.
 _DISTINCTIVE = 20
+_LONGEST_END_MARK = 20
+_START_OF_WORD, _END_OF_WORD = re.compile(r"(?<![A-Za-z0-9])"), re.compile(r"(?![A-Za-z0-9])")
+_END_OF_TEXT = re.compile(r"[^\w\n]{0,3}$", re.M)
+_QUOTES = ('""', "''", "``", "\u201c\u201d")
 
 
 class Texts:
@@ -27,19 +31,39 @@ class Texts:
         for text in _texts_in(value):
             if text in self._each:
                 continue
-            if len(text) < _DISTINCTIVE:
-                if not self._has_words(text, at_an_end=strictly):
-                    return False
-                continue
             # From the last find on, so that a list of many passages costs one pass.
-            place = self._whole.find(text, place)
-            if place < 0 and (place := self._whole.find(text)) < 0:
+            place = self._find(text, place, strictly)
+            if place < 0 and (place := self._find(text, 0, strictly)) < 0:
                 return False
         return True
 
-    def _has_words(self, text: str, at_an_end: bool) -> bool:
-        after = r"[^\w\n]{0,3}$" if at_an_end else r"(?![A-Za-z0-9])"
-        return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(text)}{after}", self._whole, re.M))
+    def have(self, answer: Any, *, strictly: bool = False) -> bool:
+        """As `repeat`, but a number counts as its text, and other data as absent."""
+        answer = str(answer) if isinstance(answer, int | float) else answer
+        return any(_texts_in(answer)) and self.repeat(answer, strictly=strictly)
+
+    def _find(self, text: str, start: int, at_an_end: bool) -> int:
+        """A short text counts only as whole words."""
+        whole, after = self._whole, _END_OF_TEXT if at_an_end else _END_OF_WORD
+        while (place := whole.find(text, start)) >= 0 and len(text) < _DISTINCTIVE:
+            if _START_OF_WORD.match(whole, place) and after.match(whole, place + len(text)):
+                break
+            start = place + 1
+        return place
+
+
+def has_input(prompt: str, given: str) -> bool:
+    """A word or two may be in a sentence by chance, unless quoted or at the end of a line."""
+    if not Texts([prompt]).repeat(given):
+        return False
+    is_quoted = any(given.strip().join(marks) in prompt for marks in _QUOTES)
+    lines = Texts([prompt, *prompt.splitlines()])
+    return is_quoted or len(given.split()) > 2 or lines.repeat(given, strictly=True)
+
+
+def ends_with(text: Any, answer: Any) -> bool:
+    """As a whole example does, but for a mark such as `</s>`."""
+    return Texts([str(text)[-len(str(answer)) - _LONGEST_END_MARK :]]).have(answer)
 
 
 def refuse_media(cells: Cells) -> None:
@@ -91,10 +115,21 @@ def refuse_unread_prompts(cells: Cells, asked: list[Any], answers: Iterable[Any]
         return
     prompt, others = Texts(asked), cells.left_over("prompt", "instruction", "messages")
     for name in cells.left_over("system", "input", "history"):
-        if not prompt.repeat(cells.values[name], strictly=True):
+        if not prompt.repeat(cells.values[name]):
             advice = " To read it, name it in columns too." * bool(cells.named)
             raise UnusedColumn(name, f"would be left out, but may be part of the prompt.{advice}")
     _refuse_unrepeated(cells, others, Texts([*asked, *answers]) if others else prompt)
+
+
+def refuse_unread_material(cells: Cells, prompt: Any) -> None:
+    """A bare question may be about a passage, or have answers to choose from."""
+    for name in cells.filled("material"):
+        value = chats.from_cell(cells.values[name])
+        if isinstance(value, Mapping):
+            value = value.get("text", list(value.values()))
+        each = value if isinstance(value := chats.plain(value), list | tuple) else [value]
+        if not Texts([prompt]).repeat([str(x) if isinstance(x, int | float) else x for x in each]):
+            raise UnusedColumn(name, "would be left out. Put what the model needs in the question.")
 
 
 def refuse_unread_answers(cells: Cells, read: Iterable[Any]) -> None:
