@@ -4,6 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any, overload
 
+from jaxppo._common import printable_errors
 from jaxppo._control import Agent
 from jaxppo._store import RunFolder
 from jaxppo.networks import ActorCritic, Network
@@ -37,6 +38,7 @@ def load(
     policy: ActorCritic | None = ...,
     model: _Path | None = ...,
 ) -> "Agent | LanguageAgent | RewardAgent": ...
+@printable_errors()
 def load(
     run_dir: _Path,
     checkpoint: str | int = "latest",

@@ -17,6 +17,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import cli, lm, losses
+from jaxppo._sweeps.grid import expand
 
 MARK = "zq7mark"
 NAMES = ("token", "openai_key", "mode", "url", "a", "level", "headers", "name")
@@ -24,7 +25,7 @@ NAMES = ("token", "openai_key", "mode", "url", "a", "level", "headers", "name")
 
 @dataclasses.dataclass(frozen=True)
 class Box:
-    inside: object
+    inside: object = dataclasses.field(metadata={"help": "As HfArgumentParser reads it."})
 
 
 class Client:
@@ -191,6 +192,20 @@ def test_a_sweep_over_texts_names_none_and_finds_its_members_again(capfd):
     assert_clean(then, *capfd.readouterr())
 
 
+def test_a_sweep_names_no_text_in_a_part_that_the_grid_brings():
+    grid = {"env.note": [MARK, MARK + "2"], "env": [Noted(), Noted(4)]}
+    assert MARK not in str([x.name for x in expand(tiny(env="CartPole-v1"), grid)])
+
+
+@pytest.mark.parametrize("values", [[f"={MARK},"], [f"=[{MARK}"], ["=a", MARK]])
+def test_a_mistyped_grid_prints_no_text(values, capsys):
+    grid = ["env_kwargs.token" + values[0], *values[1:]]
+    assert cli.main(["sweep", "gymnasium:CartPole-v1", "--grid", *grid]) == 1
+    error = capsys.readouterr().err
+    assert "grid" in error
+    assert MARK not in error
+
+
 def test_runs_side_by_side_share_a_salt_and_others_do_not():
     def digest(folder):
         jaxppo.train(tiny(env=make, env_kwargs={"a": MARK}, run_dir=folder, total_steps=64))
@@ -235,6 +250,18 @@ def test_an_older_run_is_compared_by_its_texts_and_then_loses_them():
     assert "env_kwargs.token has changed; methods.mine.note has changed." in error
     assert jaxppo.train(config.replace(total_steps=64)).iterations == 1
     assert_clean(error)
+
+
+def test_a_files_name_cannot_steer_the_terminal():
+    name = "\x1b[2J"
+    Path("sweep").mkdir()
+    record = {"format_version": 1, "members": {"a": {name: "1"}}}
+    Path("sweep/sweep.json").write_text(json.dumps(record))
+    with pytest.raises(FileNotFoundError, match=r"^\\x1b"):
+        jaxppo.load(name)
+    error = refusal(jaxppo.sweep, tiny(run_dir="sweep"), {"seed": [0]})
+    assert "a sweep over \\x1b[2J" in error
+    assert name not in error
 
 
 def test_a_stored_networks_name_cannot_steer_the_terminal():

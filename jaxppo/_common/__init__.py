@@ -38,7 +38,7 @@ from jaxppo._common.overrides import (
 )
 from jaxppo._common.parameters import home_of, names_taken
 from jaxppo._common.paths import check_local, is_url, local_path
-from jaxppo._common.text import counted, printable, shown
+from jaxppo._common.text import counted, printable, printable_errors, shown
 from jaxppo._common.warn import Once, TrainingWarning
 
 __all__ = [
@@ -81,6 +81,7 @@ __all__ = [
     "optional_part",
     "part_to_change",
     "printable",
+    "printable_errors",
     "read_value",
     "refuse_unused",
     "require",

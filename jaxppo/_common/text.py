@@ -1,14 +1,40 @@
 """Users' text on its way to a terminal."""
 
+import contextlib
 import numbers
 import os
+import re
+from collections.abc import Iterator
+from typing import Any
 
 _MOST_SHOWN = 8
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
     """Escapes control characters, so that a user's text cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
+
+
+@contextlib.contextmanager
+def printable_errors() -> Iterator[None]:
+    """Escapes control characters in an error and its causes, which may quote any file's name."""
+
+    def escaped(part: Any) -> Any:
+        return _CONTROL.sub(lambda x: repr(x[0])[1:-1], part) if type(part) is str else part
+
+    try:
+        yield
+    except Exception as error:
+        chain: list[BaseException] = [error]
+        for link in chain:
+            if any(type(x) is str and _CONTROL.search(x) for x in link.args):
+                link.args = tuple(map(escaped, link.args))
+            if notes := getattr(link, "__notes__", None):
+                notes[:] = map(escaped, notes)
+            if (cause := link.__cause__ or link.__context__) and cause not in chain:
+                chain.append(cause)
+        raise
 
 
 def shown(value: object) -> str:

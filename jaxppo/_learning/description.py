@@ -35,7 +35,8 @@ def describe(value: Any, private: bool = False) -> Any:
         return os.fspath(value)
     if isinstance(value, functools.partial):
         return describe(value.func)
-    if hasattr(value, "__name__"):
+    # A Mapping may offer its keys as attributes, and a proxy answers to any name.
+    if not isinstance(value, Mapping) and isinstance(getattr(value, "__name__", None), str):
         return {"callable": value.__name__}
     if isinstance(value, optax.GradientTransformation):
         return {"type": "optimizer"}
@@ -75,12 +76,17 @@ def is_built_in(value: Any) -> bool:
 
 def is_passed_on(owner: Any, field: dataclasses.Field) -> bool:
     """Whether a field goes to a user's code or env, as those of their own classes do."""
-    return is_private(owner, field) if "help" in field.metadata else not is_built_in(owner)
+    return is_private(owner, field) if _is_setting(field) else not is_built_in(owner)
+
+
+def _is_setting(field: dataclasses.Field) -> bool:
+    """A user's field may have metadata too, such as a help text."""
+    return "free_on_resume" in field.metadata
 
 
 def _describe_field(owner: Any, field: dataclasses.Field) -> Any:
     value = getattr(owner, field.name)
-    if field.metadata.get("private") is True:  # Its keys are the names of arguments.
+    if _is_setting(field) and field.metadata["private"] is True:  # Its keys name arguments.
         return {str(name): describe(x, private=True) for name, x in value.items()}
     return describe(value, is_passed_on(owner, field))
 

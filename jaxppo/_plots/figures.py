@@ -20,6 +20,7 @@ from jaxppo._common import (
     files,
     local_path,
     printable,
+    printable_errors,
     require,
     setting,
     suggest,
@@ -78,6 +79,7 @@ class PlotOptions(Checked):
     )
 
 
+@printable_errors()
 def plot(
     *folders: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = PlotOptions.output,
@@ -156,7 +158,7 @@ def _save(page: Any, wanted: Path) -> Path:
             files.set_aside(path)
             break
     if path != wanted:
-        warnings.warn(f"jaxppo did not draw {wanted}, so the plot is {path.name}.", stacklevel=4)
+        warnings.warn(f"jaxppo did not draw {wanted}, so the plot is {path.name}.", stacklevel=5)
     files.replace(path, picture.getvalue())
     return path
 

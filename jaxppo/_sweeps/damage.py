@@ -4,7 +4,7 @@ import contextlib
 import json
 import warnings
 
-from jaxppo._common import TrainingWarning, files
+from jaxppo._common import TrainingWarning, files, printable
 from jaxppo._store import FORMAT_VERSION, RunFolder
 from jaxppo.run import read_history
 
@@ -36,9 +36,9 @@ def set_aside_if_damaged(member: RunFolder) -> None:
         kept = files.set_aside(member.path, warn=False)
         warnings.warn(
             f"The member {member.path.name} cannot resume, so it trains again from the start. Its "
-            f"files are kept in {kept}. {damage}.",
+            + printable(f"files are kept in {kept}. {damage}."),
             TrainingWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxppo._common import changed, has_fields, shown, value_at
+from jaxppo._common import changed, has_fields, is_within, shown, value_at
 from jaxppo._configs import Settings
 from jaxppo._learning import is_passed_on
 
@@ -49,7 +49,10 @@ def expand(config: Settings, grid: Grid) -> list[Point]:
         raise ValueError(
             f'grid is {shown(grid)}; give fields and values, as in {{"seed": range(8)}}.'
         )
-    axes = {p: _axis(config, p, grid[p]) for p in sorted(grid, key=lambda p: p == "seed")}
+    found: dict[str, dict[str, _Value]] = {}
+    for path in sorted(grid, key=str):  # A part comes before its fields.
+        found[path] = _axis(config, path, grid[path], found)
+    axes = {path: found[path] for path in sorted(grid, key=lambda p: p == "seed")}
     if (size := math.prod(map(len, axes.values()))) > MAX_MEMBERS:
         raise ValueError(f"The grid has {size:,} members; the limit is {MAX_MEMBERS:,}.")
     points = []
@@ -108,13 +111,20 @@ class _Value(NamedTuple):
     is_named: bool
 
 
-def _axis(config: Settings, path: Any, given: Any) -> dict[str, _Value]:
+def _axis(
+    config: Settings, path: Any, given: Any, others: Mapping[str, Mapping[str, _Value]]
+) -> dict[str, _Value]:
     """Returns one field's values by label."""
     if not isinstance(path, str):
         raise ValueError(f"The grid has the key {path!r}; use a field's name.")
     if path == "run_dir":
         raise ValueError("run_dir cannot be swept: each member gets a folder inside it.")
-    private = _is_passed_on(config, path)
+    private = _is_passed_on(config, path) or any(
+        _is_passed_on(part.value, path.removeprefix(f"{outer}."))
+        for outer, parts in others.items()
+        if is_within(path, outer)
+        for part in parts.values()
+    )
     single = isinstance(given, str | bytes) or getattr(given, "shape", None) == ()
     if single or not isinstance(given, Iterable):
         text = label(given, True) if private else shown(given)

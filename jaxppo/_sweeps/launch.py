@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxppo._common import POSITIVE, Checked, setting
+from jaxppo._common import POSITIVE, Checked, printable_errors, setting
 from jaxppo._configs import Settings
 from jaxppo._control import Config, check_devices
 from jaxppo._devices import processes, sharding
@@ -24,6 +24,7 @@ class Chunking(Checked):
     )
 
 
+@printable_errors()
 def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None) -> SweepResult:
     """Trains `config` with each combination of the grid's values. The same call resumes.
 

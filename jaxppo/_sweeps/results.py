@@ -162,7 +162,7 @@ class SweepResult:
 
     def _warn_of_unequal_training(self) -> None:
         if message := self._unequal_training():
-            warnings.warn(message, TrainingWarning, stacklevel=3)
+            warnings.warn(message, TrainingWarning, stacklevel=4)
 
     def _as_json(self) -> dict[str, Any]:
         def plain(x: float) -> float | None:

@@ -64,7 +64,9 @@ def _from_file(table: Any, prefix: str = "") -> Iterator[tuple[str, Iterable[Any
 def _from_flag(text: str) -> tuple[str, Iterable[Any]]:
     name, equals, values = text.partition("=")
     if not equals:
-        raise ValueError(f"--grid got {text!r}. Write FIELD=VALUES without spaces: {_EXAMPLE}.")
+        raise ValueError(
+            f"--grid got a word with no =. Write FIELD=VALUES without spaces: {_EXAMPLE}."
+        )
     return name, _values(name, values)
 
 
@@ -78,7 +80,7 @@ def _values(name: str, text: str) -> Iterator[Any]:
             continue
         word, pending = pending.strip(), ""
         if not word:
-            raise ValueError(f"The grid's {name} is {text!r}, which has an empty value.")
+            raise ValueError(f"The grid's {name} has an empty value.")
         if ends := _RANGE.fullmatch(word):
             if int(ends[1]) > int(ends[2]):
                 raise ValueError(f"The grid's {name} has {word}; put the lower end first.")
@@ -86,7 +88,7 @@ def _values(name: str, text: str) -> Iterator[Any]:
         else:
             yield typed_value(word)
     if pending:
-        raise ValueError(f"The grid's {name} is {text!r}, in which a bracket is not closed.")
+        raise ValueError(f"The grid's {name} has a bracket that is not closed.")
 
 
 def _converted(config: Settings, path: str, values: Iterable[Any]) -> Iterator[Any]:

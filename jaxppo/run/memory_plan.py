@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxppo._common import printable_errors
 from jaxppo._configs import Settings
 from jaxppo._devices import backend, program_bytes, sharding
 from jaxppo._learning import Need, Shapes
@@ -58,6 +59,7 @@ class Estimate(NamedTuple):
         return {name: size for name, size in parts.items() if size}
 
 
+@printable_errors()
 def dry_run(config: Settings | Task) -> dict[str, int]:
     """Prints the plan, and returns an estimate of the bytes that each GPU needs, by purpose.
 

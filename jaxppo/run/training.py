@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from jaxppo._common import printable_errors
 from jaxppo._configs import Settings
 from jaxppo._devices import processes
 from jaxppo._learning import AgentType, RunSettings
@@ -24,6 +25,7 @@ from jaxppo.run.start import Starter, begin, resume
 from jaxppo.task import Task
 
 
+@printable_errors()
 def train(config: Settings[AgentType] | Task[AgentType]) -> Result[AgentType]:
     """Trains from a config, or from a task that one has built.
 
