@@ -1,15 +1,20 @@
 """A resume compares what was declared, and no name is special."""
 
 import argparse
+import collections
 import dataclasses
+import hashlib
+import http
 import json
 import re
 import runpy
+import sys
 import warnings
 from functools import partial
 from pathlib import Path
 
 import gymnasium
+import jax
 import numpy as np
 import optax
 import pytest
@@ -20,6 +25,7 @@ import jaxppo
 from jaxppo import lm, losses, networks
 from jaxppo._common import salted
 from jaxppo._learning import describe
+from jaxppo._store import upgraded
 from jaxppo.run.sameness import compare, declared_in
 
 PENDULUM = partial(gymnasium.make, "Pendulum-v1")
@@ -70,6 +76,16 @@ class Distil(jaxppo.Method):
     teacher: object = None
 
 
+class Scaled(gymnasium.RewardWrapper):
+    def __init__(self, env, scale):
+        super().__init__(env)
+        self.scale = scale
+
+
+class Flags(dict):
+    __getattr__ = dict.__getitem__
+
+
 def vector(**options):
     return gymnasium.make_vec("Pendulum-v1", 4, vectorization_mode="sync", **options)
 
@@ -104,6 +120,7 @@ def refusals(before, now):
         (partial(make, 3, abs), partial(make, 3, len), "env.layout"),
         (partial(make, seed=1), partial(make, seed=2), "env.seed was 1"),
         (closing_over(3), closing_over(4), "env.length was 3, and is now 4"),
+        (partial(lambda source: 1, 0), partial(lambda source: 2, 0), "env.source_code has"),
         (lambda: make(3), lambda: make(4), "env.source has changed"),
         (Plain(3), Plain(4), "env.length was 3, and is now 4"),
         (Holder(inner=Plain(3)), Holder(inner=Plain(4)), "env.inner.length was 3"),
@@ -130,6 +147,39 @@ def test_no_argument_of_a_reward_is_special(name, before, now):
     assert refusals(*configs).startswith(f"reward.r.{name} ")
 
 
+@pytest.mark.parametrize(
+    "argument",
+    [
+        lambda x: [0] * 20_001 + [x],
+        lambda x: {str(i): x * (i == 1) for i in range(20_001)},
+        lambda x: np.append(np.zeros(2**22 + 1, np.int8), np.int8(x)),
+        lambda x: np.array([str(x), None]),
+        lambda x: collections.deque([x]),
+        lambda x: Flags(a=x),
+        lambda x: collections.UserDict(a=[0] * 20_001 + [np.float32(x)]),
+        jax.random.key,
+    ],
+)
+def test_every_item_of_an_argument_counts(argument):
+    configs = [tiny(env=make, env_kwargs={"a": argument(x)}) for x in (1, 2)]
+    assert refusals(*configs).startswith("env_kwargs.a")
+
+
+def test_a_large_argument_hides_no_other():
+    rows = [[b""] * 30] * 7_000
+    configs = [tiny(env=partial(make, 3, rows, port=x)) for x in (1, 2)]
+    assert list(found(*configs).refused) == ["env.port"]
+
+
+def test_wrappers_and_their_arguments_are_compared():
+    def config(wrap):
+        return tiny(env=gymnasium.vector.SyncVectorEnv([lambda: wrap(PENDULUM())] * 4))
+
+    bare, one, two = map(config, (lambda x: x, partial(Scaled, scale=1), partial(Scaled, scale=2)))
+    assert "layers has changed" in refusals(bare, one)
+    assert "Scaled.scale was 1, and is now 2" in refusals(one, two)
+
+
 def test_another_optimiser_is_refused():
     assert refusals(tiny(optimizer=optax.sgd(0.1)), tiny(optimizer=optax.sgd(0.2)))
     assert refusals(tiny(optimizer=optax.adam(0.1)), tiny(optimizer=optax.lion(0.1)))
@@ -150,7 +200,12 @@ def test_the_same_declaration_passes(before, now):
 
 
 @pytest.mark.parametrize(
-    ("before", "now"), [(reading(size=3), reading(size=4)), (Plain(noise=1), Plain(noise=2))]
+    ("before", "now"),
+    [
+        (reading(size=3), reading(size=4)),
+        (Plain(noise=1), Plain(noise=2)),
+        (Plain(answers={"a": 1}), Plain(answers={"a": 2})),
+    ],
 )
 def test_what_code_only_has_within_reach_warns(before, now):
     refused, _, doubtful = found(tiny(env=before), tiny(env=now))
@@ -192,9 +247,68 @@ def test_a_functions_source_counts_and_its_comments_and_neighbours_do_not(old, n
     assert list(found(*configs).refused) == changed
 
 
+HELPED = """
+import dataclasses, functools, jax, helpers
+from jaxppo import lm
+
+TABLE = {"a": lambda x: x + 10}
+
+class Base:
+    def score(self): return 20
+
+@dataclasses.dataclass
+class Judge(Base):
+    port: int = dataclasses.field(default=30, compare=False)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def compiled(self): return 50
+
+    @functools.cached_property
+    def kept(self): return 60
+
+    def score(self): return super().score()
+
+    def __call__(self, completions): return helpers.size(TABLE[completions])
+
+config = lm.RLHFConfig(model="m", prompts=["a"], reward=Judge())
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "refused", "doubtful"),
+    [(10, 0, 1), (20, 1, 0), (30, 0, 0), (50, 1, 0), (60, 1, 0), (70, 1, 0)],
+)
+def test_source_counts_behind_decorators_and_in_a_users_modules(
+    number, refused, doubtful, monkeypatch
+):
+    records = []
+    for name, new in (("before", str(number)), ("now", "0")):
+        Path(f"{name}.py").write_text(HELPED.replace(str(number), new))
+        helper = Path(f"{name}_helper.py").absolute()
+        helper.write_text("def size(x): return 70".replace(str(number), new))
+        monkeypatch.setitem(sys.modules, "helpers", module := type(sys)("helpers"))
+        vars(module).update(runpy.run_path(str(helper)))
+        records.append(runpy.run_path(str(Path(f"{name}.py").absolute()))["config"])
+    changes = found(*records)
+    assert (len(changes.refused), len(changes.doubtful)) == (refused, doubtful)
+
+
 def test_code_without_a_source_says_that_it_is_not_compared():
     config = tiny(env=eval("lambda: None", {}))
     assert list(found(config, config).doubtful) == ["env.source"]
+
+
+def test_an_older_run_resumes_with_arguments_that_it_stored_another_way():
+    """The record holds what format 2 wrote for them."""
+    kwargs = {"rate": np.float32(0.1), "status": http.HTTPStatus.OK}
+    config = tiny(env=partial(make, b"a"), env_kwargs=kwargs)
+    stored = describe(config) | {"env_kwargs": {"rate": 0.10000000149011612, "status": 200}}
+    details = {"env.length": {"digest": hashlib.sha256(b"b'a'").hexdigest()[:6]}}
+    agent = {"inexact_env_kwargs": list(kwargs)}
+    record = upgraded({"config": stored, "agent": agent, "details": details})
+    assert not compare(record, config, declared_in(config)).refused
+    other = config.replace(env_kwargs=kwargs | {"rate": np.float32(0.2)})
+    assert list(compare(record, other, declared_in(other)).refused) == ["env_kwargs.rate"]
 
 
 def test_a_field_that_is_newer_than_the_run_had_its_default():
@@ -274,6 +388,18 @@ def test_what_an_env_was_made_with_is_compared(workers):
     args.g = 9
     with pytest.raises(ValueError, match=r"spec\.g was 2, and is now 9"):
         jaxppo.train(config)
+
+
+def test_a_scripts_env_is_the_same_in_a_worker():
+    class Local(HostCounter):
+        def __init__(self):
+            super().__init__()
+
+    config = tiny(env=Local, run_dir="run", total_steps=64, workers=0)
+    jaxppo.train(config)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*resumes, though")
+        assert jaxppo.train(config.replace(workers=1)).iterations == 1
 
 
 def test_what_changes_during_a_run_never_blocks_it():

@@ -5,6 +5,7 @@ else becomes a digest.
 """
 
 import argparse
+import collections
 import contextlib
 import copyreg
 import dataclasses
@@ -12,6 +13,7 @@ import enum
 import functools
 import inspect
 import itertools
+import json
 import math
 import os
 import sys
@@ -25,11 +27,18 @@ import numpy as np
 from jaxppo._common.digests import Digest
 from jaxppo._common.sources import is_installed, source_of
 
-_MOST_DEPTH, _MOST_VISITS, _MOST_LISTED = 12, 200_000, 32
-# Of more than these, so many are compared, evenly spread.
+_MOST_DEPTH, _MOST_LISTED = 40, 32
+_MOST_VISITS = {True: 200_000, False: 5_000}  # For what is declared, and for the rest.
+# Of more than these, so many are compared, evenly spread. Declared JSON and arrays are read whole.
 _MOST_ITEMS, _MOST_NUMBERS = 10_000, 1 << 22
 _PLAIN = (types.NoneType, int, float, str, bytes, os.PathLike, enum.Enum, np.generic)
+_SEQUENCES = (list, tuple, collections.deque)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_ONLOOKERS = (
+    gymnasium.wrappers.RecordVideo,
+    gymnasium.wrappers.PassiveEnvChecker,
+    gymnasium.wrappers.OrderEnforcing,
+)
 UNREADABLE = "unreadable"
 
 
@@ -38,6 +47,8 @@ class Entry(NamedTuple):
     """JSON, or a digest."""
     declared: bool
     """False for what code only has within its reach, such as a global, which may be anything."""
+    formerly: Any = None
+    """Another way in which an older format may have stored the value."""
 
 
 class Keywords(dict[str, Any]):
@@ -50,7 +61,12 @@ _Parts = Iterator[tuple[str, Any, bool]]
 
 def entries_of(path: str, value: Any) -> dict[str, Entry]:
     """Flattens a function, an object or data into entries with dotted names."""
-    return dict(_Walk().entries("", path, value, True))
+    found: dict[str, Entry] = {}
+    for name, entry in _Walk().entries("", path, value, True):
+        if name in found and name.endswith(".source"):  # An argument may have that name too.
+            found[f"{name}_code"] = found[name]
+        found[name] = entry
+    return found
 
 
 def digest_of(value: Any) -> Digest:
@@ -59,9 +75,9 @@ def digest_of(value: Any) -> Digest:
 
 def texts_in(value: Any) -> set[str]:
     """The texts that some code holds or can reach."""
-    walk = _Walk()
-    list(walk.entries("", "", value, True))
-    return walk.texts
+    texts: set[str] = set()
+    list(_Walk(texts).entries("", "", value, True))
+    return texts
 
 
 def shared_entries(first: Any, last: Any) -> dict[str, Entry]:
@@ -80,44 +96,70 @@ def compared_fields(value: Any) -> dict[str, dataclasses.Field]:
 
 
 class _Walk:
-    def __init__(self) -> None:
-        self.texts: set[str] = set()
-        self._visits = itertools.count()
+    def __init__(self, texts: set[str] | None = None, in_bulk: bool = False) -> None:
+        self._texts, self._in_bulk = texts, in_bulk
+        self._visits = collections.Counter[bool]()
+        self._reached: dict[int, Any] = {}
 
     def entries(
         self, owner: str, name: str, value: Any, declared: bool, parents: tuple[int, ...] = ()
     ) -> _Entries:
         """A part with no name, such as a partial's function, shares its owner's path."""
-        if id(value) in parents or len(parents) > _MOST_DEPTH or next(self._visits) > _MOST_VISITS:
+        if id(value) in parents or len(parents) > _MOST_DEPTH or self._is_spent(value, declared):
             return
         path = ".".join(filter(None, (owner, name)))
-        if isinstance(value, str):
-            self.texts.add(value)
-        if isinstance(value, _PLAIN):
-            yield path, Entry(_plain(value), declared)
+        if isinstance(value, str) and self._texts is not None:
+            self._texts.add(value)
+        if isinstance(value, (*_PLAIN, Digest)):
+            yield path, Entry(_plain(value), declared, _formerly(value))
             return
-        if name and not _is_bulk(value):
+        if _is_bulk(value):
+            yield path, Entry(self._digest(value, declared, parents), declared)
+            return
+        if name:
             yield path, Entry(_kind(value), declared)
         elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
             yield f"{path}.function", Entry(_kind(value), declared)
         if isinstance(value, types.FunctionType) and _is_own(value):
             source = source_of(value)
-            self.texts |= source.literals if source else set()
+            if source and self._texts is not None:
+                self._texts |= source.literals
             yield f"{path}.source", Entry(Digest.of(source.text) if source else UNREADABLE, True)
+        if not declared:  # Helpers call each other, and there may be countless ways to each.
+            if id(value) in self._reached:
+                return
+            self._reached[id(value)] = value
+        yield from self._inner(path, value, declared, parents)
+
+    def _inner(self, path: str, value: Any, declared: bool, parents: tuple[int, ...]) -> _Entries:
         parts: list[tuple[str, Any, bool]] = []
         with contextlib.suppress(Exception):  # What cannot be looked into can still train.
-            parts.extend(_parts(value))
-        parents += (id(value),)
-        found = (
-            entry
-            for name, part, own in parts
-            for entry in self.entries(path, name, part, declared and own, parents)
-        )
-        if _is_bulk(value):
-            own = ((name.removeprefix(path), x) for name, x in found if x.declared == declared)
-            yield path, Entry(_joined(own), declared)
-        else:
-            yield from found
+            parts.extend(_numbers(value, declared) if _is_array(value) else _parts(value))
+        for name, part, own in parts:
+            yield from self.entries(path, name, part, declared and own, (*parents, id(value)))
+
+    def _digest(self, bulk: Any, declared: bool, parents: tuple[int, ...]) -> Digest:
+        """It has a walk of its own, so that a large one leaves visits for what comes after it."""
+        if declared and self._texts is None:
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                return Digest.of(json.dumps(bulk, sort_keys=True, default=_as_json))
+        walk = self if self._in_bulk else _Walk(self._texts, in_bulk=True)
+        found = walk._inner("", bulk, declared, parents)
+        return _joined((name, x) for name, x in found if x.declared or not declared)
+
+    def _is_spent(self, value: Any, declared: bool) -> bool:
+        if not declared and isinstance(value, types.FunctionType | type | Keywords):
+            return False  # There is only so much code, and its source counts.
+        self._visits[declared] += 1
+        return self._visits[declared] > _MOST_VISITS[declared]
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.tolist() if value.dtype.kind in "biu" else str(value)
+    if not _is_table(value):
+        raise TypeError
+    return dict(value) if isinstance(value, Mapping) else list(value.items())
 
 
 def _joined(entries: _Entries) -> Digest:
@@ -131,15 +173,23 @@ def _plain(value: Any) -> Any:
         return value.name
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    if value is None or isinstance(value, int | float):
+    if value is None or isinstance(value, int | float | Digest):
         return value
-    return Digest.of(value if isinstance(value, bytes) else str(value))
+    return Digest.of(repr(value) if isinstance(value, bytes) else str(value))
+
+
+def _formerly(value: Any) -> Any:
+    if isinstance(value, enum.Enum) and isinstance(value, int | str):
+        return _plain(value.value)
+    return value.item() if isinstance(value, np.floating) and np.isfinite(value) else None
 
 
 def _kind(value: Any) -> str:
     """Tells a list from None, say, whose entries have no name in common."""
     if isinstance(value, types.FunctionType) and not _is_own(value):
         return value.__qualname__.partition(".")[0]  # All of optax's closures have the same names.
+    if isinstance(value, gymnasium.Env):
+        return type(value.unwrapped).__name__  # Its layers have an entry of their own.
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
         return value.__name__
     return "list" if isinstance(value, list | tuple) else type(value).__name__
@@ -147,7 +197,7 @@ def _kind(value: Any) -> str:
 
 def _is_bulk(value: Any) -> bool:
     """Whether it gets one digest, and no entry for each part."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return len(value) > _MOST_LISTED
     is_table = _is_table(value) and not isinstance(value, Keywords)
     return is_table or isinstance(value, set | frozenset)
@@ -160,7 +210,16 @@ def _is_table(value: Any) -> bool:
 
 
 def _is_array(value: Any) -> bool:
-    return hasattr(type(value), "__dlpack__")
+    return hasattr(type(value), "__dlpack__") or _is_key(value)
+
+
+def _is_key(value: Any) -> bool:
+    jax: Any = sys.modules.get("jax")  # An env worker does not load it.
+    return (
+        bool(jax)
+        and isinstance(value, jax.Array)
+        and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+    )
 
 
 def _is_own(function: types.FunctionType) -> bool:
@@ -170,21 +229,21 @@ def _is_own(function: types.FunctionType) -> bool:
 
 def _is_fixed(value: Any) -> bool:
     """What can be changed in place may be a log, a cache or all of a script's flags."""
-    return not isinstance(value, (list, dict, set, *_NAMESPACES))
+    return not isinstance(
+        value, (list, dict, set, collections.deque, types.ModuleType, *_NAMESPACES)
+    )
 
 
 def _parts(value: Any) -> _Parts:
     """Each part's name and value, and whether it was declared."""
-    if _is_array(value):
-        yield from _numbers(value)
-    elif isinstance(value, Keywords):
+    if isinstance(value, Keywords):
         yield "names", " ".join(sorted(map(str, value))), True
         yield from ((name, x, True) for name, x in value.items())
     elif _is_table(value):
         for index, key in enumerate(sorted(_spread(list(value.keys())), key=str)):
             yield from ((f"key{index}", key, True), (f"value{index}", value[key], True))
-    elif isinstance(value, list | tuple | set | frozenset):
-        items = value if isinstance(value, list | tuple) else sorted(value, key=str)
+    elif isinstance(value, (*_SEQUENCES, set, frozenset)):
+        items = list(value) if isinstance(value, _SEQUENCES) else sorted(value, key=str)
         yield "length", len(value), True
         names = getattr(value, "_fields", map(str, itertools.count()))
         yield from zip(names, _spread(items), itertools.repeat(True))
@@ -206,14 +265,25 @@ def _spread(items: Any, most: int = _MOST_ITEMS) -> Any:
     return items[:: -(-len(items) // most) or 1]
 
 
-def _numbers(array: Any) -> _Parts:
+def _numbers(array: Any, declared: bool) -> _Parts:
+    if _is_key(array):
+        array = sys.modules["jax"].random.key_data(array)
     if not array.shape:
         yield "", np.asarray(array)[()], True
-    else:
-        flat = array if math.prod(array.shape) <= _MOST_NUMBERS else array.reshape(-1)
-        if (values := np.asarray(_spread(flat, _MOST_NUMBERS))).dtype != object:
-            yield "", repr(tuple(array.shape)).encode() + values.tobytes(), True
-            yield "values", values.tobytes(), True  # As older runs have a dataclass's.
+        return
+    shape, is_large = repr(tuple(array.shape)), math.prod(array.shape) > _MOST_NUMBERS
+    # A mapped file may be larger than the memory.
+    is_whole = not is_large or (declared and not isinstance(array, np.memmap))
+    flat = np.ravel(np.asarray(array if is_whole else _spread(array.reshape(-1), _MOST_NUMBERS)))
+    if flat.dtype.hasobject:
+        yield "", {shape: flat.tolist()}, True
+        return
+    values = Digest.of(flat.view(np.uint8).data)
+    # Older runs have the first digest of a small argument, and the second of a dataclass's field.
+    content = values.sha256.encode() if is_large else flat.tobytes()
+    yield "", Digest.of(shape.encode() + content), True
+    if is_whole:
+        yield "values", values, True
 
 
 def _arguments(partial: functools.partial) -> _Parts:
@@ -255,30 +325,48 @@ def _variables(function: types.FunctionType) -> _Parts:
 def _as_table(value: Any) -> Mapping[Any, Any]:
     if isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(value):
         return _state(value)
+    if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
+        return vars(value)
     return value if type(value) is dict else {}
 
 
 def _members(kind: type) -> _Parts:
     """A notebook keeps no source for a class, but it does for each method."""
-    members = Keywords()
+    members, constants = Keywords(), {}
     for base in reversed(kind.__mro__):
         for name, member in {} if is_installed(base.__module__) else vars(base).items():
-            member = getattr(member, "fget", None) if isinstance(member, property) else member
-            if isinstance(member, types.FunctionType | staticmethod | classmethod):
-                member = inspect.unwrap(member)  # type: ignore[arg-type]
-                is_generated = name.startswith("__") and not source_of(member)
-                members |= {name: member} if _is_own(member) and not is_generated else {}
-            elif not name.startswith("_") and isinstance(member, (*_PLAIN, tuple)):
-                yield name, member, True
-    if members:
+            if isinstance(method := _method(member), types.FunctionType):
+                is_written = method.__code__.co_qualname.endswith(f"{base.__name__}.{name}")
+                is_generated = name.startswith("__") and not (is_written or source_of(method))
+                if _is_own(method) and not is_generated:
+                    # One that is overridden may still be called through `super`.
+                    members |= {f"{base.__name__}.{name}": members[name]} if name in members else {}
+                    members[name] = method
+            elif not name.startswith("_") and isinstance(member, (*_PLAIN, tuple, list, dict, set)):
+                constants[name] = member
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    hidden = {x.name for x in fields if not (x.repr and x.compare)}
+    yield from ((name, x, _is_fixed(x)) for name, x in constants.items() if name not in hidden)
+    if not is_installed(kind.__module__):
         yield "methods", members, True
+
+
+def _method(member: Any) -> Any:
+    """Looks through decorators, such as `property`, `jax.jit` and `functools.cache`."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property | functools.partialmethod):
+        member = member.func
+    return inspect.unwrap(member) if hasattr(type(member), "__get__") else member
 
 
 def _attributes(value: Any, declared: bool = True) -> _Parts:
     """Those that the constructor takes count as its arguments."""
     kind = type(value)
     yield "", kind, True
-    if hasattr(kind, "_identity"):  # An agent's weights.
+    if kind.__module__.startswith("jaxppo.") and inspect.isfunction(
+        getattr(kind, "_identity", None)
+    ):  # An agent's weights.
         yield "weights", value._identity(), declared
     elif dataclasses.is_dataclass(value):
         for name, field in compared_fields(value).items():
@@ -292,13 +380,13 @@ def _attributes(value: Any, declared: bool = True) -> _Parts:
         reduce = copyreg.dispatch_table.get(kind, lambda x: x.__reduce_ex__(2))
         yield "value", reduce(value)[1:3], declared  # A date or a pattern, say.
     elif not kind.__module__.startswith("jaxppo."):  # A config's fields speak for the others.
-        taken = {*inspect.signature(kind.__init__).parameters, "wrapped__"}
+        # Pydantic declares its fields in `__signature__`.
+        signature = getattr(kind, "__signature__", None) or inspect.signature(kind.__init__)
+        taken = {*signature.parameters, "wrapped__"}
         for name, part in state.items():
             if name.lstrip("_") in taken:
                 yield name, part, declared
-            elif _is_array(part) or (
-                isinstance(part, _PLAIN) and not is_installed(kind.__module__)
-            ):
+            elif _is_array(part) or not is_installed(kind.__module__):
                 yield name, part, False
 
 
@@ -310,11 +398,18 @@ def _state(value: Any) -> dict[str, Any]:
 
 def _layers(env: Any) -> _Parts:
     """Gymnasium records what an env and its wrappers were made with."""
+    names: list[str] = []
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        if not isinstance(env, gymnasium.wrappers.RecordVideo):  # It only looks on.
-            yield type(env).__name__, type(env), True
-            yield type(env).__name__, Keywords(vars(env).get("_saved_kwargs", {})), True
+        if not isinstance(env, _ONLOOKERS):
+            names.append(name := type(env).__name__)
+            name += str(names.count(name)) * (names.count(name) > 1)
+            yield name, type(env), True
+            yield name, Keywords(vars(env).get("_saved_kwargs", {})), True
+            if not is_installed(type(env).__module__):
+                own = (x for x in _attributes(env) if x[0] and x[1] is not env.env)
+                yield from ((f"{name}.{n}", x, taken) for n, x, taken in own)
         env = env.env
+    yield "layers", " ".join(names), True
     if spec := vars(env).get("spec"):
         yield from (("spec.name", spec.id, True), ("spec", Keywords(spec.kwargs), True))
     if isinstance(env, gymnasium.vector.SyncVectorEnv):

@@ -12,7 +12,7 @@ class Digest:
     sha256: str = dataclasses.field(repr=False)
 
     @classmethod
-    def of(cls, data: str | bytes) -> Self:
+    def of(cls, data: str | bytes | memoryview) -> Self:
         raw = data.encode(errors="backslashreplace") if isinstance(data, str) else data
         return cls(hashlib.sha256(raw).hexdigest())
 

@@ -35,7 +35,10 @@ def _is_library_file(file: str) -> bool:
 
 def source_of(function: types.FunctionType) -> Source | None:
     """None if Python has kept none, as for `python -c`."""
-    return _source(function.__code__, function.__code__.co_filename)
+    file = function.__code__.co_filename
+    if file == "<dynamic-code>":  # What cloudpickle calls it, on its way to a worker.
+        file = function.__globals__.get("__file__", file)
+    return _source(function.__code__, file)
 
 
 # Read once, because the file may be edited while its code runs.

@@ -37,15 +37,17 @@ class Record:
 
     def note_checkpoint(self) -> None:
         if self._folder and not self._entries["checkpointed"]:
-            self._write(checkpointed=True)
+            self._write(checkpointed=True, changing=self._changing())  # A kill skips `close`.
 
     def close(self) -> None:
+        if self._folder and (changing := self._changing()) != self._entries["changing"]:
+            self._write(changing=changing)
+
+    def _changing(self) -> list[str]:
         """What has changed during a run, such as a counter, says nothing about its task."""
-        if self._folder:
-            now, known = declared_in(self._config), self._entries["changing"]
-            changed = {name for name, x in self._at_start.items() if now.get(name) != x}
-            if changed.difference(known):
-                self._write(changing=sorted(changed.union(known)))
+        now = declared_in(self._config)
+        changed = {name for name, x in self._at_start.items() if now.get(name) != x}
+        return sorted(changed.union(self._entries["changing"]))
 
     def _write(self, **entries: Any) -> None:
         assert self._folder

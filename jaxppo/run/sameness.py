@@ -74,7 +74,9 @@ def compare(
         # An entry that only one side has follows from another's change, or from a new release.
         elif name in record["declared"] and name not in changing:
             old = record["declared"][name]
-            if old not in (salted(entry.value, record["salt"]), declarations.UNREADABLE):
+            same = [entry.value, declarations.UNREADABLE]
+            same += [entry.formerly] * (entry.formerly is not None and not record["salt"])
+            if old not in salted(same, record["salt"]):
                 if path := next((x for x in free if is_within(name, x)), None):
                     found.coefficients.setdefault(path, change(name, old, entry.value))
                 elif not any(is_within(name, x) for x in found.refused):
