@@ -216,6 +216,7 @@ SCRIPT = """
 from jaxppo import lm
 
 def unrelated(): return 1
+c = unrelated
 def size(text): return len(text)
 
 class Judge:

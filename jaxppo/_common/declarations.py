@@ -309,7 +309,7 @@ def _variables(function: types.FunctionType) -> _Parts:
             held[name] = cell.cell_contents
     source = source_of(function) if _is_own(function) else None
     for root, *keys in source.reads if source else ((name,) for name in held):
-        if root in held or (root in function.__globals__ and root not in code.co_varnames):
+        if root in held or (root in function.__globals__ and source and root not in source.bound):
             value = held[root] if root in held else function.__globals__[root]
             declared = root in held and _is_fixed(value)
             while keys and keys[0] in (table := _as_table(value)):

@@ -17,6 +17,8 @@ class Source(NamedTuple):
     reads: tuple[tuple[Any, ...], ...]
     """Each name with the attributes and constant keys that follow it, as ("args", "size")."""
     literals: frozenset[str]
+    bound: frozenset[str]
+    """Its own variables, those of its comprehensions and inner functions included."""
 
 
 def is_installed(module: str | None) -> bool:
@@ -59,7 +61,9 @@ def _source(code: types.CodeType, file: str) -> Source | None:
     reads = dict.fromkeys(_chain(x) for x in inner if id(x) not in owners)
     constants = (x.value for x in inner if isinstance(x, ast.Constant))
     literals = frozenset(x for x in constants if isinstance(x, str))
-    return Source(repr(_canonical(node)), tuple(filter(None, reads)), literals)
+    bound = {x.arg for x in inner if isinstance(x, ast.arg)}
+    bound |= {x.id for x in inner if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+    return Source(repr(_canonical(node)), tuple(filter(None, reads)), literals, frozenset(bound))
 
 
 @functools.lru_cache(16)

@@ -59,7 +59,7 @@ def describe(value: Any, private: bool = False) -> Any:
         return {"length": len(value), "sha256": Digest.of(text).sha256}
     if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
         return describe(jax.random.key_data(value))
-    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype != object:
+    if hasattr(type(value), "__array__") and (array := np.asarray(value)).dtype != object:
         if array.ndim == 0:
             return describe(array.item(), private)
         if private and array.dtype.kind in "SU":
