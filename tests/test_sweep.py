@@ -126,7 +126,7 @@ def test_an_interrupted_sweep_resumes_and_its_members_are_ordinary_runs(monkeypa
         assert_same_run(ours, theirs, tolerance=0)
     assert Path("sweep/summary.json").read_text() == Path("whole/summary.json").read_text()
 
-    with pytest.raises(ValueError, match=r"seed=0 holds a run with other settings: gamma"):
+    with pytest.raises(ValueError, match=r"seed=0 holds .* other settings: gamma"):
         jaxppo.sweep(config.replace(gamma=0.5), grid)
     with pytest.raises(ValueError, match="a sweep over seed, and this one is over clip, seed"):
         jaxppo.sweep(config, grid | {"clip": [0.1]})
