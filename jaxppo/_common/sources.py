@@ -17,6 +17,8 @@ class Source(NamedTuple):
     reads: tuple[tuple[Any, ...], ...]
     """Each name with the attributes and constant keys that follow it, as ("args", "size")."""
     literals: frozenset[str]
+    bound: frozenset[str]
+    """Its own variables, those of its comprehensions and inner functions included."""
 
 
 def is_installed(module: str | None) -> bool:
@@ -35,7 +37,10 @@ def _is_library_file(file: str) -> bool:
 
 def source_of(function: types.FunctionType) -> Source | None:
     """None if Python has kept none, as for `python -c`."""
-    return _source(function.__code__, function.__code__.co_filename)
+    file = function.__code__.co_filename
+    if file == "<dynamic-code>":  # What cloudpickle calls it, on its way to a worker.
+        file = function.__globals__.get("__file__", file)
+    return _source(function.__code__, file)
 
 
 # Read once, because the file may be edited while its code runs.
@@ -56,7 +61,9 @@ def _source(code: types.CodeType, file: str) -> Source | None:
     reads = dict.fromkeys(_chain(x) for x in inner if id(x) not in owners)
     constants = (x.value for x in inner if isinstance(x, ast.Constant))
     literals = frozenset(x for x in constants if isinstance(x, str))
-    return Source(repr(_canonical(node)), tuple(filter(None, reads)), literals)
+    bound = {x.arg for x in inner if isinstance(x, ast.arg)}
+    bound |= {x.id for x in inner if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)}
+    return Source(repr(_canonical(node)), tuple(filter(None, reads)), literals, frozenset(bound))
 
 
 @functools.lru_cache(16)
