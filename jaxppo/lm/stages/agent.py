@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
+from jaxppo._common import printable_errors
 from jaxppo._devices import sharding
 from jaxppo.lm.conversations import TextEnv
 from jaxppo.lm.data import Prompt, Prompts, bucket
@@ -27,7 +28,6 @@ from jaxppo.lm.models import (
     save_pretrained,
 )
 from jaxppo.lm.rewards import Reward, Scorer
-from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.evaluation import sample, sample_and_score
 from jaxppo.lm.stages.fitting import fitting_rows
 from jaxppo.lm.stages.report import Report

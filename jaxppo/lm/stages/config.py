@@ -5,10 +5,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from jaxppo._common import printable_errors
 from jaxppo._devices import host_heap
 from jaxppo.lm.stages.agent import LanguageAgent
 from jaxppo.lm.stages.build import build_task
-from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.settings import RLHFSettings
 from jaxppo.task import Task
 

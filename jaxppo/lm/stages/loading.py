@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxppo._common import printable
+from jaxppo._common import printable, printable_errors
 from jaxppo.lm.data import Reading, Tokenizer
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
@@ -24,7 +24,6 @@ from jaxppo.lm.models import (
 from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.commits import stored_commit
-from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.model_settings import loaded_dtype
 from jaxppo.lm.stages.reward_agent import RewardAgent
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxppo._common import printable_errors
 from jaxppo.lm.data import Prompt, load_prompts
 from jaxppo.lm.models import LanguagePolicy, Params, save_adapter, save_pretrained
 from jaxppo.lm.rewards import LoadedRewardModel
 from jaxppo.lm.stages.agent import Origin, for_one_process
-from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.types import Variables
 
 

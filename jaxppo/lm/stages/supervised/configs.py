@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, setting, with_default
+from jaxppo._common import NON_NEGATIVE, POSITIVE, printable_errors, setting, with_default
 from jaxppo._devices import host_heap
 from jaxppo._learning import AgentType
 from jaxppo.lm.stages.agent import LanguageAgent
-from jaxppo.lm.stages.errors import printable_errors
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.supervised import objectives, parts
 from jaxppo.lm.stages.supervised.build import build_task
