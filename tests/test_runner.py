@@ -82,15 +82,15 @@ def test_step_counts_pass_two_to_the_31(finished):
 def test_other_settings_are_refused_and_the_run_is_unharmed(finished):
     config = tiny(run_dir=shutil.copytree(finished.run_dir, "run"))
     before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
-    with pytest.raises(ValueError, match=r"gamma was 0.99, and is now 0.5; seed was 0"):
-        jaxppo.train(config.replace(gamma=0.5, seed=1))
+    with pytest.raises(ValueError, match=r"epochs was 2, and is now 1; seed was 0"):
+        jaxppo.train(config.replace(epochs=1, seed=1))
     assert before == {path: path.read_bytes() for path in before}
 
 
 def test_another_optimiser_state_is_refused():
     jaxppo.train(tiny(run_dir="run", optimizer=optax.sgd(0.1), total_steps=64))
     with pytest.raises(ValueError, match="does not fit: optimizer"):
-        jaxppo.train(tiny(run_dir="run", optimizer=optax.adam(0.1)))
+        jaxppo.train(tiny(run_dir="run", optimizer=optax.adam(0.1), accept_changes=True))
 
 
 def test_a_folder_with_someone_elses_logs_is_refused():

@@ -116,7 +116,7 @@ def test_a_resume_with_other_groups_is_refused(monkeypatch):
     jaxppo.train(config)
     monkeypatch.setattr(Opposites, "possible_agents", ("red_0", "red_1", "yellow_0"))
     with pytest.raises(ValueError, match=r"were 3, with policies for blue.*Now .* red.*yellow"):
-        jaxppo.train(config.replace(total_steps=128))
+        jaxppo.train(config.replace(total_steps=128, accept_changes=True))
 
 
 class TwoMasks(Opposites):

@@ -143,7 +143,8 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     hub.push("org/policy", folder)  # The mock lists no files.
     chat = [{"role": "user", "content": "a"}]
     with pytest.raises(ConnectionError, match="did not list the templates"):
-        Tokenizer("org/policy", reading=Reading({"tools": []})).encode_prompt(chat, 9)
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        Tokenizer("org/policy", reading=Reading({"tools": tools})).encode_prompt(chat, 9)
     hub.failures["adapter_config.json"] = 503
     with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
         find_adapter("org/policy")
