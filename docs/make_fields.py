@@ -26,8 +26,8 @@ _INTRODUCTION = """<!-- make_fields.py writes this page. Change a field's help t
 # Fields
 
 Each field is a keyword in Python, a key in a TOML file and, if it can be typed, a flag:
-`total_steps` is `--total-steps`. A resumed run may change coefficients, and the fields marked ↻. Of those, a model,
-data or a template may move, but its content must stay the same.
+`total_steps` is `--total-steps`. A resumed run may change coefficients, and the fields
+marked ↻. Of those, a model, data or a template may move, but its content must stay the same.
 [Configuration](../configuration.md) shows how to set them, and
 [Limits](limits.md) has the largest sizes."""
 
