@@ -16,7 +16,7 @@ from talking import divide, talking_config, write_talker
 from trl import rewards
 
 from jaxppo import lm
-from jaxppo.lm.conversations.calls import Call, CallForm
+from jaxppo.lm.conversations.calls import Call, call_reader
 from jaxppo.lm.conversations.gaps import Gaps
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import Tokenizer, chats
@@ -164,7 +164,7 @@ def test_a_real_template_reads_back_its_call_and_frames_the_answer(rollout, name
     template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
     tokenizer = Tokenizer(rollout[-1], chat_template="{% set bos_token = '' %}" + template)
     schemas = list(Toolbox.of([divide], 1).schemas.values())
-    form, call = CallForm.of(tokenizer, schemas), Call("divide", {"a": 6, "b": 3})
+    form, call = call_reader(tokenizer, schemas), Call("divide", {"a": 6, "b": 3})
     chat = chats.Chat([{"role": "user", "content": "six by three"}], {"tools": schemas})
     said = {"role": "assistant", "tool_calls": [call.as_part_of_a_message(0)]}
     answer = {"role": "tool", "name": "divide", "tool_call_id": "call00000", "content": "2"}
@@ -172,7 +172,7 @@ def test_a_real_template_reads_back_its_call_and_frames_the_answer(rollout, name
         tokenizer.render(chats.Chat([*chat, said, answer], chat.arguments)),
         Gaps(tokenizer),
     )
-    gap = gaps._rendered(chat, [answer])
+    gap = gaps._rendered(chat, said, 0, [answer])
     assert whole.endswith(gap)
     reply = whole.removesuffix(gap)[len(tokenizer.render(chat)) :]
     assert form.read(reply)[1] == [call], json.dumps(reply)
