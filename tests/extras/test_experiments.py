@@ -100,8 +100,8 @@ def test_the_dialogue_script_plots_all_four(monkeypatch, optimised):
 @pytest.mark.filterwarnings("ignore:1 of the prompts kept")
 @pytest.mark.parametrize("name", ["sentiment.py", "smollm2.py", "grpo.py"])
 def test_a_language_script_trains_and_reports(name, tmp_path, monkeypatch, capsys):
-    """Tiny models stand in for the hub's. Their short context leaves one length of prompt."""
-    positions = 40 if name == "smollm2.py" else 24 if name == "sentiment.py" else 14
+    """Tiny models stand in for the hub's. A short context leaves one length of text prompt."""
+    positions = 256 if name == "smollm2.py" else 24 if name == "sentiment.py" else 14
     policy = str(write_model(tmp_path / "policy", "gpt2", n_layer=1, n_positions=positions))
     judge = str(write_model(tmp_path / "judge", "distilbert", labels=["NEGATIVE", "POSITIVE"]))
     monkeypatch.setattr(

@@ -39,7 +39,8 @@ def score_run(run: Mapping[str, Any], data: Any, params: Tree | None, model: str
         devices=1,
         **{name: x for name, x in fields.items() if name not in code},
     )
-    with stage._open({"reading": stored["reading"], "dtype": loaded_dtype(config, stored)}) as task:
+    kept = {name: stored.get(name) for name in ("reading", "trained_tokens")}
+    with stage._open(kept | {"dtype": loaded_dtype(config, stored)}) as task:
         variables = task.new_variables(jax.random.key(0))
         params = variables.params if params is None else params
         placed = jax.device_put(params, sharding.replicated(task.mesh))
