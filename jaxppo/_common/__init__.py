@@ -38,7 +38,7 @@ from jaxppo._common.overrides import (
 )
 from jaxppo._common.parameters import home_of, names_taken
 from jaxppo._common.paths import check_local, is_url, local_path
-from jaxppo._common.text import counted, printable, printable_errors, shown
+from jaxppo._common.text import causes, counted, printable, printable_errors, shown
 from jaxppo._common.warn import Once, TrainingWarning
 
 __all__ = [
@@ -57,6 +57,7 @@ __all__ = [
     "alternatives",
     "as_preset",
     "background",
+    "causes",
     "changed",
     "changed_by_table",
     "check_local",

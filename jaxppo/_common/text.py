@@ -16,6 +16,15 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
+def causes(error: BaseException | None) -> list[BaseException]:
+    """An error, and each that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
 @contextlib.contextmanager
 def printable_errors() -> Iterator[None]:
     """Escapes control characters in an error and its causes, which may quote any file's name."""
@@ -26,14 +35,11 @@ def printable_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        chain: list[BaseException] = [error]
-        for link in chain:
+        for link in causes(error):
             if any(type(x) is str and _CONTROL.search(x) for x in link.args):
                 link.args = tuple(map(escaped, link.args))
             if notes := getattr(link, "__notes__", None):
                 notes[:] = map(escaped, notes)
-            if (cause := link.__cause__ or link.__context__) and cause not in chain:
-                chain.append(cause)
         raise
 
 

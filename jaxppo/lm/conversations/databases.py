@@ -11,17 +11,15 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
+from jaxppo._common import causes
+
 _DEPTH, _WIDTH = 4, 200
 
 
 def is_refusal(error: BaseException | None) -> bool:
     """Whether it, or what led to it, is of the type that a connection raises in another thread."""
-    chain: list[BaseException] = []
-    while error is not None and error not in chain:
-        chain.append(error)
-        error = error.__cause__ or error.__context__
     sqlite3 = sys.modules.get("sqlite3")
-    return bool(sqlite3 and any(isinstance(x, sqlite3.ProgrammingError) for x in chain))
+    return bool(sqlite3 and any(isinstance(x, sqlite3.ProgrammingError) for x in causes(error)))
 
 
 def refuse_this_thread(function: Any) -> bool:
