@@ -42,11 +42,12 @@ class SweepFolder:
 
     def matched(self, points: Sequence[Point]) -> list[Point]:
         """Gives an unnamed value the label that it had here, wherever it now stands in the grid."""
-        if not RunFolder(self.path).holds_a_sweep():
+        unnamed = {path for point in points for path in point.unnamed}
+        if not (unnamed and RunFolder(self.path).holds_a_sweep()):
             return list(points)
         begun = {p: labels for p, labels in self.members().items() if _is_readable(p)}
         renamed: dict[tuple[str, str], str] = {}
-        for path in {path for point in points for path in point.unnamed}:
+        for path in unnamed:
             earlier = {labels[path]: member for member, labels in begun.items() if path in labels}
             renamed |= {(path, a): b for a, b in _labels_among(earlier, points, path).items()}
         return [p.relabelled({x: renamed[x, p.labels[x]] for x in p.unnamed}) for p in points]
