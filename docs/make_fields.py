@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxppo
 from jaxppo import lm, networks
-from jaxppo._learning import RunSettings
+from jaxppo._config.run_settings import RunSettings
 
 PAGE = Path(__file__).parent / "reference" / "fields.md"
 CLASSES = {

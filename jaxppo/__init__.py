@@ -1,12 +1,12 @@
 """Fast, functional PPO in JAX.
 
-The package has five floors, and each imports only from those before it:
+The package has five layers, and each imports only from those before it:
 
     mathematics   types  masked  distributions  advantages  losses
-    learning      descent  learner  method/  task
-    tasks         envs/  networks/  rollout/  _control/  lm/  dialogue/  convlab/
+    learning      descent  learner  method/  task/
+    tasks         envs/  networks/  rollout/  _env_task/  lm/  dialogue/  convlab/
     runner        run/
-    tools         _sweeps/  _plots/  _onnx/  presets/  cli/
+    tools         _tools/  presets/  cli/
 
 Names are imported on first use, so that an env worker process does not load JAX.
 """
@@ -14,26 +14,24 @@ Names are imported on first use, so that an env worker process does not load JAX
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxppo import _common
-
 if TYPE_CHECKING:
-    from jaxppo._common import TrainingWarning as TrainingWarning
-    from jaxppo._control import Imitation as Imitation
-    from jaxppo._control import Scores as Scores
-    from jaxppo._control import Team as Team
-    from jaxppo._control import evaluate as evaluate
-    from jaxppo._load import load as load
-    from jaxppo._onnx import export_onnx as export_onnx
-    from jaxppo._plots import plot as plot
-    from jaxppo._plots import record_video as record_video
-    from jaxppo._sweeps import Member as Member
-    from jaxppo._sweeps import SummaryRow as SummaryRow
-    from jaxppo._sweeps import SweepResult as SweepResult
-    from jaxppo._sweeps import sweep as sweep
+    from jaxppo._env_task import Agent as Agent
+    from jaxppo._env_task import Config as Config
+    from jaxppo._env_task import Imitation as Imitation
+    from jaxppo._env_task import Scores as Scores
+    from jaxppo._env_task import Team as Team
+    from jaxppo._env_task import evaluate as evaluate
+    from jaxppo._tools.load import load as load
+    from jaxppo._tools.onnx import export_onnx as export_onnx
+    from jaxppo._tools.plots import plot as plot
+    from jaxppo._tools.plots import record_video as record_video
+    from jaxppo._tools.sweeps import Member as Member
+    from jaxppo._tools.sweeps import SummaryRow as SummaryRow
+    from jaxppo._tools.sweeps import SweepResult as SweepResult
+    from jaxppo._tools.sweeps import sweep as sweep
+    from jaxppo._utils.messages import TrainingWarning as TrainingWarning
     from jaxppo.advantages import discounted_returns as discounted_returns
     from jaxppo.advantages import gae as gae
-    from jaxppo.agent import Agent as Agent
-    from jaxppo.config import Config as Config
     from jaxppo.method import Method as Method
     from jaxppo.run import Progress as Progress
     from jaxppo.run import Result as Result
@@ -44,28 +42,28 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Agent": "agent",
-    "Config": "config",
-    "Imitation": "_control",
-    "Member": "_sweeps",
+    "Agent": "_env_task",
+    "Config": "_env_task",
+    "Imitation": "_env_task",
+    "Member": "_tools.sweeps",
     "Method": "method",
     "Progress": "run",
     "Result": "run",
-    "Scores": "_control",
-    "SummaryRow": "_sweeps",
-    "SweepResult": "_sweeps",
+    "Scores": "_env_task",
+    "SummaryRow": "_tools.sweeps",
+    "SweepResult": "_tools.sweeps",
     "Task": "task",
-    "Team": "_control",
-    "TrainingWarning": "_common",
+    "Team": "_env_task",
+    "TrainingWarning": "_utils.messages",
     "discounted_returns": "advantages",
     "dry_run": "run",
-    "evaluate": "_control",
-    "export_onnx": "_onnx",
+    "evaluate": "_env_task",
+    "export_onnx": "_tools.onnx",
     "gae": "advantages",
-    "load": "_load",
-    "plot": "_plots",
-    "record_video": "_plots",
-    "sweep": "_sweeps",
+    "load": "_tools.load",
+    "plot": "_tools.plots",
+    "record_video": "_tools.plots",
+    "sweep": "_tools.sweeps",
     "train": "run",
 }
 _MODULES = [
@@ -74,8 +72,6 @@ _MODULES = [
 ]
 
 __all__ = [*_HOMES, *_MODULES]
-
-_common.forward_old_modules()
 
 
 def __getattr__(name: str) -> Any:

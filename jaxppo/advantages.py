@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxppo import _platform
+from jaxppo._backends import backend
 from jaxppo.types import AdvantageFunction, Array, Scalar, Trajectory
 
 __all__ = ["discounted_returns", "gae", "gae_targets", "running_returns"]
@@ -109,7 +109,7 @@ def gae_targets(gamma: Scalar, gae_lambda: Scalar) -> AdvantageFunction:
 def _discounted_sums(x: Array, restart: Array, discount: Scalar, *, reverse: bool) -> Array:
     """Returns `sum[t] = x[t] + discount * (0 if restart[t] else sum[t - 1])`, or with `t + 1`."""
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    add_up = _step_by_step if _platform.on_cpu() else _by_doubling
+    add_up = _step_by_step if backend.on_cpu() else _by_doubling
     if jnp.shape(discount) == x.shape:  # One for each step.
         discount = jnp.moveaxis(jnp.asarray(discount, x.dtype), -1, 0)
     sums = add_up(jnp.moveaxis(x, -1, 0), jnp.moveaxis(restart, -1, 0), discount, reverse)

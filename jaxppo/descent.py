@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxppo._devices import backend, control_flow, packing, shuffle
+from jaxppo._backends import backend, control_flow, packing, shuffle
 from jaxppo.types import Array, Metrics, Scalar, Schedule, Tree
 
 __all__ = ["Descent", "GradientStep", "Loss", "Move", "Outcome"]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._transposition import transposed_by
+from jaxppo._backends.transposition import transposed_by
 from jaxppo.types import Array, Tree, pytree
 
 __all__ = [

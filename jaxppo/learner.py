@@ -12,8 +12,9 @@ import numpy as np
 import optax
 
 from jaxppo import losses, masked
-from jaxppo._devices import control_flow, sharding
-from jaxppo._learning import named_coefficients, objective, outliers
+from jaxppo._backends import control_flow
+from jaxppo._devices import sharding
+from jaxppo._update import named_coefficients, objective, outliers
 from jaxppo.advantages import gae_targets, running_returns
 from jaxppo.descent import Descent, GradientStep, Loss, Move, with_fastest_parts
 from jaxppo.method import Method, declared_by, run_hook, start_methods, with_their_terms

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.models import attention
 
 _xla_attention = jax.nn.dot_product_attention

@@ -8,7 +8,7 @@ import jax
 from jax.experimental import topologies
 
 from jaxppo._devices import sharding
-from jaxppo._sweeps import stack
+from jaxppo._tools.sweeps import stack
 from jaxppo.run import compilation, start
 
 MEMORY = 84_942_979_072

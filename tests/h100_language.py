@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import backend, sharding
+from jaxppo._backends import backend
+from jaxppo._devices import sharding
 from jaxppo.lm.models import attention as _attention
 from jaxppo.lm.models import classifier
 from jaxppo.lm.models import sampler as _sampler

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jaxppo import lm
-from jaxppo._store import restacked, stand_in, unstacked
+from jaxppo._store.stack import restacked, stand_in, unstacked
 from jaxppo.run import start
 
 PROMPTS = ["a", "bb", "cab", "d d", "the film", "f", "go", "hi", "is it", "j."]

@@ -11,8 +11,8 @@ from turn_envs import Invest, Remember, Turns
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._control.imitation.expert import record
-from jaxppo._python_envs import Seating
+from jaxppo._env_task.imitation.expert import record
+from jaxppo._python_envs import AgentGrouping
 from jaxppo.envs import open_env
 
 
@@ -59,7 +59,7 @@ def test_an_agent_that_never_comes_back_has_terminated():
 
 
 def test_an_older_run_still_ends_an_agent_that_is_absent():
-    with open_env(Turns, 1, seating=Seating(legacy=True)) as envs:
+    with open_env(Turns, 1, grouping=AgentGrouping(legacy=True)) as envs:
         envs.reset([0, 0])
         assert envs.step(np.zeros(2, int))[1].terminated.tolist() == [True, False]
 

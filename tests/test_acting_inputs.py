@@ -13,10 +13,10 @@ from probes import first_rollout, tiny
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._control import acting_inputs
-from jaxppo._learning import Weights
+from jaxppo._env_task import acting_inputs
 from jaxppo.envs import Step
 from jaxppo.masked import Moments
+from jaxppo.task import Weights
 
 BOX = spaces.Box(-1, 1, (1,))
 

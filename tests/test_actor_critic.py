@@ -10,8 +10,8 @@ from gymnasium import spaces
 from probes import Bulky, Counter, assert_trees_close, box, differ, tiny
 
 from jaxppo import distributions
-from jaxppo._devices import backend
-from jaxppo._learning.description import describe
+from jaxppo._backends import backend
+from jaxppo._config.description import describe
 from jaxppo.networks import GRU, MLP, ActorCritic, Head
 from jaxppo.networks._settings import stored_settings
 from jaxppo.rollout._trajectories import trajectory_shapes

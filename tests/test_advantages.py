@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxppo
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.advantages import running_returns
 
 

@@ -17,9 +17,9 @@ from menu import Flat, Normed
 from probes import Counter, assert_trees_close, box, tiny
 
 import jaxppo
-from jaxppo._learning.support import Weights
 from jaxppo.masked import Moments
 from jaxppo.networks import GRU, MLP, ActorCritic
+from jaxppo.task import Weights
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ from team_envs import Opposites
 
 import jaxppo
 from jaxppo import networks, presets
-from jaxppo._common import chosen_by_preset
-from jaxppo._devices import backend
+from jaxppo._backends import backend
+from jaxppo._config.fields import chosen_by_preset
 from jaxppo.cli import main
 from jaxppo.cli._sources import early_fields, find_config
 

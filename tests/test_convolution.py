@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from probes import assert_trees_close
 
-from jaxppo.networks._convolution import convolve
+from jaxppo._backends.convolution import convolve
 
 
 @pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 3)])

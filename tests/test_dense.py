@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from probes import assert_trees_close
 
+from jaxppo._backends.dense import dense
 from jaxppo.networks import MLP
-from jaxppo.networks._dense import dense
 from jaxppo.networks._feed_forward import FeedForward
 from jaxppo.networks._orthogonal import Orthogonal, draw
 

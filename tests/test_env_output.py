@@ -17,9 +17,9 @@ from host_envs import Gives, HostCounter, UsesGlobals
 from probes import Counter, box, first_rollout, tiny
 
 import jaxppo
-from jaxppo._learning.support import Weights
 from jaxppo.envs import Step
 from jaxppo.envs._open import open_env
+from jaxppo.task import Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*every reward has been", "ignore:.*WARN")
 BYTES = spaces.Box(0, 255, (2,), np.uint8)

@@ -10,7 +10,7 @@ from host_envs import Game, HostCounter, clipped_game
 from probes import Counter, first_rollout, tiny
 
 import jaxppo
-from jaxppo._control.evaluation import EvaluationSettings
+from jaxppo._env_task.evaluation import EvaluationSettings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*every reward has been")
 INFO = {"is_success": 1, "cost": 3, "lives": 0, "goal/gap": 0.25}
@@ -109,7 +109,7 @@ def test_info_cannot_replace_the_counts():
 def test_an_evaluation_that_is_cut_says_so(env, monkeypatch):
     monkeypatch.setattr(EvaluationSettings, "max_steps", 50)
     monkeypatch.setattr(
-        "jaxppo._control.build.EvaluationSettings",
+        "jaxppo._env_task.build.EvaluationSettings",
         functools.partial(EvaluationSettings, max_steps=50),
     )
     with pytest.warns(jaxppo.TrainingWarning, match="10 of 10 episodes had not ended after 50"):

@@ -7,7 +7,7 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import lm
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.run import memory_plan
 
 GB = 10**9

@@ -9,8 +9,8 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxppo import distributions
+from jaxppo._backends.dense import dense
 from jaxppo.networks import CNN, GRU, ActorCritic
-from jaxppo.networks._dense import dense
 
 RANDOM = np.random.default_rng(0)
 X, KERNEL, BIAS = (RANDOM.normal(size=size).astype("f") / 2 for size in [(4, 3), (3, 2), (2,)])

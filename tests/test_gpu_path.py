@@ -13,7 +13,8 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import losses, networks, rollout
-from jaxppo._devices import backend, layout, sharding
+from jaxppo._backends import backend
+from jaxppo._devices import layout, sharding
 from jaxppo.rollout import _restarts
 from jaxppo.run import compilation
 
@@ -151,7 +152,7 @@ def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
 
 def test_members_on_one_device_share_the_room_for_spares(monkeypatch):
     monkeypatch.setattr(_restarts, "_BYTES_FOR_SPARES", 1000)
-    spares = _restarts.Spares(count=2, time=64, bytes_each=100, observation_bytes=200)
+    spares = _restarts.ResetPool(count=2, time=64, bytes_each=100, observation_bytes=200)
     assert [spares.grown(4, runs).count for runs in (1, 2, 5)] == [8, 7, 4]
     assert spares.grown(4, 10) is None
 

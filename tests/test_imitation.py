@@ -15,8 +15,8 @@ from probes import Sign, assert_same_run, assert_trees_close, box, differ, tiny
 
 import jaxppo
 from jaxppo import Imitation, distributions, networks
-from jaxppo._control.imitation import expert
-from jaxppo._control.imitation.cloning import cloning_loss
+from jaxppo._env_task.imitation import expert
+from jaxppo._env_task.imitation.cloning import cloning_loss
 from jaxppo.envs import Step, open_env
 from jaxppo.losses import Term
 from jaxppo.run.bookkeeping import Run

@@ -1,7 +1,7 @@
 import numpy as np
 from scipy import stats
 
-from jaxppo._sweeps import iqm_and_interval
+from jaxppo._tools.sweeps import iqm_and_interval
 
 
 def test_a_worked_example_ignores_its_extremes_and_gaps():

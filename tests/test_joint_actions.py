@@ -11,7 +11,7 @@ from gymnasium import spaces
 from probes import box, tiny
 
 import jaxppo
-from jaxppo._control.imitation import demonstrations
+from jaxppo._env_task.imitation import demonstrations
 from jaxppo.envs import Step
 from jaxppo.networks import GRU, MLP, ActorCritic
 

@@ -1,4 +1,4 @@
-"""A package is reached through its `__init__`, and no import is part of a cycle, however lazy."""
+"""A package that exports names is reached through them, and no import is part of a cycle."""
 
 import ast
 import graphlib
@@ -47,13 +47,20 @@ def offered(package):
     return listed | {x.asname or x.name for x in nodes if isinstance(x, ast.alias)}
 
 
+def is_plain_folder(package):
+    return len(ast.parse(SOURCES[package]).body) == 1
+
+
 def trespasses(importer, source):
     for module, name in imports(source):
         around = module.rpartition(".")[0]
+        if around and is_plain_folder(around):
+            around = around.rpartition(".")[0]
         is_neighbour = around != "jaxppo" and holds(around, importer)
         if holds(module, importer) or (is_neighbour and PATHS[module].name != "__init__.py"):
             continue
-        is_unlisted_file = f"{module}.{name}" in PATHS and name not in offered(module)
+        is_file = f"{module}.{name}" in PATHS
+        is_unlisted_file = is_file and not is_plain_folder(module) and name not in offered(module)
         if not holds(around, importer) or is_private(name or "") or is_unlisted_file:
             yield f"{importer} imports {name or 'all'} from {module}"
 

@@ -8,8 +8,8 @@ import pytest
 from probes import all_finite, assert_trees_close, first_rollout, tiny
 
 from jaxppo import advantages, losses
+from jaxppo._backends.packing import Elementwise
 from jaxppo._devices import sharding
-from jaxppo._devices.packing import Elementwise
 from jaxppo.distributions import Categorical
 from jaxppo.learner import Learner
 from jaxppo.types import Evaluation, Trajectory, Variables

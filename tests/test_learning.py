@@ -8,7 +8,7 @@ from probes import Counter, Sign, aim_config, all_finite, assert_trees_close, ti
 
 import jaxppo
 from jaxppo import losses
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 
 PROBE = {"total_steps": 20_000, "learning_rate": 0.01, "anneal_learning_rate": True, "gamma": 0.5}
 

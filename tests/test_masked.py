@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxppo import masked
-from jaxppo._devices.shuffle import permutations
+from jaxppo._backends.shuffle import permutations
 
 
 @pytest.mark.parametrize("transform", [jax.vmap, jax.pmap])

@@ -21,8 +21,8 @@ from tiny_models import load, write_model
 
 import jaxppo
 from jaxppo._store.folder import RunFolder
-from jaxppo._sweeps import stack
-from jaxppo._sweeps.folder import SweepFolder
+from jaxppo._tools.sweeps import stack
+from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.run import training

@@ -14,9 +14,10 @@ from folders import contents
 from probes import assert_trees_close, tiny
 
 import jaxppo
-from jaxppo._common import files
-from jaxppo._plots.curves import find_groups
-from jaxppo._store import Checkpoints, RunFolder
+from jaxppo._store.checkpoints import Checkpoints
+from jaxppo._store.folder import RunFolder
+from jaxppo._tools.plots.curves import find_groups
+from jaxppo._utils import files
 from jaxppo.lm.models import export
 from jaxppo.run.best import Best
 from jaxppo.run.journal import RunCounters

@@ -17,11 +17,11 @@ from team_envs import Opposites
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._learning import Weights
 from jaxppo._python_envs.spaces import flat, mask_size, stack
 from jaxppo.cli import main
 from jaxppo.masked import Moments
 from jaxppo.networks import CNN, GRU, LSTM, MLP
+from jaxppo.task import Weights
 
 WIDE = spaces.Box(np.float32([0, -5]), np.float32([100, 1]))
 IMAGE = spaces.Box(0, 255, (2, 9, 9), np.uint8)

@@ -9,7 +9,7 @@ from flax import linen
 from jax import lax
 from onnx_files import session_for
 
-from jaxppo._onnx.graph import OPSET, Graph
+from jaxppo._tools.onnx.graph import OPSET, Graph
 
 EDGES = [-2.5, -1.5, -0.5, -0.0, 0.0, 0.49999997, 0.5, 1.5, 2.5, 1e-9, -1e-9, 3e-5]
 EDGES += [-30.0, 30.0, 7.0, -7.0, 255.5, 300.0, -129.0, 8388609.0, 3e9, -3e9, 1.0, -1.0]

@@ -15,8 +15,8 @@ from probes import Counter, tiny
 from tiny_models import load, write_model
 
 import jaxppo
-from jaxppo._plots.film import Film
-from jaxppo._sweeps.folder import SweepFolder
+from jaxppo._tools.plots.film import Film
+from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.models.export import save_pretrained
 

@@ -6,9 +6,9 @@ import pytest
 from probes import tiny
 
 from jaxppo import losses, networks, presets
-from jaxppo._common.fields import Checked, setting
-from jaxppo._common.overrides import changed, changed_by_table, value_at
-from jaxppo._sweeps.grid import expand
+from jaxppo._config.fields import Checked, setting
+from jaxppo._config.overrides import changed, changed_by_table, value_at
+from jaxppo._tools.sweeps.grid import expand
 from jaxppo.cli._flags import parse
 from jaxppo.types import Array, Scalar
 

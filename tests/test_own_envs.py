@@ -9,7 +9,7 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._sweeps.grid import expand
+from jaxppo._tools.sweeps.grid import expand
 from jaxppo.cli import main
 from jaxppo.cli._flags import parse
 from jaxppo.envs import open_env

@@ -8,9 +8,9 @@ from rlhf_runs import tiny_rlhf
 
 import jaxppo
 from jaxppo import dialogue
-from jaxppo._common import paths
-from jaxppo._learning.description import describe, differences
-from jaxppo._plots.curves import find_groups
+from jaxppo._config.description import describe, differences
+from jaxppo._tools.plots.curves import find_groups
+from jaxppo._utils import files
 from jaxppo.cli import main
 from jaxppo.lm.models import export
 
@@ -70,7 +70,7 @@ def test_urls_are_told_from_paths():
         with pytest.raises(ValueError, match=r"run_dir is .* URL"):
             tiny(run_dir=url)
     for path in ("C:/runs", "runs/gs://b", "12:30/run", "run:1", "org/model", "~no such user"):
-        assert paths.local_path(path, "run_dir") == Path(path)
+        assert files.local_path(path, "run_dir") == Path(path)
 
 
 def test_a_local_run_with_a_urls_name_still_opens():

@@ -10,10 +10,10 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._learning.description import describe
-from jaxppo._plots.curves import find_groups, resample
-from jaxppo._plots.figures import PlotOptions, draw_page
+from jaxppo._config.description import describe
 from jaxppo._store.folder import RunFolder
+from jaxppo._tools.plots.curves import find_groups, resample
+from jaxppo._tools.plots.figures import PlotOptions, draw_page
 from jaxppo.cli import main
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import jaxppo
 from jaxppo import losses, networks, presets
-from jaxppo._learning.description import describe
-from jaxppo._sweeps.grid import expand
+from jaxppo._config.description import describe
+from jaxppo._tools.sweeps.grid import expand
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
 

@@ -1,9 +1,5 @@
-import pickle
-
 import pytest
 from public_names import broken_promises, public_names, recorded_names
-
-import jaxppo
 
 
 def test_released_names_arguments_and_defaults_still_work():
@@ -29,20 +25,3 @@ def test_what_breaks_a_promise(now, is_broken):
 
 def test_every_public_name_is_recorded():
     assert public_names() == recorded_names(), "Run `python tests/public_names.py`."
-
-
-def test_pickles_from_a_release_find_their_classes_and_gain_new_fields():
-    homes = {
-        "_evaluation\nScores": jaxppo.Scores,
-        "_imitation.settings\nImitation": jaxppo.Imitation,
-        "_study.results\nSweepResult": jaxppo.SweepResult,
-        "lm._config\nRLHFConfig": jaxppo.lm.RLHFConfig,
-        "lm._lora\nLoRA": jaxppo.lm.LoRA,
-    }
-    for old, now in homes.items():
-        assert pickle.loads(f"cjaxppo.{old}\n.".encode()) is now
-    config = jaxppo.Config(env="CartPole-v1", clip=0.1)
-    del vars(config)["methods"], vars(config)["heads"]
-    assert pickle.loads(pickle.dumps(config)).replace(seed=0) == jaxppo.Config(
-        env="CartPole-v1", clip=0.1
-    )

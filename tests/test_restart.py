@@ -13,7 +13,7 @@ from gymnasium import spaces
 from probes import first_rollout, tiny
 
 import jaxppo
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.envs import Brax, Step
 
 PRESERVED = "AutoResetWrapper_preserve_info"

@@ -16,8 +16,8 @@ from folders import contents, put
 from probes import Counter, assert_trees_close, tiny
 
 import jaxppo
-from jaxppo._plots.curves import find_groups
 from jaxppo._store.folder import RunFolder
+from jaxppo._tools.plots.curves import find_groups
 
 LOG = Path("run/metrics.jsonl")
 

@@ -23,9 +23,9 @@ from probes import Counter, tiny
 
 import jaxppo
 from jaxppo import lm, losses, networks
-from jaxppo._common import salted
-from jaxppo._learning import describe
-from jaxppo._store import upgraded
+from jaxppo._config.description import describe
+from jaxppo._store.digests import salted
+from jaxppo._store.migrations import upgraded
 from jaxppo.run.sameness import compare, declared_in
 
 PENDULUM = partial(gymnasium.make, "Pendulum-v1")

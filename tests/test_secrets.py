@@ -17,7 +17,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import cli, lm, losses
-from jaxppo._sweeps.grid import expand
+from jaxppo._tools.sweeps.grid import expand
 
 MARK = "zq7mark"
 NAMES = ("token", "openai_key", "mode", "url", "a", "level", "headers", "name")

@@ -10,7 +10,8 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import lm, networks
-from jaxppo._devices import backend, sharding
+from jaxppo._backends import backend
+from jaxppo._devices import sharding
 from jaxppo.cli import main
 from jaxppo.run import compilation, start
 

@@ -17,12 +17,12 @@ from probes import Counter, box, tiny
 
 import jaxppo
 from jaxppo import rollout
-from jaxppo._learning.support import Weights
 from jaxppo._python_envs.spaces import check_supported
 from jaxppo.envs import module_in, open_env
 from jaxppo.masked import Moments
 from jaxppo.networks import CNN, GRU, _observations
 from jaxppo.networks._actions import make_head
+from jaxppo.task import Weights
 
 TWO = spaces.Discrete(2)
 

@@ -12,7 +12,7 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import envs
-from jaxppo._learning import outliers
+from jaxppo._update import outliers
 from jaxppo.masked import Moments
 from jaxppo.networks import normalizer
 

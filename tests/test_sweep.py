@@ -13,8 +13,8 @@ from probes import Counter, Sign, assert_same_run, assert_trees_close, differ, t
 
 import jaxppo
 from jaxppo import losses, networks
-from jaxppo._configs.settings import Settings
-from jaxppo._sweeps import stack
+from jaxppo._config.settings import Settings
+from jaxppo._tools.sweeps import stack
 from jaxppo.cli import main
 from jaxppo.run import bookkeeping
 

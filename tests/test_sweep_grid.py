@@ -11,8 +11,8 @@ from probes import tiny
 
 import jaxppo
 from jaxppo import networks
-from jaxppo._sweeps import lockstep
-from jaxppo._sweeps.grid import expand
+from jaxppo._tools.sweeps import lockstep
+from jaxppo._tools.sweeps.grid import expand
 from jaxppo.cli import _sweep, main
 
 

@@ -13,9 +13,9 @@ from PIL import Image, ImageSequence
 from probes import Counter, tiny
 
 import jaxppo
-from jaxppo._learning.support import Weights
-from jaxppo._plots.video import _as_picture
+from jaxppo._tools.plots.video import _as_picture
 from jaxppo.cli import main
+from jaxppo.task import Weights
 
 # imageio's reader forks, and replaces itself with ffmpeg at once.
 pytestmark = pytest.mark.filterwarnings("ignore:os.fork")

@@ -16,7 +16,7 @@ from rlhf_runs import tiny_rlhf
 
 import jaxppo
 from jaxppo import losses, networks
-from jaxppo._control import health as of_envs
+from jaxppo._env_task import health as of_envs
 from jaxppo.lm.stages import health as of_language
 from jaxppo.run.health import Health
 

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from jaxppo._store import restacked, stand_in, unstacked
+from jaxppo._store.stack import restacked, stand_in, unstacked
 from jaxppo.lm.hub import model_files as hub
 from jaxppo.lm.models.architecture import read_architecture
 from jaxppo.lm.models.export import checkpoint_tensors

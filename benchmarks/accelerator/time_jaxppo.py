@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks.accelerator import expect, findings, kernels, models, sizes
 from benchmarks.peers import ours
 from jaxppo import sweep, train
-from jaxppo._sweeps.lockstep import _Pool
-from jaxppo._sweeps.stack import Stack
+from jaxppo._tools.sweeps.lockstep import _Pool
+from jaxppo._tools.sweeps.stack import Stack
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.journal import Journal
 

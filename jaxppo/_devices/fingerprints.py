@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._common import home_of
+from jaxppo._utils.functions import home_of
 
 # Their functions read nothing but their arguments, their closures and constants.
 _PURE_PACKAGES = "jaxppo", "optax"

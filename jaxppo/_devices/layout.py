@@ -14,7 +14,7 @@ class Layout(NamedTuple):
     mesh: Mesh | None = None
     """The devices that share the rows."""
     guess: int | None = None
-    """The size of the task's `Guess`."""
+    """The size of the task's `ResetPoolSize`."""
 
 
 # A part of every `jit`'s cache key, so that a trace for one layout is never reused for another.

@@ -2,26 +2,25 @@
 
 from jaxppo._python_envs.batch import PythonEnvs, View
 from jaxppo._python_envs.checked import CheckedEnvs
-from jaxppo._python_envs.door import Door, Range
 from jaxppo._python_envs.episodes import Ending, Episode, Outcome, Tally
 from jaxppo._python_envs.faults import EnvFault, naming, shown
 from jaxppo._python_envs.generators import OwnGenerators, seed_globals
 from jaxppo._python_envs.infos import MOST_NAMES, Columns, columns, row_of
 from jaxppo._python_envs.local import is_one_env, local_envs
 from jaxppo._python_envs.minigrid import MiniGrid
-from jaxppo._python_envs.playing import Actor, transitions
-from jaxppo._python_envs.readers import DICT_MASK, stack_masks
-from jaxppo._python_envs.registered import make_registered, require_packages
-from jaxppo._python_envs.roster import (
+from jaxppo._python_envs.multi_agent import (
     AGENT_KEY,
     GROUP_KEY,
     OWN_KEY,
     STATE_KEY,
+    AgentGrouping,
     Group,
-    Roster,
-    Seating,
+    MultiAgentSpec,
     group_for,
 )
+from jaxppo._python_envs.playing import Actor, transitions
+from jaxppo._python_envs.readers import DICT_MASK, stack_masks
+from jaxppo._python_envs.registered import make_registered, require_packages
 from jaxppo._python_envs.spaces import (
     MASK_KEY,
     as_actions,
@@ -33,6 +32,7 @@ from jaxppo._python_envs.spaces import (
     storage_dtype,
     to_json,
 )
+from jaxppo._python_envs.validator import ObservationValidator, Range
 from jaxppo._python_envs.vector import VectorEnvs
 
 __all__ = [
@@ -44,20 +44,20 @@ __all__ = [
     "OWN_KEY",
     "STATE_KEY",
     "Actor",
+    "AgentGrouping",
     "CheckedEnvs",
     "Columns",
-    "Door",
     "Ending",
     "EnvFault",
     "Episode",
     "Group",
     "MiniGrid",
+    "MultiAgentSpec",
+    "ObservationValidator",
     "Outcome",
     "OwnGenerators",
     "PythonEnvs",
     "Range",
-    "Roster",
-    "Seating",
     "Tally",
     "VectorEnvs",
     "View",

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from jaxppo._common import suggest
+from jaxppo._utils.messages import suggest
 
 _ROLLOUTS_OWN = ("reset", "step", "close")
 

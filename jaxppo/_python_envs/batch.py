@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxppo._common import declarations
 from jaxppo._python_envs import attributes, faults, spaces
 from jaxppo._python_envs.episodes import Ending, FirstEpisodes, Outcome, recorders_counter
 from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.infos import InfoReader, columns
+from jaxppo._python_envs.multi_agent import MultiAgentSpec
 from jaxppo._python_envs.readers import read_ends, read_rewards, stack_masks
-from jaxppo._python_envs.roster import Roster
+from jaxppo._store import declarations
 
 
 class View(NamedTuple):
@@ -29,7 +29,7 @@ class PythonEnvs(abc.ABC):
 
     count: int
     """Of rows: one for each env, or for each of its agents."""
-    roster: Roster | None = None
+    agent_spec: MultiAgentSpec | None = None
     """The agents of each env, if it has many."""
     library: str = "Gymnasium"
     observation_space: gymnasium.Space
@@ -52,7 +52,7 @@ class PythonEnvs(abc.ABC):
     @property
     def seats(self) -> int:
         """The rows of one env."""
-        return len(self.roster.agents) if self.roster else 1
+        return len(self.agent_spec.agents) if self.agent_spec else 1
 
     @abc.abstractmethod
     def reset(self, seeds: Sequence[int]) -> View:

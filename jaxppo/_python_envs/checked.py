@@ -1,4 +1,4 @@
-"""Checks what a batch of host envs gives with a `Door`, and names the env in what goes wrong."""
+"""Validates what a batch of Python envs gives, and names the env in what goes wrong."""
 
 import contextlib
 from collections.abc import Callable, Collection, Sequence
@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxppo._common import Once
 from jaxppo._python_envs import faults, spaces
 from jaxppo._python_envs.batch import PythonEnvs, View
-from jaxppo._python_envs.door import Door, place
 from jaxppo._python_envs.episodes import Outcome
+from jaxppo._python_envs.validator import ObservationValidator, place
+from jaxppo._utils.messages import Once
 
 _STEPS_TO_JUDGE_PRECISION = 16
 # Below this, float32 tells apart any two numbers that differ by a thousandth.
@@ -22,14 +22,14 @@ class CheckedEnvs(PythonEnvs):
         self._envs, self.name, self.declared = envs, name, envs.declared
         self.count, self.description = envs.count, envs.description
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
-        self.first, self.roster = getattr(envs, "first", None), envs.roster
-        self.door = Door(envs.observation_space, name, once)
+        self.first, self.agent_spec = getattr(envs, "first", None), envs.agent_spec
+        self.validator = ObservationValidator(envs.observation_space, name, once)
         self._early: list[Any] | None = []
 
     def reset(self, seeds: Sequence[int]) -> View:
         try:
             view = self._envs.reset(seeds)
-            self.door.unknown(self._envs.unknown_keys)
+            self.validator.unknown(self._envs.unknown_keys)
             self.masked = view.action_mask is not None
             return self._admit(view)
         except Exception as error:
@@ -42,7 +42,7 @@ class CheckedEnvs(PythonEnvs):
             # An episode's last observation is often a filler, and the policy never acts on it.
             last = view.observation
             if outcome.next_observation is not given.observation:
-                last = self.door.admit(outcome.next_observation, unread=True)
+                last = self.validator.validate(outcome.next_observation, unread=True)
             return view, Outcome(last, *outcome[1:])
         except Exception as error:
             self._raise(error)
@@ -75,7 +75,7 @@ class CheckedEnvs(PythonEnvs):
         self.resetting = self._envs.resetting
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
-        observation = self.door.admit(view.observation, self.resetting)
+        observation = self.validator.validate(view.observation, self.resetting)
         if self.masked and not self.needs_mask:
             self.needs_mask = _forbids_more(view.action_mask, observation)
         if self._early is not None:
@@ -95,7 +95,7 @@ class CheckedEnvs(PythonEnvs):
             lost = (size > _COARSE) & (spread > 1e-3) & (spread < 4 * np.spacing(np.float32(size)))
         if lost.any() and spaces.storage_dtype(leaf).kind == "f":
             index = int(lost.argmax())
-            self.door.warn(
+            self.validator.warn(
                 f"{name} precision",
                 f"{place(name, leaf, index)} holds {given[0, index]:.15g} and moves by only "
                 f"{spread[index]:.3g}, which the cast to float32 loses. Subtract an offset in "

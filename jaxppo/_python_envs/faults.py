@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium
 
-from jaxppo._common import printable
+from jaxppo._utils.messages import printable
 
 STEP_HAS_FIVE = (
     "Gymnasium's step returns five: observation, reward, terminated, truncated, info. Split the "

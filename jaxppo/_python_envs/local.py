@@ -6,8 +6,8 @@ from typing import Any
 import gymnasium
 
 from jaxppo._python_envs.batch import EnvList, PythonEnvs
+from jaxppo._python_envs.multi_agent import AgentGrouping
 from jaxppo._python_envs.pettingzoo import ParallelEnvs, is_pettingzoo
-from jaxppo._python_envs.roster import Seating
 
 _MOST_AGENTS = 1_000_000
 
@@ -17,7 +17,9 @@ def is_one_env(env: Any) -> bool:
     return isinstance(env, gymnasium.Env) or is_pettingzoo(env)
 
 
-def local_envs(make: Callable[[], Any], count: int, seating: Seating, *made: Any) -> PythonEnvs:
+def local_envs(
+    make: Callable[[], Any], count: int, grouping: AgentGrouping, *made: Any
+) -> PythonEnvs:
     """`made` is the first env, if `make` has been called already."""
     (first,) = made or [make()]
     agents = len(getattr(first, "possible_agents", ())) if is_pettingzoo(first) else 1
@@ -27,7 +29,7 @@ def local_envs(make: Callable[[], Any], count: int, seating: Seating, *made: Any
             f"but the limit is {_MOST_AGENTS:,}. Lower num_envs."
         )
     envs = [first, *(make() for _ in range(count - 1 if is_one_env(first) else 0))]
-    opened = ParallelEnvs(envs, seating) if is_pettingzoo(first) else EnvList(envs)
+    opened = ParallelEnvs(envs, grouping) if is_pettingzoo(first) else EnvList(envs)
     if len({id(env.unwrapped) for env in envs}) < count:
         raise ValueError("The env function returned one env twice; it must make a new one.")
     return opened

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from jaxppo._common import Once, declarations
 from jaxppo._python_envs import faults, spaces
 from jaxppo._python_envs.batch import ListedEnvs, View
 from jaxppo._python_envs.episodes import Ending, Outcome
 from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.infos import columns
+from jaxppo._python_envs.multi_agent import AgentGrouping, MultiAgentSpec
 from jaxppo._python_envs.readers import read_ends, read_rewards, stack_masks
-from jaxppo._python_envs.roster import Roster, Seating
 from jaxppo._python_envs.spaces import MASK_KEY
+from jaxppo._store import declarations
+from jaxppo._utils.messages import Once
 
 _BASES = "pettingzoo.utils.env"
 _STEP = "observations, rewards, terminations, truncations and infos"
@@ -34,18 +35,21 @@ def is_pettingzoo(env: Any) -> bool:
 class ParallelEnvs(ListedEnvs):
     library = "PettingZoo"
 
-    def __init__(self, envs: Sequence[Any], seating: Seating) -> None:
+    def __init__(self, envs: Sequence[Any], grouping: AgentGrouping) -> None:
         self.first = first = envs[0]
         self.name = str(getattr(first, "metadata", {}).get("name", type(first.unwrapped).__name__))
         self.declared = declarations.shared_entries(first.unwrapped, envs[-1].unwrapped)
         with faults.naming(self.name):
-            self.roster = roster = _roster(first, seating)
+            self.agent_spec = agent_spec = _agent_spec(first, grouping)
             # `_roster` has reset the first. Unless all are, results depend on the workers.
             for env in envs[1:]:
                 _reset(env, seed=0)
-        self.observation_space, self.action_space = roster.observation_space, roster.action_space
+        self.observation_space, self.action_space = (
+            agent_spec.observation_space,
+            agent_spec.action_space,
+        )
         once = Once()
-        self._envs: Sequence[_Game] = [_Game(env, roster, self.name, once) for env in envs]
+        self._envs: Sequence[_Game] = [_Game(env, agent_spec, self.name, once) for env in envs]
         self.count = len(envs) * self.seats
 
     def reset(self, seeds: Sequence[int]) -> View:
@@ -96,8 +100,8 @@ class _Turn(NamedTuple):
 class _Game:
     """One env. It offers its attributes as a Gymnasium env does."""
 
-    def __init__(self, env: Any, roster: Roster, name: str, once: Once) -> None:
-        self._env, self._roster, self.unwrapped = env, roster, env.unwrapped
+    def __init__(self, env: Any, agent_spec: MultiAgentSpec, name: str, once: Once) -> None:
+        self._env, self._agent_spec, self.unwrapped = env, agent_spec, env.unwrapped
         self._warn = lambda kind, clause: once.warn(kind, faults.sentence(name, clause))
         self._masked_seats = set[int]()
         self.close = env.close
@@ -115,7 +119,7 @@ class _Game:
     def step(self, actions: Sequence[Any]) -> _Turn:
         names, acted, waited, before = self._names, self.present, self._waiting, self.rows
         seats = np.flatnonzero(acted).tolist()
-        result = self._env.step({names[i]: self._roster.action(i, actions[i]) for i in seats})
+        result = self._env.step({names[i]: self._agent_spec.action(i, actions[i]) for i in seats})
         if not _is_dicts(result, 5):
             raise EnvFault(f"step must return five dicts by agent: {_STEP}.")
         observations, rewards, *flags, infos = result
@@ -135,7 +139,7 @@ class _Game:
         seen = self._look(observations, infos, () if over else self._env.agents)
         playing = acted | waited
         late = (reward != 0) & self._took_part & ~(playing | self.present)
-        if late.any() and not self._roster.legacy:
+        if late.any() and not self._agent_spec.legacy:
             raise EnvFault(
                 f"{names[late.argmax()]} got a reward after it had been terminated or truncated, "
                 "and no policy could learn from that. Give it 0, or end the agent only once it has "
@@ -154,7 +158,7 @@ class _Game:
         self._came_back |= waited & self.present
         self._latest |= seen
         self._waiting = playing & ~(self.present | terminated | truncated)
-        if over or self._roster.legacy:
+        if over or self._agent_spec.legacy:
             # One that has taken turns would have gone on but for a time limit. Others have left.
             timed_out = self._waiting & self._came_back & cut_short.any()
             terminated, truncated = terminated | (self._waiting & ~timed_out), truncated | timed_out
@@ -178,7 +182,7 @@ class _Game:
         """Means over the agents that took part."""
         given = columns(list(self._last_infos.values()))
         info = {name: np.nanmean(values) for name, values in given.items()}
-        info |= self._roster.group_returns(self._returns, self._took_part)
+        info |= self._agent_spec.group_returns(self._returns, self._took_part)
         total = float(self._returns.sum() / self._took_part.sum())
         return Ending({name: float(x) for name, x in info.items()}, (total, self._length))
 
@@ -201,7 +205,7 @@ class _Game:
 
     def _look(self, observations: Any, infos: Any, agents: Sequence[Any]) -> dict[int, Any]:
         """Notes who acts next and on what. Returns a row for each agent that has observed."""
-        roster, names = self._roster, self._names
+        agent_spec, names = self._agent_spec, self._names
         known, listed = set(names), set(agents)
         for name in agents:
             if name not in known:
@@ -210,14 +214,14 @@ class _Game:
                 raise EnvFault(f"{name!r} is in agents, but has no observation.")
         self.present = np.array([name in listed for name in names])
         state = None
-        if roster.state_space is not None:
+        if agent_spec.state_space is not None:
             state = _global_state(self._env, observations)
         seen = {
-            seat: roster.row(seat, observations[name], state, self._mask(seat, infos.get(name)))
+            seat: agent_spec.row(seat, observations[name], state, self._mask(seat, infos.get(name)))
             for seat, name in enumerate(names)
             if name in observations
         }
-        self.rows = [seen[i] if x else roster.blank_row(i) for i, x in enumerate(self.present)]
+        self.rows = [seen[i] if x else agent_spec.blank_row(i) for i, x in enumerate(self.present)]
         return seen
 
     def _mask(self, seat: int, info: Any) -> np.ndarray | None:
@@ -227,13 +231,13 @@ class _Game:
             if seat in self._masked_seats:
                 raise EnvFault(f"{self._names[seat]}'s {faults.MISSING_MASK}")
             return None
-        if not self._roster.masked:
+        if not self._agent_spec.masked:
             raise EnvFault(faults.MISSING_MASK)
         self._masked_seats.add(seat)
         return stack_masks([info[MASK_KEY]])[0]
 
 
-def _roster(env: Any, seating: Seating) -> Roster:
+def _agent_spec(env: Any, grouping: AgentGrouping) -> MultiAgentSpec:
     if hasattr(env, "agent_iter"):
         advice = _CONVERT if getattr(env, "metadata", {}).get("is_parallelizable") else _WRAP_TURNS
         raise EnvFault(f"the API is PettingZoo's AEC, and jaxppo needs its parallel API. {advice}")
@@ -245,7 +249,7 @@ def _roster(env: Any, seating: Seating) -> Roster:
     def state_space() -> gymnasium.Space:
         return spaces.like(_global_state(env, observations))
 
-    return Roster.of(agents, seating, state_space, any(map(_has_mask, infos.values())))
+    return MultiAgentSpec.of(agents, grouping, state_space, any(map(_has_mask, infos.values())))
 
 
 def _global_state(env: Any, observations: Mapping[Any, Any]) -> Any:

@@ -32,7 +32,7 @@ def transitions(
         action, memory = act(view, memory, ended)
         after, outcome = envs.step(as_actions(action_space, action))
         ended = outcome.terminated | outcome.truncated
-        if not envs.roster:  # An absent agent may come back.
+        if not envs.agent_spec:  # An absent agent may come back.
             ended |= ~outcome.mask
         yield Transition(view, action, outcome, ended)
         view = after

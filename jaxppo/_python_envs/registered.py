@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from jaxppo._common import require
 from jaxppo._python_envs.minigrid import MiniGrid, has_mission
+from jaxppo._utils.messages import require
 
 # A family of Gymnasium's envs, the module that it needs, and the extra that installs it.
 _NEEDS = {

@@ -27,7 +27,7 @@ from jaxppo._python_envs.local import local_envs
 from jaxppo._python_envs.mailbox import Mailbox
 
 _SECONDS_AWAKE = 0.005
-FACTS = ("observation_space", "action_space", "name", "declared", "roster", "library")
+FACTS = ("observation_space", "action_space", "name", "declared", "agent_spec", "library")
 
 
 def send(pipe: IO[bytes], message: Any) -> None:
@@ -84,10 +84,10 @@ def failure(error: BaseException) -> Exception:
 
 
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    recipe, count, seating, entropy, file = pickle.load(requests)
+    recipe, count, grouping, entropy, file = pickle.load(requests)
     make, mailbox, stay_awake = pickle.loads(recipe), Mailbox(file), waiter(requests)
     seed_globals(entropy)
-    with contextlib.closing(local_envs(make, count, seating)) as envs:
+    with contextlib.closing(local_envs(make, count, grouping)) as envs:
         send(replies, {name: getattr(envs, name) for name in FACTS})
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)

@@ -18,7 +18,7 @@ from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.generators import OwnGenerators, script_seed, seed_globals
 from jaxppo._python_envs.local import local_envs
-from jaxppo._python_envs.roster import Seating
+from jaxppo._python_envs.multi_agent import AgentGrouping
 
 # JAX and TensorFlow each claim most of a card on first use. CUDA_VISIBLE_DEVICES stays as it is,
 # because envs that render with EGL choose their card by it.
@@ -67,7 +67,11 @@ class WorkerPool(PythonEnvs):
     """This process's envs are the last, so that of several errors a worker's comes first."""
 
     def __init__(
-        self, make: Callable[[], Any], count: int, workers: int, seating: Seating = Seating()
+        self,
+        make: Callable[[], Any],
+        count: int,
+        workers: int,
+        grouping: AgentGrouping = AgentGrouping(),
     ) -> None:
         try:
             recipe = cloudpickle.dumps(make)
@@ -82,13 +86,13 @@ class WorkerPool(PythonEnvs):
 
         def make_own() -> None:
             seed_globals([seed, firsts[-2]])
-            self._own = local_envs(make, sizes[-1], seating)
+            self._own = local_envs(make, sizes[-1], grouping)
 
         try:
             self._workers.extend(_Worker() for _ in range(workers))
             self._reaping.enter_context(reaper.watching([x.process.pid for x in self._workers]))
             requests = [
-                (recipe, size, seating, [seed, first], x.mailbox.file)
+                (recipe, size, grouping, [seed, first], x.mailbox.file)
                 for x, size, first in zip(self._workers, sizes, firsts, strict=False)
             ]
             vars(self).update(self._ask(requests, make_own)[0])

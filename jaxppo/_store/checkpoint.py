@@ -14,10 +14,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._common import files
 from jaxppo._devices import sharding as _sharding
 from jaxppo._store import checksums, compact_format, orbax_format
 from jaxppo._store.stack import Stack, is_stack, stand_in, unstacked
+from jaxppo._utils import files
 from jaxppo.types import Tree
 
 _MAX_BYTES_TO_COPY = 64 << 20

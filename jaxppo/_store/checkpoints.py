@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxppo._common import TrainingWarning, files
 from jaxppo._devices import processes
 from jaxppo._store import checksums
 from jaxppo._store.checkpoint import Checkpoint, cause
+from jaxppo._utils import files
+from jaxppo._utils.messages import TrainingWarning
 from jaxppo.types import Tree
 
 _DRAFT, _RETIRED, _ORBAX_DRAFT = ".draft", ".draft-old", ".draft.orbax-checkpoint-tmp"

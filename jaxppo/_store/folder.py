@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo import __version__
-from jaxppo._common import files, local_path, write_json
 from jaxppo._store import lock
 from jaxppo._store.checkpoints import Checkpoints
+from jaxppo._utils import files
+from jaxppo._utils.files import local_path, write_json
 
 FORMAT_VERSION = 3
 _OF_OLDER_FORMATS = ("details", "failed")

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxppo._common import Digest, declarations, salted
+from jaxppo._store import declarations
+from jaxppo._store.digests import Digest, salted
 
 
 def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:

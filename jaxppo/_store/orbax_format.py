@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from jaxppo._common import files
 from jaxppo._devices import processes
+from jaxppo._utils import files
 
 _INDEX = "manifest.ocdbt"
 # orbax keeps one count of operations for a process, so a load in one thread breaks another's save.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxppo._common import printable, suggest
+from jaxppo._utils.messages import printable, suggest
 
 __all__ = ["main"]
 

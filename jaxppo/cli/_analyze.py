@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 import jaxppo
-from jaxppo._common import Limit, setting
+from jaxppo._config.fields import Limit, setting
 from jaxppo.cli._flags import parse, subject
 from jaxppo.dialogue import (
     CHANGEABLE,

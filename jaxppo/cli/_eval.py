@@ -10,19 +10,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._common import (
-    POSITIVE,
-    check_local,
-    holds_digest,
-    printable,
-    refuse_unused,
-    salted,
-    setting,
-    with_default,
-)
-from jaxppo._control import EvaluationSettings
-from jaxppo._learning import describe
-from jaxppo._store import RunFolder
+from jaxppo._config.description import describe
+from jaxppo._config.fields import POSITIVE, refuse_unused, setting, with_default
+from jaxppo._env_task import EvaluationSettings
+from jaxppo._store.digests import holds_digest, salted
+from jaxppo._store.folder import RunFolder
+from jaxppo._utils.files import check_local
+from jaxppo._utils.messages import printable
 from jaxppo.cli._flags import parse, subject
 from jaxppo.envs import env_name, module_in
 

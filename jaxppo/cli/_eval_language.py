@@ -6,8 +6,9 @@ import sys
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._common import holds_digest, setting, with_default
-from jaxppo._store import RunFolder
+from jaxppo._config.fields import setting, with_default
+from jaxppo._store.digests import holds_digest
+from jaxppo._store.folder import RunFolder
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
 from jaxppo.lm import (

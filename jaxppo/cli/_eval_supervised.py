@@ -5,8 +5,8 @@ import json
 from typing import Literal
 
 import jaxppo
-from jaxppo._common import Checked, setting
-from jaxppo._store import RunFolder
+from jaxppo._config.fields import Checked, setting
+from jaxppo._store.folder import RunFolder
 from jaxppo.cli._flags import parse
 from jaxppo.lm import held_out_files, score_run
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._common import Checked, check_local, printable, refuse_unused, setting
-from jaxppo._store import RunFolder
+from jaxppo._config.fields import Checked, refuse_unused, setting
+from jaxppo._store.folder import RunFolder
+from jaxppo._utils.files import check_local
+from jaxppo._utils.messages import printable
 from jaxppo.cli._flags import parse, subject
 
 

@@ -13,16 +13,9 @@ from typing import Annotated, Any, Literal
 
 import tyro
 
-from jaxppo._common import (
-    Checked,
-    changed,
-    has_fields,
-    optional_part,
-    part_to_change,
-    suggest,
-    typable_options,
-    value_at,
-)
+from jaxppo._config.fields import Checked, typable_options
+from jaxppo._config.overrides import changed, has_fields, optional_part, part_to_change, value_at
+from jaxppo._utils.messages import suggest
 from jaxppo.networks import BUILT_IN as NETWORKS
 from jaxppo.networks import from_table
 

@@ -3,8 +3,8 @@
 import dataclasses
 import itertools
 
-from jaxppo._common import printable
-from jaxppo._plots import PlotOptions, plot
+from jaxppo._tools.plots import PlotOptions, plot
+from jaxppo._utils.messages import printable
 from jaxppo.cli._flags import parse, subject
 
 

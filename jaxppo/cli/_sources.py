@@ -9,18 +9,13 @@ from typing import Any
 import gymnasium
 
 from jaxppo import presets
-from jaxppo._common import (
-    MAX_DEPTH,
-    TOO_DEEP,
-    changed_by_table,
-    check_names,
-    import_named,
-    is_too_deep,
-    local_path,
-    suggest,
-)
-from jaxppo._configs import Settings
-from jaxppo._control import Config
+from jaxppo._config.fields import check_names
+from jaxppo._config.importing import import_named
+from jaxppo._config.overrides import changed_by_table
+from jaxppo._config.settings import Settings
+from jaxppo._env_task import Config
+from jaxppo._utils.files import MAX_DEPTH, TOO_DEEP, is_too_deep, local_path
+from jaxppo._utils.messages import suggest
 from jaxppo.cli._flags import only, parse
 from jaxppo.envs import names_an_env
 

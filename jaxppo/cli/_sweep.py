@@ -6,9 +6,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxppo._common import printable, read_value, value_at
-from jaxppo._configs import Settings
-from jaxppo._sweeps import sweep
+from jaxppo._config.overrides import read_value, value_at
+from jaxppo._config.settings import Settings
+from jaxppo._tools.sweeps import sweep
+from jaxppo._utils.messages import printable
 from jaxppo.cli._flags import parse, subject, typed_value
 from jaxppo.cli._sources import SOURCE, WANTED, find_config_and_grid
 

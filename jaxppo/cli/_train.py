@@ -6,9 +6,9 @@ from pathlib import Path
 import jax
 
 import jaxppo
-from jaxppo._common import chosen_by_preset
-from jaxppo._configs import Settings
-from jaxppo._devices import backend
+from jaxppo._backends import backend
+from jaxppo._config.fields import chosen_by_preset
+from jaxppo._config.settings import Settings
 from jaxppo.cli._flags import parse, subject
 from jaxppo.cli._sources import PRESETS, SOURCE, WANTED, early_fields, find_config
 from jaxppo.envs import names_an_env

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import Checked, Limit, setting
-from jaxppo._control import Agent, training_env
+from jaxppo._config.fields import Checked, Limit, setting
+from jaxppo._env_task import Agent, training_env
 from jaxppo.dialogue._acts import all_acts
 from jaxppo.dialogue._domains import as_domain
 from jaxppo.dialogue._play import play

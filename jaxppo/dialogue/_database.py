@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jaxppo._common import suggest
+from jaxppo._utils.messages import suggest
 from jaxppo.dialogue._domains import Domain
 
 Record: TypeAlias = dict[str, str]

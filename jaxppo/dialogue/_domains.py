@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxppo._common import FRACTION, Checked, refuse_unused, setting, suggest
+from jaxppo._config.fields import FRACTION, Checked, refuse_unused, setting
+from jaxppo._utils.messages import suggest
 
 _MAX_DOMAINS = 32
 _MAX_SLOTS = 16

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import counted, printable
+from jaxppo._utils.messages import counted, printable
 
 _MAX_VALUE_LENGTH = 60
 # For each slot: what it is called, and how a value is put. Any other is called by its own name.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxppo._control import Agent
+from jaxppo._env_task import Agent
 from jaxppo._python_envs import Outcome, PythonEnvs, View, transitions
 from jaxppo.dialogue._goals import TEST_GOALS
 from jaxppo.dialogue._simulator import Simulator
-from jaxppo.dialogue._world import State
+from jaxppo.dialogue._world import DialogueState
 from jaxppo.types import Array, Tree
 
 
@@ -83,7 +83,9 @@ def _begin(simulator: Simulator, seed: Array) -> Tree:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _turn(simulator: Simulator, state: State, actions: Array, seed: Array, time: Array) -> Tree:
+def _turn(
+    simulator: Simulator, state: DialogueState, actions: Array, seed: Array, time: Array
+) -> Tree:
     world = simulator._world
     state, turn, reply = jax.vmap(world.turn)(state, actions, _keys(seed, time))
     return state, jax.vmap(world.observe)(state), turn, reply

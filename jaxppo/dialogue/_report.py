@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._common import printable
+from jaxppo._utils.messages import printable
 from jaxppo.dialogue import _measures
 from jaxppo.dialogue._play import Played
 from jaxppo.dialogue._simulator import Simulator

@@ -14,13 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._common import FRACTION, Checked, Limit, local_path, setting, suggest
+from jaxppo._config.fields import FRACTION, Checked, Limit, setting
+from jaxppo._utils.files import local_path
+from jaxppo._utils.messages import suggest
 from jaxppo.dialogue import _tracker
 from jaxppo.dialogue._acts import Act, Layout, all_acts
 from jaxppo.dialogue._database import Record, clean_records, read_records
 from jaxppo.dialogue._domains import MULTIWOZ, Domain, as_domain, check_domains
 from jaxppo.dialogue._town import town
-from jaxppo.dialogue._world import State, World
+from jaxppo.dialogue._world import DialogueState, World
 from jaxppo.envs import Step
 from jaxppo.types import Array
 
@@ -80,7 +82,7 @@ class Simulator(Checked):
     def action_space(self) -> spaces.MultiBinary:
         return spaces.MultiBinary(len(self.acts))
 
-    def reset(self, key: Array) -> tuple[State, dict[str, Array]]:
+    def reset(self, key: Array) -> tuple[DialogueState, dict[str, Array]]:
         """Starts a dialogue with a training goal, which is never one of the analyzer's."""
         goal_key, key = jax.random.split(key)
         goals = jnp.asarray(self._world.goals.training)
@@ -88,7 +90,7 @@ class Simulator(Checked):
         state, _ = self._world.begin(goal, key)
         return state, self._world.observe(state)
 
-    def step(self, state: State, action: Array, key: Array) -> Step:
+    def step(self, state: DialogueState, action: Array, key: Array) -> Step:
         """Plays a system turn and the user's reply. Acts that the mask forbids are not said."""
         if jnp.shape(action) != (len(self.acts),):
             raise ValueError(f"action has the shape {jnp.shape(action)}, not ({len(self.acts)},).")

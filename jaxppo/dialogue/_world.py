@@ -25,7 +25,7 @@ BONUS = 3.0
 SUCCESS_BONUS = 20.0
 
 
-class State(NamedTuple):
+class DialogueState(NamedTuple):
     goal: Array
     stage: Array
     """Which of the goal's parts is being talked about."""
@@ -92,14 +92,16 @@ class World:
         is_bit = self.index.action_bit[:, None] == np.arange(len(all_acts(domains)))[:, None]
         self._places = np.where(is_bit.any(2), is_bit.argmax(2), -1).astype(np.int32)
 
-    def begin(self, goal: Array, key: Array) -> tuple[State, UserTurn]:
+    def begin(self, goal: Array, key: Array) -> tuple[DialogueState, UserTurn]:
         """Returns the state after the user's first words."""
         chances, zero = self._chances(key), jnp.int32(0)
         fresh = self._open(goal[0], chances)
-        state = State(goal, zero, zero, zero + self.patience, jnp.ones((), bool), *fresh)
+        state = DialogueState(goal, zero, zero, zero + self.patience, jnp.ones((), bool), *fresh)
         return self._user_speaks(state, chances)
 
-    def turn(self, state: State, action: Array, key: Array) -> tuple[State, Turn, UserTurn]:
+    def turn(
+        self, state: DialogueState, action: Array, key: Array
+    ) -> tuple[DialogueState, Turn, UserTurn]:
         index, layout, chances = self._index, self.layout, self._chances(key)
         part, tracker = self._part(state.goal[state.stage]), state.tracker
 
@@ -142,11 +144,11 @@ class World:
             (earned, user, tracker),
         )
         flawless = state.flawless & (met | ~satisfied)
-        state = State(state.goal, state.stage + moves_on, turns, patience, flawless, *talk)
+        state = DialogueState(state.goal, state.stage + moves_on, turns, patience, flawless, *talk)
         state, reply = self._user_speaks(state, chances)
         return state, turn, reply
 
-    def observe(self, state: State) -> dict[str, Array]:
+    def observe(self, state: DialogueState) -> dict[str, Array]:
         elapsed = jnp.minimum(state.turns / self.max_turns, 1)
         return _tracker.observe(self._index, self.layout, state.tracker, self._places, elapsed)
 
@@ -162,7 +164,9 @@ class World:
         tracker = _tracker.begin(self._index, self.layout, part.domain, chances.start)
         return jnp.zeros(2 + self.layout.requests, bool), _user.begin(self.layout, part), tracker
 
-    def _user_speaks(self, state: State, chances: _Chances) -> tuple[State, UserTurn]:
+    def _user_speaks(
+        self, state: DialogueState, chances: _Chances
+    ) -> tuple[DialogueState, UserTurn]:
         index, layout, domain = self._index, self.layout, state.tracker.domain
         user, acts = _user.speak(layout, state.user, chances.talk)
         heard = _user.mishear(

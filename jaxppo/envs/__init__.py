@@ -12,17 +12,17 @@ from jaxppo.envs._recall import Recall
 # For jaxppo's other packages. Only what `__all__` lists is public.
 from jaxppo.envs._attributes import attribute_of as attribute_of
 from jaxppo.envs._attributes import with_attributes as with_attributes
+from jaxppo.envs._jaxmarl import agent_spec_of as agent_spec_of
 from jaxppo.envs._jaxmarl import reward_of as reward_of
-from jaxppo.envs._jaxmarl import roster_of as roster_of
 from jaxppo.envs._names import BUILT_IN as BUILT_IN
 from jaxppo.envs._names import module_in as module_in
 from jaxppo.envs._names import names_an_env as names_an_env
 from jaxppo.envs._open import EnvLike as EnvLike
 from jaxppo.envs._open import check_env as check_env
 from jaxppo.envs._open import describe as describe
-from jaxppo.envs._open import door_for as door_for
 from jaxppo.envs._open import env_name as env_name
 from jaxppo.envs._open import open_env as open_env
+from jaxppo.envs._open import validator_for as validator_for
 from jaxppo.envs._protocol import THIS_STEP as THIS_STEP
 from jaxppo.envs._protocol import as_step as as_step
 from jaxppo.envs._protocol import logged_info as logged_info

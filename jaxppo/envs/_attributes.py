@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import suggest
+from jaxppo._utils.messages import suggest
 
 
 def attribute_of(owner: Any, path: str) -> Any:

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._common import POSITIVE, Checked, require, setting, shown, suggest
+from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._python_envs import like
+from jaxppo._utils.messages import require, shown, suggest
 from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in, warp_data_in
 from jaxppo.types import Array, Tree
 
@@ -25,7 +26,7 @@ _REPLACED = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "Vmap
 _PRESERVED, _DONE_COUNT = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count"
 
 
-class State(NamedTuple):
+class BraxState(NamedTuple):
     inner: Any
     time: Array
     totals: dict[str, Array]
@@ -74,15 +75,15 @@ class Brax(Checked):
     def action_space(self) -> spaces.Space:
         return spaces.Box(-1, 1, (self.env.action_size,), np.float32)
 
-    def reset(self, key: Array) -> tuple[State, Tree]:
+    def reset(self, key: Array) -> tuple[BraxState, Tree]:
         # These envs are written for keys of the older kind, a pair of numbers.
         inner = self._reset(jax.random.bits(key, (2,), jnp.uint32))
         inner = jax.tree.map(_as_type, inner, self._shapes)
         totals = {name: jnp.zeros((), jnp.float32) for name in _scalar_metrics(inner)}
-        return State(inner, jnp.zeros((), jnp.int32), totals), inner.obs
+        return BraxState(inner, jnp.zeros((), jnp.int32), totals), inner.obs
 
     @functools.cached_property
-    def restart(self) -> Callable[[State, Array], tuple[State, Tree]] | None:
+    def restart(self) -> Callable[[BraxState, Array], tuple[BraxState, Tree]] | None:
         """Is None unless the env keeps a curriculum in its `info`, or runs under Warp."""
         warp_data = warp_data_in(self._shapes)
         if warp_data and not hasattr(warp_data[0], "where"):
@@ -94,7 +95,7 @@ class Brax(Checked):
         # Spare starts and resets of a few rows need every array to have rows, as Warp's do not.
         return self._restart if warp_data or _PRESERVED in info or _DONE_COUNT in info else None
 
-    def _restart(self, state: State, key: Array) -> tuple[State, Tree]:
+    def _restart(self, state: BraxState, key: Array) -> tuple[BraxState, Tree]:
         new, observation = self.reset(key)
         old = getattr(state.inner, "info", None) or {}
         kept = {_PRESERVED: old[_PRESERVED]} if _PRESERVED in old else {}
@@ -103,12 +104,15 @@ class Brax(Checked):
             new = new._replace(inner=new.inner.replace(info=new.inner.info | kept))
         return new, observation
 
-    def step(self, state: State, action: Array, key: Array) -> Step:
-        def substep(state: State, _: None) -> tuple[State, Tree]:
+    def step(self, state: BraxState, action: Array, key: Array) -> Step:
+        def substep(state: BraxState, _: None) -> tuple[BraxState, Tree]:
             inner = jax.tree.map(_as_type, self._step(state.inner, action), self._shapes)
             metrics = _scalar_metrics(inner)
             totals = jax.tree.map(jnp.add, state.totals, metrics)
-            return State(inner, state.time + 1, totals), ((inner.reward, metrics), inner.done != 0)
+            return BraxState(inner, state.time + 1, totals), (
+                (inner.reward, metrics),
+                inner.done != 0,
+            )
 
         state, (gains, done) = jax.lax.scan(substep, state, length=self.action_repeat)
         before_end = jnp.cumsum(done) - done == 0

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._common import POSITIVE, Checked, setting
+from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array
 
 
-class State(NamedTuple):
+class ClassicState(NamedTuple):
     physics: Array
     time: Array
 
 
-def _start(key: Array, *half_widths: float) -> State:
+def _start(key: Array, *half_widths: float) -> ClassicState:
     limit = np.array(half_widths, np.float32)
     physics = jax.random.uniform(key, limit.shape, jnp.float32, -limit, limit)
-    return State(physics, jnp.zeros((), jnp.int32))
+    return ClassicState(physics, jnp.zeros((), jnp.int32))
 
 
 def _symmetric_box(*limits: float) -> spaces.Box:
@@ -45,11 +45,11 @@ class CartPole(Checked):
     observation_space = _symmetric_box(2 * _TRACK, np.inf, 2 * _TILT, np.inf)
     action_space = spaces.Discrete(2)
 
-    def reset(self, key: Array) -> tuple[State, Array]:
+    def reset(self, key: Array) -> tuple[ClassicState, Array]:
         state = _start(key, 0.05, 0.05, 0.05, 0.05)
         return state, state.physics
 
-    def step(self, state: State, action: Array, key: Array) -> Step:
+    def step(self, state: ClassicState, action: Array, key: Array) -> Step:
         gravity, mass, pole_mass, half_pole, seconds = 9.8, 1.1, 0.1, 0.5, 0.02
         _, speed, tilt, spin = state.physics
         sin, cos = jnp.sin(tilt), jnp.cos(tilt)
@@ -58,7 +58,7 @@ class CartPole(Checked):
         speed_up = push - pole_mass * half_pole * spin_up * cos / mass
         physics = state.physics + seconds * jnp.stack([speed, speed_up, spin, spin_up])
         fell = (jnp.abs(physics[0]) > self._TRACK) | (jnp.abs(physics[2]) > self._TILT)
-        state = State(physics, state.time + 1)
+        state = ClassicState(physics, state.time + 1)
         return Step(state, physics, 1.0, fell, state.time >= self.max_steps)
 
 
@@ -71,20 +71,20 @@ class Pendulum(Checked):
     observation_space = _symmetric_box(1, 1, 8)
     action_space = _symmetric_box(2)
 
-    def reset(self, key: Array) -> tuple[State, Array]:
+    def reset(self, key: Array) -> tuple[ClassicState, Array]:
         state = _start(key, math.pi, 1)
         return state, self._observe(state)
 
-    def step(self, state: State, action: Array, key: Array) -> Step:
+    def step(self, state: ClassicState, action: Array, key: Array) -> Step:
         gravity, seconds = 10.0, 0.05
         angle, spin = state.physics
         torque = jnp.clip(action[0], -2, 2)
         cost = _wrap(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
         spin = jnp.clip(spin + seconds * (1.5 * gravity * jnp.sin(angle) + 3 * torque), -8, 8)
-        state = State(jnp.stack([angle + seconds * spin, spin]), state.time + 1)
+        state = ClassicState(jnp.stack([angle + seconds * spin, spin]), state.time + 1)
         return Step(state, self._observe(state), -cost, False, state.time >= self.max_steps)
 
-    def _observe(self, state: State) -> Array:
+    def _observe(self, state: ClassicState) -> Array:
         angle, spin = state.physics
         return jnp.stack([jnp.cos(angle), jnp.sin(angle), spin])
 
@@ -98,11 +98,11 @@ class Acrobot(Checked):
     observation_space = _symmetric_box(1, 1, 1, 1, 4 * math.pi, 9 * math.pi)
     action_space = spaces.Discrete(3)
 
-    def reset(self, key: Array) -> tuple[State, Array]:
+    def reset(self, key: Array) -> tuple[ClassicState, Array]:
         state = _start(key, 0.1, 0.1, 0.1, 0.1)
         return state, self._observe(state)
 
-    def step(self, state: State, action: Array, key: Array) -> Step:
+    def step(self, state: ClassicState, action: Array, key: Array) -> Step:
         seconds, torque = 0.2, action - 1.0
         # One step of fourth-order Runge-Kutta.
         slopes = [self._slope(state.physics, torque)]
@@ -112,7 +112,7 @@ class Acrobot(Checked):
         fastest = self.observation_space.high[4:]
         angles, spins = _wrap(moved[:2]), jnp.clip(moved[2:], -fastest, fastest)
         reached = -jnp.cos(angles[0]) - jnp.cos(angles.sum()) > 1
-        state = State(jnp.concatenate([angles, spins]), state.time + 1)
+        state = ClassicState(jnp.concatenate([angles, spins]), state.time + 1)
         out_of_time = state.time >= self.max_steps
         return Step(state, self._observe(state), reached - 1.0, reached, out_of_time)
 
@@ -135,6 +135,6 @@ class Acrobot(Checked):
         shoulder_rate = -(coupling * elbow_rate + shoulder_load) / inertia
         return jnp.stack([shoulder_spin, elbow_spin, shoulder_rate, elbow_rate])
 
-    def _observe(self, state: State) -> Array:
+    def _observe(self, state: ClassicState) -> Array:
         angles, spins = state.physics[:2], state.physics[2:]
         return jnp.concatenate([jnp.stack([jnp.cos(angles), jnp.sin(angles)], -1).ravel(), spins])

@@ -7,8 +7,9 @@ from typing import Any
 import gymnasium
 import jax
 
-from jaxppo._common import check_names, require, suggest
+from jaxppo._config.fields import check_names
 from jaxppo._python_envs import like
+from jaxppo._utils.messages import require, suggest
 from jaxppo.envs._protocol import Step, scalars_in
 from jaxppo.types import Array, Tree
 

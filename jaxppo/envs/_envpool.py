@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._common import require, suggest
 from jaxppo._python_envs import Ending, Outcome, PythonEnvs, View, row_of, spaces
+from jaxppo._utils.messages import require, suggest
 
 _BOOKKEEPING = ("elapsed_step", "env_id", "players", "reward", "terminated")
 

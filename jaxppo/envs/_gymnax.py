@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import jax.numpy as jnp
 
-from jaxppo._common import require, shown, suggest
+from jaxppo._utils.messages import require, shown, suggest
 from jaxppo.envs._protocol import Step, scalars_in
 from jaxppo.types import Array, Tree
 

@@ -12,8 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._common import require, suggest
-from jaxppo._python_envs import Roster, Seating, like, map_leaves, spaces, storage_dtype
+from jaxppo._python_envs import (
+    AgentGrouping,
+    MultiAgentSpec,
+    like,
+    map_leaves,
+    spaces,
+    storage_dtype,
+)
+from jaxppo._utils.messages import require, suggest
 from jaxppo.envs._protocol import THIS_STEP, Step, flattened, scalars_in
 from jaxppo.types import Array, Tree
 
@@ -28,13 +35,13 @@ class JaxMARL:
     """
 
     env: Any
-    seating: Seating = dataclasses.field(default=Seating(), repr=False)
+    grouping: AgentGrouping = dataclasses.field(default=AgentGrouping(), repr=False)
 
-    def seated(self, seating: Seating) -> "JaxMARL":
-        return JaxMARL(self.env, seating)
+    def seated(self, grouping: AgentGrouping) -> "JaxMARL":
+        return JaxMARL(self.env, grouping)
 
     @functools.cached_property
-    def roster(self) -> Roster:
+    def agent_spec(self) -> MultiAgentSpec:
         observations, state = jax.eval_shape(self.env.reset, jax.random.key(0))
         if not isinstance(observations, Mapping) or set(self.env.agents) - observations.keys():
             raise ValueError(
@@ -49,7 +56,7 @@ class JaxMARL:
         def state_space() -> gymnasium.Space:
             return like(jax.eval_shape(self._global_state, observations))
 
-        return Roster.of(agents, self.seating, state_space, self._has_masks(state, agents))
+        return MultiAgentSpec.of(agents, self.grouping, state_space, self._has_masks(state, agents))
 
     def _has_masks(self, state: Tree, agents: Mapping[str, Any]) -> bool:
         try:
@@ -79,11 +86,11 @@ class JaxMARL:
 
     @property
     def observation_space(self) -> gymnasium.Space:
-        return self.roster.observation_space
+        return self.agent_spec.observation_space
 
     @property
     def action_space(self) -> gymnasium.Space:
-        return self.roster.action_space
+        return self.agent_spec.action_space
 
     def reset(self, key: Array) -> tuple[Tree, Tree]:
         observations, state = self.env.reset(key)
@@ -92,7 +99,7 @@ class JaxMARL:
     def step(self, state: Tree, action: Tree, key: Array) -> Step:
         (state, returns), agents = state, list(enumerate(self.env.agents))
         actions = {
-            name: self.roster.action(seat, jax.tree.map(lambda x, i=seat: x[i], action))
+            name: self.agent_spec.action(seat, jax.tree.map(lambda x, i=seat: x[i], action))
             for seat, name in agents
         }
         # The plain `step` only adds a reset. Any other, such as a wrapper's, must not be skipped.
@@ -101,7 +108,7 @@ class JaxMARL:
         observations, after, rewards, dones, info = step(key, state, actions)
         each = jnp.stack([jnp.squeeze(rewards[name]) for _, name in agents]).astype(jnp.float32)
         info = self._scalars(info) | {reward_of(seat): each[seat] for seat, _ in agents}
-        info |= self.roster.group_returns(returns + each, True)
+        info |= self.agent_spec.group_returns(returns + each, True)
         # Some give their state other types or shapes after a step than after a reset.
         after = jax.tree.map(
             lambda x, old: x.astype(old.dtype).reshape(old.shape), *_arrays(after, state)
@@ -110,14 +117,14 @@ class JaxMARL:
         return Step((after, returns + each), rows, each.mean(), over, False, info)
 
     def _rows(self, observations: Mapping[str, Tree], state: Tree) -> Tree:
-        roster = self.roster
-        whole = None if roster.state_space is None else self._global_state(observations)
-        masks = self._masks(state) if roster.masked else {}
+        agent_spec = self.agent_spec
+        whole = None if agent_spec.state_space is None else self._global_state(observations)
+        masks = self._masks(state) if agent_spec.masked else {}
         rows = [
-            roster.row(seat, observations[name], whole, masks.get(name))
+            agent_spec.row(seat, observations[name], whole, masks.get(name))
             for seat, name in enumerate(self.env.agents)
         ]
-        return map_leaves(_stack, roster.observation_space, *rows)
+        return map_leaves(_stack, agent_spec.observation_space, *rows)
 
     def _masks(self, state: Tree) -> Mapping[str, Array]:
         """Hanabi has a name of its own for them."""
@@ -138,10 +145,10 @@ class JaxMARL:
         )
 
 
-def roster_of(env: Any) -> Roster | None:
+def agent_spec_of(env: Any) -> MultiAgentSpec | None:
     """Takes an open env of any kind."""
-    roster = getattr(env, "roster", None)
-    return roster if isinstance(roster, Roster) else None
+    agent_spec = getattr(env, "agent_spec", None)
+    return agent_spec if isinstance(agent_spec, MultiAgentSpec) else None
 
 
 def reward_of(seat: int) -> str:

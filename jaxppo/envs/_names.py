@@ -11,8 +11,9 @@ from typing import Any
 
 import gymnasium
 
-from jaxppo._common import import_from_here, require, suggest
+from jaxppo._config.importing import import_from_here
 from jaxppo._python_envs import make_registered, require_packages
+from jaxppo._utils.messages import require, suggest
 from jaxppo.envs import _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx
 from jaxppo.envs._classic import Acrobot, CartPole, Pendulum
 from jaxppo.envs._recall import Recall

@@ -8,12 +8,11 @@ from typing import Any, Literal, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from jaxppo._common import Once, shown
 from jaxppo._python_envs import (
+    AgentGrouping,
     CheckedEnvs,
-    Door,
+    ObservationValidator,
     PythonEnvs,
-    Seating,
     VectorEnvs,
     faults,
     is_one_env,
@@ -22,6 +21,7 @@ from jaxppo._python_envs import (
     worker_count,
     worker_pool,
 )
+from jaxppo._utils.messages import Once, shown
 from jaxppo.envs import _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx
 from jaxppo.envs._names import BUILT_IN, by_name, with_kwargs
 from jaxppo.envs._protocol import Env
@@ -67,7 +67,7 @@ def open_env(
     once: Once | None = None,
     *,
     kwargs: Mapping[str, Any] = {},
-    seating: Seating = Seating(),
+    grouping: AgentGrouping = AgentGrouping(),
     steps: int = 0,
 ) -> Iterator[Env | PythonEnvs]:
     """Opens `count` copies of a host env, unless it is already a batch, or one JAX env.
@@ -88,7 +88,7 @@ def open_env(
                     resources.callback(source.close)
             else:
                 _check_count(count)
-                opened = _copies(source, made, count, workers, seating, steps)
+                opened = _copies(source, made, count, workers, grouping, steps)
         elif workers not in (0, "auto"):
             raise ValueError(
                 f"workers is {workers}, but {env_name(env)} does not run in workers. They are for "
@@ -99,7 +99,7 @@ def open_env(
         if isinstance(source, PythonEnvs | VectorEnv):
             opened = VectorEnvs(source) if isinstance(source, VectorEnv) else source
         if opened is None:
-            source = source.seated(seating) if isinstance(source, _jaxmarl.JaxMARL) else source
+            source = source.seated(grouping) if isinstance(source, _jaxmarl.JaxMARL) else source
             spaces.check_supported(source.observation_space, source.action_space)
             yield source
         else:
@@ -108,14 +108,19 @@ def open_env(
 
 
 def _copies(
-    make: Callable[[], Any], made: list[Any], count: int, workers: Any, seating: Seating, steps: int
+    make: Callable[[], Any],
+    made: list[Any],
+    count: int,
+    workers: Any,
+    grouping: AgentGrouping,
+    steps: int,
 ) -> PythonEnvs:
     if workers == "auto":
-        with contextlib.closing(local_envs(make, 1, seating, made.pop())) as probe:
+        with contextlib.closing(local_envs(make, 1, grouping, made.pop())) as probe:
             workers = worker_count.measured(make, probe, count, steps)
     if workers:
-        return worker_pool.WorkerPool(make, count, workers, seating)
-    return local_envs(make, count, seating, *made)
+        return worker_pool.WorkerPool(make, count, workers, grouping)
+    return local_envs(make, count, grouping, *made)
 
 
 def _check_count(count: int) -> None:
@@ -140,11 +145,11 @@ def env_name(env: EnvLike) -> str:
     return getattr(named, "__name__", type(named).__name__)
 
 
-def door_for(env: EnvLike, opened: Env | PythonEnvs, once: Once) -> Door:
+def validator_for(env: EnvLike, opened: Env | PythonEnvs, once: Once) -> ObservationValidator:
     """Returns the door of what `open_env` gave, which also judges what compiled programs find."""
     if isinstance(opened, CheckedEnvs):
-        return opened.door
-    return Door(opened.observation_space, env_name(env), once)
+        return opened.validator
+    return ObservationValidator(opened.observation_space, env_name(env), once)
 
 
 def describe(env: EnvLike, opened: Env | PythonEnvs) -> str:

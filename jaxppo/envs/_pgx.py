@@ -9,8 +9,8 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 
-from jaxppo._common import require, shown, suggest
 from jaxppo._python_envs import MASK_KEY, like
+from jaxppo._utils.messages import require, shown, suggest
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array, Tree
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._common import TrainingWarning
 from jaxppo._python_envs import Range, spaces
+from jaxppo._utils.messages import TrainingWarning
 from jaxppo.types import Array, Tree
 
 THIS_STEP = "this_step/"

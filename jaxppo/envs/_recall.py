@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo._common import POSITIVE, Checked, setting
+from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array
 
 
-class State(NamedTuple):
+class RecallState(NamedTuple):
     cue: Array
     time: Array
 
@@ -37,15 +37,15 @@ class Recall(Checked):
     def action_space(self) -> spaces.Space:
         return spaces.Discrete(self.cues)
 
-    def reset(self, key: Array) -> tuple[State, Array]:
-        state = State(jax.random.randint(key, (), 0, self.cues), jnp.zeros((), jnp.int32))
+    def reset(self, key: Array) -> tuple[RecallState, Array]:
+        state = RecallState(jax.random.randint(key, (), 0, self.cues), jnp.zeros((), jnp.int32))
         return state, self._observe(state)
 
-    def step(self, state: State, action: Array, key: Array) -> Step:
+    def step(self, state: RecallState, action: Array, key: Array) -> Step:
         asked = state.time == self.delay
-        after = State(state.cue, state.time + 1)
+        after = RecallState(state.cue, state.time + 1)
         return Step(after, self._observe(after), asked & (action == state.cue), asked, False)
 
-    def _observe(self, state: State) -> Array:
+    def _observe(self, state: RecallState) -> Array:
         shown = (jnp.arange(self.cues) == state.cue) & (state.time == 0)
         return jnp.append(shown, state.time == self.delay).astype(jnp.float32)

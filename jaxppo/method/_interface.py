@@ -8,8 +8,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxppo._devices import control_flow
-from jaxppo._learning import named_coefficients
+from jaxppo._backends import control_flow
+from jaxppo._update import named_coefficients
 from jaxppo.losses import Term
 from jaxppo.method._carry import like
 from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree

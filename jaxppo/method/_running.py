@@ -12,7 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxppo._common import TrainingWarning, alternatives, shown
+from jaxppo._utils.functions import alternatives
+from jaxppo._utils.messages import TrainingWarning, shown
 from jaxppo.losses import Term
 from jaxppo.method._carry import like
 from jaxppo.method._interface import Iteration, Method

@@ -7,7 +7,7 @@ observation.
 import jax
 import jax.numpy as jnp
 
-from jaxppo.networks._dense import dense
+from jaxppo._backends.dense import dense
 from jaxppo.types import Array, Tree
 
 OWN = "agents"

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxppo.networks._convolution import convolve
-from jaxppo.networks._dense import dense
+from jaxppo._backends.convolution import convolve
+from jaxppo._backends.dense import dense
 from jaxppo.networks._orthogonal import Orthogonal
 from jaxppo.networks._specs import CNN, MLP
 from jaxppo.types import Array, Tree

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Dict
 
-from jaxppo._python_envs import AGENT_KEY, GROUP_KEY, STATE_KEY, Roster, map_leaves
+from jaxppo._python_envs import AGENT_KEY, GROUP_KEY, STATE_KEY, MultiAgentSpec, map_leaves
 from jaxppo.distributions import Joint
 from jaxppo.networks import _agent_heads
 from jaxppo.networks._actions import make_head
@@ -20,18 +20,18 @@ from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables, pytree
 _ROLES = "actor", "critic"
 
 
-def policy_for(roster: Roster, **settings: Any) -> ActorCritic:
+def policy_for(agent_spec: MultiAgentSpec, **settings: Any) -> ActorCritic:
     """Takes `ActorCritic`'s settings. Each group gets those that apply to its spaces."""
     members, hidden = [], settings["critic_only_keys"]
-    known = [x.spaces if isinstance(x, Dict) else {} for x in roster.view_spaces]
+    known = [x.spaces if isinstance(x, Dict) else {} for x in agent_spec.view_spaces]
     unknown = [key for key in hidden if not any(key in keys for keys in known)]
-    for group, view, keys in zip(roster.groups, roster.view_spaces, known, strict=True):
+    for group, view, keys in zip(agent_spec.groups, agent_spec.view_spaces, known, strict=True):
         own = {k: x for k, x in settings.items() if k not in unused_options(group.action_space)}
         own["critic_only_keys"] = tuple(key for key in hidden if key in keys or key in unknown)
-        if roster.state_space is not None:
+        if agent_spec.state_space is not None:
             own["critic_only_keys"] = (*own["critic_only_keys"], STATE_KEY)
         members.append(ActorCritic(view, group.action_space, **own))
-    return members[0] if roster.one_policy else GroupPolicy(roster, members)
+    return members[0] if agent_spec.one_policy else GroupPolicy(agent_spec, members)
 
 
 @pytree
@@ -53,10 +53,13 @@ class OfGroup(Joint):
 class GroupPolicy(ActorCritic):
     """Every group's network reads every row, because a minibatch mixes them. One result counts."""
 
-    def __init__(self, roster: Roster, members: Sequence[ActorCritic]) -> None:
-        self.members, self._view_keys = tuple(members), roster.view_keys
-        self._heads = tuple(map(len, roster.headed))
-        self.observation_space, self.action_space = roster.observation_space, roster.action_space
+    def __init__(self, agent_spec: MultiAgentSpec, members: Sequence[ActorCritic]) -> None:
+        self.members, self._view_keys = tuple(members), agent_spec.view_keys
+        self._heads = tuple(map(len, agent_spec.headed))
+        self.observation_space, self.action_space = (
+            agent_spec.observation_space,
+            agent_spec.action_space,
+        )
         self.huge_bounds = any(member.huge_bounds for member in members)
         self.observes_mask = any(member.observes_mask for member in members)
         self._settings = min(members, key=lambda x: len(unused_options(x.action_space)))._settings

@@ -15,12 +15,12 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo import masked
-from jaxppo._devices import backend, control_flow
+from jaxppo._backends import backend, control_flow
+from jaxppo._backends.dense import dense
 from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported, to_json
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _agent_heads, _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
-from jaxppo.networks._dense import dense
 from jaxppo.networks._settings import Head, PolicySettings, refuse_unused_options
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk

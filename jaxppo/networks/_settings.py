@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from gymnasium import spaces
 
-from jaxppo._common import POSITIVE, Checked, Limit, refuse_unused, setting, shown
+from jaxppo._config.fields import POSITIVE, Checked, Limit, refuse_unused, setting
 from jaxppo._python_envs import MASK_KEY, leaves
+from jaxppo._utils.messages import shown
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import Network
 

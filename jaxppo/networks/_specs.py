@@ -7,7 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from flax import linen, nnx
 
-from jaxppo._common import POSITIVE, Checked, changed_by_table, setting, suggest, with_default
+from jaxppo._config.fields import POSITIVE, Checked, setting, with_default
+from jaxppo._config.overrides import changed_by_table
+from jaxppo._utils.messages import suggest
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "gelu", "silu"]
 _WIDEST, _DEEPEST, _MOST_WEIGHTS = 1_000_000, 1_000, 1_000_000_000

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxppo._learning import outliers
+from jaxppo._update import outliers
 from jaxppo.masked import Moments
 from jaxppo.types import Array
 

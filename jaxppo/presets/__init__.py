@@ -9,7 +9,7 @@ Each is imported on first use, so that a control run does not wait for transform
 import importlib
 from typing import Any
 
-from jaxppo._common import as_preset
+from jaxppo._config.fields import as_preset
 
 _HOMES = {
     **dict.fromkeys(["acrobot", "cartpole", "halfcheetah", "pendulum"], "_control"),

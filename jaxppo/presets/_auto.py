@@ -10,11 +10,12 @@ import jax
 from gymnasium.spaces import Box
 from gymnasium.vector import VectorEnv
 
-from jaxppo._common import as_preset, check_names
-from jaxppo._control import Config
-from jaxppo._devices import backend, processes
+from jaxppo._backends import backend
+from jaxppo._config.fields import as_preset, check_names
+from jaxppo._devices import processes
+from jaxppo._env_task import Config
 from jaxppo._python_envs import PythonEnvs, leaves
-from jaxppo._store import RunFolder
+from jaxppo._store.folder import RunFolder
 from jaxppo.envs import EnvLike, open_env
 from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, Recurrent, from_table, image_axes
 

@@ -1,6 +1,6 @@
 """Presets for control tasks."""
 
-from jaxppo._control import Config
+from jaxppo._env_task import Config
 from jaxppo.networks import CNN, GRU, MLP
 
 cartpole = Config(

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxppo._control import Config, Imitation
+from jaxppo._env_task import Config, Imitation
 from jaxppo.convlab import human_dialogues
 from jaxppo.losses import Term
 from jaxppo.networks import MLP

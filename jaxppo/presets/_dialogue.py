@@ -1,6 +1,6 @@
 """Presets for dialogue policies. They use the generated town until `env.database` is set."""
 
-from jaxppo._control import Config, Imitation
+from jaxppo._env_task import Config, Imitation
 from jaxppo.dialogue import RulePolicy, Simulator
 from jaxppo.networks import MLP
 

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from jaxppo._common import Once
 from jaxppo._devices import layout, sharding
-from jaxppo._learning import OF_ENV
-from jaxppo._python_envs import Door
+from jaxppo._python_envs import ObservationValidator
+from jaxppo._update.named_coefficients import OF_ENV
+from jaxppo._utils.messages import Once
 from jaxppo.advantages import running_returns
 from jaxppo.envs import Env, logged_info, trajectory_info, warp_data_in, with_attributes
 from jaxppo.networks import ActorCritic
-from jaxppo.rollout import suspects
+from jaxppo.rollout import observation_checks
+from jaxppo.rollout._agent_axis import AgentAxis
 from jaxppo.rollout._info import Info
 from jaxppo.rollout._scan import Envs, Steps, reset, scan_with_memory
-from jaxppo.rollout._seats import Seats
 from jaxppo.rollout._stagger import CUT, Staggered, first_lengths
 from jaxppo.rollout._trajectories import Choice, choose, draw_noise, make_trajectory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
@@ -26,7 +26,7 @@ from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 MOST_ENDS = "rollout/most_ends"
 
 
-class State(NamedTuple):
+class JaxCollectorState(NamedTuple):
     envs: Envs
     memory: Tree
     tally: Array
@@ -46,19 +46,25 @@ class JaxCollector:
     rows: int
     time: int
     stagger_steps: int = dataclasses.field(default=0, kw_only=True)
-    _door: Door | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
+    _validator: ObservationValidator | None = dataclasses.field(
+        default=None, kw_only=True, repr=False, compare=False
+    )
 
     traceable = True
 
-    def init(self, variables: Variables, key: Array) -> State:
+    def init(self, variables: Variables, key: Array) -> JaxCollectorState:
         tally = jnp.zeros((self.rows, 2), jnp.float32)
-        envs, seats = reset(self.env, key, self.rows), Seats.of(self.env)
+        envs, seats = reset(self.env, key, self.rows), AgentAxis.of(self.env)
         if self.stagger_steps:
             left = jnp.asarray(first_lengths(self.stagger_steps, self.rows), jnp.int32)
             envs = envs._replace(state=(envs.state, left))
-        state = State(envs, seats.to_envs(self.policy.blank_memory(self.rows * seats.count)), tally)
-        door = self._door or Door(self.env.observation_space, type(self.env).__name__, Once())
-        suspects.check_layout(door, seats.to_rows(envs.observation))
+        state = JaxCollectorState(
+            envs, seats.to_envs(self.policy.blank_memory(self.rows * seats.count)), tally
+        )
+        validator = self._validator or ObservationValidator(
+            self.env.observation_space, type(self.env).__name__, Once()
+        )
+        observation_checks.check_layout(validator, seats.to_rows(envs.observation))
         mesh = layout.current().mesh
         if mesh and mesh.size > 1 and warp_data_in(envs):
             raise ValueError(
@@ -68,10 +74,10 @@ class JaxCollector:
         return sharding.split_rows(state, mesh) if mesh else state
 
     def collect(
-        self, variables: Variables, state: State, key: Array
-    ) -> tuple[State, Trajectory, Metrics]:
+        self, variables: Variables, state: JaxCollectorState, key: Array
+    ) -> tuple[JaxCollectorState, Trajectory, Metrics]:
         # With so many spare starts for each row, a rollout is void if `MOST_ENDS` is above it.
-        (mesh, spares), seats = layout.current(), Seats.of(self.env)
+        (mesh, spares), seats = layout.current(), AgentAxis.of(self.env)
         # Drawn for all envs at once, so that no two share a stream, on whichever devices.
         keys = jax.random.split(key, self.time * self.rows * 2 + 1)
         noise = draw_noise(self.policy, variables, keys[-1], self.time, self.rows * seats.count)
@@ -89,13 +95,20 @@ class JaxCollector:
         trajectory, metrics = make_trajectory(self.policy, variables, steps, mask, first_memory)
         trajectory = trajectory.replace(info=Info(trajectory_info(steps.info)))
         tally, episodes = _episode_metrics(by_env, state.tally, cut)
-        metrics |= episodes | suspects.misfits(self.env.observation_space, steps.observation, mask)
+        metrics |= episodes | observation_checks.out_of_bounds(
+            self.env.observation_space, steps.observation, mask
+        )
         if spares:
             metrics[MOST_ENDS] = (steps.terminated | steps.truncated).sum(1).max()
-        return State(envs, memory, tally), trajectory, metrics
+        return JaxCollectorState(envs, memory, tally), trajectory, metrics
 
     def _scan(
-        self, spares: int | None, variables: Variables, state: State, noise: Array, keys: Array
+        self,
+        spares: int | None,
+        variables: Variables,
+        state: JaxCollectorState,
+        noise: Array,
+        keys: Array,
     ) -> tuple[Envs, Tree, Steps]:
         def act(observation: Tree, memory: Tree, noise: Array) -> tuple[Array, Choice, Tree]:
             observation, memory = seats.to_rows((observation, memory))
@@ -103,7 +116,7 @@ class JaxCollector:
             action, choice = seats.to_envs(chosen)
             return action, choice, choice.memory
 
-        named, seats = variables.coefficients.items(), Seats.of(self.env)
+        named, seats = variables.coefficients.items(), AgentAxis.of(self.env)
         changes = {name.removeprefix(OF_ENV): x for name, x in named if name.startswith(OF_ENV)}
         env: Any = with_attributes(self.env, changes)
         env = Staggered(env) if self.stagger_steps else env

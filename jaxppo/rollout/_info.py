@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxppo._common import suggest
 from jaxppo._python_envs import MOST_NAMES
+from jaxppo._utils.messages import suggest
 from jaxppo.types import Array
 
 SPARE_COLUMNS = 8

@@ -7,11 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._devices import compiler, processes, programs, sharding
+from jaxppo._backends import compiler
+from jaxppo._backends.quick_call import quick_call
+from jaxppo._devices import processes, programs, sharding
 from jaxppo._python_envs import (
     MOST_NAMES,
-    Door,
     Episode,
+    ObservationValidator,
     Outcome,
     PythonEnvs,
     Tally,
@@ -22,7 +24,6 @@ from jaxppo._python_envs import (
 )
 from jaxppo.networks import NO_CHOICE, ActorCritic
 from jaxppo.rollout._info_gatherer import InfoGatherer
-from jaxppo.rollout._quick_call import quick_call
 from jaxppo.rollout._scan import Steps
 from jaxppo.rollout._stagger import first_lengths
 from jaxppo.rollout._trajectories import choose, draw_noise, make_trajectory
@@ -44,13 +45,13 @@ def check_choice(policy: ActorCritic, envs: PythonEnvs, view: View) -> None:
     try:
         policy.check_choice(*view, envs.resetting)
     except ValueError as error:
-        if envs.roster is None or str(error) != NO_CHOICE:
+        if envs.agent_spec is None or str(error) != NO_CHOICE:
             raise
         stuck = policy.action_head.leaves_no_choice(policy.action_mask(*view))
         row = np.flatnonzero(stuck & np.logical_not(envs.resetting))[0]
         clause = (
-            f"the action mask of {envs.roster.agents[row % envs.seats]!r} allows no action. Allow "
-            "at least one, such as an action that does nothing."
+            f"the action mask of {envs.agent_spec.agents[row % envs.seats]!r} allows no action. "
+            "Allow at least one, such as an action that does nothing."
         )
         raise ValueError(faults.sentence(envs.name, clause)) from None
 
@@ -67,7 +68,7 @@ class PythonCollector:
     def __init__(
         self,
         envs: PythonEnvs,
-        door: Door,
+        validator: ObservationValidator,
         policy: ActorCritic,
         time: int,
         mesh: Mesh,
@@ -75,7 +76,7 @@ class PythonCollector:
         stagger_steps: int = 0,
     ) -> None:
         self._stagger_steps = stagger_steps
-        self._envs, self._door, self._policy, self._mesh = envs, door, policy, mesh
+        self._envs, self._validator, self._policy, self._mesh = envs, validator, policy, mesh
         self.restart()
         self._rows = envs.count * processes.count()
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
@@ -91,8 +92,8 @@ class PythonCollector:
         self._view: View | None = None
         self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
         self._tally, self._logged_names = Tally(self._envs.count), set[str]()
-        self._gatherer = InfoGatherer(self._mesh, self._door.warn)
-        self._waiting = Waiting(self._envs.count) if self._envs.roster else None
+        self._gatherer = InfoGatherer(self._mesh, self._validator.warn)
+        self._waiting = Waiting(self._envs.count) if self._envs.agent_spec else None
 
     def init(self, variables: Variables, key: Array) -> None:
         return None
@@ -127,7 +128,7 @@ class PythonCollector:
         info = self._gatherer.info(infos, stacked[2].mask)
         trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
         counted = processes.gather((int((~stacked[2].mask).sum()), _sums(episodes)))
-        idle = "rollout/absent_steps" if self._envs.roster else "rollout/reset_steps"
+        idle = "rollout/absent_steps" if self._envs.agent_spec else "rollout/reset_steps"
         metrics |= {idle: sum(count for count, _ in counted)}
         return None, trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
 
@@ -139,7 +140,7 @@ class PythonCollector:
                 total, count = np.sum([part[name] for part in sums if name in part], axis=0)
                 metrics[f"episode/{name}"] = total / count
             else:
-                self._door.warn("many names", _MANY_NAMES)
+                self._validator.warn("many names", _MANY_NAMES)
         return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
     def _start(self, key: Array, own: slice) -> View:

@@ -14,7 +14,7 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxppo._devices import backend, control_flow
+from jaxppo._backends import backend, control_flow
 from jaxppo.envs import Env, reset_batch, restart_batch, restarts
 from jaxppo.types import Array, Tree
 
@@ -87,7 +87,7 @@ def _on_demand(
 
 
 @dataclasses.dataclass(frozen=True)
-class Spares:
+class ResetPool:
     """How many starts to draw in advance for each row of an env with a large state."""
 
     count: int
@@ -99,7 +99,7 @@ class Spares:
     """Of a device's rollout. One that holds a rollout of images can hold as many again."""
 
     @classmethod
-    def first(cls, env: Env, rows: int, time: int) -> "Spares | None":
+    def first(cls, env: Env, rows: int, time: int) -> "ResetPool | None":
         """For the rows of one device. None if they need no spares, or none fit."""
         envs = jax.eval_shape(lambda: reset_batch(env, jax.random.split(jax.random.key(0), rows)))
         if is_small(envs) or restarts(env):
@@ -107,11 +107,11 @@ class Spares:
         none = cls(0, time, _bytes(envs), time * _bytes(envs[1]))
         return none._up_to(max(_FEWEST_SPARES, time // _STEPS_PER_SPARE), needed=1, runs=1)
 
-    def grown(self, needed: int, runs: int) -> "Spares | None":
+    def grown(self, needed: int, runs: int) -> "ResetPool | None":
         """For one of a device's `runs`. Leaves room, because each growth compiles again."""
         return self._up_to(2 * needed, needed, runs)
 
-    def _up_to(self, wanted: int, needed: int, runs: int) -> "Spares | None":
+    def _up_to(self, wanted: int, needed: int, runs: int) -> "ResetPool | None":
         room = _BYTES_FOR_SPARES // runs + self.observation_bytes
         count = min(wanted, self.time, room // self.bytes_each)
         return dataclasses.replace(self, count=count) if count >= needed else None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import masked
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.envs import Env, observed_like, reset_batch, step_batch
 from jaxppo.rollout._restarts import is_small, restarter
 from jaxppo.types import Array, Tree

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxppo._devices import programs
 from jaxppo._python_envs import Ending, Outcome, PythonEnvs, Tally, View
-from jaxppo.envs import Env, logged_info, reset_batch, roster_of
+from jaxppo.envs import Env, agent_spec_of, logged_info, reset_batch
+from jaxppo.rollout._agent_axis import AgentAxis
 from jaxppo.rollout._scan import Envs, Steps, scan_with_memory, split_keys
-from jaxppo.rollout._seats import Seats
 from jaxppo.types import Array, Tree
 
 _OUTCOME = "next_observation", "reward", "terminated", "truncated"
@@ -24,7 +24,7 @@ class SteppedJaxEnvs(PythonEnvs):
     description = "JAX, stepped from Python"
 
     def __init__(self, env: Env, count: int) -> None:
-        self.roster, self._seats, self._env_count = roster_of(env), Seats.of(env), count
+        self.agent_spec, self._seats, self._env_count = agent_spec_of(env), AgentAxis.of(env), count
         self.count = count * self.seats
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._reset = programs.Shared(functools.partial(reset_batch, env))
@@ -79,7 +79,7 @@ def _step(env: Env, count: int, envs: Envs, key: Array, action: Tree) -> Tree:
         keys = jnp.stack([used, jax.random.fold_in(used, 1)]).reshape(1, 1, 2)
     else:
         _, keys = split_keys(used, 1, count)
-    seats = Seats.of(env)
+    seats = AgentAxis.of(env)
     action = seats.to_envs(action)
     envs, _, steps = scan_with_memory(env, lambda *_: (action, None, None), envs, None, None, keys)
     rows: Steps = seats.rows_of(steps)

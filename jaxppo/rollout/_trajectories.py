@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo import distributions, masked
-from jaxppo._devices import backend, control_flow
+from jaxppo._backends import backend, control_flow
 from jaxppo.networks import MASK_KEY, ActorCritic, Decision, blank
-from jaxppo.rollout import suspects
+from jaxppo.rollout import observation_checks
 from jaxppo.rollout._quarantine import quarantine
 from jaxppo.rollout._scan import Steps
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
@@ -95,7 +95,7 @@ def make_trajectory(
     space, mask = policy.observation_space, trajectory.mask
     # As the learner will see them, so that XLA measures how far out they lie only once.
     seen = masked.zero_out(steps.observation, mask)
-    metrics |= suspects.outliers(space, variables.stats, seen, mask)
+    metrics |= observation_checks.outliers(space, variables.stats, seen, mask)
     return trajectory, metrics | faults | _reward_metrics(trajectory)
 
 

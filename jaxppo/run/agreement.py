@@ -2,9 +2,10 @@
 
 import jax
 
-from jaxppo._common import salted
+from jaxppo._config.description import describe, differences
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes, sharding
-from jaxppo._learning import RunSettings, describe, differences
+from jaxppo._store.digests import salted
 from jaxppo.run.sameness import listed
 
 _FREE_BUT_SHARED = (

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxppo._devices import processes
-from jaxppo._learning import Weights
-from jaxppo._store import Checkpoints
+from jaxppo._store.checkpoints import Checkpoints
 from jaxppo.run.journal import RunCounters
+from jaxppo.task import Weights
 
 TRAINED = "episode/return"
 

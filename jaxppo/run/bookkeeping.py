@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jaxppo._common import files
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings, Weights
+from jaxppo._utils import files
 from jaxppo.run.best import TRAINED, Best
 from jaxppo.run.display import Display
 from jaxppo.run.health import Diverged, Health
@@ -21,7 +21,7 @@ from jaxppo.run.progress import Access, Progress
 from jaxppo.run.results import Result
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.start import Start, Starter
-from jaxppo.task import TrainState, weights_of
+from jaxppo.task import TrainState, Weights, weights_of
 from jaxppo.types import Metrics
 
 _SHOWN_SCORES = ("return", "kl", "length", "loss", "accuracy")

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._common import Digest, declarations
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes, sharding
-from jaxppo._learning import RunSettings, named_coefficients
+from jaxppo._store import declarations
+from jaxppo._store.digests import Digest
+from jaxppo._update import named_coefficients
 from jaxppo.method import declared_by
 from jaxppo.task import Task, TrainState
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import backend, compiler, fingerprints, layout, programs, sharding
-from jaxppo._learning import Guess, objective
-from jaxppo._program_inputs import annealing_length, without_inputs
+from jaxppo._backends import backend, compiler
+from jaxppo._devices import fingerprints, layout, programs, sharding
+from jaxppo._update import objective
 from jaxppo.losses import Term
-from jaxppo.task import Task, TrainState
+from jaxppo.task import ResetPoolSize, Task, TrainState, annealing_length, without_inputs
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _MAX_ITERATIONS_PER_CALL = 256
@@ -125,7 +125,7 @@ class Program:
         )
 
 
-def main_program(task: Task, state: TrainState, guess: Guess | None) -> Any:
+def main_program(task: Task, state: TrainState, guess: ResetPoolSize | None) -> Any:
     """Returns `repeat` under `jit` if the collector can be traced, and else the update alone."""
 
     def iterations(state: TrainState, frozen: Tree, count: Array, length: Any = None) -> Tree:
@@ -155,7 +155,7 @@ def traced_parts(task: Task, with_collector: bool) -> Any:
 
 
 def iterate(
-    task: Task, guess: Guess | None, state: TrainState, frozen: Tree
+    task: Task, guess: ResetPoolSize | None, state: TrainState, frozen: Tree
 ) -> tuple[TrainState, Metrics]:
     """`task.iterate`, laid out on the task's devices, and with the metrics for its checks."""
     with layout.tracing(task.mesh, guess.size if guess else None):
@@ -164,7 +164,9 @@ def iterate(
     return state, metrics | learned
 
 
-def fitting_guess(guess: Guess | None, rows: list[Metrics], runs: int = 1) -> Guess | None:
+def fitting_guess(
+    guess: ResetPoolSize | None, rows: list[Metrics], runs: int = 1
+) -> ResetPoolSize | None:
     """Takes the needs out of some iterations' metrics, and returns the same guess if it met them.
 
     Otherwise the iterations are void, and must run again. `runs` share each device's memory.

@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from jaxppo._common import files
+from jaxppo._utils import files
 from jaxppo.types import Metrics
 
 _NAMES = ("episode/completions", "eval/completions")

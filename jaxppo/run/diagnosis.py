@@ -2,7 +2,7 @@
 
 import math
 
-from jaxppo._common import names_under
+from jaxppo._update.metrics import names_under
 from jaxppo.types import Metrics
 
 _PREFIX = "nonfinite/"

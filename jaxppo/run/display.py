@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jaxppo._common import counted, printable
 from jaxppo._devices import processes as _processes
 from jaxppo._devices import sharding
+from jaxppo._utils.messages import counted, printable
 from jaxppo.task import Task
 
 _SECONDS_BETWEEN_LINES = 5.0

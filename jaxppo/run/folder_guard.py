@@ -11,10 +11,13 @@ from typing import Any
 
 import jax
 
-from jaxppo._common import Entry, TrainingWarning, files
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings
-from jaxppo._store import RunFolder, upgraded
+from jaxppo._store.declarations import Entry
+from jaxppo._store.folder import RunFolder
+from jaxppo._store.migrations import upgraded
+from jaxppo._utils import files
+from jaxppo._utils.messages import TrainingWarning
 from jaxppo.run.lazy_folder import stored_agent
 from jaxppo.run.logs import gap, read_history
 from jaxppo.run.sameness import changed_content, compare, declared_in, listed

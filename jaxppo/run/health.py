@@ -2,9 +2,9 @@
 
 import math
 
-from jaxppo._common import Once
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings
+from jaxppo._utils.messages import Once
 from jaxppo.run.diagnosis import first_cause
 from jaxppo.task import Task
 from jaxppo.types import Metrics

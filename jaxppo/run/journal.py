@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from jaxppo._common import files
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings
-from jaxppo._store import RunFolder
+from jaxppo._store.folder import RunFolder
+from jaxppo._utils import files
 from jaxppo.run import wandb_logger
 from jaxppo.run.completion_log import CompletionLog, take_lines
 from jaxppo.run.logs import JsonLines, Logger

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxppo._devices import processes
-from jaxppo._store import RunFolder
+from jaxppo._store.folder import RunFolder
 from jaxppo.run.record import Record
 from jaxppo.task import Task
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxppo._common import files
+from jaxppo._utils import files
 from jaxppo.types import Metrics
 
 _START_OF_A_ROW = re.compile(rb'{"steps": \d+, "iteration": (\d+),')

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from jaxppo._common import files
+from jaxppo._utils import files
 from jaxppo.run import compilation
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.signals import Abandoned, DeferredSignals

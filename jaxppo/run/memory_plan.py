@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import jax
 
-from jaxppo._common import printable_errors
-from jaxppo._configs import Settings
-from jaxppo._devices import backend, program_bytes, sharding
-from jaxppo._learning import Need, Shapes
-from jaxppo._store import RunFolder
+from jaxppo._backends import backend
+from jaxppo._config.settings import Settings
+from jaxppo._devices import program_bytes, sharding
+from jaxppo._store.folder import RunFolder
+from jaxppo._utils.messages import printable_errors
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import check_usable
-from jaxppo.task import Task
+from jaxppo.task import Need, Shapes, Task
 from jaxppo.types import Tree, Variables
 
 _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"

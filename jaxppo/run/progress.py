@@ -9,10 +9,11 @@ from typing import Any, Generic
 import jax
 import numpy as np
 
-from jaxppo._common import declarations
-from jaxppo._learning import AgentType, Envs, RunSettings, named_coefficients
+from jaxppo._config.run_settings import RunSettings
+from jaxppo._store import declarations
+from jaxppo._update import named_coefficients
 from jaxppo.run.changes import Changes, to_json
-from jaxppo.task import Task, TrainState, weights_of
+from jaxppo.task import AgentType, Envs, Task, TrainState, weights_of
 from jaxppo.types import Metrics
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import salted
-from jaxppo._learning import RunSettings, describe
-from jaxppo._store import RunFolder
+from jaxppo._config.description import describe
+from jaxppo._config.run_settings import RunSettings
+from jaxppo._store.digests import salted
+from jaxppo._store.folder import RunFolder
 from jaxppo.run.sameness import declared_in
 
 

@@ -6,7 +6,7 @@ from typing import Generic
 
 import numpy as np
 
-from jaxppo._learning import AgentType
+from jaxppo.task import AgentType
 
 
 @dataclasses.dataclass(frozen=True)

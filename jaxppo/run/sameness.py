@@ -5,16 +5,20 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from jaxppo._common import Entry, Keywords, declarations, is_within, printable, salted
-from jaxppo._learning import (
+from jaxppo._config.description import (
     MOST_ITEMS,
-    RunSettings,
     change,
     describe,
     differences,
     is_built_in,
     is_passed_on,
 )
+from jaxppo._config.overrides import is_within
+from jaxppo._config.run_settings import RunSettings
+from jaxppo._store import declarations
+from jaxppo._store.declarations import Entry, Keywords
+from jaxppo._store.digests import salted
+from jaxppo._utils.messages import printable
 from jaxppo.task import Task
 
 _FOLLOW_THE_CONFIG = {"anneal_over", "micro_batches", "shards", "coefficients"}

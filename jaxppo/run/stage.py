@@ -6,9 +6,9 @@ import functools
 import jax
 import numpy as np
 
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes, sharding
-from jaxppo._learning import RunSettings, Weights
-from jaxppo._store import RunFolder
+from jaxppo._store.folder import RunFolder
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display
 from jaxppo.run.folder_guard import check_usable
@@ -18,7 +18,7 @@ from jaxppo.run.loop import run_alone
 from jaxppo.run.record import Record
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.start import Starter, begin_with, placed, resume
-from jaxppo.task import Task, weights_of
+from jaxppo.task import Task, Weights, weights_of
 from jaxppo.types import Metrics
 
 

@@ -8,16 +8,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._common import home_of
-from jaxppo._devices import compiler, layout, programs, sharding
-from jaxppo._learning import RunSettings, Weights, named_coefficients
-from jaxppo._store import RunFolder
+from jaxppo._backends import compiler
+from jaxppo._config.run_settings import RunSettings
+from jaxppo._devices import layout, programs, sharding
+from jaxppo._store.folder import RunFolder
+from jaxppo._update import named_coefficients
+from jaxppo._utils.functions import home_of
 from jaxppo.masked import Moments
 from jaxppo.run import transfer
 from jaxppo.run.changes import Changes
 from jaxppo.run.compilation import Program, traced_parts
 from jaxppo.run.journal import RunCounters, restore
-from jaxppo.task import Task, TrainState
+from jaxppo.task import Task, TrainState, Weights
 from jaxppo.types import Array, Tree, Variables
 
 

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import printable_errors
-from jaxppo._configs import Settings
+from jaxppo._config.run_settings import RunSettings
+from jaxppo._config.settings import Settings
 from jaxppo._devices import processes
-from jaxppo._learning import AgentType, RunSettings
+from jaxppo._utils.messages import printable_errors
 from jaxppo.run.agreement import check_same_everywhere
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display, plan
@@ -22,7 +22,7 @@ from jaxppo.run.sameness import declared_by_task, listed
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.stage import Stage
 from jaxppo.run.start import Starter, begin, resume
-from jaxppo.task import Task
+from jaxppo.task import AgentType, Task
 
 
 @printable_errors()

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo._common import TrainingWarning
+from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._learning import RunSettings, Weights
-from jaxppo._store import RunFolder, upgraded
+from jaxppo._store.folder import RunFolder
+from jaxppo._store.migrations import upgraded
+from jaxppo._utils.messages import TrainingWarning
 from jaxppo.run.sameness import changed_spaces, compare, declared_in
-from jaxppo.task import Task
+from jaxppo.task import Task, Weights
 
 
 def read(config: RunSettings, task: Task, like: Weights) -> tuple[Weights, Any]:

@@ -3,8 +3,9 @@
 import uuid
 from typing import Any
 
-from jaxppo._common import files, require
-from jaxppo._store import RunFolder
+from jaxppo._store.folder import RunFolder
+from jaxppo._utils import files
+from jaxppo._utils.messages import require
 from jaxppo.types import Metrics
 
 

@@ -14,7 +14,7 @@ from probes import first_rollout, tiny
 
 import jaxppo
 from jaxppo import rollout
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.envs import Brax
 
 

@@ -8,7 +8,7 @@ from probes import assert_same_run, first_rollout, tiny
 
 import jaxppo
 from jaxppo import networks, presets
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.envs import open_env, reward_of
 
 LISTENER = "jaxmarl:MPE_simple_speaker_listener_v4"
@@ -23,9 +23,9 @@ def test_a_rollouts_rows_are_what_jaxmarl_gives_each_agent():
         step = jax.jit(env.step)(state, actions, key)
         names = env.env.agents
         given = env.env.step_env(key, state[0], dict(zip(names, [1, 2, 3], strict=True)))
-    assert [x.agents for x in env.roster.groups] == [("adversary_0",), ("agent_0", "agent_1")]
+    assert [x.agents for x in env.agent_spec.groups] == [("adversary_0",), ("agent_0", "agent_1")]
     for seat, name in enumerate(names):
-        view = step.observation[env.roster.view_keys[env.roster.group_of[seat]]]
+        view = step.observation[env.agent_spec.view_keys[env.agent_spec.group_of[seat]]]
         np.testing.assert_allclose(view[seat], given[0][name], atol=1e-6)
         assert step.info[reward_of(seat)] == pytest.approx(float(given[2][name]))
 

@@ -5,14 +5,14 @@ from stage_runs import assistant, user
 from tiny_tokenizers import make_tokenizer
 from tokenizers import AddedToken
 
-from jaxppo.lm.conversations import Partner
-from jaxppo.lm.data import Prompts, Reading, Tokenizer, TurnMarker, chats
+from jaxppo.lm.conversations import ConversationEnv
+from jaxppo.lm.data import Prompts, TokenizationSettings, Tokenizer, TurnMarker, chats
 
 END = "<|end|>"
 CALLS = "{% for c in m.tool_calls or [] %}({{ c.function.name }} ARGUMENTS){% endfor %}"
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
 CALLING = assistant(None) | {"tool_calls": [CALL]}
-FIRST_EDITION = Reading(edition=1)
+FIRST_EDITION = TokenizationSettings(edition=1)
 
 
 def template(body="{{ m.content }}", opening="", arguments="{{ c.function.arguments | tojson }}"):
@@ -226,5 +226,5 @@ SYSTEM = {"role": "system", "content": "be"}
     ],
 )
 def test_an_envs_first_text_is_appended_to_the_prompt(folder, prompt, first, reading, expected):
-    partner = Partner(Tokenizer(folder, reading=reading), object, (), 2, 1)
+    partner = ConversationEnv(Tokenizer(folder, reading=reading), object, (), 2, 1)
     assert partner.first_messages(Prompts([prompt], {}), 0, first) == expected

@@ -13,7 +13,7 @@ import jaxppo
 from jaxppo.cli import main
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.models.choosing import Cut, StopStrings, sample
+from jaxppo.lm.models.choosing import StopStrings, TopKTopP, sample
 from jaxppo.lm.stages.passing import pass_at
 
 
@@ -21,7 +21,7 @@ from jaxppo.lm.stages.passing import pass_at
 def test_a_cut_keeps_what_sorting_does(k, p):
     weights = np.exp(np.random.default_rng(0).normal(0, 3, (5, 300))).astype("f")
     weights /= weights.max(axis=1, keepdims=True)
-    for row, kept in zip(weights, Cut(k, p)(weights), strict=True):
+    for row, kept in zip(weights, TopKTopP(k, p)(weights), strict=True):
         order = np.argsort(-row)[:k]
         before = np.cumsum(row[order], dtype=float) - row[order]
         expected = order if p in (None, 1) else order[before < p * row[order].sum()]
@@ -31,7 +31,7 @@ def test_a_cut_keeps_what_sorting_does(k, p):
 def test_a_cut_samples_in_proportion_and_scores_by_the_whole_softmax():
     chances = np.array([0.1, 0.5, 0.15, 0.25])
     logits, keys = np.log(np.tile(chances, (4000, 1))), jax.random.split(jax.random.key(0), 4000)
-    tokens, log_prob = sample(logits.astype("f"), keys, Cut(top_p=0.7))
+    tokens, log_prob = sample(logits.astype("f"), keys, TopKTopP(top_p=0.7))
     np.testing.assert_allclose(np.bincount(tokens) / 4000, [0, 2 / 3, 0, 1 / 3], atol=0.025)
     np.testing.assert_allclose(log_prob, np.log(chances[tokens]), atol=1e-6)
 

@@ -17,7 +17,7 @@ from tiny_models import load
 
 import jaxppo
 from jaxppo import lm
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.models import sampler
 from jaxppo.lm.models.weights import tensors
 

@@ -17,7 +17,7 @@ from tiny_models import write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo.cli import main
-from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import Tokenizer
 from jaxppo.lm.hub import TrainedRun, model_files
 from jaxppo.lm.hub.peft import find_adapter
@@ -144,7 +144,9 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     chat = [{"role": "user", "content": "a"}]
     with pytest.raises(ConnectionError, match="did not list the templates"):
         tools = [{"type": "function", "function": {"name": "f"}}]
-        Tokenizer("org/policy", reading=Reading({"tools": tools})).encode_prompt(chat, 9)
+        Tokenizer("org/policy", reading=TokenizationSettings({"tools": tools})).encode_prompt(
+            chat, 9
+        )
     hub.failures["adapter_config.json"] = 503
     with pytest.raises(ConnectionError, match=r"adapter_config\.json"):
         find_adapter("org/policy")
@@ -160,7 +162,7 @@ def test_a_chosen_template_replaces_the_models_own_for_tools_too(hub, folder):
     base = model_files.snapshot("org/policy")
     run = TrainedRun(Path("run"), 1, {"agent": {"chat_template": "stored"}})
     trained = model_files.Snapshot("run", run.folder, base=base, run=run)
-    chat, reading = [{"role": "user", "content": "a"}], Reading({"tools": []})
+    chat, reading = [{"role": "user", "content": "a"}], TokenizationSettings({"tools": []})
     assert Tokenizer(base, reading=reading, chat_template="given").render(chat) == "given"
     assert Tokenizer(trained, reading=reading).render(chat) == "stored"
 

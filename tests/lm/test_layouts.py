@@ -23,7 +23,7 @@ from stage_runs import assistant, user
 from tiny_models import STOP, write_model
 from tiny_tokenizers import make_tokenizer
 
-from jaxppo.lm.conversations import Partner
+from jaxppo.lm.conversations import ConversationEnv
 from jaxppo.lm.data import Tokenizer, load_prompts
 
 
@@ -335,7 +335,7 @@ def test_prompts_for_rl_leave_the_answer_out(row, layout):
 def test_without_a_template_rl_reads_the_text_that_fine_tuning_does(tmp_path, row, text):
     tokenizer, rows = Tokenizer(write_model(tmp_path, chat=False)), load_prompts([row])
     assert tokenizer.encode_prompt(rows.prompts[0], 99).ids == tokenizer.pretrained.encode(text)
-    assert Partner(tokenizer, object, (), 2, 1).first_messages(rows, 0) == text
+    assert ConversationEnv(tokenizer, object, (), 2, 1).first_messages(rows, 0) == text
 
 
 def test_rl_takes_the_prompt_of_a_pair_of_chats_unless_a_column_is_named():

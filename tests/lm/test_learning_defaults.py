@@ -20,7 +20,7 @@ from tiny_models import STOP_ID, load, write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo._devices import sharding
-from jaxppo.lm.data import Reading, Tokenizer
+from jaxppo.lm.data import TokenizationSettings, Tokenizer
 from jaxppo.lm.models import head, read_architecture, token_rows
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.stages.report import Report, passing_metrics
@@ -117,8 +117,8 @@ def test_a_run_that_began_earlier_keeps_a_tied_head_under_an_adapter():
     (base / "adapter_config.json").write_text(json.dumps(config))
     table = {"base_model.model.model.embed_tokens.weight": np.ones((33, 16), "f")}
     save_file(table, base / "adapter_model.safetensors")
-    assert not read_architecture(Reading().open(base)).tied_head
-    model, params = load(Reading(edition=1).open(base))
+    assert not read_architecture(TokenizationSettings().open(base)).tied_head
+    model, params = load(TokenizationSettings(edition=1).open(base))
     assert model.tied_head and (params["embedding"] == 1).all()
 
 

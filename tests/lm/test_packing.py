@@ -11,7 +11,8 @@ import padded
 import pytest
 
 from jaxppo import lm
-from jaxppo._devices import backend, sharding
+from jaxppo._backends import backend
+from jaxppo._devices import sharding
 from jaxppo.lm.data.tokenizer import pad
 from jaxppo.lm.models import LanguagePolicy, init_adapters
 from jaxppo.lm.models.completions import Rows

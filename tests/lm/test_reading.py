@@ -21,7 +21,7 @@ from tiny_tokenizers import (
 import jaxppo
 from jaxppo.cli import main
 from jaxppo.lm.data import encoding
-from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import Tokenizer
 
 CHAT = [{"role": "user", "content": "the"}]
@@ -98,7 +98,9 @@ def test_a_fixed_date_changes_nothing_else_that_a_template_writes(tmp_path):
     )
     folder = written(tmp_path, "byte-level", {"default": template, "tool_use": "\n" + template})
     for arguments, start in [({}, ""), ({"tools": TOOLS}, "\n")]:
-        tokenizer = Tokenizer(folder, reading=Reading(arguments, datetime.date(2001, 2, 3)))
+        tokenizer = Tokenizer(
+            folder, reading=TokenizationSettings(arguments, datetime.date(2001, 2, 3))
+        )
         assert tokenizer.render(CHAT) == start + "Saturday, 3 February 100% %Y01"
 
 

@@ -10,9 +10,9 @@ from rlhf_runs import PROMPTS, first_rollout, tiny_rlhf
 
 import jaxppo
 from jaxppo import advantages, lm, losses
-from jaxppo._configs import make_learner
+from jaxppo._config.ppo_settings import make_learner
 from jaxppo.lm.models import Completions
-from jaxppo.lm.stages.collector import State, completions_to_trajectory
+from jaxppo.lm.stages.collector import RLHFCollectorState, completions_to_trajectory
 from jaxppo.lm.stages.settings import learner_fields
 from jaxppo.lm.stages.shaping import Shaping
 from jaxppo.types import Evaluation, Variables
@@ -31,7 +31,7 @@ def rollout(scores, mask=MASK, finished=None, groups=None, **shaping):
     done = Completions(
         zeros.astype("i"), mask, np.array(finished or [True] * rows), zeros, None, zeros
     )
-    state, groups = State(np.int32(0), shaping.init()), np.array(groups or [0] * rows)
+    state, groups = RLHFCollectorState(np.int32(0), shaping.init()), np.array(groups or [0] * rows)
     return completions_to_trajectory(
         shaping, state, {}, done, np.float32(scores), zeros[:, 0], groups
     )[1]

@@ -9,7 +9,7 @@ from tiny_models import load, write_model
 from tiny_tokenizers import make_tokenizer
 
 from jaxppo.lm.data import Input
-from jaxppo.lm.data.reading import Reading
+from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import Tokenizer
 from jaxppo.lm.models import classify, pack_texts
 from jaxppo.lm.rewards.reward_model import RewardModel, critic_architecture, load_critic
@@ -177,7 +177,7 @@ def test_a_pair_gives_an_encoder_its_token_types(tmp_path):
     )
     assert abs(score - padded.logits_of_one_text(*arrays)) > 1e-3
     assert Scorer(RewardModel(folder))(["the film"], ["was good"]).total == score
-    earlier = Scorer(RewardModel(folder), reading=Reading(edition=1))
+    earlier = Scorer(RewardModel(folder), reading=TokenizationSettings(edition=1))
     assert earlier(["the film"], ["was good"]).total != score
 
 

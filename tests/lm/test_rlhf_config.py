@@ -8,8 +8,8 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import lm, presets
-from jaxppo._configs.ppo_settings import PPOSettings
-from jaxppo._configs.settings import Settings
+from jaxppo._config.ppo_settings import PPOSettings
+from jaxppo._config.settings import Settings
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
 from jaxppo.lm.data.example_tasks import one_short_sentence

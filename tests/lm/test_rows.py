@@ -293,7 +293,10 @@ def test_nothing_is_cut_while_the_model_has_room(tmp_path):
             row = {"prompt": "a" * size, "chosen": "b", "rejected": "c"}
             with tiny_stage(stage, folder, data=[row]).build() as task:
                 assert (task.collector.examples.cut, task.collector.length) == (0, padded)
-    stored = {"dtype": "float32", "reading": lm.data.Reading(edition=1).to_record()["reading"]}
+    stored = {
+        "dtype": "float32",
+        "reading": lm.data.TokenizationSettings(edition=1).to_record()["reading"],
+    }
     with (
         pytest.warns(UserWarning, match="1 rows are longer"),
         tiny_stage("sft", folder, data=["a" * 1500])._open(stored) as task,

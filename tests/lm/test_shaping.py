@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from jaxppo import advantages, lm
 from jaxppo.lm.models.sampler import Completions
-from jaxppo.lm.stages.collector import State, completions_to_trajectory
+from jaxppo.lm.stages.collector import RLHFCollectorState, completions_to_trajectory
 from jaxppo.lm.stages.shaping import Shaping
 
 
@@ -17,7 +17,7 @@ def trajectory(shaping, lengths, scores, finished=True, groups=0, log_prob=-1.0,
     full = [np.broadcast_to(np.float32(x), mask.shape) for x in (log_prob, -2.0, value)]
     done = Completions(np.zeros(mask.shape, np.int32), mask, finished, *full)
     kl = (log_prob + 2) * np.float32(lengths)
-    state = State(np.int32(0), shaping.init())
+    state = RLHFCollectorState(np.int32(0), shaping.init())
     return jax.device_get(
         completions_to_trajectory(shaping, state, {}, done, np.float32(scores), kl, groups)
     )

@@ -16,7 +16,7 @@ from tiny_models import load, write_model
 
 import jaxppo
 from jaxppo import lm
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo._store.checkpoint import Checkpoint
 from jaxppo.lm.models import blank_params, sampler
 from jaxppo.lm.models.weights import tensors

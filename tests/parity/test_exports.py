@@ -17,10 +17,10 @@ from tiny_models import STOP, STOP_ID, letter_tokenizer, load, write_model
 
 import jaxppo
 from jaxppo import lm
-from jaxppo._learning import Weights
 from jaxppo.lm.models import head, transformer
 from jaxppo.lm.models.attention import Dense
 from jaxppo.lm.rewards import Scorer
+from jaxppo.task import Weights
 from jaxppo.types import Variables
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|fan_in_fan_out|save_embed)")

@@ -20,7 +20,7 @@ from jaxppo.lm.conversations.calls import Call, call_reader
 from jaxppo.lm.conversations.gaps import Gaps
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import Tokenizer, chats
-from jaxppo.lm.models import Cut
+from jaxppo.lm.models import TopKTopP
 from jaxppo.lm.models.export import checkpoint_tensors
 from jaxppo.lm.rewards import Notes, Scorer
 
@@ -184,4 +184,4 @@ def test_a_cut_keeps_what_transformers_does():
         None, transformers.TopKLogitsWarper(40)(None, logits)
     )
     weights = (logits - logits.max(1, keepdim=True).values).exp().numpy()
-    np.testing.assert_array_equal(Cut(40, 0.8)(weights), theirs.isfinite())
+    np.testing.assert_array_equal(TopKTopP(40, 0.8)(weights), theirs.isfinite())

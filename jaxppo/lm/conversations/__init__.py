@@ -1,12 +1,12 @@
 """Completions of many turns, between which an env or a tool answers."""
 
 from jaxppo.lm.conversations.conversation import TextEnv
+from jaxppo.lm.conversations.conversation_env import ConversationEnv, placeholders
 from jaxppo.lm.conversations.exchange import Exchanges, converse
-from jaxppo.lm.conversations.partner import Partner, placeholders
 
 __all__ = [
+    "ConversationEnv",
     "Exchanges",
-    "Partner",
     "TextEnv",
     "converse",
     "placeholders",

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jaxppo._common import background, names_taken
+from jaxppo._utils import functions
+from jaxppo._utils.functions import names_taken
 from jaxppo.lm.conversations.calls import Call, CallReader, Reply, call_id
 from jaxppo.lm.conversations.tools import Outcome, Toolbox
 from jaxppo.lm.data import chats
@@ -53,7 +54,7 @@ class Conversation:
     def __init__(self, make_env: Callable[[], TextEnv] | None, form: CallReader | None) -> None:
         self._make_env, self._form, self._calls = make_env, form, 0
         self._env: TextEnv | None = None
-        self._worker = background.Worker()
+        self._worker = functions.Worker()
         self._closed: Future = Future()
         self.tools: Toolbox | None = None
         """Those that its first messages offer."""
@@ -78,7 +79,7 @@ class Conversation:
             parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
             said |= parsed | {"tool_calls": parts}
         if is_last:
-            return background.awaited(Answer(said, []))
+            return functions.awaited(Answer(said, []))
         return self._worker.submit(lambda: self._run(said, calls, first))
 
     def close(self) -> Future:
@@ -98,7 +99,7 @@ class Conversation:
         except TypeError as error:
             raise TypeError(f"The env's reset can name only {list(offered)}: {error}.") from None
         with _noting(f"reset, with the seed {offered['seed']}"):
-            first = background.awaited(self._env.reset(**given)).result()
+            first = functions.awaited(self._env.reset(**given)).result()
             return first if first is None else _checked(first, "reset")
 
     def _run(
@@ -124,7 +125,7 @@ class Conversation:
     def _step(self, said: chats.Message) -> Answer:
         assert self._env is not None
         with _noting(f"step, for the reply {said['content']!r:.200}"):
-            result = background.awaited(self._env.step(said["content"])).result()
+            result = functions.awaited(self._env.step(said["content"])).result()
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise ValueError(f"step returned {result!r:.200}; return (answer, reward, done).")
             answer, paid, done = result[0], *(_plain(x) for x in result[1:])

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from jaxppo._common import causes
+from jaxppo._utils.messages import causes
 
 _DEPTH, _WIDTH = 4, 200
 

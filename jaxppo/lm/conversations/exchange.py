@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxppo._common import TrainingWarning
 from jaxppo._devices import processes, sharding
+from jaxppo._utils.messages import TrainingWarning
 from jaxppo.lm.conversations.calls import Reply, ResponseParser
 from jaxppo.lm.conversations.conversation import COUNTS, Answer, Conversation
+from jaxppo.lm.conversations.conversation_env import ConversationEnv
 from jaxppo.lm.conversations.gaps import Gaps
-from jaxppo.lm.conversations.partner import Partner
 from jaxppo.lm.data import Prompt, Prompts, chats
 from jaxppo.lm.models import (
     Completions,
@@ -44,7 +44,7 @@ class Exchanges(NamedTuple):
 
 def converse(
     sampler: Sampler,
-    partner: Partner,
+    partner: ConversationEnv,
     variables: Variables,
     rows: Prompts,
     key: Array,
@@ -89,7 +89,7 @@ class _Batch:
     def __init__(
         self,
         sampler: Sampler,
-        partner: Partner,
+        partner: ConversationEnv,
         rows: Prompts,
         seeds: list[int],
         size: int,

@@ -13,7 +13,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
 
-from jaxppo._common import background
+from jaxppo._utils import functions
 from jaxppo.lm.conversations import databases
 
 _SECONDS_TO_CLEAN_UP = 0.5
@@ -57,7 +57,7 @@ def _await_within(seconds: float, awaitable: Awaitable[Any], closed: Future) -> 
         started.append((asyncio.current_task(), asyncio.get_running_loop(), threading.get_ident()))
         return await awaitable
 
-    running = background.awaited(tracked())
+    running = functions.awaited(tracked())
     try:
         wait([running, closed], max(seconds, 0), FIRST_COMPLETED)
     finally:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from jaxppo._common import Once, alternatives, printable
+from jaxppo._utils.functions import alternatives
+from jaxppo._utils.messages import Once, printable
 from jaxppo.lm.conversations import databases
 from jaxppo.lm.conversations.calls import Call
 from jaxppo.lm.conversations.time_limit import HeldTheGil, TimedOut, run_within

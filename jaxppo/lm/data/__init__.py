@@ -14,8 +14,8 @@ from jaxppo.lm.data.examples import (
 from jaxppo.lm.data.leftovers import refuse_quoted_flags
 from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
 from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
-from jaxppo.lm.data.reading import Reading
 from jaxppo.lm.data.sources import is_pattern, names_files
+from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import TokenBatch, Tokenizer, bucket, pad
 from jaxppo.lm.data.turns import TurnMarker
 
@@ -32,8 +32,8 @@ __all__ = [
     "Input",
     "Prompt",
     "Prompts",
-    "Reading",
     "TokenBatch",
+    "TokenizationSettings",
     "Tokenizer",
     "TurnMarker",
     "arithmetic",

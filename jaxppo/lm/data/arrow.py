@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jaxppo._common import is_too_deep
+from jaxppo._utils.files import is_too_deep
 from jaxppo.lm.data import chats
 
 _JSON = "arrow.json"

@@ -96,7 +96,7 @@ def load_examples(
     """Reads a few hundred rows at a time, and keeps five bytes for each token.
 
     `limit` is what the user calls the encoder's limit on length. `columns` is None if the user
-    cannot give any. `edition` is the `Reading`'s.
+    cannot give any. `edition` is the `TokenizationSettings`'s.
 
     Raises:
         ValueError: naming the malformed row, or if nothing is left to train on.

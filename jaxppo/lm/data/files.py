@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from jaxppo._common import MAX_DEPTH, TOO_DEEP, is_too_deep
+from jaxppo._utils.files import MAX_DEPTH, TOO_DEEP, is_too_deep
 from jaxppo.lm.data import arrow
 from jaxppo.lm.data.tables import MalformedLine, Rows, Rules, is_table, table_rows
 

@@ -1,4 +1,4 @@
-"""Narrows a row to what runs of `Reading.edition` 1 read, so that they resume on the same data."""
+"""Narrows a row to what runs of tokenization edition 1 read, so that they resume unchanged."""
 
 import re
 from collections.abc import Mapping

@@ -85,7 +85,7 @@ def load_prompts(
         origin: what to call a sequence in an error.
         keep_rows: give one prompt for each row: refuse an empty one, and take none for a file.
         in_turns: for conversations, which give a text its row's tools themselves.
-        legacy, edition: the `Reading`'s, so that a stored run's prompts stay the same.
+        legacy, edition: the `TokenizationSettings`'s, so that a stored run's prompts stay the same.
 
     Raises:
         ValueError: naming the malformed row, or if no prompt is left.

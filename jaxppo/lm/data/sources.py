@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxppo._common import local_path, printable
+from jaxppo._utils.files import local_path
+from jaxppo._utils.messages import printable
 from jaxppo.lm.data import arrow
 from jaxppo.lm.data.files import SUFFIXES, read_rows
 from jaxppo.lm.data.tables import Rules

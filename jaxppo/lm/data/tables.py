@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
-from jaxppo._common import printable
+from jaxppo._utils.messages import printable
 
 Rows = Iterator[tuple[int, Any]]
 

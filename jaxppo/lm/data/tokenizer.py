@@ -12,8 +12,8 @@ from jaxppo.lm.data import chats
 from jaxppo.lm.data.chats import Message, Prompt
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.data.encoding import Framed, Input, Token, cut, take_start, tokenise
-from jaxppo.lm.data.reading import Reading
 from jaxppo.lm.data.templates import ChatTemplate, with_defaults
+from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.hub import check_tool_template, declared_end_tokens, load_pretrained, model_files
 
 
@@ -62,11 +62,11 @@ class Tokenizer:
         self,
         source: model_files.Source,
         vocab_size: int | None = None,
-        reading: Reading | None = None,
+        reading: TokenizationSettings | None = None,
         chat_template: Any = None,
     ):
         """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
-        self.source, self.reading = model_files.snapshot(source), reading or Reading()
+        self.source, self.reading = model_files.snapshot(source), reading or TokenizationSettings()
         self.pretrained: Any = load_pretrained(self.source)
         self.pretrained.chat_template = chat_template or self.pretrained.chat_template
         self._is_template_given = bool(chat_template)

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxppo._common import local_path
+from jaxppo._utils.files import local_path
 from jaxppo.lm.hub.runs import TrainedRun
 
 Source = str | os.PathLike[str]
@@ -59,7 +59,7 @@ class Snapshot(os.PathLike[str]):
         return str(self.run.iteration) if self.run else self.commit
 
     def as_read_by(self, *, legacy: bool, edition: int) -> "Snapshot":
-        """As a run with such a `Reading` reads its model's adapter."""
+        """As a run with such a `TokenizationSettings` reads its model's adapter."""
         base = self.base
         if base and not self.run and edition == 1:
             base = dataclasses.replace(base, with_adapter=True)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._store import Checkpoint, RunFolder
+from jaxppo._store.checkpoint import Checkpoint
+from jaxppo._store.folder import RunFolder
 
 _KINDS = ("rlhf", "sft", "reward", "dpo")
 

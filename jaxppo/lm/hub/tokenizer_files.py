@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxppo._common import local_path
+from jaxppo._utils.files import local_path
 from jaxppo.lm.hub import model_files
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")

@@ -7,7 +7,7 @@ from jaxppo.lm.models.architecture import (
     read_config,
     resolve_dtype,
 )
-from jaxppo.lm.models.choosing import Cut
+from jaxppo.lm.models.choosing import TopKTopP
 from jaxppo.lm.models.classifier import classify, pack_texts
 from jaxppo.lm.models.completions import Context
 from jaxppo.lm.models.export import save_pretrained
@@ -40,7 +40,6 @@ __all__ = [
     "Architecture",
     "Completions",
     "Context",
-    "Cut",
     "Generation",
     "LanguagePolicy",
     "LoRA",
@@ -49,6 +48,7 @@ __all__ = [
     "Sampler",
     "Samples",
     "ScorePolicy",
+    "TopKTopP",
     "attention",
     "blank_params",
     "by_layer",

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.hub import model_files, stored_config
 from jaxppo.lm.models.families import DECODERS, FAMILIES, Setting
 from jaxppo.lm.models.rope import ROPE_TYPES, Rope, make_rope, positions_of

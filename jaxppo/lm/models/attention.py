@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.types import Array, Tree, pytree
 
 CHUNK_SCORES = 2**24

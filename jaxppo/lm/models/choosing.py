@@ -13,7 +13,7 @@ from jaxppo.types import Array
 _BLOCK = 256
 
 
-class Cut(NamedTuple):
+class TopKTopP(NamedTuple):
     """Keeps the `top_k` likeliest tokens, then the fewest that hold `top_p` of those. Ties stay."""
 
     top_k: int | None = None
@@ -45,7 +45,7 @@ def _threshold(weights: Array, amounts: Array, needed: Array | int) -> Array:
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(30), settle, none).view(jnp.float32)
 
 
-def sample(logits: Array, keys: Array | None, cut: Cut | None = None) -> tuple[Array, Array]:
+def sample(logits: Array, keys: Array | None, cut: TopKTopP | None = None) -> tuple[Array, Array]:
     """A token from each row of softmax(logits), the likeliest without `keys`, and its log-prob.
 
     Drawing a block of the vocabulary, then a token within it, gives the same distribution as one

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jaxppo._common import files as _files
-from jaxppo._common import local_path
+from jaxppo._utils import files as _files
+from jaxppo._utils.files import local_path
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, stored_config
 from jaxppo.lm.models import pad_token

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._common import files
+from jaxppo._utils import files
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models import export, pad_token, token_rows, weight_files

@@ -33,7 +33,7 @@ class Rules:
     """0 is greedy."""
     stop_tokens: tuple[int, ...] = ()
     stop_strings: choosing.StopStrings | None = None
-    cut: choosing.Cut | None = None
+    cut: choosing.TopKTopP | None = None
     group_size: int = 1
     """So many rows in turn have the same prompt."""
     at_once: int | None = None
@@ -227,8 +227,8 @@ class _Engine:
         return jax.lax.while_loop(lambda state: self._waiting(state)[0].any(), serve, state)
 
     def _admit(self, state: _State) -> _State:
-        admit = self.each(functools.partial(slots.admit, self.layout))
-        batch, tokens, lengths, sources = admit(state.batch, self.queue)
+        validate = self.each(functools.partial(slots.validate, self.layout))
+        batch, tokens, lengths, sources = validate(state.batch, self.queue)
         filled = cache.prefill(
             self.model, self.params, tokens, lengths, sources, batch.cache, self.rules.budget
         )

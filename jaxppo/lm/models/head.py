@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.models import parallel, token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.casts import CAST, read_as

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.models import parallel
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.attention import View

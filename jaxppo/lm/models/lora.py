@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxppo._common import POSITIVE, Checked, setting
-from jaxppo._store import Stack
+from jaxppo._config.fields import POSITIVE, Checked, setting
+from jaxppo._store.stack import Stack
 from jaxppo.lm.data import RANK
 from jaxppo.lm.models import token_rows
 from jaxppo.lm.models.architecture import Architecture, Params

@@ -4,7 +4,7 @@ from typing import Any
 
 import optax
 
-from jaxppo._store import restacked, unstacked
+from jaxppo._store.stack import restacked, unstacked
 from jaxppo.types import Tree
 
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.models import lines, parallel, tiles
 from jaxppo.lm.models.architecture import Architecture
 from jaxppo.lm.models.attention import Dense, View

@@ -15,7 +15,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxppo._devices import backend, sharding
+from jaxppo._backends import backend
+from jaxppo._devices import sharding
 from jaxppo.types import Tree
 
 

@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._common import printable
-from jaxppo._devices import compiler, programs, sharding
+from jaxppo._backends import compiler
+from jaxppo._devices import programs, sharding
+from jaxppo._utils.messages import printable
 from jaxppo.lm.data import Prompt, TokenBatch, Tokenizer, chats
 from jaxppo.lm.models import generation, slots
 from jaxppo.lm.models.architecture import Architecture
-from jaxppo.lm.models.choosing import Cut, StopStrings
+from jaxppo.lm.models.choosing import StopStrings, TopKTopP
 from jaxppo.lm.models.completions import Context, Reader, Rows
 from jaxppo.lm.models.generation import Generation, Rules
 from jaxppo.lm.models.policy import LanguagePolicy
@@ -74,7 +75,7 @@ class Sampler:
     """Prompts are padded to this many tokens at least, so that a run has one shape."""
     mesh: Mesh | None = None
     stop_strings: StopStrings | None = None
-    cut: Cut = Cut()  # noqa: RUF009
+    cut: TopKTopP = TopKTopP()  # noqa: RUF009
     rescores: bool = True
     """Whether the learner's pass replaces the log-probs of decoding, which rounds differently."""
 

@@ -75,7 +75,7 @@ def waiting(layout: Layout, batch: Batch, queue: Queue) -> tuple[Array, Array]:
     return left, jnp.minimum(left, (~batch.slots.live).sum() // layout.seats)
 
 
-def admit(layout: Layout, batch: Batch, queue: Queue) -> tuple[Batch, Array, Array, Array]:
+def validate(layout: Layout, batch: Batch, queue: Queue) -> tuple[Batch, Array, Array, Array]:
     """Starts as many groups as fit. Also returns the tokens, lengths and sources for a prefill."""
     count, seats, old = waiting(layout, batch, queue)[1], layout.seats, batch.slots
     group = jnp.arange(layout.prompts)

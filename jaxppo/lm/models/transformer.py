@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxppo._devices import backend
+from jaxppo._backends import backend
 from jaxppo.lm.models import head, lora, parallel, token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.attention import KEPT, View

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from jaxppo._devices import sharding as _sharding
-from jaxppo._store import Stack, stand_in, unstacked
+from jaxppo._store.stack import Stack, stand_in, unstacked
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.weight_files import Key, Weights, open_weights

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._common import POSITIVE, Checked, setting
-from jaxppo._devices import backend
-from jaxppo.lm.data import Input, Prompt, Reading, Tokenizer, bucket, chats
+from jaxppo._backends import backend
+from jaxppo._config.fields import POSITIVE, Checked, setting
+from jaxppo.lm.data import Input, Prompt, TokenizationSettings, Tokenizer, bucket, chats
 from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models import (
     FAMILIES,
@@ -92,7 +92,7 @@ class LoadedRewardModel:
         self,
         reward: RewardModel,
         mesh: Mesh | None = None,
-        reading: Reading | None = None,
+        reading: TokenizationSettings | None = None,
         *,
         source: model_files.Snapshot | None = None,
         chat_template: Any = None,
@@ -100,7 +100,7 @@ class LoadedRewardModel:
     ):
         """`source` is a model to train, `by_adapters` or whole. It gets a head with one score."""
         self._reward, self._mesh, to_train = reward, mesh, source is not None
-        reading = reading or Reading()
+        reading = reading or TokenizationSettings()
         source = source or reading.open(reward.model, reward.revision)
         self.model = read_architecture(
             source, head="score", compute_dtype=reward.dtype, one_score=to_train
@@ -267,10 +267,10 @@ def critic_architecture(
 
 
 def load_critic(
-    reward: RewardModel, load: Loader = load_params, reading: Reading | None = None
+    reward: RewardModel, load: Loader = load_params, reading: TokenizationSettings | None = None
 ) -> tuple[Params, jax.Array]:
     """The trunk's weights, and a head [width] that maps a hidden state to the label's logit."""
-    source = (reading or Reading()).open(reward.model, reward.revision)
+    source = (reading or TokenizationSettings()).open(reward.model, reward.revision)
     model = read_architecture(source, head="score")
     params = load(source, model)
     return params, params.pop("score")["kernel"][_label_index(reward, model.labels)]

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._common import background, shown
-from jaxppo.lm.data import Prompt, Reading
+from jaxppo._utils import functions
+from jaxppo._utils.messages import shown
+from jaxppo.lm.data import Prompt, TokenizationSettings
 from jaxppo.lm.rewards.functions import Call, name_of, plan_call
 from jaxppo.lm.rewards.reward_model import LoadedRewardModel, RewardModel
 from jaxppo.lm.rewards.trl import TrlReward
@@ -91,7 +92,7 @@ class Scorer:
         reward: Reward,
         columns: Collection[str] = (),
         mesh: Mesh | None = None,
-        reading: Reading | None = None,
+        reading: TokenizationSettings | None = None,
     ):
         self._parts, self._columns = reward_parts(reward), list(columns)
         self._calls = self._plan_calls(columns, "prompts")
@@ -148,7 +149,7 @@ class Scorer:
                     truncated |= cut
                 else:
                     scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
-                running[name] = background.awaited(scores)
+                running[name] = functions.awaited(scores)
             parts = {
                 name: _checked(
                     _title(name, part.reward), running[name].result(), prompts, completions

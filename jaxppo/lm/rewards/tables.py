@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxppo._common import check_names, import_named, shown
+from jaxppo._config.fields import check_names
+from jaxppo._config.importing import import_named
+from jaxppo._utils.messages import shown
 from jaxppo.lm.data import arithmetic, one_short_sentence
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.rewards.reward_model import RewardModel

@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from jaxppo._common import names_taken, shown
+from jaxppo._utils.functions import names_taken
+from jaxppo._utils.messages import shown
 from jaxppo.lm.rewards.functions import OPTIONAL_INPUTS, Call, name_of
 
 _ALSO_GIVEN = tuple(name for name in OPTIONAL_INPUTS if name != "completion_messages")

@@ -11,16 +11,16 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from jaxppo._common import printable_errors
 from jaxppo._devices import sharding
+from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.conversations import TextEnv
 from jaxppo.lm.data import Prompt, Prompts, bucket
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
-    Cut,
     LanguagePolicy,
     Params,
     Sampler,
+    TopKTopP,
     digests,
     load_params,
     read_params,
@@ -244,7 +244,7 @@ class LanguageAgent:
             usual = usual.stopping_at(sampling.stop_strings)
         return dataclasses.replace(
             usual,
-            cut=Cut(sampling.top_k, sampling.top_p),
+            cut=TopKTopP(sampling.top_k, sampling.top_p),
             policy=policy,
             max_new_tokens=new_tokens,
             group_size=sampling.samples,

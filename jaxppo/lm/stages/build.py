@@ -9,16 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._common import refuse_unused
-from jaxppo._configs import check_split, make_learner
-from jaxppo._devices import compiler, programs, sharding
-from jaxppo._learning import Footprint, Shapes, Support, Weights
+from jaxppo._backends import compiler
+from jaxppo._config.fields import refuse_unused
+from jaxppo._config.ppo_settings import check_split, make_learner
+from jaxppo._devices import programs, sharding
 from jaxppo.lm.data import Tokenizer, end_of_turn_tokens, refuse_quoted_flags, stream_indices
 from jaxppo.lm.models import (
     Architecture,
-    Cut,
     LanguagePolicy,
     Sampler,
+    TopKTopP,
     blank_params,
     by_layer,
     load_params,
@@ -39,7 +39,7 @@ from jaxppo.lm.stages.sampling import partner_of, rows_of
 from jaxppo.lm.stages.settings import RLHFSettings, learner_fields, may_read_reference, parts_of
 from jaxppo.lm.stages.shaping import Shaping
 from jaxppo.lm.stages.trained_tokens import TRANSFER, with_trained_tokens
-from jaxppo.task import Task
+from jaxppo.task import Footprint, Shapes, Task, TaskHooks, Weights
 from jaxppo.types import Array, Metrics, Tree, Variables
 
 
@@ -172,7 +172,7 @@ def build_task(
         saves_completions=config.save_completions,
         gradient_steps=config.epochs * config.minibatches,
     )
-    support = Support(
+    support = TaskHooks(
         overview=overview(config, sampler, partner, *surveys) | mixing.overview(mixed, tokenizer),
         exact_steps=False,
         shown={"KL": "episode/kl", "length": "episode/length"},
@@ -219,7 +219,7 @@ def build_task(
 
 
 def _for_evaluation(config: RLHFSettings, sampler: Sampler) -> Sampler:
-    policy, cut = sampler.policy, Cut(config.eval_top_k, config.eval_top_p)
+    policy, cut = sampler.policy, TopKTopP(config.eval_top_k, config.eval_top_p)
     if config.eval_temperature is not None:
         policy = dataclasses.replace(policy, temperature=config.eval_temperature)
     return dataclasses.replace(sampler, policy=policy, group_size=config.eval_samples, cut=cut)

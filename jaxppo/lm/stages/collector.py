@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._devices import sharding
-from jaxppo.lm.conversations import Partner
+from jaxppo.lm.conversations import ConversationEnv
 from jaxppo.lm.data import ROWS, Examples, Prompts, stream_indices
 from jaxppo.lm.models import Completions, Context, Sampler, own_params
 from jaxppo.lm.rewards import LoadedRewardModel, Scorer
@@ -21,14 +21,14 @@ from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token, next_val
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 
-class State(NamedTuple):
+class RLHFCollectorState(NamedTuple):
     batches: Array
     """One for each iteration, which is all that the stream of prompts has to remember."""
     shaping: ShapingState
 
 
 class RedrawingState(NamedTuple):
-    """Apart from `State`, whose fields are the keys of stored checkpoints."""
+    """Apart from `RLHFCollectorState`, whose fields are the keys of stored checkpoints."""
 
     batches: Array
     shaping: ShapingState
@@ -36,7 +36,7 @@ class RedrawingState(NamedTuple):
     """The batches that were drawn besides."""
 
 
-AnyState = State | RedrawingState
+AnyState = RLHFCollectorState | RedrawingState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class RLHFCollector:
     always_reference: bool
     """If False and the KL coefficient is 0, it runs only at the start and end, for the logs."""
     supervised: Examples | None = None
-    partner: Partner | None = None
+    partner: ConversationEnv | None = None
     redraws: int = 0
     saves_completions: bool = False
     gradient_steps: int = 1
@@ -70,7 +70,7 @@ class RLHFCollector:
         return list(self.scorer.models.values()) if self.scorer else []
 
     def init(self, variables: Variables, key: Array) -> AnyState:
-        state = State(jnp.zeros((), jnp.int32), self.shaping.init())
+        state = RLHFCollectorState(jnp.zeros((), jnp.int32), self.shaping.init())
         return RedrawingState(*state, jnp.zeros((), jnp.int32)) if self.redraws else state
 
     def collect(
@@ -151,7 +151,7 @@ class RLHFCollector:
             numbers, each = tokens.astype(jnp.float32), jnp.zeros(rows)
             reference = numbers if self.always_reference or self.shaping.kl_coef else None
             done = Completions(tokens, tokens > 0, each > 0, numbers, reference, numbers)
-            state = State(jnp.zeros((), jnp.int32), self.shaping.init())
+            state = RLHFCollectorState(jnp.zeros((), jnp.int32), self.shaping.init())
             context = {"tokens": prompt, "mask": prompt > 0}
             _, trajectory = completions_to_trajectory(
                 self.shaping, state, context, done, each, each, tokens[:, 0]

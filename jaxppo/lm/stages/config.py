@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxppo._common import printable_errors
-from jaxppo._devices import host_heap
+from jaxppo._backends import compiler
+from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.stages.agent import LanguageAgent
 from jaxppo.lm.stages.build import build_task
 from jaxppo.lm.stages.settings import RLHFSettings
@@ -22,5 +22,5 @@ class RLHFConfig(RLHFSettings):
 
     @contextlib.contextmanager
     def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[LanguageAgent]]:
-        with printable_errors(), host_heap.trimming_after_compilation():
+        with printable_errors(), compiler.trimming_after_compilation():
             yield build_task(self, stored)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxppo._devices import processes
-from jaxppo.lm.conversations import Exchanges, Partner, converse
+from jaxppo.lm.conversations import ConversationEnv, Exchanges, converse
 from jaxppo.lm.data import Prompt, Prompts
 from jaxppo.lm.models import Sampler, Samples
 from jaxppo.lm.rewards import Notes, RewardScores, Scorer
@@ -39,7 +39,7 @@ class Scored(NamedTuple):
 
 def sample(
     sampler: Sampler,
-    partner: Partner | None,
+    partner: ConversationEnv | None,
     variables: Variables,
     rows: Prompts,
     key: Array,
@@ -57,7 +57,7 @@ def sample_and_score(
     rows: Prompts,
     key: Array,
     with_reference: bool = True,
-    partner: Partner | None = None,
+    partner: ConversationEnv | None = None,
     progress: Sequence[int] = (0, 1),
 ) -> Scored:
     """`progress` is the gradient steps that have been planned before now, and in all."""

@@ -4,7 +4,7 @@ import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 
-from jaxppo.lm.conversations import Partner
+from jaxppo.lm.conversations import ConversationEnv
 from jaxppo.lm.data import Input, Prompt, Prompts
 from jaxppo.lm.models import Sampler
 
@@ -12,7 +12,9 @@ from jaxppo.lm.models import Sampler
 class Fitting:
     """Encodes prompts one by one, so that a short run on much data starts quickly."""
 
-    def __init__(self, sampler: Sampler, partner: Partner | None, rows: Prompts, origin: str):
+    def __init__(
+        self, sampler: Sampler, partner: ConversationEnv | None, rows: Prompts, origin: str
+    ):
         self._sampler, self._partner, self._rows, self._origin = sampler, partner, rows, origin
         self.left_out: list[int] = []
 
@@ -49,6 +51,6 @@ class Fitting:
                 yield number, prompt, encoded
 
 
-def fitting_rows(sampler: Sampler, partner: Partner | None, rows: Prompts) -> Prompts:
+def fitting_rows(sampler: Sampler, partner: ConversationEnv | None, rows: Prompts) -> Prompts:
     found = Fitting(sampler, partner, rows, "prompts").first(range(len(rows)))
     return rows.take(number for number, *_ in found)

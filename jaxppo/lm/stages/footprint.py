@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxppo._devices import sharding
-from jaxppo._learning import Need, Shapes
 from jaxppo.lm.models import Architecture, Sampler, cache, slots
 from jaxppo.lm.stages import pass_memory
 from jaxppo.lm.stages.collector import RLHFCollector
 from jaxppo.lm.stages.settings import RLHFSettings
+from jaxppo.task import Need, Shapes
 
 _LENGTHS = "max_prompt_tokens or max_new_tokens"
 

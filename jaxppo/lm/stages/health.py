@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from jaxppo._configs import ppo_check
-from jaxppo._learning import Check, Warn
-from jaxppo.task import Task
+from jaxppo._config.ppo_health import ppo_check
+from jaxppo.task import Check, Task, Warn
 from jaxppo.types import Metrics
 
 _EQUAL_ROLLOUTS, _CUT_ROLLOUTS = 5, 3

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxppo._common import printable, printable_errors
-from jaxppo.lm.data import Reading, Tokenizer
+from jaxppo._utils.messages import printable, printable_errors
+from jaxppo.lm.data import TokenizationSettings, Tokenizer
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
     LanguagePolicy,
@@ -34,7 +34,7 @@ def load_agent(
 ) -> LanguageAgent | RewardAgent:
     """`read` gives the weights, given their shapes."""
     config, stored = run["config"], run["agent"]
-    source, reading = starting_model(stored, model), Reading.from_record(stored)
+    source, reading = starting_model(stored, model), TokenizationSettings.from_record(stored)
     origin = Origin(stored["digests"], config.get("prompt_column"), stored.get("turns"))
     lora, template = stored_lora(config), stored.get("chat_template")
     dtype = loaded_dtype(config, stored)
@@ -78,7 +78,7 @@ def starting_model(
     name, commits = moved or stored["model"], stored.get("commits", {})
     try:
         revision = stored_commit(commits, "model", name, None)
-        source = Reading.from_record(stored).open(name, revision)
+        source = TokenizationSettings.from_record(stored).open(name, revision)
         model_files.require_file(source.root, "config.json")
     except FileNotFoundError as error:
         raise FileNotFoundError(

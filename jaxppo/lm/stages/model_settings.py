@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from jaxppo._common import POSITIVE, Checked, setting
+from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._devices import processes
-from jaxppo.lm.data import TOKENS, Reading, chats
+from jaxppo.lm.data import TOKENS, TokenizationSettings, chats
 from jaxppo.lm.models import LoRA, resolve_dtype
 from jaxppo.lm.stages.trl_names import OURS_BY_THEIRS
 
@@ -79,10 +79,14 @@ class ModelSettings(Checked):
             ) from None
 
 
-def reading_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> Reading:
+def reading_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> TokenizationSettings:
     """With one date for all processes."""
-    reading = Reading.from_record(resumed) if resumed else Reading(config.chat_template_kwargs)
-    return Reading.from_record(processes.gather(reading.to_record())[0])
+    reading = (
+        TokenizationSettings.from_record(resumed)
+        if resumed
+        else TokenizationSettings(config.chat_template_kwargs)
+    )
+    return TokenizationSettings.from_record(processes.gather(reading.to_record())[0])
 
 
 def dtype_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> str:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxppo._common import printable
-from jaxppo.lm.conversations import Partner
+from jaxppo._utils.messages import printable
+from jaxppo.lm.conversations import ConversationEnv
 from jaxppo.lm.data import Input, Prompt, Prompts, Tokenizer, bucket
 from jaxppo.lm.data import chats as _chats
 from jaxppo.lm.models import Sampler
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 def survey(
     sampler: Sampler,
     judges: list[LoadedRewardModel],
-    partner: Partner | None,
+    partner: ConversationEnv | None,
     prompts: Prompts,
     order: np.ndarray,
     most: int | None,
@@ -123,7 +123,7 @@ def warn_of_unread_arguments(
 def overview(
     config: RLHFSettings,
     sampler: Sampler,
-    partner: Partner | None,
+    partner: ConversationEnv | None,
     prompts: Survey,
     held_out: Survey | None = None,
 ) -> dict[str, str]:

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxppo._devices import backend
-from jaxppo._learning import Need
+from jaxppo._backends import backend
 from jaxppo.lm.models import (
     Architecture,
     LanguagePolicy,
@@ -22,6 +21,7 @@ from jaxppo.lm.models import (
     packing,
     parameter_shapes,
 )
+from jaxppo.task import Need
 
 FLOAT = 4
 _ALIGNED = 8

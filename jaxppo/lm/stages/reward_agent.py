@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxppo._common import printable_errors
+from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.data import Prompt, load_prompts
 from jaxppo.lm.models import LanguagePolicy, Params, save_adapter, save_pretrained
 from jaxppo.lm.rewards import LoadedRewardModel

@@ -6,8 +6,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, Checked, Limit, import_named, setting
-from jaxppo.lm.conversations import Partner, placeholders
+from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
+from jaxppo._config.importing import import_named
+from jaxppo.lm.conversations import ConversationEnv, placeholders
 from jaxppo.lm.data import ROWS, TOKENS, Prompts, arithmetic, chats, load_prompts
 from jaxppo.lm.models import Sampler
 from jaxppo.lm.rewards import name_of
@@ -93,12 +94,14 @@ class TurnSettings(Checked):
             raise ValueError("max_turns is 1, so the model could never read a tool's answer.")
 
 
-def partner_of(turns: TurnSettings, sampler: Sampler) -> Partner | None:
+def partner_of(turns: TurnSettings, sampler: Sampler) -> ConversationEnv | None:
     if turns.env is None and not turns.tools:
         return None
     if not sampler.can_stop:
         raise ValueError("No token or text ends a turn. Give stop_tokens or stop_strings.")
-    return Partner(sampler.tokenizer, turns.env, turns.tools, turns.max_turns, turns.tool_timeout)
+    return ConversationEnv(
+        sampler.tokenizer, turns.env, turns.tools, turns.max_turns, turns.tool_timeout
+    )
 
 
 def rows_of(

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jaxppo import losses
-from jaxppo._common import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
-from jaxppo._configs import PPOSettings, Settings, check_split
+from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
+from jaxppo._config.ppo_settings import PPOSettings, check_split
+from jaxppo._config.settings import Settings
 from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
 from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts, reward_to_table
 from jaxppo.lm.stages import groups, mixing, recipes, sampling

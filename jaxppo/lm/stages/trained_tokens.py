@@ -7,10 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._learning import Transfer, Weights
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.models import Architecture, LoRA, token_rows
-from jaxppo.task import Task
+from jaxppo.task import Task, Transfer, Weights
 
 
 def with_trained_tokens(

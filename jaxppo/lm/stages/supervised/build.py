@@ -11,15 +11,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxppo._devices import compiler, sharding
-from jaxppo._learning import (
-    Footprint,
-    Need,
-    Shapes,
-    Support,
-    Weights,
-    named_coefficients,
-)
+from jaxppo._backends import compiler
+from jaxppo._devices import sharding
+from jaxppo._update import named_coefficients
 from jaxppo.lm.data import (
     COUNT,
     Examples,
@@ -37,12 +31,12 @@ from jaxppo.lm.stages.model_settings import dtype_for, reading_for
 from jaxppo.lm.stages.stored import file_names
 from jaxppo.lm.stages.supervised import health
 from jaxppo.lm.stages.supervised.feed import Feed
-from jaxppo.lm.stages.supervised.fitter import Fitter
+from jaxppo.lm.stages.supervised.learner import SupervisedLearner
 from jaxppo.lm.stages.supervised.objectives import Objective, RankedLikelihoods
 from jaxppo.lm.stages.supervised.parts import Parts
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings, iterations_for
 from jaxppo.lm.stages.trained_tokens import TRANSFER
-from jaxppo.task import Task
+from jaxppo.task import Footprint, Need, Shapes, Task, TaskHooks, Weights
 from jaxppo.types import Array, Metrics, Tree, Variables
 
 _ROUNDED = 128
@@ -127,7 +121,7 @@ def build_task(
         values = jax.tree.map(np.float32, jax.device_get(first))
         return held_out.evaluate(Variables(weights.params, None, frozen, values))
 
-    support = Support(
+    support = TaskHooks(
         overview=_overview(config, parts, feed, held_out, iterations),
         exact_steps=False,
         rewarded=False,
@@ -153,7 +147,7 @@ def build_task(
         evaluated_by="eval/loss",
         any_seed=False,
     )
-    learner: Any = Fitter(
+    learner: Any = SupervisedLearner(
         policy=feed.policy,
         objective=feed.objective,
         optimizer=by_layer(config.optimizer) if config.optimizer else optax.adam(1.0),

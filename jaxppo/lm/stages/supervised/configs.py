@@ -6,16 +6,16 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, printable_errors, setting, with_default
-from jaxppo._devices import host_heap
-from jaxppo._learning import AgentType
+from jaxppo._backends import compiler
+from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, setting, with_default
+from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.stages.agent import LanguageAgent
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.supervised import objectives, parts
 from jaxppo.lm.stages.supervised.build import build_task
 from jaxppo.lm.stages.supervised.losses import bradley_terry_loss, dpo_loss
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
-from jaxppo.task import Task
+from jaxppo.task import AgentType, Task
 from jaxppo.types import Array, Schedule
 
 
@@ -26,7 +26,7 @@ class _Stage(SupervisedSettings[AgentType]):
 
     @contextlib.contextmanager
     def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[AgentType]]:
-        with printable_errors(), host_heap.trimming_after_compilation():
+        with printable_errors(), compiler.trimming_after_compilation():
             yield build_task(self, stored, *self._recipe())
 
 

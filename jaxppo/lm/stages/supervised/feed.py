@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._devices import compiler, programs, sharding
+from jaxppo._backends import compiler
+from jaxppo._devices import programs, sharding
 from jaxppo.lm.data import Examples, stream_indices
 from jaxppo.lm.models import LanguagePolicy
 from jaxppo.lm.stages import batches

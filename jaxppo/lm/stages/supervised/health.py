@@ -2,10 +2,9 @@
 
 import math
 
-from jaxppo._configs import schedule_doubts
-from jaxppo._learning import Check, Warn
+from jaxppo._config.schedule_checks import schedule_doubts
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
-from jaxppo.task import Task
+from jaxppo.task import Check, Task, Warn
 from jaxppo.types import Metrics
 
 _HIGH_LOSSES = 3

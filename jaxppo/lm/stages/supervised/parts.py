@@ -5,7 +5,13 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxppo.lm.data import Reading, Tokenizer, TurnMarker, for_language_model, for_reward_model
+from jaxppo.lm.data import (
+    TokenizationSettings,
+    Tokenizer,
+    TurnMarker,
+    for_language_model,
+    for_reward_model,
+)
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
     Architecture,
@@ -40,7 +46,7 @@ class Parts(NamedTuple):
 def language_parts(
     config: SupervisedSettings,
     source: model_files.Snapshot,
-    reading: Reading,
+    reading: TokenizationSettings,
     template: Any,
     resumed: Mapping[str, Any] | None,
     pairs: bool,
@@ -80,7 +86,7 @@ def language_parts(
 def reward_parts(
     config: SupervisedSettings,
     source: model_files.Snapshot,
-    reading: Reading,
+    reading: TokenizationSettings,
     template: Any,
     resumed: Mapping[str, Any] | None,
 ) -> Parts:
@@ -112,7 +118,9 @@ def reward_parts(
     )
 
 
-def _max_length(config: SupervisedSettings, model: Architecture, reading: Reading) -> int:
+def _max_length(
+    config: SupervisedSettings, model: Architecture, reading: TokenizationSettings
+) -> int:
     if (config.max_length or 0) > model.max_length:
         raise ValueError(
             f"max_length is {config.max_length}, but '{config.model}' has only {model.max_length} "

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jaxppo._devices import sharding
-from jaxppo._learning import Weights
 from jaxppo.lm.stages.loading import starting_model, stored_lora
 from jaxppo.lm.stages.model_settings import loaded_dtype
 from jaxppo.lm.stages.supervised.configs import STAGES
+from jaxppo.task import Weights
 from jaxppo.types import Metrics, Tree
 
 _KEPT = ("columns", "max_length", "batch_size", "micro_batch_tokens", "margin", "beta")

@@ -8,11 +8,12 @@ from typing import Any, ClassVar
 
 import optax
 
-from jaxppo._common import NON_NEGATIVE, POSITIVE, Limit, refuse_unused, setting, suggest
-from jaxppo._configs import Settings
-from jaxppo._learning import AgentType
+from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Limit, refuse_unused, setting
+from jaxppo._config.settings import Settings
+from jaxppo._utils.messages import suggest
 from jaxppo.lm.data import COLUMNS, KNOWN_COLUMNS, ROWS, TOKENS
 from jaxppo.lm.stages.model_settings import ModelSettings
+from jaxppo.task import AgentType
 from jaxppo.types import Scalar, Schedule
 
 

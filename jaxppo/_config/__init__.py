@@ -1,0 +1,1 @@
+"""What all configs share: fields, overrides, PPO's settings and their checks."""

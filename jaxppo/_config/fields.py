@@ -1,0 +1,271 @@
+"""Dataclass fields that carry their own help text and limits, and the checks that hold them."""
+
+import copy
+import dataclasses
+import math
+import numbers
+import os
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeVar
+
+from jaxppo._utils.functions import alternatives
+from jaxppo._utils.messages import shown, suggest
+
+_Checked = TypeVar("_Checked", bound="Checked")
+
+
+class Limit(NamedTuple):
+    wording: str
+    holds: Callable[[Any], bool]
+
+
+POSITIVE = Limit("above 0", lambda x: x > 0)
+NON_NEGATIVE = Limit("0 or more", lambda x: x >= 0)
+FRACTION = Limit("from 0 to 1", lambda x: 0 <= x <= 1)
+
+
+def setting(
+    default: Any,
+    help: str,
+    limit: Limit | None = None,
+    *,
+    most: int | None = None,
+    free_on_resume: bool = False,
+    stored_if_set: bool = False,
+    private: bool | Callable[[Any, Any], bool] = False,
+    read: Callable[[Any, Any], Any] | None = None,
+) -> Any:
+    """Declares a field.
+
+    `most` is the limit of a size. `free_on_resume` says that a resumed run may change the field.
+    `stored_if_set` keeps its default out of a run's record, where an older release would refuse it.
+    `private` keeps its texts out, because they go to a user's code. It is True for a dict of
+    arguments, or a function of the config and the value.
+    `read` makes its value from what a TOML file gives and from its present value.
+    """
+    metadata = {
+        "help": help,
+        "limit": limit,
+        "most": most,
+        "free_on_resume": free_on_resume,
+        "stored_if_set": stored_if_set,
+        "private": private,
+        "read": read,
+    }
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def is_private(owner: Any, field: dataclasses.Field) -> bool:
+    private = field.metadata.get("private", False)
+    return private(owner, getattr(owner, field.name)) if callable(private) else private
+
+
+def with_default(base: Any, name: str, default: Any) -> Any:
+    """Declares again a field that `base` has, with another default."""
+    return dataclasses.field(default=default, metadata=base.__dataclass_fields__[name].metadata)
+
+
+class Checked:
+    """A base for frozen dataclasses, which holds each field to its annotation and its limit."""
+
+    __dataclass_fields__: typing.ClassVar[dict[str, Any]]
+
+    # These are no fields, so that they take no part in `==`, `repr` or a run's record.
+    _from_preset: typing.ClassVar[frozenset[str]] = frozenset()
+    """The fields whose values a preset chose, and not the user."""
+    _set_aside: typing.ClassVar[Mapping[str, Any]] = {}
+    """The preset's values for those of them that are moot, and hold their defaults for now."""
+    _being_made: typing.ClassVar[bool] = False
+
+    def __new__(cls, *_: Any, **fields: Any) -> Self:
+        check_names(cls, fields)
+        old = _being_replaced(sys._getframe(1))
+        if type(old) is not cls or not old._from_preset:
+            return super().__new__(cls)
+        # All fields are passed, so a default that stands in for a preset's value may be meant.
+        return old.replace(
+            **{n: x for n, x in fields.items() if x is not getattr(old, n) or n in old._set_aside}
+        )
+
+    @classmethod
+    def _explain_names(cls, names: Iterable[str]) -> None:
+        """Lets a class refuse, in its own words, names that are no fields but are often tried."""
+
+    def __post_init__(self) -> None:
+        # After `dataclasses.replace`, `__init__` has put them back.
+        vars(self).update({name: _default(self, name) for name in self._set_aside})
+        for field in dataclasses.fields(self):
+            given = getattr(self, field.name)
+            try:
+                value = _conform(given, field.type)
+            except TypeError:
+                raise ValueError(
+                    f"{field.name} is {_shown(field, given)}, but must be {_wording(field.type)}."
+                ) from None
+            limit, most = field.metadata.get("limit"), field.metadata.get("most")
+            for number in value if isinstance(value, tuple) else [value]:
+                if limit and isinstance(number, int | float) and not limit.holds(number):
+                    raise ValueError(f"{field.name} is {given!r}, but must be {limit.wording}.")
+                if most and isinstance(number, int) and number > most:
+                    raise ValueError(f"{field.name} is {given!r}, but the limit is {most:,}.")
+            object.__setattr__(self, field.name, value)
+
+    def __setstate__(self, state: Any) -> None:
+        """A pickle from an earlier release lacks the fields that have been added since."""
+        later = [x.name for x in dataclasses.fields(self) if x.init and x.name not in state]
+        vars(self).update({name: _default(self, name) for name in later}, **state)
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a checked copy with some fields changed."""
+        if not self._from_preset:
+            return dataclasses.replace(self, **changes)
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        check_names(type(self), changes)
+        new: Any = object.__new__(type(self))
+        vars(new).update(_from_preset=self._from_preset.difference(changes), _being_made=True)
+        new.__init__(**{**fields, **self._set_aside, **changes})
+        del vars(new)["_being_made"]
+        return new
+
+
+def _being_replaced(caller: types.FrameType) -> Any:
+    """What `dataclasses.replace` is copying, if that is the caller. It offers no hook."""
+    if caller.f_globals is not vars(dataclasses):
+        return None
+    return caller.f_locals.get(caller.f_code.co_varnames[0])
+
+
+def check_names(kind: Any, names: Iterable[str]) -> None:
+    """Refuses names that are no fields of a dataclass."""
+    names, known = list(names), [field.name for field in dataclasses.fields(kind)]
+    if issubclass(kind, Checked):
+        kind._explain_names(names)
+    for name in names:
+        if name not in known:
+            raise TypeError(f"{kind.__name__} has no field {name!r}. {suggest(name, known)}")
+
+
+def refuse_unused(config: _Checked, reason: str, *names: str) -> _Checked:
+    """Refuses fields that would have no effect, or gives them their defaults if a preset set them.
+
+    A finished config never changes, so a caller outside `__post_init__` gets those in a copy.
+    """
+    if config._from_preset and not config._being_made:
+        config = copy.copy(config)
+    for name in names:
+        value = getattr(config, name)
+        if value != _default(config, name) and not set_aside(config, name):
+            text = _shown(config.__dataclass_fields__[name], value)
+            raise ValueError(f"{name} is {text}, but would have no effect: {reason}.")
+    return config
+
+
+def set_aside(config: Checked, name: str) -> bool:
+    """Returns whether a moot value is a preset's, and if so resets the field in place."""
+    if name not in config._from_preset:
+        return False
+    aside = {name: getattr(config, name), **config._set_aside}
+    vars(config).update({"_set_aside": aside, name: _default(config, name)})
+    return True
+
+
+def as_preset(config: _Checked) -> _Checked:
+    """Notes in a config, and in its parts, that the user chose none of their values."""
+    values = {f.name: getattr(config, f.name) for f in dataclasses.fields(config) if f.init}
+    chosen = {name: x for name, x in values.items() if x is not _default(config, name)}
+    vars(config)["_from_preset"] = frozenset(chosen)
+    for value in chosen.values():
+        if isinstance(value, Checked):
+            as_preset(value)
+    return config
+
+
+def chosen_by_preset(config: Checked) -> dict[str, Any]:
+    """Returns the fields that hold a preset's value, and none of the user's."""
+    names = config._from_preset.difference(config._set_aside)
+    return {name: value for name, value in vars(config).items() if name in names}
+
+
+def _shown(field: dataclasses.Field, value: Any) -> str:
+    if field.metadata.get("private") is True:
+        return f"a {type(value).__name__}"
+    return shown(value)
+
+
+def _default(config: Checked, name: str) -> Any:
+    field = config.__dataclass_fields__[name]
+    return field.default_factory() if callable(field.default_factory) else field.default
+
+
+def typable_options(field: dataclasses.Field) -> list[Any]:
+    """Those of a field's types whose values can be typed on a command line."""
+    return [option for option in alternatives(field.type) if _is_typable(option)]
+
+
+def _is_typable(option: Any) -> bool:
+    if typing.get_origin(option) is tuple:
+        return set(alternatives(typing.get_args(option)[0])) <= {int, float, str}
+    return typing.get_origin(option) is Literal or option in (int, float, bool, str, types.NoneType)
+
+
+def _conform(value: Any, annotation: Any) -> Any:
+    """Returns the value as its annotation's plain type, such as 1e6 as an int."""
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    for option in alternatives(annotation):
+        kind, arguments = typing.get_origin(option) or option, typing.get_args(option)
+        if kind in (int, float):
+            if is_number and math.isfinite(value) and (kind is float or value == int(value)):
+                return kind(value)
+        elif kind is Literal:
+            if isinstance(value, str) and value in arguments:
+                return value
+        elif kind is tuple:
+            if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+                return tuple(_conform(item, arguments[0]) for item in value)
+        elif kind is Mapping:
+            if isinstance(value, Mapping):
+                return dict(value)
+        elif kind is os.PathLike:
+            if isinstance(value, os.PathLike):
+                return os.fspath(value)
+        elif kind is Any or isinstance(value, kind):
+            return value
+    raise TypeError
+
+
+def _wording(annotation: Any) -> str:
+    plain = {
+        int: "a whole number",
+        float: "a finite number",
+        bool: "True or False",
+        str: "text",
+        Callable: "a function",
+        Mapping: "a dict",
+        os.PathLike: "a path",
+        types.NoneType: "None",
+    }
+    words: list[str] = []
+    for option in alternatives(annotation):
+        kind, arguments = typing.get_origin(option) or option, typing.get_args(option)
+        if kind is Literal:
+            words += map(repr, arguments)
+        elif kind is tuple:
+            words.append(f"a list, each item {_wording(arguments[0])}")
+        else:
+            words.append(plain.get(kind) or f"a {_public_name(kind)}")
+    return " or ".join(dict.fromkeys(words))
+
+
+def _public_name(kind: type) -> str:
+    """With the shortest path from which it can be imported."""
+    parts = kind.__module__.split(".")
+    homes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    home = next((x for x in homes if hasattr(sys.modules.get(x), kind.__name__)), kind.__module__)
+    return f"{home}.{kind.__name__}"

@@ -1,0 +1,120 @@
+"""Changes the nested fields of a config. Grids, flags and tables all come down to `changed`."""
+
+import collections
+import dataclasses
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxppo._config.fields import Checked, check_names, typable_options
+from jaxppo._utils.functions import alternatives
+from jaxppo._utils.messages import shown, suggest
+
+
+def _replace(base: Any, /, **fields: Any) -> Any:
+    # Only its own method can tell a config that the user chose the very value that a preset has.
+    if isinstance(base, Checked):
+        return base.replace(**fields)
+    return dataclasses.replace(base, **fields)
+
+
+def changed(base: Any, changes: Mapping[str, Any], replace: Callable[..., Any] = _replace) -> Any:
+    """Returns a copy with changes by dotted path, which leads through dataclasses and mappings.
+
+    They are applied all at once, as one may be valid only with another.
+    """
+    fields, nested = dict[str, Any](), collections.defaultdict[str, dict[str, Any]](dict)
+    for path, value in changes.items():
+        name, dot, rest = path.partition(".")
+        _part(base, name)
+        if dot and _takes_any_name(base, name) and "." not in rest:
+            fields[name] = {**fields.get(name, _part(base, name)), rest: value}
+        elif dot:
+            nested[name][rest] = value
+        else:
+            fields[name] = value
+    for name, inner in nested.items():
+        fields[name] = changed(fields.get(name, _part(base, name)), inner, replace)
+    return {**base, **fields} if isinstance(base, Mapping) else replace(base, **fields)
+
+
+def _takes_any_name(base: Any, name: str) -> bool:
+    return has_fields(base) and base.__dataclass_fields__[name].type == Mapping[str, Any]
+
+
+def is_within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith(f"{outer}.")
+
+
+def value_at(base: Any, path: str) -> Any:
+    for name in path.split("."):
+        base = _part(base, name)
+    return base
+
+
+def changed_by_table(base: Any, table: Mapping[str, Any]) -> Any:
+    """Applies a table of plain data, whose keys may be spelled like flags, to a dataclass."""
+    values = {key.replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise ValueError("a field is set twice, once with - and once with _.")
+    check_names(type(base), values)
+    return changed(base, {name: read_value(base, name, x) for name, x in values.items()})
+
+
+def read_value(owner: Any, name: str, value: Any) -> Any:
+    """Returns what plain data, as TOML has it, stands for in one of `owner`'s fields."""
+    old = _part(owner, name)
+    if isinstance(owner, Mapping):
+        return _read_part(old, value)
+    field = owner.__dataclass_fields__[name]
+    if read := field.metadata.get("read"):
+        return read(value, old)
+    if isinstance(value, str) and value in ("None", "none"):  # TOML has no null.
+        return None if types.NoneType in alternatives(field.type) else value
+    return _read_part(part_to_change(field, old), value)
+
+
+def _read_part(old: Any, value: Any) -> Any:
+    return changed_by_table(old, value) if isinstance(value, dict) and has_fields(old) else value
+
+
+def has_fields(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def optional_part(field: dataclasses.Field) -> Any:
+    """The class of typable settings that a field may hold or not, such as LoRA; or else None."""
+    options = alternatives(field.type)
+    parts = [x for x in options if isinstance(x, type) and issubclass(x, Checked)]
+    if len(parts) == 1 < len(options) and all(map(typable_options, dataclasses.fields(parts[0]))):
+        return parts[0]
+    return None
+
+
+def part_to_change(field: dataclasses.Field, value: Any) -> Any:
+    """The field's value, or a blank for an optional part that it does not hold.
+
+    A blank has the defaults, and "" where there is none. It is checked when it is changed.
+    """
+    part = optional_part(field)
+    if part is None or isinstance(value, part):
+        return value
+    blank = object.__new__(part)
+    for inner in dataclasses.fields(part):
+        default = "" if inner.default is dataclasses.MISSING else inner.default
+        object.__setattr__(blank, inner.name, default)
+    return blank
+
+
+def _part(base: Any, name: str) -> Any:
+    if isinstance(base, Mapping):
+        parts = base
+    elif has_fields(base):
+        parts = {f.name: getattr(base, f.name) for f in dataclasses.fields(base) if f.init}
+    else:
+        what = "A text" if isinstance(base, str) else shown(base)
+        raise ValueError(f"{what} has no fields, so {name!r} cannot be set in it.")
+    if name not in parts:
+        advice = suggest(name, parts) if parts else "It is empty."
+        raise ValueError(f"The {type(base).__name__} has no field {name!r}. {advice}")
+    return parts[name]

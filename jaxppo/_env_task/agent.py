@@ -1,0 +1,324 @@
+"""A trained policy, for use outside training."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxppo._devices import sharding
+from jaxppo._python_envs import EnvFault, ObservationValidator, naming, shown, spaces, stack_masks
+from jaxppo._utils.messages import Once
+from jaxppo.networks import ActorCritic, blank, keys_for_acting
+from jaxppo.task import Weights
+from jaxppo.types import Array, Tree, Variables
+
+__all__ = ["Agent"]
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _not_traceable(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def explained(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError(
+                "An agent's act, step and value check their inputs with NumPy, and cannot be "
+                "traced. Under jit, vmap or grad, use `action, memory = agent.apply(agent.params, "
+                "observation)`, or `agent.policy.decide(agent.variables, observations)`."
+            ) from error
+
+    return cast(_Method, explained)
+
+
+class Agent:
+    """Takes raw observations, one or a batch, and gives actions that the env accepts.
+
+    It comes from `train` or `load`, and holds the run's normalisers.
+    """
+
+    def __init__(
+        self, policy: ActorCritic, weights: Weights, env: Any = None, masked: bool = False
+    ) -> None:
+        self._policy = policy
+        # Whether it trained with masks from outside the observation.
+        self._masked, self._once = masked, Once()
+        self._doors: dict[frozenset[str], ObservationValidator] = {}
+        self._unread: set[str] | None = None
+        # What it trained in, if known: a JAX env, or the JSON that its run stores for the env.
+        self._env = env
+        # A copy, because training goes on to overwrite its own arrays.
+        self._weights = jax.device_put(sharding.to_host(weights))
+        self._random = np.random.default_rng()
+        blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
+        self._memory_structure: Any = jax.tree.structure(blank_memory)
+
+    def _identity(self) -> Any:
+        """What a resume compares, if a config holds this agent."""
+        return dict(enumerate(jax.tree.leaves(self._weights)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        env = None
+        with contextlib.suppress(Exception):  # An agent needs no env to act.
+            env = pickle.dumps(self._env)
+        weights = jax.device_get(self._weights)._asdict()
+        return {"policy": self._policy, "weights": weights, "env": env, "masked": self._masked}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        env = None
+        with contextlib.suppress(Exception):  # Its code may not exist in this process.
+            env = pickle.loads(state["env"])
+        # This gives a copy its own random stream, so that workers do not all sample alike.
+        Agent.__init__(self, state["policy"], Weights(**state["weights"]), env, state["masked"])
+
+    @property
+    def policy(self) -> ActorCritic:
+        """The network, whose pure methods take `variables`."""
+        return self._policy
+
+    @property
+    def variables(self) -> Variables:
+        """`params`, and the observation normaliser's statistics."""
+        return Variables(self._weights.params, self._weights.stats)
+
+    @property
+    def observation_space(self) -> gymnasium.Space:
+        return self._policy.observation_space
+
+    @property
+    def action_space(self) -> gymnasium.Space:
+        return self._policy.action_space
+
+    @property
+    def params(self) -> dict[str, Tree]:
+        """The network's parameters, under `"actor"` and `"critic"`."""
+        return self._weights.params
+
+    def act(
+        self,
+        observation: Any,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        *,
+        seed: int | None = None,
+    ) -> Any:
+        """Returns the likeliest action, or a sample, which `seed` makes repeatable.
+
+        `action_mask` is true for the actions that are allowed. An agent that trained with masks
+        from outside its observation needs it.
+        """
+        if not self._policy.independent_steps:
+            raise ValueError(
+                "This agent has a memory. Use `action, memory = agent.step(observation, memory)`, "
+                "with memory=None at each episode's start."
+            )
+        return self.step(observation, None, deterministic, action_mask, seed=seed)[0]
+
+    @_not_traceable
+    def step(
+        self,
+        observation: Any,
+        memory: Tree = None,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        *,
+        restart: Any = None,
+        seed: int | None = None,
+    ) -> tuple[Any, Tree]:
+        """Like `act`, and also returns the memory to pass with the next observation.
+
+        `memory=None` starts an episode. In a batch, `restart` is true for rows that start one.
+        """
+        observation, action_mask = self._gathered(observation, action_mask)
+        observation, rows, single = self._as_batch(observation, self._optional_keys())
+        mask = None
+        if action_mask is not None:
+            mask = stack_masks([action_mask] if single else action_mask)
+            if len(mask) != rows:
+                raise ValueError(f"There are {rows} observations, but {len(mask)} action masks.")
+        self._policy.check_choice(observation, mask)
+        random = self._random if seed is None else np.random.default_rng(seed)
+        memory = self._memory(memory, rows, restart)
+        action, memory = self._choose(observation, memory, mask, None if deterministic else random)
+        return spaces.map_leaves(_first, self.action_space, action) if single else action, memory
+
+    def apply(
+        self,
+        params: dict[str, Tree],
+        observation: Any,
+        memory: Tree = None,
+        *,
+        action_mask: Any = None,
+        key: Array | None = None,
+    ) -> tuple[Tree, Tree]:
+        """The pure form of `step`, for `jit`, `vmap` and `grad`. It checks shapes, but no values.
+
+        Args:
+            params: `agent.params`, or others like them.
+            observation: raw; one or a batch.
+            memory: from the call before. None starts an episode.
+            action_mask: true for the actions that are allowed.
+            key: samples an action. None gives the likeliest.
+
+        Returns:
+            The env's action, as JAX arrays, and the next memory, which is None without one.
+        """
+        observation, action_mask = self._gathered(observation, action_mask)
+        observation, rows, single = self._as_batch(observation, self._optional_keys(), pure=True)
+        if action_mask is not None:
+            masks = jax.tree.map(jnp.asarray, action_mask, is_leaf=lambda x: isinstance(x, list))
+            action_mask = jax.tree.map(lambda x: x[None], masks) if single else masks
+            if any(x.shape[:1] != (rows,) for x in jax.tree.leaves(action_mask)):
+                shapes = jax.tree.map(jnp.shape, masks)
+                raise ValueError(f"There are {rows} observations, but action_mask is {shapes}.")
+        variables, memory = self.variables.replace(params=params), self._memory(memory, rows)
+        action, memory = _apply(self._policy, variables, observation, memory, action_mask, key)
+        return jax.tree.map(lambda x: x[0], action) if single else action, memory
+
+    @_not_traceable
+    def value(self, observation: Any, memory: Tree = None) -> Any:
+        """Returns the critic's estimate of the discounted return, in the env's own reward units."""
+        observation, rows, single = self._as_batch(observation)
+        value = np.array(
+            _value(self._policy, self._weights, observation, self._memory(memory, rows))
+        )
+        return value[0] if single else value
+
+    def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
+        """Returns what a user gave for acting, as the policy takes it."""
+        self._check_masked(mask, "Pass it as action_mask=. All True allows every action.")
+        return observation, mask
+
+    def _optional_keys(self) -> set[str]:
+        """Returns the critic-only keys on which no action depends."""
+        if self._unread is None:
+            hidden = set(self._policy.settings["critic_only_keys"])
+            read = keys_for_acting(self._policy, self.variables, self._masked) if hidden else set()
+            self._unread = hidden - read
+        return self._unread
+
+    def _check_masked(self, mask: Any, advice: str) -> None:
+        if self._masked and mask is None:
+            raise ValueError(
+                "This agent trained with action masks, and has none now. It has not learned to "
+                f"avoid what they forbade. {advice}"
+            )
+
+    def _choose(
+        self, observation: Tree, memory: Tree, mask: Any, random: np.random.Generator | None
+    ) -> tuple[Tree, Tree]:
+        """Acts on a batch that has been checked: greedily, unless `random` is given."""
+        bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
+        action, memory = _act(self._policy, self._weights, observation, memory, mask, bits)
+        return spaces.as_actions(self.action_space, action), memory
+
+    def _memory(self, memory: Tree, rows: int, restart: Any = None) -> Tree:
+        if memory is None:
+            return self._policy.blank_memory(rows)
+        if self._memory_structure != jax.tree.structure(memory):
+            raise ValueError("memory must be None, or what this agent's `step` returned.")
+        if (remembered := jax.tree.leaves(memory)[0].shape[0]) != rows:
+            raise ValueError(f"The memory has {remembered} rows, but the observation has {rows}.")
+        if restart is None:
+            return memory
+        if np.size(restart) != rows:
+            raise ValueError(f"There are {rows} observations, but restart has {np.size(restart)}.")
+        return jax.tree.map(lambda x: np.where(np.reshape(restart, (rows, 1)), 0, x), memory)
+
+    def _as_batch(
+        self, observation: Any, optional: Iterable[str] = (), pure: bool = False
+    ) -> tuple[Tree, int, bool]:
+        space: Any = self._policy.observation_space
+        is_dict = hasattr(observation, "keys")
+        absent = {key: space[key] for key in optional if is_dict and key not in observation}
+        for key in self._policy.settings["critic_only_keys"] if is_dict else ():
+            if key not in observation and key not in absent:
+                raise ValueError(
+                    f"The observation lacks {key!r}. It is meant for the critic alone, but the "
+                    "result depends on it: a value does, and so do the actions of a policy whose "
+                    "read_out reads it or the critic's features."
+                )
+        validator = self._validator(frozenset(absent))
+        batches: set[tuple[int, ...]] = set()
+        as_rows = functools.partial(_as_rows, jnp if pure else np, batches)
+        with naming(None):
+            arrays = spaces.map_parts(as_rows, validator.space, observation)
+            if len(batches) > 1:
+                raise ValueError(f"The observation's parts have different batch sizes: {batches}.")
+            arrays = arrays if pure else validator.validate(arrays)
+        validator.unknown(spaces.unknown_keys(validator.space, observation))
+        batch = batches.pop()
+        rows = batch[0] if batch else 1
+        if absent:
+            blanks = {key: blank(part) for key, part in absent.items()}
+            spread = (jnp if pure else np).broadcast_to
+            arrays |= jax.tree.map(lambda x: spread(x, (rows, *x.shape)), blanks)
+        return arrays, rows, not batch
+
+    def _validator(self, absent: frozenset[str]) -> ObservationValidator:
+        if absent not in self._doors:
+            space: Any = self._policy.observation_space
+            if absent:
+                space = gymnasium.spaces.Dict({k: s for k, s in space.items() if k not in absent})
+            self._doors[absent] = ObservationValidator(space, None, self._once, strict=True)
+        return self._doors[absent]
+
+
+def training_env(agent: Agent) -> Any:
+    """The JAX env that it trained in, the JSON that its run stores for the env, or None."""
+    return agent._env
+
+
+def acting_inputs(agent: Agent) -> tuple[gymnasium.Space, bool]:
+    """The part of an observation that acting needs, and whether it needs a mask beside that."""
+    space: Any = agent.observation_space
+    if isinstance(space, gymnasium.spaces.Dict):
+        hidden = agent._optional_keys()
+        space = gymnasium.spaces.Dict([(k, x) for k, x in space.items() if k not in hidden])
+    return space, agent._masked
+
+
+def _first(leaf: gymnasium.Space, actions: np.ndarray) -> Any:
+    return actions[0] if isinstance(leaf, gymnasium.spaces.Discrete) else actions[0, ...]
+
+
+def _as_rows(numpy: Any, batches: set[tuple[int, ...]], name: str, leaf: Any, given: Any) -> Any:
+    """Returns a part of the observation as a batch, and adds its own batch shape to `batches`."""
+    try:
+        x = numpy.asarray(given)
+    except ValueError:
+        raise EnvFault(f"the {name} is {shown(given)}, which does not fit {leaf}.") from None
+    if leaf.shape not in (x.shape, x.shape[1:]):
+        raise EnvFault(
+            f"the {name} has the shape {x.shape}; give {leaf.shape}, or a batch of those."
+        )
+    if x.shape != leaf.shape and x.shape[0] == 0:
+        raise EnvFault(f"the {name} is an empty batch.")
+    batches.add(x.shape[: x.ndim - len(leaf.shape)])
+    return x[None] if x.shape == leaf.shape else x
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _act(
+    policy: ActorCritic, weights: Weights, observation: Tree, memory: Tree, mask: Any, bits: Any
+) -> tuple[Array, Tree]:
+    key = None if bits is None else jax.random.wrap_key_data(bits, impl="threefry2x32")
+    return policy.act(Variables(weights.params, weights.stats), observation, memory, mask, key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(policy: ActorCritic, *inputs: Any) -> tuple[Tree, Tree]:
+    return policy.act(*inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _value(policy: ActorCritic, weights: Weights, observation: Tree, memory: Tree) -> Array:
+    value = policy.decide(Variables(weights.params, weights.stats), observation, memory).value
+    return value * weights.return_moments.magnitude()

@@ -1,0 +1,390 @@
+"""Puts an env, a policy, a collector and a learner together into a task."""
+
+import contextlib
+import dataclasses
+import functools
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.spaces import MultiBinary
+from jax.sharding import Mesh
+
+from jaxppo._backends import backend
+from jaxppo._config.fields import chosen_by_preset, refuse_unused
+from jaxppo._config.ppo_settings import make_learner
+from jaxppo._devices import processes, sharding
+from jaxppo._env_task import footprint, health, stored, transfer
+from jaxppo._env_task.agent import Agent
+from jaxppo._env_task.env_access import JaxEnvAccess, PythonEnvAccess
+from jaxppo._env_task.evaluation import EvaluationSettings, Scores, open_evaluator
+from jaxppo._env_task.imitation import Imitator, WithReference
+from jaxppo._env_task.settings import EnvSettings, check_devices
+from jaxppo._env_task.team import Team
+from jaxppo._python_envs import (
+    AgentGrouping,
+    MultiAgentSpec,
+    ObservationValidator,
+    PythonEnvs,
+    spaces,
+)
+from jaxppo._store import declarations
+from jaxppo._utils.messages import Once, counted
+from jaxppo.envs import (
+    Env,
+    agent_spec_of,
+    describe,
+    open_env,
+    restarts,
+    validator_for,
+    with_attributes,
+)
+from jaxppo.networks import (
+    ActorCritic,
+    GroupPolicy,
+    HugeBounds,
+    policy_for,
+    refuse_unused_options,
+)
+from jaxppo.rollout import (
+    MOST_ENDS,
+    JaxCollector,
+    PythonCollector,
+    ResetPool,
+    observation_checks,
+    trajectory_shapes,
+)
+from jaxppo.task import Check, Footprint, ResetPoolSize, Shapes, Task, TaskHooks, Warn, Weights
+from jaxppo.types import Collector, Metrics, Variables
+
+# The same in every run, so that runs are compared on the same episodes.
+_EVAL_SEED = 2**31
+_SHOWN_ELSEWHERE = "env", "total_steps", "num_envs", "rollout_steps", "workers", "imitation"
+_NOT_LISTED = *_SHOWN_ELSEWHERE, "env_kwargs", "eval_env"  # The last two may hold a user's texts.
+_LINE = 70
+_MOST_AGENTS, _MOST_AGENT_STEPS = 5_000_000, 1_000_000_000  # As for envs of one agent.
+
+
+@contextlib.contextmanager
+def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator[Task[Agent]]:
+    mesh = sharding.make_mesh(config.devices, config.model_shards)
+    if config.total_steps:
+        check_devices(config, mesh)
+    own_rows = config._rows // processes.count()
+    with contextlib.ExitStack() as resources:
+        once = Once()
+        env = resources.enter_context(_open_env(config, own_rows, once, stored))
+        _check_env(config, env, own_rows)
+        if stored and (agent_spec := agent_spec_of(env)) and "roster" in stored:
+            _check_same_groups(MultiAgentSpec.from_json(stored["roster"]), agent_spec)
+        if stored and not stored.get("restarts") and restarts(env):  # It began without them.
+            env = with_attributes(env, {"restart": None})
+        parts = _Parts(
+            config, env, validator_for(config.env, env, once), once, mesh, resources, stored
+        )
+        policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
+        _check_huge_bounds(policy, parts.validator)
+        collector, support = parts.around(policy)
+        if not config.total_steps:
+            assert support.stage
+            yield support.stage(jax.random.key(config.seed), alone=True)
+            return
+        discount = "gamma" if config.normalize_rewards else None
+        iterations = config.planned_iterations
+        yield Task(
+            config=config,
+            learner=make_learner(config, policy, iterations, mesh.size, reward_discount=discount),
+            collector=collector,
+            mesh=mesh,
+            rows=parts.rows,
+            iterations=iterations,
+            steps_per_iteration=config._rows * config.rollout_steps,
+            support=support,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """An open env, which any policy for its spaces can be given."""
+
+    config: EnvSettings
+    env: Env | PythonEnvs
+    validator: ObservationValidator
+    once: Once
+    mesh: Mesh
+    resources: contextlib.ExitStack
+    stored: Mapping[str, Any] | None
+
+    @property
+    def rows(self) -> int:
+        agent_spec = agent_spec_of(self.env)
+        return self.config._rows * (len(agent_spec.agents) if agent_spec else 1)
+
+    @functools.cached_property
+    def _access(self) -> JaxEnvAccess | PythonEnvAccess:
+        env = self.env
+        return PythonEnvAccess(env) if isinstance(env, PythonEnvs) else JaxEnvAccess(env)
+
+    def around(self, policy: ActorCritic) -> tuple[Collector, TaskHooks[Agent]]:
+        config, env = self.config, self.env
+        _check_fits(policy, env)
+        count, rows, time, agent_spec = (
+            config._rows,
+            self.rows,
+            config.rollout_steps,
+            agent_spec_of(env),
+        )
+        variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
+        inner: Any = (
+            PythonCollector(
+                env, self.validator, policy, time, self.mesh, stagger_steps=config.stagger_steps
+            )
+            if isinstance(env, PythonEnvs)
+            else JaxCollector(
+                env,
+                policy,
+                count,
+                time,
+                stagger_steps=config.stagger_steps,
+                _validator=self.validator,
+            )
+        )
+        has_reference = config.imitation and config.imitation.kl_coef
+        spares = None
+        if inner.traceable and backend.branches_on_host() and backend.straight_line(variables()):
+            spares = ResetPool.first(inner.env, count // self.mesh.size, time)
+
+        def make_agent(weights: Weights) -> Agent:
+            own = weights._replace(
+                params={name: weights.params[name] for name in variables().params}
+            )
+            if agent_spec:
+                return Team(policy, own, agent_spec)
+            return Agent(policy, own, env if inner.traceable else None, self._is_masked())
+
+        def restart() -> None:
+            self._access.check_unchanged()
+            if not inner.traceable:
+                inner.restart()
+
+        shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
+        overview = {
+            "env": describe(config.env, env),
+            "rollout": f"{counted(count, 'env')} x {counted(time, 'step')}",
+            "agents": agent_spec.describe() if agent_spec else "",
+            "settings": _settings_line(config),
+        }
+        support = TaskHooks(
+            overview={label: text for label, text in overview.items() if text},
+            stored=lambda: (
+                stored.record(policy, self._is_masked(), agent_spec, config.env_kwargs)
+                | ({"restarts": True} if restarts(env) else {})
+            ),
+            pinned=("huge_bounds", "restarts", "roster"),
+            declared=_declared(config, env),
+            footprint=Footprint(
+                shapes=lambda _: shapes(),
+                needs=footprint.needs,
+                traced=True,
+                rollout_fields="num_envs or rollout_steps",
+                model="network",
+            ),
+            transfer=transfer.TRANSFER,
+            checks=self._checks,
+            mend=transfer.without_an_old_scale,
+            make_agent=make_agent,
+            evaluate=self._evaluator(policy, make_agent),
+            guess=_guess(spares),
+            envs=self._access,
+            restart=restart,
+            with_policy=self.around,
+        )
+        if config.imitation:
+            imitator = Imitator(config, config.imitation, policy, env, support)
+            support = dataclasses.replace(support, stage=imitator.task)
+        return WithReference(inner, policy, rows) if has_reference else inner, support
+
+    def _is_masked(self) -> bool:
+        """Whether acting needs a mask from outside the observation. Only play shows it."""
+        needs_mask = isinstance(self.env, PythonEnvs) and self.env.needs_mask
+        return (self.stored or {}).get("masked", False) or needs_mask
+
+    def _checks(self, task: Task, config: EnvSettings, warn: Warn) -> list[Check]:
+        def observations(_: int, metrics: Metrics) -> None:
+            observation_checks.report(self.validator, metrics)
+
+        return [observations, *health.checks(task, config, warn)]
+
+    def _evaluator(self, policy: ActorCritic, make_agent: Callable[[Weights], Agent]) -> Any:
+        config = self.config
+        if not config.eval_every:
+            return None
+        settings = EvaluationSettings(config.eval_episodes, _EVAL_SEED)
+        env, kwargs = config.eval_env, dict[str, Any]()
+        if env is None:
+            env, kwargs = config.env, dict(config.env_kwargs)
+        grouping = (
+            agent_spec.grouping if (agent_spec := agent_spec_of(self.env)) else AgentGrouping()
+        )
+        evaluator = open_evaluator(policy, env, settings, self.once, kwargs, grouping)
+        score = self.resources.enter_context(evaluator)
+        return lambda weights, _: _metrics_of(score(make_agent(weights)))
+
+
+def _declared(config: EnvSettings, env: Env | PythonEnvs) -> Any:
+    """What the config cannot show: the env that its name or function has made."""
+    if isinstance(env, PythonEnvs):
+        return env.declared
+    return {} if env is config.env else declarations.entries_of("env.made", env)
+
+
+def _settings_line(config: EnvSettings) -> str:
+    """Lists those that no other line of the plan shows."""
+    chosen = chosen_by_preset(config)
+    chosen = {name: x for name, x in chosen.items() if name not in _NOT_LISTED and x != {}}
+    text = " ".join(f"{name}={x!r}".replace(" ", "") for name, x in chosen.items())
+    return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
+
+
+def _open_env(config: EnvSettings, count: int, once: Once, stored: Mapping[str, Any] | None) -> Any:
+    legacy = bool(
+        stored and "roster" in stored and MultiAgentSpec.from_json(stored["roster"]).legacy
+    )
+    return open_env(
+        config.env,
+        count,
+        config.workers if config.workers == "auto" else min(config.workers, count),
+        once,
+        kwargs=config.env_kwargs,
+        grouping=AgentGrouping(config.agent_groups, config.central_critic, legacy=legacy),
+        steps=config.total_steps // config._rows,
+    )
+
+
+def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
+    """Refuses the settings that only the open env shows to be wrong."""
+    if not (agent_spec := agent_spec_of(env)):
+        groups = ["agent_groups"] * (config.agent_groups != "spaces")  # Which one agent meets.
+        refuse_unused(config, "the env has one agent", *groups, "central_critic")
+    else:
+        _check_team(config, agent_spec)
+    if isinstance(env, PythonEnvs) and env.count != count * env.seats:
+        raise ValueError(
+            f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
+            f"Set num_envs to {env.count * processes.count()}."
+        )
+
+
+def _check_team(config: EnvSettings, agent_spec: MultiAgentSpec) -> None:
+    if config.imitation and not agent_spec.one_policy:
+        raise ValueError(
+            "imitation fits one policy, and the agents have several. If they have equal spaces and "
+            "are to act alike, set agent_groups='spaces'."
+        )
+    rows = config._rows * len(agent_spec.agents)
+    if rows > _MOST_AGENTS or rows * config.rollout_steps > _MOST_AGENT_STEPS:
+        raise ValueError(
+            f"num_envs x agents x rollout_steps is {config._rows:,} x {len(agent_spec.agents):,} x "
+            f"{config.rollout_steps:,}, but the limits are {_MOST_AGENTS:,} agents in all envs, "
+            f"and {_MOST_AGENT_STEPS:,} of their steps in one rollout. Lower num_envs."
+        )
+
+
+def _check_same_groups(before: MultiAgentSpec, now: MultiAgentSpec) -> None:
+    """Compares what `agent_groups` gives, since an older run stores another default for it."""
+    was, has = ({x.name: x.agents for x in agent_spec.groups} for agent_spec in (before, now))
+    if (was, before.headed) != (has, now.headed):
+        raise ValueError(
+            f"The run's agents were {before.describe()}: {was!s:.300}. Now they are "
+            f"{now.describe()}: {has!s:.300}. Restore agent_groups and the env to resume, or "
+            "choose another run_dir."
+        )
+
+
+def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> ActorCritic:
+    space = env.action_space
+    used = refuse_unused_options(config, space)
+    if config.imitation and not any(isinstance(x, MultiBinary) for x in spaces.leaves(space)):
+        cause = f"the actions are {space}, not MultiBinary"
+        refuse_unused(config.imitation, cause, "on_weight", "off_target")
+    make: Any = functools.partial(ActorCritic, env.observation_space, space)
+    if agent_spec := agent_spec_of(env):
+        make = functools.partial(policy_for, agent_spec)
+    return make(
+        network=config.network,
+        shared_trunk=config.shared_trunk,
+        normalize_observations=config.normalize_observations,
+        initial_log_std=used.initial_log_std,
+        state_dependent_std=used.state_dependent_std,
+        squash_actions=used.squash_actions,
+        critic_only_keys=config.critic_only_keys,
+        heads=config._heads,
+        huge_bounds=huge_bounds,
+    )
+
+
+def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
+    if not isinstance(policy, ActorCritic):
+        raise TypeError(
+            f"policy is a {type(policy).__name__}, but an env needs a networks.ActorCritic. Derive "
+            "from that, and override read_out."
+        )
+    if (
+        (agent_spec := agent_spec_of(env))
+        and agent_spec.head_of
+        and not isinstance(policy, GroupPolicy)
+    ):
+        raise ValueError(
+            "policy would serve all agents, but each has output layers of its own. If they are to "
+            "act alike, set agent_groups='spaces'."
+        )
+    for name in ("observation_space", "action_space"):
+        if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):
+            raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+
+
+def _guess(spares: ResetPool | None) -> ResetPoolSize | None:
+    if spares is None:
+        return None
+    return ResetPoolSize(
+        spares.count, MOST_ENDS, lambda needed, runs: _guess(spares.grown(needed, runs))
+    )
+
+
+def _shapes(
+    policy: ActorCritic,
+    variables: Callable[[], Variables],
+    rows: int,
+    time: int,
+    spares: ResetPool | None,
+) -> Shapes:
+    others = {"spare starts of episodes": spares.count * spares.bytes_each} if spares else {}
+    return Shapes(variables(), trajectory_shapes(policy, variables(), rows, time), others)
+
+
+def _check_huge_bounds(policy: ActorCritic, validator: ObservationValidator) -> None:
+    meant, doubtful = HugeBounds.of(policy.action_space, policy.settings["squash_actions"])
+    if doubtful.any() or (meant.any() and not policy.huge_bounds):
+        validator.warn(
+            "huge bounds",
+            f"the action space {policy.action_space} has huge bounds, which are taken to mean "
+            "none: actions start near 0, and move in units of 1. If that is right, write np.inf. "
+            "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
+            "it, or set squash_actions=True in a new run.",
+        )
+    if policy.huge_bounds and not policy.settings["squash_actions"]:
+        validator.warn(
+            "huge bounds are meant",
+            f"the action space {policy.action_space} has huge bounds, which are taken as meant: "
+            "actions start midway between them. If a bound stands for none, write np.inf.",
+        )
+
+
+def _metrics_of(scores: Scores) -> Metrics:
+    given = {name: values[~np.isnan(values)] for name, values in scores.info.items()}
+    means = {name: float(values.mean()) for name, values in given.items() if values.size}
+    means |= {"return": scores.mean_return, "length": scores.mean_length}
+    means["unfinished"] = float(np.mean(~scores.finished))
+    return {f"eval/{name}": mean for name, mean in means.items()}

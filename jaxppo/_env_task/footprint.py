@@ -1,0 +1,71 @@
+"""The memory of any policy's passes, from a walk through its traced program."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jaxppo._backends import backend
+from jaxppo._devices import program_bytes, sharding
+from jaxppo.losses import Term
+from jaxppo.task import Need, Shapes, Task
+from jaxppo.types import Trajectory, Variables
+
+_STAND_INS: dict[str, Any] = {
+    "terms": {"all": Term(lambda now, batch: now.log_prob + now.entropy + now.value)},
+    "advantage": lambda rows: (rows.reward, rows.value),
+    "methods": {},
+}
+
+
+def needs(task: Task, shapes: Shapes) -> dict[str, Need]:
+    with backend.as_accelerator():
+        collecting = _rollout_bytes(task, shapes.variables, shapes.trajectory)
+        learning = _gradient_bytes(task, shapes.variables, shapes.trajectory)
+    gradient = min(sharding.bytes_per_device(shapes.variables.params, task.mesh), learning)
+    return {
+        "the rollout": Need(0, collecting, "lower num_envs or rollout_steps"),
+        "the update": Need(gradient, learning - gradient, "raise micro_batches or minibatches"),
+    }
+
+
+def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
+    """The most that one device holds at once while it differentiates its part of a minibatch."""
+    # The run's own terms and advantage are light, and may read extras that only a rollout has.
+    learner, mesh = dataclasses.replace(task.learner, **_STAND_INS), task.mesh
+    batch = jax.eval_shape(learner.prepare, trajectory)
+    parts = learner.minibatches * learner.micro_batches * mesh.size
+
+    def part(x: Any) -> jax.ShapeDtypeStruct:
+        shape = x.shape
+        if learner.policy.independent_steps:
+            shape = shape[0] * shape[1], 1, *shape[2:]
+        return jax.ShapeDtypeStruct((shape[0] // parts, *shape[1:]), x.dtype)
+
+    weights = jax.tree.leaves((variables.params, variables.frozen))
+    shapes = {shape for x in weights for shape in (x.shape, x.shape[::-1])}
+
+    def size(x: Any) -> int:
+        return (
+            sharding.bytes_per_device(x, mesh)
+            if x.shape in shapes
+            else program_bytes.array_bytes(x)
+        )
+
+    once = dataclasses.replace(learner, micro_batches=1)
+    program = jax.make_jaxpr(once.gradient)(variables, jax.tree.map(part, batch)).jaxpr
+    running_sum = sum(map(size, jax.tree.leaves(variables.params))) * (learner.micro_batches > 1)
+    # A shard's gathered weights, and their gradient before it is split.
+    gathered = 2 * max(map(program_bytes.array_bytes, weights)) * (mesh.shape[sharding.MODEL] > 1)
+    return program_bytes.program_bytes(program, size) + running_sum + gathered
+
+
+def _rollout_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
+    """The most that one device holds while the critic reads all its rows, beside the next steps."""
+    own = jax.tree.map(
+        lambda x: x.update(shape=(len(x) // task.mesh.size, *x.shape[1:])), trajectory
+    )
+    program = jax.make_jaxpr(task.learner.policy.evaluate)(variables, own).jaxpr
+    return program_bytes.program_bytes(program) + sum(
+        map(program_bytes.array_bytes, jax.tree.leaves(own.observation))
+    )

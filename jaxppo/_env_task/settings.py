@@ -1,0 +1,188 @@
+"""The fields of a run on an env, and their checks."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from gymnasium.vector import VectorEnv
+from jax.sharding import Mesh
+
+from jaxppo import losses
+from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, refuse_unused, set_aside, setting
+from jaxppo._config.ppo_settings import PPOSettings, check_split
+from jaxppo._config.settings import Settings
+from jaxppo._devices import processes, sharding
+from jaxppo._env_task.agent import Agent
+from jaxppo._env_task.evaluation import MOST_EPISODES
+from jaxppo._env_task.imitation import Imitation
+from jaxppo.envs import check_env
+from jaxppo.method import heads_of
+from jaxppo.networks import LOG_STD, MLP, Head, Network, Recurrent, check_heads, from_table
+
+_REFERENCE_WEIGHT = "imitation.kl_coef"
+_DEFAULT_ENVS = 8
+_MOST_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 numbers those.
+_MOST_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings[Agent], PPOSettings):
+    env: str | Any = setting(
+        dataclasses.MISSING,
+        "An env's name, or module:function for your own. In Python also a function that makes "
+        "one, a JAX env, or a vector env.",
+    )
+    env_kwargs: Mapping[str, Any] = setting({}, "Arguments for making the env.", private=True)
+    total_steps: int = setting(
+        500_000,
+        "The budget, rounded up to whole iterations. 0: imitation alone.",
+        NON_NEGATIVE,
+        free_on_resume=True,
+    )
+    num_envs: int | None = setting(
+        None,
+        "Parallel envs, over all devices. None: a vector env's own number, else 8.",
+        POSITIVE,
+        most=5_000_000,
+    )
+    rollout_steps: int = setting(
+        128, "Steps in each env in each iteration.", POSITIVE, most=10_000_000
+    )
+    stagger_steps: int = setting(
+        0,
+        "Cut the first episodes at lengths spread up to this, so that envs do not end together.",
+        NON_NEGATIVE,
+        most=_MOST_STEPS,
+    )
+    workers: int | Literal["auto"] = setting(
+        0,
+        "Extra processes for envs that Python steps. auto: the number that should be fastest.",
+        NON_NEGATIVE,
+        most=4_096,
+        free_on_resume=True,
+    )
+    normalize_observations: bool = setting(
+        True, "Standardise Box observations, except images, by running statistics."
+    )
+    normalize_rewards: bool = setting(
+        True, "Divide rewards by the running root mean square of the discounted return."
+    )
+
+    network: Network = setting(
+        MLP(), "A built-in network, or your own Flax module.", read=from_table
+    )
+    shared_trunk: bool = setting(False, "Let actor and critic share all but their last layer.")
+    critic_only_keys: tuple[str, ...] = setting(
+        (), "Keys of a Dict observation that the actor does not see."
+    )
+    agent_groups: Literal["auto", "spaces", "names", "each"] | Mapping[str, Sequence[Any]] = (
+        setting(
+            "auto",
+            "Which of many agents share a policy: those with equal spaces, with names that differ "
+            "only in a number, or none. auto: those with equal spaces share all but their output "
+            "layers. In Python also a dict of lists of names. A resume must get the same groups.",
+            free_on_resume=True,  # The groups that it gives are compared instead.
+        )
+    )
+    central_critic: bool = setting(False, "Show many agents' critics the global state, as MAPPO.")
+    initial_log_std: float = setting(
+        0.0, "The initial log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
+    )
+    state_dependent_std: bool = setting(False, "Let the network output the log-std.")
+    squash_actions: bool = setting(False, "Bound Box actions by tanh, not by clipping.")
+    heads: Mapping[str, Head] = setting({}, "Extra outputs of the network, by name, for terms.")
+    imitation: Imitation | None = setting(None, "Demonstrations to learn from before PPO starts.")
+
+    eval_env: str | Any | None = setting(
+        None, "The env for periodic evaluation. None: new copies of env.", free_on_resume=True
+    )
+    eval_episodes: int = setting(
+        10, "Episodes in each evaluation.", POSITIVE, most=MOST_EPISODES, free_on_resume=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_env(self.env)
+        check_heads(self._heads)
+        if not self.total_steps and not self.imitation:
+            raise ValueError("total_steps is 0, but must be above 0 unless imitation is set.")
+        if self.eval_env is not None:
+            check_env(self.eval_env, "eval_env")
+        if self.eval_every is None:
+            refuse_unused(self, "eval_every is None", "eval_env", "eval_episodes")
+        if self.shared_trunk:
+            refuse_unused(
+                self, "with shared_trunk both see the same", "critic_only_keys", "central_critic"
+            )
+        for name, group in self.agent_groups.items() if isinstance(self.agent_groups, dict) else ():
+            if not (isinstance(group, list | tuple) and group):
+                raise ValueError(f"agent_groups[{name!r}] is {group!r}, but must list some agents.")
+        if not (isinstance(self.env, str) or callable(self.env)):
+            refuse_unused(self, "the env has been made already", "env_kwargs")
+        if isinstance(self.env, VectorEnv):
+            if self.num_envs not in (None, self.env.num_envs) and not set_aside(self, "num_envs"):
+                raise ValueError(
+                    f"num_envs is {self.num_envs}, but the vector env has {self.env.num_envs}. "
+                    "Leave num_envs out."
+                )
+            if self.eval_every and self.eval_env in (None, self.env):
+                raise ValueError(
+                    "eval_every needs an eval_env of its own when env is a vector env, because "
+                    "evaluating would cut the training episodes short."
+                )
+        if self.workers != "auto" and self.workers > self._rows:
+            raise ValueError(f"workers is {self.workers}, but there are only {self._rows} envs.")
+        if self._rows * self.rollout_steps > _MOST_STEPS:
+            raise ValueError(
+                f"num_envs x rollout_steps is {self._rows:,} x {self.rollout_steps:,}, but the "
+                f"limit for one rollout is {_MOST_STEPS:,} steps. The run's length is total_steps."
+            )
+        items, what = self._shuffled
+        if self.epochs * items > _MOST_SHUFFLED:
+            raise ValueError(
+                f"epochs is {self.epochs:,}, over {items:,} {what}, but the limit for their "
+                f"product is {_MOST_SHUFFLED:,}."
+            )
+        if self._rows * self.rollout_steps == 1 and self.normalize_advantages:
+            raise ValueError(
+                "A rollout of one step has no advantage left after normalize_advantages. "
+                "Raise num_envs or rollout_steps."
+            )
+        check_split(self, *self._shuffled)
+
+    @property
+    def _rows(self) -> int:
+        if isinstance(self.env, VectorEnv):
+            return self.env.num_envs * (self.num_processes or processes.count())
+        return self.num_envs or _DEFAULT_ENVS
+
+    @property
+    def planned_iterations(self) -> int:
+        if self.imitation and not self.total_steps:
+            return self.imitation.epochs
+        return -(-self.total_steps // (self._rows * self.rollout_steps))
+
+    @property
+    def _shuffled(self) -> tuple[int, str]:
+        if isinstance(self.network, Recurrent):
+            return self._rows, "rows (num_envs; a recurrent network learns from whole rows)"
+        return self._rows * self.rollout_steps, "steps (num_envs x rollout_steps)"
+
+    @property
+    def _heads(self) -> dict[str, Head]:
+        return heads_of(self.methods, self.heads)
+
+    def _own_coefficients(self) -> dict[str, Any]:
+        weight = self.imitation.kl_coef if self.imitation else 0
+        return super()._own_coefficients() | ({_REFERENCE_WEIGHT: weight} if weight else {})
+
+    def _terms(self) -> dict[str, losses.Term]:
+        if not (self.imitation and self.imitation.kl_coef):
+            return super()._terms()
+        return {"reference": losses.reference_term(_REFERENCE_WEIGHT)} | super()._terms()
+
+
+def check_devices(config: EnvSettings, mesh: Mesh) -> None:
+    """Refuses a rollout that the devices cannot share equally."""
+    sharding.check_rows("num_envs", config._rows, mesh)
+    check_split(config, *config._shuffled, mesh.size)

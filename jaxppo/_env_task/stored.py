@@ -1,0 +1,114 @@
+"""What a run on an env stores as JSON, and how an agent is made from that."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxppo._config.description import describe
+from jaxppo._env_task.agent import Agent
+from jaxppo._env_task.team import Team
+from jaxppo._python_envs import MultiAgentSpec, spaces
+from jaxppo._store.digests import salted
+from jaxppo._store.migrations import upgraded
+from jaxppo._utils.messages import printable
+from jaxppo.masked import Moments
+from jaxppo.networks import (
+    BUILT_IN,
+    ActorCritic,
+    Network,
+    Recurrent,
+    from_table,
+    policy_for,
+    stored_settings,
+    unused_options,
+)
+from jaxppo.task import Weights
+from jaxppo.types import Tree
+
+
+def record(
+    policy: ActorCritic,
+    masked: bool,
+    agent_spec: MultiAgentSpec | None,
+    env_kwargs: Mapping[str, Any],
+) -> dict[str, Any]:
+    heads = describe(policy.settings["heads"])  # Those of methods too, which no config lists.
+    entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
+    entries["roster"] = agent_spec and agent_spec.to_json()
+    entries["inexact_env_kwargs"] = [
+        name for name, x in env_kwargs.items() if repr(describe(x, private=True)) != repr(x)
+    ]
+    return {
+        "kind": "control",
+        "observation_space": spaces.to_json(policy.observation_space),
+        "action_space": spaces.to_json(policy.action_space),
+    } | {name: entry for name, entry in entries.items() if entry}
+
+
+def load_agent(
+    run: Mapping[str, Any],
+    read: Callable[..., Tree],
+    network: Network | None = None,
+    policy: ActorCritic | None = None,
+) -> Agent:
+    """Rebuilds the agent of a `run.json`. `read` gives the weights, given their shapes."""
+    config, stored = run["config"], run["agent"]
+    own = stored.get("replaced", {}).get("policy")
+    if own and policy is None:
+        raise ValueError(
+            f"The run used your own policy, a {printable(own)}, and code is not stored. Pass it: "
+            "jaxppo.load(run_dir, policy=...)."
+        )
+    if policy is not None and (network is not None or not isinstance(policy, ActorCritic)):
+        raise ValueError("policy must be a networks.ActorCritic, and brings its own network.")
+    agent_spec = MultiAgentSpec.from_json(stored["roster"]) if "roster" in stored else None
+    used = policy or _stored_policy(run, network, agent_spec)
+
+    def blank_weights() -> Weights:
+        variables = used.init(jax.random.key(0))
+        return Weights(variables.params, variables.stats, Moments.empty())
+
+    weights = read(jax.eval_shape(blank_weights))
+    if config.get("normalize_rewards") is False:  # It may have kept init_from's scale.
+        weights = weights._replace(return_moments=Moments.empty())
+    if agent_spec:
+        return Team(used, weights, agent_spec)
+    return Agent(used, weights, config.get("env"), stored.get("masked", False))
+
+
+def _stored_policy(
+    run: Mapping[str, Any], network: Network | None, agent_spec: MultiAgentSpec | None
+) -> ActorCritic:
+    run = upgraded(run)
+    fields = stored_settings(run["config"] | {"heads": run["agent"].get("heads", {})})
+    fields["network"] = _network(fields["network"], network, run["salt"])
+    fields["huge_bounds"] = run["agent"].get("huge_bounds", False)
+    if agent_spec:
+        return policy_for(agent_spec, **fields)
+    action_space = spaces.from_json(run["agent"]["action_space"])
+    for name in unused_options(action_space):  # A preset may have set them.
+        del fields[name]
+    return ActorCritic(
+        spaces.from_json(run["agent"]["observation_space"]),
+        action_space,
+        **fields,
+    )
+
+
+def _network(stored: dict[str, Any], given: Any, salt: str) -> Network:
+    kind = stored.get("type")
+    if kind in BUILT_IN and "encoder" in stored and not isinstance(given, Recurrent):
+        return from_table(stored | {"encoder": _network(stored["encoder"], given, salt)})
+    if given is None:
+        if kind in BUILT_IN:
+            return from_table(stored)
+        raise ValueError(
+            f"The run used your own network, {printable(stored.get('callable') or kind)}, and "
+            "code is not stored. Pass it: jaxppo.load(run_dir, network=...)."
+        )
+    # Code may have been renamed, but other settings could fit the weights and still act wrongly.
+    described = salted(describe(given), salt)
+    if kind and (kind in BUILT_IN or kind == described.get("type")) and described != stored:
+        raise ValueError(f"network is {described}, but the run used {stored}.")
+    return given

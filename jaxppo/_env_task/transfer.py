@@ -1,0 +1,118 @@
+"""Fits another run's weights to a run on an env: its extra heads, and the scale of its values."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo._devices import layout
+from jaxppo._update.outliers import clip_rewards
+from jaxppo.advantages import running_returns
+from jaxppo.masked import Moments
+from jaxppo.task import Task, TrainState, Transfer, Weights
+from jaxppo.types import Array, Trajectory, Tree
+
+
+def without_an_old_scale(task: Task, state: TrainState) -> TrainState:
+    """An older run may have kept the scale of its `init_from`, though it has none itself."""
+    if task.learner.reward_discount is not None:
+        return state
+    moments = _without_scale(state.learner.return_moments)
+    return state.replace(learner=state.learner.replace(return_moments=moments))
+
+
+def _adopt(
+    task: Task, record: Mapping[str, Any], read: Callable[..., Weights], like: Weights
+) -> tuple[Weights, Any]:
+    weights = _with_own_heads(task, record["agent"].get("heads", {}), read, like)
+    was_scaled = bool(record["config"].get("normalize_rewards"))
+    is_scaled = task.learner.reward_discount is not None
+    if was_scaled and not is_scaled:
+        critic = _scaled(weights.params, weights.return_moments.magnitude())
+        weights = weights._replace(params=critic)
+    if not (was_scaled and is_scaled):
+        weights = weights._replace(return_moments=_without_scale(weights.return_moments))
+    unscaled = is_scaled and not was_scaled
+    return weights, functools.partial(_with_measured_scale, task) if unscaled else None
+
+
+def _with_own_heads(
+    task: Task, theirs: Mapping[str, Any], read: Callable[..., Weights], like: Weights
+) -> Weights:
+    """Takes the extra heads that both runs have alike. This run's others start anew."""
+    ours = task.support.stored().get("heads", {})
+    if ours == theirs:
+        return read(like)
+    shared = {name for name in ours if theirs.get(name) == ours[name]}
+
+    def with_heads(params: Tree, role: str, heads: Mapping[str, Tree]) -> Tree:
+        rest = {name: part for name, part in params[role].items() if name != "heads"}
+        return rest | ({"heads": dict(heads)} if heads else {})
+
+    def heads_in(params: Tree, role: str) -> dict[str, Tree]:
+        return params[role].get("heads", {})
+
+    wanted = {
+        role: with_heads(
+            like.params, role, {n: x for n, x in heads_in(like.params, role).items() if n in shared}
+        )
+        for role in like.params
+    }
+    others = [f"params.{x['on']}.heads.{name}" for name, x in theirs.items() if name not in shared]
+    weights = read(like._replace(params=wanted), tuple(others))
+    new = task.new_variables(jax.random.key(task.config.seed)).params
+    params = {
+        role: with_heads(weights.params, role, heads_in(new, role) | heads_in(weights.params, role))
+        for role in new
+    }
+    return weights._replace(params=params)
+
+
+def _without_scale(moments: Moments) -> Moments:
+    """By `jit`: across processes, `device_put` makes scalars that orbax cannot save."""
+    return jax.jit(Moments.empty, out_shardings=jax.tree.map(lambda x: x.sharding, moments))()
+
+
+def _with_measured_scale(task: Task, state: TrainState, frozen: Tree) -> TrainState:
+    """Puts a critic of raw returns into the units that this run's rewards will have.
+
+    Those show only in play, so one rollout is collected and not learned from.
+    """
+    collect = (
+        jax.jit(task.collector.collect) if task.collector.traceable else task.collector.collect
+    )
+    learner, key = state.learner, jax.random.fold_in(state.key, 2**32 - 1)
+    variables = task.learner.variables(learner, frozen)
+    with layout.tracing(task.mesh):
+        rollout = collect(variables, state.collector, key)[1]
+    moments = jax.jit(_moments)(rollout, variables.coefficients["gamma"])
+    params = _scaled(learner.params, 1 / moments.magnitude())
+    after = state.replace(learner=learner.replace(params=params, return_moments=moments))
+    return jax.device_put(after, jax.tree.map(lambda x: x.sharding, state))
+
+
+def _moments(rows: Trajectory, gamma: Array) -> Moments:
+    reward, _ = clip_rewards(jnp.where(rows.mask, rows.reward, 0), Moments.empty())
+    ended = rows.terminated | rows.truncated
+    returns, _ = running_returns(reward, ended, jnp.zeros(len(reward)), gamma)
+    return Moments.empty().update(returns, rows.mask)
+
+
+def _scaled(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
+    """The critic's last layer is linear, so this multiplies every value."""
+    if groups := params["critic"].get("groups"):
+        each = {name: _scaled({"critic": x}, factor)["critic"] for name, x in groups.items()}
+        return params | {"critic": {"groups": each}}
+    head = jax.tree.map(lambda x: jax.device_put(x * factor, x.sharding), params["critic"]["head"])
+    return params | {"critic": params["critic"] | {"head": head}}
+
+
+TRANSFER = Transfer(
+    meaning=(
+        *("network", "shared_trunk", "critic_only_keys", "normalize_observations"),
+        *("state_dependent_std", "squash_actions", "central_critic"),
+    ),
+    adopt=_adopt,
+)

@@ -1,5 +1,0 @@
-"""Writes an agent as an ONNX graph."""
-
-from jaxppo._onnx.export import export_onnx
-
-__all__ = ["export_onnx"]

@@ -1,0 +1,420 @@
+"""What a user's code was declared with: its source, a partial's arguments, a dataclass's fields.
+
+Nothing here calls that code, and no name is special. Numbers and flags stay as they are, and all
+else becomes a digest.
+"""
+
+import argparse
+import collections
+import contextlib
+import copyreg
+import dataclasses
+import enum
+import functools
+import inspect
+import itertools
+import json
+import math
+import os
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from jaxppo._store.digests import Digest
+from jaxppo._store.sources import is_installed, source_of
+
+_MOST_DEPTH, _MOST_LISTED = 40, 32
+_MOST_VISITS = {True: 200_000, False: 5_000}  # For what is declared, and for the rest.
+# Of more than these, so many are compared, evenly spread. Declared JSON and arrays are read whole.
+_MOST_ITEMS, _MOST_NUMBERS = 10_000, 1 << 22
+_PLAIN = (types.NoneType, int, float, str, bytes, os.PathLike, enum.Enum, np.generic)
+_SEQUENCES = (list, tuple, collections.deque)
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_ONLOOKERS = (
+    gymnasium.wrappers.RecordVideo,
+    gymnasium.wrappers.PassiveEnvChecker,
+    gymnasium.wrappers.OrderEnforcing,
+)
+UNREADABLE = "unreadable"
+
+
+class Entry(NamedTuple):
+    value: Any
+    """JSON, or a digest."""
+    declared: bool
+    """False for what code only has within its reach, such as a global, which may be anything."""
+    formerly: Any = None
+    """Another way in which an older format may have stored the value."""
+
+
+class Keywords(dict[str, Any]):
+    """Arguments by name. The keys of any other dict are a user's text."""
+
+
+_Entries = Iterator[tuple[str, Entry]]
+_Parts = Iterator[tuple[str, Any, bool]]
+
+
+def entries_of(path: str, value: Any) -> dict[str, Entry]:
+    """Flattens a function, an object or data into entries with dotted names."""
+    found: dict[str, Entry] = {}
+    for name, entry in _Walk().entries("", path, value, True):
+        if name in found and name.endswith(".source"):  # An argument may have that name too.
+            found[f"{name}_code"] = found[name]
+        found[name] = entry
+    return found
+
+
+def digest_of(value: Any) -> Digest:
+    return _joined(_Walk().entries("", "all", value, True))
+
+
+def texts_in(value: Any) -> set[str]:
+    """The texts that some code holds or can reach."""
+    texts: set[str] = set()
+    list(_Walk(texts).entries("", "", value, True))
+    return texts
+
+
+def shared_entries(first: Any, last: Any) -> dict[str, Entry]:
+    """Takes two new copies of an env. What differs between them is drawn at random, or counted."""
+    others = entries_of("env.made", last)
+    return {name: x for name, x in entries_of("env.made", first).items() if others.get(name) == x}
+
+
+def compared_fields(value: Any) -> dict[str, dataclasses.Field]:
+    """A dataclass's fields by their stored names, without those that it hides from repr or ==."""
+    return {
+        field.metadata.get("stored_as", field.name): field
+        for field in dataclasses.fields(value)
+        if (field.init and field.repr and field.compare) or "stored_as" in field.metadata
+    }
+
+
+class _Walk:
+    def __init__(self, texts: set[str] | None = None, in_bulk: bool = False) -> None:
+        self._texts, self._in_bulk = texts, in_bulk
+        self._visits = collections.Counter[bool]()
+        self._reached: dict[int, Any] = {}
+
+    def entries(
+        self, owner: str, name: str, value: Any, declared: bool, parents: tuple[int, ...] = ()
+    ) -> _Entries:
+        """A part with no name, such as a partial's function, shares its owner's path."""
+        if id(value) in parents or len(parents) > _MOST_DEPTH or self._is_spent(value, declared):
+            return
+        path = ".".join(filter(None, (owner, name)))
+        if isinstance(value, str) and self._texts is not None:
+            self._texts.add(value)
+        if isinstance(value, (*_PLAIN, Digest)):
+            yield path, Entry(_plain(value), declared, _formerly(value))
+            return
+        if _is_bulk(value):
+            yield path, Entry(self._digest(value, declared, parents), declared)
+            return
+        if name:
+            yield path, Entry(_kind(value), declared)
+        elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
+            yield f"{path}.function", Entry(_kind(value), declared)
+        if isinstance(value, types.FunctionType) and _is_own(value):
+            source = source_of(value)
+            if source and self._texts is not None:
+                self._texts |= source.literals
+            yield f"{path}.source", Entry(Digest.of(source.text) if source else UNREADABLE, True)
+        if not declared:  # Helpers call each other, and there may be countless ways to each.
+            if id(value) in self._reached:
+                return
+            self._reached[id(value)] = value
+        yield from self._inner(path, value, declared, parents)
+
+    def _inner(self, path: str, value: Any, declared: bool, parents: tuple[int, ...]) -> _Entries:
+        parts: list[tuple[str, Any, bool]] = []
+        with contextlib.suppress(Exception):  # What cannot be looked into can still train.
+            parts.extend(_numbers(value, declared) if _is_array(value) else _parts(value))
+        for name, part, own in parts:
+            yield from self.entries(path, name, part, declared and own, (*parents, id(value)))
+
+    def _digest(self, bulk: Any, declared: bool, parents: tuple[int, ...]) -> Digest:
+        """It has a walk of its own, so that a large one leaves visits for what comes after it."""
+        if declared and self._texts is None:
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                return Digest.of(json.dumps(bulk, sort_keys=True, default=_as_json))
+        walk = self if self._in_bulk else _Walk(self._texts, in_bulk=True)
+        found = walk._inner("", bulk, declared, parents)
+        return _joined((name, x) for name, x in found if x.declared or not declared)
+
+    def _is_spent(self, value: Any, declared: bool) -> bool:
+        if not declared and isinstance(value, types.FunctionType | type | Keywords):
+            return False  # There is only so much code, and its source counts.
+        self._visits[declared] += 1
+        return self._visits[declared] > _MOST_VISITS[declared]
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.tolist() if value.dtype.kind in "biu" else str(value)
+    if not _is_table(value):
+        raise TypeError
+    return dict(value) if isinstance(value, Mapping) else list(value.items())
+
+
+def _joined(entries: _Entries) -> Digest:
+    return Digest.of(repr([(n, getattr(x.value, "sha256", x.value)) for n, x in entries]))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        value = float(str(value)) if value.dtype.kind == "f" else value.item()
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, int | float | Digest):
+        return value
+    return Digest.of(repr(value) if isinstance(value, bytes) else str(value))
+
+
+def _formerly(value: Any) -> Any:
+    if isinstance(value, enum.Enum) and isinstance(value, int | str):
+        return _plain(value.value)
+    return value.item() if isinstance(value, np.floating) and np.isfinite(value) else None
+
+
+def _kind(value: Any) -> str:
+    """Tells a list from None, say, whose entries have no name in common."""
+    if isinstance(value, types.FunctionType) and not _is_own(value):
+        return value.__qualname__.partition(".")[0]  # All of optax's closures have the same names.
+    if isinstance(value, gymnasium.Env):
+        return type(value.unwrapped).__name__  # Its layers have an entry of their own.
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
+        return value.__name__
+    return "list" if isinstance(value, list | tuple) else type(value).__name__
+
+
+def _is_bulk(value: Any) -> bool:
+    """Whether it gets one digest, and no entry for each part."""
+    if isinstance(value, _SEQUENCES):
+        return len(value) > _MOST_LISTED
+    is_table = _is_table(value) and not isinstance(value, Keywords)
+    return is_table or isinstance(value, set | frozenset)
+
+
+def _is_table(value: Any) -> bool:
+    """A DataFrame and a ConfigDict are no Mappings."""
+    is_alike = all(hasattr(type(value), x) for x in ("keys", "items", "__getitem__"))
+    return is_alike and not dataclasses.is_dataclass(value)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "__dlpack__") or _is_key(value)
+
+
+def _is_key(value: Any) -> bool:
+    jax: Any = sys.modules.get("jax")  # An env worker does not load it.
+    return (
+        bool(jax)
+        and isinstance(value, jax.Array)
+        and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+    )
+
+
+def _is_own(function: types.FunctionType) -> bool:
+    """`__module__` may have been copied from a wrapped function."""
+    return not is_installed(function.__globals__.get("__name__"))
+
+
+def _is_fixed(value: Any) -> bool:
+    """What can be changed in place may be a log, a cache or all of a script's flags."""
+    return not isinstance(
+        value, (list, dict, set, collections.deque, types.ModuleType, *_NAMESPACES)
+    )
+
+
+def _parts(value: Any) -> _Parts:
+    """Each part's name and value, and whether it was declared."""
+    if isinstance(value, Keywords):
+        yield "names", " ".join(sorted(map(str, value))), True
+        yield from ((name, x, True) for name, x in value.items())
+    elif _is_table(value):
+        for index, key in enumerate(sorted(_spread(list(value.keys())), key=str)):
+            yield from ((f"key{index}", key, True), (f"value{index}", value[key], True))
+    elif isinstance(value, (*_SEQUENCES, set, frozenset)):
+        items = list(value) if isinstance(value, _SEQUENCES) else sorted(value, key=str)
+        yield "length", len(value), True
+        names = getattr(value, "_fields", map(str, itertools.count()))
+        yield from zip(names, _spread(items), itertools.repeat(True))
+    elif isinstance(value, functools.partial):
+        yield from (("", value.func, True), *_arguments(value))
+    elif isinstance(value, types.MethodType):
+        yield from (("", value.__self__, True), ("", value.__func__, True))
+    elif isinstance(value, types.FunctionType):
+        yield from _variables(value)
+    elif isinstance(value, type):
+        yield from _members(value)
+    elif isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
+        yield from _layers(value)
+    elif not isinstance(value, types.ModuleType):
+        yield from _attributes(value)
+
+
+def _spread(items: Any, most: int = _MOST_ITEMS) -> Any:
+    return items[:: -(-len(items) // most) or 1]
+
+
+def _numbers(array: Any, declared: bool) -> _Parts:
+    if _is_key(array):
+        array = sys.modules["jax"].random.key_data(array)
+    if not array.shape:
+        yield "", np.asarray(array)[()], True
+        return
+    shape, is_large = repr(tuple(array.shape)), math.prod(array.shape) > _MOST_NUMBERS
+    # A mapped file may be larger than the memory.
+    is_whole = not is_large or (declared and not isinstance(array, np.memmap))
+    flat = np.ravel(np.asarray(array if is_whole else _spread(array.reshape(-1), _MOST_NUMBERS)))
+    if flat.dtype.hasobject:
+        yield "", {shape: flat.tolist()}, True
+        return
+    values = Digest.of(flat.view(np.uint8).data)
+    # Older runs have the first digest of a small argument, and the second of a dataclass's field.
+    content = values.sha256.encode() if is_large else flat.tobytes()
+    yield "", Digest.of(shape.encode() + content), True
+    if is_whole:
+        yield "values", values, True
+
+
+def _arguments(partial: functools.partial) -> _Parts:
+    """By name, so that it does not matter how an argument is passed, or if a default is."""
+    try:
+        signature = inspect.signature(partial.func)
+        bound = signature.bind_partial(*partial.args, **partial.keywords)
+    except (TypeError, ValueError):
+        yield from (("arguments", partial.args, True), ("", Keywords(partial.keywords), True))
+        return
+    for name, parameter in signature.parameters.items():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            yield "", Keywords(bound.arguments.get(name, {})), True
+        else:
+            yield name, bound.arguments.get(name, parameter.default), True
+
+
+def _variables(function: types.FunctionType) -> _Parts:
+    """A closure holds the arguments of the function that made it, as a partial would."""
+    code, held = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            held[name] = cell.cell_contents
+    source = source_of(function) if _is_own(function) else None
+    for root, *keys in source.reads if source else ((name,) for name in held):
+        if root in held or (root in function.__globals__ and source and root not in source.bound):
+            value = held[root] if root in held else function.__globals__[root]
+            declared = root in held and _is_fixed(value)
+            while keys and keys[0] in (table := _as_table(value)):
+                root, value = f"{root}.{keys[0]}", table[keys.pop(0)]
+            yield root, value, declared
+    if _is_own(function):
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
+        for name, value in (defaults | (function.__kwdefaults__ or {})).items():
+            yield name, value, _is_fixed(value)
+
+
+def _as_table(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(value):
+        return _state(value)
+    if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
+        return vars(value)
+    return value if type(value) is dict else {}
+
+
+def _members(kind: type) -> _Parts:
+    """A notebook keeps no source for a class, but it does for each method."""
+    members, constants = Keywords(), {}
+    for base in reversed(kind.__mro__):
+        for name, member in {} if is_installed(base.__module__) else vars(base).items():
+            if isinstance(method := _method(member), types.FunctionType):
+                is_written = method.__code__.co_qualname.endswith(f"{base.__name__}.{name}")
+                is_generated = name.startswith("__") and not (is_written or source_of(method))
+                if _is_own(method) and not is_generated:
+                    # One that is overridden may still be called through `super`.
+                    members |= {f"{base.__name__}.{name}": members[name]} if name in members else {}
+                    members[name] = method
+            elif not name.startswith("_") and isinstance(member, (*_PLAIN, tuple, list, dict, set)):
+                constants[name] = member
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    hidden = {x.name for x in fields if not (x.repr and x.compare)}
+    yield from ((name, x, _is_fixed(x)) for name, x in constants.items() if name not in hidden)
+    if not is_installed(kind.__module__):
+        yield "methods", members, True
+
+
+def _method(member: Any) -> Any:
+    """Looks through decorators, such as `property`, `jax.jit` and `functools.cache`."""
+    if isinstance(member, property):
+        member = member.fget
+    elif isinstance(member, functools.cached_property | functools.partialmethod):
+        member = member.func
+    return inspect.unwrap(member) if hasattr(type(member), "__get__") else member
+
+
+def _attributes(value: Any, declared: bool = True) -> _Parts:
+    """Those that the constructor takes count as its arguments."""
+    kind = type(value)
+    yield "", kind, True
+    if kind.__module__.startswith("jaxppo.") and inspect.isfunction(
+        getattr(kind, "_identity", None)
+    ):  # An agent's weights.
+        yield "weights", value._identity(), declared
+    elif dataclasses.is_dataclass(value):
+        for name, field in compared_fields(value).items():
+            if not field.metadata.get("free_on_resume"):
+                yield name, getattr(value, field.name), declared
+    elif (
+        not (state := _state(value))
+        and not callable(value)
+        and kind.__module__ in sys.stdlib_module_names
+    ):
+        reduce = copyreg.dispatch_table.get(kind, lambda x: x.__reduce_ex__(2))
+        yield "value", reduce(value)[1:3], declared  # A date or a pattern, say.
+    elif not kind.__module__.startswith("jaxppo."):  # A config's fields speak for the others.
+        # Pydantic declares its fields in `__signature__`.
+        signature = getattr(kind, "__signature__", None) or inspect.signature(kind.__init__)
+        taken = {*signature.parameters, "wrapped__"}
+        for name, part in state.items():
+            if name.lstrip("_") in taken:
+                yield name, part, declared
+            elif _is_array(part) or not is_installed(kind.__module__):
+                yield name, part, False
+
+
+def _state(value: Any) -> dict[str, Any]:
+    slots = (x for base in type(value).__mro__ for x in vars(base).get("__slots__", ()))
+    held = {x: getattr(value, x) for x in slots if not x.startswith("__") and hasattr(value, x)}
+    return held | dict(getattr(value, "__dict__", {}))
+
+
+def _layers(env: Any) -> _Parts:
+    """Gymnasium records what an env and its wrappers were made with."""
+    names: list[str] = []
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        if not isinstance(env, _ONLOOKERS):
+            names.append(name := type(env).__name__)
+            name += str(names.count(name)) * (names.count(name) > 1)
+            yield name, type(env), True
+            yield name, Keywords(vars(env).get("_saved_kwargs", {})), True
+            if not is_installed(type(env).__module__):
+                own = (x for x in _attributes(env) if x[0] and x[1] is not env.env)
+                yield from ((f"{name}.{n}", x, taken) for n, x, taken in own)
+        env = env.env
+    yield "layers", " ".join(names), True
+    if spec := vars(env).get("spec"):
+        yield from (("spec.name", spec.id, True), ("spec", Keywords(spec.kwargs), True))
+    if isinstance(env, gymnasium.vector.SyncVectorEnv):
+        yield "first", env.envs[0], True
+    elif isinstance(env, gymnasium.vector.AsyncVectorEnv):
+        yield "make", env.env_fns[0], True
+    else:
+        yield from ((f"unwrapped.{n}".rstrip("."), x, own) for n, x, own in _attributes(env, False))

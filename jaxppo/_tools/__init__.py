@@ -1,0 +1,1 @@
+"""What works on runs from outside: loading, sweeps, plots and ONNX."""

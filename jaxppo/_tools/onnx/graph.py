@@ -1,0 +1,357 @@
+"""Translates a traced JAX function, whose batch size is a symbol, into ONNX's operators.
+
+jax2onnx would do this, but needs an older orbax than jaxppo does. This knows only what a policy's
+forward pass is made of. Whatever does not depend on an input is computed here, and stored.
+"""
+
+import functools
+import itertools
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jaxppo._tools.onnx import rewrites
+from jaxppo._utils.messages import require
+
+OPSET = 18
+_ENDLESS = 2**62
+_SAME = {
+    **{x: x.capitalize() for x in ("abs", "add", "ceil", "cos", "cosh", "erf", "exp", "floor")},
+    **{x: x.capitalize() for x in ("log", "max", "min", "mul", "neg", "pow", "round", "sign")},
+    **{x: x.capitalize() for x in ("sin", "sinh", "sqrt", "sub", "tan", "tanh")},
+    **{x: x.capitalize() for x in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
+    **{"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"},
+}
+_LOGIC = ("and", "not", "or", "xor")
+_REDUCTIONS = {f"reduce_{x}": f"Reduce{x.capitalize()}" for x in ("max", "min", "prod", "sum")}
+_CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
+_NO_OPS = ("copy", "name", "optimization_barrier", "stop_gradient")
+# Runtimes lack most operators for these types, so each is computed in a wider one.
+_WIDER = {
+    **dict.fromkeys(("bfloat16", "float16"), "float32"),
+    **dict.fromkeys(("bool", "int8", "int16", "uint8", "uint16"), "int32"),
+    "uint32": "int64",
+}
+_TAKE_BOOL = (*_LOGIC, "select_n", "broadcast_in_dim", "concatenate", "reshape", "slice", "split")
+
+
+class Graph:
+    """A value is the name of a tensor, or a NumPy array if it is a constant."""
+
+    def __init__(self, first_input: str, row_size: int) -> None:
+        """The batch's size is taken from an input that has `row_size` numbers in each row."""
+        self.onnx = require("onnx", "onnx")
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+        self._names = (f"t{number}" for number in itertools.count())
+        (self.batch,) = jax.export.symbolic_shape("batch")
+        self._first_input, self._row_size = first_input, row_size
+
+    def op(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+        names, name = list(map(self._named, inputs)), name or next(self._names)
+        self.nodes.append(self.onnx.helper.make_node(kind, names, [name], **attributes))
+        return name
+
+    def cast(self, x: Any, dtype: Any, name: str = "") -> str:
+        return self.op("Cast", x, to=self.type_of(dtype), name=name)
+
+    def type_of(self, dtype: Any) -> int:
+        return self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    def trace(self, function: Callable[..., Any], like: Sequence[Any], *inputs: Any) -> list[Any]:
+        """Adds a JAX function of arrays that are `like` these, and returns its results."""
+        program = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like))
+        # This reaches into calls, where `_needed` does not.
+        wanted = [True] * len(program.out_avals)
+        jaxpr, used_constants, used = partial_eval.dce_jaxpr_consts(program.jaxpr, wanted)
+        constants = list(itertools.compress(program.consts, used_constants))
+        return self._call(core.ClosedJaxpr(jaxpr, constants), *itertools.compress(inputs, used))
+
+    def prune(self, outputs: Sequence[str]) -> None:
+        """Drops the nodes and the constants that no output depends on."""
+        wanted, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if wanted.intersection(node.output):
+                wanted.update(node.input)
+                nodes.append(node)
+        self.nodes, self.constants = nodes[::-1], [x for x in self.constants if x.name in wanted]
+
+    def _call(self, program: Any, *inputs: Any) -> list[Any]:
+        jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+        values = dict(zip(jaxpr.constvars, map(np.asarray, constants), strict=True))
+        values |= zip(jaxpr.invars, inputs, strict=True)
+
+        def read(x: Any) -> Any:
+            return np.asarray(x.val, x.aval.dtype) if hasattr(x, "val") else values[x]
+
+        for step in _needed(jaxpr):
+            values |= zip(
+                step.outvars, self._apply(step, list(map(read, step.invars))), strict=True
+            )
+        return list(map(read, jaxpr.outvars))
+
+    def _apply(self, step: Any, inputs: list[Any]) -> Sequence[Any]:
+        name, params, like = step.primitive.name, step.params, [x.aval for x in step.invars]
+        if name in _CALLS:
+            return self._call(params.get("jaxpr") or params["call_jaxpr"], *inputs)
+        if name in _NO_OPS:
+            return inputs
+        if all(x.aval.size == 0 and not _has_batch(x.aval.shape) for x in step.outvars):
+            return [np.zeros(x.aval.shape, x.aval.dtype) for x in step.outvars]
+        if name == "dim_as_value":
+            size = self.op("Squeeze", self._shape([params["dim"]]), _ints([0]))
+            return [self.cast(size, step.outvars[0].aval.dtype)]
+        if not (any(isinstance(x, str) for x in inputs) or _has_batch(step.outvars[0].aval.shape)):
+            outputs = step.primitive.bind(*inputs, **params)
+            return list(map(np.asarray, outputs if step.primitive.multiple_results else [outputs]))
+        if function := rewrites.simpler(step):
+            return self.trace(function, like, *inputs)
+        if name == "gather":
+            return self._gather(like, *inputs, **params)
+        if name == "convert_element_type":
+            return [self._convert(inputs[0], like[0].dtype, params["new_dtype"])]
+        return self._widened(step, inputs)
+
+    def _widened(self, step: Any, inputs: list[Any]) -> list[Any]:
+        def wider(x: Any) -> str | None:
+            stays = x.aval.dtype == bool and step.primitive.name in _TAKE_BOOL
+            return None if stays else _WIDER.get(x.aval.dtype.name)
+
+        pairs = zip(inputs, map(wider, step.invars), strict=True)
+        outputs = self._operator(step, [self._as(x, dtype) if dtype else x for x, dtype in pairs])
+        outputs = outputs if step.primitive.multiple_results else [outputs]
+        if not any(map(wider, step.invars)):
+            return outputs
+        return [self.cast(x, y.aval.dtype) for x, y in zip(outputs, step.outvars, strict=True)]
+
+    def _operator(self, step: Any, inputs: list[Any]) -> Any:
+        name, params = step.primitive.name, step.params
+        if name in _SAME:
+            return self.op(_SAME[name], *inputs)
+        if name in _LOGIC:
+            is_bitwise = step.outvars[0].aval.dtype != bool
+            return self.op("Bitwise" * is_bitwise + name.capitalize(), *inputs)
+        if name in _REDUCTIONS:
+            if not params["axes"]:  # ONNX would take that for all.
+                return inputs[0]
+            return self.op(_REDUCTIONS[name], *inputs, _ints(params["axes"]), keepdims=0)
+        if rule := getattr(self, f"_of_{name}", None):
+            return rule(*inputs, **params, step=step)
+        raise _untranslatable(f"JAX's operation {name!r}")
+
+    def _as(self, x: Any, dtype: Any) -> Any:
+        return self.cast(x, dtype) if isinstance(x, str) else x.astype(dtype)
+
+    @functools.cached_property
+    def _batch_size(self) -> str:
+        """Not by `Shape`, which ONNX cannot convert to operator sets under 15."""
+        return self.op("Div", self.op("Size", self._first_input), _ints([self._row_size]))
+
+    def _named(self, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        name = next(self._names)
+        self.constants.append(self.onnx.numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def _shape(self, shape: Sequence[Any]) -> Any:
+        """A size that is no number is a multiple of the batch's."""
+        if not _has_batch(shape):
+            return _ints(shape)
+        if any(
+            _has_batch([n // self.batch]) or n % self.batch != 0 for n in shape if _has_batch([n])
+        ):
+            raise _untranslatable("a part of the batch")
+        sizes = [
+            self.op("Mul", self._batch_size, _ints([n // self.batch]))
+            if _has_batch([n])
+            else _ints([n])
+            for n in shape
+        ]
+        return self.op("Concat", *sizes, axis=0)
+
+    def _as_result(self, x: Any, *_: Any, step: Any, **__: Any) -> str:
+        return self._reshape(x, step.outvars[0].aval.shape)
+
+    def _reshape(self, x: Any, shape: Sequence[Any]) -> str:
+        is_empty = any(n == 0 for n in shape)  # ONNX would copy the input's size for a 0.
+        if sum(map(jax.export.is_symbolic_dim, shape)) == 1 and not is_empty:
+            shape = [-1 if _has_batch([n]) else n for n in shape]
+        return self.op("Reshape", x, self._shape(shape), allowzero=1 if is_empty else None)
+
+    _of_squeeze = _of_expand_dims = _as_result
+
+    def _of_reshape(self, x: Any, *, dimensions: Any, step: Any, **_: Any) -> str:
+        if dimensions is not None:  # The order in which the axes are read, as for order="F".
+            x = self.op("Transpose", x, perm=list(dimensions))
+        return self._as_result(x, step=step)
+
+    def _of_broadcast_in_dim(
+        self, x: Any, *, shape: Any, broadcast_dimensions: Any, **more: Any
+    ) -> str:
+        sizes = dict(zip(broadcast_dimensions, more["step"].invars[0].aval.shape, strict=True))
+        x = self._reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
+        grown = [1 if sizes.get(axis) == n else n for axis, n in enumerate(shape)]
+        return self.op("Expand", x, self._shape(grown)) if set(grown) - {1} else x
+
+    def _of_transpose(self, x: str, *, permutation: Any, **_: Any) -> str:
+        return self.op("Transpose", x, perm=list(permutation) or None)
+
+    def _of_concatenate(self, *parts: Any, dimension: int, **_: Any) -> str:
+        return self.op("Concat", *parts, axis=dimension)
+
+    def _of_stack(self, *parts: Any, axis: int, **_: Any) -> str:
+        return self.op(
+            "Concat", *(self.op("Unsqueeze", x, _ints([axis])) for x in parts), axis=axis
+        )
+
+    def _of_unstack(self, x: str, *, axis: int, step: Any) -> list[str]:
+        return [self.op("Gather", x, np.int64(i), axis=axis) for i in range(len(step.outvars))]
+
+    def _of_slice(
+        self, x: str, *, start_indices: Any, limit_indices: Any, strides: Any, step: Any
+    ) -> str:
+        def from_end(index: Any, size: Any) -> Any:
+            """Where that does without the batch's size."""
+            if _has_batch([index]) and not _has_batch([index - size]):
+                return index - size or _ENDLESS
+            return index
+
+        sizes = step.invars[0].aval.shape
+        bounds = [self._shape([*map(from_end, x, sizes)]) for x in (start_indices, limit_indices)]
+        axes = range(len(start_indices))
+        return self.op("Slice", x, *bounds, _ints(axes), _ints(strides or [1] * len(axes)))
+
+    def _of_split(self, x: str, *, sizes: Any, axis: int, **_: Any) -> list[str]:
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [self.op("Slice", x, _ints([a]), _ints([b]), _ints([axis])) for a, b in bounds]
+
+    def _gather(self, like: Sequence[Any], *inputs: Any, **params: Any) -> list[Any]:
+        prepare = functools.partial(rewrites.gather, **params)
+        x, indices, inside = self.trace(prepare, like, *inputs)
+        of_x, of_indices, of_inside = jax.eval_shape(prepare, *like)
+        *outer, axes = of_indices.shape
+        picked = self.op("GatherND", x, self._as(indices, np.int64))
+        of_picked = jax.ShapeDtypeStruct((*outer, *of_x.shape[axes:]), of_x.dtype)
+        finish = functools.partial(rewrites.after_gather, **params)
+        return self.trace(finish, [of_picked, of_inside], picked, inside)
+
+    def _convert(self, x: str, old: Any, new: Any) -> str:
+        """JAX takes NaN to 0 and a float out of range to the nearest integer. ONNX does not say."""
+        if not (jax.dtypes.issubdtype(old, np.floating) and np.issubdtype(new, np.integer)):
+            return self.cast(x, new)
+        real, whole = np.dtype(_WIDER.get(old.name, old)), np.dtype(_WIDER.get(new.name, new))
+        x, limits = self.cast(x, real), np.iinfo(new)
+        low, high = real.type(limits.min), real.type(limits.max)
+        if int(high) > limits.max:
+            high = np.nextafter(high, low)
+        inside = self.op("Where", self.op("IsNaN", x), real.type(0), self.op("Clip", x, low, high))
+        is_above = self.op("Greater", x, high)
+        return self.cast(
+            self.op("Where", is_above, whole.type(limits.max), self.cast(inside, whole)), new
+        )
+
+    def _of_iota(self, *, dtype: Any, shape: Any, dimension: int, **_: Any) -> str:
+        size = self.op("Squeeze", self._shape([shape[dimension]]), _ints([0]))
+        count = self.cast(self.op("Range", np.int64(0), size, np.int64(1)), dtype)
+        upright = _ints([-1, *[1] * (len(shape) - dimension - 1)])
+        return self.op("Expand", self.op("Reshape", count, upright), self._shape(shape))
+
+    def _of_rev(self, x: str, *, dimensions: Any, **_: Any) -> str:
+        start, end, stride = (_ints([n] * len(dimensions)) for n in (-1, -_ENDLESS, -1))
+        return self.op("Slice", x, start, end, _ints(dimensions), stride)
+
+    def _of_pad(self, x: Any, value: Any, *, padding_config: Any, **_: Any) -> str:
+        low, high, _between = zip(*padding_config, strict=True)
+        return self.op("Pad", x, self._shape([*low, *high]), value)
+
+    def _of_select_n(self, condition: Any, no: Any, yes: Any, *, step: Any) -> str:
+        if step.outvars[0].aval.dtype == bool:  # ONNX Runtime has no Where for those.
+            otherwise = self.op("And", self.op("Not", condition), no)
+            return self.op("Or", self.op("And", condition, yes), otherwise)
+        return self.op("Where", condition, yes, no)
+
+    def _of_div(self, a: Any, b: Any, *, step: Any) -> str:
+        dtype = step.outvars[0].aval.dtype
+        if not np.issubdtype(dtype, np.integer):
+            return self.op("Div", a, b)
+        # JAX's quotient by zero is -1, where a runtime stops.
+        number = np.dtype(_WIDER.get(dtype.name, dtype)).type
+        is_zero = self.op("Equal", b, number(0))
+        quotient = self.op("Div", a, self.op("Where", is_zero, number(1), b))
+        return self.op("Where", is_zero, number(-1), quotient)
+
+    def _of_rem(self, a: Any, b: Any, *, step: Any) -> str:
+        if not np.issubdtype(step.outvars[0].aval.dtype, np.integer):
+            return self.op("Mod", a, b, fmod=1)
+        return self.op("Sub", a, self.op("Mul", self._of_div(a, b, step=step), b))
+
+    def _of_argmax(self, x: str, *, axes: Any, index_dtype: Any, step: Any) -> str:
+        kind = {"argmax": "ArgMax", "argmin": "ArgMin"}[step.primitive.name]
+        return self.cast(self.op(kind, x, axis=axes[0], keepdims=0), index_dtype)
+
+    _of_argmin = _of_argmax
+
+    def _of_cumsum(self, x: str, *, axis: int, reverse: bool, **_: Any) -> str:
+        return self.op("CumSum", x, np.int64(axis), reverse=int(reverse))
+
+    def _of_dot_general(
+        self, a: Any, b: Any, *, dimension_numbers: Any, step: Any, **_: Any
+    ) -> str:
+        (summed, summed_b), (batch, batch_b) = dimension_numbers
+        rank, rank_b = (x.aval.ndim for x in step.invars)
+        if (summed, summed_b, batch, rank_b) == ((rank - 1,), (0,), (), 2):
+            return self.op("MatMul", a, b)
+        left, shared = (
+            string.ascii_lowercase[:rank],
+            dict(zip(summed_b + batch_b, summed + batch, strict=True)),
+        )
+        right = "".join(left[shared[i]] if i in shared else "zyxwvuts"[i] for i in range(rank_b))
+        free = [x for x in left + right if (x in left) != (x in right)]
+        result = "".join([*(left[i] for i in batch), *free])
+        return self.op("Einsum", a, b, equation=f"{left},{right}->{result}")
+
+    def _of_conv_general_dilated(self, x: str, kernel: Any, **params: Any) -> str:
+        of_x, of_kernel, of_result = map(list, params["dimension_numbers"])
+        if params["batch_group_count"] > 1:
+            raise _untranslatable("a convolution with batch_group_count")
+        result = self.op(
+            "Conv",
+            self.op("Transpose", x, perm=of_x),
+            self.op("Transpose", kernel, perm=of_kernel),
+            strides=list(params["window_strides"]),
+            pads=np.transpose(params["padding"]).ravel().tolist(),
+            dilations=list(params["rhs_dilation"]),
+            group=params["feature_group_count"],
+        )
+        return self.op("Transpose", result, perm=np.argsort(of_result).tolist())
+
+
+def _untranslatable(what: str) -> ValueError:
+    return ValueError(
+        f"The network uses {what}, which jaxppo cannot write as ONNX. jax.export can store "
+        "agent.apply as StableHLO instead."
+    )
+
+
+def _needed(jaxpr: Any) -> list[Any]:
+    """Leaves out what no output depends on, such as the critic."""
+    wanted, steps = {x for x in jaxpr.outvars if isinstance(x, core.Var)}, []
+    for step in reversed(jaxpr.eqns):
+        if wanted.intersection(step.outvars):
+            wanted.update(x for x in step.invars if isinstance(x, core.Var))
+            steps.append(step)
+    return steps[::-1]
+
+
+def _has_batch(shape: Sequence[Any]) -> bool:
+    return any(map(jax.export.is_symbolic_dim, shape))
+
+
+def _ints(numbers: Any) -> np.ndarray:
+    return np.array([int(n) for n in numbers], np.int64)

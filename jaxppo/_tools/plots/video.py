@@ -1,0 +1,153 @@
+"""`record_video`: films an agent's episodes."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from jaxppo._env_task import (
+    Agent,
+    EvaluationSettings,
+    Scores,
+    check_same_spaces,
+    grouping_of,
+    score_on_host,
+)
+from jaxppo._python_envs import AgentGrouping, PythonEnvs, View, make_registered
+from jaxppo._tools.plots.film import Film
+from jaxppo._utils.messages import require
+from jaxppo.envs import BUILT_IN, EnvLike, env_name, open_env
+from jaxppo.networks import image_axes
+from jaxppo.rollout import SteppedJaxEnvs
+
+_IN_GYMNASIUM = {"max_steps": "max_episode_steps"}
+_DEFAULT_FPS = 30
+_PLANE_COLOURS = np.array(
+    [[66, 135, 245], [245, 166, 35], [80, 200, 120], [230, 70, 70], [170, 110, 230], [240, 240, 90]]
+)
+
+
+def record_video(
+    agent: Agent,
+    env: EnvLike,
+    path: str | os.PathLike[str],
+    episodes: int = 1,
+    *,
+    seed: int = EvaluationSettings.seed,
+    deterministic: bool = EvaluationSettings.deterministic,
+    max_steps: int = EvaluationSettings.max_steps,
+    env_kwargs: Mapping[str, Any] = MappingProxyType({}),
+) -> Scores:
+    """Writes episodes to an .mp4 or .gif file, and returns their scores.
+
+    The pictures come from the env's `render`: Gymnasium's, also for the built-in twins of its
+    envs, or a JAX env's `render(state)`. An env without one is filmed by its image observations.
+    The other arguments are those of `evaluate`.
+    """
+    settings, film = EvaluationSettings(episodes, seed, deterministic, max_steps), Film(path)
+    if not isinstance(agent, Agent):
+        raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
+    with _open_camera(env, env_kwargs, grouping_of(agent)) as camera:
+        check_same_spaces(agent.policy, camera.envs)
+        with film.recording(camera.fps):
+            return score_on_host(
+                camera.envs, settings, agent, lambda x: film.add(camera.picture(x))
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Camera:
+    envs: PythonEnvs
+    picture: Callable[[View], np.ndarray]
+    fps: float = _DEFAULT_FPS
+
+
+@contextlib.contextmanager
+def _open_camera(
+    env: EnvLike, kwargs: Mapping[str, Any], grouping: AgentGrouping
+) -> Iterator[_Camera]:
+    if isinstance(env, str) and env in BUILT_IN and env in gymnasium.registry:
+        kwargs = {_IN_GYMNASIUM.get(name, name): x for name, x in kwargs.items()}
+    with open_env(_drawing(env, kwargs), 1, kwargs=kwargs, grouping=grouping) as opened:
+        envs: Any = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
+        if envs.count > envs.seats:
+            raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
+        first: Any = getattr(opened, "first", None)
+        if getattr(first, "render_mode", None) == "rgb_array":
+            fps = first.metadata.get("render_fps") or _DEFAULT_FPS
+            yield _Camera(envs, lambda _: _render(first), fps)
+        elif envs is not opened and (draw := getattr(opened, "render", None)):
+            yield _Camera(envs, lambda _: draw(jax.tree.map(lambda x: x[0], envs.state)))
+        elif isinstance(space := envs.observation_space, gymnasium.spaces.Box) and image_axes(
+            space
+        ):
+            yield _Camera(envs, lambda view: _as_picture(space, view.observation[0]))
+        else:
+            raise ValueError(
+                f"{env_name(env)} draws no pictures, and its observations are not images. Name a "
+                'Gymnasium env with the same spaces, make yours with render_mode="rgb_array", or '
+                "give a JAX env a method render(state)."
+            )
+
+
+def _drawing(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
+    """Swaps a name for Gymnasium's env of that name, if that one can draw."""
+    if not isinstance(env, str):
+        return env
+    # Opening it refuses an unknown name, and imports what it needs.
+    name = f"gymnasium:{env}" if env in gymnasium.registry else env
+    with open_env(name, 1, kwargs=kwargs) as opened:
+        plain, spec = getattr(opened, "first", None), gymnasium.registry.get(env.rpartition(":")[2])
+        if not (spec and plain and "rgb_array" in plain.metadata.get("render_modes", ())):
+            return env
+    drawing = dataclasses.replace(spec, kwargs=spec.kwargs | {"render_mode": "rgb_array"})
+    return functools.partial(make_registered, drawing)
+
+
+def _render(env: gymnasium.Env) -> Any:
+    try:
+        if hasattr(env.unwrapped, "mujoco_renderer"):
+            return _render_mujoco(env)
+        return env.render()
+    except gymnasium.error.DependencyNotInstalled as error:
+        require("pygame", "video")
+        raise ImportError(f"Drawing this env needs a package: {error}") from None
+
+
+def _render_mujoco(env: gymnasium.Env) -> Any:
+    """Without a screen, Gymnasium picks GLFW all the same, and fails."""
+    chosen = {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} & {k for k, x in os.environ.items() if x}
+    use_egl = sys.platform == "linux" and not chosen
+    if use_egl:
+        os.environ["MUJOCO_GL"] = "egl"
+    try:
+        return env.render()
+    except Exception as error:  # OpenGL's bindings fail under many types.
+        raise RuntimeError(
+            f"MuJoCo could not draw: {error!r}. Without a screen it needs EGL (libegl1 and "
+            "libgl1-mesa-dri on Debian), or OSMesa and MUJOCO_GL=osmesa."
+        ) from error
+    finally:
+        if use_egl:
+            del os.environ["MUJOCO_GL"]
+
+
+def _as_picture(space: gymnasium.spaces.Box, image: np.ndarray) -> np.ndarray:
+    """Colour stays colour, a stack of frames shows its newest, and planes each get a colour."""
+    image = np.moveaxis(image, image_axes(space), (0, 1))  # type: ignore[arg-type]
+    image = image.reshape(*image.shape[:2], -1)
+    pixels = space.dtype == np.uint8 and space.high.max() > 1
+    if image.shape[-1] == 3:
+        return image if pixels else np.clip(image * 255.0, 0, 255)
+    if pixels:
+        return image[..., -1:].repeat(3, axis=-1)
+    colours = np.resize(_PLANE_COLOURS, (image.shape[-1], 3))
+    return np.clip(np.clip(image, 0, 1) @ colours, 0, 255)

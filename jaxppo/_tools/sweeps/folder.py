@@ -1,0 +1,141 @@
+"""A sweep's folder: `sweep.json`, `summary.json`, and an ordinary run for each member."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxppo._store.folder import RunFolder
+from jaxppo._store.migrations import upgraded
+from jaxppo._tools.sweeps.damage import damage_of
+from jaxppo._tools.sweeps.grid import Point
+from jaxppo._utils import files
+from jaxppo._utils.files import local_path
+from jaxppo.run import check_usable, has_same_value
+
+_FORMAT_VERSION = 1
+
+
+class SweepFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = local_path(path, "run_dir")
+        self.record = self.path / "sweep.json"
+        self.summary = self.path / "summary.json"
+
+    def members(self) -> dict[Path, dict[str, str]]:
+        """Returns each member's folder, which may not exist yet, and its labels."""
+        try:
+            record = self._read()
+            if (version := record["format_version"]) <= _FORMAT_VERSION:
+                return {
+                    self.path / Path(name).name: {p: str(text) for p, text in labels.items()}
+                    for name, labels in record["members"].items()
+                }
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
+        raise ValueError(
+            f"{self.path} has format version {version}, and this jaxppo reads up to "
+            f"{_FORMAT_VERSION}. Upgrade jaxppo."
+        )
+
+    def matched(self, points: Sequence[Point]) -> list[Point]:
+        """Gives an unnamed value the label that it had here, wherever it now stands in the grid."""
+        unnamed = {path for point in points for path in point.unnamed}
+        if not (unnamed and RunFolder(self.path).holds_a_sweep()):
+            return list(points)
+        begun = {p: labels for p, labels in self.members().items() if _is_readable(p)}
+        renamed: dict[tuple[str, str], str] = {}
+        for path in unnamed:
+            earlier = {labels[path]: member for member, labels in begun.items() if path in labels}
+            renamed |= {(path, a): b for a, b in _labels_among(earlier, points, path).items()}
+        return [p.relabelled({x: renamed[x, p.labels[x]] for x in p.unnamed}) for p in points]
+
+    def check_usable(self, points: Sequence[Point]) -> None:
+        """Refuses, before any member trains, a folder that one of them could not use."""
+        if RunFolder(self.path).record.exists() and not RunFolder(self.path).holds_a_sweep():
+            raise FileExistsError(f"{self.path} holds a single run. Choose another run_dir.")
+        if self.record.exists():
+            before, now = sorted(next(iter(self.members().values()), {})), sorted(points[0].labels)
+            if before != now:
+                raise ValueError(
+                    f"{self.path} holds a sweep over {', '.join(before)}, and this one is over "
+                    f"{', '.join(now)}. Choose another run_dir."
+                )
+        elif os.path.lexists(self.summary):
+            raise FileExistsError(
+                f"{self.path} holds a summary.json, but no sweep.json. Choose another run_dir."
+            )
+        files.check_writable(self.path)
+        for point in points:
+            member = RunFolder(self.path / point.name)
+            try:
+                check_usable(member, point.config, kept=point.labels)
+            except (OSError, ValueError):
+                is_listed = self.record.exists() and member.path in self.members()
+                if not (is_listed and damage_of(member)):
+                    raise
+
+    def write_summary(self, content: dict[str, Any]) -> None:
+        if os.path.lexists(self.summary) and not self._holds_own_summary():
+            files.set_aside(self.summary)
+        files.write_json(self.summary, {"format_version": _FORMAT_VERSION} | content)
+
+    @contextlib.contextmanager
+    def claimed(self, points: Sequence[Point]) -> Iterator[None]:
+        """Locks the folder and adds the members to its list. If none ever starts, that goes."""
+        with RunFolder(self.path).locked():
+            is_new = not self.record.exists()
+            record = {"format_version": _FORMAT_VERSION, "members": {}} if is_new else self._read()
+            earlier = {} if is_new else self.members()
+            members = {path.name: labels for path, labels in earlier.items() if path.exists()}
+            members |= {point.name: point.labels for point in points}
+            files.write_json(self.record, record | {"members": members})
+            try:
+                yield
+            finally:
+                if is_new and not any((self.path / name).exists() for name in members):
+                    self.record.unlink()
+
+    def _read(self) -> Any:
+        return json.loads(self.record.read_text(encoding="utf-8-sig"))
+
+    def _holds_own_summary(self) -> bool:
+        try:
+            keys = json.loads(self.summary.read_bytes()).keys()
+        except (OSError, ValueError, AttributeError, RecursionError):
+            return False
+        return keys == {"format_version", "metric", "confidence", "rows"}
+
+
+def _is_readable(member: Path) -> bool:
+    """`check_usable` says what is wrong with one that is not."""
+    with contextlib.suppress(OSError, ValueError):
+        return bool(RunFolder(member).read())
+    return False
+
+
+def _labels_among(
+    earlier: Mapping[str, Path], points: Sequence[Point], path: str
+) -> dict[str, str]:
+    """For each label on one axis: that of an earlier member with the same value, or a new one."""
+    records = {text: upgraded(RunFolder(member).read()) for text, member in earlier.items()}
+    configs = {p.labels[path]: p.config for p in points if path in p.unnamed}
+    found = {}
+    for text, config in configs.items():
+        own_first = sorted(records, key=lambda old: old != text)
+        if old := next((x for x in own_first if has_same_value(records[x], config, path)), None):
+            found[text] = old
+            del records[old]
+    taken = {*earlier, *(p.labels[path] for p in points)}
+    for text in (x for x in configs if x not in found):
+        # A lone function that has been edited keeps its member, which then refuses it by name.
+        stem = re.sub(r"-\d+$", "", text)
+        is_free = text not in earlier or (text == stem and text in records)
+        numbered = (f"{stem}-{n}" for n in itertools.count(1))
+        found[text] = text if is_free else next(x for x in numbered if x not in taken)
+        taken.add(found[text])
+    return found

@@ -1,0 +1,1 @@
+"""The small pure functions that `learner.py` calls."""

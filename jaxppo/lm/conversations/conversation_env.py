@@ -1,0 +1,122 @@
+"""Whom a model talks to, and how each conversation starts."""
+
+import concurrent.futures
+import contextlib
+import copy
+import itertools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jaxppo.lm.conversations.calls import call_reader
+from jaxppo.lm.conversations.conversation import Conversation, TextEnv
+from jaxppo.lm.conversations.tools import Tool, Toolbox
+from jaxppo.lm.data import ROWS, Prompt, Prompts, Tokenizer, chats
+
+_SECONDS_TO_CLOSE = 5.0
+
+
+def placeholders(count: Any, origin: str) -> Prompts | None:
+    """If a number stands for the prompts: so many rows, to which an env gives first messages."""
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool):
+        return None
+    if not 0 < int(count) <= ROWS:
+        raise ValueError(f"{origin} is {count}, but a number of them must be from 1 to {ROWS:,}.")
+    return Prompts([""] * int(count), {})
+
+
+class ConversationEnv:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        env: Callable[[], TextEnv] | None,
+        tools: Sequence[Tool],
+        max_turns: int,
+        tool_timeout: float,
+    ) -> None:
+        self._tokenizer, self._make_env, self.max_turns = tokenizer, env, max_turns
+        self._tools = Toolbox.of(tools, tool_timeout) if tools else None
+        self.form = self._tools and call_reader(tokenizer, list(self._tools.schemas.values()))
+
+    @property
+    def pays(self) -> bool:
+        return self._make_env is not None
+
+    @contextlib.contextmanager
+    def open(
+        self, rows: Prompts, seeds: Sequence[int]
+    ) -> Iterator[tuple[list[Conversation], list[Prompt]]]:
+        """Starts a conversation for each row, side by side, and gives what the model reads."""
+        conversations = [Conversation(self._make_env, self.form) for _ in seeds]
+        try:
+            opening = []
+            for row, (conversation, seed) in enumerate(zip(conversations, seeds, strict=True)):
+                offered = _cells(rows, row) | {"prompt": rows.prompts[row] or None}
+                # An env may change what it is given, as a board that it plays on.
+                opening.append(conversation.open({"seed": seed} | _copied(offered)))
+            prompts = [self.first_messages(rows, n, x.result()) for n, x in enumerate(opening)]
+            for conversation, prompt in zip(conversations, prompts, strict=True):
+                conversation.tools = self._offered_by(prompt)
+            yield conversations, prompts
+        except BaseException:
+            # Another env may be stuck in its step.
+            concurrent.futures.wait([x.close() for x in conversations], _SECONDS_TO_CLOSE)
+            raise
+        for closing in [conversation.close() for conversation in conversations]:
+            closing.result()
+
+    def first_messages(self, rows: Prompts, number: int, first: Prompt | None = None) -> Prompt:
+        """The row's prompt with the env's `first`, and with the tools' schemas."""
+        row = rows.prompts[number]
+        prompt = row if first is None else first
+        if row and first is not None and self._tokenizer.reading.edition > 1:
+            prompt = _after(row, first)
+        if not prompt:
+            raise ValueError(
+                "The env's reset gave no first message, and there is no prompt to begin with."
+            )
+        if not self._tokenizer.has_chat_template:
+            prompt = getattr(prompt, "plain", None) or prompt
+            if isinstance(prompt, str):
+                return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        chat = chats.Chat(messages, chats.arguments_of(row))
+        if isinstance(row, str):  # Only a chat has taken its arguments from the columns already.
+            chats.add_arguments(chat, _cells(rows, number))
+        if self._tools:
+            chat.arguments.setdefault("tools", list(self._tools.schemas.values()))
+            self._offered_by(chat)  # So that a row with a tool that is missing stops the run early.
+        return chat
+
+    def _offered_by(self, prompt: Prompt) -> Toolbox | None:
+        return self._tools and self._tools.limited_to(chats.arguments_of(prompt)["tools"])
+
+
+def _after(row: Prompt, first: Prompt) -> Prompt:
+    """Text is appended, as in TRL. Messages take the place of all but the row's instructions."""
+    if isinstance(row, str):
+        return row + first if isinstance(first, str) else first
+    if not isinstance(first, str):
+        instructions = [] if _instructs(first[0]) else itertools.takewhile(_instructs, row)
+        return [*instructions, *first]
+    if _instructs(last := row[-1]):
+        chat = chats.Chat([*row, {"role": "user", "content": first}])
+    else:
+        chat = chats.Chat([*row[:-1], last | {"content": chats.text_of(last) + first}])
+    chat.plain = (plain := getattr(row, "plain", None)) and plain + first
+    return chat
+
+
+def _instructs(message: chats.Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def _cells(rows: Prompts, number: int) -> dict[str, Any]:
+    return {name: values[number] for name, values in rows.columns.items()}
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: copy.deepcopy(x) if isinstance(x, list | dict | set) else x
+        for name, x in values.items()
+    }

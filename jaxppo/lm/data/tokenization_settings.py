@@ -1,0 +1,38 @@
+"""What, besides a model's files, decides the tokens that it reads in one run."""
+
+import dataclasses
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from jaxppo.lm.hub import model_files
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizationSettings:
+    template_arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The config's `chat_template_kwargs`."""
+    date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
+    """What a chat template takes for today."""
+    legacy: bool = False
+    """For runs that stored no reading, which go on as they began: a prompt gets all that its
+    tokenizer adds, rows give a template no arguments, a completion loses its special tokens, and
+    a PEFT adapter is ignored."""
+    edition: int = 2
+    """Of the rules for rows and chats. A run goes on under those that it began with."""
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> "TokenizationSettings":
+        if (stored := record.get("reading")) is None:
+            return cls(legacy=True, edition=1)
+        date = datetime.date.fromisoformat(stored["date"])
+        return cls(stored["chat_template_kwargs"], date, stored["legacy"], stored.get("edition", 1))
+
+    def to_record(self) -> dict[str, Any]:
+        arguments, date = dict(self.template_arguments), self.date.isoformat()
+        rules = {"legacy": self.legacy, "edition": self.edition}
+        return {"reading": {"chat_template_kwargs": arguments, "date": date} | rules}
+
+    def open(self, source: model_files.Source, revision: str | None = None) -> model_files.Snapshot:
+        model = model_files.snapshot(source, revision)
+        return model.as_read_by(legacy=self.legacy, edition=self.edition)
