@@ -23,7 +23,7 @@ class GradientStep(NamedTuple):
     number: Array
     """The planned gradient step's: `first_step`, and one more for each minibatch since."""
     minibatch: Tree
-    """All of its rows, of which a loss may be given a part."""
+    """All of its rows, of which a loss may be given a micro-batch."""
     carry: Tree = None
     """From the last `Move`."""
 
@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
 Loss: TypeAlias = Callable[[Tree, Tree, GradientStep], tuple[Array, Metrics]]
 """Maps parameters, some rows and the step to a loss and scalar metrics.
 
-Both are added up over a minibatch's parts, so divide by the size of `step.minibatch`.
+Both are added up over the micro-batches, so divide by the size of `step.minibatch`.
 """
 
 
@@ -121,7 +121,7 @@ class Descent:
             move = steer(step, metrics) if steer else Move(carry=step.carry)
 
             def value(params: Tree) -> Array:
-                return self._over_devices(loss(unpack(params), minibatch, step)[0])
+                return _over_devices(loss(unpack(params), minibatch, step)[0], self.axis_name)
 
             return self._step(state[0], pack(slope), metrics, value, step, move, straight)
 
@@ -142,20 +142,10 @@ class Descent:
 
     def gradient(self, loss: Loss, params: Tree, step: GradientStep) -> tuple[Tree, Metrics]:
         """Returns the gradient on `step.minibatch`, a micro-batch at a time, and the metrics."""
-
-        def of_part(part: Tree) -> tuple[Tree, Metrics]:
-            (total, metrics), gradient = jax.value_and_grad(loss, has_aux=True)(params, part, step)
-            return gradient, {"loss/total": total} | metrics
-
-        def add(total: Tree, part: Tree) -> tuple[Tree, Metrics]:
-            gradient, metrics = of_part(part)
-            return optax.tree.add(total, gradient), metrics
-
-        if self.micro_batches == 1:
-            return self._over_devices(of_part(step.minibatch))
-        parts = control_flow.interleaved_parts(step.minibatch, self.micro_batches)
-        gradient, metrics = jax.lax.scan(add, optax.tree.zeros_like(params), parts)
-        return self._over_devices((gradient, jax.tree.map(jnp.sum, metrics)))
+        return accumulated_gradient(
+            lambda params, rows: loss(params, rows, step),
+            *(params, step.minibatch, self.micro_batches, self.axis_name),
+        )
 
     def _step(
         self,
@@ -186,18 +176,15 @@ class Descent:
             return optax.apply_updates(params, _scaled(updates, move.size)), optimizer_state
 
         finite = jnp.isfinite(norm)
-        braked = finite & move.stop
-        applied = finite & ~braked & jnp.logical_not(move.skip)
+        stopped = finite & move.stop
+        applied = finite & ~stopped & jnp.logical_not(move.skip)
         new = control_flow.branch(applied, descend, old, straight=straight)
         return (new, control_flow.select(finite, move.carry, step.carry)), metrics | {
             "update/gradient_norm": norm,
             "update/gradient_steps": applied,
-            "update/skipped": ~applied & ~braked,
-            "update/braked": braked,
+            "update/skipped": ~applied & ~stopped,
+            "update/braked": stopped,
         }
-
-    def _over_devices(self, tree: Tree) -> Tree:
-        return tree if self.axis_name is None else jax.lax.psum(tree, self.axis_name)
 
     def _count(self, rows: Tree) -> int:
         counts = {x.shape[0] if x.ndim else None for x in jax.tree.leaves(rows)}
@@ -213,10 +200,32 @@ class Descent:
         return count
 
 
-def with_fastest_parts(descent: Descent, steps: int) -> Descent:
-    """Adds micro-batches where they save time, for a minibatch of so many single steps."""
-    more = backend.parts_for_cache(steps // (descent.micro_batches * descent.shards))
-    return dataclasses.replace(descent, micro_batches=descent.micro_batches * more)
+def accumulated_gradient(
+    loss: Callable[[Tree, Tree], tuple[Array, Metrics]],
+    params: Tree,
+    rows: Tree,
+    micro_batches: int,
+    axis_name: str | None,
+) -> tuple[Tree, Metrics]:
+    """Adds up the gradient and the metrics of `loss` over micro-batches, and over a `pmap` axis."""
+
+    def of(micro_batch: Tree) -> tuple[Tree, Metrics]:
+        (total, metrics), gradient = jax.value_and_grad(loss, has_aux=True)(params, micro_batch)
+        return gradient, {"loss/total": total} | metrics
+
+    def add(total: Tree, micro_batch: Tree) -> tuple[Tree, Metrics]:
+        gradient, metrics = of(micro_batch)
+        return optax.tree.add(total, gradient), metrics
+
+    if micro_batches == 1:
+        return _over_devices(of(rows), axis_name)
+    split = control_flow.interleaved_parts(rows, micro_batches)
+    gradient, metrics = jax.lax.scan(add, optax.tree.zeros_like(params), split)
+    return _over_devices((gradient, jax.tree.map(jnp.sum, metrics)), axis_name)
+
+
+def _over_devices(tree: Tree, axis_name: str | None) -> Tree:
+    return tree if axis_name is None else jax.lax.psum(tree, axis_name)
 
 
 def _scaled(updates: Tree, size: Scalar | Mapping[str, Scalar]) -> Tree:

@@ -128,6 +128,12 @@ class Term:
     function: Callable[[Evaluation, Batch], Array]
     """Returns a loss for each step, `[rows, time]`, for each row, `[rows]`, or in all, `[]`."""
     weight: Coefficient = 1.0
+    per_step: bool = dataclasses.field(default=False, metadata={"stored_as": None})
+    """Declares that a step's loss reads only its own row of the evaluation and of the batch.
+
+    It may then use no statistic of the minibatch, and no weights. If all terms say so, the learner
+    is free to split a minibatch, which spares a language model a second forward pass.
+    """
 
 
 def ppo_terms(
@@ -156,9 +162,9 @@ def ppo_terms(
         return entropy_loss(now.entropy)
 
     return {
-        "policy": Term(policy),
-        "value": Term(value, value_coef),
-        "entropy": Term(entropy, entropy_coef),
+        "policy": Term(policy, per_step=True),
+        "value": Term(value, value_coef, per_step=True),
+        "entropy": Term(entropy, entropy_coef, per_step=True),
     }
 
 
@@ -173,7 +179,7 @@ def reference_term(weight: Coefficient, estimator: KLEstimator = "k3") -> Term:
             )
         return kl_penalty(now.log_prob, batch.extras["reference_log_prob"], estimator)
 
-    return Term(reference, weight)
+    return Term(reference, weight, per_step=True)
 
 
 def _value(now: Evaluation, coefficient: Coefficient) -> Scalar:

@@ -76,6 +76,15 @@ class Trajectory(Replaceable):
     next_observation: Tree = None
     """The true one, which after an episode's end is not the reset's."""
 
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed."""
+        for name in changes.keys() & {"advantage", "value_target"} - vars(self).keys():
+            raise TypeError(
+                f"A Trajectory has no {name}. A Batch does, which a method's hooks get only from "
+                "before_update on."
+            )
+        return super().replace(**changes)
+
 
 @pytree
 class Batch(Trajectory):
@@ -141,6 +150,8 @@ class Variables(Replaceable):
     """Never changed, donated or saved: a reference model, a LoRA base."""
     coefficients: Mapping[str, Array] = dataclasses.field(default_factory=dict)
     """The value that each named coefficient has now."""
+    context: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    """The gradient step, as a learner hands it to `gradient` and `loss`. None: a run's first."""
 
 
 class Policy(Protocol):

@@ -73,10 +73,10 @@ def main_program(config, cards):
     """Compiles whole iterations for a JAX env, and otherwise the update."""
     with machine(cards), config.build() as task:
         state, frozen = first_state(task)
-        program = compilation.main_program(task, state, task.support.guess)
+        program = compilation.main_program(task, state, task.hooks.compilation.reset_pool)
         if task.collector.traceable:
             return program.lower(state, frozen, 1).compile()
-        rollout = placed(task.support.footprint.shapes(task).trajectory, sharding.by_row(task.mesh))
+        rollout = placed(task.hooks.footprint.shapes(task).trajectory, sharding.by_row(task.mesh))
         return program.lower(state, rollout, frozen).compile()
 
 
@@ -89,7 +89,7 @@ def sweep_program(config, cards, members):
             (inputs, jax.ShapeDtypeStruct((), "int32")),
         )
         program = stack.for_all(
-            functools.partial(stack.advance_member, task, task.support.guess), mesh
+            functools.partial(stack.advance_member, task, task.hooks.compilation.reset_pool), mesh
         )
         return program.lower(*placed(stacked, sharding.by_row(mesh))).compile()
 

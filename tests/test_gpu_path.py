@@ -47,7 +47,7 @@ def programs(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::jaxppo.TrainingWarning")
-def test_the_brake_and_skipped_steps_leave_the_same_weights():
+def test_early_stopping_and_skipped_steps_leave_the_same_weights():
     def sometimes_nan(now, batch):
         return now.value * jnp.where(batch.advantage.max() == batch.advantage[:8].max(), jnp.nan, 0)
 
@@ -142,7 +142,7 @@ def test_a_large_env_pays_for_few_resets_and_never_starts_alike(end_rate):
 def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
     env = CountingResets(0.005)
     config = tiny(env=env, num_envs=32, rollout_steps=32)
-    with backend.assume("gpu"), layout.tracing(sharding.make_mesh(1), guess=2):
+    with backend.assume("gpu"), layout.tracing(sharding.make_mesh(1), reset_pool=2):
         rows, metrics, *_ = first_rollout(config)
     jax.effects_barrier()
     assert 0 < metrics["rollout/most_ends"] <= 2

@@ -213,7 +213,7 @@ def test_a_mended_run_starts_where_a_faulty_one_only_imitated():
     config = tiny(env=Sign(), imitation=imitation, total_steps=64, run_dir="run")
     with pytest.raises(AttributeError):
         jaxppo.train(config.replace(loss_terms={"typo": Term(lambda now, _: now.valeu)}))
-    with pytest.warns(jaxppo.TrainingWarning, match="holds only the imitation"):
+    with pytest.warns(jaxppo.TrainingWarning, match="holds only the pretraining"):
         assert jaxppo.train(config).iterations == 1
     assert Path("run/imitation.kept-1/metrics.jsonl").exists()
 

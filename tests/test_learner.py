@@ -145,7 +145,7 @@ def test_a_non_finite_gradient_changes_nothing_and_is_counted(variables, rows):
     assert (metrics["update/skipped"], metrics["update/gradient_steps"]) == (4, 0)
 
 
-def test_the_kl_brake_ends_the_iteration(variables, rows):
+def test_kl_early_stopping_ends_the_iteration(variables, rows):
     _, _, metrics = update(make(optimizer=optax.adam(2.0), target_kl=0.1), variables, rows)
     assert (metrics["update/braked"], metrics["update/gradient_steps"]) == (1, 1)
 
@@ -187,7 +187,7 @@ def test_packed_parameters_learn_as_unpacked_ones_do():
     assert_trees_close(packed[0], plain[0], atol=1e-6, rtol=1e-4)
 
 
-def test_the_brake_halves_the_actors_steps_and_calm_iterations_restore_them():
+def test_early_stopping_halves_the_actors_steps_and_calm_iterations_restore_them():
     config = tiny(optimizer=optax.sgd(1.0), epochs=1, minibatches=1)
     trajectory, _, _, variables = first_rollout(config)
     with config.build() as task:
@@ -218,3 +218,14 @@ def test_an_update_goes_through_what_a_subclass_overrides(variables, rows, overr
     idle = type("Idle", (Learner,), {overridden: locals()[overridden]})(**vars(make()))
     before, after, _ = update(idle, variables, rows)
     assert_trees_close(after.params, before.params)
+
+
+def test_a_subclass_that_overrides_the_loss_gets_the_whole_minibatch():
+    class Decaying(Learner):
+        def loss(self, variables, batch, count=None):
+            return optax.tree.norm(variables.params, squared=True) / 2, {}
+
+    trajectory, _, policy, variables = first_rollout(tiny())
+    learner = Decaying(**vars(make(policy=policy)))
+    steps = jax.tree.map(lambda x: x[:1, :1].repeat(8192, 0), learner.prepare(trajectory))
+    assert_trees_close(learner.gradient(variables, steps)[0], variables.params)

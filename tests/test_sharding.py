@@ -97,7 +97,7 @@ def test_an_accelerators_own_code_lowers_for_it(platform, target, model):
         control = lowered(functools.partial(compilation.iterate, task, None), *inputs)
         config = tiny_rlhf(model, dtype="bfloat16", remat=True, devices=4, model_shards=2)
         task, state, frozen = started(config)
-        inputs = state.learner, task.support.footprint.shapes(task).trajectory, state.key, frozen
+        inputs = state.learner, task.hooks.footprint.shapes(task).trajectory, state.key, frozen
         language = lowered(task.learner.update, *inputs)
     # A CPU's code has products in place of convolutions, and barriers in its dense layers.
     assert "stablehlo.convolution" in control

@@ -6,7 +6,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import linen
 from probes import tiny
@@ -16,16 +15,15 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import envs, lm, losses, networks
-from jaxppo._devices.fingerprints import fingerprint
 from jaxppo._devices.programs import Shared
 
 
 @contextlib.contextmanager
-def compilations(event="backend_compile_duration"):
+def compilations():
     names = []
 
     def listen(name, _, **details):
-        if name.endswith(event):
+        if name.endswith("backend_compile_duration"):
             names.append(details.get("fun_name"))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
@@ -55,8 +53,7 @@ def test_a_second_train_and_evaluate_compile_nothing(env, network):
     other = config.replace(seed=1, learning_rate=0.01, clip=0.1, total_steps=3 * config.total_steps)
     agent = jaxppo.train(config).agent
     jaxppo.evaluate(agent, env, 2)
-    is_ours = isinstance(network, networks.MLP)  # Then nothing is even lowered.
-    with compilations("mlir_module_duration" if is_ours else "backend_compile_duration") as names:
+    with compilations() as names:
         second = jaxppo.train(other)
         scores = jaxppo.evaluate(agent, env, 2, seed=5)
     assert names == []
@@ -64,7 +61,7 @@ def test_a_second_train_and_evaluate_compile_nothing(env, network):
     iterations = np.arange(second.iterations)
     rates = 0.01 * (1 - iterations / len(iterations))
     np.testing.assert_allclose(second.history["update/learning_rate"], rates, rtol=1e-5)
-    if env == "CartPole-v1" and is_ours:
+    if env == "CartPole-v1" and isinstance(network, networks.MLP):
         jax.clear_caches()
         with compilations() as names:
             jax.tree.map(
@@ -136,22 +133,8 @@ def test_jaxs_settings_count():
     with compilations() as names:
         for precision in ("default", "highest", "highest"):
             with jax.default_matmul_precision(precision):
-                Shared(jnp.dot, depends_on="a product of this test's")(
-                    np.ones((3, 3)), np.ones((3, 3))
-                )
+                Shared(jnp.dot)(np.ones((3, 7)), np.ones((7, 3)))
     assert len(names) == 2
-
-
-def test_fingerprints():
-    def adam(rate):
-        return optax.adam(optax.linear_schedule(rate, 0, 10))
-
-    assert fingerprint(adam(0.1)) == fingerprint(adam(0.1)) != fingerprint(adam(0.2))
-    assert fingerprint(envs.CartPole()) != fingerprint(envs.CartPole(max_steps=9))
-    assert len({fingerprint(x) for x in (1, 1.0, True, np.float32(1), "1", (1,), [1])}) == 7
-    disguised = functools.wraps(losses.k1)(lambda p, q: p)
-    for users in (Paid(), disguised, optax.adam(lambda step: 0.1), {"x": object()}):
-        assert fingerprint(users) is None
 
 
 def test_a_patch_of_the_library_takes_effect(monkeypatch):
@@ -163,17 +146,3 @@ def test_a_patch_of_the_library_takes_effect(monkeypatch):
 def test_mutable_arrays_are_not_shared():
     refs = [jax.new_ref(jnp.float32(x)) for x in (1, 5)]
     assert [Shared(lambda x, ref=ref: x + ref[...])(0.0) for ref in refs] == [1, 5]
-
-
-def test_a_users_wrapper_of_our_term_sees_the_whole_minibatch():
-    ours, rows = losses.ppo_terms()["policy"].function, set()
-
-    @functools.wraps(ours)
-    def wrapped(now, batch):
-        rows.add(len(batch.mask))
-        return ours(now, batch)
-
-    config = tiny(num_envs=1024, minibatches=1, loss_terms={"policy": losses.Term(wrapped)})
-    with config.build() as task:
-        jax.eval_shape(lambda: task.iterate(task.init(jax.random.key(0))))
-    assert rows == {1024 * 16}

@@ -6,9 +6,12 @@ import numpy as np
 import optax
 import pytest
 from probes import assert_trees_close, first_rollout, tiny
+from rlhf_runs import tiny_rlhf
 from test_learner import KEY, Bigram, generate, make
+from tiny_models import write_model
 
 import jaxppo
+from jaxppo import losses
 from jaxppo.losses import Term
 
 
@@ -76,3 +79,69 @@ def test_a_term_that_is_only_logged_needs_no_gradient(fields):
     config = tiny(loss_terms={"doubled": Term(doublings, 0.0)}, total_steps=64, **fields)
     history = jaxppo.train(config).history
     assert (history["loss/doubled"], history["coefficient/loss_terms.doubled.weight"]) == (128, 0)
+
+
+def copied_terms():
+    """PPO's terms, as a user would write them."""
+
+    def policy(now, batch):
+        clip = now.value_of("clip")
+        return losses.clipped_surrogate(now.log_prob, batch.log_prob, batch.advantage, clip)
+
+    return {
+        "policy": Term(policy, per_step=True),
+        "value": Term(
+            lambda now, x: (now.value - x.value_target) ** 2, "value_coef", per_step=True
+        ),
+        "entropy": Term(lambda now, _: -now.entropy, "entropy_coef", per_step=True),
+    }
+
+
+@pytest.fixture(params=["control", "language model"])
+def task_and_shapes(request, tmp_path):
+    config = tiny(num_envs=1024, minibatches=1)  # Large enough for a CPU to split.
+    if request.param != "control":
+        config = tiny_rlhf(write_model(tmp_path / "model", "gpt2", n_layer=1))
+    with config.build() as task:
+        state = task.init(KEY)
+        yield task, state, task.collect(state)[1]
+
+
+def lowered(task, state, rollout, **fields):
+    task = task.replace(learner=task.learner.replace(**fields))
+    return jax.jit(task.learn).lower(state, rollout).as_text()
+
+
+def test_a_users_copy_of_our_terms_gives_our_program(task_and_shapes):
+    ours = lowered(*task_and_shapes)
+    assert lowered(*task_and_shapes, terms=copied_terms()) == ours
+    undeclared = {name: Term(x.function, x.weight) for name, x in copied_terms().items()}
+    assert lowered(*task_and_shapes, terms=undeclared) != ours
+
+    wrong = {
+        "cannot read the weights": lambda now, batch: now.on(batch).value,
+        "cannot read the weight": lambda now, _: now.value * optax.tree.norm(now.params),
+        "if per_step is False": lambda now, _: now.value.mean(),
+    }
+    for message, function in wrong.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            lowered(*task_and_shapes, terms={"x": Term(function, per_step=True)})
+
+
+def test_a_term_that_declares_nothing_sees_the_whole_minibatch():
+    ours, rows = losses.ppo_terms()["policy"].function, set()
+
+    def wrapped(now, batch):
+        rows.add(len(batch.mask))
+        return ours(now, batch)
+
+    config = tiny(num_envs=1024, minibatches=1, loss_terms={"policy": Term(wrapped)})
+    with config.build() as task:
+        jax.eval_shape(lambda: task.iterate(task.init(KEY)))
+    assert rows == {1024 * 16}
+
+
+def test_a_per_step_term_of_weight_0_cannot_spoil_the_gradient():
+    root = Term(lambda now, _: jnp.sqrt(0 * now.value), 0.0, per_step=True)
+    history = jaxppo.train(tiny(loss_terms={"root": root})).history
+    assert history["update/gradient_steps"].tolist() == [4] * 4

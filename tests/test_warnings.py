@@ -27,9 +27,9 @@ def said(rows=(), iterations=100, first=1, checks=of_envs.checks, **fields):
     config = jaxppo.Config(env="Pendulum-v1", **fields)
     if checks is of_language.checks:
         config = tiny_rlhf("model")
-    support = types.SimpleNamespace(checks=checks, replaced={})
+    hooks = types.SimpleNamespace(checks=checks, replaced={})
     learner = types.SimpleNamespace(methods={})
-    task = types.SimpleNamespace(iterations=iterations, support=support, learner=learner)
+    task = types.SimpleNamespace(iterations=iterations, hooks=hooks, learner=learner)
     with warnings.catch_warnings(record=True, action="always") as seen:
         health = Health(config, task)
         for iteration, row in enumerate(rows, first):

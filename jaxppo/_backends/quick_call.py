@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import fingerprints, programs
+from jaxppo._devices import programs
 from jaxppo.types import Array, Tree
 
 
@@ -38,14 +38,12 @@ def quick_call(function: Callable[..., Tree], options: dict[str, Any]) -> Callab
 
 def _shared(function: Callable[..., Tree], options: dict[str, Any], example: Tree) -> Any:
     """A `jit`, because a `programs.Shared` takes longer to call."""
-    if not (key := fingerprints.fingerprint(function)):
-        traced = jax.jit(function).trace(*example)
-        lowered = traced.lower()
-        digest = programs.digest_of(traced, lowered)
-        inputs = lowered.in_tree, *map(jax.typeof, jax.tree.leaves(example))
-        key = digest and (digest, inputs, lowered.out_tree, programs.trace_context())
+    function = jax.jit(function)  # Traced once, for its text and for the program.
+    traced = function.trace(*example)
+    digest = programs.digest_of(traced, lowered := traced.lower())
+    inputs = lowered.in_tree, *map(jax.typeof, jax.tree.leaves(example))
     return programs.cached(
-        key and ("quick call", key, *options.items()),
+        digest and (digest, inputs, lowered.out_tree, programs.trace_context(), *options.items()),
         lambda: jax.jit(functools.partial(_pack, function), compiler_options=options),
     )
 

@@ -11,7 +11,7 @@ from jaxppo._config.ppo_settings import PPOSettings
 from jaxppo.task import Check, Warn
 from jaxppo.types import Metrics
 
-_LOW_THROTTLE = 0.1
+_LOW_LR_SCALE = 0.1
 # Far above rounding error, also in bfloat16.
 _MAX_INITIAL_KL = 0.01
 
@@ -35,14 +35,14 @@ def watch(signs: Mapping[str, Sign], warn: Warn) -> Check:
 
 def ppo_check(config: PPOSettings, iterations: int, warn: Warn, for_initial_kl: str) -> Check:
     """Warns at once of schedules with which the run cannot learn."""
-    for doubt in schedule_checks.doubts(config, iterations):
-        warn(doubt, doubt)
+    for message in schedule_checks.ppo_warnings(config, iterations):
+        warn(message, message)
     too_fast = rate_field(config) + " or epochs" * (config.epochs > 1)
     signs = {
         "update/throttle": Sign(
-            lambda throttle: throttle < _LOW_THROTTLE,
-            "the KL brake keeps biting, and has cut the policy's rate to under a tenth. "
-            + either([f"lower {too_fast}", "raise target_kl"]),
+            lambda scale: scale < _LOW_LR_SCALE,
+            "KL early stopping keeps ending iterations, and has cut the policy's rate to under a "
+            "tenth. " + either([f"lower {too_fast}", "raise target_kl"]),
         ),
         "policy/initial_kl": Sign(
             lambda kl: kl > _MAX_INITIAL_KL,

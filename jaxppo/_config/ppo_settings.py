@@ -24,6 +24,7 @@ from jaxppo._update import named_coefficients
 from jaxppo._utils.messages import shown
 from jaxppo.learner import Learner
 from jaxppo.method import Method, check_methods, coefficients_of
+from jaxppo.task import Task, plan_of
 from jaxppo.types import AdvantageFunction, Policy, Scalar, Schedule
 
 _MAX_INT32 = 2**31 - 1
@@ -44,8 +45,8 @@ class PPOSettings(Checked):
     minibatches: int = setting(4, "Gradient steps in each epoch.", POSITIVE)
     micro_batches: int = setting(
         1,
-        "Parts in which a minibatch's gradient is computed. It saves memory and gives the same "
-        "gradient.",
+        "Accumulate a minibatch's gradient over so many micro-batches. It saves memory and gives "
+        "the same gradient.",
         POSITIVE,
         free_on_resume=True,
     )
@@ -73,8 +74,8 @@ class PPOSettings(Checked):
     )
     target_kl: float | Schedule | None = setting(
         0.6,
-        "The KL brake: a minibatch with more KL ends its iteration, and halves the policy's rate "
-        "for a while.",
+        "KL early stopping: a minibatch with more KL ends its iteration, and halves the policy's "
+        "rate for a while.",
         POSITIVE,
     )
     critic_warmup: int = setting(
@@ -159,8 +160,9 @@ class PPOSettings(Checked):
         }
         terms: dict[str, Any] = losses.ppo_terms(**fields)
         for name, term in self.loss_terms.items():
-            named = term is None or isinstance(term.weight, str)
-            terms[name] = term if named else losses.Term(term.function, _weight_of(name))  # type: ignore[union-attr]
+            if term and not isinstance(term.weight, str):
+                term = dataclasses.replace(term, weight=_weight_of(name))
+            terms[name] = term
         return {name: term for name, term in terms.items() if term is not None}
 
     def _check_desired_kl(self) -> None:
@@ -213,6 +215,15 @@ def make_learner(
     return Learner(**fields | others)  # type: ignore[arg-type]
 
 
+def ppo_plan(task: Task) -> str:
+    """Counts the work of a task whose learner may have been replaced."""
+    learner = task.learner
+    work = plan_of(task, getattr(learner, "epochs", 1), getattr(learner, "minibatches", 1))
+    return work + " (fewer with KL early stopping)" * (
+        getattr(learner, "target_kl", None) is not None
+    )
+
+
 def check_split(config: PPOSettings, items: int, what: str, devices: int = 1) -> None:
     """Refuses a rollout that does not divide evenly; no step is dropped or seen twice."""
     parts = {"minibatches": config.minibatches, "micro_batches": config.micro_batches}
@@ -234,6 +245,8 @@ def _check_term(name: Any, term: Any) -> None:
         raise ValueError(
             f"loss_terms[{name!r}] is {shown(term)}, but must be losses.Term(function, weight=...)."
         )
+    if term is not None and not isinstance(term.per_step, bool):
+        raise ValueError(f"loss_terms[{name!r}] has per_step={term.per_step!r}; use True or False.")
     if term is None or callable(term.weight) or isinstance(term.weight, str):
         return
     if not (

@@ -26,20 +26,20 @@ _NOT_PROGRESS = (
 )
 
 
-def doubts(config: PPOSettings, iterations: int) -> Iterator[str]:
+def ppo_warnings(config: PPOSettings, iterations: int) -> Iterator[str]:
     if config.critic_warmup >= iterations:
         yield (
             f"critic_warmup is {config.critic_warmup}, and the run has {iterations} iterations, so "
             "the policy never learns. Lower it, or lengthen the run."
         )
-    yield from schedule_doubts(config, iterations * config.epochs * config.minibatches)
+    yield from schedule_warnings(config, iterations * config.epochs * config.minibatches)
 
 
-def schedule_doubts(config: Any, planned: int) -> Iterator[str]:
+def schedule_warnings(config: Any, planned: int) -> Iterator[str]:
     """For any config that has `coefficients`, a rate and an optimiser, and so many steps."""
     anneal = " and anneal_learning_rate=True" * (not config.anneal_learning_rate)
     counts = _COUNTS.format(last=planned - 1)
-    yield from _coefficient_doubts(config, planned)
+    yield from _coefficient_warnings(config, planned)
     for field in (*_RATES, "optimizer"):
         given = getattr(config, field, None)
         if given is None or isinstance(given, float):
@@ -102,7 +102,7 @@ def _sample(given: _Same, planned: int) -> tuple[np.ndarray, np.ndarray]:
     return steps, np.zeros(len(steps))
 
 
-def _coefficient_doubts(config: Any, planned: int) -> Iterator[str]:
+def _coefficient_warnings(config: Any, planned: int) -> Iterator[str]:
     counts = _COUNTS.format(last=planned - 1)
     for name, schedule in config.coefficients.items():
         if not callable(schedule) or name in _RATES:

@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 class Layout(NamedTuple):
     mesh: Mesh | None = None
     """The devices that share the rows."""
-    guess: int | None = None
-    """The size of the task's `ResetPoolSize`."""
+    reset_pool: int | None = None
+    """How many resets a rollout makes ahead."""
 
 
 # A part of every `jit`'s cache key, so that a trace for one layout is never reused for another.
@@ -25,5 +25,5 @@ def current() -> Layout:
     return _current.value
 
 
-def tracing(mesh: Mesh, guess: int | None = None) -> contextlib.AbstractContextManager[None]:
-    return _current(Layout(mesh, guess))
+def tracing(mesh: Mesh, reset_pool: int | None = None) -> contextlib.AbstractContextManager[None]:
+    return _current(Layout(mesh, reset_pool))

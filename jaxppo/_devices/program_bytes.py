@@ -4,7 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend import core
+
+
+def tree_bytes(tree: Any) -> int:
+    return sum(map(array_bytes, jax.tree.leaves(tree)))
 
 
 def array_bytes(x: Any) -> int:

@@ -1,9 +1,7 @@
 """Compiled programs that outlive a run, so that the next run of the same shapes compiles nothing.
 
-`jax.jit` knows a function by its identity, and every run makes new closures. Here a program is
-known by what it computes. A function that holds only jaxppo's code and plain values is looked up by
-its fingerprint, and not even traced. One that holds a user's code may read anything, so it is
-traced again, and looked up by the text of the result.
+`jax.jit` knows a function by its identity, and every run makes new closures. Here each run
+traces its functions again, since they may read anything, and a program's key is its lowered text.
 """
 
 import collections
@@ -19,7 +17,6 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
-from jaxppo._devices.fingerprints import fingerprint
 from jaxppo.types import Tree
 
 _MOST_CACHED = 64
@@ -39,16 +36,10 @@ class _Program(NamedTuple):
 
 
 class Shared:
-    """Like `jax.jit(function, **options)`, but it cannot be called under `jit` or `vmap`.
+    """Like `jax.jit(function, **options)`, but it cannot be called under `jit` or `vmap`."""
 
-    `depends_on` is all that decides what the function computes, if that is less than all it holds.
-    """
-
-    def __init__(
-        self, function: Callable[..., Tree], depends_on: Any = None, **options: Any
-    ) -> None:
+    def __init__(self, function: Callable[..., Tree], **options: Any) -> None:
         self._jit, self._options = jax.jit(function, **options), _hashable(options)
-        self._fingerprint = fingerprint(function if depends_on is None else depends_on)
         self._own: dict[Hashable, _Program] = {}
         self._ahead: dict[Hashable, Future[_Program]] = {}
         self.lower = self._jit.lower
@@ -75,18 +66,12 @@ class Shared:
 
     def _traced(self, arguments: Tree, kinds: tuple[Any, Any]) -> Callable[[], _Program]:
         """Returns what is left to do: to find the program, or to compile it."""
-        context = self._options, kinds[1], trace_context()
-        key = self._fingerprint and (self._fingerprint, kinds[0], context)
-        if known := _cache.get(key):
-            return lambda: cached(key, lambda: known)
         with _without_garbage_collection():
             traced = self._jit.trace(*arguments)
             lowered = traced.lower()
         digest = digest_of(traced, lowered)
-        text = digest and (digest, context)
-        return lambda: cached(
-            key, lambda: _Program(cached(text, lowered.compile), lowered.out_tree)
-        )
+        key = digest and (digest, self._options, kinds[1], trace_context())
+        return lambda: _Program(cached(key, lowered.compile), lowered.out_tree)
 
 
 def digest_of(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Hashable | None:

@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium.spaces import MultiBinary
 from jax.sharding import Mesh
 
-from jaxppo._backends import backend
+from jaxppo._backends import backend, compiler
 from jaxppo._config.fields import chosen_by_preset, refuse_unused
-from jaxppo._config.ppo_settings import make_learner
+from jaxppo._config.ppo_settings import make_learner, ppo_plan
 from jaxppo._devices import processes, sharding
 from jaxppo._env_task import footprint, health, stored, transfer
 from jaxppo._env_task.agent import Agent
@@ -56,13 +56,27 @@ from jaxppo.rollout import (
     observation_checks,
     trajectory_shapes,
 )
-from jaxppo.task import Check, Footprint, ResetPoolSize, Shapes, Task, TaskHooks, Warn, Weights
-from jaxppo.types import Collector, Metrics, Variables
+from jaxppo.task import (
+    Check,
+    Compilation,
+    Evaluator,
+    Footprint,
+    Reporting,
+    ResetPoolSize,
+    Shapes,
+    Storage,
+    Task,
+    TaskHooks,
+    Warn,
+    Weights,
+)
+from jaxppo.types import Collector, Metrics, Tree, Variables
 
 # The same in every run, so that runs are compared on the same episodes.
 _EVAL_SEED = 2**31
 _SHOWN_ELSEWHERE = "env", "total_steps", "num_envs", "rollout_steps", "workers", "imitation"
 _NOT_LISTED = *_SHOWN_ELSEWHERE, "env_kwargs", "eval_env"  # The last two may hold a user's texts.
+_PROGRESS = {"return": "episode/return", "length": "episode/length", "KL": "policy/kl"}
 _LINE = 70
 _MOST_AGENTS, _MOST_AGENT_STEPS = 5_000_000, 1_000_000_000  # As for envs of one agent.
 
@@ -81,15 +95,17 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
             _check_same_groups(MultiAgentSpec.from_json(stored["roster"]), agent_spec)
         if stored and not stored.get("restarts") and restarts(env):  # It began without them.
             env = with_attributes(env, {"restart": None})
-        parts = _Parts(
+        opened = _OpenEnv(
             config, env, validator_for(config.env, env, once), once, mesh, resources, stored
         )
         policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
-        _check_huge_bounds(policy, parts.validator)
-        collector, support = parts.around(policy)
+        _check_huge_bounds(policy, opened.validator)
+        collector, hooks = opened.around(policy)
         if not config.total_steps:
-            assert support.stage
-            yield support.stage(jax.random.key(config.seed), alone=True)
+            assert hooks.pretraining
+            alone = hooks.pretraining.task(jax.random.key(config.seed))
+            evaluated = dataclasses.replace(alone.hooks, evaluator=hooks.evaluator)
+            yield dataclasses.replace(alone, hooks=evaluated)
             return
         discount = "gamma" if config.normalize_rewards else None
         iterations = config.planned_iterations
@@ -98,15 +114,15 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
             learner=make_learner(config, policy, iterations, mesh.size, reward_discount=discount),
             collector=collector,
             mesh=mesh,
-            rows=parts.rows,
+            rows=opened.rows,
             iterations=iterations,
             steps_per_iteration=config._rows * config.rollout_steps,
-            support=support,
+            hooks=hooks,
         )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts:
+class _OpenEnv:
     """An open env, which any policy for its spaces can be given."""
 
     config: EnvSettings
@@ -152,9 +168,9 @@ class _Parts:
             )
         )
         has_reference = config.imitation and config.imitation.kl_coef
-        spares = None
+        pool = None
         if inner.traceable and backend.branches_on_host() and backend.straight_line(variables()):
-            spares = ResetPool.first(inner.env, count // self.mesh.size, time)
+            pool = ResetPool.first(inner.env, count // self.mesh.size, time)
 
         def make_agent(weights: Weights) -> Agent:
             own = weights._replace(
@@ -169,21 +185,12 @@ class _Parts:
             if not inner.traceable:
                 inner.restart()
 
-        shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, spares))
-        overview = {
-            "env": describe(config.env, env),
-            "rollout": f"{counted(count, 'env')} x {counted(time, 'step')}",
-            "agents": agent_spec.describe() if agent_spec else "",
-            "settings": _settings_line(config),
-        }
-        support = TaskHooks(
-            overview={label: text for label, text in overview.items() if text},
-            stored=lambda: (
-                stored.record(policy, self._is_masked(), agent_spec, config.env_kwargs)
-                | ({"restarts": True} if restarts(env) else {})
-            ),
-            pinned=("huge_bounds", "restarts", "roster"),
-            declared=_declared(config, env),
+        shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, pool))
+        hooks = TaskHooks(
+            reporting=Reporting(self._overview(), ppo_plan, _PROGRESS, self._checks),
+            storage=self._storage(policy),
+            evaluator=Evaluator(self._evaluator(policy, make_agent)),
+            compilation=Compilation(_compiler_options, _pool_size(pool)),
             footprint=Footprint(
                 shapes=lambda _: shapes(),
                 needs=footprint.needs,
@@ -191,20 +198,38 @@ class _Parts:
                 rollout_fields="num_envs or rollout_steps",
                 model="network",
             ),
-            transfer=transfer.TRANSFER,
-            checks=self._checks,
-            mend=transfer.without_an_old_scale,
             make_agent=make_agent,
-            evaluate=self._evaluator(policy, make_agent),
-            guess=_guess(spares),
             envs=self._access,
             restart=restart,
             with_policy=self.around,
         )
         if config.imitation:
-            imitator = Imitator(config, config.imitation, policy, env, support)
-            support = dataclasses.replace(support, stage=imitator.task)
-        return WithReference(inner, policy, rows) if has_reference else inner, support
+            imitator = Imitator(config, config.imitation, policy, env, hooks)
+            hooks = dataclasses.replace(hooks, pretraining=imitator.pretraining)
+        return WithReference(inner, policy, rows) if has_reference else inner, hooks
+
+    def _overview(self) -> dict[str, str]:
+        config, agent_spec = self.config, agent_spec_of(self.env)
+        lines = {
+            "env": describe(config.env, self.env),
+            "rollout": f"{counted(config._rows, 'env')} x {counted(config.rollout_steps, 'step')}",
+            "agents": agent_spec.describe() if agent_spec else "",
+            "settings": _settings_line(config),
+        }
+        return {label: text for label, text in lines.items() if text}
+
+    def _storage(self, policy: ActorCritic) -> Storage:
+        config, env = self.config, self.env
+        return Storage(
+            record=lambda: (
+                stored.record(policy, self._is_masked(), agent_spec_of(env), config.env_kwargs)
+                | ({"restarts": True} if restarts(env) else {})
+            ),
+            transfer=transfer.TRANSFER,
+            pinned=("huge_bounds", "restarts", "roster"),
+            declared=_declared(config, env),
+            migrate_state=transfer.without_an_old_scale,
+        )
 
     def _is_masked(self) -> bool:
         """Whether acting needs a mask from outside the observation. Only play shows it."""
@@ -345,11 +370,17 @@ def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
             raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
 
 
-def _guess(spares: ResetPool | None) -> ResetPoolSize | None:
-    if spares is None:
+def _compiler_options(task: Task, params: Tree, runs: int) -> dict[str, Any]:
+    steps = task.steps_per_iteration
+    minibatch = steps // getattr(task.learner, "minibatches", 1)
+    return compiler.for_many_calls(params, runs * minibatch, steps)
+
+
+def _pool_size(pool: ResetPool | None) -> ResetPoolSize | None:
+    if pool is None:
         return None
     return ResetPoolSize(
-        spares.count, MOST_ENDS, lambda needed, runs: _guess(spares.grown(needed, runs))
+        pool.count, MOST_ENDS, lambda needed, runs: _pool_size(pool.grown(needed, runs))
     )
 
 
@@ -358,9 +389,9 @@ def _shapes(
     variables: Callable[[], Variables],
     rows: int,
     time: int,
-    spares: ResetPool | None,
+    pool: ResetPool | None,
 ) -> Shapes:
-    others = {"spare starts of episodes": spares.count * spares.bytes_each} if spares else {}
+    others = {"reset pool": pool.count * pool.bytes_each} if pool else {}
     return Shapes(variables(), trajectory_shapes(policy, variables(), rows, time), others)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxppo._config.ppo_health import Sign, either, ppo_check, rate_field, watch
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
-from jaxppo.task import Check, Task, Warn
+from jaxppo.task import Check, Task, Warn, optionals
 from jaxppo.types import Metrics
 
 _NEAR_BOUND = 0.5
@@ -17,7 +17,7 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
 
     def check_rewards(iteration: int, metrics: Metrics) -> None:
         # A method may bring a reward of its own, as those for exploration do.
-        if not task.learner.methods and (cause := flat.cause(iteration, metrics)):
+        if not optionals(task.learner).methods and (cause := flat.cause(iteration, metrics)):
             warn(
                 "flat rewards",
                 f"Up to iteration {iteration}, {cause}, whatever the actions, so there is nothing "
@@ -38,7 +38,7 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
         ),
     }
     for_initial_kl = "Look for randomness or batch statistics in network."
-    if task.learner.methods or task.support.replaced:
+    if optionals(task.learner).methods or task.hooks.replaced:
         for_initial_kl += " A method or a collector must not change observations or actions either."
     ppo = ppo_check(config, task.iterations, warn, for_initial_kl)
     return [_check_masks, watch(signs, warn), ppo, check_rewards]

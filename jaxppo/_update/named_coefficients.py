@@ -20,6 +20,11 @@ def initial(declared: Declared) -> dict[str, Any]:
     return {name: _held(value) for name, value in declared.items()}
 
 
+def first(declared: Declared, overrides: Mapping[str, Any]) -> dict[str, Array]:
+    """Returns what a new state holds."""
+    return changed(jax.tree.map(jnp.asarray, initial(declared)), overrides)
+
+
 def at_step(declared: Declared, held: Mapping[str, Array], step: Array) -> dict[str, Any]:
     """Returns every named coefficient's value."""
     return {name: value_of(name, declared, held, step) for name in {**declared, **held}}

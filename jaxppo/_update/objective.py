@@ -2,24 +2,22 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, NoReturn, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxppo import masked
-from jaxppo._utils.functions import home_of
 from jaxppo.losses import Term
-from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree, Variables
+from jaxppo.types import Array, Batch, Evaluation, Metrics, Trajectory, Tree, Variables
 
 TermsAt = Callable[[dict[str, Tree]], Mapping[str, Term]]
 """Gives the terms for some weights, which a method's terms may read."""
 
 
 @runtime_checkable
-class SplitsBatches(Protocol):
-    """A policy that knows better than the learner how to take a minibatch in parts."""
+class MicroBatching(Protocol):
+    """A policy that makes its own micro-batches, as a language model's packs its tokens."""
 
     def gradient_in_parts(
         self,
@@ -27,13 +25,13 @@ class SplitsBatches(Protocol):
         batch: Batch,
         loss: Callable[[Evaluation, Array], tuple[Array, Metrics]],
     ) -> tuple[Tree, Metrics]:
-        """Adds up the gradients and metrics of `loss(evaluation, a part's mask)`."""
+        """Adds up the gradients and metrics of `loss(evaluation, a micro-batch's mask)`."""
 
     def cost_metrics(self, variables: Variables, batch: Batch) -> Metrics: ...
 
 
 class Size(NamedTuple):
-    """Of a whole minibatch. A part's means divide by it, and so add up to the whole's."""
+    """Of a whole minibatch. A micro-batch's means divide by it, and so add up to the whole's."""
 
     steps: Array
     rows: Array
@@ -45,26 +43,51 @@ class Size(NamedTuple):
         return size if axis_name is None else jax.lax.psum(size, axis_name)
 
     @classmethod
-    def of_whole(cls, part: Array, steps: Array | None, rows: Array | None) -> "Size":
-        """What is not known of the whole is taken to be in proportion to the part."""
-        own = cls.of(part)
-        if steps is None:
-            return own
-        return cls(steps, own.rows * steps / jnp.maximum(own.steps, 1) if rows is None else rows)
+    def in_proportion(cls, mask: Array, steps: Array | None) -> "Size":
+        """Estimates it from a micro-batch's mask and the whole's steps. None: that is the whole."""
+        own = cls.of(mask)
+        return own if steps is None else cls(steps, own.rows * steps / jnp.maximum(own.steps, 1))
 
 
-def check_shapes(rows: Tree) -> None:
-    for path, x in jax.tree.leaves_with_path(rows.replace(context=None)):
-        if jnp.shape(x)[:2] != rows.mask.shape:
-            raise ValueError(
-                f"batch{jax.tree_util.keystr(path)} has the shape {jnp.shape(x)}, but every array "
-                f"of a batch must start with [rows, time] = {rows.mask.shape}."
-            )
+@jax.tree_util.register_pytree_node_class
+class _NoParams:
+    """Stands for the weights where reading them would give no gradient."""
+
+    def __getitem__(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "A term with per_step=True cannot read the weights, as evaluation.params and "
+            "evaluation.on do. Leave per_step out for such a term."
+        )
+
+    __iter__ = __contains__ = get = items = keys = values = __getitem__
+    tree_flatten = tree_unflatten = __getitem__
+
+
+NO_PARAMS: Any = _NoParams()
 
 
 def without_padding(rows: Tree) -> Tree:
-    check_shapes(rows)
+    _check_shapes(rows)
     return masked.zero_out(rows.replace(context=None), rows.mask).replace(context=rows.context)
+
+
+def as_batch(rows: Trajectory, advantage: Array, value_target: Array) -> Batch:
+    for result in (advantage, value_target):
+        if (shape := getattr(result, "shape", type(result).__name__)) != rows.mask.shape:
+            raise ValueError(
+                f"The advantage function returned {shape}, but must return one number for each "
+                f"step, [rows, time] = {rows.mask.shape}."
+            )
+    fields = {field.name: getattr(rows, field.name) for field in dataclasses.fields(Trajectory)}
+    return Batch(**fields, advantage=advantage, value_target=value_target)
+
+
+def rows_to_shuffle(batch: Batch, independent_steps: bool) -> Batch:
+    """Makes each step a row of its own, if the policy can score it alone."""
+    _check_shapes(batch)
+    if not independent_steps:
+        return batch
+    return jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[2:]), batch)
 
 
 def total_loss(
@@ -75,18 +98,18 @@ def total_loss(
     per_step, others, weights = dict(measures), {}, {}
     for name, term in terms_at(now.params).items():
         weight = weights[f"loss/{name}"] = now.value_of(term.weight)
-        if _may_spoil_the_gradient(term):
-            seen = _without_gradient_at_zero(weight, now)
-            value = terms_at(seen.params)[name].function(seen, batch)
+        if term.per_step:
+            value = term.function(_gated(weight, _with_params(now, NO_PARAMS)), batch)
         else:
-            value = term.function(now, batch)
+            seen = _with_params(_gated(weight, now), _gated(weight, now.params))
+            value = terms_at(seen.params)[name].function(seen, batch)
         shape = getattr(value, "shape", () if isinstance(value, float | int) else None)
         if shape == batch.mask.shape:
             per_step[f"loss/{name}"] = value
         elif shape == batch.mask.shape[:1]:
             total = jnp.where(batch.mask.any(1), value, 0.0).sum()
             others[f"loss/{name}"] = total / jnp.maximum(size.rows, 1)
-        elif shape == ():
+        elif shape == () and not term.per_step:
             others[f"loss/{name}"] = jnp.where(batch.mask.any(), value, 0.0) * (
                 batch.mask.sum() / steps
             )
@@ -94,7 +117,7 @@ def total_loss(
             raise ValueError(
                 f"The loss term {name!r} returned {shape or type(value).__name__}, but must return "
                 f"one number for each step, [rows, time] = {batch.mask.shape}, for each row, or in "
-                "all. The learner does the masking and averaging."
+                "all if per_step is False. The learner does the masking and averaging."
             )
     weighted = sum(weights[name] * x for name, x in per_step.items() if name in weights)
     rest = sum(weights[name] * x for name, x in others.items())
@@ -109,31 +132,9 @@ def total_loss(
     return loss + rest, means | {"loss/total": means["loss/total"] + rest}
 
 
-def _may_spoil_the_gradient(term: Term) -> bool:
-    """A term of weight 0 is only logged, but 0 would not cancel a user's gradient of NaN."""
-    if isinstance(term.weight, float | int):
-        return term.weight == 0
-    return not _is_ours(term)
+def _gated(weight: Tree, tree: Tree) -> Tree:
+    """Stops the gradient while a term's weight is 0, which would not cancel a NaN in it."""
 
-
-def _is_ours(term: Term) -> bool:
-    return home_of(term.function).startswith("jaxppo.")
-
-
-def are_stepwise(terms: Mapping[str, Term]) -> bool:
-    """Ours read only one step's evaluation, unless they say so. A user's may read anything."""
-    return all(_is_ours(x) and getattr(x.function, "stepwise", True) for x in terms.values())
-
-
-def at_rest(terms: Mapping[str, Term], held: Mapping[str, Any]) -> tuple[str, ...]:
-    """Names the users' terms whose weight is a coefficient that is now 0."""
-    own = {
-        name: x.weight for name, x in terms.items() if isinstance(x.weight, str) and not _is_ours(x)
-    }
-    return tuple(name for name, weight in own.items() if np.asarray(held.get(weight)) == 0)
-
-
-def _without_gradient_at_zero(weight: Tree, now: Evaluation) -> Evaluation:
     def gate(x: Array) -> Array:
         if not jnp.issubdtype(jnp.result_type(x), jnp.floating):
             return x
@@ -141,8 +142,19 @@ def _without_gradient_at_zero(weight: Tree, now: Evaluation) -> Evaluation:
             return x if weight else jax.lax.stop_gradient(x)
         return jnp.where(weight != 0, x, jax.lax.stop_gradient(x))
 
+    return jax.tree.map(gate, tree)
+
+
+def _with_params(now: Evaluation, params: Tree) -> Evaluation:
     assert now.scope
-    variables = now.scope.variables.replace(params=jax.tree.map(gate, now.params))
-    return jax.tree.map(gate, now).replace(
-        scope=dataclasses.replace(now.scope, variables=variables)
-    )
+    variables = now.scope.variables.replace(params=params)
+    return now.replace(scope=dataclasses.replace(now.scope, variables=variables))
+
+
+def _check_shapes(rows: Tree) -> None:
+    for path, x in jax.tree.leaves_with_path(rows.replace(context=None)):
+        if jnp.shape(x)[:2] != rows.mask.shape:
+            raise ValueError(
+                f"batch{jax.tree_util.keystr(path)} has the shape {jnp.shape(x)}, but every array "
+                f"of a batch must start with [rows, time] = {rows.mask.shape}."
+            )

@@ -1,9 +1,10 @@
 """What a method overrides, and what its hooks get."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 from jaxppo._backends import control_flow
 from jaxppo._update import named_coefficients
 from jaxppo.losses import Term
-from jaxppo.method._carry import like
 from jaxppo.types import Array, Batch, Evaluation, Metrics, Tree
+
+READS = "_read_in_post_init"
+"""The attribute in which a method keeps the names that its `__post_init__` has read."""
 
 
 class Method:
@@ -35,6 +38,15 @@ class Method:
             "policy_params",
         }:
             raise TypeError(f"{cls.__name__} has a field {taken!r}, as Method does. Rename it.")
+        if hasattr(cls, "__post_init__") and not hasattr(cls.__post_init__, "notes_reads"):
+            cls.__post_init__ = _noting_reads(cls.__post_init__)
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattribute__(self, name: str) -> Any:
+            if isinstance(reads := object.__getattribute__(self, "__dict__").get(READS), list):
+                reads.append(name)
+            return object.__getattribute__(self, name)
 
     @property
     def name(self) -> str:
@@ -167,8 +179,8 @@ class Iteration:
     def descend(self, batch: Batch, terms: Mapping[str, Term], **settings: Any) -> Self:
         """Takes more gradient steps on other terms, and logs those as `loss/<term>`.
 
-        It shares PPO's optimiser and rate, but not its KL brake. `settings` changes fields of the
-        learner for these steps, such as `epochs` and `minibatches`.
+        It shares PPO's optimiser and rate, but not its KL early stopping. `settings` changes fields
+        of the learner for these steps, such as `epochs` and `minibatches`.
         """
         key, shuffle_key = jax.random.split(self.key)
         state, metrics = self.learner.descend(
@@ -196,3 +208,37 @@ class Iteration:
             jnp.asarray(condition), lambda x: changed(x[0]), before, straight=False
         )
         return dataclasses.replace(self, **parts, metrics=metrics)
+
+
+def _noting_reads(post_init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(post_init)
+    def noting(self: Method, *arguments: Any) -> None:
+        outermost = not isinstance(vars(self).get(READS), list)
+        if outermost:
+            vars(self)[READS] = []
+        post_init(self, *arguments)
+        if outermost:
+            vars(self)[READS] = frozenset(vars(self)[READS])
+
+    vars(noting)["notes_reads"] = True
+    return noting
+
+
+def like(what: str, new: Tree, old: Tree) -> Tree:
+    """Gives `new` the types of `old`, as a loop's carry needs, or says how they differ."""
+    forms = [jax.tree.structure(x) for x in (new, old)]
+    if forms[0] != forms[1]:  # type: ignore[operator]
+        raise ValueError(f"{what} has the form {forms[0]}, but must keep its first, {forms[1]}.")
+
+    def convert(path: Any, x: Any, first: Array) -> Array:
+        x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+        is_float = [jnp.issubdtype(y.dtype, jnp.floating) for y in (x, first)]
+        if x.shape != first.shape or is_float[0] > is_float[1]:
+            where = f" at {jax.tree_util.keystr(path)}" if path else ""
+            raise ValueError(
+                f"{what} has {x.dtype}{list(x.shape)}{where}, but must keep its first shape and "
+                f"type, {first.dtype}{list(first.shape)}. Start a float as 0.0, not 0."
+            )
+        return x if x.dtype == first.dtype and not x.weak_type else x.astype(first.dtype)
+
+    return jax.tree.map_with_path(convert, new, old)

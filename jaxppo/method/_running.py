@@ -12,14 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxppo._update import objective
 from jaxppo._utils.functions import alternatives
 from jaxppo._utils.messages import TrainingWarning, shown
 from jaxppo.losses import Term
-from jaxppo.method._carry import like
-from jaxppo.method._interface import Iteration, Method
-from jaxppo.types import Array, Batch, Metrics, Tree, Variables
+from jaxppo.method._interface import READS, Iteration, Method, like
+from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
 _HOOKS = ("after_rollout", "before_update", "after_update")
+_TARGETS = {"advantage", "value_target"}
 _OVERRIDABLE = (*_HOOKS, "init_params", "init_state")
 # The groups of weights, and the families of metrics, that PPO has itself.
 _TAKEN = (
@@ -71,10 +72,18 @@ def heads_of(methods: Mapping[str, Method], own: Mapping[str, Any]) -> dict[str,
 
 
 def start_methods(
-    methods: Mapping[str, Method], variables: Variables, batch: Batch, key: Array
+    methods: Mapping[str, Method],
+    variables: Variables,
+    example: Trajectory | None,
+    key: Array | None,
 ) -> tuple[dict[str, Tree], dict[str, Tree]]:
     """Returns the weights of the methods that have any, and every method's state."""
-    params, states = {}, {}
+    if not methods:
+        return {}, {}
+    if example is None or key is None:
+        raise ValueError("A learner with methods needs init(..., example=, key=).")
+    zeros = jax.tree.map(jnp.zeros_like, example)
+    params, states, batch = {}, {}, objective.as_batch(zeros, zeros.reward, zeros.reward)
     for index, (name, method) in enumerate(methods.items()):
         params_key, state_key = jax.random.split(jax.random.fold_in(key, index))
         policy = _of_the_policy(variables.params, methods)
@@ -131,11 +140,6 @@ def coefficients_of(methods: Mapping[str, Method]) -> dict[str, Any]:
     }
 
 
-def declared_by(learner: Any) -> dict[str, Any]:
-    """Returns all coefficients that a learner's state holds, its methods' too."""
-    return {**learner.coefficients, **coefficients_of(learner.methods)}
-
-
 def bind(name: str, method: Method, coefficients: Mapping[str, Array], **parts: Tree) -> Method:
     """Returns a copy that reads its name, the given parts and its coefficients' values."""
     bound = copy.copy(method)
@@ -188,8 +192,8 @@ def _call(method: Method, hook: str, before: Iteration) -> Iteration:
     source, attributes = f"{type(method).__name__}.{hook}", dict(vars(method))
     try:
         after = getattr(method, hook)(before)
-    except (TypeError, AttributeError) as error:
-        if hook == "after_rollout" and re.search("'(advantage|value_target)'", str(error)):
+    except AttributeError as error:
+        if error.obj is before.batch and error.name in _TARGETS:
             error.add_note("Advantages and value targets exist only from before_update on.")
         raise
     if not isinstance(after, Iteration):
@@ -205,11 +209,7 @@ def _call(method: Method, hook: str, before: Iteration) -> Iteration:
     changed = {
         x for x, value in vars(after.batch).items() if value is not vars(before.batch).get(x)
     }
-    if (
-        hook != "after_rollout"
-        and "reward" in changed
-        and not changed & {"advantage", "value_target"}
-    ):
+    if hook != "after_rollout" and "reward" in changed and not changed & _TARGETS:
         warnings.warn(
             f"{source} changes the rewards, but the advantages have been made of the old ones, so "
             "PPO does not learn from that. Change rewards in after_rollout.",
@@ -251,12 +251,11 @@ def _coefficient_fields(method: Method) -> list[str]:
 
 def _check_nothing_is_derived(method: Method) -> None:
     """What `__post_init__` makes of a coefficient would not follow a sweep or a callback."""
-    code = getattr(getattr(method, "__post_init__", None), "__code__", None)
-    read = [name for name in _coefficient_fields(method) if code and name in code.co_names]
+    read = [name for name in _coefficient_fields(method) if name in vars(method).get(READS, ())]
     if not read:
         return
     given = {field.name for field in dataclasses.fields(method) if field.init}  # type: ignore[arg-type]
-    for name in sorted(vars(method).keys() - given):
+    for name in sorted(vars(method).keys() - given - {READS}):
         raise ValueError(
             f"{type(method).__name__}.__post_init__ sets {name} and reads the coefficient "
             f"{read[0]}, which may change during a run. Make {name} a @property, or declare "

@@ -7,14 +7,15 @@ from typing import Any
 from jaxppo._devices import processes
 from jaxppo._store.checkpoints import Checkpoints
 from jaxppo.run.journal import RunCounters
-from jaxppo.task import Weights
+from jaxppo.task import Evaluator, Weights
+from jaxppo.types import Metrics
 
 TRAINED = "episode/return"
 
 
 class Best:
-    def __init__(self, checkpoints: Checkpoints, compact: bool) -> None:
-        self._checkpoints, self._compact = checkpoints, compact
+    def __init__(self, checkpoints: Checkpoints, compact: bool, evaluator: Evaluator) -> None:
+        self._checkpoints, self._compact, self._evaluator = checkpoints, compact, evaluator
         self._iteration, self._notes = processes.by_first(self._stored)
 
     def offer(
@@ -23,16 +24,15 @@ class Best:
         """Keeps the weights if they rank higher. Any evaluation outranks a return in training."""
         if score is not None and math.isfinite(score):
             notes = {"metric": metric, "score": score, "steps": counts.steps}
-            if _rank(notes) > _rank(self._notes):
+            if self._rank(notes) > self._rank(self._notes):
                 self._save(counts.iteration, weights, notes)
 
-    def evaluate_if_new(
-        self, like: Weights, metric: str, evaluate: Callable[[Weights], float]
-    ) -> None:
+    def evaluate_if_new(self, like: Weights, evaluate: Callable[[Weights], Metrics]) -> None:
         """Lets weights that were chosen by their return in training compete with evaluated ones."""
+        metric = self._evaluator.metric
         if self._notes.get("metric") == TRAINED:
             weights = self._checkpoints.at(self._iteration).restore("weights", like)
-            if math.isfinite(score := evaluate(weights)):
+            if math.isfinite(score := evaluate(weights)[metric]):
                 notes = self._notes | {"metric": metric, "score": score}
                 self._save(self._iteration, weights, notes)
 
@@ -44,9 +44,9 @@ class Best:
         """Returns the iteration and the notes of the best one that is whole."""
         saved = {number: self._checkpoints.at(number) for number in self._checkpoints.iterations()}
         whole = [(n, x.notes()) for n, x in reversed(saved.items()) if not x.damage(("training",))]
-        return max(whole, key=lambda entry: _rank(entry[1]), default=(0, {}))
+        return max(whole, key=lambda entry: self._rank(entry[1]), default=(0, {}))
 
-
-def _rank(notes: dict[str, Any]) -> tuple[bool, float]:
-    metric, score = notes.get("metric", TRAINED), notes.get("score", -math.inf)
-    return metric != TRAINED, -score if metric == "eval/loss" else score
+    def _rank(self, notes: dict[str, Any]) -> tuple[bool, float]:
+        score = notes.get("score", -math.inf)
+        is_evaluated = notes.get("metric", TRAINED) != TRAINED
+        return is_evaluated, -score if is_evaluated and self._evaluator.lower_is_better else score

@@ -15,22 +15,21 @@ from jaxppo.run.best import TRAINED, Best
 from jaxppo.run.display import Display
 from jaxppo.run.health import Diverged, Health
 from jaxppo.run.journal import Journal, loggable
-from jaxppo.run.lazy_folder import LazyFolder
 from jaxppo.run.logs import read_history
 from jaxppo.run.progress import Access, Progress
-from jaxppo.run.results import Result
+from jaxppo.run.record import LazyFolder
+from jaxppo.run.results import Result, state_getter
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.start import Start, Starter
 from jaxppo.task import TrainState, Weights, weights_of
 from jaxppo.types import Metrics
 
-_SHOWN_SCORES = ("return", "kl", "length", "loss", "accuracy")
 _SECONDS_PER_CHECKPOINT = 60.0
 _TRAINING_PER_SAVING = 50  # A large model is saved less often, so that saving costs 2% at most.
 
 
 class Run:
-    """A run that is only a stage of another calls no callback, and logs to its own files alone."""
+    """A run that only pretrains for another calls no callback, and logs to its own files alone."""
 
     pool_size = 1
     """How many runs share its program, and so wait while it saves."""
@@ -43,14 +42,18 @@ class Run:
         place: LazyFolder,
         display: Display,
         resources: contextlib.ExitStack,
-        is_stage: bool = False,
+        is_pretraining: bool = False,
     ) -> None:
         self.task, self._program, self._config = starter.task, starter.program, config
         self.state, self.frozen, self.counts, self._changes = start
         self._place, self._display, self._resources = place, display, resources
-        self._callbacks, self._is_stage = () if is_stage else config.callbacks, is_stage
-        self._keep_every = None if is_stage else config.keep_every
-        self._health, self._score = Health(config, self.task), self.task.support.evaluated_by
+        self._callbacks, self._is_pretraining = (
+            () if is_pretraining else config.callbacks,
+            is_pretraining,
+        )
+        self._keep_every = None if is_pretraining else config.keep_every
+        self._health, self._evaluator = Health(config, self.task), self.task.hooks.evaluator
+        self._score = self._evaluator.metric
         self._saved = self._checked = self.counts.iteration
         self._first, self._advances_itself = self.counts.iteration + 1, False
         self._late: Metrics = {}
@@ -58,7 +61,9 @@ class Run:
         """The saves that a run in a pool leaves to the loop, which makes all runs' together."""
         self.first_metrics: Metrics = {}
         """For the first iteration's log."""
-        if self.counts.unevaluated and self.task.support.evaluate:
+        self.shown: dict[str, float | None] = {}
+        """The progress line's values, by label."""
+        if self.counts.unevaluated and self._evaluator.evaluate:
             self._evaluate_late()
         self._save_at = time.monotonic() + _SECONDS_PER_CHECKPOINT
 
@@ -98,7 +103,7 @@ class Run:
                 self._offer_evaluated(row[self._score])
             self._show(row, seconds)
             asked = any(processes.gather(self._call_back(row, signals)))
-            if asked and self.task.support.evaluate and not self.finished:
+            if asked and self._evaluator.evaluate and not self.finished:
                 self._evaluate_last(row, signals)
         by_clock = config.checkpoint_every is None and time.monotonic() > self._save_at
         periods = config.checkpoint_every, self._keep_every
@@ -146,18 +151,18 @@ class Run:
         outcome = "done" if self.finished else "stopped"
         saved = f"{counts.steps:,} steps, saved in {folder.path}"
         self._display.say({outcome: saved if counts.iteration else "in the first iteration"})
-        agent = self.task.support.make_agent(weights_of(self.state))
+        agent = self.task.hooks.make_agent(weights_of(self.state))
         history = read_history(folder.metrics, counts.iteration)
-        return Result(
-            agent, counts.steps, counts.iteration, folder.path, history, counts.recent_return
-        )
+        state = state_getter(self.state, folder.latest, counts.iteration)
+        totals = counts.steps, counts.iteration
+        return Result(agent, *totals, folder.path, history, counts.recent_return, state)
 
     @functools.cached_property
     def _journal(self) -> Journal:
         """Opened after the first iteration, so that a faulty env or loss leaves no files."""
         compact = self.pool_size > 1
         folder = self._place.open(self.task)
-        project = None if self._is_stage else self._config.wandb_project
+        project = None if self._is_pretraining else self._config.wandb_project
         journal = Journal(folder, self.counts, project, compact, self._late)
         self._resources.enter_context(contextlib.closing(journal))
         self._display.say({"folder": folder.path})
@@ -165,7 +170,7 @@ class Run:
 
     @functools.cached_property
     def _best(self) -> Best:
-        return Best(self._place.folder().best, self.pool_size > 1)
+        return Best(self._place.folder().best, self.pool_size > 1, self._evaluator)
 
     def _check(self, rows: list[Metrics], seconds: float) -> None:
         try:
@@ -204,23 +209,22 @@ class Run:
             self._journal.write()
 
     def _show(self, row: Metrics, seconds: float) -> None:
-        counts, support = self.counts, self.task.support
-        left = self.task.iterations - counts.iteration
-        score = counts.recent_return if support.rewarded else row.get("loss/total")
+        counts, left = self.counts, self.task.iterations - self.counts.iteration
+        recent = row | {TRAINED: counts.recent_return, "episode/length": counts.recent_length}
+        self.shown = {x: recent.get(name) for x, name in self.task.hooks.reporting.progress.items()}
         compiled_in_it = counts.iteration == self._first and not self.task.collector.traceable
         with processes.sharing_failures():
             speed = None if compiled_in_it and left else row["time/steps_per_second"]
-            others = {label: row.get(name) for label, name in support.shown.items()}
-            self._display.show(counts.iteration, counts.steps, score, speed, seconds * left, others)
-            if support.evaluate and not left:
+            self._display.show(counts.iteration, counts.steps, self.shown, speed, seconds * left)
+            if self._evaluator.evaluate and not left:
                 self._show_evaluation(row)
 
     def _show_evaluation(self, row: Metrics) -> None:
         self._display.close()
-        names = [name for name in _SHOWN_SCORES if f"eval/{name}" in row]
-        self._display.say({"eval": ", ".join(f"{x} {row[f'eval/{x}']:.4g}" for x in names)})
-        if "eval/passing" in row:
-            self._display.say({"": row["eval/passing"]})
+        shown = {x.removeprefix("eval/"): row[x] for x in self._evaluator.shown if x in row}
+        numbers = [f"{name} {x:.4g}" for name, x in shown.items() if not isinstance(x, str)]
+        texts = [x for x in shown.values() if isinstance(x, str)]
+        self._display.say({"eval": "\n".join([", ".join(numbers), *texts])})
 
     def _evaluate_last(self, row: Metrics, signals: DeferredSignals) -> None:
         """For a run that a callback has stopped."""
@@ -251,13 +255,13 @@ class Run:
 
     def _evaluates(self, iteration: int) -> bool:
         due = iteration == self.task.iterations or _due(iteration, self._config.eval_every)
-        return due and self.task.support.evaluate is not None
+        return due and self._evaluator.evaluate is not None
 
     def _evaluate(self, weights: Weights, signals: DeferredSignals | None = None) -> Metrics:
-        assert self.task.support.evaluate
+        assert self._evaluator.evaluate
         guard = self._abandonable(signals, lambda: True) if signals else contextlib.nullcontext()
         with processes.sharing_failures(), guard:
-            scores = self.task.support.evaluate(weights, self.frozen)
+            scores = self._evaluator.evaluate(weights, self.frozen)
         return processes.gather(scores)[0]
 
     def _evaluate_late(self) -> None:
@@ -269,9 +273,7 @@ class Run:
     def _offer_evaluated(self, score: float) -> None:
         weights = weights_of(self.state)
         if self._place.existing:
-            self._best.evaluate_if_new(
-                weights, self._score, lambda weights: self._evaluate(weights)[self._score]
-            )
+            self._best.evaluate_if_new(weights, self._evaluate)
         self._write(lambda: self._best.offer(weights, self.counts, self._score, score))
 
     def _write(self, save: Callable[[], None]) -> None:
@@ -305,7 +307,7 @@ class Run:
             if _due(counts.iteration, self._keep_every):
                 weights, steps = {"weights": weights_of(self.state)}, {"steps": counts.steps}
                 self._place.folder().kept.save(counts.iteration, weights, steps, self.pool_size > 1)
-            if not self.task.support.evaluate:
+            if not self._evaluator.evaluate:
                 self._best.offer(weights_of(self.state), counts, TRAINED, counts.recent_return)
         finally:
             notes = self._changes.notes(self.state)

@@ -12,8 +12,7 @@ from jaxppo._devices import processes, sharding
 from jaxppo._store import declarations
 from jaxppo._store.digests import Digest
 from jaxppo._update import named_coefficients
-from jaxppo.method import declared_by
-from jaxppo.task import Task, TrainState
+from jaxppo.task import Task, TrainState, optionals
 
 _MOST_NUMBERS = 100_000
 
@@ -21,7 +20,8 @@ _MOST_NUMBERS = 100_000
 class Changes:
     def __init__(self, task: Task, swept: Mapping[str, Any]) -> None:
         self._task = task
-        self.first = named_coefficients.initial(declared_by(task.learner)) | dict(swept)
+        declared = optionals(task.learner).all_coefficients
+        self.first = named_coefficients.initial(declared) | dict(swept)
         """The coefficients that the run began with."""
         self.pending: dict[str, Any] = {}
         """Coefficients that callbacks have set, and that the state does not hold yet."""
@@ -88,7 +88,7 @@ class Changes:
         return self._with(state, self.first | {n: x for n, x in stored.items() if n not in without})
 
     def _replay(self, kind: str, name: str, value: Any) -> None:
-        envs = self._task.support.envs
+        envs = self._task.hooks.envs
         assert envs
         try:
             if kind == "set":

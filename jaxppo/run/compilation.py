@@ -1,8 +1,9 @@
 """Compiles a task into the function that the runner calls again and again."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,10 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._backends import backend, compiler
-from jaxppo._devices import fingerprints, layout, programs, sharding
-from jaxppo._update import objective
-from jaxppo.losses import Term
-from jaxppo.task import ResetPoolSize, Task, TrainState, annealing_length, without_inputs
+from jaxppo._devices import layout, program_bytes, programs, sharding
+from jaxppo.task import ResetPoolSize, Task, TrainState, has_field, optionals
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _MAX_ITERATIONS_PER_CALL = 256
@@ -39,39 +38,22 @@ class Program:
     """Runs a task's iterations. Here a state has no frozen part, which is never donated."""
 
     def __init__(self, task: Task) -> None:
-        self._task, self._guess = task, task.support.guess
-        self._compiled: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {}
-        # A term of weight 0 needs no gradient, unless something may yet raise the weight.
-        self._skips_resting_terms = not (task.config.callbacks or task.learner.methods)
-        self._length = annealing_length(task.learner)
-        # Only a user's code reads it, and it would make this run's program unlike any other's.
-        self._reads_info = not fingerprints.fingerprint(traced_parts(task, with_collector=False))
+        self._task, self._pool = task, task.hooks.compilation.reset_pool
+        self._programs: dict[Any, tuple[programs.Shared, Callable[[TrainState], TrainState]]] = {}
+        self._learner = optionals(task.learner)
+        # An argument, so that runs of different lengths share a program.
+        length = has_field(task.learner, "anneal_over") and self._learner.anneal_over
+        self._length = np.int32(length) if length else None
 
-    def prepare(self, state: TrainState, frozen: Tree) -> Any:
-        """Compiles, unless it has. A JAX env's attribute that is first set makes a new form."""
-        task, held = self._task, state.coefficients
-        resting = objective.at_rest(task.learner.terms, held) if self._skips_resting_terms else ()
-        form = self._guess, resting, *((name, x.dtype, x.shape) for name, x in sorted(held.items()))
-        if form not in self._compiled:
-            if resting:
-                terms = {name: Term(task.learner.terms[name].function, 0.0) for name in resting}
-                learner = task.learner.replace(terms={**task.learner.terms, **terms})
-                task = dataclasses.replace(task, learner=learner)
-            program = main_program(task, state, self._guess)
-            if task.collector.traceable:
-                program = self._traced(lambda: program.program_for(state, frozen, 1, self._length))
-                if program is None:
-                    return self.prepare(state, frozen)
-            elif task.support.footprint.exact and "collector" not in task.support.replaced:
-                rollout = jax.tree.map(
-                    lambda x: x.update(sharding=sharding.by_row(task.mesh)),
-                    task.support.footprint.shapes(task).trajectory,
-                )
-                inputs = state, rollout, frozen, self._length
-                if self._traced(lambda: program.compile_ahead(*inputs) or True) is None:
-                    return self.prepare(state, frozen)
-            self._compiled[form] = program, self._copier(state)
-        return self._compiled[form]
+    def prepare(self, state: TrainState, frozen: Tree) -> None:
+        """Compiles, or starts to, if the arguments' shapes are known before the first rollout."""
+        task, footprint = self._task, self._task.hooks.footprint
+        if task.collector.traceable:
+            self._program(state, programs.Shared.program_for, frozen, 1)
+        elif footprint.exact and "collector" not in task.hooks.replaced:
+            by_row, rollout = sharding.by_row(task.mesh), footprint.shapes(task).trajectory
+            rollout = jax.tree.map(lambda x: x.update(sharding=by_row), rollout)
+            self._program(state, programs.Shared.compile_ahead, rollout, frozen)
 
     def advance(
         self, state: TrainState, frozen: Tree, count: int
@@ -80,43 +62,68 @@ class Program:
 
         Returns the new state and each iteration's metrics. It may use up the old state.
         """
-        program, copy = self.prepare(state, frozen)
         if not self._task.collector.traceable:
-            state, trajectory, metrics = self._task.collect(copy(state).replace(frozen=frozen))
-            trajectory = trajectory if self._reads_info else trajectory.replace(info={})
-            inputs = state.replace(frozen=None), trajectory, frozen, self._length
-            if (result := self._traced(lambda: program(*inputs))) is None:
-                program, _ = self.prepare(inputs[0], frozen)
-                result = program(*inputs)
-            state, learned = result
+            state, rollout, metrics = self._task.collect(state.replace(frozen=frozen))
+            state = state.replace(frozen=None)
+            program, copy = self._program(state, programs.Shared.program_for, rollout, frozen)
+            state, learned = program(copy(state), rollout, frozen, self._length)
             learned = jax.device_get(learned)  # At once, and not with a wait for each.
             return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
+        program, copy = self._program(state, programs.Shared.program_for, frozen, 1)
         after, table = queue(
             lambda state, left: program(state, frozen, left, self._length), copy(state), count
         )
-        rows, before = table.rows(count), self._guess
-        self._guess = fitting_guess(before, rows)
-        if self._guess is before:
+        rows, before = table.rows(count), self._pool
+        self._pool = sufficient_pool(before, rows)
+        if self._pool is before:
             return after, rows
         del after
-        self._compiled.clear()
+        self._programs.clear()
         return self.advance(state, frozen, count)
 
-    def _traced(self, call: Callable[[], Any]) -> Any:
-        """None if a term has no gradient, and it is worth trying again without resting terms'."""
-        try:
-            return call()
-        except ValueError as error:
-            if self._skips_resting_terms or "Reverse-mode" not in str(error):
-                raise
-        self._skips_resting_terms = True
-        self._compiled.clear()
-        return None
+    def _program(
+        self, state: TrainState, trace: Callable[..., Any], *arguments: Tree
+    ) -> tuple[programs.Shared, Callable[[TrainState], TrainState]]:
+        """Traces, unless it has. A JAX env's attribute that is first set makes a new form."""
+        task, held = self._task, state.coefficients
+        form = tuple((name, x.dtype, x.shape) for name, x in sorted(held.items()))
+        logged = self._only_logged(held)
+
+        def traced(task: Task) -> Any:
+            program = main_program(task, state, self._pool)
+            trace(program, state, *arguments, self._length)
+            return program, self._copier(state)
+
+        if logged and (task.config.callbacks or self._learner.methods):
+            # These may raise a weight, so a term keeps its gradient, if JAX can take one.
+            if not {(form, ()), (form, logged)} & self._programs.keys():
+                with contextlib.suppress(ValueError):
+                    self._programs[form, ()] = traced(task)
+            logged = () if (form, ()) in self._programs else logged
+        if (form, logged) not in self._programs:
+            terms = self._learner.terms
+            fixed = {name: dataclasses.replace(terms[name], weight=0.0) for name in logged}
+            self._programs[form, logged] = traced(
+                _with_learner(task, terms={**terms, **fixed}) if logged else task
+            )
+        return self._programs[form, logged]
+
+    def _only_logged(self, held: Mapping[str, Array]) -> tuple[str, ...]:
+        """Names the terms whose weight is a coefficient that is now 0, which need no gradient.
+
+        One that is per step costs too little to be worth a program of its own.
+        """
+        terms = self._learner.terms if has_field(self._task.learner, "terms") else {}
+        return tuple(
+            name
+            for name, term in terms.items()
+            if not term.per_step and isinstance(term.weight, str)
+            if np.asarray(held.get(term.weight)) == 0
+        )
 
     def _copier(self, state: TrainState) -> Callable[[TrainState], TrainState]:
         """A small state is copied first, so that it can still be saved if the iterations fail."""
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
-        if self._guess or size > _MAX_BYTES_TO_COPY:
+        if self._pool or program_bytes.tree_bytes(state) > _MAX_BYTES_TO_COPY:
             return lambda state: state
         return programs.Shared(
             _copy,
@@ -125,58 +132,49 @@ class Program:
         )
 
 
-def main_program(task: Task, state: TrainState, guess: ResetPoolSize | None) -> Any:
+def main_program(task: Task, state: TrainState, pool: ResetPoolSize | None) -> programs.Shared:
     """Returns `repeat` under `jit` if the collector can be traced, and else the update alone."""
 
+    def annealed_over(length: Any) -> Task:
+        return task if length is None else _with_learner(task, anneal_over=length)
+
     def iterations(state: TrainState, frozen: Tree, count: Array, length: Any = None) -> Tree:
-        one = functools.partial(iterate, _annealed_over(task, length), guess)
-        return repeat(one, state, frozen, count)
+        return repeat(functools.partial(iterate, annealed_over(length), pool), state, frozen, count)
 
     def update(state: TrainState, rollout: Trajectory, frozen: Tree, length: Any = None) -> Tree:
-        return _learn(_annealed_over(task, length), state, rollout, frozen)
+        return _learn(annealed_over(length), state, rollout, frozen)
 
-    traceable = task.collector.traceable
     return programs.Shared(
-        iterations if traceable else update,
-        depends_on=("main", traced_parts(task, with_collector=traceable), guess and guess.size),
-        # After a wrong guess, the state is needed again.
-        donate_argnums=() if guess else 0,
+        iterations if task.collector.traceable else update,
+        # If the reset pool turns out too small, the state is needed again.
+        donate_argnums=() if pool else 0,
         out_shardings=(jax.tree.map(lambda x: x.sharding, state), sharding.replicated(task.mesh)),
-        compiler_options=compiler_options(task, state),
+        compiler_options=task.hooks.compilation.options(task, state.params, 1),
     )
 
 
-def traced_parts(task: Task, with_collector: bool) -> Any:
-    """What a task's programs depend on. Coefficients and the run's length reach them as data."""
-    if type(task) is not Task:
-        return task
-    collector = task.collector if with_collector else None
-    return without_inputs(task.learner), collector, task.mesh, task.rows
-
-
 def iterate(
-    task: Task, guess: ResetPoolSize | None, state: TrainState, frozen: Tree
+    task: Task, pool: ResetPoolSize | None, state: TrainState, frozen: Tree
 ) -> tuple[TrainState, Metrics]:
     """`task.iterate`, laid out on the task's devices, and with the metrics for its checks."""
-    with layout.tracing(task.mesh, guess.size if guess else None):
+    with layout.tracing(task.mesh, pool.size if pool else None):
         state, trajectory, metrics = task.collect(state.replace(frozen=frozen))
     state, learned = _learn(task, state, trajectory, frozen)
     return state, metrics | learned
 
 
-def fitting_guess(
-    guess: ResetPoolSize | None, rows: list[Metrics], runs: int = 1
+def sufficient_pool(
+    pool: ResetPoolSize | None, rows: list[Metrics], runs: int = 1
 ) -> ResetPoolSize | None:
-    """Takes the needs out of some iterations' metrics, and returns the same guess if it met them.
+    """Takes the needs out of some iterations' metrics, and returns the same pool if it met them.
 
     Otherwise the iterations are void, and must run again. `runs` share each device's memory.
     """
-    if guess is None:
+    # A user's collector may have left the metric out.
+    if pool is None or any(pool.metric not in row for row in rows):
         return None
-    if any(guess.metric not in row for row in rows):  # A user's collector has left it out.
-        return None
-    needed = max((int(row.pop(guess.metric)) for row in rows), default=0)
-    return guess if needed <= guess.size else guess.larger(needed, runs)
+    needed = max((int(row.pop(pool.metric)) for row in rows), default=0)
+    return pool if needed <= pool.size else pool.larger(needed, runs)
 
 
 def repeat(
@@ -225,19 +223,8 @@ def iterations_per_call(seconds_each: float) -> int:
     return int(np.clip(_SECONDS_PER_CALL / seconds_each, 1, _MAX_ITERATIONS_PER_CALL))
 
 
-def compiler_options(task: Task, state: TrainState, members: int = 1) -> dict[str, Any]:
-    minibatch = task.steps_per_iteration // task.learner.minibatches
-    sizes = members * minibatch, task.steps_per_iteration
-    return {
-        **compiler.for_many_calls(state.learner.params, *sizes),
-        **task.support.compiler_options,
-    }
-
-
-def _annealed_over(task: Task, length: Any) -> Task:
-    if length is None:
-        return task
-    return dataclasses.replace(task, learner=dataclasses.replace(task.learner, anneal_over=length))
+def _with_learner(task: Task, **fields: Any) -> Task:
+    return dataclasses.replace(task, learner=dataclasses.replace(task.learner, **fields))
 
 
 def _copy(state: TrainState) -> TrainState:

@@ -7,46 +7,36 @@ from collections.abc import Mapping
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Column
 
 from jaxppo._devices import processes as _processes
 from jaxppo._devices import sharding
-from jaxppo._utils.messages import counted, printable
+from jaxppo._utils.messages import printable
 from jaxppo.task import Task
 
 _SECONDS_BETWEEN_LINES = 5.0
 
 
 def plan(task: Task) -> dict[str, str]:
-    learner, iterations = task.learner, task.iterations
-    epochs = iterations * learner.epochs
-    steps = iterations * task.steps_per_iteration
-    brake = "" if learner.target_kl is None else " (fewer if the KL brake acts)"
     processes, shards = _processes.count(), task.mesh.shape[sharding.MODEL]
-    overview = dict(task.support.overview)
-    own = overview.pop("plan", None)
     return {
-        **overview,
+        **task.hooks.reporting.overview,
         "devices": f"{task.mesh.size} x {task.mesh.devices.flat[0].device_kind}"
         + f" in {processes} processes" * (processes > 1)
         + f", weights split over {shards}" * (shards > 1),
-        "plan": own
-        or (
-            f"{'at most ' * (not task.support.exact_steps)}{counted(steps, 'step')}, "
-            f"{counted(iterations, 'iteration')}, {counted(epochs, 'epoch')}, "
-            f"{counted(epochs * learner.minibatches, 'gradient step')}{brake}"
-        ),
+        "plan": task.hooks.reporting.plan(task),
     }
 
 
 class Display:
-    def __init__(self, iterations: int, quiet: bool, measure: str = "return") -> None:
+    def __init__(self, iterations: int, quiet: bool) -> None:
         quiet = quiet or not _processes.is_first()
-        self._iterations, self._quiet, self._measure = iterations, quiet, measure
+        self._iterations, self._quiet = iterations, quiet
         self._last_line = -_SECONDS_BETWEEN_LINES
         self._bar = Progress(
             BarColumn(bar_width=16),
             TaskProgressColumn(),
-            TextColumn("{task.description}", markup=False),
+            TextColumn("{task.description}", markup=False, table_column=Column()),
             console=Console(),
             refresh_per_second=4,
             disable=quiet or not sys.stdout.isatty(),
@@ -63,18 +53,14 @@ class Display:
         self,
         iteration: int,
         steps: int,
-        score: float | None,
+        values: Mapping[str, float | None],
         speed: float | None,
         seconds_left: float,
-        others: Mapping[str, float | None] | None = None,
     ) -> None:
-        more = "".join(
-            f"{label} {_number(x and round(x, 3) + 0.0, 3)}  "
-            for label, x in (others or {}).items()
-        )
+        shown = "".join(f"{label} {_number(x)}  " for label, x in values.items())
         left = datetime.timedelta(seconds=round(seconds_left))
         pace = "" if speed is None else f"{speed:,.0f} steps/s  {left} left"
-        status = f"{steps:,} steps  {self._measure} {_number(score, 4)}  {more}{pace}".rstrip()
+        status = f"{steps:,} steps  {shown}{pace}".rstrip()
         if not self._bar.disable:
             self._bar.update(self._row, completed=iteration, description=status)
             self._bar.start()
@@ -89,11 +75,7 @@ class Display:
             self._bar.stop()
 
 
-def _number(value: float | None, digits: int) -> str:
-    return (
-        "-"
-        if value is None
-        else f"{value:,.0f}"
-        if abs(value) >= 10**digits
-        else f"{value:.{digits}g}"
-    )
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 9999.5 else f"{value:.{4 if abs(value) >= 0.1 else 2}g}"

@@ -9,17 +9,15 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
-
 from jaxppo._config.run_settings import RunSettings
-from jaxppo._devices import processes
+from jaxppo._devices import processes, program_bytes
 from jaxppo._store.declarations import Entry
 from jaxppo._store.folder import RunFolder
 from jaxppo._store.migrations import upgraded
 from jaxppo._utils import files
 from jaxppo._utils.messages import TrainingWarning
-from jaxppo.run.lazy_folder import stored_agent
 from jaxppo.run.logs import gap, read_history
+from jaxppo.run.record import stored_agent
 from jaxppo.run.sameness import changed_content, compare, declared_in, listed
 from jaxppo.task import Task, TrainState
 
@@ -53,7 +51,7 @@ class FolderGuard(contextlib.ExitStack):
 
     def check_room(self, state: TrainState) -> None:
         """Refuses a disk that cannot take one checkpoint, and warns of one that will fill up."""
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+        size = program_bytes.tree_bytes(state)
         path = (self._named or RunFolder("runs")).latest.folder
         disk = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists()))
         message = (
@@ -72,9 +70,9 @@ class FolderGuard(contextlib.ExitStack):
         check_usable(self._named, config)
         if not self._named.record.exists():
             return None
-        if _is_outdated_imitation(self._named, config):
+        if _is_outdated_pretraining(self._named, config):
             with self._named.locked():
-                _set_aside_imitation(self._named)
+                _set_aside_pretraining(self._named)
             return None
         self.enter_context(self._named.locked())
         return str(self._named.path)
@@ -93,7 +91,7 @@ def check_usable(folder: RunFolder, config: RunSettings, kept: Collection[str] =
     A resume may change coefficients, except those in `kept`.
     """
     if folder.record.exists():
-        if not _is_outdated_imitation(folder, config):
+        if not _is_outdated_pretraining(folder, config):
             _check_resumable(folder, config, kept)
     elif folder.holds_a_sweep():
         raise FileExistsError(
@@ -130,8 +128,11 @@ def check_same_task(
 def check_built_for(folder: RunFolder, task: Task) -> None:
     """A task that was built without this run's record may read its data in another way."""
     record = folder.read()  # An older run has some entries in its config alone.
-    before, now = record["config"] | record["agent"], json.loads(json.dumps(task.support.stored()))
-    for name in task.support.pinned:
+    before, now = (
+        record["config"] | record["agent"],
+        json.loads(json.dumps(task.hooks.storage.record())),
+    )
+    for name in task.hooks.storage.pinned:
         if before.get(name) != now.get(name):
             raise ValueError(
                 f"{folder.path} began with other {name} than this task has. Set run_dir in the "
@@ -144,22 +145,22 @@ def warn_of_a_gap(folder: RunFolder, iteration: int) -> None:
         warnings.warn(message, TrainingWarning, stacklevel=2)
 
 
-def _is_outdated_imitation(folder: RunFolder, config: RunSettings) -> bool:
-    """Whether a run with other settings ended before PPO's first iteration, perhaps by a fault."""
-    began_ppo = folder.metrics.exists() or folder.latest.folder.exists()
-    if began_ppo or not folder.stage.record.exists():
+def _is_outdated_pretraining(folder: RunFolder, config: RunSettings) -> bool:
+    """Whether a run with other settings ended before its first iteration, perhaps by a fault."""
+    began = folder.metrics.exists() or folder.latest.folder.exists()
+    if began or not folder.stage.record.exists():
         return False
     found = compare(upgraded(folder.read()), config, declared_in(config))
     return bool(found.refused or found.coefficients)
 
 
-def _set_aside_imitation(folder: RunFolder) -> None:
+def _set_aside_pretraining(folder: RunFolder) -> None:
     for path in (folder.stage.path, folder.imitation.folder.parent, folder.record):
         if path.exists():
             files.set_aside(path, warn=False)
     warnings.warn(
-        f"{folder.path} holds only the imitation of a run with other settings. Its files are kept "
-        "under names with .kept, and this run starts anew.",
+        f"{folder.path} holds only the pretraining of a run with other settings. Its files are "
+        "kept under names with .kept, and this run starts anew.",
         TrainingWarning,
         stacklevel=2,
     )

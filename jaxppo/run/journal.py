@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
+from jaxppo._store.checkpoint import Checkpoint
 from jaxppo._store.folder import RunFolder
 from jaxppo._utils import files
 from jaxppo.run import wandb_logger
@@ -18,7 +19,7 @@ from jaxppo.run.logs import JsonLines, Logger
 from jaxppo.task import TrainState, weights_of
 from jaxppo.types import Metrics, Tree
 
-# The recent return is an average over about this many episodes.
+# The recent return and length are averages over about this many episodes.
 _RECENT_EPISODES = 30
 
 
@@ -30,14 +31,14 @@ class RunCounters:
     steps: int = 0
     seconds: float = 0.0
     recent_return: float | None = None
+    recent_length: float | None = None
     recent_episodes: float = 0.0
     unevaluated: bool = False
     """This iteration's evaluation was due, and did not end."""
 
 
-def restore(folder: RunFolder, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-    """Returns the last checkpoint's notes too. They, and no array, hold the coefficients."""
-    checkpoint = folder.latest.at(processes.by_first(lambda: folder.latest.newest(whole=True)))
+def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    """Returns the checkpoint's notes too. They, and no array, hold the coefficients."""
     parts = {name: checkpoint.restore(name, tree) for name, tree in _parts(like).items()}
     training = parts["training"]
     collector, key = training.pop("collector"), training.pop("key")
@@ -134,10 +135,10 @@ class Journal:
         if "episode/return" in row:
             new = row.get("episode/count") or 1
             counts.recent_episodes = min(counts.recent_episodes, _RECENT_EPISODES) + new
-            old = counts.recent_return or 0.0
-            counts.recent_return = (
-                old + (row["episode/return"] - old) * new / counts.recent_episodes
-            )
+            share = new / counts.recent_episodes
+            counts.recent_return = _toward(counts.recent_return, row["episode/return"], share)
+            if "episode/length" in row:
+                counts.recent_length = _toward(counts.recent_length, row["episode/length"], share)
         return counts.steps, row
 
     def save_latest(self, state: TrainState, notes: dict[str, Any]) -> None:
@@ -163,6 +164,10 @@ class Journal:
         self._flushed = time.monotonic()
         for logger in self._loggers:
             logger.flush()
+
+
+def _toward(old: float | None, new: float, share: float) -> float:
+    return new if old is None else old + (new - old) * share
 
 
 def loggable(metrics: Metrics) -> Metrics:

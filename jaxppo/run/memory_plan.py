@@ -18,7 +18,7 @@ from jaxppo._store.folder import RunFolder
 from jaxppo._utils.messages import printable_errors
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import check_usable
-from jaxppo.task import Need, Shapes, Task
+from jaxppo.task import Need, Shapes, Task, optionals
 from jaxppo.types import Tree, Variables
 
 _SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
@@ -96,7 +96,7 @@ def check_fits(task: Task) -> None:
     """Refuses a run that cannot fit on its devices, and warns of one that may not."""
     limit = _limit(task)
     # Tracing for it would slow the start of every small run on a CPU.
-    if not limit or (_on_cpus(task) and task.support.footprint.traced and _is_small(task)):
+    if not limit or (_on_cpus(task) and task.hooks.footprint.traced and _is_small(task)):
         return
     estimate = _estimate(task)
     if problem := _problem(task, estimate, limit):
@@ -111,18 +111,18 @@ def _built(config: Settings | Task) -> contextlib.AbstractContextManager[Task]:
 
 def _is_small(task: Task) -> bool:
     weights = sum(
-        x.size for x in jax.tree.leaves(task.support.footprint.shapes(task).variables.params)
+        x.size for x in jax.tree.leaves(task.hooks.footprint.shapes(task).variables.params)
     )
     steps = task.steps_per_iteration
     return max(weights, steps) < _MANY and weights * steps < _MUCH_WORK
 
 
 def _estimate(task: Task) -> Estimate:
-    shapes = task.support.footprint.shapes(task)
+    shapes = task.hooks.footprint.shapes(task)
     # A program keeps the next observations only if a term reads them.
     variables, trajectory = shapes.variables, shapes.trajectory.replace(next_observation=None)
     stored = functools.partial(sharding.bytes_per_device, mesh=task.mesh)
-    rollout = sum(map(program_bytes.array_bytes, jax.tree.leaves(trajectory))) // task.mesh.size
+    rollout = program_bytes.tree_bytes(trajectory) // task.mesh.size
     state = {
         "trained weights": stored(variables.params),
         "optimiser": stored(jax.eval_shape(task.learner.optimizer.init, variables.params)),
@@ -130,8 +130,8 @@ def _estimate(task: Task) -> Estimate:
         **shapes.others,
         "rollout": 2 * rollout,  # As it was collected, and as the learner holds it.
     }
-    footprint = task.support.footprint
-    if task.learner.methods:
+    footprint = task.hooks.footprint
+    if optionals(task.learner).methods:
         state["methods"] = _of_methods(task, shapes) - state["trained weights"] - state["optimiser"]
     phases = footprint.needs(task, shapes)
     sure = 0 if footprint.traced or backend.platform() != "gpu" else _SURE_SCRATCH
@@ -163,7 +163,7 @@ def _problem(task: Task, estimate: Estimate, limit: int) -> str | None:
 
 def _state_advice(task: Task, estimate: Estimate, on_cpus: bool) -> str:
     state, shards = estimate.state, task.mesh.shape[sharding.MODEL]
-    footprint = task.support.footprint
+    footprint = task.hooks.footprint
     if state["rollout"] > sum(state.values()) / 2:
         return f"lower {footprint.rollout_fields}"
     ways = []

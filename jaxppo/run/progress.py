@@ -53,7 +53,7 @@ class Progress(Generic[AgentType]):
     @functools.cached_property
     def agent(self) -> AgentType:
         """A snapshot of the policy. Ask for it during the callback; it can then be kept."""
-        return self._access.task.support.make_agent(weights_of(self._access.state))
+        return self._access.task.hooks.make_agent(weights_of(self._access.state))
 
     @property
     def state(self) -> TrainState:
@@ -70,9 +70,9 @@ class Progress(Generic[AgentType]):
     @property
     def envs(self) -> "EnvHandle":
         """The envs that the run trains in, wherever they are."""
-        if not self._access.task.support.envs:
+        if not self._access.task.hooks.envs:
             raise ValueError("This run does not train in envs.")
-        return EnvHandle(self._access.task.support.envs, self._access)
+        return EnvHandle(self._access.task.hooks.envs, self._access)
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds numbers to this iteration's logs. NaN stands for nothing to log."""

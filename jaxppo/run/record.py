@@ -1,13 +1,16 @@
 """Keeps a run's `run.json` true while it trains."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxppo._config.description import describe
 from jaxppo._config.run_settings import RunSettings
+from jaxppo._devices import processes
 from jaxppo._store.digests import salted
 from jaxppo._store.folder import RunFolder
 from jaxppo.run.sameness import declared_in
+from jaxppo.task import Task, optionals
 
 
 class Record:
@@ -58,3 +61,29 @@ class Record:
     def _private(self) -> dict[str, Any]:
         declared = {name: x.value for name, x in self.declared.items()}
         return salted({"config": self._described, "declared": declared}, self._entries["salt"])
+
+
+class LazyFolder:
+    """A run's folder and record, which are made on first use, so that a faulty run leaves none."""
+
+    def __init__(
+        self, record: Record, existing: RunFolder | None, make: Callable[[], RunFolder]
+    ) -> None:
+        self.record, self.existing, self.folder = record, existing, make
+
+    def open(self, task: Task) -> RunFolder:
+        """Writes `run.json`."""
+        folder = self.folder()
+        processes.by_first(lambda: self.record.open(folder, stored_agent(task)))
+        return folder
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # It would hide the error that ended the run.
+            self.record.close()
+
+
+def stored_agent(task: Task) -> dict[str, Any]:
+    """Code is not stored, so of parts that were replaced the record has only their types."""
+    replaced = {name: type(part).__name__ for name, part in task.hooks.replaced.items()}
+    entries = {"replaced": replaced, "methods": list(optionals(task.learner).methods)}
+    return {**task.hooks.storage.record(), **{name: x for name, x in entries.items() if x}}

@@ -1,9 +1,11 @@
-"""Tells how a run differs from the one that its folder holds."""
+"""Tells how a run differs from the one that its folder holds, or from another process's."""
 
 import dataclasses
 import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
+
+import jax
 
 from jaxppo._config.description import (
     MOST_ITEMS,
@@ -15,6 +17,7 @@ from jaxppo._config.description import (
 )
 from jaxppo._config.overrides import is_within
 from jaxppo._config.run_settings import RunSettings
+from jaxppo._devices import processes, sharding
 from jaxppo._store import declarations
 from jaxppo._store.declarations import Entry, Keywords
 from jaxppo._store.digests import salted
@@ -24,6 +27,11 @@ from jaxppo.task import Task
 _FOLLOW_THE_CONFIG = {"anneal_over", "micro_batches", "shards", "coefficients"}
 _SPACES = ("observation_space", "action_space")
 _MOST_SHOWN = 10
+_FREE_BUT_SHARED = (
+    *("total_steps", "iterations", "micro_batches", "model_shards", "remat"),
+    *("generation_batch_size", "micro_batch_tokens", "eval_every", "eval_samples", "model"),
+    "passes",
+)
 
 
 class Differences(NamedTuple):
@@ -46,7 +54,7 @@ def declared_in(config: RunSettings) -> dict[str, Entry]:
 
 def declared_by_task(task: Task) -> dict[str, Entry]:
     """Of the open env, and of the parts that were put in after the config had built the task."""
-    found, parts = dict(task.support.declared), dict(task.support.replaced)
+    found, parts = dict(task.hooks.storage.declared), dict(task.hooks.replaced)
     if dataclasses.is_dataclass(learner := parts.pop("learner", None)):
         fields = declarations.compared_fields(learner).keys() - _FOLLOW_THE_CONFIG - {"policy"}
         parts |= {f"learner.{name}": getattr(learner, name) for name in sorted(fields)}
@@ -101,6 +109,17 @@ def has_same_value(record: Mapping[str, Any], config: RunSettings, path: str) ->
         is_table and path.partition(".")[0] not in changed and _at(before, "type") == now["type"]
     )
     return same and not any(is_within(name, path) for name in changed)
+
+
+def check_same_everywhere(config: RunSettings) -> None:
+    """Refuses processes that disagree: they would wait for ever, or mix different updates."""
+    if processes.count() > 1:
+        sharding.check_equal_processes(jax.devices())  # Without it, nothing can be gathered.
+        first = processes.gather(salted(describe(config), ""))[0]
+        with processes.sharing_failures():
+            changed = differences(first, config, also=_FREE_BUT_SHARED)
+            if changed:
+                raise ValueError(f"This process's config is not process 0's: {listed(changed)}.")
 
 
 def changed_content(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:

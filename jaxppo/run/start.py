@@ -10,16 +10,15 @@ from jax.sharding import Mesh
 
 from jaxppo._backends import compiler
 from jaxppo._config.run_settings import RunSettings
-from jaxppo._devices import layout, programs, sharding
+from jaxppo._devices import layout, processes, programs, sharding
 from jaxppo._store.folder import RunFolder
 from jaxppo._update import named_coefficients
-from jaxppo._utils.functions import home_of
 from jaxppo.masked import Moments
 from jaxppo.run import transfer
 from jaxppo.run.changes import Changes
-from jaxppo.run.compilation import Program, traced_parts
+from jaxppo.run.compilation import Program
 from jaxppo.run.journal import RunCounters, restore
-from jaxppo.task import Task, TrainState, Weights
+from jaxppo.task import Task, TrainState, Weights, optionals
 from jaxppo.types import Array, Tree, Variables
 
 
@@ -38,22 +37,19 @@ class Starter:
     def __init__(self, task: Task) -> None:
         self.task, self.program = task, Program(task)
         jit = functools.partial(programs.Shared, compiler_options=compiler.for_one_call())
-        self.make_key = jit(jax.random.key, "key", out_shardings=sharding.replicated(task.mesh))
-        parts = traced_parts(task, with_collector=True)
-        first_state = functools.partial(_first_state, task)
-        self.make_state = jit(first_state, ("first state", parts), donate_argnums=0)
-        drawn_from = task.policy if type(task) is Task else task
-        self._drawn = jit(task.new_variables, ("new variables", drawn_from))
-        self.of_stage: Starter | None = None
-        """That of the last run's imitation, which the next may be able to use."""
+        self.make_key = jit(jax.random.key, out_shardings=sharding.replicated(task.mesh))
+        self.make_state = jit(functools.partial(_first_state, task), donate_argnums=0)
+        self._drawn = jit(task.new_variables)
+        self.of_pretraining: Starter | None = None
+        """That of the last run's pretraining, which the next may be able to use."""
 
     def new_variables(self, key: Array) -> Variables:
-        return (self.task.new_variables if self.task.support.read_variables else self._drawn)(key)
+        return (self.task.new_variables if self.task.hooks.read_variables else self._drawn)(key)
 
     @functools.cached_property
     def input_shapes(self) -> tuple[Weights, Tree]:
         """The policy's weights and the frozen ones, as shapes with shardings."""
-        mesh, variables = self.task.mesh, self.task.support.footprint.shapes(self.task).variables
+        mesh, variables = self.task.mesh, self.task.hooks.footprint.shapes(self.task).variables
         weights = Weights(variables.params, variables.stats, jax.eval_shape(Moments.empty))
         return (
             _with_shardings(weights, _places(weights, mesh)),
@@ -83,9 +79,10 @@ def resume(
     A coefficient in `changed` takes the config's value, whatever the run had set it to.
     """
     task, frozen = starter.task, _frozen(starter, config.seed)
-    state, notes = restore(folder, starter.state_shapes)
+    newest = processes.by_first(lambda: folder.latest.newest(whole=True))
+    state, notes = restore(folder.latest.at(newest), starter.state_shapes)
     changes = Changes(task, swept)
-    state = changes.restore(task.support.mend(task, state), notes, config, changed)
+    state = changes.restore(task.hooks.storage.migrate_state(task, state), notes, config, changed)
     return Start(state, frozen, RunCounters(**notes), changes)
 
 
@@ -93,7 +90,7 @@ def begin(
     config: RunSettings,
     starter: Starter,
     swept: Mapping[str, Any],
-    train_first: Callable[[Weights], Weights] | None = None,
+    pretrain: Callable[[Weights], Weights] | None = None,
 ) -> Start:
     """`swept` holds coefficients that differ from the task's own."""
     task, finish = starter.task, None
@@ -108,8 +105,8 @@ def begin(
             variables.frozen,
         )
         del variables
-    if train_first:
-        weights = train_first(sharding.to_host(weights))
+    if pretrain:
+        weights = pretrain(sharding.to_host(weights))
     start = begin_with(weights, frozen, config.seed, starter, swept)
     return start._replace(state=finish(start.state, frozen)) if finish else start
 
@@ -130,9 +127,7 @@ def placed(weights: Weights, mesh: Mesh) -> Weights:
 
 def _first_values(task: Task, swept: Mapping[str, Any]) -> dict[str, Any]:
     """The coefficients are an argument, so that runs which differ in them share a program."""
-    is_ours = home_of(task.learner).startswith("jaxppo.")
-    own = getattr(task.learner, "coefficients", {}) if is_ours else {}
-    return {**named_coefficients.initial(own), **swept}
+    return {**named_coefficients.initial(optionals(task.learner).all_coefficients), **swept}
 
 
 def _frozen(starter: Starter, seed: int) -> Tree:

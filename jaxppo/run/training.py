@@ -8,19 +8,17 @@ from jaxppo._config.run_settings import RunSettings
 from jaxppo._config.settings import Settings
 from jaxppo._devices import processes
 from jaxppo._utils.messages import printable_errors
-from jaxppo.run.agreement import check_same_everywhere
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import FolderGuard, check_built_for, check_same_task, warn_of_a_gap
 from jaxppo.run.journal import check_loggers
-from jaxppo.run.lazy_folder import LazyFolder
 from jaxppo.run.loop import run_alone
 from jaxppo.run.memory_plan import check_fits
-from jaxppo.run.record import Record
+from jaxppo.run.pretraining import Pretrainer
+from jaxppo.run.record import LazyFolder, Record
 from jaxppo.run.results import Result
-from jaxppo.run.sameness import declared_by_task, listed
+from jaxppo.run.sameness import check_same_everywhere, declared_by_task, listed
 from jaxppo.run.signals import DeferredSignals
-from jaxppo.run.stage import Stage
 from jaxppo.run.start import Starter, begin, resume
 from jaxppo.task import AgentType, Task
 
@@ -80,17 +78,17 @@ def open_run(
         starter = Starter(resources.enter_context(_build(config, place)))
         check_fits(starter.task)
     task = starter.task
-    task.support.restart()
+    task.hooks.restart()
     record.declared |= declared_by_task(task)
     changed: dict[str, str] = {}
     if existing:
         with processes.sharing_failures():
             changed = check_same_task(existing, config, task, record.declared)
             check_built_for(existing, task)
-    display = Display(task.iterations, config.quiet, "return" if task.support.rewarded else "loss")
+    display = Display(task.iterations, config.quiet)
     resources.callback(display.close)
     display.say(plan(task))
-    stage = Stage(config, starter, place, display, pool_size)
+    pretrainer = Pretrainer(config, starter, place, display, pool_size)
     if existing and existing.latest.iterations():
         start = resume(config, starter, existing, swept, changed)
         done = start.counts.iteration
@@ -102,11 +100,11 @@ def open_run(
             place.open(task)
         processes.by_first(lambda: warn_of_a_gap(existing, done))
     else:
-        start = begin(config, starter, swept, stage.train if task.support.stage else None)
+        start = begin(config, starter, swept, pretrainer.train if task.hooks.pretraining else None)
     if start.counts.iteration < task.iterations:
         processes.by_first(lambda: guard.check_room(start.state))
     run = Run(config, starter, start, place, display, resources)
-    run.first_metrics = stage.outcome
+    run.first_metrics = pretrainer.outcome
     return run
 
 

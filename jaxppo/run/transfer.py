@@ -18,7 +18,7 @@ def read(config: RunSettings, task: Task, like: Weights) -> tuple[Weights, Any]:
     """Returns the weights, and None or a function that finishes the first state."""
     source = RunFolder(str(config.init_from))
     record = source.read()
-    changes, adopt = _changes(record, config, task), task.support.transfer.adopt
+    changes, adopt = _changes(record, config, task), task.hooks.storage.transfer.adopt
     reader = functools.partial(_read_alike, source, changes, record["agent"].get("methods", ()))
     result = adopt(task, record, reader, like) if adopt else (reader(like), None)
     if changes and processes.is_first():
@@ -44,12 +44,12 @@ def _read_alike(
 
 
 def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
-    meaning = task.support.transfer.meaning
+    meaning = task.hooks.storage.transfer.meaning
     changed = compare(upgraded(record), config, declared_in(config)).refused
     lines = [x for path, x in changed.items() if path.partition(".")[0] in meaning]
     if "action_space" in record["agent"]:
         before = {k: x for k, x in record["agent"].items() if k in ("action_space", "roster")}
-        lines.append(changed_spaces(before, now := task.support.stored()))
+        lines.append(changed_spaces(before, now := task.hooks.storage.record()))
         if now.get("huge_bounds") and not record["agent"].get("huge_bounds"):
             lines.append("that run did not scale its actions by such large bounds")
     return "; ".join(filter(None, lines))

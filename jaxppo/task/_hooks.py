@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from jaxppo._store import declarations
+from jaxppo._utils.messages import counted
 from jaxppo.masked import Moments
 from jaxppo.types import Array, Collector, Metrics, Trajectory, Tree, Variables
 
@@ -37,13 +38,13 @@ class Shapes(NamedTuple):
 
 
 class ResetPoolSize(NamedTuple):
-    """A size that a traceable collector has to fix before the data show what is needed."""
+    """How many resets a compiled rollout makes ahead, fixed before the data show the need."""
 
     size: int
     metric: str
     """The collector reports the need under this name. It is not logged."""
     larger: Callable[[int, int], "ResetPoolSize | None"]
-    """Meets a need, for one of so many runs on a device. None: the collector must not guess."""
+    """Meets a need, for one of so many runs on a device. None: the collector must do without."""
 
 
 class Need(NamedTuple):
@@ -70,7 +71,7 @@ class Footprint(NamedTuple):
     model: str
     """What a user calls the thing that has the weights."""
     fewer_trained: str | None = None
-    """Advice for when the trained weights are the largest part."""
+    """Advice for when the trained weights are the largest share."""
     smaller_frozen: str | None = None
     """Advice that shrinks the frozen weights."""
     exact: bool = False
@@ -103,42 +104,76 @@ class Transfer(NamedTuple):
     """
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TaskHooks(Generic[AgentType]):
+class Reporting(NamedTuple):
+    """What a run prints, and what it warns of."""
+
     overview: Mapping[str, str]
-    """The first lines that the run prints. One named `plan` takes the place of the runner's."""
-    exact_steps: bool = True
-    """If False, `steps_per_iteration` is a bound, and the collector reports `rollout/steps`."""
-    rewarded: bool = True
-    """Whether progress shows as a return, and not as a loss."""
-    shown: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """More metrics for the progress line, by label."""
-    stored: Callable[[], Mapping[str, Any]]
-    """Gives the JSON from which `load` rebuilds the agent. A dry run does not ask for it."""
-    pinned: tuple[str, ...] = ()
-    """Entries of `stored` that this task has chosen anew, where a resumed run must keep its own."""
-    declared: Mapping[str, declarations.Entry] = dataclasses.field(default_factory=dict)
-    """What tells this task from another, and shows only once it is open."""
-    replaced: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """The parts that `Task.replace` has swapped in, by field."""
-    compiler_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """XLA's, for the program that learns, besides the usual ones."""
-    footprint: Footprint
-    transfer: Transfer
+    """The first lines, by label."""
+    plan: Callable[[Any], str]
+    """Takes the task, and says how much work it comes to."""
+    progress: Mapping[str, str]
+    """The metrics on the progress line, by label."""
     checks: Callable[[Any, Any, Warn], Sequence[Check]]
     """Takes the task and a run's config, and gives that run's health checks."""
+
+
+class Storage(NamedTuple):
+    """What `run.json` holds of a task, and how a task takes up a stored run."""
+
+    record: Callable[[], Mapping[str, Any]]
+    """Gives the JSON from which `load` rebuilds the agent. A dry run does not ask for it."""
+    transfer: Transfer
+    pinned: tuple[str, ...] = ()
+    """Entries of `record` that this task has chosen anew, where a resumed run must keep its own."""
+    declared: Mapping[str, declarations.Entry] = {}
+    """What tells this task from another, and shows only once it is open."""
+    migrate_state: Callable[[Any, Any], Any] = lambda task, state: state
+    """Brings a restored state up to date, if an older release may have stored it."""
+
+
+class Evaluator(NamedTuple):
+    """How a run is scored, which chooses its best checkpoint."""
+
+    evaluate: Callable[[Weights, Tree], Metrics] | None
+    """Takes the frozen weights too, and returns metrics that include `metric`. None: never."""
+    metric: str = "eval/return"
+    lower_is_better: bool = False
+    shown: tuple[str, ...] = ("eval/return", "eval/length")
+    """What is printed of the last evaluation."""
+
+
+class Compilation(NamedTuple):
+    """What the program that learns is compiled with."""
+
+    options: Callable[[Any, Tree, int], Mapping[str, Any]]
+    """Gives XLA's options, for the task, its weights and the number of runs under one `vmap`."""
+    reset_pool: ResetPoolSize | None = None
+
+
+class Pretraining(NamedTuple):
+    """A task that trains the weights first, as a run of its own inside the main run's folder."""
+
+    name: str
+    task: Callable[[Array], Any]
+    """Makes it, for a run's key."""
+    summary: Callable[[Any, Mapping[str, Any]], tuple[Metrics, Mapping[str, str]]]
+    """Takes that task and its history. Gives metrics for the main run's log, and lines to print."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TaskHooks(Generic[AgentType]):
+    """The first five are each read by one part of the runner, and the rest by `Task` itself."""
+
+    reporting: Reporting
+    storage: Storage
+    evaluator: Evaluator
+    compilation: Compilation
+    footprint: Footprint
+
+    make_agent: Callable[[Weights], AgentType]
     read_variables: Callable[[Any, Array], Variables] | None = None
     """Takes the policy and a key, for first weights that come from outside. None: `policy.init`."""
-    stage: Callable[..., Any] | None = None
-    """Gives, for a run's key, the imitation task that trains the weights first."""
-    mend: Callable[[Any, Any], Any] = lambda task, state: state
-    """Brings a restored state up to date, if an older release may have stored it."""
-    make_agent: Callable[[Weights], AgentType]
-    evaluate: Callable[[Weights, Tree], Metrics] | None
-    """Takes the frozen weights too, and returns metrics that include `evaluated_by`."""
-    evaluated_by: str = "eval/return"
-    """It chooses the best checkpoint: by the highest, or for `eval/loss` the lowest."""
-    guess: ResetPoolSize | None = None
+    pretraining: Pretraining | None = None
     envs: Envs | None = None
     restart: Callable[[], None] = lambda: None
     """Is called before each run, to forget any earlier one on the same open task."""
@@ -147,4 +182,16 @@ class TaskHooks(Generic[AgentType]):
     with_optimizer: Callable[[Any], Any] = lambda optimizer: optimizer
     """Fits a user's optimiser to the way in which the weights are held."""
     with_policy: Callable[[Any], tuple[Collector, "TaskHooks[AgentType]"]] | None = None
-    """Gives the collector and the support for another policy."""
+    """Gives the collector and the hooks for another policy."""
+    replaced: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The parts that `Task.replace` has swapped in, by field."""
+
+
+def plan_of(task: Any, epochs: int, minibatches: int) -> str:
+    """Counts a task's work, for a learner that takes so many of each in an iteration."""
+    iterations, epochs = task.iterations, task.iterations * epochs
+    return (
+        f"{counted(iterations * task.steps_per_iteration, 'step')}, "
+        f"{counted(iterations, 'iteration')}, {counted(epochs, 'epoch')}, "
+        f"{counted(epochs * minibatches, 'gradient step')}"
+    )

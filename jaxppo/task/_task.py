@@ -16,7 +16,7 @@ from jaxppo._update import named_coefficients
 from jaxppo._utils.messages import TrainingWarning, suggest
 from jaxppo.learner import Learner, LearnerState
 from jaxppo.task._hooks import AgentType, TaskHooks, Weights
-from jaxppo.task._program_inputs import without_inputs
+from jaxppo.task._learners import has_field, optionals
 from jaxppo.types import (
     Array,
     Collector,
@@ -82,6 +82,7 @@ class Task(Generic[AgentType]):
 
     config: "RunSettings"
     learner: Learner
+    """PPO's, or anything else that follows `LearnerProtocol`."""
     collector: Collector
     mesh: Mesh
     """The devices over which `train` spreads the rows."""
@@ -91,7 +92,7 @@ class Task(Generic[AgentType]):
     """How many the budget comes to."""
     steps_per_iteration: int
     """For a language model, the most that there can be."""
-    support: TaskHooks[AgentType]
+    hooks: TaskHooks[AgentType]
     """For the runner. What it holds is not public."""
 
     @property
@@ -107,14 +108,14 @@ class Task(Generic[AgentType]):
         and serve one state at a time.
         """
         key = _typed(key)
-        if axis := self.learner.axis_name:  # All devices need the same weights.
+        if axis := optionals(self.learner).axis_name:  # All devices need the same weights.
             first = jax.lax.all_gather(jax.random.key_data(key), axis)[0]
             key = jax.random.wrap_key_data(first, impl=jax.random.key_impl(key))
         if not layout.current().mesh:  # The runner has done so itself.
-            self.support.restart()
+            self.hooks.restart()
         if variables is None:
             variables = self._trained_first(key)
-        if variables.frozen is None and self.support.read_variables:
+        if variables.frozen is None and self.hooks.read_variables:
             variables = variables.replace(frozen=self.new_variables(key).frozen)
         with self._on_its_devices():
             return jax.jit(self._start)(key, variables).replace(frozen=variables.frozen)
@@ -154,13 +155,13 @@ class Task(Generic[AgentType]):
                 f"This state holds {len(state.learner.iteration)} runs. Take one out first, as "
                 "jax.tree.map(lambda x: x[0], state) does."
             )
-        return self.support.make_agent(weights_of(state))
+        return self.hooks.make_agent(weights_of(state))
 
     def new_variables(self, key: Array) -> Variables:
         """Returns the untrained weights of `init(key)`."""
         key = jax.random.split(_typed(key), 3)[0]
-        if self.support.read_variables:
-            return self.support.read_variables(self.policy, key)
+        if self.hooks.read_variables:
+            return self.hooks.read_variables(self.policy, key)
         return jax.jit(self.policy.init)(key)
 
     def replace(self, **changes: Any) -> Self:
@@ -173,7 +174,7 @@ class Task(Generic[AgentType]):
                 f"A task cannot replace {name!r}. {suggest(name, (*_PARTS, *_RUN_FIELDS))} For the "
                 "learner's fields use task.learner.replace; for others, build another config."
             )
-        if changes.get("seed", self.config.seed) != self.config.seed and not self.support.any_seed:
+        if changes.get("seed", self.config.seed) != self.config.seed and not self.hooks.any_seed:
             raise ValueError(
                 f"seed is {changes['seed']}, but this task's data were drawn for "
                 f"{self.config.seed}. Build a config with the new seed."
@@ -184,13 +185,13 @@ class Task(Generic[AgentType]):
         _check_parts(
             learner=learner, policy=policy, collector=changes.get("collector", self.collector)
         )
-        collector, support = self.collector, self.support
+        collector, hooks = self.collector, self.hooks
         if policy is not self.policy:
-            collector, support = self._with_policy(policy, "collector" in changes)
+            collector, hooks = self._with_policy(policy, "collector" in changes)
             learner = dataclasses.replace(learner, policy=policy)
             changes["policy"] = policy
-        if learner.optimizer is not self.learner.optimizer:
-            fitted = support.with_optimizer(learner.optimizer)
+        if learner.optimizer is not self.learner.optimizer and has_field(learner, "optimizer"):
+            fitted = hooks.with_optimizer(learner.optimizer)
             if fitted is not learner.optimizer:
                 learner = dataclasses.replace(learner, optimizer=fitted)
         replaced = {name: changes[name] for name in _PARTS if name in changes}
@@ -199,18 +200,18 @@ class Task(Generic[AgentType]):
             config=self.config.replace(**fields) if fields else self.config,
             learner=learner,
             collector=changes.get("collector", collector),
-            support=dataclasses.replace(support, replaced={**self.support.replaced, **replaced}),
+            hooks=dataclasses.replace(hooks, replaced={**self.hooks.replaced, **replaced}),
         )
 
     def _with_policy(self, policy: Policy, with_collector: bool) -> tuple[Collector, TaskHooks]:
-        if not self.support.with_policy:
+        if not self.hooks.with_policy:
             raise ValueError("policy can be replaced only in a task on an env. Change the config.")
-        if "collector" in self.support.replaced and not with_collector:
+        if "collector" in self.hooks.replaced and not with_collector:
             raise ValueError(
                 "Your collector would go on acting with the old policy. Replace the policy first, "
                 "and then wrap that task's collector."
             )
-        return self.support.with_policy(policy)
+        return self.hooks.with_policy(policy)
 
     def _trained_first(self, key: Array) -> Variables:
         if self.config.init_from:
@@ -220,14 +221,15 @@ class Task(Generic[AgentType]):
                 TrainingWarning,
                 stacklevel=3,
             )
-        if not self.support.stage:
+        if not self.hooks.pretraining:
             return self.new_variables(key)
         if isinstance(key, jax.core.Tracer):
             raise TypeError(
-                "This task imitates first, which cannot be traced. Call task.init once outside, "
-                "and pass task.agent(state).variables as the second argument here."
+                f"This task starts with {self.hooks.pretraining.name}, which cannot be traced. "
+                "Call task.init once outside, and pass task.agent(state).variables as the second "
+                "argument here."
             )
-        stage = self.support.stage(key)
+        stage = self.hooks.pretraining.task(key)
         state = stage.init(key, stage.new_variables(key))
         for _ in range(stage.iterations):
             state, _ = stage.iterate(state)
@@ -235,12 +237,12 @@ class Task(Generic[AgentType]):
 
     def _start(self, key: Array, variables: Variables) -> TrainState:
         _, collector_key, iterations_key = jax.random.split(key, 3)
-        if axis := self.learner.axis_name:
+        if axis := optionals(self.learner).axis_name:
             own = functools.partial(jax.random.fold_in, data=jax.lax.axis_index(axis))
             collector_key, iterations_key = own(collector_key), own(iterations_key)
         for_methods: dict[str, Any] = {}
-        if self.learner.methods:
-            for_methods["example"] = self.support.footprint.shapes(self).trajectory
+        if optionals(self.learner).methods:
+            for_methods["example"] = self.hooks.footprint.shapes(self).trajectory
             for_methods["key"] = jax.random.fold_in(key, _METHODS_STREAM)
         learner = self.learner.init(variables, self.rows, **for_methods)
         if mesh := layout.current().mesh:
@@ -271,11 +273,7 @@ class Task(Generic[AgentType]):
     @functools.cached_property
     def _collectors_inputs(self) -> Any:
         inputs = functools.partial(_collectors_inputs, self.learner)
-        if self.collector.traceable:
-            return inputs
-        return programs.Shared(
-            inputs, depends_on=("collector's inputs", without_inputs(self.learner))
-        )
+        return inputs if self.collector.traceable else programs.Shared(inputs)
 
 
 def weights_of(state: TrainState) -> Weights:
@@ -329,7 +327,7 @@ def _without_frozen(state: TrainState, metrics: Metrics) -> tuple[TrainState, Me
 
 def _check_parts(**parts: Any) -> None:
     needs = {
-        "learner": ("policy", "init", "update"),
+        "learner": ("policy", "optimizer", "init", "variables", "update"),
         "policy": ("independent_steps", "init", "evaluate", "update_stats"),
         "collector": ("traceable", "init", "collect"),
     }

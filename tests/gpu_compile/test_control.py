@@ -31,7 +31,7 @@ MOST_MEGABYTES = {
 def weights_of(config):
     with config.replace(devices=1).build() as task:
         return sum(
-            x.size for x in jax.tree.leaves(task.support.footprint.shapes(task).variables.params)
+            x.size for x in jax.tree.leaves(task.hooks.footprint.shapes(task).variables.params)
         )
 
 

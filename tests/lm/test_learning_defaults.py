@@ -144,7 +144,7 @@ def test_an_adapter_whose_base_has_changed_is_refused():
 def test_completions_that_are_all_cut_get_a_warning(model):
     with tiny_rlhf(model, iterations=9).build() as task:
         warned = []
-        checks = task.support.checks(task, task.config, lambda _, text: warned.append(text))
+        checks = task.hooks.reporting.checks(task, task.config, lambda _, text: warned.append(text))
     for iteration, cut in enumerate([8, 8, 7, 8, 8, 8], 1):
         assert not warned
         for check in checks:

@@ -31,7 +31,7 @@ def program_lengths(folder, lora):
 
     with tiny_rlhf(folder, lora=lora, critic="separate").build() as task:
         policy, key = task.learner.policy, jax.random.key(0)
-        shapes = task.support.footprint.shapes(task)
+        shapes = task.hooks.footprint.shapes(task)
         variables = jax.eval_shape(lambda: policy.init(key, blank_params))
         state = jax.eval_shape(lambda x: task.learner.init(x, 8), variables)
         rows = shapes.trajectory

@@ -200,7 +200,7 @@ def test_a_chat_template_and_its_end_token_pass_to_later_stages_and_exports(tmp_
     for place in (result.run_dir, jaxppo.load(result.run_dir).save_pretrained("out")):
         with tiny_rlhf(place, prompts=[CHATS[0]["messages"][:1]], stop_tokens=()).build() as task:
             assert task.collector.sampler.stop_tokens == (0, 33)
-            assert "'hi<over> '" in task.support.overview["example"]
+            assert "'hi<over> '" in task.hooks.reporting.overview["example"]
 
 
 def test_the_supervised_term_in_ppo_is_the_fine_tuning_loss(model):

@@ -1,7 +1,7 @@
 """Behaviour cloning: a supervised loss on the descent."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,22 +45,13 @@ def cloning_loss(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class BehaviorCloningLearner:
-    """Stands in a task where PPO's learner does. An update is one pass over the demonstrations."""
+    """A `LearnerProtocol` whose update is one pass over the demonstrations."""
 
     policy: ActorCritic
     optimizer: optax.GradientTransformation
     minibatches: int
     on_weight: float
     off_target: float
-
-    # What the runner asks of any learner, and this one has none of.
-    epochs: ClassVar = 1
-    terms: ClassVar[dict[str, Any]] = {}
-    methods: ClassVar[dict[str, Any]] = {}
-    coefficients: ClassVar[dict[str, Any]] = {}
-    target_kl: ClassVar = None
-    reward_discount: ClassVar = None
-    axis_name: ClassVar = None
 
     def init(self, variables: Variables, rows: int) -> LearnerState:
         """The demonstrations, which are `frozen`, set the normaliser."""

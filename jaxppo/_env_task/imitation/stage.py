@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from jaxppo._env_task.imitation.settings import Imitation
 from jaxppo._python_envs import PythonEnvs
 from jaxppo.envs import Env
 from jaxppo.networks import ActorCritic
-from jaxppo.task import Need, Shapes, Task, TaskHooks
+from jaxppo.task import Evaluator, Need, Pretraining, Reporting, Shapes, Task, TaskHooks, plan_of
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 _SALT = np.uint32(0x5EED5EED)
@@ -50,19 +51,22 @@ class Imitator:
         settings: Imitation,
         policy: ActorCritic,
         env: Env | PythonEnvs,
-        support: TaskHooks[Agent],
+        hooks: TaskHooks[Agent],
     ) -> None:
         self._config, self._settings, self._policy = config, settings, policy
-        self._envs, self._support = expert.on_host(env), support
+        self._envs, self._support = expert.on_host(env), hooks
         # Arrays are checked at once; a user's code is called only if the run turns out to need it.
         self._given = None
         if settings.observations is not None:
             self._given = demonstrations.from_arrays(settings, policy)
-        self._cloner = functools.cache(self._new_cloner)
+        self._learner = functools.cache(self._new_learner)
         self._draw = programs.Shared(policy.init, compiler_options=compiler.for_one_call())
 
-    def task(self, key: Array, alone: bool = False) -> Task[Agent]:
-        """`alone` says that no PPO follows, so that this task is the one to be evaluated."""
+    @property
+    def pretraining(self) -> Pretraining:
+        return Pretraining("imitation", self._task, _summary)
+
+    def _task(self, key: Array) -> Task[Agent]:
         if self._settings.demonstrations and not self._given:
             self._given = demonstrations.from_function(self._settings, self._policy)
         shown = self._given or self._record(key)
@@ -70,33 +74,39 @@ class Imitator:
         # Every device does all the work, so that the result does not depend on how many there are.
         mesh = sharding.make_mesh(1 if processes.count() == 1 else None)
         rows = jax.device_put(jax.device_get(rows), sharding.replicated(mesh))
-        support, steps = self._support, len(shown.ended)
+        hooks, steps = self._support, len(shown.ended)
         own = dataclasses.replace(
-            support,
-            overview={"env": support.overview["env"], "imitates": f"{steps:,} demonstrated steps"},
-            rewarded=False,
-            footprint=support.footprint._replace(
+            hooks,
+            reporting=Reporting(
+                {
+                    "env": hooks.reporting.overview["env"],
+                    "imitates": f"{steps:,} demonstrated steps",
+                },
+                plan=lambda task: plan_of(task, 1, minibatches),
+                progress={"imitation loss": "loss/total"},
+                checks=lambda *_: [_check],
+            ),
+            evaluator=Evaluator(None),
+            compilation=hooks.compilation._replace(reset_pool=None),
+            footprint=hooks.footprint._replace(
                 shapes=functools.partial(self._shapes, rows),
                 needs=_needs,
                 rollout_fields="the number of demonstrated steps",
             ),
-            checks=lambda *_: [_check],
             read_variables=lambda _, key: self._draw(key).replace(frozen=rows),
-            evaluate=support.evaluate if alone else None,
-            guess=None,
             envs=None,
             any_seed=self._given is not None,
             with_policy=None,
         )
         return Task(
             config=self._config,
-            learner=self._cloner(minibatches),
+            learner=self._learner(minibatches),
             collector=Demonstrated(),
             mesh=mesh,
             rows=0,
             iterations=self._settings.epochs,
             steps_per_iteration=steps,
-            support=own,
+            hooks=own,
         )
 
     def _record(self, key: Array) -> demonstrations.Demonstrations:
@@ -111,7 +121,7 @@ class Imitator:
         first = multihost_utils.broadcast_one_to_all(shown)
         return jax.tree.map(lambda x, own: np.asarray(x, own.dtype), first, shown)
 
-    def _new_cloner(self, minibatches: int) -> Any:
+    def _new_learner(self, minibatches: int) -> Any:
         settings = self._settings
         rate = optax.linear_schedule(settings.learning_rate, 0, settings.epochs * minibatches)
         return BehaviorCloningLearner(
@@ -128,9 +138,19 @@ class Imitator:
         return Shapes(variables, data.replace(**dict.fromkeys(vars(data))), {})
 
 
+def _summary(task: Task, history: Mapping[str, Any]) -> tuple[Metrics, dict[str, str]]:
+    losses = history.get("loss/imitation", np.zeros(0)).tolist()
+    line = f"{task.steps_per_iteration:,} steps, {task.iterations} epochs"
+    if not losses:
+        return {}, {"imitated": line}
+    line += f", loss {losses[0]:.3g} in the first and {losses[-1]:.3g} in the last"
+    return {"imitation/loss": losses[-1]}, {"imitated": line}
+
+
 def _needs(task: Task, shapes: Shapes) -> dict[str, Need]:
-    gradient = sum(map(program_bytes.array_bytes, jax.tree.leaves(shapes.variables.params)))
-    data = sum(map(program_bytes.array_bytes, jax.tree.leaves(shapes.variables.frozen)))
+    gradient, data = map(
+        program_bytes.tree_bytes, (shapes.variables.params, shapes.variables.frozen)
+    )
     return {"the update": Need(gradient, data, "lower imitation.batch_size")}
 
 

@@ -148,10 +148,12 @@ class _Pool:
 
     def _show(self, runs: list[Run], seconds_each: float) -> None:
         done, steps = sum(self._done.values()), self._task.steps_per_iteration
-        scores = [run.counts.recent_return for run in runs if run.counts.recent_return is not None]
         left = (len(self._points) * self._task.iterations - done) * seconds_each
-        score = statistics.fmean(scores) if scores else None
-        self._display.show(done, done * steps, score, steps / seconds_each, left)
+        means = {}
+        for label in self._task.hooks.reporting.progress:
+            values = [x for run in runs if (x := run.shown.get(label)) is not None]
+            means[label] = statistics.fmean(values) if values else None
+        self._display.show(done, done * steps, means, steps / seconds_each, left)
 
 
 def _done(point: Point, task: Task) -> int:
@@ -163,7 +165,9 @@ def _done(point: Point, task: Task) -> int:
     if folder.is_outdated():
         return task.iterations - 1
     checkpoint = folder.latest.at(saved)
-    if checkpoint.damage() or (task.support.evaluate and checkpoint.notes().get("unevaluated")):
+    if checkpoint.damage() or (
+        task.hooks.evaluator.evaluate and checkpoint.notes().get("unevaluated")
+    ):
         return task.iterations - 1
     with _naming(point):
         check_same_task(folder, point.config, task, declared_in(point.config))

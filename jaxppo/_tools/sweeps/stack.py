@@ -44,13 +44,13 @@ class Stack:
         devices: int,
         chunk_size: int | None,
     ) -> None:
-        self._task, self._guess = task, task.support.guess
+        self._task, self._pool = task, task.hooks.compilation.reset_pool
         # Traced once, for its size and for the program.
-        one = jax.jit(functools.partial(advance_member, task, self._guess))
+        one = jax.jit(functools.partial(advance_member, task, self._pool))
         most = min(chunk_size or MAX_MEMBERS, _open_file_limit() // _FILES_PER_MEMBER)
         self.devices = min(devices, members, most)
         # XLA cannot spread such small operations over a CPU's cores, but threads can each run the
-        # program on a part of the chunk.
+        # program on a share of the chunk.
         on_one_cpu = self.devices == 1 and backend.on_cpu()
         self._lanes = min(worker_count.cores(), members, most) if on_one_cpu else 1
         if chunk_size is None:
@@ -69,7 +69,9 @@ class Stack:
         self._mesh = mesh = sharding.make_mesh(self.devices)
         self._placement = sharding.by_row(mesh) if self.devices > 1 else mesh.devices.item()
         self.load([example])
-        self._options = compilation.compiler_options(task, example.state, self.width // places)
+        self._options = dict(
+            task.hooks.compilation.options(task, example.state.params, self.width // places)
+        )
         self._compiled = self._compile(one)
 
     def _compile(self, one: Callable[..., Any]) -> jax.stages.Compiled:
@@ -106,11 +108,10 @@ class Stack:
             state, table = _take(lanes[index % self._lanes], index // self._lanes)
             results.append((state, table.rows(count)))
         metrics = [row for _, rows in results for row in rows]
-        if (
-            guess := compilation.fitting_guess(self._guess, metrics, self.width // self.devices)
-        ) is not self._guess:
-            self._guess = guess
-            self._compiled = self._compile(functools.partial(advance_member, self._task, guess))
+        pool = compilation.sufficient_pool(self._pool, metrics, self.width // self.devices)
+        if pool is not self._pool:
+            self._pool = pool
+            self._compiled = self._compile(functools.partial(advance_member, self._task, pool))
             return self.advance(counts)
         self._inputs = list(inputs)
         return results
@@ -127,9 +128,9 @@ def for_all(one: Callable[..., Any], mesh: Mesh) -> Any:
 
 
 def advance_member(
-    task: Task, guess: ResetPoolSize | None, inputs: Inputs, count: Array
+    task: Task, pool: ResetPoolSize | None, inputs: Inputs, count: Array
 ) -> tuple[Tree, compilation.Table]:
-    iterate = functools.partial(compilation.iterate, task, guess)
+    iterate = functools.partial(compilation.iterate, task, pool)
     state, table = compilation.repeat(iterate, inputs.state, inputs.frozen, count)
     if backend.branches_on_host():
         # The program is then one iteration, which a member with none left must not keep.

@@ -3,17 +3,26 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxppo._backends import compiler
 from jaxppo._config.fields import refuse_unused
-from jaxppo._config.ppo_settings import check_split, make_learner
+from jaxppo._config.ppo_settings import check_split, make_learner, ppo_plan
 from jaxppo._devices import programs, sharding
-from jaxppo.lm.data import Tokenizer, end_of_turn_tokens, refuse_quoted_flags, stream_indices
+from jaxppo.lm.conversations import ConversationEnv
+from jaxppo.lm.data import (
+    Prompts,
+    TokenizationSettings,
+    Tokenizer,
+    end_of_turn_tokens,
+    refuse_quoted_flags,
+    stream_indices,
+)
 from jaxppo.lm.models import (
     Architecture,
     LanguagePolicy,
@@ -33,14 +42,35 @@ from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
 from jaxppo.lm.stages.commits import Commits, Pins
 from jaxppo.lm.stages.evaluation import evaluation_seed, sample_and_score
 from jaxppo.lm.stages.model_settings import adam_epsilon_for, dtype_for, reading_for
-from jaxppo.lm.stages.overview import overview, survey, warn_of_unread_arguments
+from jaxppo.lm.stages.overview import Survey, overview, survey, warn_of_unread_arguments
 from jaxppo.lm.stages.report import passing_metrics
 from jaxppo.lm.stages.sampling import partner_of, rows_of
 from jaxppo.lm.stages.settings import RLHFSettings, learner_fields, may_read_reference, parts_of
 from jaxppo.lm.stages.shaping import Shaping
 from jaxppo.lm.stages.trained_tokens import TRANSFER, with_trained_tokens
-from jaxppo.task import Footprint, Shapes, Task, TaskHooks, Weights
+from jaxppo.task import (
+    Compilation,
+    Evaluator,
+    Footprint,
+    Reporting,
+    Shapes,
+    Storage,
+    Task,
+    TaskHooks,
+    Weights,
+)
 from jaxppo.types import Array, Metrics, Tree, Variables
+
+
+class _Data(NamedTuple):
+    """A run's prompts, and what encoding them has shown."""
+
+    prompts: Prompts
+    held_out: Prompts | None
+    surveys: list[Survey]
+    """Of `prompts`, and of `held_out` if there are any."""
+    jobs: list[footprint.Job]
+    """A rollout's sizes, and an evaluation's."""
 
 
 def build_task(
@@ -50,14 +80,66 @@ def build_task(
 
     `resumed` is what the run has stored, if it began earlier.
     """
-    given = config
-    mesh = sharding.make_mesh(config.devices, config.model_shards)
-    generation_batch = config.generation_batch_size or config.batch_size
-    sharding.check_rows("batch_size", config.batch_size, mesh)
-    sharding.check_rows("generation_batch_size", generation_batch, mesh)
-    check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
-    reading = reading_for(config, resumed)
+    given, mesh, reading = config, _checked_mesh(config), reading_for(config, resumed)
     refuse_quoted_flags({} if resumed else config.chat_template_kwargs)
+    prompts, held_out = _read_prompts(config, reading)
+    config, commits = _pin(config, (resumed or {}).get("commits", {}))
+    sampler = _sampler(config, reading, mesh, resumed)
+    partner, scorer = partner_of(config, sampler), None
+    if config.reward is not None:
+        scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), reading)
+    eval_scorer = scorer and held_out and scorer.for_columns(held_out.columns, "eval_prompts")
+    data = _surveyed(config, sampler, scorer, partner, prompts, held_out)
+    sampler = _sized(config, sampler, data.surveys[0].length, mesh.size)
+    collector = _collector(config, sampler, scorer, partner, data, mesh)
+    epsilon, model = adam_epsilon_for(resumed), sampler.policy.model
+    kept = {"adam_epsilon": epsilon, "trained_tokens": model.trained_tokens or None}
+    record = functools.cache(
+        lambda: (
+            _stored.record(config, sampler, scorer, prompts, collector.supervised, commits) | kept
+        )
+    )
+    pinned = () if resumed else ("commits", "dtype", "stop_tokens", *kept, *reading.to_record())
+    evaluate = data.held_out and functools.partial(
+        _evaluate, config, sampler, eval_scorer or None, collector, data.held_out
+    )
+    own_optimizer = {"optimizer": by_layer(config.optimizer)} if config.optimizer else {}
+    return Task(
+        config=given,
+        learner=make_learner(
+            config,
+            sampler.policy,
+            config.iterations,
+            mesh.size,
+            adam_epsilon=epsilon,
+            micro_batches=1,  # The policy's budget has taken them in.
+            **own_optimizer,
+            **learner_fields(config),
+        ),
+        collector=collector,
+        mesh=mesh,
+        rows=config.batch_size,
+        iterations=config.iterations,
+        steps_per_iteration=(1 + config.redraws) * config.batch_size * config.max_new_tokens,
+        hooks=_hooks(
+            config, sampler, collector, data, Storage(record, TRANSFER, pinned), evaluate or None
+        ),
+    )
+
+
+def _checked_mesh(config: RLHFSettings) -> Mesh:
+    mesh = sharding.make_mesh(config.devices, config.model_shards)
+    sharding.check_rows("batch_size", config.batch_size, mesh)
+    sharding.check_rows(
+        "generation_batch_size", config.generation_batch_size or config.batch_size, mesh
+    )
+    check_split(config, config.batch_size, "completions (batch_size)", mesh.size)
+    return mesh
+
+
+def _read_prompts(
+    config: RLHFSettings, reading: TokenizationSettings
+) -> tuple[Prompts, Prompts | None]:
     rules: dict[str, Any] = {"legacy": reading.legacy, "edition": reading.edition}
     rules["in_turns"] = bool(config.env or config.tools)
     given_prompts, column = 1 if config.prompts is None else config.prompts, config.prompt_column
@@ -65,8 +147,15 @@ def build_task(
     if config.eval_prompts is not None:
         held_out = rows_of(config, config.eval_prompts, column, "eval_prompts", **rules)
         held_out.check_repeats("eval_samples", config.eval_samples)
+    return prompts, held_out
 
-    config, commits = _pin(config, (resumed or {}).get("commits", {}))
+
+def _sampler(
+    config: RLHFSettings,
+    reading: TokenizationSettings,
+    mesh: Mesh,
+    resumed: Mapping[str, Any] | None,
+) -> Sampler:
     source = reading.open(config.model, config.revision)
     model = read_architecture(source, compute_dtype=dtype_for(config, resumed), remat=config.remat)
     tokenizer = Tokenizer(source, model.vocab_size, reading)
@@ -78,88 +167,76 @@ def build_task(
         max_prompt_tokens=_prompt_limit(config, policy, resumed),
         max_new_tokens=config.max_new_tokens,
         stop_tokens=_stop_tokens(config, tokenizer, resumed),
-        batch_size=generation_batch,
+        batch_size=config.generation_batch_size or config.batch_size,
         mesh=mesh,
     ).stopping_at(config.stop_strings)
     if not sampler.can_stop:
-        moot = "unfinished_penalty", "drop_unfinished"
-        refuse_unused(config, "no token stops a completion", *moot)
-    partner, scorer = partner_of(config, sampler), None
-    if config.reward is not None:
-        scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), reading)
+        refuse_unused(
+            config, "no token stops a completion", "unfinished_penalty", "drop_unfinished"
+        )
+    return sampler
+
+
+def _surveyed(
+    config: RLHFSettings,
+    sampler: Sampler,
+    scorer: Scorer | None,
+    partner: ConversationEnv | None,
+    prompts: Prompts,
+    held_out: Prompts | None,
+) -> _Data:
+    """Encodes only the prompts that the run will draw, so that a short run starts quickly."""
     judges = list(scorer.models.values()) if scorer else []
-    tokenizers = [tokenizer, *(judge.tokenizer for judge in judges)]
+    tokenizers = [sampler.tokenizer, *(judge.tokenizer for judge in judges)]
     warn_of_unread_arguments(tokenizers, list(filter(None, [prompts, held_out])), bool(partner))
-    held_out_scorer = scorer and held_out and scorer.for_columns(held_out.columns, "eval_prompts")
     draws = config.iterations * (1 + config.redraws) * config.batch_size // config.group_size
-    # Only those that the run will draw, so that a short run on much data starts quickly.
     order = stream_indices(config.seed, 0, len(prompts), len(prompts))
     surveys = [survey(sampler, judges, partner, prompts, order, draws, "prompts")]
     jobs = [footprint.Job(config.batch_size, config.group_size, surveys[0].length)]
     if held_out:
         order = np.arange(len(held_out))
         surveys.append(survey(sampler, judges, partner, held_out, order, None, "eval_prompts"))
-        held_out = held_out.take(surveys[1].kept)
-        samples = config.eval_samples
+        held_out, samples = held_out.take(surveys[1].kept), config.eval_samples
         jobs.append(footprint.Job(len(held_out) * samples, samples, surveys[1].length))
-    policy = dataclasses.replace(
-        policy,
-        budget=_budget(config, model, surveys[0].length, mesh.size),
-        shortest=0 if sampler.can_stop else config.max_new_tokens,
-    )
-    sampler = dataclasses.replace(sampler, policy=policy)
     for judge in judges:
         # Its own tokenizer is taken to be about as terse as the policy's.
         judge.expect(config.batch_size, max(x.length for x in surveys) + config.max_new_tokens)
-    mixed = None
+    return _Data(prompts, held_out, surveys, jobs)
+
+
+def _sized(config: RLHFSettings, sampler: Sampler, prompt_tokens: int, devices: int) -> Sampler:
+    """Gives the policy micro-batches that suit prompts of this length."""
+    policy = dataclasses.replace(
+        sampler.policy,
+        budget=_budget(config, sampler.policy.model, prompt_tokens, devices),
+        shortest=0 if sampler.can_stop else config.max_new_tokens,
+    )
+    return dataclasses.replace(sampler, policy=policy)
+
+
+def _collector(
+    config: RLHFSettings,
+    sampler: Sampler,
+    scorer: Scorer | None,
+    partner: ConversationEnv | None,
+    data: _Data,
+    mesh: Mesh,
+) -> RLHFCollector:
+    mixed, gradient_steps = None, config.epochs * config.minibatches
     if config.supervised_data is not None:
         room = sampler.max_prompt_tokens + config.max_new_tokens
-        mixed = mixing.load(config.supervised_data, tokenizer, room)
-    base: dict[str, Tree] = {}
-
-    def read_variables(_: LanguagePolicy, key: Array) -> Variables:
-        for judge in judges:
-            jax.block_until_ready(judge.params)  # A faulty file should not wait for a rollout.
-        variables = policy.init(key, functools.partial(load_params, mesh=mesh))
-        base.update(variables.frozen["reference"] if config.lora else {})
-        return variables
-
-    kept: dict[str, Any] = {"adam_epsilon": adam_epsilon_for(resumed)}
-    kept["trained_tokens"] = model.trained_tokens or None
-    stored = functools.cache(
-        lambda: _stored.record(config, sampler, scorer, prompts, mixed, commits) | kept
-    )
-
-    def make_agent(weights: Weights) -> LanguageAgent:
-        origin = Origin(stored()["digests"], config.prompt_column, stored().get("turns"))
-        return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
-
-    def evaluate(weights: Weights, frozen: Tree) -> Metrics:
-        assert held_out
-        make_key = programs.Shared(jax.random.key, "key", out_shardings=sharding.replicated(mesh))
-        key = make_key(np.uint32(evaluation_seed(config.seed)))
-        variables = for_sampling(Variables(weights.params, frozen=frozen))
-        rows = held_out.repeat(config.eval_samples)
-        scored = sample_and_score(
-            *(_for_evaluation(config, sampler), held_out_scorer or None, variables, rows, key),
-            partner=partner,
-            progress=collector.progress,
-        )
-        return scored.metrics("eval", config.save_completions) | passing_metrics(scored.report)
-
-    one_step = config.epochs * config.minibatches == 1 and not config.methods
-    own_optimizer = {"optimizer": by_layer(config.optimizer)} if config.optimizer else {}
-    collector = RLHFCollector(
+        mixed = mixing.load(config.supervised_data, sampler.tokenizer, room)
+    return RLHFCollector(
         sampler=dataclasses.replace(
             sampler,
             group_size=config.group_size,
-            prompt_columns=surveys[0].length,
-            rescores=not one_step,
+            prompt_columns=data.surveys[0].length,
+            rescores=gradient_steps > 1 or bool(config.methods),
         ),
         scorer=scorer,
         shaping=_shaping(config),
-        prompts=prompts,
-        left_out=surveys[0].left_out,
+        prompts=data.prompts,
+        left_out=data.surveys[0].left_out,
         prompts_per_batch=config.batch_size // config.group_size,
         group_size=config.group_size,
         seed=config.seed,
@@ -170,52 +247,81 @@ def build_task(
         partner=partner,
         redraws=config.redraws,
         saves_completions=config.save_completions,
-        gradient_steps=config.epochs * config.minibatches,
+        gradient_steps=gradient_steps,
     )
-    support = TaskHooks(
-        overview=overview(config, sampler, partner, *surveys) | mixing.overview(mixed, tokenizer),
-        exact_steps=False,
-        shown={"KL": "episode/kl", "length": "episode/length"},
-        stored=stored,
-        pinned=() if resumed else ("commits", "dtype", "stop_tokens", *kept, *reading.to_record()),
-        with_optimizer=by_layer,
-        compiler_options=compiler.for_large_model(),
+
+
+def _hooks(
+    config: RLHFSettings,
+    sampler: Sampler,
+    collector: RLHFCollector,
+    data: _Data,
+    storage: Storage,
+    evaluate: Callable[[Weights, Tree], Metrics] | None,
+) -> TaskHooks[LanguageAgent]:
+    base: dict[str, Tree] = {}  # What adapters sit on, once it has been read.
+
+    def read_variables(_: LanguagePolicy, key: Array) -> Variables:
+        for judge in collector.judges:
+            jax.block_until_ready(judge.params)  # A faulty file should not wait for a rollout.
+        variables = sampler.policy.init(key, functools.partial(load_params, mesh=collector.mesh))
+        base.update(variables.frozen["reference"] if config.lora else {})
+        return variables
+
+    def make_agent(weights: Weights) -> LanguageAgent:
+        stored = storage.record()
+        origin = Origin(stored["digests"], config.prompt_column, stored.get("turns"))
+        return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
+
+    lines = overview(config, sampler, collector.partner, *data.surveys)
+    return TaskHooks(
+        reporting=Reporting(
+            lines | mixing.overview(collector.supervised, sampler.tokenizer),
+            plan=lambda task: f"at most {ppo_plan(task)}",
+            progress={"return": "episode/return", "length": "episode/length", "KL": "episode/kl"},
+            checks=health.checks,
+        ),
+        storage=storage,
+        evaluator=Evaluator(
+            evaluate, shown=("eval/return", "eval/kl", "eval/length", "eval/passing")
+        ),
+        compilation=Compilation(lambda *_: compiler.for_large_model()),
         footprint=Footprint(
-            shapes=lambda _: _shapes(collector, jobs),
-            needs=lambda _, shapes: footprint.needs(config, collector, jobs, shapes),
+            shapes=lambda _: _shapes(collector, data.jobs),
+            needs=lambda _, shapes: footprint.needs(config, collector, data.jobs, shapes),
             traced=False,
             rollout_fields="batch_size",
             model="model",
             fewer_trained="train adapters with lora=lm.LoRA()",
-            smaller_frozen=pass_memory.smaller_numbers(policy),
+            smaller_frozen=pass_memory.smaller_numbers(sampler.policy),
             exact=True,
         ),
-        transfer=TRANSFER,
-        checks=health.checks,
-        read_variables=read_variables,
         make_agent=make_agent,
-        evaluate=evaluate if held_out else None,
+        read_variables=read_variables,
         any_seed=False,
+        with_optimizer=by_layer,
     )
-    return Task(
-        config=given,
-        learner=make_learner(
-            config,
-            policy,
-            config.iterations,
-            mesh.size,
-            adam_epsilon=kept["adam_epsilon"],
-            micro_batches=1,  # The policy's budget has taken them in.
-            **own_optimizer,
-            **learner_fields(config),
-        ),
-        collector=collector,
-        mesh=mesh,
-        rows=config.batch_size,
-        iterations=config.iterations,
-        steps_per_iteration=(1 + config.redraws) * config.batch_size * config.max_new_tokens,
-        support=support,
+
+
+def _evaluate(
+    config: RLHFSettings,
+    sampler: Sampler,
+    scorer: Scorer | None,
+    collector: RLHFCollector,
+    held_out: Prompts,
+    weights: Weights,
+    frozen: Tree,
+) -> Metrics:
+    make_key = programs.Shared(jax.random.key, out_shardings=sharding.replicated(collector.mesh))
+    key = make_key(np.uint32(evaluation_seed(config.seed)))
+    variables = for_sampling(Variables(weights.params, frozen=frozen))
+    rows = held_out.repeat(config.eval_samples)
+    scored = sample_and_score(
+        *(_for_evaluation(config, sampler), scorer, variables, rows, key),
+        partner=collector.partner,
+        progress=collector.progress,
     )
+    return scored.metrics("eval", config.save_completions) | passing_metrics(scored.report)
 
 
 def _for_evaluation(config: RLHFSettings, sampler: Sampler) -> Sampler:

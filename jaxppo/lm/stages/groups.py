@@ -56,7 +56,7 @@ def reference_term(estimator: losses.KLEstimator) -> losses.Term:
             return jnp.zeros_like(now.log_prob)
         return batch.extras["kl_coef"] * penalty(now, batch)
 
-    return losses.Term(reference)
+    return losses.Term(reference, per_step=True)
 
 
 def _deviations(rows: Trajectory) -> tuple[Array, Array, Array]:

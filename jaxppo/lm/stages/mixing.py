@@ -19,8 +19,6 @@ from jaxppo.types import Array, Batch, Evaluation, Trajectory
 class Likelihood:
     """The mean loss a token on the examples that came with a minibatch, at temperature 1."""
 
-    stepwise = False
-
     def __call__(self, now: Evaluation, batch: Batch) -> Array:
         assert now.scope
         policy: Any = now.scope.policy

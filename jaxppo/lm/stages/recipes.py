@@ -55,7 +55,7 @@ def averaged(term: losses.Term, average: Average) -> losses.Term:
             _row_sums(term.function(now, batch), batch) / divisor * batch.context["trained"].mean()
         )
 
-    return term if average == "token" else losses.Term(by_row, term.weight)
+    return term if average == "token" else dataclasses.replace(term, function=by_row)
 
 
 def _row_sums(x: Array, batch: Batch) -> Array:

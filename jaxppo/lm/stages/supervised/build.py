@@ -36,7 +36,18 @@ from jaxppo.lm.stages.supervised.objectives import Objective, RankedLikelihoods
 from jaxppo.lm.stages.supervised.parts import Parts
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings, iterations_for
 from jaxppo.lm.stages.trained_tokens import TRANSFER
-from jaxppo.task import Footprint, Need, Shapes, Task, TaskHooks, Weights
+from jaxppo.task import (
+    Compilation,
+    Evaluator,
+    Footprint,
+    Need,
+    Reporting,
+    Shapes,
+    Storage,
+    Task,
+    TaskHooks,
+    Weights,
+)
 from jaxppo.types import Array, Metrics, Tree, Variables
 
 _ROUNDED = 128
@@ -121,14 +132,26 @@ def build_task(
         values = jax.tree.map(np.float32, jax.device_get(first))
         return held_out.evaluate(Variables(weights.params, None, frozen, values))
 
-    support = TaskHooks(
-        overview=_overview(config, parts, feed, held_out, iterations),
-        exact_steps=False,
-        rewarded=False,
-        stored=stored,
-        pinned=() if resumed else ("commits", "dtype", "trained_tokens", *reading.to_record()),
+    hooks = TaskHooks(
+        reporting=Reporting(
+            overview=_overview(config, parts, feed, held_out),
+            plan=lambda task: _plan(feed, task.iterations),
+            progress={"loss": "loss/total"},
+            checks=health.checks,
+        ),
+        storage=Storage(
+            record=stored,
+            transfer=TRANSFER,
+            pinned=() if resumed else ("commits", "dtype", "trained_tokens", *reading.to_record()),
+        ),
+        evaluator=Evaluator(
+            evaluate if held_out else None,
+            "eval/loss",
+            lower_is_better=True,
+            shown=("eval/length", "eval/loss", "eval/accuracy"),
+        ),
+        compilation=Compilation(lambda *_: compiler.for_large_model()),
         with_optimizer=by_layer,
-        compiler_options=compiler.for_large_model(),
         footprint=Footprint(
             shapes=lambda _: _shapes(feed),
             needs=lambda _, shapes: _needs(feed, held_out or feed, shapes),
@@ -139,12 +162,8 @@ def build_task(
             smaller_frozen=pass_memory.smaller_numbers(policy),
             exact=True,
         ),
-        transfer=TRANSFER,
-        checks=health.checks,
         read_variables=read_variables,
         make_agent=make_agent,
-        evaluate=evaluate if held_out else None,
-        evaluated_by="eval/loss",
         any_seed=False,
     )
     learner: Any = SupervisedLearner(
@@ -163,7 +182,7 @@ def build_task(
         rows=config.batch_size,
         iterations=iterations,
         steps_per_iteration=config.batch_size * policy.together * feed.length,
-        support=support,
+        hooks=hooks,
     )
 
 
@@ -195,7 +214,7 @@ def _warn_of_unread_settings(config: SupervisedSettings, parts: Parts, feed: Fee
 
 
 def _overview(
-    config: SupervisedSettings, parts: Parts, feed: Feed, held_out: Feed | None, iterations: int
+    config: SupervisedSettings, parts: Parts, feed: Feed, held_out: Feed | None
 ) -> dict[str, str]:
     examples, tokenizer, model = feed.examples, parts.tokenizer, parts.policy.model
     lines = {
@@ -215,16 +234,19 @@ def _overview(
         layout = plan_lines.layout_line(held_out.examples)
         lines["held out"] = plan_lines.size_line(held_out.examples)
         lines["held out"] += f" ({layout})" * (layout != lines["layout"])
-    size = len(examples)
+    return lines
+
+
+def _plan(feed: Feed, iterations: int) -> str:
+    examples, size = feed.examples, len(feed.examples)
     passes, rest = divmod(drawn := feed.drawn_after(iterations), size)
     last = stream_indices(feed.seed, passes * size, rest, size)
     steps = passes * int(examples.trained.sum()) + examples.trained_in(last)
     unit = "pairs" if examples.sides == 2 else "examples"
-    lines["plan"] = (
+    return (
         f"{steps:,} steps, {drawn / size:.4g} pass{'es' * (drawn != size)}, {iterations:,} "
-        f"iterations of one gradient step on up to {config.batch_size} {unit}"
+        f"iterations of one gradient step on up to {feed.batch_size} {unit}"
     )
-    return lines
 
 
 def _shapes(feed: Feed) -> Shapes:

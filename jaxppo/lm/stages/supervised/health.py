@@ -2,7 +2,7 @@
 
 import math
 
-from jaxppo._config.schedule_checks import schedule_doubts
+from jaxppo._config.schedule_checks import schedule_warnings
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
 from jaxppo.task import Check, Task, Warn
 from jaxppo.types import Metrics
@@ -11,8 +11,8 @@ _HIGH_LOSSES = 3
 
 
 def checks(task: Task, config: SupervisedSettings, warn: Warn) -> list[Check]:
-    for doubt in schedule_doubts(config, task.iterations):
-        warn(doubt, doubt)
+    for message in schedule_warnings(config, task.iterations):
+        warn(message, message)
     usual, count, streak = 0.0, 0, 0
 
     def check_loss(iteration: int, metrics: Metrics) -> None:

@@ -1,8 +1,7 @@
-"""Stands in a task where PPO's learner does. An update is one gradient step on one batch."""
+"""The learner of fine-tuning, reward models and DPO. An update is one gradient step."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -26,17 +25,8 @@ class SupervisedLearner(Replaceable):
     anneal_over: int | None
     shards: int
 
-    # What the runner asks of any learner, and this one has none of.
-    epochs: ClassVar = 1
-    minibatches: ClassVar = 1
-    terms: ClassVar[dict[str, Any]] = {}
-    methods: ClassVar[dict[str, Any]] = {}
-    target_kl: ClassVar = None
-    axis_name: ClassVar = None
-
     def init(self, variables: Variables, rows: int) -> LearnerState:
-        held = jax.tree.map(jnp.asarray, named_coefficients.initial(self.coefficients))
-        held = named_coefficients.changed(held, variables.coefficients)
+        held = named_coefficients.first(self.coefficients, variables.coefficients)
         return LearnerState.first(variables, self.optimizer, rows).replace(coefficients=held)
 
     def variables(self, state: LearnerState, frozen: Tree = None) -> Variables:
@@ -95,7 +85,7 @@ class SupervisedLearner(Replaceable):
     def _share(
         self, rows: Trajectory, coefficients: Mapping[str, Array], now: Evaluation, mask: Array
     ) -> tuple[Array, Metrics]:
-        """What the part under `mask` adds to the means of all the rows."""
+        """What the micro-batch under `mask` adds to the means of all the rows."""
         count = jnp.maximum(self.objective.counted(rows.mask).sum(), 1)
         totals = sums(self.objective, now, rows, mask, coefficients)
         loss = totals.pop("loss") / count

@@ -1,4 +1,4 @@
-"""Imitation before PPO: an ordinary run of its own, in a folder inside the main run's."""
+"""A task's pretraining: an ordinary run of its own, in a folder inside the main run's."""
 
 import contextlib
 import functools
@@ -12,17 +12,16 @@ from jaxppo._store.folder import RunFolder
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display
 from jaxppo.run.folder_guard import check_usable
-from jaxppo.run.lazy_folder import LazyFolder
 from jaxppo.run.logs import read_history
 from jaxppo.run.loop import run_alone
-from jaxppo.run.record import Record
+from jaxppo.run.record import LazyFolder, Record
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.start import Starter, begin_with, placed, resume
-from jaxppo.task import Task, Weights, weights_of
+from jaxppo.task import Pretraining, Task, Weights, weights_of
 from jaxppo.types import Metrics
 
 
-class Stage:
+class Pretrainer:
     def __init__(
         self,
         config: RunSettings,
@@ -36,8 +35,13 @@ class Stage:
         self.outcome: Metrics = {}
         """For the main run's first log."""
 
+    @property
+    def _hooks(self) -> Pretraining:
+        assert self._starter.task.hooks.pretraining
+        return self._starter.task.hooks.pretraining
+
     def train(self, weights: Weights) -> Weights:
-        """Returns the weights after the stage, on the host. It resumes, and is never done twice."""
+        """Returns the weights after it, on the host. It resumes, and is never done twice."""
         main, mesh = self._place.existing, self._starter.task.mesh
         if main and processes.by_first(main.imitation.iterations):
             checkpoint = main.imitation.at(processes.by_first(main.imitation.newest))
@@ -52,13 +56,11 @@ class Stage:
         weights = weights._replace(params=trained.params, stats=trained.stats)
         compact = self._pool_size > 1
         folder = self._place.open(self._starter.task)
-        losses = processes.by_first(lambda: _losses(folder.stage))
-        self.outcome = {"imitation/loss": losses[-1]} if losses else {}
+        self.outcome, lines = processes.by_first(
+            lambda: self._hooks.summary(run.task, read_history(folder.stage.metrics))
+        )
         folder.imitation.save(0, {"weights": placed(weights, mesh)}, self.outcome, compact)
-        summary = f"{run.task.steps_per_iteration:,} steps, {run.task.iterations} epochs"
-        if losses:
-            summary += f", loss {losses[0]:.3g} in the first and {losses[-1]:.3g} in the last"
-        self._display.say({"imitated": summary})
+        self._display.say(lines)
         return weights
 
     def _open(self, weights: Weights, resources: contextlib.ExitStack) -> Run:
@@ -69,35 +71,31 @@ class Stage:
             processes.by_first(lambda: check_usable(folder, config))
             existing = folder if main and processes.by_first(folder.record.exists) else None
         key = jax.random.key(np.uint32(config.seed))
-        assert self._starter.task.support.stage
-        starter = self._starter_for(self._starter.task.support.stage(key))
+        starter = self._starter_for(self._hooks.task(key))
         if existing and existing.latest.iterations():
             start = resume(config, starter, existing, {})
-            self._display.say({"resumed": f"imitation after epoch {start.counts.iteration:,}"})
+            done = start.counts.iteration
+            self._display.say({"resumed": f"{self._hooks.name} after epoch {done:,}"})
         else:
             start = begin_with(weights, starter.new_variables(key).frozen, config.seed, starter, {})
         place = LazyFolder(Record(config), existing, functools.cache(self._make_folder))
-        display = Display(starter.task.iterations, config.quiet, "imitation loss")
+        display = Display(starter.task.iterations, config.quiet)
         resources.callback(place.close)
         resources.callback(display.close)
-        run = Run(config, starter, start, place, display, resources, is_stage=True)
+        run = Run(config, starter, start, place, display, resources, is_pretraining=True)
         run.pool_size = self._pool_size
         return run
 
     def _starter_for(self, task: Task) -> Starter:
-        """A sweep's members have demonstrations of their own, but mostly of the same shapes."""
-        new, last = Starter(task), self._starter.of_stage
+        """A sweep's members have data of their own, but mostly of the same shapes."""
+        new, last = Starter(task), self._starter.of_pretraining
         if last and last.task.learner is task.learner and last.input_shapes == new.input_shapes:
             # That saves tracing them again.
             new.program, new.make_state = last.program, last.make_state
-        self._starter.of_stage = new
+        self._starter.of_pretraining = new
         return new
 
     def _make_folder(self) -> RunFolder:
         folder = self._place.open(self._starter.task).stage
         processes.by_first(lambda: folder.path.mkdir(exist_ok=True))
         return folder
-
-
-def _losses(folder: RunFolder) -> list[float]:
-    return read_history(folder.metrics).get("loss/imitation", np.zeros(0)).tolist()
