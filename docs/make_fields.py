@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jaxppo
 from jaxppo import lm, networks
+from jaxppo._config.fields import default_of
 from jaxppo._config.run_settings import RunSettings
 
 PAGE = Path(__file__).parent / "reference" / "fields.md"
@@ -44,7 +45,7 @@ def _section(name):
     # Required fields come first, and then a class's own before those that it inherits.
     bases = [inspect.get_annotations(base) for base in kind.__mro__]
     fields.sort(key=lambda field: [field.name in base for base in bases].index(True))
-    fields.sort(key=lambda field: _default(field) is not dataclasses.MISSING)
+    fields.sort(key=lambda field: default_of(field) is not dataclasses.MISSING)
     summary = inspect.getdoc(kind).partition("\n\n")[0]
     if issubclass(kind, RunSettings):
         summary += "\nIt also has [the fields of every run](#every-run)."
@@ -56,12 +57,8 @@ def _table(title, summary, fields):
     return f"## {title}\n\n{summary}\n\n| Field | Default | Meaning |\n|---|---|---|\n{rows}"
 
 
-def _default(field):
-    return field.default_factory() if callable(field.default_factory) else field.default
-
-
 def _row(field):
-    default = _default(field)
+    default = default_of(field)
     shown = "required" if default is dataclasses.MISSING else f"`{_shown(default)}`"
     mark = " ↻" * field.metadata["free_on_resume"]
     return f"| `{field.name}`{mark} | {shown} | {field.metadata['help']} |"

@@ -16,7 +16,7 @@ from jaxppo import networks, presets
 from jaxppo._backends import backend
 from jaxppo._config.fields import chosen_by_preset
 from jaxppo.cli import main
-from jaxppo.cli._sources import early_fields, find_config
+from jaxppo.cli._sources import find_config, with_auto_inputs
 
 SCREEN, BOARD = Box(0, 255, (84, 84, 3), np.uint8), Box(0, 1, (7, 7, 3))
 
@@ -115,7 +115,7 @@ def test_it_fits_what_the_user_gave_and_leaves_that_alone():
     Path("f.toml").write_text('preset = "auto"\nenv = "Pendulum-v1"\nepochs = 2\nnum-envs = 8')
     assert find_config("f.toml") == presets.auto("Pendulum-v1", epochs=2, num_envs=8)
     meeting = ["--coordinator", "127.0.0.1:1", "--num-processes", "2", "--process-id", "0"]
-    assert early_fields(meeting)["process_id"] == 0
+    assert with_auto_inputs(meeting).process_id == 0
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gymnasium
 import pytest
+from probes import tiny
 
 import jaxppo
 from jaxppo import networks, presets
@@ -109,3 +110,19 @@ def test_a_warning_from_gymnasium_loses_its_colour(monkeypatch, capsys):
 def test_a_switch_may_be_given_a_value(flags, value):
     base = jaxppo.Config(env="CartPole-v1", anneal_learning_rate=not value)
     assert parse(base, flags.split(), "jaxppo").anneal_learning_rate is value
+
+
+def test_an_older_run_is_evaluated_with_the_texts_that_it_stored(capsys):
+    config = tiny(
+        env="FrozenLake-v1", env_kwargs={"map_name": "8x8"}, total_steps=64, run_dir="run"
+    )
+    jaxppo.train(config)
+    record = json.loads((path := Path("run/run.json")).read_text())
+    record = {x: record[x] for x in ("config", "agent")} | {"format_version": 2}
+    record["config"]["env_kwargs"] = config.env_kwargs
+    del record["agent"]["inexact_env_kwargs"], record["config"]["network"]["layer_norm"]
+    path.write_text(json.dumps(record))
+    assert main(["eval", "run", "--episodes", "1"]) == 0  # The default map has another space.
+    jaxppo.load("run", network=config.network)
+    jaxppo.train(config)
+    assert "8x8" not in path.read_text() + capsys.readouterr().out

@@ -1,13 +1,15 @@
+import collections
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
 from probes import tiny
 
-from jaxppo import losses, networks, presets
+from jaxppo import Config, Imitation, lm, losses, networks, presets
 from jaxppo._config.fields import Checked, setting
-from jaxppo._config.overrides import changed, changed_by_table, value_at
+from jaxppo._config.overrides import changed, value_at
 from jaxppo._tools.sweeps.grid import expand
 from jaxppo.cli._flags import parse
 from jaxppo.types import Array, Scalar
@@ -51,12 +53,13 @@ def test_paths_flags_and_tables_agree():
     expected = base.replace(network=networks.GRU(5, base.network.encoder), target_kl=None)
     assert changed(base, {"network.size": 5, "target_kl": None}) == expected
     assert parse(base, ["--network.size", "5", "--target-kl", "None"], "") == expected
-    assert changed_by_table(base, {"network": {"size": 5}, "target-kl": "None"}) == expected
+    table = {"preset": "recall", "network": {"size": 5}, "target-kl": "None"}
+    assert Config.from_dict(table) == expected
 
 
 def test_a_table_for_an_encoder_describes_a_new_one():
-    table = {"network": {"encoder": {"activation": "relu"}}}
-    encoder = changed_by_table(presets.recall, table).network.encoder
+    table = {"preset": "recall", "network": {"encoder": {"activation": "relu"}}}
+    encoder = Config.from_dict(table).network.encoder
     assert encoder == networks.MLP(activation="relu")
 
 
@@ -71,3 +74,69 @@ def test_a_coefficient_has_a_number_flag_and_a_mapping_of_objects_has_none(capsy
     assert "--cap FLOAT|None" in shown
     assert "--parts" not in shown
     assert "--code" not in shown
+
+
+ENV, MODEL = {"env": "CartPole-v1"}, {"model": "m"}
+GRU = networks.GRU(5, networks.MLP((3, 4)))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"network": {"type": "GRU", "size": 5, "encoder": {"hidden": [3, 4]}}},
+        {"network.size": 5, "network.encoder.hidden": [3, 4], "network.type": "GRU"},
+        {"network.encoder": {"hidden": (3, 4)}, "network": {"type": "GRU", "size": 5}},
+        {"network": GRU.replace(size=9), "network.size": 5, "advantage": None, "preset": None},
+        {
+            "network": collections.UserDict(type="GRU", size=5),
+            "network.encoder.hidden": collections.UserList([3, 4]),
+        },
+    ],
+)
+def test_from_dict_takes_tables_dotted_keys_and_objects(table):
+    assert Config.from_dict(ENV | table) == Config(**ENV, network=GRU)
+
+
+def test_from_dict_makes_every_config_and_part():
+    table = MODEL | {"prompts": ["a"], "reward": {"model": "r"}, "lora.rank": 2, "tools": []}
+    assert lm.RLHFConfig.from_dict(table) == lm.RLHFConfig(
+        **MODEL, prompts=["a"], reward=lm.RewardModel("r"), lora=lm.LoRA(2)
+    )
+    table = MODEL | {"data": "d.jsonl", "lora": {}}
+    for kind in (lm.SFTConfig, lm.RewardConfig, lm.DPOConfig):
+        assert kind.from_dict(table) == kind(**MODEL, data="d.jsonl", lora=lm.LoRA())
+    imitation = Config.from_dict(ENV | {"imitation": {"expert": "math:sqrt", "steps": 9}}).imitation
+    assert repr(imitation) == repr(Imitation(expert=math.sqrt, steps=9))
+    auto = Config.from_dict({"preset": "auto", "env": "Pendulum-v1", "network.hidden": [8]})
+    assert (auto.epochs, auto.network) == (10, networks.MLP((8,), "silu", layer_norm=True))
+
+
+def test_a_dotted_key_keeps_the_rest_of_a_dict():
+    given = {"a.b": (1, 2), "c": {"d": 1}}
+    config = Config.from_dict(ENV | {"env_kwargs.c.e": 2, "env_kwargs": given})
+    assert config.env_kwargs == {"a.b": (1, 2), "c": {"d": 1, "e": 2}}
+    assert given["c"] == {"d": 1}
+    config = Config.from_dict({"preset": "convlab", "loss_terms.floor.weight": 2})
+    assert config.loss_terms["floor"].weight == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "table", "message"),
+    [
+        (Config, ["env"], "takes a dict"),
+        (Config, {"gamma": 0.9}, "must set env"),
+        (Config, ENV | {"netwrk.size": 1}, "no field 'netwrk'. Did you mean 'network'"),
+        (Config, ENV | {"network.hiden": [1]}, "network: MLP has no field 'hiden'"),
+        (Config, ENV | {"network": {"hidden": [0]}}, r"network: hidden is \[0\]"),
+        (Config, ENV | {"network": "GRU", "network.size": 1}, "network.size is set, but network"),
+        (Config, ENV | {"num-envs": 4, "num_envs": 4}, "num_envs is set twice"),
+        (Config, ENV | {"imitation.expert": "no code"}, "imitation: expert: 'no code' names no"),
+        (Config, ENV | {1: 2}, "no field '1'"),
+        (lm.SFTConfig, MODEL, "set data too"),
+        (lm.SFTConfig, {"preset": "cartpole"}, "Use Config.from_dict"),
+        (lm.SFTConfig, MODEL | {"data": "d", "stage": "dpo"}, "Use DPOConfig.from_dict"),
+    ],
+)
+def test_from_dict_names_the_wrong_key(kind, table, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        kind.from_dict(table)

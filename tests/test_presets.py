@@ -1,4 +1,4 @@
-"""A preset takes any replacement, and what the user set is still refused where it is moot."""
+"""A preset takes any replacement, and what the user set is still refused where it has no effect."""
 
 import copy
 import dataclasses
@@ -18,7 +18,7 @@ from jaxppo.cli._sources import find_config
 
 SGD, TERM = optax.sgd(0.1), losses.Term(lambda now, batch: now.value)
 CRITIC = ["critic_learning_rate", "gae_lambda"]
-# A change, and those of the presets' fields that it makes moot.
+# A change, and those of the presets' fields that it leaves unused.
 FOR_ALL = [
     ({"optimizer": SGD}, ["learning_rate", "critic_learning_rate"]),
     ({"loss_terms": {"policy": TERM}}, ["clip"]),
@@ -47,16 +47,20 @@ def written_out(config, changes, without=()):
 
 
 @pytest.mark.parametrize("name", presets.NAMES)
-def test_only_the_moot_values_go_back_to_their_defaults(name):
+def test_only_the_unused_values_go_back_to_their_defaults(name):
     preset = getattr(presets, name)
     before = values(preset)
     with_ppo = FOR_ALL + (FOR_ENVS if isinstance(preset, jaxppo.Config) else FOR_LANGUAGE)
-    for changes, moot in FOR_STAGES if hasattr(preset, "data") else with_ppo:
-        expected = written_out(preset, changes, moot)
+    for changes, unused in FOR_STAGES if hasattr(preset, "data") else with_ppo:
+        expected = written_out(preset, changes, unused)
         assert preset.replace(**changes) == expected
-        assert dataclasses.replace(preset, **changes) == expected
+        if any(before[field] != getattr(expected, field) for field in unused):
+            with pytest.raises(ValueError, match="no effect"):  # All values count as the user's.
+                dataclasses.replace(preset, **changes)
+        else:
+            assert dataclasses.replace(preset, **changes) == expected
         assert expand(preset, {n: [x] for n, x in changes.items()})[0].config == expected
-        for field in (x for x in moot if before[x] != getattr(expected, x)):
+        for field in (x for x in unused if before[x] != getattr(expected, x)):
             own = {field: before[field]}
             with pytest.raises(ValueError, match=f"{field} .* no effect"):
                 preset.replace(**changes, **own)
@@ -74,7 +78,6 @@ def test_only_the_moot_values_go_back_to_their_defaults(name):
         copy.deepcopy,
         lambda x: pickle.loads(pickle.dumps(x)),
         lambda x: x.replace(seed=1),
-        lambda x: dataclasses.replace(x, seed=1),
     ],
 )
 def test_a_copy_knows_who_set_what(copied):
@@ -127,7 +130,7 @@ def test_a_part_of_a_preset_takes_any_replacement():
         presets.dialogue.imitation.replace(**shown, steps=9)
 
 
-def test_what_only_the_env_makes_moot_is_let_through():
+def test_what_only_the_env_leaves_unused_is_let_through():
     imitation = presets.dialogue.imitation.replace(expert=lambda x: 1)
     config = presets.halfcheetah.replace(env="CartPole-v1", imitation=imitation, devices=1)
     before = describe(config)

@@ -25,6 +25,7 @@ import jaxppo
 from jaxppo import lm, losses, networks
 from jaxppo._config.description import describe
 from jaxppo._store.digests import salted
+from jaxppo._store.folder import RunFolder
 from jaxppo._store.migrations import upgraded
 from jaxppo.run.sameness import compare, declared_in
 
@@ -90,10 +91,13 @@ def vector(**options):
     return gymnasium.make_vec("Pendulum-v1", 4, vectorization_mode="sync", **options)
 
 
-def found(before, now):
+def found(before, now, renamed=()):
+    """`renamed` is a name of today, and the one that an older release had for it."""
     declared = {name: x.value for name, x in declared_in(before).items()}
     record = salted({"config": describe(before), "declared": declared, "salt": "s"}, "s")
-    return compare(json.loads(json.dumps(record)), now, declared_in(now))
+    text = json.dumps(record)
+    text = text.replace(*map(json.dumps, renamed)) if renamed else text
+    return compare(json.loads(text), now, declared_in(now))
 
 
 def refusals(before, now):
@@ -310,6 +314,36 @@ def test_an_older_run_resumes_with_arguments_that_it_stored_another_way():
     assert not compare(record, config, declared_in(config)).refused
     other = config.replace(env_kwargs=kwargs | {"rate": np.float32(0.2)})
     assert list(compare(record, other, declared_in(other)).refused) == ["env_kwargs.rate"]
+
+
+def test_jaxppos_private_names_may_change_and_no_others():
+    def with_term(function):
+        return tiny(loss_terms={"extra": losses.Term(function)})
+
+    private = with_term(jaxppo.presets.convlab.loss_terms["floor"].function)
+    assert found(private, private, ("_below_floor", "_older")) == ({}, {}, {})
+    terms = {name: with_term(x.function) for name, x in losses.ppo_terms().items()}
+    assert found(terms["entropy"], terms["entropy"], ("entropy", "older")) == ({}, {}, {})
+    assert refusals(terms["value"], terms["entropy"])
+    assert refusals(with_term(score), private)
+    for before, now in [
+        (jaxppo.envs.CartPole, jaxppo.envs.Pendulum),
+        (losses.k1, losses.k3),
+        (lm.arithmetic.exact_answer, lm.example_tasks.one_short_sentence),
+        (Plain, RunFolder),
+    ]:
+        assert "env.layout was" in refusals(*(tiny(env=partial(make, 3, x)) for x in (before, now)))
+    held = tiny(env=partial(make, 3, RunFolder("a")))
+    assert found(held, held, ("RunFolder", "Older")) == ({}, {}, {})
+
+
+def test_a_field_can_declare_that_it_is_not_stored():
+    hint = dataclasses.field(default=False, metadata={"stored_as": None})
+    kind = dataclasses.make_dataclass(
+        "Hinted", [("hint", bool, hint)], bases=(Counter,), frozen=True
+    )
+    assert kind() != kind(hint=True)
+    assert not refusals(tiny(env=kind()), tiny(env=kind(hint=True)))
 
 
 def test_a_field_that_is_newer_than_the_run_had_its_default():

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import os
+import types
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ import jax
 import numpy as np
 import optax
 
-from jaxppo._config.fields import is_private
+from jaxppo._config.fields import default_of, is_private
 from jaxppo._config.run_settings import RunSettings
-from jaxppo._store import declarations
+from jaxppo._store import declarations, migrations
 from jaxppo._store.digests import Digest, holds_digest, salted
+from jaxppo._store.sources import is_exported
 from jaxppo._utils.files import is_url
 
 # Longer lists, such as prompts, are stored as a digest.
@@ -24,7 +26,7 @@ MOST_ITEMS = 64
 
 
 def describe(value: Any, private: bool = False) -> Any:
-    """Plain data stays as it is. Code is stored by name alone, and bulk data as a digest.
+    """Returns a value as JSON: plain data as it is, code by its name, and bulk data as a digest.
 
     `private` is for what goes to a user's code. There each text and dict becomes a `Digest`.
     """
@@ -47,7 +49,6 @@ def describe(value: Any, private: bool = False) -> Any:
         return {"type": _type_name(value)} | {
             name: _describe_field(value, x)
             for name, x in declarations.compared_fields(value).items()
-            if not (x.metadata.get("stored_if_set") and getattr(value, x.name) == x.default)
         }
     if isinstance(value, Mapping):
         if private:
@@ -72,18 +73,17 @@ def describe(value: Any, private: bool = False) -> Any:
 
 
 def is_built_in(value: Any) -> bool:
-    """Whether it is one of jaxppo's dataclasses, whose fields say if their texts may be stored."""
-    is_instance = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return is_instance and type(value).__module__.startswith("jaxppo.")
+    """Returns whether it is a dataclass of jaxppo's API, whose fields say what may be stored."""
+    return dataclasses.is_dataclass(value) and is_exported(type(value))
 
 
 def is_passed_on(owner: Any, field: dataclasses.Field) -> bool:
-    """Whether a field goes to a user's code or env, as those of their own classes do."""
+    """Returns whether a field goes to a user's code or env, as those of their own classes do."""
     return is_private(owner, field) if _is_setting(field) else not is_built_in(owner)
 
 
 def _is_setting(field: dataclasses.Field) -> bool:
-    """A user's field may have metadata too, such as a help text."""
+    """Returns whether `setting` declared it. A user's field may have other metadata."""
     return "free_on_resume" in field.metadata
 
 
@@ -113,6 +113,7 @@ def differences(
 
 
 def change(name: str, before: Any, now: Any) -> str:
+    """Words one change, without the values if they hold a user's text."""
     if holds_digest([before, now := salted(now, "")]):
         return f"{name} has changed"
     before, now = (json.dumps(x, ensure_ascii=False) for x in (before, now))
@@ -131,8 +132,8 @@ class _Comparison:
             free = field.metadata.get("free_on_resume") and name not in self.also
             if not (free or is_passed_on(value, field)):
                 # A field that is newer than the run had its default there.
-                make, now = field.default_factory, getattr(value, field.name)
-                before = stored.get(name, describe(make() if callable(make) else field.default))
+                before = stored[name] if name in stored else describe(default_of(field))
+                now = getattr(value, field.name)
                 if not self._same(prefix + name, before, now):
                     yield name, before, now
 
@@ -141,6 +142,8 @@ class _Comparison:
             return True
         while isinstance(value, functools.partial):
             value = value.func
+        if isinstance(value, types.FunctionType):
+            return migrations.is_renamed_function(stored, value)
         if is_url(stored) and isinstance(value, str):
             # A run may have taken a URL for a local path, which can now be named only another way.
             return Path(stored).absolute() == Path(value).absolute()
@@ -158,6 +161,6 @@ class _Comparison:
 
 
 def _type_name(value: Any) -> str:
-    """jaxppo's own types go by their bare name, which no user's type can then be taken for."""
+    """Returns the stored name. Brackets keep a user's type from being taken for one of the API."""
     kind = type(value)
-    return kind.__name__ if kind.__module__.startswith("jaxppo.") else f"<{kind.__name__}>"
+    return kind.__name__ if is_exported(kind) else f"<{kind.__name__}>"

@@ -34,16 +34,14 @@ def setting(
     *,
     most: int | None = None,
     free_on_resume: bool = False,
-    stored_if_set: bool = False,
     private: bool | Callable[[Any, Any], bool] = False,
     read: Callable[[Any, Any], Any] | None = None,
 ) -> Any:
     """Declares a field.
 
     `most` is the limit of a size. `free_on_resume` says that a resumed run may change the field.
-    `stored_if_set` keeps its default out of a run's record, where an older release would refuse it.
-    `private` keeps its texts out, because they go to a user's code. It is True for a dict of
-    arguments, or a function of the config and the value.
+    `private` keeps its texts out of a run's record, because they go to a user's code. It is True
+    for a dict of arguments, or a function of the config and the value.
     `read` makes its value from what a TOML file gives and from its present value.
     """
     metadata = {
@@ -51,7 +49,6 @@ def setting(
         "limit": limit,
         "most": most,
         "free_on_resume": free_on_resume,
-        "stored_if_set": stored_if_set,
         "private": private,
         "read": read,
     }
@@ -79,26 +76,18 @@ class Checked:
     _from_preset: typing.ClassVar[frozenset[str]] = frozenset()
     """The fields whose values a preset chose, and not the user."""
     _set_aside: typing.ClassVar[Mapping[str, Any]] = {}
-    """The preset's values for those of them that are moot, and hold their defaults for now."""
+    """The preset's values for those of them that have no effect, and hold their defaults."""
     _being_made: typing.ClassVar[bool] = False
 
     def __new__(cls, *_: Any, **fields: Any) -> Self:
         check_names(cls, fields)
-        old = _being_replaced(sys._getframe(1))
-        if type(old) is not cls or not old._from_preset:
-            return super().__new__(cls)
-        # All fields are passed, so a default that stands in for a preset's value may be meant.
-        return old.replace(
-            **{n: x for n, x in fields.items() if x is not getattr(old, n) or n in old._set_aside}
-        )
+        return super().__new__(cls)
 
     @classmethod
     def _explain_names(cls, names: Iterable[str]) -> None:
         """Lets a class refuse, in its own words, names that are no fields but are often tried."""
 
     def __post_init__(self) -> None:
-        # After `dataclasses.replace`, `__init__` has put them back.
-        vars(self).update({name: _default(self, name) for name in self._set_aside})
         for field in dataclasses.fields(self):
             given = getattr(self, field.name)
             try:
@@ -115,13 +104,12 @@ class Checked:
                     raise ValueError(f"{field.name} is {given!r}, but the limit is {most:,}.")
             object.__setattr__(self, field.name, value)
 
-    def __setstate__(self, state: Any) -> None:
-        """A pickle from an earlier release lacks the fields that have been added since."""
-        later = [x.name for x in dataclasses.fields(self) if x.init and x.name not in state]
-        vars(self).update({name: _default(self, name) for name in later}, **state)
-
     def replace(self, **changes: Any) -> Self:
-        """Returns a checked copy with some fields changed."""
+        """Returns a checked copy with some fields changed.
+
+        Unlike `dataclasses.replace`, it remembers which values a preset chose, and resets those
+        that the changes leave without effect.
+        """
         if not self._from_preset:
             return dataclasses.replace(self, **changes)
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
@@ -131,13 +119,6 @@ class Checked:
         new.__init__(**{**fields, **self._set_aside, **changes})
         del vars(new)["_being_made"]
         return new
-
-
-def _being_replaced(caller: types.FrameType) -> Any:
-    """What `dataclasses.replace` is copying, if that is the caller. It offers no hook."""
-    if caller.f_globals is not vars(dataclasses):
-        return None
-    return caller.f_locals.get(caller.f_code.co_varnames[0])
 
 
 def check_names(kind: Any, names: Iterable[str]) -> None:
@@ -166,7 +147,7 @@ def refuse_unused(config: _Checked, reason: str, *names: str) -> _Checked:
 
 
 def set_aside(config: Checked, name: str) -> bool:
-    """Returns whether a moot value is a preset's, and if so resets the field in place."""
+    """Resets a field in place if a preset chose its value, and returns whether it did."""
     if name not in config._from_preset:
         return False
     aside = {name: getattr(config, name), **config._set_aside}
@@ -197,13 +178,17 @@ def _shown(field: dataclasses.Field, value: Any) -> str:
     return shown(value)
 
 
-def _default(config: Checked, name: str) -> Any:
-    field = config.__dataclass_fields__[name]
+def default_of(field: dataclasses.Field) -> Any:
+    """Returns a field's default, or `dataclasses.MISSING`."""
     return field.default_factory() if callable(field.default_factory) else field.default
 
 
+def _default(config: Checked, name: str) -> Any:
+    return default_of(config.__dataclass_fields__[name])
+
+
 def typable_options(field: dataclasses.Field) -> list[Any]:
-    """Those of a field's types whose values can be typed on a command line."""
+    """Returns those of a field's types whose values can be typed on a command line."""
     return [option for option in alternatives(field.type) if _is_typable(option)]
 
 
@@ -264,7 +249,7 @@ def _wording(annotation: Any) -> str:
 
 
 def _public_name(kind: type) -> str:
-    """With the shortest path from which it can be imported."""
+    """Returns the shortest dotted name under which a class can be imported."""
     parts = kind.__module__.split(".")
     homes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
     home = next((x for x in homes if hasattr(sys.modules.get(x), kind.__name__)), kind.__module__)

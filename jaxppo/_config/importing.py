@@ -20,7 +20,7 @@ def import_from_here(module: str) -> Any:
 
 
 def import_named(text: Any) -> Callable[..., Any]:
-    """The function or class `module:name`, from an installed module or the working directory."""
+    """Imports the function or class `module:name`, also from the working directory."""
     found = _NAME.fullmatch(text.strip()) if isinstance(text, str) else None
     if not found or found[1].endswith(".py"):
         raise ValueError(

@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxppo._config.fields import Checked, check_names, typable_options
+from jaxppo._config.fields import Checked, check_names, default_of
 from jaxppo._utils.functions import alternatives
 from jaxppo._utils.messages import shown, suggest
 
@@ -53,12 +53,37 @@ def value_at(base: Any, path: str) -> Any:
 
 
 def changed_by_table(base: Any, table: Mapping[str, Any]) -> Any:
-    """Applies a table of plain data, whose keys may be spelled like flags, to a dataclass."""
-    values = {key.replace("-", "_"): value for key, value in table.items()}
-    if len(values) < len(table):
-        raise ValueError("a field is set twice, once with - and once with _.")
+    """Applies a nested dict to a dataclass. Its keys may have dots, and - for _, as flags do."""
+    plain = {str(key): x for key, x in table.items() if "." not in str(key)}
+    values = {key.replace("-", "_"): value for key, value in plain.items()}
+    if len(values) < len(plain):
+        twice = next(n for n in values if sum(key.replace("-", "_") == n for key in plain) > 1)
+        raise ValueError(f"{twice} is set twice, once with - and once with _.")
+    for path in (key for key in table if "." in str(key)):
+        name, *keys = str(path).split(".")
+        old = getattr(base, name := name.replace("-", "_"), None)
+        outer = values.get(name, old if isinstance(old, Mapping) else {})
+        if not (isinstance(outer, Mapping) or has_fields(outer)):
+            raise ValueError(f"{path} is set, but {name} is set to a value that has no fields.")
+        values[name] = with_entry(outer, keys, table[path])
     check_names(type(base), values)
-    return changed(base, {name: read_value(base, name, x) for name, x in values.items()})
+    for name, value in values.items():
+        try:
+            values[name] = read_value(base, name, value)
+        except (ValueError, TypeError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{name}: {error}") from error.__cause__
+    return changed(base, values)
+
+
+def with_entry(table: Any, keys: Sequence[str], value: Any) -> Any:
+    """Returns a copy of nested dicts with one value set. It adds the dicts that are missing."""
+    if not keys:
+        return value
+    if has_fields(table):
+        return changed_by_table(table, {".".join(keys): value})
+    table = dict(table) if isinstance(table, Mapping) else {}
+    return table | {keys[0]: with_entry(table.get(keys[0]), keys[1:], value)}
 
 
 def read_value(owner: Any, name: str, value: Any) -> Any:
@@ -67,6 +92,9 @@ def read_value(owner: Any, name: str, value: Any) -> Any:
     if isinstance(owner, Mapping):
         return _read_part(old, value)
     field = owner.__dataclass_fields__[name]
+    items = value if isinstance(value, list) else [value]
+    if not any(isinstance(x, str | int | float | list | dict) for x in items):
+        return value  # None, or objects that Python has made already.
     if read := field.metadata.get("read"):
         return read(value, old)
     if isinstance(value, str) and value in ("None", "none"):  # TOML has no null.
@@ -83,26 +111,24 @@ def has_fields(value: Any) -> bool:
 
 
 def optional_part(field: dataclasses.Field) -> Any:
-    """The class of typable settings that a field may hold or not, such as LoRA; or else None."""
+    """Returns the class of settings that a field may hold or not, such as LoRA; or else None."""
     options = alternatives(field.type)
     parts = [x for x in options if isinstance(x, type) and issubclass(x, Checked)]
-    if len(parts) == 1 < len(options) and all(map(typable_options, dataclasses.fields(parts[0]))):
-        return parts[0]
-    return None
+    return parts[0] if len(parts) == 1 < len(options) else None
 
 
 def part_to_change(field: dataclasses.Field, value: Any) -> Any:
-    """The field's value, or a blank for an optional part that it does not hold.
-
-    A blank has the defaults, and "" where there is none. It is checked when it is changed.
-    """
+    """Returns the field's value, or the defaults of an optional part that it does not hold."""
     part = optional_part(field)
-    if part is None or isinstance(value, part):
-        return value
-    blank = object.__new__(part)
-    for inner in dataclasses.fields(part):
-        default = "" if inner.default is dataclasses.MISSING else inner.default
-        object.__setattr__(blank, inner.name, default)
+    return value if part is None or isinstance(value, part) else unchecked(part)
+
+
+def unchecked(kind: Any) -> Any:
+    """Returns a dataclass with its defaults, and "" where there is none. A change checks it."""
+    blank = object.__new__(kind)
+    for field in dataclasses.fields(kind):
+        default = default_of(field)
+        object.__setattr__(blank, field.name, "" if default is dataclasses.MISSING else default)
     return blank
 
 

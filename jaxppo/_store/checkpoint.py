@@ -73,9 +73,9 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def private_copy(self) -> Iterator["Checkpoint | None"]:
-        """Of small weights, which a run may save more quickly than orbax reads them.
+        """Copies small weights, which a run may replace more quickly than orbax reads them.
 
-        None if they are large or not listed, or there is no place for a copy.
+        It gives None if they are large or not listed, or there is no place for a copy.
         """
         with contextlib.ExitStack() as stack:
             copy = None
@@ -110,7 +110,7 @@ class Checkpoint:
         return {name: x for name, x in sums.items() if name.startswith("weights")}
 
     def weights_under(self, prefix: str) -> dict[str, np.ndarray]:
-        """On the host, by the rest of their dotted names. They may be too large for one device."""
+        """Reads the weights under a prefix onto the host, by the rest of their dotted names."""
         found, host = self._found("weights"), _host()
         like = {
             name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=host)
@@ -160,7 +160,7 @@ class Checkpoint:
         )
 
     def _check_fit(self, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        """orbax would cast a wrong type without a word."""
+        """Refuses any other name, shape or type. orbax would cast a wrong type silently."""
         for name in sorted(wanted.keys() | found.keys()):
             ours, theirs = _layout(wanted.get(name)), _layout(found.get(name))
             if ours != theirs:
@@ -177,7 +177,10 @@ class Checkpoint:
 
 
 def cause(error: Exception) -> str:
-    """orbax's messages can run to pages, with the system's reason deep inside."""
+    """Shortens an error to one line, for a message. Nothing is decided by it.
+
+    orbax's errors can run to pages, and tensorstore gives a full disk no errno, only a phrase.
+    """
     reason = re.search(r"No space left on device|Disk quota exceeded|File too large", str(error))
     return reason[0] if reason else (str(error) or type(error).__name__).splitlines()[0][:200]
 
@@ -200,7 +203,7 @@ def _name(path: Any) -> str:
 
 
 def _on_host(stacked: Any) -> np.ndarray:
-    """There its layers are views. On a device they would be a second copy."""
+    """Moves stacked layers to the host, where each is a view and not a second copy."""
     if getattr(stacked, "is_fully_addressable", True) or stacked.is_fully_replicated:
         return np.asarray(stacked)
     return np.stack([_sharding.to_host(stacked[layer]) for layer in range(len(stacked))])

@@ -18,27 +18,27 @@ from jaxppo.types import Tree
 
 _DRAFT, _RETIRED, _ORBAX_DRAFT = ".draft", ".draft-old", ".draft.orbax-checkpoint-tmp"
 _NAME = re.compile(r"(0|[1-9][0-9]*)(\..+)?")
-_SIGNS = ("_CHECKPOINT_METADATA", "weights/_METADATA", "weights.msgpack")
+_MARKERS = ("_CHECKPOINT_METADATA", "weights/_METADATA", "weights.msgpack")
 
 
 class Checkpoints:
     """Holds a checkpoint for each of the last few saves, named by iteration."""
 
     def __init__(self, folder: Path, keep: int, only: int | None = None) -> None:
-        """`keep=0` keeps all."""
+        """Keeps the newest `keep` checkpoints, or all if that is 0."""
         self.folder, self._keep, self._only = folder.absolute(), keep, only
         self._last_saved: int | None = None
 
     def only(self, iteration: int) -> "Checkpoints":
-        """For reading that one, with no other to fall back to."""
+        """Returns a view of one iteration, with no other to fall back to."""
         return Checkpoints(self.folder, self._keep, iteration)
 
     def iterations(self) -> list[int]:
-        """Oldest first. A checkpoint gets its final name only once it is whole."""
+        """Lists the iterations, oldest first. A checkpoint gets its name only once it is whole."""
         return sorted(self._saved())
 
     def was_cut_short(self) -> bool:
-        """Whether a save began and has not ended."""
+        """Returns whether a save began and has not ended."""
         return any(map(self._own, (_DRAFT, _ORBAX_DRAFT)))
 
     def at(self, iteration: int) -> Checkpoint:
@@ -47,8 +47,8 @@ class Checkpoints:
 
     def newest(self, *, whole: bool = False) -> int:
         """Finds the newest undamaged checkpoint: in its weights, or in all of it if `whole`."""
-        iteration, doubt = self._search(self._saved(), whole)
-        _warn(doubt)
+        iteration, warning = self._search(self._saved(), whole)
+        _warn(warning)
         return iteration
 
     def damage(self) -> str | None:
@@ -64,14 +64,14 @@ class Checkpoints:
         That run may remove a checkpoint at any moment, and then the reading starts again.
         """
         while True:
-            with contextlib.suppress(_Overtaken), contextlib.ExitStack() as stack:
+            with contextlib.suppress(_StaleRead), contextlib.ExitStack() as stack:
                 with _unchanged(saved := self._saved()) as relied_on:
-                    iteration, doubt = self._search(saved, whole=False)
+                    iteration, warning = self._search(saved, whole=False)
                     relied_on.intersection_update(n for n in saved if n >= iteration)
                     original = Checkpoint(saved[iteration])
                     if not (copy := stack.enter_context(original.private_copy())):
                         weights = original.restore("weights", like, without)
-                _warn(doubt)
+                _warn(warning)
                 return iteration, copy.restore("weights", like, without) if copy else weights
 
     def save(
@@ -126,7 +126,7 @@ class Checkpoints:
             self._tidy()
 
     def _retire(self, iteration: int) -> None:
-        """Renames first, so that a kill cannot leave half a checkpoint under a valid name."""
+        """Renames a checkpoint before its removal, so that no valid name holds half of one."""
         if os.path.lexists(retired := self._path(iteration, _RETIRED)):
             files.set_aside(retired)
         self._path(iteration).rename(retired)
@@ -147,7 +147,7 @@ class Checkpoints:
                 path.rename(self._path(iteration))
 
     def _saved(self) -> dict[int, Path]:
-        """While a checkpoint is replaced by one of the same iteration, the old one still counts."""
+        """Returns the checkpoints by iteration. One that is being replaced still counts."""
         while True:
             names = self._names()
             saved = self._own("", names)
@@ -158,7 +158,7 @@ class Checkpoints:
                 return {n: path for n, path in saved.items() if self._only in (None, n)}
 
     def _own(self, suffix: str, names: set[str] | None = None) -> dict[int, Path]:
-        """The folders of jaxppo's making that are named by an iteration and this suffix."""
+        """Returns the folders of jaxppo's making that are named by an iteration and this suffix."""
         found = {}
         for name in self._names() if names is None else names:
             if (match := _NAME.fullmatch(name)) and (match[2] or "") == suffix:
@@ -179,13 +179,13 @@ class Checkpoints:
         for iteration in sorted(saved, reverse=True):
             checkpoint = Checkpoint(saved[iteration])
             if not (problem := checkpoint.damage(() if whole else ("training",))):
-                doubts = [f"{x}. Falling back to iteration {iteration}." for x in problems[:1]]
+                notes = [f"{x}. Falling back to iteration {iteration}." for x in problems[:1]]
                 if not checkpoint.has_checksums():
-                    doubts.append(
+                    notes.append(
                         f"The checkpoint {checkpoint.path} has lost its checksums.json. Its arrays "
                         "can all be read, and are used, but a changed byte would go unnoticed."
                     )
-                return iteration, " ".join(doubts)
+                return iteration, " ".join(notes)
             problems.append(problem)
         if problems:
             raise OSError(f"{'. '.join(problems)}. There is no other to fall back to.")
@@ -195,26 +195,26 @@ class Checkpoints:
         return self.folder / f"{iteration}{suffix}"
 
 
-def _warn(doubt: str) -> None:
-    if doubt:
-        warnings.warn(doubt, TrainingWarning, stacklevel=4)
+def _warn(warning: str) -> None:
+    if warning:
+        warnings.warn(warning, TrainingWarning, stacklevel=4)
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """Whole or damaged. An empty folder is one that has lost everything."""
+    """Returns whether it is a checkpoint, whole or damaged. An empty folder counts as one."""
     try:
-        return any((path / sign).exists() for sign in _SIGNS) or not os.listdir(path)
+        return any((path / name).exists() for name in _MARKERS) or not os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
 
 
-class _Overtaken(Exception):
+class _StaleRead(Exception):
     """A checkpoint was removed or replaced while it was read."""
 
 
 @contextlib.contextmanager
 def _unchanged(saved: Mapping[int, Path]) -> Iterator[set[int]]:
-    """Voids a reading, and its errors, if one of the iterations that it relied on has gone."""
+    """Raises `_StaleRead`, in place of any error, if a checkpoint that was read has changed."""
 
     def identity(iteration: int) -> tuple[int, int]:
         try:
@@ -225,7 +225,7 @@ def _unchanged(saved: Mapping[int, Path]) -> Iterator[set[int]]:
 
     def check() -> None:
         if any(before[n] == (0, 0) or before[n] != identity(n) for n in relied_on):
-            raise _Overtaken
+            raise _StaleRead
 
     before, relied_on = {n: identity(n) for n in saved}, set(saved)
     try:

@@ -15,13 +15,13 @@ def write(folder: Path) -> None:
 
 
 def computed(folder: Path) -> dict[str, int]:
-    """Each file's checksum, from its bytes as they are now."""
+    """Computes each file's checksum from its bytes as they are now."""
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _NAME)
     return {path.relative_to(folder).as_posix(): _crc(path) for path in files}
 
 
 def listed(folder: Path, unneeded: tuple[str, ...] = ()) -> dict[str, int]:
-    """Each file's checksum, outside the parts that are `unneeded`. Empty if the list is damaged."""
+    """Reads the stored checksums, outside the `unneeded` parts. A damaged list gives none."""
     try:
         sums = json.loads((folder / _NAME).read_bytes()).items()
     except (FileNotFoundError, ValueError, AttributeError):

@@ -19,13 +19,16 @@ import os
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
 import numpy as np
 
+from jaxppo._store import gym_envs
 from jaxppo._store.digests import Digest
-from jaxppo._store.sources import is_installed, source_of
+from jaxppo._store.digests import Keywords as Keywords
+from jaxppo._store.gym_envs import Parts
+from jaxppo._store.sources import is_in_package, is_installed, is_public_name, source_of
 
 _MOST_DEPTH, _MOST_LISTED = 40, 32
 _MOST_VISITS = {True: 200_000, False: 5_000}  # For what is declared, and for the rest.
@@ -34,11 +37,6 @@ _MOST_ITEMS, _MOST_NUMBERS = 10_000, 1 << 22
 _PLAIN = (types.NoneType, int, float, str, bytes, os.PathLike, enum.Enum, np.generic)
 _SEQUENCES = (list, tuple, collections.deque)
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
-_ONLOOKERS = (
-    gymnasium.wrappers.RecordVideo,
-    gymnasium.wrappers.PassiveEnvChecker,
-    gymnasium.wrappers.OrderEnforcing,
-)
 UNREADABLE = "unreadable"
 
 
@@ -47,16 +45,20 @@ class Entry(NamedTuple):
     """JSON, or a digest."""
     declared: bool
     """False for what code only has within its reach, such as a global, which may be anything."""
-    formerly: Any = None
-    """Another way in which an older format may have stored the value."""
+    unsalted_value: Any = None
+    """The value as formats 1 and 2 may have stored it, if that was another way."""
+    is_internal: bool = False
+    """Whether the value is a name from inside jaxppo, which any release may change."""
 
 
-class Keywords(dict[str, Any]):
-    """Arguments by name. The keys of any other dict are a user's text."""
+@runtime_checkable
+class HasWeights(Protocol):
+    """An agent, of which a resume compares the weights and nothing else."""
+
+    def _compared_weights(self) -> Any: ...
 
 
 _Entries = Iterator[tuple[str, Entry]]
-_Parts = Iterator[tuple[str, Any, bool]]
 
 
 def entries_of(path: str, value: Any) -> dict[str, Entry]:
@@ -70,29 +72,34 @@ def entries_of(path: str, value: Any) -> dict[str, Entry]:
 
 
 def digest_of(value: Any) -> Digest:
+    """Returns one digest of all of a value's entries."""
     return _joined(_Walk().entries("", "all", value, True))
 
 
 def texts_in(value: Any) -> set[str]:
-    """The texts that some code holds or can reach."""
+    """Returns the texts that some code holds or can reach."""
     texts: set[str] = set()
     list(_Walk(texts).entries("", "", value, True))
     return texts
 
 
 def shared_entries(first: Any, last: Any) -> dict[str, Entry]:
-    """Takes two new copies of an env. What differs between them is drawn at random, or counted."""
+    """Returns the entries that two new copies of an env share. The rest is random, or a count."""
     others = entries_of("env.made", last)
     return {name: x for name, x in entries_of("env.made", first).items() if others.get(name) == x}
 
 
 def compared_fields(value: Any) -> dict[str, dataclasses.Field]:
-    """A dataclass's fields by their stored names, without those that it hides from repr or ==."""
-    return {
-        field.metadata.get("stored_as", field.name): field
-        for field in dataclasses.fields(value)
-        if (field.init and field.repr and field.compare) or "stored_as" in field.metadata
+    """Returns the fields of a dataclass that a run stores and a resume compares, by stored name.
+
+    Those are the ones that `repr` and `==` use, unless a field's metadata has `stored_as`: another
+    name, or None for a field that is neither stored nor compared.
+    """
+    names = {
+        x: x.metadata.get("stored_as", x.name if x.init and x.repr and x.compare else None)
+        for x in dataclasses.fields(value)
     }
+    return {name: field for field, name in names.items() if name}
 
 
 class _Walk:
@@ -104,23 +111,27 @@ class _Walk:
     def entries(
         self, owner: str, name: str, value: Any, declared: bool, parents: tuple[int, ...] = ()
     ) -> _Entries:
-        """A part with no name, such as a partial's function, shares its owner's path."""
-        if id(value) in parents or len(parents) > _MOST_DEPTH or self._is_spent(value, declared):
+        """Yields a value's entries. One with no name, as a partial's function, has its owner's."""
+        if (
+            id(value) in parents
+            or len(parents) > _MOST_DEPTH
+            or self._is_over_budget(value, declared)
+        ):
             return
         path = ".".join(filter(None, (owner, name)))
         if isinstance(value, str) and self._texts is not None:
             self._texts.add(value)
         if isinstance(value, (*_PLAIN, Digest)):
-            yield path, Entry(_plain(value), declared, _formerly(value))
+            yield path, Entry(_plain(value), declared, _unsalted(value))
             return
         if _is_bulk(value):
             yield path, Entry(self._digest(value, declared, parents), declared)
             return
         if name:
-            yield path, Entry(_kind(value), declared)
+            yield path, Entry(_kind(value), declared, is_internal=_is_internal(value))
         elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            yield f"{path}.function", Entry(_kind(value), declared)
-        if isinstance(value, types.FunctionType) and _is_own(value):
+            yield f"{path}.function", Entry(_kind(value), declared, is_internal=_is_internal(value))
+        if isinstance(value, types.FunctionType) and _is_users(value):
             source = source_of(value)
             if source and self._texts is not None:
                 self._texts |= source.literals
@@ -139,7 +150,7 @@ class _Walk:
             yield from self.entries(path, name, part, declared and own, (*parents, id(value)))
 
     def _digest(self, bulk: Any, declared: bool, parents: tuple[int, ...]) -> Digest:
-        """It has a walk of its own, so that a large one leaves visits for what comes after it."""
+        """Digests a collection in a walk of its own, so that it uses up no other's visits."""
         if declared and self._texts is None:
             with contextlib.suppress(TypeError, ValueError, RecursionError):
                 return Digest.of(json.dumps(bulk, sort_keys=True, default=_as_json))
@@ -147,7 +158,7 @@ class _Walk:
         found = walk._inner("", bulk, declared, parents)
         return _joined((name, x) for name, x in found if x.declared or not declared)
 
-    def _is_spent(self, value: Any, declared: bool) -> bool:
+    def _is_over_budget(self, value: Any, declared: bool) -> bool:
         if not declared and isinstance(value, types.FunctionType | type | Keywords):
             return False  # There is only so much code, and its source counts.
         self._visits[declared] += 1
@@ -178,25 +189,37 @@ def _plain(value: Any) -> Any:
     return Digest.of(repr(value) if isinstance(value, bytes) else str(value))
 
 
-def _formerly(value: Any) -> Any:
+def _unsalted(value: Any) -> Any:
     if isinstance(value, enum.Enum) and isinstance(value, int | str):
         return _plain(value.value)
     return value.item() if isinstance(value, np.floating) and np.isfinite(value) else None
 
 
 def _kind(value: Any) -> str:
-    """Tells a list from None, say, whose entries have no name in common."""
-    if isinstance(value, types.FunctionType) and not _is_own(value):
+    """Names a value's type, or the code itself. That tells a list from None, for example."""
+    if isinstance(value, types.FunctionType) and not _is_users(value):
         return value.__qualname__.partition(".")[0]  # All of optax's closures have the same names.
     if isinstance(value, gymnasium.Env):
-        return type(value.unwrapped).__name__  # Its layers have an entry of their own.
+        return type(value.unwrapped).__name__  # Its wrappers have an entry of their own.
     if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
         return value.__name__
     return "list" if isinstance(value, list | tuple) else type(value).__name__
 
 
+def _is_internal(value: Any) -> bool:
+    """Returns whether `_kind` names code of jaxppo's that is no part of its API."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    if isinstance(value, types.FunctionType):
+        module = value.__globals__.get("__name__")
+    else:
+        value = value.unwrapped if isinstance(value, gymnasium.Env) else value
+        module = (value if isinstance(value, type) else type(value)).__module__
+    return is_in_package(module) and not is_public_name(_kind(value))
+
+
 def _is_bulk(value: Any) -> bool:
-    """Whether it gets one digest, and no entry for each part."""
+    """Returns whether it gets one digest, and no entry for each part."""
     if isinstance(value, _SEQUENCES):
         return len(value) > _MOST_LISTED
     is_table = _is_table(value) and not isinstance(value, Keywords)
@@ -204,7 +227,7 @@ def _is_bulk(value: Any) -> bool:
 
 
 def _is_table(value: Any) -> bool:
-    """A DataFrame and a ConfigDict are no Mappings."""
+    """Returns whether it acts as a dict, as a DataFrame and a ConfigDict do."""
     is_alike = all(hasattr(type(value), x) for x in ("keys", "items", "__getitem__"))
     return is_alike and not dataclasses.is_dataclass(value)
 
@@ -222,20 +245,19 @@ def _is_key(value: Any) -> bool:
     )
 
 
-def _is_own(function: types.FunctionType) -> bool:
-    """`__module__` may have been copied from a wrapped function."""
+def _is_users(function: types.FunctionType) -> bool:
+    """Returns whether a user wrote it. `__module__` may be a wrapped function's."""
     return not is_installed(function.__globals__.get("__name__"))
 
 
-def _is_fixed(value: Any) -> bool:
-    """What can be changed in place may be a log, a cache or all of a script's flags."""
+def _is_immutable(value: Any) -> bool:
+    """Rules out what changes in place: it may be a log, a cache or all of a script's flags."""
     return not isinstance(
         value, (list, dict, set, collections.deque, types.ModuleType, *_NAMESPACES)
     )
 
 
-def _parts(value: Any) -> _Parts:
-    """Each part's name and value, and whether it was declared."""
+def _parts(value: Any) -> Parts:
     if isinstance(value, Keywords):
         yield "names", " ".join(sorted(map(str, value))), True
         yield from ((name, x, True) for name, x in value.items())
@@ -256,7 +278,7 @@ def _parts(value: Any) -> _Parts:
     elif isinstance(value, type):
         yield from _members(value)
     elif isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
-        yield from _layers(value)
+        yield from gym_envs.parts_of(value, _attributes)
     elif not isinstance(value, types.ModuleType):
         yield from _attributes(value)
 
@@ -265,7 +287,7 @@ def _spread(items: Any, most: int = _MOST_ITEMS) -> Any:
     return items[:: -(-len(items) // most) or 1]
 
 
-def _numbers(array: Any, declared: bool) -> _Parts:
+def _numbers(array: Any, declared: bool) -> Parts:
     if _is_key(array):
         array = sys.modules["jax"].random.key_data(array)
     if not array.shape:
@@ -286,8 +308,8 @@ def _numbers(array: Any, declared: bool) -> _Parts:
         yield "values", values, True
 
 
-def _arguments(partial: functools.partial) -> _Parts:
-    """By name, so that it does not matter how an argument is passed, or if a default is."""
+def _arguments(partial: functools.partial) -> Parts:
+    """Yields each argument by name, so that it does not matter how it is passed, or if at all."""
     try:
         signature = inspect.signature(partial.func)
         bound = signature.bind_partial(*partial.args, **partial.keywords)
@@ -301,25 +323,25 @@ def _arguments(partial: functools.partial) -> _Parts:
             yield name, bound.arguments.get(name, parameter.default), True
 
 
-def _variables(function: types.FunctionType) -> _Parts:
-    """A closure holds the arguments of the function that made it, as a partial would."""
+def _variables(function: types.FunctionType) -> Parts:
+    """Yields what a function reads from its closure and its globals, and its defaults."""
     code, held = function.__code__, {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It has no value yet.
             held[name] = cell.cell_contents
-    source = source_of(function) if _is_own(function) else None
+    source = source_of(function) if _is_users(function) else None
     for root, *keys in source.reads if source else ((name,) for name in held):
         if root in held or (root in function.__globals__ and source and root not in source.bound):
             value = held[root] if root in held else function.__globals__[root]
-            declared = root in held and _is_fixed(value)
+            declared = root in held and _is_immutable(value)
             while keys and keys[0] in (table := _as_table(value)):
                 root, value = f"{root}.{keys[0]}", table[keys.pop(0)]
             yield root, value, declared
-    if _is_own(function):
+    if _is_users(function):
         names = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(names, reversed(function.__defaults__ or ()), strict=False))
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
-            yield name, value, _is_fixed(value)
+            yield name, value, _is_immutable(value)
 
 
 def _as_table(value: Any) -> Mapping[Any, Any]:
@@ -330,15 +352,15 @@ def _as_table(value: Any) -> Mapping[Any, Any]:
     return value if type(value) is dict else {}
 
 
-def _members(kind: type) -> _Parts:
-    """A notebook keeps no source for a class, but it does for each method."""
+def _members(kind: type) -> Parts:
+    """Yields a class's constants and methods. A notebook keeps the source of methods alone."""
     members, constants = Keywords(), {}
     for base in reversed(kind.__mro__):
         for name, member in {} if is_installed(base.__module__) else vars(base).items():
             if isinstance(method := _method(member), types.FunctionType):
                 is_written = method.__code__.co_qualname.endswith(f"{base.__name__}.{name}")
                 is_generated = name.startswith("__") and not (is_written or source_of(method))
-                if _is_own(method) and not is_generated:
+                if _is_users(method) and not is_generated:
                     # One that is overridden may still be called through `super`.
                     members |= {f"{base.__name__}.{name}": members[name]} if name in members else {}
                     members[name] = method
@@ -346,7 +368,7 @@ def _members(kind: type) -> _Parts:
                 constants[name] = member
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     hidden = {x.name for x in fields if not (x.repr and x.compare)}
-    yield from ((name, x, _is_fixed(x)) for name, x in constants.items() if name not in hidden)
+    yield from ((name, x, _is_immutable(x)) for name, x in constants.items() if name not in hidden)
     if not is_installed(kind.__module__):
         yield "methods", members, True
 
@@ -360,14 +382,12 @@ def _method(member: Any) -> Any:
     return inspect.unwrap(member) if hasattr(type(member), "__get__") else member
 
 
-def _attributes(value: Any, declared: bool = True) -> _Parts:
-    """Those that the constructor takes count as its arguments."""
+def _attributes(value: Any, declared: bool = True) -> Parts:
+    """Yields an object's attributes. Those that its constructor takes count as declared."""
     kind = type(value)
     yield "", kind, True
-    if kind.__module__.startswith("jaxppo.") and inspect.isfunction(
-        getattr(kind, "_identity", None)
-    ):  # An agent's weights.
-        yield "weights", value._identity(), declared
+    if issubclass(kind, HasWeights):
+        yield "weights", value._compared_weights(), declared
     elif dataclasses.is_dataclass(value):
         for name, field in compared_fields(value).items():
             if not field.metadata.get("free_on_resume"):
@@ -379,7 +399,7 @@ def _attributes(value: Any, declared: bool = True) -> _Parts:
     ):
         reduce = copyreg.dispatch_table.get(kind, lambda x: x.__reduce_ex__(2))
         yield "value", reduce(value)[1:3], declared  # A date or a pattern, say.
-    elif not kind.__module__.startswith("jaxppo."):  # A config's fields speak for the others.
+    elif not is_in_package(kind.__module__):  # jaxppo's own objects follow from the config.
         # Pydantic declares its fields in `__signature__`.
         signature = getattr(kind, "__signature__", None) or inspect.signature(kind.__init__)
         taken = {*signature.parameters, "wrapped__"}
@@ -394,27 +414,3 @@ def _state(value: Any) -> dict[str, Any]:
     slots = (x for base in type(value).__mro__ for x in vars(base).get("__slots__", ()))
     held = {x: getattr(value, x) for x in slots if not x.startswith("__") and hasattr(value, x)}
     return held | dict(getattr(value, "__dict__", {}))
-
-
-def _layers(env: Any) -> _Parts:
-    """Gymnasium records what an env and its wrappers were made with."""
-    names: list[str] = []
-    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
-        if not isinstance(env, _ONLOOKERS):
-            names.append(name := type(env).__name__)
-            name += str(names.count(name)) * (names.count(name) > 1)
-            yield name, type(env), True
-            yield name, Keywords(vars(env).get("_saved_kwargs", {})), True
-            if not is_installed(type(env).__module__):
-                own = (x for x in _attributes(env) if x[0] and x[1] is not env.env)
-                yield from ((f"{name}.{n}", x, taken) for n, x, taken in own)
-        env = env.env
-    yield "layers", " ".join(names), True
-    if spec := vars(env).get("spec"):
-        yield from (("spec.name", spec.id, True), ("spec", Keywords(spec.kwargs), True))
-    if isinstance(env, gymnasium.vector.SyncVectorEnv):
-        yield "first", env.envs[0], True
-    elif isinstance(env, gymnasium.vector.AsyncVectorEnv):
-        yield "make", env.env_fns[0], True
-    else:
-        yield from ((f"unwrapped.{n}".rstrip("."), x, own) for n, x, own in _attributes(env, False))

@@ -1,13 +1,17 @@
-"""Stands in for users' texts, any of which may be a secret."""
+"""Digests that are stored in place of users' texts, any of which may be a secret."""
 
 import dataclasses
 import hashlib
 from typing import Any, Self
 
 
+class Keywords(dict[str, Any]):
+    """Arguments by name, which may be stored. The keys of any other dict are a user's text."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Digest:
-    """It is no JSON, so it cannot be stored without a salt."""
+    """A SHA-256 hash. It is no JSON, so it cannot be stored without a salt."""
 
     sha256: str = dataclasses.field(repr=False)
 
@@ -17,7 +21,8 @@ class Digest:
         return cls(hashlib.sha256(raw).hexdigest())
 
     def salted(self, salt: str) -> dict[str, str]:
-        """Enough to notice a change, and too short to prove a guess. Older runs have no salt."""
+        """Returns enough to notice a change, and too little to confirm a guessed secret."""
+        # Formats 1 and 2 had no salt.
         return {"digest": self.of(salt + self.sha256).sha256[:8] if salt else self.sha256[:6]}
 
 
@@ -31,7 +36,7 @@ def salted(tree: Any, salt: str) -> Any:
 
 
 def holds_digest(stored: Any) -> bool:
-    """Whether a text has been left out of some stored JSON."""
+    """Returns whether a text has been left out of some stored JSON."""
     if isinstance(stored, dict):
         return stored.keys() == {"digest"} or any(map(holds_digest, stored.values()))
     return isinstance(stored, list) and any(map(holds_digest, stored))

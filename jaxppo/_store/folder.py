@@ -9,18 +9,17 @@ import numbers
 import os
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxppo import __version__
-from jaxppo._store import lock
+from jaxppo._store import lock, migrations
 from jaxppo._store.checkpoints import Checkpoints
 from jaxppo._utils import files
 from jaxppo._utils.files import local_path, write_json
 
 FORMAT_VERSION = 3
-_OF_OLDER_FORMATS = ("details", "failed")
 _MOST_NEIGHBOURS = 1000
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
@@ -62,12 +61,18 @@ class RunFolder:
         raise NotADirectoryError("runs is not a folder; give a run_dir.")
 
     def read(self) -> dict[str, Any]:
+        """Returns `run.json` in the newest format, whichever it was written in."""
+        record = self._read_as_written()
+        with self._reporting_damage():
+            return migrations.upgraded(record)
+
+    def _read_as_written(self) -> dict[str, Any]:
         if not self.record.is_file():
             reason = "it has no run.json" if self.path.exists() else "it does not exist"
             if self.holds_a_sweep():
                 reason = "it is a sweep, so name the folder of one of its members"
             raise FileNotFoundError(f"{self.path} is not a jaxppo run: {reason}.")
-        try:
+        with self._reporting_damage():
             record = json.loads(self.record.read_text(encoding="utf-8-sig"))
             version = record["format_version"]
             too_new = version > FORMAT_VERSION
@@ -75,8 +80,6 @@ class RunFolder:
             record.get("details", {}).keys(), set(record.get("changing", ()))
             if "salt" in record:
                 record["salt"].encode(), record["declared"].keys(), [*record.get("changes", ())]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
         if too_new:
             raise ValueError(
                 f"{self.path} has format version {version}, and this jaxppo reads up to "
@@ -84,10 +87,17 @@ class RunFolder:
             )
         return record
 
+    @contextlib.contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
+
     def write(self, config: Mapping[str, Any], agent: Mapping[str, Any], **entries: Any) -> None:
-        """Keeps any entries that a user has added."""
-        before = self.read() if self.record.exists() else {}
-        kept = {name: x for name, x in before.items() if name not in _OF_OLDER_FORMATS}
+        """Writes `run.json` in the newest format, and keeps any entries that a user has added."""
+        before = self._read_as_written() if self.record.exists() else {}
+        kept = {name: x for name, x in before.items() if name not in migrations.OBSOLETE_ENTRIES}
         versions = {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES}
         own = {
             "format_version": FORMAT_VERSION,
@@ -99,18 +109,18 @@ class RunFolder:
         write_json(self.record, kept | own)
 
     def is_outdated(self) -> bool:
-        return self.record.exists() and self.read()["format_version"] < FORMAT_VERSION
+        return self.record.exists() and self._read_as_written()["format_version"] < FORMAT_VERSION
 
     def new_salt(self) -> str:
-        """That of a run beside this one, if there is any, so that plots can tell equal settings."""
+        """Returns a sibling run's salt, so that plots can tell equal settings, or a new one."""
         with contextlib.suppress(OSError), os.scandir(self.path.absolute().parent) as others:
             for other in itertools.islice(others, _MOST_NEIGHBOURS):
                 with contextlib.suppress(OSError, ValueError, KeyError):
-                    return RunFolder(other.path).read()["salt"]
+                    return RunFolder(other.path)._read_as_written()["salt"]
         return secrets.token_hex(16)
 
     def holds_a_sweep(self) -> bool:
-        """Other tools have a sweep.json too."""
+        """Returns whether its sweep.json is jaxppo's. Other tools use that name too."""
         try:
             record = json.loads((self.path / "sweep.json").read_bytes())
             return {"format_version", "members"} <= record.keys()
@@ -122,7 +132,7 @@ class RunFolder:
         return lock.locked(self.path)
 
     def checkpoints(self, which: str | int = "latest") -> Checkpoints:
-        """Takes a kind or an iteration, and refuses one of which the run has none."""
+        """Returns the checkpoints of a kind or an iteration, and raises if the run has none."""
         if isinstance(which, numbers.Integral) and not isinstance(which, bool):
             homes = {n: x for x in (self.best, self.latest, self.kept) for n in x.iterations()}
             if which not in homes:

@@ -16,13 +16,13 @@ _NAME = ".lock"
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees a `flock` however its process ends.
+    """Locks a folder by `flock`, which the system frees however its process ends.
 
     Where there is none, as on some Lustre and NFS mounts, the lock is a file that names its holder,
     and a kill leaves it behind. A host that does have `flock` must respect such a file too.
     """
     path = folder / _NAME
-    record = _record(path)
+    record = _holder(path)
     if path.is_symlink() or path.is_dir() or (record and not record[0].isdecimal()):
         raise FileExistsError(f"{path} is not jaxppo's lock. Move it, or choose another run_dir.")
     by_file = bool(record) or not _has_flock(folder)
@@ -30,10 +30,10 @@ def locked(folder: Path) -> Iterator[None]:
         lock = (filelock.SoftFileLock if by_file else filelock.FileLock)(path).acquire(timeout=0)
     except filelock.Timeout:
         if by_file:
-            raise RuntimeError(_way_out(path)) from None
+            raise RuntimeError(_locked_message(path)) from None
         raise RuntimeError(f"Another run is already training in {folder}.") from None
     with lock:
-        if by_file and not _record(path):  # Before 3.22, filelock does not write this itself.
+        if by_file and not _holder(path):  # Before 3.22, filelock does not write this itself.
             path.write_text(f"{os.getpid()}\n{socket.gethostname()}\n", encoding="utf-8")
         yield
 
@@ -51,23 +51,23 @@ def _has_flock(folder: Path) -> bool:
     return True
 
 
-def _record(path: Path) -> list[str]:
-    """The holder's process id and host. The file of a `flock` is empty."""
+def _holder(path: Path) -> list[str]:
+    """Returns the holder's process id and host. The file of a `flock` is empty."""
     try:
         return path.read_text(encoding="utf-8", errors="replace").split()[:2]
     except OSError:
         return []
 
 
-def _way_out(path: Path) -> str:
+def _locked_message(path: Path) -> str:
     folder, holder = path.parent, "a run that left no name"
-    if len(record := _record(path)) == 2:
+    if len(record := _holder(path)) == 2:
         # filelock marks a container's host name with a suffix.
         holder = f"process {record[0]} on {record[1].partition('?')[0]}"
     with contextlib.suppress(OSError):
         holder += time.strftime(", since %Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))
     files = str(path.absolute())
-    if any(map(_record, folder.glob(f"*/{_NAME}"))):
+    if any(map(_holder, folder.glob(f"*/{_NAME}"))):
         files += f" and the members' {folder.absolute() / '*' / _NAME}"
     return (
         f"{folder} is locked by {holder}. It is already training there, or it was killed: a lock "

@@ -1,16 +1,89 @@
-"""Brings the `run.json` of an older format up to date."""
+"""All that older runs need. `RunFolder.read` upgrades a record here, so others see one format.
 
-from collections.abc import Iterator, Mapping
+To give older records an entry that they lack, write a function that sets it in place, and add it to
+`_FILL_DEFAULTS`. It gets records of every format and kind, and must keep an entry that exists.
+"""
+
+import inspect
+import re
+import types
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from jaxppo._store import declarations
 from jaxppo._store.digests import Digest, salted
+from jaxppo._store.sources import is_in_package, is_public_name
+
+OBSOLETE_ENTRIES = ("details", "failed")
+"""A resume drops these from the file."""
 
 
-def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 hold texts that went to a user's code, which this turns into digests."""
-    if "salt" in record:
-        return dict(record)
+def upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    """Brings a `run.json` up to date in place and returns it. `format_version` stays as it is."""
+    if "salt" not in record:
+        _digest_texts(record)
+    for fill in _FILL_DEFAULTS:
+        fill(record)
+    return record
+
+
+def _fill_layer_norm(record: dict[str, Any]) -> None:
+    for table in _dicts_in(record["config"]):
+        if table.get("type") in ("MLP", "CNN") and "hidden" in table:
+            table.setdefault("layer_norm", False)
+
+
+_FILL_DEFAULTS: tuple[Callable[[dict[str, Any]], None], ...] = (_fill_layer_norm,)
+
+
+def _dicts_in(stored: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(stored, dict):
+        yield stored
+        stored = list(stored.values())
+    for item in stored if isinstance(stored, list) else ():
+        yield from _dicts_in(item)
+
+
+def env_kwargs_of(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the env's stored arguments, with the texts that formats 1 and 2 kept."""
+    return record.get("plain_env_kwargs", record["config"].get("env_kwargs", {}))
+
+
+def is_same_entry(record: Mapping[str, Any], name: str, entry: declarations.Entry) -> bool:
+    """Returns whether a record's declared entry agrees with today's, whichever release wrote it."""
+    stored, salt = record["declared"], record["salt"]
+    if entry.is_internal and isinstance(stored[name], str):
+        # Any name will do, unless it was that of a user's code, whose source is stored beside it.
+        owner = name.removesuffix(".function")
+        if not any(
+            f"{x}.{part}" in stored for x in (name, owner) for part in ("source", "methods")
+        ):
+            return True
+    same = [entry.value, declarations.UNREADABLE]
+    if not salt and entry.unsalted_value is not None:
+        same.append(entry.unsalted_value)
+    return stored[name] in salted(same, salt)
+
+
+def is_renamed_function(stored: Any, function: types.FunctionType) -> bool:
+    """Returns whether a stored config may hold one of jaxppo's private functions by an old name.
+
+    A name that is public, or that the function's module still defines, is another function's.
+    """
+    is_closure = "<locals>" in function.__qualname__
+    is_private = is_closure or not is_public_name(function.__name__)
+    if not (is_private and is_in_package(function.__globals__.get("__name__"))):
+        return False
+    match stored:
+        case {"callable": str(old)} if not is_public_name(old):
+            source = Path(inspect.getfile(function)).read_text(encoding="utf-8")
+            return not re.search(rf"\bdef {re.escape(old)}\(", source)
+    return False
+
+
+def _digest_texts(record: dict[str, Any]) -> None:
+    """Turns into digests the texts for a user's code, which formats 1 and 2 hold in the clear."""
     config, agent = dict(record["config"]), record["agent"]
     declared = {
         name: x
@@ -20,12 +93,13 @@ def upgraded(record: Mapping[str, Any]) -> dict[str, Any]:
     if "env_kwargs" in config or "num_envs" in config:
         # What seemed secret was left out, and its argument was then listed as inexact.
         given, inexact = config.get("env_kwargs", {}), agent.get("inexact_env_kwargs", ())
+        record["plain_env_kwargs"] = given  # For `jaxppo eval`. It is never written.
         declared["env_kwargs.names"] = Digest.of(" ".join(sorted({*given, *inexact})))
         for name, value in given.items():
             declared |= _entries(f"env_kwargs.{name}", value, is_whole=name not in inexact)
         config["env_kwargs"] = {name: _hidden(value) for name, value in given.items()}
     config = _with_users_classes_hidden("", config, declared)
-    return dict(record) | salted({"config": config, "declared": declared, "salt": ""}, "")
+    record |= salted({"config": config, "declared": declared, "salt": ""}, "")
 
 
 def _with_users_classes_hidden(path: str, stored: Any, declared: dict[str, Any]) -> Any:
@@ -56,7 +130,7 @@ def _hidden(stored: Any) -> Any:
 
 
 def _entries(path: str, stored: Any, is_whole: bool) -> Iterator[tuple[str, Any]]:
-    """What can be compared. A dict that may have lost a secret cannot."""
+    """Yields the entries of a stored value, except for a dict that may have lost a secret."""
     match stored:
         case {"shape": _, "sha256": str(digest)}:
             yield f"{path}.values", Digest(digest)

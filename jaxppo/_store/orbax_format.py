@@ -24,8 +24,8 @@ def save(folder: Path, parts: Mapping[str, Mapping[str, Any]], notes: Mapping[st
     # Floats shrink by a tenth at most, for ten times the work and a second copy in memory.
     context.array.saving.use_compression = False
     with _ONE_AT_A_TIME:
-        _level_operation_ids()
-        with context, _named_alike(folder.parent) as parent:
+        _align_operation_ids()
+        with context, _same_path_on_all_hosts(folder.parent) as parent:
             _v1().save_checkpointables(parent / folder.name, parts, custom_metadata=dict(notes))
 
 
@@ -55,15 +55,15 @@ def load(folder: Path, part: str, wanted: Mapping[str, Any], partial: bool) -> d
 
 
 def _v1() -> Any:
-    """Imported on first use, so that a new run reaches its first iteration sooner."""
+    """Imports orbax on first use, so that a new run reaches its first iteration sooner."""
     from orbax.checkpoint import v1
 
     return v1
 
 
 @contextlib.contextmanager
-def _named_alike(folder: Path) -> Iterator[Path]:
-    """orbax wants one path from all processes, so each host gets the link that the first made."""
+def _same_path_on_all_hosts(folder: Path) -> Iterator[Path]:
+    """Gives a folder one path on all hosts, as orbax requires, by copying process 0's link."""
     with files.plainly_named(folder) as own, contextlib.ExitStack() as cleanup:
         first, is_link = processes.gather((str(own), own != folder))[0]
         name = Path(first) if is_link else own
@@ -79,9 +79,10 @@ def _named_alike(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _readable(folder: Path) -> Iterator[Path]:
-    """Given a path with brackets, orbax stored the arrays but no index of them.
+    """Gives a path from which orbax can read a checkpoint.
 
-    Such a checkpoint is read through a folder of links, in which the index is made.
+    Given a path with brackets, orbax stored the arrays but no index of them. Such a checkpoint is
+    read through a folder of links, in which the index is made.
     """
     stores = {path.parent for path in folder.glob("*/ocdbt.process_*")}
     unindexed = {part for part in stores if not (part / _INDEX).exists()}
@@ -112,8 +113,8 @@ def _make_index(part: Path) -> None:
         thread.submit(asyncio.run, merging).result()
 
 
-def _level_operation_ids() -> None:
-    """orbax names its barriers by a count of operations, which a lone `load` puts out of step."""
+def _align_operation_ids() -> None:
+    """Aligns the counts that name orbax's barriers, which a lone `load` puts out of step."""
     if processes.count() > 1:
         from orbax.checkpoint._src.futures.synchronization import OperationIdGenerator
 

@@ -1,14 +1,18 @@
-"""A function's source, without its comments and layout, and the outside names that it reads."""
+"""Tells a user's code from a library's, and reads its source without comments and layout."""
 
 import ast
 import functools
 import linecache
+import os
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_PACKAGE = Path(__file__).parents[1]
+import jaxppo
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
@@ -22,21 +26,48 @@ class Source(NamedTuple):
 
 
 def is_installed(module: str | None) -> bool:
-    """Whether a module is a library's, whose source changes with its version."""
+    """Returns whether a module is a library's, whose source changes with its version."""
     if (module or "").partition(".")[0] in sys.stdlib_module_names:
         return True
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return bool(file) and _is_library_file(str(file))
+    folders = _file_of(module).replace(os.sep, "/").split("/")
+    return is_in_package(module) or "site-packages" in folders or "dist-packages" in folders
 
 
-@functools.cache
-def _is_library_file(file: str) -> bool:
-    path = Path(file)
-    return path.is_relative_to(_PACKAGE) or bool({"site-packages", "dist-packages"} & {*path.parts})
+def is_in_package(module: str | None) -> bool:
+    """Returns whether a module's file is one of jaxppo's."""
+    return _file_of(module).startswith(_PACKAGE)
+
+
+def is_exported(kind: type) -> bool:
+    """Returns whether one of jaxppo's public modules lists this very class in its `__all__`."""
+    homes = _public_modules_with(kind.__name__)
+    return any(getattr(home, kind.__name__) is kind for home in homes)
+
+
+def is_public_name(name: str) -> bool:
+    """Returns whether one of jaxppo's public modules offers something under this name."""
+    return any(_public_modules_with(name))
+
+
+def _public_modules_with(name: str, module: Any = jaxppo) -> Iterator[Any]:
+    """Searches the modules that have been imported, so that an env worker loads no JAX."""
+    members, prefix = dict(vars(module)), f"{module.__name__}."
+    listed = members.get("__all__") or [x for x in members if not x.startswith("_")]
+    if name in listed:
+        yield module
+    for alias, inner in members.items():
+        path = inner.__name__ if isinstance(inner, types.ModuleType) else ""
+        # A module from deeper down, such as `lm.arithmetic`, was put here for users.
+        if path.startswith(prefix) and (alias in listed or path != prefix + alias):
+            yield from _public_modules_with(name, inner)
+
+
+def _file_of(module: str | None) -> str:
+    return str(getattr(sys.modules.get(module or ""), "__file__", None) or "")
 
 
 def source_of(function: types.FunctionType) -> Source | None:
-    """None if Python has kept none, as for `python -c`."""
+    """Returns a function's source, or None if Python has kept none, as for `python -c`."""
     file = function.__code__.co_filename
     if file == "<dynamic-code>":  # What cloudpickle calls it, on its way to a worker.
         file = function.__globals__.get("__file__", file)
@@ -68,7 +99,7 @@ def _source(code: types.CodeType, file: str) -> Source | None:
 
 @functools.lru_cache(16)
 def _functions(text: str) -> dict[int, list[_Function]]:
-    """A file's functions by their first line, outer ones first."""
+    """Returns a file's functions by their first line, outer ones first."""
     found: dict[int, list[_Function]] = {}
     try:
         nodes = ast.walk(ast.parse(text))
@@ -82,7 +113,7 @@ def _functions(text: str) -> dict[int, list[_Function]]:
 
 
 def _canonical(node: Any) -> Any:
-    """Without empty fields, which newer Pythons add."""
+    """Returns a syntax tree as plain data, without the empty fields that newer Pythons add."""
     if isinstance(node, ast.AST) and not isinstance(node, ast.Constant):
         return type(node).__name__, {n: _canonical(x) for n, x in ast.iter_fields(node) if x}
     return list(map(_canonical, node)) if isinstance(node, list) else getattr(node, "value", node)

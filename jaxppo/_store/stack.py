@@ -27,7 +27,7 @@ class Stack:
         return jax.tree.leaves(self.arrays)[0].shape[0]
 
     def pieces(self, path: Path) -> Iterator[tuple[Path, tuple[int, slice]]]:
-        """The tensors in the array at `path`: each one's path, from its layer on, and its index."""
+        """Yields each tensor in the array at `path`: its path, from its layer on, and its index."""
         *outer, module, kind = path
         outputs = flatten_dict(self.arrays)[path].shape[1]
         for layer in range(self.depth):
@@ -37,18 +37,18 @@ class Stack:
                 yield (str(layer), *outer, name, kind), (layer, slice(start, end))
 
     def apart(self) -> dict[str, Any]:
-        """A dict of layers, by their numbers, with a tensor for each module."""
+        """Returns a dict of layers, by their numbers, with a tensor for each module."""
         arrays = flatten_dict(self.arrays)
         return unflatten_dict({x: arrays[p][at] for p in arrays for x, at in self.pieces(p)})
 
     def like(self, make: Callable[[Path, Any], Any]) -> "Stack":
-        """With `make(path, array)` in place of each array."""
+        """Returns a stack with `make(path, array)` in place of each array."""
         arrays = {path: make(path, x) for path, x in flatten_dict(self.arrays).items()}
         return Stack(unflatten_dict(arrays), self.joined)
 
 
 def is_stack(node: Any) -> bool:
-    """A method's state may have the weights' structure and other leaves, such as their norms."""
+    """Returns whether it is a stack of weights, and not of other leaves, such as their norms."""
     if not isinstance(node, Stack):
         return False
     outputs = {name: sum(size for _, size in members) for name, members in node.joined}
@@ -83,5 +83,5 @@ def restacked(like: Tree, tree: Tree) -> Tree:
 
 
 def stand_in(x: Any) -> np.ndarray:
-    """An array of this shape and type that takes no memory."""
+    """Returns an array of this shape and type that takes no memory."""
     return np.broadcast_to(np.zeros((), x.dtype), x.shape)

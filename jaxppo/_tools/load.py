@@ -1,4 +1,4 @@
-"""`load`: hands a run's folder to the loader of its kind of task."""
+"""Loads the agent of a stored run, whatever its kind of task."""
 
 import importlib
 import os

@@ -83,14 +83,14 @@ def with_shared_syncs(jobs: Sequence[Callable[[], None]]) -> list[Future]:
 
 @contextlib.contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A new folder, from which a finished file can be renamed into `folder`."""
+    """Makes a temporary folder, from which a finished file can be renamed into `folder`."""
     make_folder(folder)
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
         yield Path(scratch).absolute()
 
 
 def replace(path: Path, content: bytes) -> None:
-    """A reader, a kill or a power cut finds the old content or the new."""
+    """Writes a file atomically: a reader, a kill or a power cut finds the old or the new."""
     target = path.resolve()
     with scratch_in(target.parent) as scratch:
         (scratch / "draft").write_bytes(content)
@@ -109,7 +109,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def other_names(path: Path, word: str = "") -> Iterator[Path]:
-    """For `a.png` and the word "kept": `a.kept-1.png`, `a.kept-2.png` and so on."""
+    """Yields numbered names: for `a.png` and the word "kept", `a.kept-1.png` and so on."""
     stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
     stem = f"{stem}.{word}" if word else stem
     return (path.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(1))
@@ -158,7 +158,7 @@ def plainly_named(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def plain_scratch() -> Iterator[Path]:
-    """A temporary folder with a plain name, whatever TMPDIR is."""
+    """Makes a temporary folder with a plain name, whatever TMPDIR is."""
     parent = None if _is_plain(Path(tempfile.gettempdir())) or os.name != "posix" else "/tmp"
     with tempfile.TemporaryDirectory(prefix="jaxppo-", dir=parent) as scratch:
         yield Path(scratch)
@@ -198,7 +198,7 @@ def local_path(given: str | os.PathLike[str], name: str) -> Path:
 
 
 def _text(path: str | os.PathLike[str]) -> str:
-    """A cloud library's path object prints as its URL, and may download itself for `fspath`."""
+    """Returns a path as text. A cloud library's path may download itself for `fspath`."""
     return str(path) if _URL.match(str(path)) else os.fsdecode(path)
 
 

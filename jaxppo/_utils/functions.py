@@ -23,7 +23,7 @@ class Worker:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def submit(self, function: Callable[[], Any], *, last: bool = False) -> Future:
-        """A result that can be awaited is, until the future is cancelled."""
+        """Queues a call. If its result is awaitable, that is awaited until it is cancelled."""
         future: Future = Future()
         self._calls.put((function, future, last))
         return future
@@ -46,7 +46,7 @@ def _settle(future: Future, function: Callable[[], Any]) -> None:
 
 
 def awaited(value: Any) -> Future:
-    """The future of a value that may be awaitable.
+    """Returns the future of a value that may be awaitable.
 
     One event loop serves all, because a client that a user keeps is tied to its first loop, and a
     notebook's own is busy with the caller.
@@ -74,7 +74,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def names_taken(function: Callable[..., Any], offered: Iterable[str]) -> list[str]:
-    """Those that it names, or all if it has `**kwargs`."""
+    """Returns the offered names that a function takes, which is all if it has `**kwargs`."""
     parameters = inspect.signature(function).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     return [name for name in offered if takes_all or name in parameters]

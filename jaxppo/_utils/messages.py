@@ -20,7 +20,7 @@ def printable(text: object) -> str:
 
 
 def causes(error: BaseException | None) -> list[BaseException]:
-    """An error, and each that led to it."""
+    """Returns an error, and each that led to it."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)
@@ -47,7 +47,7 @@ def printable_errors() -> Iterator[None]:
 
 
 def shown(value: object) -> str:
-    """A wrong value, for its error. Code and dicts may hold secrets, and so show only a type."""
+    """Formats a value for an error. Code and dicts may hold secrets, and show only a type."""
     if isinstance(value, list | tuple):
         items = ", ".join([*map(shown, value[:_MOST_SHOWN]), *["..."] * (len(value) > _MOST_SHOWN)])
         return f"[{items}]" if isinstance(value, list) else f"({items})"

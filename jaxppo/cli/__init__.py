@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _output_is_closed() -> bool:
-    """As after `| head`. Any other broken pipe is an error."""
+    """Returns whether stdout has no reader, as after `| head`. Other broken pipes are errors."""
     try:
         print(flush=True)
     except BrokenPipeError:
@@ -70,7 +70,7 @@ def _output_is_closed() -> bool:
 
 
 def _load(name: str) -> Any:
-    """Imports make many objects and no garbage, and collecting meanwhile slows them by a sixth."""
+    """Imports a command with garbage collection off, which would slow that by a sixth."""
     gc.disable()
     try:
         _use_compilation_cache()

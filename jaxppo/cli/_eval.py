@@ -15,6 +15,7 @@ from jaxppo._config.fields import POSITIVE, refuse_unused, setting, with_default
 from jaxppo._env_task import EvaluationSettings
 from jaxppo._store.digests import holds_digest, salted
 from jaxppo._store.folder import RunFolder
+from jaxppo._store.migrations import env_kwargs_of
 from jaxppo._utils.files import check_local
 from jaxppo._utils.messages import printable
 from jaxppo.cli._flags import parse, subject
@@ -46,9 +47,9 @@ class _EvalFlags(EvaluationSettings):
 
 def run(arguments: list[str]) -> None:
     run_dir, rest = subject(arguments, "a run's folder")
-    kind = (
-        RunFolder(run_dir).read()["agent"]["kind"] if RunFolder(run_dir).record.is_file() else None
-    )
+    folder = RunFolder(run_dir)
+    record = folder.read() if folder.record.is_file() else {}
+    kind = record and record["agent"]["kind"]
     prompted = any(argument.partition("=")[0] == "--prompts" for argument in rest)
     if kind == "rlhf" or (kind in ("sft", "dpo") and prompted):
         from jaxppo.cli import _eval_language
@@ -58,21 +59,26 @@ def run(arguments: list[str]) -> None:
         from jaxppo.cli import _eval_supervised
 
         return _eval_supervised.run(run_dir, rest)
-    rest = _with_video_path(rest, RunFolder(run_dir).path / "video.mp4")
+    rest = _with_video_path(rest, folder.path / "video.mp4")
     flags = parse(_EvalFlags(), rest, "jaxppo eval DIR", "Scores a run's agent.")
-    if RunFolder(run_dir).holds_a_sweep() and not RunFolder(run_dir).record.exists():
+    if folder.holds_a_sweep() and not record:
         raise ValueError(f"{run_dir} is a sweep. Name one of the members' folders inside it.")
     agent = jaxppo.load(run_dir, flags.checkpoint)
     assert isinstance(agent, jaxppo.Agent)
-    env = flags.env or _stored_env(run_dir)
+    env = flags.env or _stored_env(record["config"]["env"])
     settings = {
         field.name: getattr(flags, field.name) for field in dataclasses.fields(EvaluationSettings)
     }
-    settings["env_kwargs"] = _env_kwargs(run_dir, env, flags.env_kwargs)
+    settings["env_kwargs"] = _env_kwargs(record, env, flags.env_kwargs)
     # Filmed first, so that an env that cannot draw is refused at once.
     filmed = _film(agent, env, flags, settings) if flags.video is not None else {}
     scores = jaxppo.evaluate(agent, env, **settings)
-    env, kwargs = env_name(env), settings["env_kwargs"]
+    _print_scores(scores, env_name(env), settings["env_kwargs"], flags, filmed)
+
+
+def _print_scores(
+    scores: Any, env: str, kwargs: Mapping[str, Any], flags: _EvalFlags, filmed: Mapping[str, Any]
+) -> None:
     unfinished = int((~scores.finished).sum())
     if flags.json:
         means = {n: getattr(scores, n) for n in ("mean_return", "std_return", "mean_length")}
@@ -117,8 +123,7 @@ def _film(agent: Any, env: str, flags: Any, settings: dict[str, Any]) -> dict[st
     return {"video": flags.video, "video_returns": scores.returns.tolist()}
 
 
-def _stored_env(run_dir: str) -> Any:
-    name = RunFolder(run_dir).read()["config"]["env"]
+def _stored_env(name: Any) -> Any:
     if not isinstance(name, str):
         from jaxppo.dialogue import from_stored, is_stored_simulator
 
@@ -133,9 +138,8 @@ def _stored_env(run_dir: str) -> Any:
     return name
 
 
-def _env_kwargs(run_dir: str, env: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The run's own apply to its own env, and to a name that is given for its function."""
-    record = RunFolder(run_dir).read()
+def _env_kwargs(record: Mapping[str, Any], env: Any, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `changes`, over the run's own arguments if `env` is the one that it trained in."""
     own = record["config"]["env"]
     if isinstance(own, str) and own.rpartition(":")[2] != str(env).rpartition(":")[2]:
         return dict(changes)
@@ -146,4 +150,4 @@ def _env_kwargs(run_dir: str, env: Any, changes: Mapping[str, Any]) -> dict[str,
             f"numbers, flags and lists of those. Give the rest again, with {flags}, or call "
             "jaxppo.evaluate."
         )
-    return record["config"].get("env_kwargs", {}) | dict(changes)
+    return env_kwargs_of(record) | dict(changes)

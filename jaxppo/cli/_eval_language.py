@@ -95,7 +95,7 @@ def run(run_dir: str, arguments: list[str]) -> None:
 
 
 def _code_of(source: str | None, turns: dict[str, Any]) -> dict[str, Any]:
-    """From a file that the user names. A run's own record can name only what jaxppo ships."""
+    """Imports the code that a user's file names. A record can name only what jaxppo ships."""
     if source:
         if not isinstance(config := find_config(source), RLHFConfig):
             raise ValueError(f"--config is {source}, which describes no RLHF run.")

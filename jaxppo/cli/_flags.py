@@ -14,7 +14,14 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from jaxppo._config.fields import Checked, typable_options
-from jaxppo._config.overrides import changed, has_fields, optional_part, part_to_change, value_at
+from jaxppo._config.overrides import (
+    changed,
+    has_fields,
+    optional_part,
+    part_to_change,
+    value_at,
+    with_entry,
+)
 from jaxppo._utils.messages import suggest
 from jaxppo.networks import BUILT_IN as NETWORKS
 from jaxppo.networks import from_table
@@ -46,7 +53,7 @@ def parse(base: Any, arguments: Sequence[str], program: str, description: str = 
 
 
 def typed_value(word: str) -> Any:
-    """A number, a TOML value, or else the word itself."""
+    """Reads a word as a number or a TOML value, or else returns it as it is."""
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
     for read in (int, float, lambda x: tomllib.loads(f"value = {x}")["value"]):
@@ -84,21 +91,14 @@ def _tables(base: Any, arguments: Sequence[str]) -> tuple[dict[str, Any], Sequen
             table = dict(tables.get(name, getattr(base, name)))
             if match[1]:
                 keys = match[1].replace("-", "_").split(".")
-                tables[name] = _with_entry(table, keys, _entry(match[0], text))
+                tables[name] = with_entry(table, keys, _entry(match[0], text))
             else:
                 tables[name] = table | _json_object(name, text)
     return tables, arguments
 
 
-def _with_entry(table: Any, keys: Sequence[str], value: Any) -> Any:
-    if not keys:
-        return value
-    table = dict(table) if isinstance(table, Mapping) else {}
-    return table | {keys[0]: _with_entry(table.get(keys[0]), keys[1:], value)}
-
-
 def _entry(flag: str, text: str) -> Any:
-    """Takes Python's spelling, JSON's or TOML's. Anything else is text, unless it has brackets."""
+    """Reads a value as Python, JSON or TOML. Anything else is text, unless it has brackets."""
     if text == "None":
         return None
     if not text.lstrip().startswith(("[", "{", "(")):
@@ -115,7 +115,7 @@ def _entry(flag: str, text: str) -> Any:
 
 
 def _with_chosen_networks(base: Any, arguments: Sequence[str]) -> tuple[Any, Sequence[str]]:
-    """A network's type comes first, because it decides which other flags there are."""
+    """Applies a network's type first, because that decides which other flags there are."""
     if not hasattr(base, "network"):
         return base, arguments
     found, rest = _taken(arguments, r"(network(?:\.encoder)?)(?:\.type)?")
@@ -136,7 +136,8 @@ def _flags_class(base: Any, description: str = "") -> Any:
         value = getattr(base, field.name)
         if not field.init or field.name.startswith("_"):
             continue
-        if part := optional_part(field):
+        part = optional_part(field)
+        if part and all(map(typable_options, dataclasses.fields(part))):
             fields += _part_flags(field, value, part)
         elif has_fields(value):
             nested = _flags_class(value)
@@ -197,7 +198,7 @@ def _choices(option: Any) -> str:
 
 
 def _help(field: dataclasses.Field) -> str:
-    """A field's help may end with a sentence for Python alone."""
+    """Returns a field's help, without a last sentence that is for Python alone."""
     return field.metadata.get("help", "").partition(" In Python")[0]
 
 
@@ -240,7 +241,7 @@ def _path(flag: str) -> str:
 
 
 def _changes(base: Any, defaults: Any, parsed: Any, typed: set[str]) -> dict[str, Any]:
-    """By dotted path. A flag that gives the present value counts too: the user has chosen it."""
+    """Returns the typed flags' values by dotted path, also those that change nothing."""
     changes: dict[str, Any] = {}
     for flag, value in vars(parsed).items():
         name, default = flag.removesuffix(_PART), getattr(defaults, flag)

@@ -10,8 +10,9 @@ from jaxppo._backends import backend
 from jaxppo._config.fields import chosen_by_preset
 from jaxppo._config.settings import Settings
 from jaxppo.cli._flags import parse, subject
-from jaxppo.cli._sources import PRESETS, SOURCE, WANTED, early_fields, find_config
+from jaxppo.cli._sources import SOURCE, WANTED, find_config, with_auto_inputs
 from jaxppo.envs import names_an_env
+from jaxppo.presets._tables import PRESETS
 
 _DESCRIPTION = f"""Trains from a preset or a TOML file, or on an env with settings that suit it:
 
@@ -28,8 +29,8 @@ def run(arguments: list[str]) -> None:
     program = f"jaxppo train {source or SOURCE}"
     with contextlib.ExitStack() as planning:
         is_plan_for_env = rest != arguments and names_an_env(source)
-        if is_plan_for_env and (devices := early_fields(flags).get("devices")):
-            _stand_in_for(devices)  # Before finding the settings starts JAX.
+        if is_plan_for_env and (devices := with_auto_inputs(flags).devices):
+            _simulate_devices(devices)  # Before finding the settings starts JAX.
             planning.enter_context(backend.as_accelerator())
         config = parse(find_config(source, flags), flags, program, _DESCRIPTION)
     first = _first_stage(config)
@@ -41,11 +42,11 @@ def run(arguments: list[str]) -> None:
     if first and not Path(str(first.run_dir)).exists():
         print(f"first    the preset that makes {first.run_dir}, whose plan this is")
         config = first
-    _stand_in_for(config.devices)
+    _simulate_devices(config.devices)
     jaxppo.dry_run(config)
 
 
-def _stand_in_for(devices: int | None) -> None:
+def _simulate_devices(devices: int | None) -> None:
     """Makes so many CPU devices, so that a laptop can plan for a cluster."""
     if devices:
         with contextlib.suppress(RuntimeError):
@@ -54,7 +55,7 @@ def _stand_in_for(devices: int | None) -> None:
 
 
 def _first_stage(config: Settings) -> Settings | None:
-    """The preset whose run another preset starts from. Training it again only resumes it."""
+    """Returns the preset whose run this config starts from. Training it again only resumes it."""
     if "model" not in chosen_by_preset(config):
         return None
     first = jaxppo.presets.calculator_sft

@@ -16,8 +16,8 @@ _HOMES = {
     **dict.fromkeys(["dialogue", "dialogue_noisy", "dialogue_scratch"], "_dialogue"),
     "convlab": "_convlab",
     **dict.fromkeys(["sentiment", "smollm2"], "_language"),
-    **dict.fromkeys(["arithmetic", "calculator", "calculator_sft"], "_arithmetic"),
-    **dict.fromkeys(["dpo", "reward_model", "sft"], "_supervised"),
+    **dict.fromkeys(["arithmetic", "calculator", "calculator_sft"], "_language"),
+    **dict.fromkeys(["dpo", "reward_model", "sft"], "_language"),
     **dict.fromkeys(["hopper", "lunarlander", "walker2d"], "_control"),
     **dict.fromkeys(["breakout", "cartpole_balance", "pong", "recall", "spread"], "_control"),
 }

@@ -21,7 +21,7 @@ from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, Recurrent, from_table, 
 
 _FOR_ALL = {"total_steps": 999_424, "num_envs": 16, "anneal_learning_rate": True}
 # With layer normalisation, these policies often stopped exploring before they found a rare reward.
-_FOR_CHOICES = {
+_FOR_DISCRETE = {
     "network": MLP((128, 128), "silu"),
     "epochs": 8,
     "minibatches": 8,
@@ -51,7 +51,7 @@ _FOR_SCREENS = {
 # An accelerator takes about as long for a step of many compiled envs as for one of a few.
 _FOR_ACCELERATORS = {"num_envs": 512, "rollout_steps": 32, "epochs": 4, "total_steps": 9_994_240}
 _FEWEST_STEPS_IN_A_MINIBATCH = 32
-_EVER_CHOSEN = {*_FOR_ALL, *_FOR_CHOICES, *_FOR_LARGE_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
+_EVER_CHOSEN = {*_FOR_ALL, *_FOR_DISCRETE, *_FOR_LARGE_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
 
 
 def auto(
@@ -88,7 +88,7 @@ def auto(
 
 
 def _fitting_minibatches(rollout: Config, devices: int, most: int) -> int:
-    """As many as share each device's rollout equally, and are not tiny."""
+    """Returns the most minibatches that divide each device's rollout, and are not tiny."""
     rows, steps = rollout.num_envs or 1, rollout.rollout_steps
     items = rows if isinstance(rollout.network, Recurrent) else rows * steps
     most = min(most, rows * steps // _FEWEST_STEPS_IN_A_MINIBATCH)
@@ -96,12 +96,12 @@ def _fitting_minibatches(rollout: Config, devices: int, most: int) -> int:
 
 
 def _copies(envs: Any) -> int:
-    """A vector env has its own number."""
+    """Returns how many copies were opened. A vector env brings its own number."""
     return envs.count // envs.seats
 
 
 def _kept_by_run(run_dir: Any) -> dict[str, Any]:
-    """What a run began with, on whichever device and release. `train` reports a damaged record."""
+    """Returns the choices that a stored run began with. `train` reports a damaged record."""
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
         stored = RunFolder(run_dir).read()["config"]
         plain = {x: stored[x] for x in _EVER_CHOSEN if not isinstance(stored[x], dict)}
@@ -121,11 +121,11 @@ def _for_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
 def _for_actions(space: Any) -> dict[str, Any]:
     size = sum(math.prod(leaf.shape) for leaf in leaves(space) if isinstance(leaf, Box))
     if not size:
-        return _FOR_CHOICES
+        return _FOR_DISCRETE
     return _FOR_BOXES if size <= _MOST_IN_A_SMALL_BOX else _FOR_LARGE_BOXES
 
 
 def _is_screen(leaf: Any) -> bool:
-    """A board or a small grid is an image too, but needs no deep network."""
+    """Returns whether it is a large image. A board or a small grid needs no deep network."""
     axes = image_axes(leaf) if isinstance(leaf, Box) else None
     return bool(axes) and min(leaf.shape[axis] for axis in axes or ()) >= DQN_SMALLEST_SIDE
