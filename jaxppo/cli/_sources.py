@@ -44,7 +44,7 @@ def find_config_and_grid(source: str, flags: Sequence[str] = ()) -> tuple[Settin
         raise ValueError(f"{path} is over 1 MiB, too large for a config.")
     try:
         table = _parse(path.read_text(encoding="utf-8-sig"))
-        grid = table.pop("grid", {})
+        grid: Any = table.pop("grid", {})
         return config_from(table, with_flags=with_flags), grid
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
