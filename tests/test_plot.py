@@ -1,11 +1,12 @@
 import json
 import math
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from matplotlib import image
+from matplotlib import figure, image
 from probes import tiny
 
 import jaxppo
@@ -20,7 +21,7 @@ from jaxppo.cli import main
 def write_run(path, returns, extra=None, **fields):
     folder = RunFolder(path)
     folder.path.mkdir(parents=True)
-    folder.write(describe(tiny(**fields)), {"kind": "control"})
+    folder.write(describe(tiny(**{"run_dir": path} | fields)), {"kind": "control"})
     rows = [
         {"steps": 10 * i, "iteration": i, "time/seconds": i / 2, "policy/kl": 0.1, "text": "a"}
         | ({} if value is None else {"episode/return": value, "episode/count": 1})
@@ -30,6 +31,20 @@ def write_run(path, returns, extra=None, **fields):
     folder.metrics.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+@pytest.fixture
+def legend_of(monkeypatch):
+    """Calls `plot`, and returns its legend. Nothing is rendered, which would take a second."""
+    pages = []
+    monkeypatch.setattr(figure.Figure, "savefig", lambda page, *_, **__: pages.append(page))
+
+    def legend(*folders, **options):
+        for path in jaxppo.plot(*folders, **options):
+            path.unlink()
+        return [text.get_text() for text in pages[-1].legends[0].get_texts()]
+
+    return legend
+
+
 def test_seeds_make_one_line_with_students_band():
     for seed, last in enumerate([1, 2, 6]):
         write_run(f"runs/{seed}", [0, last], seed=seed, quiet=bool(seed))
@@ -37,7 +52,7 @@ def test_seeds_make_one_line_with_students_band():
     groups = find_groups(["runs", "runs/0"])
     page = draw_page(groups, {"episode/return": "Return"}, PlotOptions())
     legend = [text.get_text() for text in page.legends[0].get_texts()]
-    assert legend == ["network.hidden=[8]  (3 seeds)", "network.hidden=[3]"]
+    assert legend == ["0, 1, 2  (3 seeds)", "other"]
     (axes,) = page.axes
     assert [line.get_xydata().tolist() for line in axes.lines] == [
         [[10, 0], [20, 3]],
@@ -55,34 +70,72 @@ def test_the_interquartile_mean_ignores_one_odd_seed():
     assert "bootstrap" in page.legends[0].get_title().get_text()
 
 
-def test_a_legend_leaves_out_differences_that_it_can_do_without():
+def test_a_run_without_a_run_dir_shows_the_settings_that_tell_it_apart(legend_of):
+    fields = {"env": "Acrobot-v1", "epochs": 1, "gamma": 0.5, "clip": 0.5, "value_coef": 2}
     write_run("a", [1])
-    write_run("b", [1], env="Acrobot-v1", epochs=1, gamma=0.5, clip=0.5, value_coef=2)
-    assert list(find_groups(["a", "b"]))[1] == "epochs=1, gamma=0.5, env=Acrobot-v1"
+    write_run("b", [1], run_dir=None, **fields)
+    assert legend_of("a", "b") == ["a", "b: epochs=1, gamma=0.5, env=Acrobot-v1"]
 
 
-def test_a_field_that_is_stored_only_if_set_tells_runs_apart():
+def test_a_field_that_is_stored_only_if_set_tells_runs_apart(legend_of):
     write_run("a", [1], seed=0)
-    write_run("b", [1], seed=1, network=networks.MLP((8,), layer_norm=True))
-    assert list(find_groups(["a", "b"])) == ["network.layer_norm=False", "network.layer_norm=True"]
+    write_run("b", [1], seed=1, network=networks.MLP((8,), layer_norm=True), run_dir=None)
+    assert legend_of("a", "b") == ["a", "b: network.layer_norm=True"]
 
 
-def test_runs_with_one_seed_are_not_taken_for_independent_samples():
+def test_runs_with_one_seed_are_not_taken_for_independent_samples(legend_of):
     write_run("a", [1])
     write_run("b", [2])
-    assert list(find_groups(["a", "b"])) == ["a", "b"]
+    assert legend_of("a", "b") == ["a", "b"]
 
 
-def test_a_sweeps_labels_tell_apart_what_the_stored_configs_cannot():
+def test_folders_are_named_by_what_tells_them_apart(legend_of):
+    for path in ("runs/old/train", "runs/new/train"):
+        write_run(path, [1])
+    assert legend_of("runs/old/train", Path("runs/new/train").absolute()) == [
+        "old/train",
+        "new/train",
+    ]
+    assert legend_of("runs/old/train/") == ["train"]
+
+
+def test_equal_seeds_in_two_folders_make_two_lines(legend_of):
+    for seed in range(4):
+        for path in (f"ppo/{seed}", f"mine/{seed}", f"flat/a{seed}"):
+            write_run(path, [1], seed=seed)
+    write_run("flat/b", [1], gamma=0.5)
+    assert legend_of("ppo", "mine") == ["ppo  (4 seeds)", "mine  (4 seeds)"]
+    assert legend_of("flat") == ["a0, ..., a3  (4 seeds)", "b"]
+
+
+def test_labels_decide_what_is_averaged(legend_of):
+    for seed, name in enumerate("abc"):
+        write_run(name, [1], seed=seed)
+    assert legend_of("a", "b", "c") == [f"{Path.cwd().name}  (3 seeds)"]
+    assert legend_of("a", "b", "c", labels=["x", "y", "x"]) == ["x  (2 seeds)", "y"]
+    assert legend_of("a", "b", labels=["b", ""]) == ["b", "b'"]
+    with pytest.raises(ValueError, match="labels is 'xy', but must be a list"):
+        legend_of("a", "b", labels="xy")
+
+
+def test_the_command_shows_labels_as_they_were_typed():
+    labels = ["_base", r"$\frac{ and $5"]
+    write_run("a", [1])
+    write_run("b", [1])
+    assert main(["plot", "a", "b", "--labels", *labels, "--format", "svg"]) == 0
+    assert set(labels) <= set(re.findall("<!-- (.*) -->", Path("curves.svg").read_text()))
+
+
+def test_a_sweeps_labels_tell_apart_what_the_stored_configs_cannot(legend_of):
     members = {f"{name}{seed}": {"optimizer": name, "seed": seed} for name in "ab" for seed in "01"}
-    for name, labels in list(members.items())[:3]:  # The last has not started.
-        write_run(f"sweep/{name}", [1], seed=int(labels["seed"]))
-    Path("sweep/sweep.json").write_text(json.dumps({"format_version": 1, "members": members}))
-    groups = find_groups(["sweep"])
-    assert {name: len(runs) for name, runs in groups.items()} == {
-        "optimizer=a": 2,
-        "optimizer=b": 1,
-    }
+    for sweep in ("one", "two"):
+        for name, labels in list(members.items())[:3]:  # The last has not started.
+            write_run(f"{sweep}/{name}", [1], seed=int(labels["seed"]))
+        Path(sweep, "sweep.json").write_text(json.dumps({"format_version": 1, "members": members}))
+    names = ["optimizer=a  (2 seeds)", "optimizer=b"]
+    assert legend_of("one") == names
+    assert legend_of("one", labels=["x"]) == [f"x: {name}" for name in names]
+    assert legend_of("one", "two") == [f"{x}: {name}" for name in names for x in ("one", "two")]
 
 
 def test_resampling_weighs_episodes_bridges_gaps_and_invents_no_end():
@@ -126,6 +179,7 @@ def test_the_health_page_has_its_five_signs():
         ("empty", "holds no run"),
         ("run --metrics policy/lk", "Did you mean 'policy/kl'"),
         ("run --output a.png", "must be a folder"),
+        ("run --labels a b", "labels is ['a', 'b'], but must have one label for each folder, so 1"),
         ("run --points 0", "points is 0"),
         ("damaged", "line 2"),
         ("sweep", "sweep.json is damaged"),

@@ -144,6 +144,25 @@ def test_an_interrupted_sweep_resumes_and_its_members_are_ordinary_runs(monkeypa
     assert "is a sweep" in capsys.readouterr().err
 
 
+def test_a_damaged_list_of_members_is_kept_and_written_again():
+    config, record = tiny(env=Counter(), total_steps=64, run_dir="sweep"), Path("sweep/sweep.json")
+    jaxppo.sweep(config, {"seed": [0, 1]})
+    whole, log = record.read_text(), Path("sweep/seed=0/metrics.jsonl").read_text()
+    record.write_text(whole[:30])
+    with pytest.raises(ValueError, match=r"sweep\.json is damaged"):  # It may be another tool's.
+        jaxppo.sweep(config, {"clip": [0.1]})
+    with pytest.raises(ValueError, match="other settings: epochs"):
+        jaxppo.sweep(config.replace(epochs=7), {"seed": [0, 1]})
+    with pytest.warns(jaxppo.TrainingWarning, match=r"kept as sweep\.kept-1\.json") as caught:
+        jaxppo.sweep(config, {"seed": [0, 1]})
+    assert caught.pop(jaxppo.TrainingWarning).filename == __file__
+    assert (record.read_text(), Path("sweep/sweep.kept-1.json").read_text()) == (whole, whole[:30])
+    assert Path("sweep/seed=0/metrics.jsonl").read_text() == log
+    record.write_text('{"format_version": 99, "members": {}}')
+    with pytest.raises(ValueError, match="Upgrade jaxppo"):
+        jaxppo.sweep(config, {"seed": [0, 1]})
+
+
 def test_callbacks_see_one_member_after_another_and_init_from_can_be_swept():
     sources = jaxppo.sweep(tiny(), {"seed": [1, 2]})
     seen = []

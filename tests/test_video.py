@@ -40,7 +40,7 @@ class Drawn(Counter):
         return jnp.full((5, 7, 3), state[0] * 100)
 
 
-def test_eval_films_the_gymnasium_twin_of_a_built_in_env(capsys):
+def test_eval_records_a_built_in_env_in_gymnasiums_env_of_that_name(capsys):
     jaxppo.train(tiny(run_dir="run"))
     assert main(["eval", "run", "--video", "--video-episodes", "2", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,12 +19,12 @@ from jaxppo.run import read_history
 
 History = Mapping[str, np.ndarray]
 
-_MAX_FIELDS = 3
-_FREE = {f.name for f in dataclasses.fields(Config) if f.metadata["free_on_resume"]}
+_MAX_FIELDS = _MAX_FOLDERS = 3  # In a name in the legend.
+_FREE_ON_RESUME = {f.name for f in dataclasses.fields(Config) if f.metadata["free_on_resume"]}
 # These do not change what a run learns. The budget does, if rates are annealed.
-_INCIDENTAL = _FREE - {"total_steps", "agent_groups"} | {"seed"}
+_IGNORED = _FREE_ON_RESUME - {"total_steps", "agent_groups"} | {"seed"}
 # By type, the fields that a run's record leaves out while they have their default.
-_UNSTORED = {
+_UNSTORED_DEFAULTS = {
     kind.__name__: {
         f.name: f.default for f in dataclasses.fields(kind) if f.metadata.get("stored_if_set")
     }
@@ -32,42 +32,41 @@ _UNSTORED = {
 }
 
 
-class _Found(NamedTuple):
-    folder: RunFolder
+class _LoggedRun(NamedTuple):
+    path: Path
     fields: dict[str, str]
-    seed: Any
+    seed: str
     swept: list[str]
+    """The fields that its sweep varies, apart from the seed."""
+    has_chosen_name: bool
+    """False if it had no `run_dir`, so that its folder's name is only a time."""
     history: History
 
 
-def find_groups(paths: Iterable[str | os.PathLike[str]]) -> dict[str, list[History]]:
-    """Returns the histories of each setting's seeds, under a name that tells it from the others."""
-    folders = [local_path(path, "A folder to plot") for path in paths]
-    runs = {run.folder.path.resolve(): run for folder in folders for run in _runs_in(folder)}
-    differing = _telling_fields(list(runs.values()))
-    settings = collections.defaultdict(list)
-    for run in runs.values():
-        settings[caption({n: run.fields[n] for n in differing if n in run.fields})].append(run)
+def find_groups(
+    paths: Sequence[str | os.PathLike[str]], labels: Sequence[str] = ()
+) -> dict[str, list[History]]:
+    """Returns the histories that each line of a plot averages, under its name in the legend."""
+    by_label = collections.defaultdict[str, dict[Path, _LoggedRun]](dict)
+    for path, text in zip(paths, labels or [""] * len(paths), strict=True):
+        runs = _runs_in(local_path(path, "A folder to plot"))
+        by_label[text] |= {run.path.resolve(): run for run in runs}
     groups: dict[str, list[History]] = {}
-    for name, members in settings.items():
-        # Two runs with one seed are no independent samples, and may differ in unstored code.
-        if len({str(run.seed) for run in members}) < len(members):
-            repeats = collections.defaultdict(list)
-            for run in members:
-                in_sweep = RunFolder(run.folder.path.parent).holds_a_sweep()
-                repeats[run.folder.path.parent if in_sweep else run.folder.path].append(run)
-            parts = {f"{name} {path}".strip(): part for path, part in repeats.items()}
-        else:
-            parts = {name or members[0].fields.get("env") or members[0].fields["type"]: members}
-        for text, part in parts.items():
-            groups[text] = [run.history for run in part]
+    for text, found in by_label.items():
+        lines = _named_lines(list(found.values()))
+        for name, runs in lines:
+            if text:
+                name = f"{text}: {name}" if len(lines) > 1 else text
+            while name in groups:  # A label may equal another line's name.
+                name += "'"
+            groups[name] = [run.history for run in runs]
     return groups
 
 
 def resample(
     histories: Sequence[History], metric: str, x: str, points: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Averages each run within equal stretches of `x`, and returns `[n]` places and `[runs, n]`.
+    """Averages each run within equal bins of `x`. Returns the `[n]` centres and `[runs, n]` means.
 
     A run is interpolated where it logged nothing, and is NaN before its first and after its last.
     """
@@ -79,16 +78,16 @@ def resample(
             )
     if not series:
         return np.empty(0), np.empty((0, 0))
-    places = np.concatenate([xs for xs, _, _ in series]).astype(float)
-    stretch = (places.max() - places.min()) / points or 1.0
+    all_xs = np.concatenate([xs for xs, _, _ in series]).astype(float)
+    bin_width = (all_xs.max() - all_xs.min()) / points or 1.0
 
     def averages(xs: np.ndarray, ys: np.ndarray, weights: np.ndarray) -> tuple[Any, np.ndarray]:
-        bins = np.minimum((xs - places.min()) // stretch, points - 1).astype(int)
+        bins = np.minimum((xs - all_xs.min()) // bin_width, points - 1).astype(int)
         totals = np.bincount(bins, weights, points)
         filled = np.flatnonzero(totals)
         return filled, np.bincount(bins, ys * weights, points)[filled] / totals[filled]
 
-    bins, centres = averages(places, places, np.ones_like(places))
+    bins, centres = averages(all_xs, all_xs, np.ones_like(all_xs))
     centre_of = dict(zip(bins, centres, strict=True))
     rows = []
     for one in series:
@@ -97,8 +96,52 @@ def resample(
     return centres, np.array(rows)
 
 
-def _telling_fields(runs: list[_Found]) -> list[str]:
-    """The fields in which the runs differ, less any that a long list can do without."""
+def _named_lines(runs: list[_LoggedRun]) -> list[tuple[str, list[_LoggedRun]]]:
+    """Groups the seeds of each setting, and names them by their folders or their swept values."""
+    differing = _differing_fields(runs)
+    by_setting = collections.defaultdict(list)
+    for run in runs:
+        by_setting[caption({n: run.fields[n] for n in differing if n in run.fields})].append(run)
+    lines = [(setting, x) for setting, same in by_setting.items() for x in _by_distinct_seeds(same)]
+    folders = [_folders_of(line, runs) for _, line in lines]
+    root = os.path.commonpath([path.parent for paths in folders for path in paths])
+    named = []
+    for (setting, line), paths in zip(lines, folders, strict=True):
+        names = [str(path.relative_to(root)) for path in paths]
+        name = ", ".join(names if len(names) <= _MAX_FOLDERS else [names[0], "...", names[-1]])
+        if setting and line[0].swept and len(line) == len(by_setting[setting]):
+            name = setting
+        elif setting and (line[0].swept or not line[0].has_chosen_name):
+            name = f"{name}: {setting}"
+        named.append((name, line))
+    return named
+
+
+def _by_distinct_seeds(runs: list[_LoggedRun]) -> list[list[_LoggedRun]]:
+    """Splits runs that repeat a seed: by their parent folders if that is enough, or else singly.
+
+    Such runs are not independent samples, and may differ in their code.
+    """
+    if len({run.seed for run in runs}) == len(runs):
+        return [runs]
+    by_parent = collections.defaultdict(list)
+    for run in runs:
+        by_parent[run.path.parent].append(run)
+    if len(by_parent) == 1:
+        return [[run] for run in runs]
+    return [line for siblings in by_parent.values() for line in _by_distinct_seeds(siblings)]
+
+
+def _folders_of(line: list[_LoggedRun], runs: list[_LoggedRun]) -> list[Path]:
+    """Returns the line's sweep, or one folder that holds only its runs, or else each run's own."""
+    shared = Path(os.path.commonpath([run.path.parent if run.swept else run.path for run in line]))
+    if line[0].swept or sum(run.path.is_relative_to(shared) for run in runs) == len(line):
+        return [shared]
+    return [run.path for run in line]
+
+
+def _differing_fields(runs: list[_LoggedRun]) -> list[str]:
+    """Returns the fields in which the runs differ. A long list loses those that are redundant."""
 
     def count(names: list[str]) -> int:
         return len({tuple(run.fields.get(name) for name in names) for run in runs})
@@ -117,7 +160,7 @@ def _telling_fields(runs: list[_Found]) -> list[str]:
     return kept
 
 
-def _runs_in(path: Path) -> list[_Found]:
+def _runs_in(path: Path) -> list[_LoggedRun]:
     if not path.is_dir():
         reason = "is not a folder" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {reason}; give the folder of a run or a sweep.")
@@ -129,7 +172,7 @@ def _runs_in(path: Path) -> list[_Found]:
     return runs
 
 
-def _own_runs(path: Path) -> Iterator[_Found]:
+def _own_runs(path: Path) -> Iterator[_LoggedRun]:
     sweep = SweepFolder(path)
     members: dict[Path, dict[str, str]] = {path: {}}
     if sweep.record.is_file() and (
@@ -147,12 +190,14 @@ def _own_runs(path: Path) -> Iterator[_Found]:
                 message = f"The plots leave out the member {member.name}. {error}"
                 warnings.warn(message, stacklevel=2)
                 continue
-            fields = _flatten({n: value for n, value in config.items() if n not in _INCIDENTAL})
+            fields = _flatten({n: value for n, value in config.items() if n not in _IGNORED})
             # A sweep's labels tell schedules and optimisers apart, which run.json cannot.
-            for swept, text in without_seed(labels).items():
-                fields = {n: x for n, x in fields.items() if not n.startswith(f"{swept}.")}
-                fields[swept] = text
-            yield _Found(folder, fields, config.get("seed"), list(labels), history)
+            swept = without_seed(labels)
+            inner = tuple(f"{name}." for name in swept)
+            fields = {n: x for n, x in fields.items() if not n.startswith(inner)} | swept
+            seed, is_named = str(config.get("seed")), bool(config.get("run_dir"))
+            absolute = Path(os.path.abspath(member))  # noqa: PTH100 - a link keeps its own name.
+            yield _LoggedRun(absolute, fields, seed, list(swept), is_named, history)
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
@@ -168,5 +213,5 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
             kind = value.get("callable") or value.get("type")
             fields[path] = str(kind).strip("<>") if kind else label(value)
             inner = {key: x for key, x in value.items() if key not in ("callable", "type")}
-            fields |= _flatten(_UNSTORED.get(str(kind), {}) | inner, f"{path}.")
+            fields |= _flatten(_UNSTORED_DEFAULTS.get(str(kind), {}) | inner, f"{path}.")
     return fields

@@ -1,4 +1,4 @@
-"""Streams pictures through ffmpeg into a file."""
+"""Writes video frames to a file through ffmpeg."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ _ENCODINGS = {
 
 
 class Film:
-    """It starts ffmpeg itself: imageio's writer would fork, which JAX's threads do not allow."""
+    """Pipes frames to ffmpeg. imageio's writer would fork, which JAX's threads do not allow."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._target = local_path(path, "The video's path")
@@ -41,7 +41,7 @@ class Film:
 
     @contextlib.contextmanager
     def recording(self, fps: float) -> Iterator[None]:
-        """Only a whole video replaces an earlier one. Any other file at the path is set aside."""
+        """Records a draft, which replaces an earlier video once whole. A user's file is renamed."""
         files.check_writable(self._target.parent)
         target = self._target.resolve()
         with files.scratch_in(target.parent) as scratch:
@@ -49,9 +49,9 @@ class Film:
             try:
                 yield
             finally:
-                complaint = self._process and self._process.communicate()[1]
-                if complaint and self._process.returncode:
-                    cause = complaint.decode(errors="replace").strip()
+                stderr = self._process and self._process.communicate()[1]
+                if stderr and self._process.returncode:
+                    cause = stderr.decode(errors="replace").strip()
                     raise OSError(f"ffmpeg could not write {self._target}: {cause}")
             if self._process.returncode:
                 raise OSError(f"ffmpeg ended with status {self._process.returncode}.")
@@ -61,7 +61,7 @@ class Film:
             files.move_into_place(self._draft, target)
 
     def _mark(self) -> None:
-        """Ends the file with a block that players skip."""
+        """Marks the file as jaxppo's, with a last block that players skip."""
         with self._draft.open("r+b") as file:
             if self._suffix == ".gif":  # A comment, before the closing byte.
                 file.seek(-1, os.SEEK_END)

@@ -1,4 +1,4 @@
-"""`record_video`: films an agent's episodes."""
+"""`record_video`: records an agent's episodes."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ from jaxppo.envs import BUILT_IN, EnvLike, env_name, open_env
 from jaxppo.networks import image_axes
 from jaxppo.rollout import SteppedJaxEnvs
 
-_IN_GYMNASIUM = {"max_steps": "max_episode_steps"}
+_GYMNASIUM_ARGUMENTS = {"max_steps": "max_episode_steps"}
 _DEFAULT_FPS = 30
 _PLANE_COLOURS = np.array(
     [[66, 135, 245], [245, 166, 35], [80, 200, 120], [230, 70, 70], [170, 110, 230], [240, 240, 90]]
@@ -48,48 +48,48 @@ def record_video(
 ) -> Scores:
     """Writes episodes to an .mp4 or .gif file, and returns their scores.
 
-    The pictures come from the env's `render`: Gymnasium's, also for the built-in twins of its
-    envs, or a JAX env's `render(state)`. An env without one is filmed by its image observations.
+    The pictures come from the env's `render`: Gymnasium's, also for a built-in env of the same
+    name, or a JAX env's `render(state)`. Without either, the image observations are recorded.
     The other arguments are those of `evaluate`.
     """
-    settings, film = EvaluationSettings(episodes, seed, deterministic, max_steps), Film(path)
+    settings, writer = EvaluationSettings(episodes, seed, deterministic, max_steps), Film(path)
     if not isinstance(agent, Agent):
         raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
-    with _open_camera(env, env_kwargs, grouping_of(agent)) as camera:
-        check_same_spaces(agent.policy, camera.envs)
-        with film.recording(camera.fps):
+    with _open_renderer(env, env_kwargs, grouping_of(agent)) as renderer:
+        check_same_spaces(agent.policy, renderer.envs)
+        with writer.recording(renderer.fps):
             return score_on_host(
-                camera.envs, settings, agent, lambda x: film.add(camera.picture(x))
+                renderer.envs, settings, agent, lambda x: writer.add(renderer.frame(x))
             )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Camera:
+class _Renderer:
     envs: PythonEnvs
-    picture: Callable[[View], np.ndarray]
+    frame: Callable[[View], np.ndarray]
     fps: float = _DEFAULT_FPS
 
 
 @contextlib.contextmanager
-def _open_camera(
+def _open_renderer(
     env: EnvLike, kwargs: Mapping[str, Any], grouping: AgentGrouping
-) -> Iterator[_Camera]:
+) -> Iterator[_Renderer]:
     if isinstance(env, str) and env in BUILT_IN and env in gymnasium.registry:
-        kwargs = {_IN_GYMNASIUM.get(name, name): x for name, x in kwargs.items()}
-    with open_env(_drawing(env, kwargs), 1, kwargs=kwargs, grouping=grouping) as opened:
+        kwargs = {_GYMNASIUM_ARGUMENTS.get(name, name): x for name, x in kwargs.items()}
+    with open_env(_renderable(env, kwargs), 1, kwargs=kwargs, grouping=grouping) as opened:
         envs: Any = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
         if envs.count > envs.seats:
             raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
         first: Any = getattr(opened, "first", None)
         if getattr(first, "render_mode", None) == "rgb_array":
             fps = first.metadata.get("render_fps") or _DEFAULT_FPS
-            yield _Camera(envs, lambda _: _render(first), fps)
+            yield _Renderer(envs, lambda _: _render(first), fps)
         elif envs is not opened and (draw := getattr(opened, "render", None)):
-            yield _Camera(envs, lambda _: draw(jax.tree.map(lambda x: x[0], envs.state)))
+            yield _Renderer(envs, lambda _: draw(jax.tree.map(lambda x: x[0], envs.state)))
         elif isinstance(space := envs.observation_space, gymnasium.spaces.Box) and image_axes(
             space
         ):
-            yield _Camera(envs, lambda view: _as_picture(space, view.observation[0]))
+            yield _Renderer(envs, lambda view: _as_picture(space, view.observation[0]))
         else:
             raise ValueError(
                 f"{env_name(env)} draws no pictures, and its observations are not images. Name a "
@@ -98,7 +98,7 @@ def _open_camera(
             )
 
 
-def _drawing(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
+def _renderable(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
     """Swaps a name for Gymnasium's env of that name, if that one can draw."""
     if not isinstance(env, str):
         return env
@@ -123,7 +123,7 @@ def _render(env: gymnasium.Env) -> Any:
 
 
 def _render_mujoco(env: gymnasium.Env) -> Any:
-    """Without a screen, Gymnasium picks GLFW all the same, and fails."""
+    """Renders with EGL where there is no screen, because Gymnasium would pick GLFW and fail."""
     chosen = {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} & {k for k, x in os.environ.items() if x}
     use_egl = sys.platform == "linux" and not chosen
     if use_egl:
@@ -141,7 +141,7 @@ def _render_mujoco(env: gymnasium.Env) -> Any:
 
 
 def _as_picture(space: gymnasium.spaces.Box, image: np.ndarray) -> np.ndarray:
-    """Colour stays colour, a stack of frames shows its newest, and planes each get a colour."""
+    """Converts an observation to RGB. A frame stack shows its newest, and planes get colours."""
     image = np.moveaxis(image, image_axes(space), (0, 1))  # type: ignore[arg-type]
     image = image.reshape(*image.shape[:2], -1)
     pixels = space.dtype == np.uint8 and space.high.max() > 1

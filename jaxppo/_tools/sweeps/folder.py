@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,14 @@ from jaxppo._tools.sweeps.damage import damage_of
 from jaxppo._tools.sweeps.grid import Point
 from jaxppo._utils import files
 from jaxppo._utils.files import local_path
+from jaxppo._utils.messages import TrainingWarning, printable
 from jaxppo.run import check_usable, has_same_value
 
 _FORMAT_VERSION = 1
+
+
+class _DamagedRecord(ValueError):
+    """`sweep.json` cannot be read."""
 
 
 class SweepFolder:
@@ -36,7 +42,7 @@ class SweepFolder:
                     for name, labels in record["members"].items()
                 }
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
+            raise _DamagedRecord(f"{self.record} is damaged: {error!r:.200}") from None
         raise ValueError(
             f"{self.path} has format version {version}, and this jaxppo reads up to "
             f"{_FORMAT_VERSION}. Upgrade jaxppo."
@@ -47,7 +53,7 @@ class SweepFolder:
         unnamed = {path for point in points for path in point.unnamed}
         if not (unnamed and RunFolder(self.path).holds_a_sweep()):
             return list(points)
-        begun = {p: labels for p, labels in self.members().items() if _is_readable(p)}
+        begun = {p: labels for p, labels in self._listed(points).items() if _is_readable(p)}
         renamed: dict[tuple[str, str], str] = {}
         for path in unnamed:
             earlier = {labels[path]: member for member, labels in begun.items() if path in labels}
@@ -58,8 +64,9 @@ class SweepFolder:
         """Refuses, before any member trains, a folder that one of them could not use."""
         if RunFolder(self.path).record.exists() and not RunFolder(self.path).holds_a_sweep():
             raise FileExistsError(f"{self.path} holds a single run. Choose another run_dir.")
+        listed = self._listed(points) if self.record.exists() else {}
         if self.record.exists():
-            before, now = sorted(next(iter(self.members().values()), {})), sorted(points[0].labels)
+            before, now = sorted(next(iter(listed.values()), {})), sorted(points[0].labels)
             if before != now:
                 raise ValueError(
                     f"{self.path} holds a sweep over {', '.join(before)}, and this one is over "
@@ -75,8 +82,7 @@ class SweepFolder:
             try:
                 check_usable(member, point.config, kept=point.labels)
             except (OSError, ValueError):
-                is_listed = self.record.exists() and member.path in self.members()
-                if not (is_listed and damage_of(member)):
+                if not (member.path in listed and damage_of(member)):
                     raise
 
     def write_summary(self, content: dict[str, Any]) -> None:
@@ -86,8 +92,9 @@ class SweepFolder:
 
     @contextlib.contextmanager
     def claimed(self, points: Sequence[Point]) -> Iterator[None]:
-        """Locks the folder and adds the members to its list. If none ever starts, that goes."""
+        """Locks the folder and lists the members. A new list is removed if no member starts."""
         with RunFolder(self.path).locked():
+            self._set_aside_damaged_record()
             is_new = not self.record.exists()
             record = {"format_version": _FORMAT_VERSION, "members": {}} if is_new else self._read()
             earlier = {} if is_new else self.members()
@@ -99,6 +106,28 @@ class SweepFolder:
             finally:
                 if is_new and not any((self.path / name).exists() for name in members):
                     self.record.unlink()
+
+    def _listed(self, points: Sequence[Point]) -> dict[Path, dict[str, str]]:
+        """Returns the members on record. The grid stands in for a damaged record of this sweep."""
+        try:
+            return self.members()
+        except _DamagedRecord:
+            members = {self.path / point.name: point.labels for point in points}
+            if not any(map(_is_readable, members)):  # The file may be another tool's.
+                raise
+            return members
+
+    def _set_aside_damaged_record(self) -> None:
+        try:
+            if self.record.exists():
+                self.members()
+        except _DamagedRecord as error:
+            kept = files.set_aside(self.record, warn=False)
+            message = (
+                f"{error}. It is kept as {kept.name}, and a new one lists this grid's members. "
+                "To list those of an earlier grid too, sweep over that again."
+            )
+            warnings.warn(printable(message), TrainingWarning, stacklevel=6)
 
     def _read(self) -> Any:
         return json.loads(self.record.read_text(encoding="utf-8-sig"))
@@ -112,7 +141,7 @@ class SweepFolder:
 
 
 def _is_readable(member: Path) -> bool:
-    """`check_usable` says what is wrong with one that is not."""
+    """Returns whether a member's run.json can be read. `check_usable` reports why not."""
     with contextlib.suppress(OSError, ValueError):
         return bool(RunFolder(member).read())
     return False
@@ -121,7 +150,7 @@ def _is_readable(member: Path) -> bool:
 def _labels_among(
     earlier: Mapping[str, Path], points: Sequence[Point], path: str
 ) -> dict[str, str]:
-    """For each label on one axis: that of an earlier member with the same value, or a new one."""
+    """Maps each label of one field to that of an earlier member with its value, or to a new one."""
     records = {text: upgraded(RunFolder(member).read()) for text, member in earlier.items()}
     configs = {p.labels[path]: p.config for p in points if path in p.unnamed}
     found = {}

@@ -33,7 +33,7 @@ class Point(NamedTuple):
     labels: dict[str, str]
     config: Settings
     unnamed: frozenset[str] = frozenset()
-    """The paths whose labels do not tell their values, such as schedules."""
+    """The paths whose labels do not identify their values, such as schedules."""
 
     @property
     def values(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def expand(config: Settings, grid: Grid) -> list[Point]:
             f'grid is {shown(grid)}; give fields and values, as in {{"seed": range(8)}}.'
         )
     found: dict[str, dict[str, _Value]] = {}
-    for path in sorted(grid, key=str):  # A part comes before its fields.
+    for path in sorted(grid, key=str):  # A nested config comes before its own fields.
         found[path] = _axis(config, path, grid[path], found)
     axes = {path: found[path] for path in sorted(grid, key=lambda p: p == "seed")}
     if (size := math.prod(map(len, axes.values()))) > MAX_MEMBERS:
@@ -73,7 +73,7 @@ def caption(labels: Mapping[str, str]) -> str:
 
 
 def label(value: Any, private: bool = False) -> str:
-    """A short text for a value, the same however a number is spelled.
+    """Returns a short text for a value, the same however a number is spelled.
 
     `private` is for what goes to a user's code, whose texts are not shown.
     """
@@ -90,7 +90,7 @@ def label(value: Any, private: bool = False) -> str:
         return str(float(str(np.float32(value))))  # Training sees no more digits than these.
     if value is None or isinstance(value, int | str | os.PathLike):
         return str(value)
-    if type(value) in (list, tuple):
+    if _is_list(value):
         if len(value) > _MAX_ITEMS:
             return f"{len(value)} items"
         return f"[{', '.join(label(x, private) for x in value)}]"
@@ -140,16 +140,18 @@ def _axis(
     uses = collections.Counter(labels)
     axis = {}
     for position, (text, value) in enumerate(zip(labels, values, strict=True), 1):
-        is_told = _is_plain(value) and label(value) == label(value, private)
-        if uses[text] > 1 and (is_told or (_is_plain(value) and values.count(value) > 1)):
+        label_is_exact = _is_plain(value) and label(value) == label(value, private)
+        if uses[text] > 1 and (label_is_exact or (_is_plain(value) and values.count(value) > 1)):
             raise ValueError(f"grid[{path!r}] has {text} twice; give each value once.")
         # Schedules, optimisers and private texts have no names of their own.
-        axis[f"{text}-{position}" if uses[text] > 1 else text] = _Value(value, named or is_told)
+        axis[f"{text}-{position}" if uses[text] > 1 else text] = _Value(
+            value, named or label_is_exact
+        )
     return axis
 
 
 def _is_passed_on(owner: Any, path: str) -> bool:
-    """Whether a path leads into what goes to a user's code. A dict of arguments shows names."""
+    """Returns whether a path's value is private. The keys of a dict of arguments are not."""
     *outer, last = path.split(".")
     for name in (*outer, last):
         if has_fields(owner) and (field := owner.__dataclass_fields__.get(name)):
@@ -161,8 +163,13 @@ def _is_passed_on(owner: Any, path: str) -> bool:
     return False
 
 
+def _is_list(value: Any) -> bool:
+    """Returns whether it is a list or a tuple. A NamedTuple, such as an optimiser, is neither."""
+    return isinstance(value, list | tuple) and not hasattr(value, "_fields")
+
+
 def _is_plain(value: Any) -> bool:
-    if type(value) in (list, tuple):
+    if _is_list(value):
         return len(value) <= _MAX_ITEMS and all(map(_is_plain, value))
     is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
     return is_number or value is None or isinstance(value, str | os.PathLike)

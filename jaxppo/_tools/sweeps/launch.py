@@ -78,12 +78,12 @@ def _batches(points: list[Point]) -> list[list[Point]]:
         groups.setdefault(lockstep.program_of(point), []).append(point)
     batches = []
     for group in groups.values():
-        batches += [group] if _can_share(group[0].config) else [[p] for p in group]
+        batches += [group] if _can_vmap(group[0].config) else [[p] for p in group]
     return batches
 
 
-def _can_share(config: Settings) -> bool:
-    """Also opens the env and builds the policy, so that a fault in them shows at once."""
+def _can_vmap(config: Settings) -> bool:
+    """Returns whether members can be vmapped. It builds the task, so that faults show at once."""
     if not isinstance(config, Config) or config.model_shards > 1 or not config.total_steps:
         return False
     with config.replace(devices=1, run_dir=None).build() as task:
@@ -91,7 +91,7 @@ def _can_share(config: Settings) -> bool:
 
 
 def _checked_for(task: Task, points: list[Point]) -> list[Point]:
-    """A task that is built can take other numbers, but no other parts."""
+    """Refuses a grid that a built task cannot take: all but seeds, `init_from` and coefficients."""
     for point in points:
         free = {"init_from", *["seed"] * task.support.any_seed}
         free |= lockstep.swept_coefficients(point).keys() & declared_by(task.learner).keys()
@@ -124,7 +124,7 @@ def _train(
 
 
 def _runnable_alone(config: Settings) -> Settings:
-    """A sweep spreads whole members, so it can use devices that a single run could not."""
+    """Sets `devices=1` if a rollout does not divide among them. A sweep spreads whole members."""
     if not isinstance(config, Config) or config.model_shards > 1:
         return config
     try:
@@ -147,8 +147,10 @@ def _member(point: Point, task: Task | None) -> Member:
     # A member that diverged at once has no folder.
     history = read_history(folder.metrics, saved or None) if folder.record.exists() else {}
     steps, iterations = (int(max(history.get(n, []), default=0)) for n in ("steps", "iteration"))
-    notes = folder.latest.at(folder.latest.newest()).notes() if saved else {}
-    if saved > iterations:  # The log was cut.
+    # A last checkpoint has just been written or verified, so only its notes are read again.
+    intact = saved if saved in (0, point.config.planned_iterations) else folder.latest.newest()
+    notes = folder.latest.at(intact).notes() if saved else {}
+    if saved > iterations:  # The log has lost its last rows.
         steps, iterations = notes["steps"], notes["iteration"]
     return Member(
         values=point.values,

@@ -22,7 +22,7 @@ _FIGURES = "mean", "low", "high", "seeds", "iqm", "iqm_low", "iqm_high"
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Member:
-    """One run of a sweep. It has what a `Result` has, and says where in the grid it stands."""
+    """One run of a sweep. It is like a `Result`, and also has its values in the grid."""
 
     values: dict[str, Any]
     """The swept fields."""
@@ -150,7 +150,7 @@ class SweepResult:
         return "\n".join(filter(None, [*lines, self._unequal_training()]))
 
     def _unequal_training(self) -> str | None:
-        """Members that an earlier call took past this one's budget are not like the rest."""
+        """Returns a warning if an earlier call trained some members beyond the present budget."""
         finished = [member for member in self if member.finished]
         if len({m.iterations / m.config.planned_iterations for m in finished}) < 2:
             return None
@@ -195,7 +195,7 @@ def without_seed(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _matches(member: Member, path: str, wanted: Any) -> bool:
-    """By label, which forgives a list for a tuple, or by value, for one with a name of its own."""
+    """Compares by label, so that a list equals a tuple, or by value, for one that was named."""
     if label(wanted) == member._labels[path]:
         return True
     value = member.values[path]

@@ -1,4 +1,4 @@
-"""Means over seeds, and how far they can be trusted."""
+"""Means over seeds, and their confidence intervals."""
 
 import functools
 import math
@@ -41,7 +41,7 @@ def iqm_and_interval(samples: np.ndarray, confidence: float = 0.95) -> tuple[np.
 
 
 def _middle_half(count: int) -> slice:
-    """A quarter, rounded down, goes from each end, as in Agarwal et al. 2021."""
+    """Drops a quarter, rounded down, from each end, as in Agarwal et al. 2021."""
     return slice(count // 4, count - count // 4)
 
 
@@ -52,7 +52,7 @@ def _resampled_middles(count: int) -> np.ndarray:
 
 
 def weights_of(history: Mapping[str, np.ndarray], metric: str) -> np.ndarray:
-    """How much each iteration counts in a mean: for a mean over episodes, by their number."""
+    """Returns each iteration's weight in a mean. For `episode/` metrics, that is their count."""
     logged = np.isfinite(history[metric])
     if metric.startswith("episode/") and metric != "episode/count" and "episode/count" in history:
         return np.where(logged, np.nan_to_num(history["episode/count"]), 0)
@@ -60,7 +60,7 @@ def weights_of(history: Mapping[str, np.ndarray], metric: str) -> np.ndarray:
 
 
 def final_score(history: Mapping[str, np.ndarray], metric: str) -> float:
-    """The last evaluation, or a mean over the last tenth of the iterations that logged `metric`."""
+    """Returns the last evaluation, or the mean of the last tenth of a metric's logged values."""
     if metric not in history:
         return math.nan
     weights = weights_of(history, metric)
