@@ -32,10 +32,10 @@ POINTS = 25
 
 
 def one_run(side, work):
-    """Returns the mean return, and the time at its end, for each of `POINTS` stretches."""
+    """Returns the mean return, and the time at its end, for each of `POINTS` bins."""
     report = sides.run(side, work)
     sums, counts = np.reshape(report["returns"], (POINTS, -1, 2)).sum(1).T
-    # A stretch in which no episode ended lies between its neighbours.
+    # A bin in which no episode ended lies between its neighbours.
     ended = np.flatnonzero(counts)
     returns = np.interp(range(POINTS), ended, sums[ended] / counts[ended])
     print(f"{work.env}, seed {work.seed}, {side.name}: {number(returns[-1])}", file=sys.stderr)

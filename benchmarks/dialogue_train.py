@@ -43,7 +43,7 @@ def train_and_compare(config):
 
 
 def over_many_draws(agent, simulator):
-    """One draw of the mishearings cannot show a gain of 0.01. The interval is over the goals."""
+    """One draw of the noise cannot show a gain of 0.01. The interval is over the goals."""
 
     def successes(policy):
         reports = (dialogue.analyze(policy, simulator, seed=x) for x in range(DRAWS_OF_NOISE))

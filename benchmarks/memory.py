@@ -1,4 +1,4 @@
-"""Holds memory to what it should be. Each measurement runs in a process of its own.
+"""Checks memory use and its estimates. Each measurement runs in a process of its own.
 
 python -m benchmarks.memory estimates | flat | prompts | table | others
 

@@ -8,7 +8,7 @@ import sys
 
 @dataclasses.dataclass(frozen=True)
 class Control:
-    """Separate actor and critic, without normalisers, annealing or a KL stop."""
+    """Separate actor and critic, without normalisers, annealing or KL early stopping."""
 
     env: str
     envs: int

@@ -1,4 +1,4 @@
-"""A short fine-tuning shows SmolLM2 the form of a call, and GRPO teaches it when to make one.
+"""A short fine-tuning shows SmolLM2 how to call a tool, and GRPO teaches it when to.
 
 python experiments/calculator.py [SEED [SHARE OF THE BUDGET]]
 """

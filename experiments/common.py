@@ -16,7 +16,7 @@ LOG_COST = {"cost": losses.Term(lambda now, batch: batch.info["cost"], weight=0.
 
 @dataclasses.dataclass(frozen=True)
 class MountainCar:
-    """Gymnasium's MountainCar-v0, paying 1 for the flag within 180 steps. Pushing has a cost."""
+    """Gymnasium's MountainCar-v0, with a reward of 1 for the flag in 180 steps. Pushing costs."""
 
     gravity: float = 0.0025
     observation_space = gymnasium.spaces.Box(np.float32([-1.2, -0.07]), np.float32([0.6, 0.07]))
@@ -79,6 +79,6 @@ def train_with_a_break(config):
 
 
 def late(result, metric):
-    """A metric's mean over the last fifth of a run."""
+    """Returns a metric's mean over the last fifth of a run."""
     values = result.history[metric]
     return np.nanmean(values[len(values) * 4 // 5 :])

@@ -14,7 +14,7 @@ from jaxppo import losses, masked, networks
 class Lagrangian(jaxppo.Method):
     limit: float
     rate: float = 0.01
-    margin: float = 0.1  # The cost settles around its aim, so aim below the limit.
+    margin: float = 0.1  # The cost settles around its target, so aim below the limit.
 
     def heads(self):
         return {"cost": networks.Head()}
@@ -30,13 +30,13 @@ class Lagrangian(jaxppo.Method):
 
     def before_update(self, iteration):
         batch, gamma = iteration.batch, iteration.coefficients["gamma"]
-        cost, value, ahead = batch.info["cost"], batch.extras["cost"], batch.extras["next_cost"]
+        cost, value = batch.info["cost"], batch.extras["cost"]
         mean = masked.mean(cost, batch.mask)
         multiplier = jnp.maximum(self.state + self.rate * (mean / self.limit - 1 + self.margin), 0)
         ends = batch.terminated, batch.truncated
-        harm = jaxppo.gae((1 - gamma) * cost, value, ahead, *ends, gamma)
-        advantage = batch.advantage - multiplier * masked.normalize(harm, batch.mask)
-        extras = batch.extras | {"cost_target": harm + value}
+        cost_gae = jaxppo.gae((1 - gamma) * cost, value, batch.extras["next_cost"], *ends, gamma)
+        advantage = batch.advantage - multiplier * masked.normalize(cost_gae, batch.mask)
+        extras = batch.extras | {"cost_target": cost_gae + value}
         batch = batch.replace(advantage=advantage / (1 + multiplier), extras=extras)
         return iteration.replace(batch=batch, state=multiplier).log(multiplier=multiplier)
 

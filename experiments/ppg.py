@@ -18,7 +18,7 @@ def auxiliary_error(now, rows):
     return losses.value_loss(now.extras["auxiliary"], rows.value_target)
 
 
-def drift(now, rows):
+def cloning_kl(now, rows):
     return rows.extras["before"].kl(now.extras["distribution"])
 
 
@@ -45,7 +45,7 @@ class PPG(jaxppo.Method):
         terms = {
             "auxiliary": losses.Term(auxiliary_error, 0.5),
             "value": losses.ppo_terms()["value"],
-            "cloning": losses.Term(drift, self.cloning),
+            "cloning": losses.Term(cloning_kl, self.cloning),
         }
         return iteration.descend(rows, terms, epochs=self.epochs, minibatches=4 * self.period)
 

@@ -23,16 +23,16 @@ class RND(jaxppo.Method):
         seen = masked.Moments.empty(batch.observation.shape[2:])
         return {"target": EMBED.init(key, batch.observation), "seen": seen}
 
-    def surprise(self, batch):
+    def novelty(self, batch):
         x = self.state["seen"].standardize(batch.next_observation).clip(-5, 5)
         return ((EMBED.apply(self.params, x) - EMBED.apply(self.state["target"], x)) ** 2).mean(-1)
 
     def terms(self):
-        return {"distillation": losses.Term(lambda now, batch: self.surprise(batch))}
+        return {"distillation": losses.Term(lambda now, batch: self.novelty(batch))}
 
     def after_rollout(self, iteration):
         batch = iteration.batch
-        bonus = masked.normalize(self.surprise(batch), batch.mask)
+        bonus = masked.normalize(self.novelty(batch), batch.mask)
         seen = self.state["seen"].update(batch.next_observation, batch.mask)
         batch = batch.replace(reward=batch.reward + self.scale * bonus)
         return iteration.replace(batch=batch, state=self.state | {"seen": seen})

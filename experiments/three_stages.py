@@ -2,51 +2,22 @@
 
 python experiments/three_stages.py [test|validation [SHARE OF THE BUDGET]]
 
-A hidden rule ranks the fine-tuned model's replies, and judges the results. No stage calls it.
+The rule in help_desk.py ranks the fine-tuned model's replies, and scores the results. No stage
+calls it.
 """
 
-import re
 import sys
+
+from help_desk import ranked_pairs, summary
 
 import jaxppo
 from jaxppo import lm, presets
 from jaxppo.lm import support_replies
 
-part, share = (sys.argv[1:2] or ["test"])[0], float((sys.argv[2:3] or [1])[0])
-train, held_out = support_replies.prompts("train"), support_replies.prompts(part)
+split, share = (sys.argv[1:2] or ["test"])[0], float((sys.argv[2:3] or [1])[0])
+train, held_out = support_replies.prompts("train"), support_replies.prompts(split)
 train, held_out = train[: int(512 * share)], held_out[: int(192 * share)]
-folder = f"runs/three-stages-{part}"
-
-
-def is_readable(reply):
-    sentences = re.findall(r"[A-Z][a-z ,]+\.", reply)
-    return " ".join(sentences) == reply and 2 <= len(set(sentences)) == len(sentences) <= 4
-
-
-def hidden_rule(reply, thing):
-    """From -2 to 3: sympathy, naming the thing and offering more help count, and so does scorn."""
-    good = [r"[Ss]orry", rf"\b{thing}\b", r"help|Let me know"]
-    bad = [r"fault|careless|Not this again", r"not ask|bothering|yourself"]
-    found = [sum(bool(re.search(x, reply)) for x in patterns) for patterns in (good, bad)]
-    return found[0] - found[1] if is_readable(reply) else -2
-
-
-def ranked_pairs(agent, rows):
-    replies = iter(agent.generate([row for row in rows for _ in "ab"], max_new_tokens=40, seed=1))
-    for row in rows:
-        worse, better = sorted(
-            (hidden_rule(x, row["thing"]), x) for x in (next(replies), next(replies))
-        )
-        if worse[0] < better[0]:
-            yield {"prompt": row["prompt"], "chosen": better[1], "rejected": worse[1]}
-
-
-def judged(agent):
-    replies = agent.generate(held_out, max_new_tokens=40, seed=0)
-    scores = [hidden_rule(x, row["thing"]) for x, row in zip(replies, held_out, strict=True)]
-    readable = sum(map(is_readable, replies)) / len(replies)
-    return f"{sum(scores) / len(scores):.2f} by the rule, {readable:.0%} readable: {replies[:3]}"
-
+folder = f"runs/three-stages-{split}"
 
 sft = jaxppo.train(presets.sft.replace(eval_data=None, passes=share, run_dir=f"{folder}/sft"))
 pairs, held_out_pairs = (list(ranked_pairs(sft.agent, rows)) for rows in (train, held_out))
@@ -72,4 +43,4 @@ ppo = jaxppo.train(
 
 print(f"\nreward model: {judge.history['eval/accuracy'][-1]:.1%} of {len(held_out_pairs)} pairs")
 for name, result in {"fine-tuned": sft, "DPO": dpo, "PPO": ppo}.items():
-    print(f"{name}: {judged(result.agent)}")
+    print(f"{name}: {summary(result.agent, held_out)}")

@@ -61,7 +61,7 @@ def images():
 
 
 def method():
-    """A head, a state, a second phase, a steered rate and a callback that changes the env."""
+    """A head, a state, a second phase, an adaptive rate and a callback that changes the env."""
 
     def shorten(progress):
         progress.envs.set("max_steps", 100 + progress.iteration)
@@ -77,13 +77,17 @@ def method():
 
 class SecondPhase(jaxppo.Method):
     def heads(self):
-        return {"guess": networks.Head(on="actor")}
+        return {"auxiliary": networks.Head(on="actor")}
 
     def init_state(self, key, batch):
         return 0
 
     def after_update(self, iteration):
-        terms = {"guess": Term(lambda now, batch: (now.extras["guess"] - batch.value_target) ** 2)}
+        terms = {
+            "auxiliary": Term(
+                lambda now, batch: (now.extras["auxiliary"] - batch.value_target) ** 2
+            )
+        }
         iteration = iteration.replace(state=1 - self.state)
         return iteration.when(self.state == 1, lambda it: it.descend(it.batch, terms, epochs=1))
 
@@ -92,8 +96,8 @@ def dialogue_after_imitation():
     imitation = presets.dialogue.imitation.replace(steps=1024, epochs=20)
     result = jaxppo.train(sized(presets.dialogue, imitation=imitation, critic_warmup=1))
     expect.trained(result)
-    loss, guessing = result.history["imitation/loss"][0], result.agent.action_space.n * np.log(2)
-    findings.at_most("imitation's loss is under half that of guessing", loss, round(guessing / 2))
+    loss, chance = result.history["imitation/loss"][0], result.agent.action_space.n * np.log(2)
+    findings.at_most("imitation's loss is under half that of chance", loss, round(chance / 2))
 
 
 @dataclasses.dataclass(frozen=True)

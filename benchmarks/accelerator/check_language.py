@@ -69,7 +69,7 @@ def judge():
 
 
 def grpo():
-    """Runs with and without the flag for exact sums, and with and without the compilation cache."""
+    """Runs with and without deterministic ops, and with and without the compilation cache."""
     config = checked_config(checkpoint_every=1)
     result = jaxppo.train(config)
     expect.trained(result, dtype=config.dtype)

@@ -1,4 +1,4 @@
-"""Holds bfloat16 and the fused attention kernel to float32 arithmetic on padded rows."""
+"""Compares bfloat16 and the fused attention kernel with float32 arithmetic on padded rows."""
 
 import dataclasses
 from types import SimpleNamespace
@@ -34,7 +34,7 @@ def with_windows():
 
 
 def compare(change):
-    """With an odd length, grouped heads, shared prompts, several parts and rows of many lengths."""
+    """Has an odd length, grouped heads, shared prompts, several micro-batches and ragged rows."""
     work, random = sizes.for_checks(), np.random.default_rng(0)
     folder, length = models.shared(work.shape), work.prompt_tokens + work.new_tokens
     exact = change(read_architecture(folder), length)

@@ -18,18 +18,18 @@ def installed(package):
         return None
 
 
-def floors():
+def minimum_versions():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     found = (re.match(r"([\w-]+)>=([\d.]+)", line).groups() for line in project["dependencies"])
-    return {name: floor for name, floor in found if name not in _UNUSED}
+    return {name: minimum for name, minimum in found if name not in _UNUSED}
 
 
 def problem():
     """Says what this Python lacks, or returns None."""
     lacking = [
-        f"{name}>={floor}"
-        for name, floor in floors().items()
-        if _numbers(installed(name) or "") < _numbers(floor)
+        f"{name}>={minimum}"
+        for name, minimum in minimum_versions().items()
+        if _numbers(installed(name) or "") < _numbers(minimum)
     ]
     if not lacking:
         return None

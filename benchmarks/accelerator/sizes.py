@@ -47,7 +47,7 @@ class Shape:
 
 @dataclasses.dataclass(frozen=True)
 class GRPO:
-    """One gradient step for each rollout, with float32 masters and bfloat16 products."""
+    """One gradient step for each rollout, with float32 master weights and bfloat16 matmuls."""
 
     shape: Shape
     prompts: int
@@ -56,7 +56,7 @@ class GRPO:
     prompt_tokens: int
     new_tokens: int
     peer_batch_tokens: int
-    """In a peer's micro-batch: few large ones spare it Python's cost. jaxppo chooses its own."""
+    """In a peer's micro-batch: few large ones save it Python overhead. jaxppo chooses its own."""
     stop_tokens: int = 0
     """How many tokens stop a completion. Random weights find all about equally likely."""
     lora_rank: int = 0

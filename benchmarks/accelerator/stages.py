@@ -69,9 +69,9 @@ def stages(platform):
 
     two_devices, exact = common | {"JAX_NUM_CPU_DEVICES": "2"}, {"exact": True, "cache": True}
     return [
-        grpo("exact sums and the cache", **exact),
-        # The flag for exact sums does nothing on a CPU.
-        *[grpo("exact sums", exact=True), grpo("the cache", cache=True), grpo("neither")]
+        grpo("deterministic ops and the cache", **exact),
+        # The flag for deterministic ops does nothing on a CPU.
+        *[grpo("deterministic ops", exact=True), grpo("the cache", cache=True), grpo("neither")]
         * (not on_cpu),
         check("PPO, LoRA, reward model", "check_language:ppo_with_lora", 100),
         check("refills", "check_language:refills", 100),

@@ -28,7 +28,7 @@ def chosen_log_probs(hidden, head, tokens):
 
 
 def micro_batches(lengths, most_tokens):
-    """Yields the indices of rows of like lengths, the longest first."""
+    """Yields the indices of rows of similar lengths, the longest first."""
     rows = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     while rows:
         count = max(most_tokens // lengths[rows[0]], 1)
@@ -90,14 +90,14 @@ class GRPO:
         """Of the loss's mean over all tokens from `starts` to `ends`."""
         work, count = self.work, sum(ends) - sum(starts)
         # All are sent first, because a copy to the card waits for what it is doing.
-        parts = [
+        batches = [
             self._micro_batch(rows, tokens, starts, ends, advantages)
             for rows in micro_batches(ends, work.peer_batch_tokens)
         ]
-        for *part, advantage in parts:
+        for *inputs, advantage in batches:
             with torch.no_grad():
-                reference = self._log_probs(self.reference, *part)
-            now = self._log_probs(self._policy_weights(), *part)
+                reference = self._log_probs(self.reference, *inputs)
+            now = self._log_probs(self._policy_weights(), *inputs)
             kl = (reference - now).expm1() - (reference - now)
             loss = work.kl_coef * kl - advantage * (now - now.detach()).exp()
             (loss.sum() / count).backward()

@@ -30,7 +30,7 @@ def grpo(workload):
 
 
 def sft(workload):
-    """Micro-batches hold rows of like lengths.
+    """Micro-batches hold rows of similar lengths.
 
     Without flash-attn, `padding_free` would score every pair of tokens in the joined rows.
     """
