@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.accelerator import torch_qwen, torch_tools
 
-_STEPS_BETWEEN_SYNCS = 32  # Checking which rows have finished waits for the card.
+_STEPS_BETWEEN_LOOKS = 32  # A look at which rows have finished waits for the card.
 _FEWEST_ROWS = 64  # Below this, a step's time is that of its weights and its number of kernels.
 _SLOTS_AT_A_TIME = 256
 
@@ -58,7 +58,7 @@ class Sampler:
 
         height, longest = work.rows, max(map(len, prompts))
         for done in range(work.new_tokens):
-            if work.stop_tokens and done % _STEPS_BETWEEN_SYNCS == 0:
+            if work.stop_tokens and done % _STEPS_BETWEEN_LOOKS == 0:
                 if not (running := int(self.running.sum())):
                     break
                 if (enough := next(n for n in self.heights if n >= running)) < height:
