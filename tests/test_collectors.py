@@ -13,16 +13,18 @@ from probes import Counter, first_rollout, tiny
 
 import jaxppo
 
-CUT = functools.partial(HostCounter, truncates=True)
+TRUNCATES = functools.partial(HostCounter, truncates=True)
 SOURCES = {
     "compiled": lambda: {"env": Counter(truncates=True)},
-    "factory": lambda: {"env": functools.partial(CUT, reuses=True)},
-    "workers": lambda: {"env": CUT, "workers": 3},
+    "factory": lambda: {"env": functools.partial(TRUNCATES, reuses=True)},
+    "workers": lambda: {"env": TRUNCATES, "workers": 3},
     **{
-        mode.value: lambda mode=mode: {"env": SyncVectorEnv([CUT] * 4, autoreset_mode=mode)}
+        mode.value: lambda mode=mode: {"env": SyncVectorEnv([TRUNCATES] * 4, autoreset_mode=mode)}
         for mode in AutoresetMode
     },
-    "async": lambda: {"env": AsyncVectorEnv([CUT] * 4, context="spawn", autoreset_mode="SameStep")},
+    "async": lambda: {
+        "env": AsyncVectorEnv([TRUNCATES] * 4, context="spawn", autoreset_mode="SameStep")
+    },
 }
 
 
@@ -63,6 +65,25 @@ def test_no_two_envs_share_a_random_stream(env):
     rows, *_ = first_rollout(tiny(env=env, num_envs=8, devices=4))
     assert len(np.unique(rows.observation[:, 0], axis=0)) == 8
     assert len(np.unique(rows.action.round(1), axis=0)) == 8
+
+
+def test_a_policy_may_read_coefficients_while_it_acts_in_python_envs():
+    class Leans(jaxppo.networks.ActorCritic):
+        def read_out(self, variables, *inputs):
+            named = variables.coefficients
+            logits = named.get("sign", 0) * named.get("lean", np.zeros(2)) + named.get("other", 0)
+            decision = super().read_out(variables, *inputs)
+            leaning = jaxppo.distributions.Categorical(decision.distribution.logits + logits)
+            return decision.replace(distribution=leaning)
+
+    with tiny(env="gymnasium:CartPole-v1").build() as plain:
+        policy = Leans(plain.policy.observation_space, plain.policy.action_space)
+        key = jax.random.key(0)
+        collect, variables = plain.replace(policy=policy).collector.collect, policy.init(key)
+        for sign, action in ((1.0, 1), (-1.0, 0)):
+            named = {"other": np.float32(3), "lean": np.float32([0, 99]), "sign": np.float32(sign)}
+            rows = collect(variables.replace(coefficients=jax.device_put(named)), None, key)[1]
+            assert (rows.action == action).all()
 
 
 def test_workers_change_nothing():

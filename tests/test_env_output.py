@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from host_envs import Gives, HostCounter, UsesGlobals
 from probes import Counter, box, first_rollout, tiny
 
 import jaxppo
-from jaxppo.envs import Step
-from jaxppo.envs._open import open_env
+from jaxppo.envs import Step, open_env
 from jaxppo.task import Weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*every reward has been", "ignore:.*WARN")
@@ -81,7 +80,7 @@ def test_scaled_pixels_in_a_box_of_bytes_stop_the_run_before_it_writes(workers, 
         (spaces.Dict({"a": box(1)}), {"a": [0], "goal": [1]}, r"lacks observation\['goal'\]"),
     ],
 )
-def test_what_is_only_suspect_warns_once(space, value, message):
+def test_what_is_only_unusual_warns_once(space, value, message):
     env, agent = functools.partial(Gives, space, value), agent_for(space)
     for use in (
         lambda: [agent.act(value) for _ in range(3)],
@@ -136,7 +135,7 @@ def test_digits_that_float32_loses_are_named():
 
 @pytest.mark.filterwarnings("error::jaxppo.TrainingWarning")
 @pytest.mark.parametrize("mode", [None, *gymnasium.vector.AutoresetMode])
-def test_a_filler_at_an_episodes_end_and_a_rounded_bound_pass(mode):
+def test_a_placeholder_at_an_episodes_end_and_a_rounded_bound_pass(mode):
     space = spaces.Tuple([spaces.Discrete(3), box(1)])
     make = functools.partial(Gives, space, lambda time: (time, [1 + 1e-7]))
     if mode:
@@ -185,7 +184,7 @@ def test_a_step_that_is_cast_to_its_resets_narrower_type_warns():
         first_rollout(tiny(env=Widens(BYTES, jnp.zeros(2, jnp.uint8))))
 
 
-def test_demonstrations_pass_the_same_door():
+def test_demonstrations_are_validated_alike():
     shown = jaxppo.Imitation(observations=[[0.2, 0.8]], actions=[1])
     with pytest.raises(ValueError, match=r"imitation.observations, .* 0.2, which is no uint8"):
         jaxppo.train(tiny(env=functools.partial(Gives, BYTES, [0, 0]), imitation=shown))
@@ -239,6 +238,26 @@ def test_an_env_for_the_old_gym_is_told_what_to_change(message, way):
         play(env, workers=way == "workers")
 
 
+def test_an_old_gym_env_in_an_async_vector_env_is_told_too():
+    env = AsyncVectorEnv([FOUR] * 2, context="spawn")
+    with pytest.raises(ValueError, match="step returned 4 values"):
+        play(env)
+    env.close(terminate=True)
+
+
+def test_an_envs_own_error_is_not_blamed_on_the_old_gym():
+    class Converts(gymnasium.Wrapper):
+        def step(self, action):
+            x, reward, done, info = self.env.step(action)
+            return x, reward, done, False, info
+
+    def fail(_):
+        raise ValueError("not enough values to unpack (expected 5, got 4)")
+
+    with pytest.raises(ValueError, match=r"^not enough values"):
+        play(lambda: gymnasium.wrappers.TransformReward(Converts(FOUR()), fail))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -284,16 +303,23 @@ def test_a_wrong_result_of_a_jax_envs_step_is_named(step, message):
 
 
 @pytest.mark.parametrize(
-    ("module", "message"),
+    ("library", "message"),
     [
-        ("stable_baselines3.common.vec_env", "Stable-Baselines3 VecEnv.*Pass the function"),
-        ("gym.core", "old gym package"),
+        ("sb3", "Stable-Baselines3 VecEnv.*Pass the function"),
+        ("gym", "old gym package"),
         ("mine", "Derive it.* from gymnasium.Env"),
     ],
 )
-def test_another_librarys_env_is_told_apart(module, message):
+def test_another_librarys_env_is_told_apart(library, message, monkeypatch):
+    bases = {
+        "sb3": type("VecEnv", (), dict.fromkeys(("step_async", "step_wait", "env_method"))),
+        "gym": type("Env", (), {}),
+        "mine": object,
+    }
+    monkeypatch.setitem(sys.modules, "gym", types.ModuleType("gym"))
+    sys.modules["gym"].Env = bases["gym"]
     members = {name: getattr(HostCounter, name) for name in ("step", "reset", "action_space")}
-    kind = type("Theirs", (), members | {"observation_space": box(1), "__module__": module})
+    kind = type("Theirs", (bases[library],), members | {"observation_space": box(1)})
     for env in (kind(), kind):
         with pytest.raises(ValueError, match=message):
             jaxppo.train(tiny(env=env))

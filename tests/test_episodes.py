@@ -65,7 +65,7 @@ def test_a_vector_envs_own_recorder_counts(mode):
     assert logged == INFO | {"return": 60, "length": 6, "count": 8}
 
 
-def test_without_a_recorders_word_the_steps_are_summed():
+def test_without_recorded_statistics_the_steps_are_summed():
     assert episodes(env=functools.partial(clipped_game, recorded=False))[1]["return"] == 6
     logged = episodes(env=lambda: gymnasium.wrappers.TimeLimit(clipped_game(), 4))[1]
     assert logged == {"return": 4, "length": 4, "count": 16, "cost": 2, "lives": 1}
@@ -106,7 +106,7 @@ def test_info_cannot_replace_the_counts():
 
 
 @pytest.mark.parametrize("env", [Counter(10**6), functools.partial(HostCounter, 10**6)])
-def test_an_evaluation_that_is_cut_says_so(env, monkeypatch):
+def test_an_evaluation_that_hits_its_step_limit_says_so(env, monkeypatch):
     monkeypatch.setattr(EvaluationSettings, "max_steps", 50)
     monkeypatch.setattr(
         "jaxppo._env_task.build.EvaluationSettings",

@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from host_envs import Workshop, wrapped_workshop
 
 from jaxppo._python_envs import spaces
-from jaxppo.envs._open import open_env
+from jaxppo.envs import open_env
 
 VECTORS = {
     "sync": lambda: SyncVectorEnv([wrapped_workshop] * 2),

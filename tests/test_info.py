@@ -15,8 +15,7 @@ from probes import Counter, first_rollout, tiny
 
 import jaxppo
 from jaxppo._python_envs.infos import InfoReader
-from jaxppo.envs import Brax
-from jaxppo.envs._open import open_env
+from jaxppo.envs import Brax, open_env
 
 SOURCES = {
     "factory": lambda: (Costly, 2),

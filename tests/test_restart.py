@@ -66,7 +66,7 @@ def test_a_level_rises_from_episode_to_episode(env, platform):
     np.testing.assert_array_equal(rows.reward[0], np.arange(1, 21).repeat(2))
 
 
-def test_a_cut_restarts_too():
+def test_a_staggered_truncation_restarts_too():
     rows = first_rollout(tiny(env=Levels(), stagger_steps=2))[0]
     assert rows.reward[0, :5].tolist() == [1, 2, 2, 3, 3]
 

@@ -17,7 +17,6 @@ from probes import Counter, box, tiny
 
 import jaxppo
 from jaxppo import rollout
-from jaxppo._python_envs.spaces import check_supported
 from jaxppo.envs import module_in, open_env
 from jaxppo.masked import Moments
 from jaxppo.networks import CNN, GRU, _observations
@@ -199,5 +198,5 @@ def test_mujoco_prints_nothing_and_leaves_no_log(capfd):
 def test_an_action_space_without_numbers_is_refused():
     nothing = spaces.Box(-1, 1, (0,))
     with pytest.raises(ValueError, match="is empty"):
-        check_supported(spaces.Discrete(2), spaces.Tuple([nothing]))
-    check_supported(spaces.Discrete(2), spaces.Tuple([nothing, spaces.Discrete(2)]))
+        jaxppo.networks.ActorCritic(spaces.Discrete(2), spaces.Tuple([nothing]))
+    jaxppo.networks.ActorCritic(spaces.Discrete(2), spaces.Tuple([nothing, spaces.Discrete(2)]))

@@ -10,7 +10,7 @@ HOST = {"env": HostCounter, "env_kwargs": {"length": 8}}
 
 
 @pytest.mark.parametrize("fields", [{"env": Counter(8)}, HOST, HOST | {"workers": 1}])
-def test_first_episodes_are_cut_evenly_and_are_not_logged(fields):
+def test_first_episodes_are_truncated_evenly_and_are_not_logged(fields):
     rows, metrics, *_ = first_rollout(tiny(stagger_steps=8, **fields))
     assert np.argwhere(rows.truncated).tolist() == [[0, 1], [1, 3], [2, 5]]
     assert np.argwhere(rows.terminated).tolist() == [[0, 9], [1, 11], [2, 13], [3, 7], [3, 15]]

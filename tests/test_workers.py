@@ -116,7 +116,7 @@ def test_the_fastest_number_of_workers(seconds, envs, steps, cores, workers):
     assert worker_count.fastest(seconds, envs, steps, cores) == workers
 
 
-def test_auto_measures_a_spare_env_with_allowed_actions():
+def test_auto_measures_an_extra_env_with_allowed_actions():
     class Slow(HostMenu):
         def step(self, action):
             time.sleep(0.01)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxppo._utils.messages import suggest
 
-_ROLLOUTS_OWN = ("reset", "step", "close")
+_RESERVED_METHODS = ("reset", "step", "close")
 
 
 def get_in(envs: Sequence[gymnasium.Env], name: str) -> list[Any]:
@@ -32,7 +32,7 @@ def call_in(envs: Sequence[gymnasium.Env], name: str, /, *args: Any, **kwargs: A
 
 
 def check_call(name: str) -> None:
-    if name in _ROLLOUTS_OWN:
+    if name in _RESERVED_METHODS:
         raise ValueError(
             f"The envs' {name!r} cannot be called from outside: the rollout would not know. Set an "
             "attribute that the env reads at its next step or reset."
@@ -40,7 +40,7 @@ def check_call(name: str) -> None:
 
 
 def missing(env: gymnasium.Env, name: str) -> AttributeError:
-    """The error for a name that no layer of the env has."""
+    """Returns the error for a name that no layer of the env has."""
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
@@ -58,7 +58,7 @@ def _require(envs: Sequence[gymnasium.Env], name: str) -> None:
 
 
 def _own_copy(value: Any) -> Any:
-    """Envs must not share data that one may edit, or results would depend on the workers."""
+    """Copies plain containers and arrays: if envs shared one, results would depend on workers."""
     if type(value) is dict:
         return {key: _own_copy(x) for key, x in value.items()}
     if type(value) in (list, tuple):

@@ -1,15 +1,15 @@
-"""A batch of envs that Python steps, and the plainest such batch: a list."""
+"""The interface of a batch of Python envs, a batch made from a list, and a loop that plays one."""
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium
 import numpy as np
 
-from jaxppo._python_envs import attributes, faults, spaces
-from jaxppo._python_envs.episodes import Ending, FirstEpisodes, Outcome, recorders_counter
+from jaxppo._python_envs import api_checks, attributes, faults, spaces
+from jaxppo._python_envs.episodes import EpisodeEnd, FirstEpisodes, Outcome, episode_counter_of
 from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.infos import InfoReader, columns
 from jaxppo._python_envs.multi_agent import MultiAgentSpec
@@ -18,7 +18,7 @@ from jaxppo._store import declarations
 
 
 class View(NamedTuple):
-    """What a batch of envs shows the policy."""
+    """The observations of a batch of envs, and the action masks that came with them."""
 
     observation: Any
     action_mask: np.ndarray | None
@@ -28,7 +28,7 @@ class PythonEnvs(abc.ABC):
     """Envs that start a new episode by themselves when one ends."""
 
     count: int
-    """Of rows: one for each env, or for each of its agents."""
+    """The number of rows: one for each env, or for each of its agents."""
     agent_spec: MultiAgentSpec | None = None
     """The agents of each env, if it has many."""
     library: str = "Gymnasium"
@@ -48,25 +48,27 @@ class PythonEnvs(abc.ABC):
     resetting: np.ndarray | bool = False
     """True for the rows whose next action is ignored: for a reset, or for an agent's absence."""
     _info_reader: InfoReader | None = None
+    _sub_envs: Sequence[Any] = ()
+    """The envs, if they are separate objects in this process."""
 
     @property
     def seats(self) -> int:
-        """The rows of one env."""
+        """The number of rows of one env: one for each of its agents."""
         return len(self.agent_spec.agents) if self.agent_spec else 1
 
     @abc.abstractmethod
     def reset(self, seeds: Sequence[int]) -> View:
-        """Takes a seed for each row."""
+        """Starts a new episode in every env. There is a seed for each row."""
 
     @abc.abstractmethod
     def step(self, actions: Any) -> tuple[View, Outcome]:
-        """Takes a batch of actions, as `spaces.as_actions` gives them."""
+        """Steps every env with a batch of actions, as `spaces.as_actions` gives them."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
-        """A context that speeds up many steps between which none of the user's code runs."""
+        """Returns a context that speeds up many steps with none of the user's code between them."""
         return contextlib.nullcontext()
 
     def gather_info(self, names: Collection[str] | None) -> None:
@@ -74,24 +76,31 @@ class PythonEnvs(abc.ABC):
         self._info_reader = InfoReader(names) if names is None or names else None
 
     def stagger(self, lengths: Sequence[int]) -> None:
-        """After a reset: cuts each env's first episode at the length that its rows have here."""
+        """Truncates each env's first episode after a reset, at the length given for its rows."""
         raise self._out_of_reach("stagger_steps")
 
     def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        """Returns `function(value, env)` for each row, called where its env is."""
-        raise self._out_of_reach("the expert's env")
+        """Returns `function(value, env)` for each row, called in the process of its env."""
+        if self.agent_spec:
+            raise self._out_of_reach("the expert's env")
+        return list(map(function, values, self._separate_envs("the expert's env")))
 
     def get(self, name: str) -> list[Any]:
         """Returns each env's attribute, from the outermost wrapper that has it."""
-        raise self._out_of_reach(name)
+        return attributes.get_in(self._separate_envs(name), name)
 
     def set(self, name: str, value: Any) -> None:
         """Gives an attribute that exists the same value in every env."""
-        raise self._out_of_reach(name)
+        attributes.set_in(self._separate_envs(name), name, value)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls each env's method with the same arguments, and returns the results."""
-        raise self._out_of_reach(name)
+        return attributes.call_in(self._separate_envs(name), name, *args, **kwargs)
+
+    def _separate_envs(self, wanted: str) -> Sequence[Any]:
+        if not self._sub_envs:
+            raise self._out_of_reach(wanted)
+        return self._sub_envs
 
     def _out_of_reach(self, name: str) -> TypeError:
         return TypeError(
@@ -103,7 +112,6 @@ class PythonEnvs(abc.ABC):
 class ListedEnvs(PythonEnvs):
     """Separate envs in this process."""
 
-    _envs: Sequence[Any]
     _first_episodes = FirstEpisodes()
 
     @property
@@ -111,20 +119,11 @@ class ListedEnvs(PythonEnvs):
         return f"{self.library}, in this process"
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in self._sub_envs:
             env.close()
 
     def stagger(self, lengths: Sequence[int]) -> None:
         self._first_episodes = FirstEpisodes(lengths[:: self.seats])
-
-    def get(self, name: str) -> list[Any]:
-        return attributes.get_in(self._envs, name)
-
-    def set(self, name: str, value: Any) -> None:
-        attributes.set_in(self._envs, name, value)
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return attributes.call_in(self._envs, name, *args, **kwargs)
 
 
 class EnvList(ListedEnvs):
@@ -134,7 +133,7 @@ class EnvList(ListedEnvs):
     """
 
     def __init__(self, envs: Sequence[Any]) -> None:
-        self._envs = list(map(_checked, envs))
+        self._sub_envs = list(map(_checked, envs))
         self.first = first = envs[0]
         self.observation_space, self.action_space = first.observation_space, first.action_space
         spaces.check_supported(self.observation_space, self.action_space)
@@ -142,36 +141,32 @@ class EnvList(ListedEnvs):
         self.declared = declarations.shared_entries(first, envs[-1])
         self._has_mask_method = first.has_wrapper_attr("action_masks")
         self._acted = np.ones(self.count, bool)
-        self._counter = recorders_counter(first.has_wrapper_attr)
+        self._counter = episode_counter_of(first.has_wrapper_attr)
+        self._has_stepped = False
 
     def reset(self, seeds: Sequence[int]) -> View:
-        results = [_reset(env, seed=seed) for env, seed in zip(self._envs, seeds, strict=True)]
+        results = [_first_reset(env, seed) for env, seed in zip(self._sub_envs, seeds, strict=True)]
         observations, infos = zip(*results, strict=True)
         view = View(spaces.stack(self.observation_space, observations), self._masks(infos))
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
         return view
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
-        actions = spaces.unstack(self.action_space, actions, self.count)
-        results, numbers = [], []
-        for env, action in zip(self._envs, actions, strict=True):
-            results.append(result := env.step(action))
-            if self._info_reader:  # At once, because envs may all write into one dict.
-                numbers.append(self._info_reader.of_one(_columns([result])[4][0]))
+        results, numbers = self._step_each(spaces.unstack(self.action_space, actions, self.count))
         observations, rewards, terminated, truncated, infos = _columns(results)
         # Copied before any reset, because an env may reuse its observation's memory.
         shown = true_next = spaces.stack(self.observation_space, observations)
         reward = read_rewards(rewards, self.count)
         ends = read_ends(terminated, truncated, self.count)
-        cut = None
+        staggered = None
         if self._first_episodes.pending:
-            cut = self._first_episodes.cut(ends[0] | ends[1])
-            ends = ends[0], ends[1] | cut
-        ended, endings = (ends[0] | ends[1]).nonzero()[0].tolist(), dict[int, Ending | None]()
+            staggered = self._first_episodes.truncate(ends[0] | ends[1])
+            ends = ends[0], ends[1] | staggered
+        ended, endings = (ends[0] | ends[1]).nonzero()[0].tolist(), dict[int, EpisodeEnd | None]()
         for index in ended:
-            env, ending = self._envs[index], Ending.of(infos[index])
-            observations[index], infos[index] = _reset(env)
-            if cut is not None and cut[index]:
+            env, ending = self._sub_envs[index], EpisodeEnd.of(infos[index])
+            observations[index], infos[index] = api_checks.check_reset(env.reset())
+            if staggered is not None and staggered[index]:
                 endings[index] = None
             elif ending.totals or not (self._counter and env.get_wrapper_attr(self._counter)):
                 endings[index] = ending
@@ -181,12 +176,24 @@ class EnvList(ListedEnvs):
         outcome = Outcome(true_next, reward, *ends, self._acted, endings, info)
         return View(shown, self._masks(infos)), outcome
 
-    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        return list(map(function, values, self._envs))
+    def _step_each(self, actions: Sequence[Any]) -> tuple[list[Any], list[dict[str, float]]]:
+        """Returns each env's result, and the numbers that are gathered from its info."""
+        results, numbers = [], []
+        for env, action in zip(self._sub_envs, actions, strict=True):
+            try:
+                results.append(result := env.step(action))
+            except api_checks.UNPACKING_ERRORS as error:
+                if not self._has_stepped:
+                    api_checks.diagnose(error, env, action)
+                raise
+            if self._info_reader:  # At once, because envs may all write into one dict.
+                numbers.append(self._info_reader.of_one(_columns([result])[4][0]))
+        self._has_stepped = True
+        return results, numbers
 
     def _masks(self, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         if self._has_mask_method:
-            return stack_masks([env.get_wrapper_attr("action_masks")() for env in self._envs])
+            return stack_masks([env.get_wrapper_attr("action_masks")() for env in self._sub_envs])
         try:
             masks = [info["action_mask"] for info in infos if "action_mask" in info]
         except TypeError:
@@ -203,7 +210,7 @@ def name_of(env: Any) -> str:
 
 def _checked(env: Any) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env):
-        cause = faults.other_api(env) or (
+        cause = api_checks.other_api(env) or (
             f"a {type(env).__name__}, not one gymnasium.Env. Derive its class from gymnasium.Env, "
             "or, with workers=0, return a vector env or a JAX env"
         )
@@ -214,19 +221,48 @@ def _checked(env: Any) -> gymnasium.Env:
     return env
 
 
-def _reset(env: gymnasium.Env, **arguments: Any) -> tuple[Any, Any]:
-    result: Any = env.reset(**arguments)
-    if not (isinstance(result, tuple | list) and len(result) == 2 and hasattr(result[1], "keys")):
-        raise EnvFault(faults.RESET_HAS_TWO)
-    return result[0], result[1]
+def _first_reset(env: gymnasium.Env, seed: int) -> tuple[Any, Any]:
+    try:
+        result = env.reset(seed=seed)
+    except api_checks.UNPACKING_ERRORS as error:
+        api_checks.diagnose(error, env)
+        raise
+    return api_checks.check_reset(result)
 
 
 def _columns(results: list[Any]) -> list[Any]:
     try:
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        return [list(observations), rewards, terminated, truncated, list(infos)]
     except (TypeError, ValueError):
-        pass
-    odd = next(x for x in results if not (isinstance(x, tuple | list) and len(x) == 5))
-    found = f"{len(odd)} values" if isinstance(odd, tuple | list) else faults.shown(odd)
-    raise EnvFault(f"step returned {found}, but {faults.STEP_HAS_FIVE}")
+        for result in results:
+            api_checks.check_step(result)
+        raise
+    return [list(observations), rewards, terminated, truncated, list(infos)]
+
+
+Actor: TypeAlias = Callable[[View, Any, np.ndarray], tuple[Any, Any]]
+"""Maps observations, a memory (None at first) and the rows that ended to actions and a memory."""
+
+
+class Transition(NamedTuple):
+    view: View
+    action: Any
+    """As the actor gave it."""
+    outcome: Outcome
+    ended: np.ndarray
+    """True where the next observation starts an episode. As in training, a lost life counts."""
+
+
+def transitions(
+    envs: PythonEnvs, act: Actor, action_space: gymnasium.Space, seeds: Sequence[int]
+) -> Iterator[Transition]:
+    """Resets the envs and yields their steps without end. `action_space` is the actor's."""
+    view, memory, ended = envs.reset(seeds), None, np.zeros(envs.count, bool)
+    while True:
+        action, memory = act(view, memory, ended)
+        after, outcome = envs.step(spaces.as_actions(action_space, action))
+        ended = outcome.terminated | outcome.truncated
+        if not envs.agent_spec:  # An absent agent may come back.
+            ended |= ~outcome.mask
+        yield Transition(view, action, outcome, ended)
+        view = after

@@ -1,8 +1,7 @@
 """Validates what a batch of Python envs gives, and names the env in what goes wrong."""
 
-import contextlib
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from jaxppo._utils.messages import Once
 _STEPS_TO_JUDGE_PRECISION = 16
 # Below this, float32 tells apart any two numbers that differ by a thousandth.
 _COARSE = 1e4
+_FORWARDED = "stepping", "gather_info", "stagger", "show_to", "get", "set", "call"
 
 
 class CheckedEnvs(PythonEnvs):
@@ -25,53 +25,32 @@ class CheckedEnvs(PythonEnvs):
         self.first, self.agent_spec = getattr(envs, "first", None), envs.agent_spec
         self.validator = ObservationValidator(envs.observation_space, name, once)
         self._early: list[Any] | None = []
+        vars(self).update({method: getattr(envs, method) for method in _FORWARDED})
 
     def reset(self, seeds: Sequence[int]) -> View:
-        try:
+        with faults.naming(self.name):
             view = self._envs.reset(seeds)
             self.validator.unknown(self._envs.unknown_keys)
             self.masked = view.action_mask is not None
-            return self._admit(view)
-        except Exception as error:
-            self._raise(error)
+            return self._validate(view)
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
         try:
             given, outcome = self._envs.step(actions)
-            view = self._admit(given)
-            # An episode's last observation is often a filler, and the policy never acts on it.
+            view = self._validate(given)
+            # An episode's last observation is often a placeholder, and the policy never acts on it.
             last = view.observation
             if outcome.next_observation is not given.observation:
                 last = self.validator.validate(outcome.next_observation, unread=True)
             return view, Outcome(last, *outcome[1:])
-        except Exception as error:
-            self._raise(error)
+        except faults.EnvFault:
+            with faults.naming(self.name):  # Entering it at every step would cost time.
+                raise
 
     def close(self) -> None:
         self._envs.close()
 
-    def stepping(self) -> contextlib.AbstractContextManager[None]:
-        return self._envs.stepping()
-
-    def gather_info(self, names: Collection[str] | None) -> None:
-        self._envs.gather_info(names)
-
-    def stagger(self, lengths: Sequence[int]) -> None:
-        self._envs.stagger(lengths)
-
-    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        return self._envs.show_to(function, values)
-
-    def get(self, name: str) -> list[Any]:
-        return self._envs.get(name)
-
-    def set(self, name: str, value: Any) -> None:
-        self._envs.set(name, value)
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._envs.call(name, *args, **kwargs)
-
-    def _admit(self, view: View) -> View:
+    def _validate(self, view: View) -> View:
         self.resetting = self._envs.resetting
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
@@ -86,7 +65,7 @@ class CheckedEnvs(PythonEnvs):
         return View(observation, view.action_mask)
 
     def _check_precision(self, name: str, leaf: Any, *batches: np.ndarray) -> None:
-        """A clock or an account may move in digits that float32 does not have."""
+        """Warns of a value, such as a clock, that moves only in digits that float32 lacks."""
         if spaces.storage_dtype(leaf) == leaf.dtype or batches[0].dtype.kind not in "iuf":
             return
         given = np.concatenate(batches).reshape(-1, int(np.prod(leaf.shape))).astype(float)
@@ -102,15 +81,9 @@ class CheckedEnvs(PythonEnvs):
                 "the env.",
             )
 
-    def _raise(self, error: Exception) -> NoReturn:
-        with faults.naming(self.name):
-            if not isinstance(error, faults.EnvFault):
-                faults.explain(error)
-            raise error
-
 
 def _forbids_more(mask: Any, observation: Any) -> bool:
-    """Whether a mask beside the observation says anything that the observation's own does not."""
+    """Says whether a mask in `info` forbids an action that the observation's own mask allows."""
     own = observation.get(spaces.MASK_KEY) if isinstance(observation, dict) else None
     if not isinstance(own, np.ndarray) or own.size != mask.size:
         return True

@@ -1,4 +1,4 @@
-"""The episodes of host envs: their true returns and lengths, and the `info` of their last steps."""
+"""The episodes of Python envs: their true returns and lengths, and their last steps' `info`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,15 +12,15 @@ _TOTALS = ("r", "l", "t")
 _STEPS_AT_ONCE = 64  # Summing at every step would cost 1% of a run.
 
 
-class Ending(NamedTuple):
-    """What an env said as it ended."""
+class EpisodeEnd(NamedTuple):
+    """What an env reported at an episode's last step."""
 
     info: dict[str, float]
     totals: tuple[float, int] | None = None
     """The return and length by the env's own count, which wrappers around it do not change."""
 
     @classmethod
-    def of(cls, info: Any) -> "Ending":
+    def of(cls, info: Any) -> "EpisodeEnd":
         if not isinstance(info, Mapping):
             return cls({})
         recorded = info.get("episode")
@@ -45,10 +45,10 @@ class Outcome(NamedTuple):
 
     Such an agent's reward and flags belong to its last action.
     """
-    endings: Mapping[int, Ending | None] | None = None
+    endings: Mapping[int, EpisodeEnd | None] | None = None
     """The episodes that are over, by their env's first row. None: those that the flags end.
 
-    A lost life is not among them, and one that staggering has cut short has None.
+    A lost life is not among them, and one that staggering has truncated has None.
     """
     info: Columns = {}  # noqa: RUF012 (a Mapping is not edited)
     """The numbers that `gather_info` asked for; never those of a reset."""
@@ -62,16 +62,16 @@ class Episode(NamedTuple):
 
 
 class Tally:
-    """Follows a batch of envs from a reset on."""
+    """Sums the returns and lengths of a batch of envs' episodes, from a reset on."""
 
     def __init__(self, count: int) -> None:
         self._returns, self._lengths = np.zeros(count), np.zeros(count, int)
         self._pending: list[Outcome] = []
 
-    def so_far(self, row: int, seats: int = 1) -> tuple[float, int]:
+    def so_far(self, row: int, agents: int = 1) -> tuple[float, int]:
         """Returns an env's return and length since its last episode."""
         self._add_pending()
-        returns, lengths = self._returns[row : row + seats], self._lengths[row : row + seats]
+        returns, lengths = self._returns[row : row + agents], self._lengths[row : row + agents]
         return float(returns.sum() / max(np.count_nonzero(lengths), 1)), int(lengths.max())
 
     def add(self, outcome: Outcome) -> list[Episode]:
@@ -82,7 +82,7 @@ class Tally:
         endings = outcome.endings
         if endings is None:
             rows = np.flatnonzero(outcome.terminated | outcome.truncated).tolist()
-            endings = dict.fromkeys(rows, Ending({}))
+            endings = dict.fromkeys(rows, EpisodeEnd({}))
         finished = []
         for row, ending in endings.items():
             own = self.so_far(row)
@@ -101,14 +101,14 @@ class Tally:
 
 
 class FirstEpisodes:
-    """Counts down to the step at which each env's first episode is cut short."""
+    """Counts down to the step at which each env's first episode is truncated."""
 
     def __init__(self, lengths: Sequence[int] = ()) -> None:
         self._left = np.array(lengths, int)
         self.pending = bool(self._left.any())
 
-    def cut(self, ended: np.ndarray) -> np.ndarray:
-        """Takes the envs that have ended at this step, and returns the others that must."""
+    def truncate(self, ended: np.ndarray) -> np.ndarray:
+        """Counts a step in which some envs `ended`, and returns the others that must end now."""
         if not self.pending:
             return np.zeros_like(ended)
         due = (self._left == 1) & ~ended
@@ -117,9 +117,9 @@ class FirstEpisodes:
         return due
 
 
-def recorders_counter(has_attribute: Callable[[str], bool]) -> str | None:
+def episode_counter_of(has_attribute: Callable[[str], bool]) -> str | None:
     """Names an attribute of an env's `RecordEpisodeStatistics` or `Monitor`, if it has one.
 
     It is 0 or empty after a true reset. If it is not, only a wrapper ended, as for a lost life.
     """
-    return next((counter for sign, counter in _COUNTERS.items() if has_attribute(sign)), None)
+    return next((counter for marker, counter in _COUNTERS.items() if has_attribute(marker)), None)

@@ -11,7 +11,7 @@ import numpy as np
 
 
 def script_seed() -> int:
-    """Follows from the script's global generators, and draws from neither."""
+    """Derives a seed from the states of the global generators, without drawing from them."""
     states = pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
     return int.from_bytes(hashlib.sha256(states).digest())
 

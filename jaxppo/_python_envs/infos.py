@@ -9,14 +9,14 @@ Columns: TypeAlias = Mapping[str, np.ndarray]
 """Each name's value in each row, or NaN where a row lacks it."""
 
 MOST_NAMES = 256
-_NOT_MEASURES = ("action_mask", "final_obs", "final_observation", "terminal_observation")
+_NOT_METRICS = ("action_mask", "final_obs", "final_observation", "terminal_observation")
 _DEEPEST = 4
 _LARGEST = 1e38  # TensorBoard and rollouts hold float32.
 
 
 def numbers(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in info.items():
-        if name in _NOT_MEASURES:
+        if name in _NOT_METRICS:
             continue
         if not isinstance(value, float):  # Most are, and the tests for the rest are slow.
             if isinstance(value, Mapping) and prefix.count("/") < _DEEPEST:
@@ -90,9 +90,9 @@ class InfoReader:
 def _vector_numbers(
     infos: Mapping[Any, Any], chosen: Mapping[Any, Any], given: np.ndarray, prefix: str = ""
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """As `numbers` of each `row_of`, which would be slow for thousands of envs."""
+    """Yields a vector env's numbers by column. Row by row would be slow for thousands of envs."""
     for name, values in chosen.items():
-        if name in _NOT_MEASURES or _is_presence(name, infos):
+        if name in _NOT_METRICS or _is_presence(name, infos):
             continue
         rows = given & np.asarray(infos.get(f"_{name}", True), bool)
         if isinstance(values, Mapping):

@@ -23,7 +23,7 @@ def new_file() -> int | None:
 
 
 class Mailbox:
-    """One end. `put` returns a short note, which has to reach the other end's `take`."""
+    """One end of the shared memory. `put` returns a short note for the other end's `take`."""
 
     def __init__(self, file: int | None) -> None:
         self.file = file
@@ -43,7 +43,7 @@ class Mailbox:
         return note
 
     def take(self, note: Any) -> Sequence[np.ndarray]:
-        """The arrays are valid only until this end's next `put`."""
+        """Returns the other end's arrays, which are valid only until this end's next `put`."""
         if note is not None:
             if "arrays" in note:
                 return note["arrays"]

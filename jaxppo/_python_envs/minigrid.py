@@ -9,6 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from jaxppo._python_envs.spaces import is_mission
+
 # MiniGrid has 11 objects, 6 colours and 3 states of a door, or 4 directions of an agent.
 _PLANES = (11, 6, 4)
 _MISSION_BITS = 256
@@ -37,8 +39,7 @@ class MiniGrid(gymnasium.ObservationWrapper, gymnasium.utils.RecordConstructorAr
 
 def has_mission(env: gymnasium.Env) -> bool:
     parts = getattr(env.observation_space, "spaces", None)
-    kinds = type(parts.get("mission")).__mro__ if isinstance(parts, dict) else ()
-    return any(kind.__name__ == "MissionSpace" for kind in kinds)
+    return isinstance(parts, dict) and is_mission(parts.get("mission"))
 
 
 @functools.lru_cache(4096)

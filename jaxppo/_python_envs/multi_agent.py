@@ -31,7 +31,7 @@ class AgentGrouping(NamedTuple):
     trained: bool = False
     """Whether `groups` are a trained team's. An agent that they lack then joins by its role."""
     headed: tuple[tuple[str, ...], ...] | None = None
-    """A trained team's `MultiAgentSpec.headed`."""
+    """A trained team's agents that have output layers of their own, by group."""
     legacy: bool = False
     """As `MultiAgentSpec.legacy`."""
 
@@ -50,7 +50,7 @@ class MultiAgentSpec:
     agents: tuple[str, ...]
     """In the order of their rows."""
     groups: tuple[Group, ...]
-    """By name, because weights are stored by a group's place."""
+    """By name, because weights are stored by a group's index."""
     state_space: Space | None
     """None unless the critic sees the global state."""
     masked: bool
@@ -58,7 +58,7 @@ class MultiAgentSpec:
     headed: tuple[tuple[str, ...], ...]
     """By group, the agents that have output layers of their own, in the order of those."""
     legacy: bool = False
-    """For a run that stored no `headed`: "auto" means "spaces", and any absence is an end."""
+    """For a run from before agents had heads: "auto" means "spaces", and any absence is an end."""
 
     @classmethod
     def of(
@@ -68,7 +68,7 @@ class MultiAgentSpec:
         state_space: Callable[[], Space],
         masked: bool,
     ) -> "MultiAgentSpec":
-        """`agents` has each one's observation space and action space."""
+        """Groups the `agents`, which maps each to its observation space and action space."""
         own = {str(name): pair for name, pair in agents.items()}
         if not own:
             raise ValueError("The env has no agents. List each one that may take part.")
@@ -92,13 +92,12 @@ class MultiAgentSpec:
                 f"The observations have a key {STATE_KEY!r}, which central_critic would replace. "
                 f"Rename it, or set critic_only_keys=({STATE_KEY!r},) in place of central_critic."
             )
-        return cls(
-            tuple(own), tuple(groups), state, masked, _headed(groups, grouping), grouping.legacy
-        )
+        heads = _agents_with_heads(groups, grouping)
+        return cls(tuple(own), tuple(groups), state, masked, heads, grouping.legacy)
 
     @property
     def grouping(self) -> AgentGrouping:
-        """What gives another env the same groups and critic."""
+        """The grouping that gives another env the same groups and critic."""
         groups = {group.name: group.agents for group in self.groups}
         central = self.state_space is not None
         if self.one_policy:
@@ -107,23 +106,23 @@ class MultiAgentSpec:
 
     @functools.cached_property
     def one_policy(self) -> bool:
-        """Whether all agents share one, so that a row is just a view."""
+        """Whether all agents share one policy, so that a row is just a view."""
         return len(self.groups) == 1 and not self.headed[0]
 
     @functools.cached_property
     def head_of(self) -> dict[str, int]:
-        """The place of an agent's output layers among its group's, if it has its own."""
+        """The index of an agent's output layers among its group's, if it has its own."""
         return {name: index for names in self.headed for index, name in enumerate(names)}
 
     @functools.cached_property
     def group_of(self) -> tuple[int, ...]:
-        """By row."""
+        """The index of each row's group."""
         places = {name: index for index, group in enumerate(self.groups) for name in group.agents}
         return tuple(places[name] for name in self.agents)
 
     @functools.cached_property
     def view_spaces(self) -> tuple[Space, ...]:
-        """By group."""
+        """The space of each group's view."""
         return tuple(
             _as_space(self.view(x, x.observation_space, self.state_space, _mask_space(x)))
             for x in self.groups
@@ -131,7 +130,7 @@ class MultiAgentSpec:
 
     @functools.cached_property
     def view_keys(self) -> tuple[str, ...]:
-        """By group. Those with equal views share a place in the row."""
+        """The key of each group's view in a row. Groups with equal views share one."""
         return tuple(
             f"view of {self.groups[self.view_spaces.index(x)].name}" for x in self.view_spaces
         )
@@ -151,15 +150,15 @@ class MultiAgentSpec:
         return each[0] if self.one_policy else Tuple(each)
 
     def is_masked(self, group: Group) -> bool:
-        """Whether the env's masks beside the observations apply to its actions."""
+        """Says whether the env's masks beside the observations apply to its actions."""
         return self.masked and spaces.mask_size(group.action_space) > 0
 
     def takes_mask(self, group: Group) -> bool:
-        """Whether its view has that mask as a part, which its observation has not."""
+        """Says whether the group's view adds that mask, which its observation lacks."""
         return self.is_masked(group) and not _has_key(group.observation_space, MASK_KEY)
 
     def view(self, group: Group, observation: Any, state: Any, mask: Any) -> Any:
-        """What the group's policy reads. It leaves out a `state` of None."""
+        """Returns what the group's policy reads. It leaves out a `state` of None."""
         extras = {STATE_KEY: state} if self.state_space is not None and state is not None else {}
         if self.takes_mask(group):
             extras[MASK_KEY] = mask
@@ -172,23 +171,23 @@ class MultiAgentSpec:
             return {key: observation[key] for key in observation} | extras
         return {OWN_KEY: observation} | extras
 
-    def row(self, seat: int, observation: Any, state: Any, mask: Any) -> Any:
-        """A `mask` of None allows every action."""
-        index = self.group_of[seat]
+    def row(self, agent: int, observation: Any, state: Any, mask: Any) -> Any:
+        """Returns the row of the agent at this index. A `mask` of None allows every action."""
+        index = self.group_of[agent]
         if mask is None and self.takes_mask(self.groups[index]):
             mask = self._blank_views[index][MASK_KEY]
-        return self._row(seat, self.view(self.groups[index], observation, state, mask))
+        return self._row(agent, self.view(self.groups[index], observation, state, mask))
 
-    def blank_row(self, seat: int) -> Any:
-        """For an agent that is not there."""
-        return self._row(seat, self._blank_views[self.group_of[seat]])
+    def blank_row(self, agent: int) -> Any:
+        """Returns a placeholder row for an absent agent."""
+        return self._row(agent, self._blank_views[self.group_of[agent]])
 
-    def action(self, seat: int, row: Any) -> Any:
-        """Takes an agent's own out of its row's action."""
-        return row if self.one_policy else row[self.group_of[seat]]
+    def action(self, agent: int, row: Any) -> Any:
+        """Takes an agent's own action out of its row's, which has one for each group."""
+        return row if self.one_policy else row[self.group_of[agent]]
 
     def group_returns(self, returns: Any, present: Any) -> dict[str, Any]:
-        """Takes arrays by agent, and gives the mean over those of each group that took part."""
+        """Returns each group's mean return over its `present` agents, from arrays by agent."""
         if len(self.groups) == 1:
             return {}
         members = np.equal.outer(range(len(self.groups)), self.group_of) & present
@@ -223,16 +222,16 @@ class MultiAgentSpec:
             for name, agents, *own in stored["groups"]
         )
         state = stored["state"] and spaces.from_json(stored["state"])
-        headed = tuple(map(tuple, stored.get("headed", [()] * len(stored["groups"]))))
+        heads = tuple(map(tuple, stored.get("headed", [()] * len(stored["groups"]))))
         legacy = "headed" not in stored
-        return cls(tuple(stored["agents"]), tuple(groups), state, stored["masked"], headed, legacy)
+        return cls(tuple(stored["agents"]), tuple(groups), state, stored["masked"], heads, legacy)
 
-    def _row(self, seat: int, view: Any) -> Any:
+    def _row(self, agent: int, view: Any) -> Any:
         if self.one_policy:
             return view
-        index, row = self.group_of[seat], dict(zip(self.view_keys, self._blank_views, strict=True))
+        index, row = self.group_of[agent], dict(zip(self.view_keys, self._blank_views, strict=True))
         if self.head_of:
-            row[AGENT_KEY] = np.int32(self.head_of.get(self.agents[seat], 0))
+            row[AGENT_KEY] = np.int32(self.head_of.get(self.agents[agent], 0))
         return row | {GROUP_KEY: np.int32(index), self.view_keys[index]: view}
 
     @functools.cached_property
@@ -241,7 +240,7 @@ class MultiAgentSpec:
 
 
 def _blank(name: str, leaf: Any) -> np.ndarray:
-    """A value that the space allows. As a mask, it forbids nothing."""
+    """Returns a value that the space allows. As a mask, it forbids nothing."""
     value: Any = int(repr(MASK_KEY) in name)
     if isinstance(leaf, Box):
         value = np.clip(value, leaf.low, leaf.high)
@@ -281,8 +280,10 @@ def _grouped(agents: Mapping[str, Any], grouping: AgentGrouping) -> Mapping[str,
     return dict(zip(names, groups.values(), strict=True))
 
 
-def _headed(groups: Sequence[Group], grouping: AgentGrouping) -> tuple[tuple[str, ...], ...]:
-    """Nothing says whether agents with equal spaces are rivals, so each gets its own outputs."""
+def _agents_with_heads(
+    groups: Sequence[Group], grouping: AgentGrouping
+) -> tuple[tuple[str, ...], ...]:
+    """Lists the agents with heads of their own: those with equal spaces may still be rivals."""
     if grouping.headed is None:
         apart = grouping.groups == "auto" and not grouping.legacy
         return tuple(tuple(sorted(x.agents)) if apart and len(x.agents) > 1 else () for x in groups)
@@ -296,7 +297,7 @@ def _headed(groups: Sequence[Group], grouping: AgentGrouping) -> tuple[tuple[str
 
 
 def group_for(agent: str, groups: Mapping[str, Sequence[str]]) -> str | None:
-    """An agent that no list has joins the only group that has its role."""
+    """Finds an agent's group. One that is not listed joins the only group that has its role."""
     homes = [name for name, members in groups.items() if agent in members]
     homes = homes or [name for name, x in groups.items() if _role(agent) in map(_role, x)]
     return homes[0] if len(homes) == 1 else None
@@ -314,7 +315,7 @@ def _as_in_training(agents: Mapping[str, Any], lists: Mapping[str, list[str]]) -
 
 
 def _role(name: str) -> str:
-    """The name without its number."""
+    """Returns the name without its number."""
     return re.sub(r"[\W_]*\d+$", "", name) or "agent"
 
 

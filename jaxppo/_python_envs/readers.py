@@ -1,4 +1,4 @@
-"""Reads the rewards, episode ends and action masks of a batch of host envs."""
+"""Reads the rewards, episode ends and action masks of a batch of Python envs."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from jaxppo._python_envs.api_checks import imported
 from jaxppo._python_envs.faults import EnvFault, shown
 
 Leaf = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-_LEAF_NAMES = "Box, Discrete, MultiDiscrete or MultiBinary"
+_UNSUPPORTED = (
+    "which is not supported. Use Gymnasium's Box, Discrete, MultiDiscrete or MultiBinary, alone or "
+    "in a Dict or Tuple."
+)
 _MOST_CHOICES = 2**24
 MASK_KEY = "action_mask"
 
@@ -22,7 +26,7 @@ def map_leaves(function: Callable[..., Any], space: spaces.Space, *values: Any) 
 def map_parts(
     function: Callable[..., Any], space: spaces.Space, *values: Any, name: str = "observation"
 ) -> Any:
-    """Like `map_leaves`, and first gives each leaf's name, such as `observation['arm'][0]`."""
+    """Maps as `map_leaves` does, passing first each leaf's name, as in `observation['arm'][0]`."""
     if isinstance(space, spaces.Box):  # Dict and Tuple are abstract classes, and slow to test for.
         return function(name, space, *values)
     if isinstance(space, spaces.Dict):
@@ -82,7 +86,7 @@ def nested(space: spaces.Space, arrays: Sequence[Any]) -> Any:
 
 
 def like(example: Any) -> spaces.Space:
-    """A space for arrays of these shapes and types, of which no bounds are known."""
+    """Returns the widest space for arrays of the example's shapes and types."""
     if hasattr(example, "items"):
         return spaces.Dict({key: like(part) for key, part in example.items()})
     shape, dtype = np.shape(example), getattr(example, "dtype", None)
@@ -155,7 +159,7 @@ def as_actions(space: spaces.Space, actions: Any) -> Any:
 
 
 def is_nested(space: spaces.Space) -> bool:
-    """Dict and Tuple have no dtype, which is quicker to see than their abstract classes."""
+    """Says whether it is a Dict or a Tuple. Those have no dtype, and `isinstance` is slower."""
     return space.dtype is None
 
 
@@ -172,12 +176,8 @@ def unstack(space: spaces.Space, batch: Any, count: int) -> Any:
 def check_supported(observation_space: spaces.Space, action_space: spaces.Space) -> None:
     for leaf in leaves(observation_space):
         if not isinstance(leaf, Leaf):
-            raise ValueError(
-                f"The observation space holds a {_kind(leaf)}, which is not supported. "
-                f"Use Gymnasium's {_LEAF_NAMES}, alone or in a Dict or Tuple."
-                + " Wrap the env in jaxppo.envs.MiniGrid."
-                * ("MissionSpace" in _kind(leaf))
-            )
+            advice = " Wrap the env in jaxppo.envs.MiniGrid." if is_mission(leaf) else ""
+            raise ValueError(f"The observation space holds a {_kind(leaf)}, {_UNSUPPORTED}{advice}")
         _check_size("observation_space", leaf)
     _check_actions(action_space, "is")
     if all(0 in leaf.shape for leaf in leaves(action_space)):
@@ -188,25 +188,31 @@ def _check_actions(space: Any, verb: str) -> None:
     if isinstance(space, Leaf):
         return _check_size("action_space", space)
     if not isinstance(space, spaces.Dict | spaces.Tuple):
-        raise ValueError(
-            f"The action space {verb} a {_kind(space)}, which is not supported. "
-            f"Use Gymnasium's {_LEAF_NAMES}, alone or in a Dict or Tuple."
-        )
+        raise ValueError(f"The action space {verb} a {_kind(space)}, {_UNSUPPORTED}")
     if not len(space):
         raise ValueError(f"The action space {verb} an empty {_kind(space)}. Give it a part.")
     for part in space.values() if isinstance(space, spaces.Dict) else space:
         _check_actions(part, "holds")
 
 
+def is_mission(space: Any) -> bool:
+    return isinstance(space, imported("minigrid.core.mission.MissionSpace"))
+
+
+def choice_counts(leaf: Any) -> Any:
+    """Returns the number of values of a Discrete, or of each entry of a MultiDiscrete."""
+    return leaf.nvec if isinstance(leaf, spaces.MultiDiscrete) else leaf.n
+
+
 def _kind(space: Any) -> str:
-    is_old = type(space).__module__.partition(".")[0] == "gym"
+    is_old = isinstance(space, imported("gym.Space"))
     return f"{type(space).__name__}{' of the old gym package' * is_old}"
 
 
 def _check_size(field: str, leaf: Any) -> None:
-    """Each choice takes an input or an output of the network."""
+    """Refuses too many choices, each of which takes an input or an output of the network."""
     if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-        count = sum(map(int, np.ravel(leaf.nvec if hasattr(leaf, "nvec") else leaf.n)))
+        count = sum(map(int, np.ravel(choice_counts(leaf))))
         if count > _MOST_CHOICES:
             raise ValueError(
                 f"The env's {field} has {count:,} choices in {leaf}; the limit is "
@@ -255,6 +261,6 @@ def from_json(stored: dict[str, Any]) -> spaces.Space:
 
 
 def _bound_to_json(bound: np.ndarray) -> Any:
-    """One number if all are equal. JSON has no infinity, so that becomes a string."""
+    """Returns a list, or one number if all are equal. Infinity, which JSON lacks, is a string."""
     values = np.where(np.isinf(bound), bound.astype(str).astype(object), bound.astype(object))
     return values.flat[0] if len(np.unique(bound)) == 1 else values.tolist()

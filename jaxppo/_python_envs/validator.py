@@ -1,6 +1,6 @@
 """The one check of observations against their space, for training, evaluation and `Agent`.
 
-It refuses what would reach the network as something else, and warns of what is only suspect.
+It refuses what would reach the network as something else, and warns of what is only unusual.
 """
 
 import functools
@@ -17,7 +17,7 @@ _ROUNDING = 1e-5
 
 
 class Range(NamedTuple):
-    """What a part of an observation may hold."""
+    """The bounds of a leaf space, with slack for rounding."""
 
     low: np.ndarray
     high: np.ndarray
@@ -27,7 +27,7 @@ class Range(NamedTuple):
         if isinstance(leaf, gymnasium.spaces.MultiBinary):
             return cls(np.array(0), np.array(1))
         if not isinstance(leaf, gymnasium.spaces.Box):
-            sizes = leaf.nvec if hasattr(leaf, "nvec") else leaf.n
+            sizes = spaces.choice_counts(leaf)
             return cls(np.array(leaf.start, int), np.array(sizes, int) - 1 + leaf.start)
         if leaf.dtype.kind != "f":
             return cls(leaf.low, leaf.high)
@@ -38,7 +38,7 @@ class Range(NamedTuple):
         return cls(low.astype(np.float32), high.astype(np.float32))
 
     def limits(self, dtype: np.dtype) -> bool:
-        """Whether an array of this type can hold anything outside."""
+        """Says whether an array of this type can hold a value outside the bounds."""
         if dtype.kind in "iu":
             least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
         else:
@@ -47,12 +47,12 @@ class Range(NamedTuple):
 
 
 class ObservationValidator:
-    """Casts batches of observations to the types that a rollout holds.
+    """Checks batches of observations, and casts them to the types that a rollout holds.
 
     Args:
         space: the observation space.
         env: the name of the env that gives them, or None for what a user gives an agent.
-        once: for the warnings. None: another door gives them.
+        once: for the warnings. None: another validator gives them.
         strict: refuse NaN, infinity, and any value that the network would not get as it is, as an
             agent does. Training goes on where it can still tell the values apart.
     """
@@ -62,7 +62,7 @@ class ObservationValidator:
     ) -> None:
         self.space, self.env, self._once, self._strict = space, env, once, strict
         self._leaves: dict[str, Any] = {}
-        self._strays: dict[tuple[str, int], float] = {}
+        self._first_outside: dict[tuple[str, int], float] = {}
         spaces.map_parts(self._leaves.__setitem__, space)
         self._ranges = {name: Range.of(leaf) for name, leaf in self._leaves.items()}
         self._limited = {
@@ -75,13 +75,13 @@ class ObservationValidator:
         self._only_cast = is_plain and not (strict or self._limited["observation"]) and space.shape
 
     def validate(self, batch: Any, unread: Any = False) -> Any:
-        """Rows that are `unread` need only have the right shape."""
+        """Returns the batch, checked and cast. Rows that are `unread` need only the right shape."""
         if self._only_cast and batch.shape[1:] == self._only_cast and batch.dtype.kind == "f":
             return batch.astype(np.float32, copy=False)
-        return spaces.map_parts(functools.partial(self._admit, unread), self.space, batch)
+        return spaces.map_parts(functools.partial(self._validate_leaf, unread), self.space, batch)
 
-    def outside(self, name: str, value: Any, index: int) -> None:
-        """Deals with a value that the space does not allow, at a flat index of its part."""
+    def _report_outside(self, name: str, value: Any, index: int) -> None:
+        """Warns of or refuses a value outside the space, at a flat index of the leaf `name`."""
         leaf = self._leaves[name]
         clause = f"{_holds(name, leaf, value, index)}, which lies outside {_span(leaf, index)}."
         if not hasattr(leaf, "start"):
@@ -89,27 +89,27 @@ class ObservationValidator:
             return self.warn(f"{name} outside", f"{clause} {advice}")
         # All such values are encoded alike, so only one can be told from the rest.
         clause += " The network sees no value there"
-        if self._strict or self._strays.setdefault((name, index), value) != value:
+        if self._strict or self._first_outside.setdefault((name, index), value) != value:
             raise EnvFault(f"{clause}; widen the space.")
         self.warn(f"{name} outside", f"{clause}, and agent.act will refuse it; widen the space.")
 
-    def misfit(self, name: str, value: float, index: int) -> None:
-        """Like `outside`, for a JAX env. Its observations are not cast, and may be fractions."""
+    def out_of_bounds(self, name: str, value: float, index: int) -> None:
+        """Reports a JAX env's value outside the space. It was not cast, so it may be a fraction."""
         leaf = self._leaves[name]
         if value % 1 and spaces.storage_dtype(leaf).kind != "f":
             clause = _is_no(name, leaf, value, index)
             if hasattr(leaf, "start"):  # One-hot encodes a fraction as nothing.
                 raise EnvFault(f"{clause} Give whole numbers in {leaf}.")
-            self.warn(f"{name} cut", f"{clause} agent.act will refuse it. {_USE_FLOATS}")
+            self.warn(f"{name} fraction", f"{clause} agent.act will refuse it. {_USE_FLOATS}")
         else:
-            self.outside(name, value, index)
+            self._report_outside(name, value, index)
 
     def not_finite(self, name: str, _: float, index: int) -> None:
         self.warn(f"{name} not finite", _is_not_finite(name, self._leaves[name], index))
 
-    def far(self, name: str, value: Any, index: int) -> None:
+    def outlier(self, name: str, value: Any, index: int) -> None:
         self.warn(
-            f"{name} far",
+            f"{name} outlier",
             f"{_holds(name, self._leaves[name], value, index)}, thousands of times as far from its "
             "mean as usual. The normaliser leaves out a few such values, but many would flatten "
             "all others. Bound it in the env.",
@@ -124,7 +124,7 @@ class ObservationValidator:
         if self._once is not None:
             self._once.warn(kind, sentence(self.env, clause))
 
-    def _admit(self, unread: Any, name: str, leaf: Any, given: np.ndarray) -> np.ndarray:
+    def _validate_leaf(self, unread: Any, name: str, leaf: Any, given: np.ndarray) -> np.ndarray:
         if given.shape[1:] != leaf.shape:
             raise spaces.wrong_shape(name, leaf, given.shape[1:])
         dtype, x = spaces.storage_dtype(leaf), given
@@ -148,16 +148,16 @@ class ObservationValidator:
 
     def _check_range(self, name: str, x: np.ndarray, outside: np.ndarray, unread: Any) -> None:
         while found := _first(outside, x, unread):
-            self.outside(name, *found)
+            self._report_outside(name, *found)
             if not hasattr(self._leaves[name], "start"):
                 self._limited[name] = False  # One warning is enough, so stop looking.
                 return
             outside = outside & (x != found[0])
 
     def _check_cast(self, name: str, given: Any, x: Any, unread: Any, found: Any) -> None:
-        leaf, kind = self._leaves[name], f"{name} cut"
+        leaf, kind = self._leaves[name], f"{name} fraction"
         wrapped = _first(~(abs(given.astype(float) - x) < 1), given, unread)
-        # Only resized pixels can spare their fractions, and not if they were scaled to 1. An env
+        # Only resized pixels can lose their fractions, and not if they were scaled to 1. An env
         # that has shown larger ones is forgiven a dark frame.
         is_bright = abs(given).max() > 1 or (self._once is not None and kind in self._once)
         is_box = isinstance(leaf, gymnasium.spaces.Box)

@@ -1,16 +1,16 @@
 """A user's Gymnasium vector env, under any of the three auto-reset modes."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
-from jaxppo._python_envs import attributes, spaces
+from jaxppo._python_envs import api_checks, attributes, spaces
 from jaxppo._python_envs.batch import PythonEnvs, View, name_of
-from jaxppo._python_envs.episodes import Ending, Outcome, recorders_counter
-from jaxppo._python_envs.faults import MISSING_MASK, RESET_HAS_TWO, STEP_HAS_FIVE, EnvFault
+from jaxppo._python_envs.episodes import EpisodeEnd, Outcome, episode_counter_of
+from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.infos import Columns, InfoReader, columns, row_of
 from jaxppo._python_envs.readers import DICT_MASK, read_ends, read_rewards, stack_masks
 
@@ -30,31 +30,38 @@ class VectorEnvs(PythonEnvs):
             self.description += ": steps spent on resets are counted, but not trained on"
         self.resetting: np.ndarray = np.zeros(self.count, bool)
         self._call = getattr(env.unwrapped, "call", None)
-        self._local_envs = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else None
+        self._sub_envs = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else ()
         self._has_mask_method = self._inner_envs_have("action_masks")
-        self._counter = recorders_counter(self._inner_envs_have)
-        self._unsettled: dict[int, Ending] = {}
+        self._counter = episode_counter_of(self._inner_envs_have)
+        self._unconfirmed: dict[int, EpisodeEnd] = {}
+        self._has_stepped = False
 
     def reset(self, seeds: Sequence[int]) -> View:
-        self.resetting, self._unsettled = np.zeros(self.count, bool), {}
-        result: Any = self._env.reset(seed=seeds[0])
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise EnvFault(RESET_HAS_TWO)
-        view = View(spaces.as_arrays(self.observation_space, result[0]), self._masks(result[1]))
-        self.unknown_keys = spaces.unknown_keys(self.observation_space, result[0])
+        self.resetting, self._unconfirmed = np.zeros(self.count, bool), {}
+        try:
+            result = self._env.reset(seed=seeds[0])
+        except api_checks.UNPACKING_ERRORS as error:
+            self._diagnose(error, None)
+            raise
+        observation, info = api_checks.check_reset(result, (list, tuple))
+        view = View(spaces.as_arrays(self.observation_space, observation), self._masks(info))
+        self.unknown_keys = spaces.unknown_keys(self.observation_space, observation)
         return view
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
-        space, results = self.observation_space, self._env.step(actions)
-        if len(results) != 5:
-            raise EnvFault(f"step returned {len(results)} values, but {STEP_HAS_FIVE}")
-        observation, reward, terminated, truncated, info = results
+        try:
+            space, results = self.observation_space, self._env.step(actions)
+        except api_checks.UNPACKING_ERRORS as error:
+            self._diagnose(error, spaces.take(self.action_space, actions, 0))
+            raise
+        self._has_stepped = True
+        observation, reward, terminated, truncated, info = api_checks.check_step(results)
         shown = true_next = spaces.as_arrays(space, observation)
         reward = read_rewards(reward, self.count)
         terminated, truncated = read_ends(terminated, truncated, self.count)
         ended, acted = terminated | truncated, ~self.resetting
         last_infos = {row: _last_info(info, row) for row in np.flatnonzero(ended & acted).tolist()}
-        endings = {row: Ending.of(last) for row, last in last_infos.items()}
+        endings = {row: EpisodeEnd.of(last) for row, last in last_infos.items()}
         reader = self._info_reader
         numbers = _numbers(reader, info, acted & ~ended, last_infos) if reader else {}
         action_mask = self._masks(info, ended)
@@ -75,58 +82,74 @@ class VectorEnvs(PythonEnvs):
         return View(shown, action_mask), outcome
 
     def close(self) -> None:
-        """The env is the user's to close."""
+        """Does nothing, because the env is the user's to close."""
 
     # Not the vector env's get_attr, which calls what it finds, or set_attr, which deals out a list.
     def get(self, name: str) -> list[Any]:
-        if self._local_envs:
-            return attributes.get_in(self._local_envs, name)
+        if self._sub_envs:
+            return super().get(name)
         return list(self._caller(name)("get_wrapper_attr", name))
 
     def set(self, name: str, value: Any) -> None:
-        if self._local_envs:
-            return attributes.set_in(self._local_envs, name, value)
+        if self._sub_envs:
+            return super().set(name, value)
         self._caller(name)("set_wrapper_attr", name, value)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        if self._local_envs:
-            return attributes.call_in(self._local_envs, name, *args, **kwargs)
+        if self._sub_envs:
+            return super().call(name, *args, **kwargs)
         attributes.check_call(name)
         return list(self._caller(name)(name, *args, **kwargs))
 
-    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        if not self._local_envs:
-            return super().show_to(function, values)
-        return list(map(function, values, self._local_envs))
+    @contextlib.contextmanager
+    def _first_sub_env(self) -> Iterator[Any]:
+        """Gives the first sub-env, a new one if those live in other processes, or else None."""
+        makers = getattr(self._env.unwrapped, "env_fns", None)
+        if self._sub_envs or not makers:
+            yield self._sub_envs[0] if self._sub_envs else None
+        else:
+            with contextlib.closing(makers[0]()) as env:
+                yield env
+
+    def _diagnose(self, error: Exception, action: Any) -> None:
+        """Looks for the cause of an error in a `reset`, or in a `step` with this first action."""
+        if self._has_stepped:
+            if isinstance(error, TypeError):
+                error.add_note(f"If an observation could not be cast: {api_checks.USE_SPACE_DTYPE}")
+            return
+        with self._first_sub_env() as env:
+            if env is not None:
+                if action is not None and not self._sub_envs:
+                    env.reset(seed=0)
+                api_checks.diagnose(error, env, action, in_vector=True)
 
     def _caller(self, name: str) -> Any:
-        """Looks first, because an AsyncVectorEnv ends the process in which an error is raised."""
+        """Returns `call` if all sub-envs have `name`: an error would end an async env's process."""
         if self._call is None:
             raise self._out_of_reach(name)
         if self._inner_envs_have(name):
             return self._call
-        # Its processes cannot list their envs' names, but a new env can.
-        for make in getattr(self._env.unwrapped, "env_fns", ())[:1]:
-            with contextlib.closing(make()) as sample:
-                raise attributes.missing(sample, name)
+        with self._first_sub_env() as env:
+            if env is not None:
+                raise attributes.missing(env, name)
         raise AttributeError(f"Not every env of {self.name} has {name!r}.")
 
     def _inner_envs_have(self, attribute: str) -> bool:
         return bool(self._call and all(self._call("has_wrapper_attr", attribute)))
 
-    def _whole_episodes(self, endings: dict[int, Ending]) -> dict[int, Ending]:
+    def _whole_episodes(self, endings: dict[int, EpisodeEnd]) -> dict[int, EpisodeEnd]:
         """Leaves out lost lives. They show after the env's reset, which may be a step later."""
         if not (self._call and self._counter):
             return endings
-        doubtful = {row: ending for row, ending in endings.items() if not ending.totals}
+        unconfirmed = {row: ending for row, ending in endings.items() if not ending.totals}
         sure = {row: ending for row, ending in endings.items() if ending.totals}
         if self._mode is AutoresetMode.NEXT_STEP:
-            doubtful, self._unsettled = self._unsettled, doubtful
-        counts = self._call(self._counter) if doubtful else ()
-        return sure | {row: ending for row, ending in doubtful.items() if not counts[row]}
+            unconfirmed, self._unconfirmed = self._unconfirmed, unconfirmed
+        counts = self._call(self._counter) if unconfirmed else ()
+        return sure | {row: ending for row, ending in unconfirmed.items() if not counts[row]}
 
     def _masks(self, info: Any, excused: Any = False) -> Any:
-        """Rows that are `excused` may lack a mask, and then get another row's."""
+        """Returns the action masks. A row that is `excused` may lack one, and gets another's."""
         if self._call and self._has_mask_method:
             return stack_masks(self._call("action_masks"))
         if isinstance(info, list):  # As from DictInfoToList.

@@ -1,4 +1,4 @@
-"""An env worker: what it answers, and how it lives and ends.
+"""An env worker: a process that steps its share of the envs on request.
 
 `AsyncVectorEnv` needs a process for each env, and either forks, which is unsafe once JAX has
 threads, or runs the user's script again. A worker is a fresh interpreter with several envs, and
@@ -21,13 +21,20 @@ import numpy as np
 
 from jaxppo._python_envs import spaces
 from jaxppo._python_envs.batch import PythonEnvs, View
-from jaxppo._python_envs.faults import EnvFault, explain
+from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.generators import seed_globals
-from jaxppo._python_envs.local import local_envs
 from jaxppo._python_envs.mailbox import Mailbox
+from jaxppo._python_envs.making import local_envs
 
 _SECONDS_AWAKE = 0.005
-FACTS = ("observation_space", "action_space", "name", "declared", "agent_spec", "library")
+SHARED_ATTRIBUTES = (
+    "observation_space",
+    "action_space",
+    "name",
+    "declared",
+    "agent_spec",
+    "library",
+)
 
 
 def send(pipe: IO[bytes], message: Any) -> None:
@@ -70,12 +77,7 @@ def step(envs: PythonEnvs, actions: Sequence[np.ndarray]) -> tuple[list[np.ndarr
 
 
 def failure(error: BaseException) -> Exception:
-    """What the run is told of an error that is being handled."""
-    try:
-        if isinstance(error, Exception) and not isinstance(error, EnvFault):
-            explain(error)
-    except EnvFault as fault:
-        error = fault
+    """Returns what the main process raises for the error that is being handled."""
     if isinstance(error, EnvFault):
         return error
     report = RuntimeError(f"An env worker failed with {type(error).__name__}: {error}")
@@ -84,11 +86,11 @@ def failure(error: BaseException) -> Exception:
 
 
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    recipe, count, grouping, entropy, file = pickle.load(requests)
-    make, mailbox, stay_awake = pickle.loads(recipe), Mailbox(file), waiter(requests)
+    pickled_make, count, grouping, entropy, file = pickle.load(requests)
+    make, mailbox, stay_awake = pickle.loads(pickled_make), Mailbox(file), waiter(requests)
     seed_globals(entropy)
     with contextlib.closing(local_envs(make, count, grouping)) as envs:
-        send(replies, {name: getattr(envs, name) for name in FACTS})
+        send(replies, {name: getattr(envs, name) for name in SHARED_ATTRIBUTES})
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)
             if method == "close":
@@ -99,11 +101,11 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             elif method == "reset":
                 send(replies, (*reset(envs, argument), envs.resetting))
             else:
-                send(replies, _reach(envs, argument))
+                send(replies, _call_method(envs, argument))
             stay_awake()
 
 
-def _reach(envs: PythonEnvs, request: bytes) -> bytes:
+def _call_method(envs: PythonEnvs, request: bytes) -> bytes:
     """Returns the results of one of the envs' methods, or the error, after which work goes on."""
     try:
         method, name, args, kwargs = pickle.loads(request)
@@ -135,7 +137,7 @@ def _outlast_signals() -> None:
     def go_on(*_: Any) -> None: ...
 
     def hold() -> None:
-        """A signal that reached the child before its handlers were restored would be lost."""
+        """Blocks the signals, which a child would lose until its handlers are restored."""
         masks.append(signal.pthread_sigmask(signal.SIG_BLOCK, usual))
 
     def release() -> None:
@@ -156,7 +158,7 @@ def _outlast_signals() -> None:
 
 
 def _private_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """Takes the requests and the replies out of the reach of an env, and of what that starts."""
+    """Moves the pipes off stdin and stdout, which an env or its child processes may use."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)

@@ -1,4 +1,4 @@
-"""How many workers pay, from the time of a step and the cores that this process may use."""
+"""Chooses the number of env workers, from the time of a step and the cores that are free."""
 
 import contextlib
 import copy
@@ -32,7 +32,7 @@ def cores() -> int:
 
 
 def measured(make: Callable[[], Any], probe: PythonEnvs, count: int, steps: int) -> int:
-    """Plays in `probe`, a batch of one spare env, for a run of `count` envs and `steps` in each."""
+    """Times `probe`, a batch of one env, and returns the workers for `count` envs of `steps`."""
     try:
         cloudpickle.dumps(make)
     except Exception:
@@ -85,10 +85,9 @@ def _allowed_sample(space: Any, mask: np.ndarray | None) -> Any:
         if isinstance(leaf, Box):
             return leaf.sample()
         if isinstance(leaf, MultiBinary):
-            return leaf.sample() * np.fromiter(flags, np.int8, spaces.mask_size(leaf)).reshape(
-                leaf.shape
-            )
-        sizes = np.ravel(leaf.nvec if hasattr(leaf, "nvec") else leaf.n)
+            bits = np.fromiter(flags, np.int8, spaces.mask_size(leaf))
+            return leaf.sample() * bits.reshape(leaf.shape)
+        sizes = np.ravel(spaces.choice_counts(leaf))
         allowed = [np.flatnonzero(np.fromiter(flags, np.int8, n)) for n in sizes]
         return np.reshape([leaf.np_random.choice(x) for x in allowed], leaf.shape) + leaf.start
 

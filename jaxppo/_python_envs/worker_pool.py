@@ -17,7 +17,7 @@ from jaxppo._python_envs.batch import PythonEnvs, View
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.generators import OwnGenerators, script_seed, seed_globals
-from jaxppo._python_envs.local import local_envs
+from jaxppo._python_envs.making import local_envs
 from jaxppo._python_envs.multi_agent import AgentGrouping
 
 # JAX and TensorFlow each claim most of a card on first use. CUDA_VISIBLE_DEVICES stays as it is,
@@ -42,7 +42,7 @@ class _Worker:
             stdout=subprocess.PIPE,
             env=environment,
             pass_fds=[] if self.mailbox.file is None else [self.mailbox.file],
-            # Its group then holds all that its envs start, and a terminal's Ctrl-C spares them.
+            # Its group then holds all that its envs start, and a terminal's Ctrl-C misses them.
             start_new_session=True,
         )
         self._stay_awake = worker.waiter(self.process.stdout)
@@ -64,7 +64,7 @@ class _Worker:
 
 
 class WorkerPool(PythonEnvs):
-    """This process's envs are the last, so that of several errors a worker's comes first."""
+    """Steps envs in parallel. This process's come last, so that a worker's error comes first."""
 
     def __init__(
         self,
@@ -74,11 +74,11 @@ class WorkerPool(PythonEnvs):
         grouping: AgentGrouping = AgentGrouping(),
     ) -> None:
         try:
-            recipe = cloudpickle.dumps(make)
+            pickled_make = cloudpickle.dumps(make)
         except (TypeError, pickle.PicklingError) as error:
             raise ValueError(f"The env cannot go to workers ({error}); use workers=0.") from error
-        self._helps = workers < min(count, worker_count.cores())
-        sizes = [len(x) for x in np.array_split(range(count), workers + self._helps)]
+        self._has_own_share = workers < min(count, worker_count.cores())
+        sizes = [len(x) for x in np.array_split(range(count), workers + self._has_own_share)]
         firsts, seed = [0, *itertools.accumulate(sizes)], script_seed()
         self._own: Any = None
         self._generators, self._workers = OwnGenerators(), list[_Worker]()
@@ -92,7 +92,7 @@ class WorkerPool(PythonEnvs):
             self._workers.extend(_Worker() for _ in range(workers))
             self._reaping.enter_context(reaper.watching([x.process.pid for x in self._workers]))
             requests = [
-                (recipe, size, grouping, [seed, first], x.mailbox.file)
+                (pickled_make, size, grouping, [seed, first], x.mailbox.file)
                 for x, size, first in zip(self._workers, sizes, firsts, strict=False)
             ]
             vars(self).update(self._ask(requests, make_own)[0])
@@ -103,7 +103,7 @@ class WorkerPool(PythonEnvs):
         self._rows = [slice(a * self.seats, b * self.seats) for a, b in itertools.pairwise(firsts)]
         self._parts = len(list(spaces.leaves(self.observation_space)))
         self.description = f"{self.library}, in {workers} worker process{'es' * (workers > 1)}"
-        self.description += " and this one" * self._helps
+        self.description += " and this one" * self._has_own_share
 
     def reset(self, seeds: Sequence[int]) -> View:
         shares = [list(seeds[rows]) for rows in self._rows]
@@ -153,22 +153,22 @@ class WorkerPool(PythonEnvs):
         return self._generators
 
     def gather_info(self, names: Collection[str] | None) -> None:
-        self._reach("gather_info", names)
+        self._call_all("gather_info", names)
 
     def stagger(self, lengths: Sequence[int]) -> None:
-        self._reach_shares("stagger", [(lengths[rows], ()) for rows in self._rows], {})
+        self._call_shares("stagger", [(lengths[rows], ()) for rows in self._rows], {})
 
     def get(self, name: str) -> list[Any]:
-        return self._reach("get", name)
+        return self._call_all("get", name)
 
     def set(self, name: str, value: Any) -> None:
-        self._reach("set", name, value)
+        self._call_all("set", name, value)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._reach("call", name, *args, **kwargs)
+        return self._call_all("call", name, *args, **kwargs)
 
     def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        return self._reach_shares("show_to", [(function, [values[x]]) for x in self._rows], {})
+        return self._call_shares("show_to", [(function, [values[x]]) for x in self._rows], {})
 
     def _whole_step(self, replies: Sequence[Any]) -> tuple[View, Outcome]:
         """Joins what `worker.step` gave for each share."""
@@ -192,11 +192,11 @@ class WorkerPool(PythonEnvs):
         view = View(observation, arrays[shown.stop] if masked[0] else None)
         return view, Outcome._make([true_next, *arrays[:4], endings, info])
 
-    def _reach(self, method: str, name: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._reach_shares(method, [(name, args)] * len(self._rows), kwargs)
+    def _call_all(self, method: str, name: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._call_shares(method, [(name, args)] * len(self._rows), kwargs)
 
-    def _reach_shares(self, method: str, shares: Sequence[Any], kwargs: Any) -> list[Any]:
-        """Requests and replies travel as bytes, so that one that cannot be read jams no pipe."""
+    def _call_shares(self, method: str, shares: Sequence[Any], kwargs: Any) -> list[Any]:
+        """Calls a method on each share. Messages are bytes, so an unreadable one jams no pipe."""
         name, args = shares[-1]
         try:
             requests = [cloudpickle.dumps((method, *x, kwargs)) for x in shares]
@@ -210,7 +210,7 @@ class WorkerPool(PythonEnvs):
                 return error
 
         results: list[Any] = []
-        for reply in self._ask([("reach", request) for request in requests], own):
+        for reply in self._ask([("call", request) for request in requests], own):
             result = pickle.loads(reply) if isinstance(reply, bytes) else reply
             if isinstance(result, Exception):
                 raise result
@@ -221,7 +221,7 @@ class WorkerPool(PythonEnvs):
         """Returns each share's reply. `own` does this process's share while the workers work."""
         for x, request in zip(self._workers, requests, strict=False):
             x.send(request)
-        if not self._helps:
+        if not self._has_own_share:
             return [x.receive() for x in self._workers]
         try:
             with self._generators:

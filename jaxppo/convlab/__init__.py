@@ -4,7 +4,6 @@ ConvLab-2 is imported on first use. docs/convlab.md says how to install it.
 """
 
 from jaxppo.convlab._demonstrations import human_dialogues, rule_expert
-from jaxppo.convlab._env import MultiWOZ
-from jaxppo.convlab._policy import as_policy
+from jaxppo.convlab._env import MultiWOZ, as_policy
 
 __all__ = ["MultiWOZ", "as_policy", "human_dialogues", "rule_expert"]

@@ -14,7 +14,7 @@ _PARTS = ("train", "val", "test")
 
 
 def rule_expert(observation: np.ndarray, env: Any) -> np.ndarray:
-    """ConvLab's rule policy, for `Imitation(expert=...)`."""
+    """Returns the action of ConvLab's rule policy, for `Imitation(expert=...)`."""
     return env.unwrapped.rule_action()
 
 

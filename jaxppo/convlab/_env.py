@@ -1,4 +1,4 @@
-"""ConvLab-2's agenda-based user, tracker and evaluator, at the level of dialogue acts."""
+"""ConvLab-2's user simulator as an env of dialogue acts, and an agent of it as a ConvLab policy."""
 
 import copy
 import math
@@ -51,7 +51,7 @@ class MultiWOZ(gymnasium.Env):
 
     @property
     def state(self) -> dict[str, Any]:
-        """The tracker's, as a ConvLab policy gets it."""
+        """The tracker's dialogue state, as a ConvLab policy gets it."""
         return self._tracker.state
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
@@ -81,7 +81,7 @@ class MultiWOZ(gymnasium.Env):
         return observation, reward, True, False, info
 
     def rule_action(self) -> np.ndarray:
-        """What ConvLab's rule policy would say now. It keeps a state: ask once at every turn."""
+        """Returns the action of ConvLab's rule policy. That keeps a state: ask once every turn."""
         with self._generators:
             acts = self._rule_now.predict(copy.deepcopy(self.state))
         return self._vector.action_vectorize(acts).astype(np.int8)
@@ -99,7 +99,7 @@ class MultiWOZ(gymnasium.Env):
 
     def _verdict(self) -> dict[str, float]:
         precision, recall, _ = self.evaluator.inform_F1()
-        measures = {
+        metrics = {
             "success_rate": self.evaluator.task_success(),
             "completion": self._user.goal.task_complete(),
             "book_rate": self.evaluator.book_rate(),
@@ -107,4 +107,30 @@ class MultiWOZ(gymnasium.Env):
             "inform_recall": recall,
             "acts_per_turn": self._acts / self._turns,
         }
-        return {name: float(x) for name, x in measures.items() if x is not None}
+        return {name: float(x) for name, x in metrics.items() if x is not None}
+
+
+def as_policy(agent: Any, deterministic: bool = True) -> Any:
+    """Returns a `convlab2.policy.Policy` that acts as an agent of `MultiWOZ` does."""
+    vector = _library.new("vector")
+    spaces = [getattr(agent, x, None) for x in ("observation_space", "action_space")]
+    if [getattr(x, "shape", None) for x in spaces] != [(vector.state_dim,), (vector.da_dim,)]:
+        raise ValueError(
+            f"agent is {agent!r:.80}, with the spaces {spaces}, but must have trained in "
+            "convlab.MultiWOZ. Use result.agent, or jaxppo.load(run_dir)."
+        )
+
+    class AgentPolicy(_library.module("policy").Policy):  # type: ignore[misc]
+        _memory = None
+
+        def init_session(self, **_: Any) -> None:
+            self._memory = vector.cur_domain = None
+
+        def predict(self, state: dict[str, Any]) -> list[list[str]]:
+            observation = vector.state_vectorize(state).astype(np.int8)
+            # ConvLab seeds each dialogue through the global generators.
+            seed = None if deterministic else np.random.randint(2**31)
+            action, self._memory = agent.step(observation, self._memory, deterministic, seed=seed)
+            return vector.action_devectorize(action.tolist())
+
+    return AgentPolicy()

@@ -1,4 +1,4 @@
-"""Imports ConvLab-2, and makes its parts run on today's Python and at a useful speed."""
+"""Imports ConvLab-2, and makes its components run on today's Python and at a useful speed."""
 
 import contextlib
 import copy
@@ -96,7 +96,7 @@ class CachedDatabase:
 
 
 class _Record(dict[str, Any]):
-    """The search copies each match, and only its place is needed."""
+    """A record that is free to copy: a query copies each match, and only its index is needed."""
 
     def __deepcopy__(self, _: Any) -> dict[str, Any]:
         return {}
@@ -109,7 +109,7 @@ def database() -> CachedDatabase:
 
 @functools.cache
 def _originals() -> dict[str, Any]:
-    """Each reads the database when it is made, so a process makes them once."""
+    """Makes ConvLab's components, once in a process, because each reads the database."""
     _patch_modules()
     vocabularies = (str(data_folder() / f"{x}_da_voc.txt") for x in ("sys", "usr"))
     rule = module("policy.rule.multiwoz").RulePolicy
@@ -126,6 +126,6 @@ def _originals() -> dict[str, Any]:
     return parts
 
 
-def new(part: str) -> Any:
-    """Returns a part that shares its data with the others, and starts its own sessions."""
-    return copy.copy(_originals()[part])
+def new(component: str) -> Any:
+    """Returns a component that shares its data with the others, and starts its own sessions."""
+    return copy.copy(_originals()[component])

@@ -10,8 +10,6 @@ from jaxppo.envs._recall import Recall
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
-from jaxppo.envs._attributes import attribute_of as attribute_of
-from jaxppo.envs._attributes import with_attributes as with_attributes
 from jaxppo.envs._jaxmarl import agent_spec_of as agent_spec_of
 from jaxppo.envs._jaxmarl import reward_of as reward_of
 from jaxppo.envs._names import BUILT_IN as BUILT_IN
@@ -25,6 +23,7 @@ from jaxppo.envs._open import open_env as open_env
 from jaxppo.envs._open import validator_for as validator_for
 from jaxppo.envs._protocol import THIS_STEP as THIS_STEP
 from jaxppo.envs._protocol import as_step as as_step
+from jaxppo.envs._protocol import attribute_of as attribute_of
 from jaxppo.envs._protocol import logged_info as logged_info
 from jaxppo.envs._protocol import observed_like as observed_like
 from jaxppo.envs._protocol import reset_batch as reset_batch
@@ -33,6 +32,7 @@ from jaxppo.envs._protocol import restarts as restarts
 from jaxppo.envs._protocol import step_batch as step_batch
 from jaxppo.envs._protocol import trajectory_info as trajectory_info
 from jaxppo.envs._protocol import warp_data_in as warp_data_in
+from jaxppo.envs._protocol import with_attributes as with_attributes
 
 __all__ = [
     "Acrobot",

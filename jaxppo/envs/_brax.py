@@ -20,7 +20,7 @@ from jaxppo.types import Array, Tree
 
 _DEFAULT_EPISODE_LENGTH = 1000  # As in Brax.
 # The rollout does these wrappers' work. Their auto-reset would replay one start for ever, and
-# lose each episode's last observation.
+# lose each episode's last observation. They are known by name, because many projects hold copies.
 _REPLACED = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 # What Playground's auto-reset carries from one episode's `info` to the next.
 _PRESERVED, _DONE_COUNT = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count"
@@ -84,7 +84,7 @@ class Brax(Checked):
 
     @functools.cached_property
     def restart(self) -> Callable[[BraxState, Array], tuple[BraxState, Tree]] | None:
-        """Is None unless the env keeps a curriculum in its `info`, or runs under Warp."""
+        """The env's `restart`: None unless it keeps a curriculum in `info` or runs under Warp."""
         warp_data = warp_data_in(self._shapes)
         if warp_data and not hasattr(warp_data[0], "where"):
             raise ValueError(
@@ -92,7 +92,7 @@ class Brax(Checked):
                 'load the env with config_overrides={"impl": "jax"}.'
             )
         info = getattr(self._shapes, "info", None) or {}
-        # Spare starts and resets of a few rows need every array to have rows, as Warp's do not.
+        # A reset pool, or a reset of a few rows, needs every array to have rows. Warp's do not.
         return self._restart if warp_data or _PRESERVED in info or _DONE_COUNT in info else None
 
     def _restart(self, state: BraxState, key: Array) -> tuple[BraxState, Tree]:
@@ -109,10 +109,8 @@ class Brax(Checked):
             inner = jax.tree.map(_as_type, self._step(state.inner, action), self._shapes)
             metrics = _scalar_metrics(inner)
             totals = jax.tree.map(jnp.add, state.totals, metrics)
-            return BraxState(inner, state.time + 1, totals), (
-                (inner.reward, metrics),
-                inner.done != 0,
-            )
+            gains = inner.reward, metrics
+            return BraxState(inner, state.time + 1, totals), (gains, inner.done != 0)
 
         state, (gains, done) = jax.lax.scan(substep, state, length=self.action_repeat)
         before_end = jnp.cumsum(done) - done == 0
@@ -161,7 +159,7 @@ def by_name(name: str, _: int, /, **overrides: Any) -> Brax:
 
 
 def _precise(physics: Callable[..., Any]) -> Callable[..., Any]:
-    """From Ampere on, GPUs round a product's inputs to 10 bits, which Playground warns against."""
+    """Runs physics at full precision: GPUs from Ampere on round a product's inputs to 10 bits."""
 
     def precise(*arguments: Any) -> Any:
         with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):

@@ -8,7 +8,7 @@ import gymnasium
 import jax
 
 from jaxppo._config.fields import check_names
-from jaxppo._python_envs import like
+from jaxppo._python_envs import api_checks, like
 from jaxppo._utils.messages import require, suggest
 from jaxppo.envs._protocol import Step, scalars_in
 from jaxppo.types import Array, Tree
@@ -48,7 +48,8 @@ class Craftax:
 
 
 def is_craftax(env: Any) -> bool:
-    return any(kind.__module__.startswith("craftax.") for kind in type(env).__mro__)
+    base = "craftax.environment_base.environment_bases.Environment"
+    return isinstance(env, api_checks.imported(f"{base}AutoReset", f"{base}NoAutoReset"))
 
 
 def by_name(name: str, _: int, /, **params: Any) -> Craftax:

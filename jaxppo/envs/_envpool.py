@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._python_envs import Ending, Outcome, PythonEnvs, View, row_of, spaces
+from jaxppo._python_envs import EpisodeEnd, Outcome, PythonEnvs, View, api_checks, row_of, spaces
 from jaxppo._utils.messages import require, suggest
 
+_BASE = "envpool.python.gymnasium_envpool.GymnasiumEnvPoolMixin"
 _BOOKKEEPING = ("elapsed_step", "env_id", "players", "reward", "terminated")
 
 
@@ -49,10 +50,10 @@ class Pool(PythonEnvs):
         return View(shown, None), Outcome(true_next, reward, *ends, acted, endings, numbers)
 
     def close(self) -> None:
-        """The pool is the user's to close."""
+        """Does nothing, because the pool is the user's to close."""
 
-    def _ending(self, info: dict[str, Any], row: int) -> Ending:
-        ending = Ending.of({name: x for name, x in info.items() if name not in _BOOKKEEPING})
+    def _ending(self, info: dict[str, Any], row: int) -> EpisodeEnd:
+        ending = EpisodeEnd.of({name: x for name, x in info.items() if name not in _BOOKKEEPING})
         if "lives" not in info:
             return ending
         (score, length), self._game[row] = self._game[row].tolist(), 0
@@ -74,7 +75,7 @@ class Pool(PythonEnvs):
 
 
 class NamedPool(Pool):
-    """A pool takes seeds only when it is made, so this makes a new one for each `reset`."""
+    """A pool by name. It takes seeds only when it is made, so each `reset` makes a new one."""
 
     description = "EnvPool"
 
@@ -97,4 +98,4 @@ class NamedPool(Pool):
 
 
 def is_pool(env: Any) -> bool:
-    return any(base.__name__ == "GymnasiumEnvPoolMixin" for base in type(env).__mro__)
+    return isinstance(env, api_checks.imported(_BASE))

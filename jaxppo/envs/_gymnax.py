@@ -62,7 +62,7 @@ def is_gymnax(env: Any) -> bool:
 
 
 def by_name(name: str, _: int, /, **kwargs: Any) -> Gymnax:
-    """A name in `kwargs` is one of the env's parameters, or else an argument of its class."""
+    """Makes a registered env. `kwargs` holds its parameters, or else arguments of its class."""
     gymnax = require("gymnax", "gymnax")
     if name not in gymnax.registered_envs:
         raise ValueError(f"gymnax has no env {name!r}. {suggest(name, gymnax.registered_envs)}")

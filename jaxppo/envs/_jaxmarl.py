@@ -12,33 +12,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._python_envs import (
-    AgentGrouping,
-    MultiAgentSpec,
-    like,
-    map_leaves,
-    spaces,
-    storage_dtype,
-)
+from jaxppo._python_envs import AgentGrouping, MultiAgentSpec, api_checks, like, spaces
 from jaxppo._utils.messages import require, suggest
 from jaxppo.envs._protocol import THIS_STEP, Step, flattened, scalars_in
 from jaxppo.types import Array, Tree
 
 _STATE = "world_state"
+_BASE = "jaxmarl.environments.multi_agent_env.MultiAgentEnv"
+_WRAPPERS = "jaxmarl.wrappers.baselines.JaxMARLWrapper", "jaxmarl.wrappers.gymnax.GymnaxToJaxMARL"
 
 
 @dataclasses.dataclass(frozen=True)
 class JaxMARL:
-    """The spaces are those of one row. `Step.reward` is the agents' mean, and `info` has each's.
+    """A JaxMARL env as a JAX env, whose spaces are those of one agent's row.
 
+    `Step.reward` is the agents' mean, and `info` has each one's own.
     An agent that is done keeps its row until the episode ends, because JaxMARL goes on paying it.
     """
 
     env: Any
     grouping: AgentGrouping = dataclasses.field(default=AgentGrouping(), repr=False)
-
-    def seated(self, grouping: AgentGrouping) -> "JaxMARL":
-        return JaxMARL(self.env, grouping)
 
     @functools.cached_property
     def agent_spec(self) -> MultiAgentSpec:
@@ -74,7 +67,7 @@ class JaxMARL:
         return masks is not None
 
     def _masks_forbid_nothing(self, state: Tree) -> bool:
-        """Whether they are constants that allow everything, as JaxNav's placeholders are."""
+        """Says whether the masks are constants that allow everything, as JaxNav's are."""
         masks: list[Any] = []
 
         def look(state: Tree) -> None:
@@ -99,15 +92,15 @@ class JaxMARL:
     def step(self, state: Tree, action: Tree, key: Array) -> Step:
         (state, returns), agents = state, list(enumerate(self.env.agents))
         actions = {
-            name: self.agent_spec.action(seat, jax.tree.map(lambda x, i=seat: x[i], action))
-            for seat, name in agents
+            name: self.agent_spec.action(agent, jax.tree.map(lambda x, i=agent: x[i], action))
+            for agent, name in agents
         }
         # The plain `step` only adds a reset. Any other, such as a wrapper's, must not be skipped.
-        is_plain = type(self.env).step.__qualname__ == "MultiAgentEnv.step"
-        step = self.env.step_env if is_plain else self.env.step
+        base: Any = api_checks.imported(_BASE)[0]
+        step = self.env.step_env if type(self.env).step is base.step else self.env.step
         observations, after, rewards, dones, info = step(key, state, actions)
         each = jnp.stack([jnp.squeeze(rewards[name]) for _, name in agents]).astype(jnp.float32)
-        info = self._scalars(info) | {reward_of(seat): each[seat] for seat, _ in agents}
+        info = self._scalars(info) | {reward_of(agent): each[agent] for agent, _ in agents}
         info |= self.agent_spec.group_returns(returns + each, True)
         # Some give their state other types or shapes after a step than after a reset.
         after = jax.tree.map(
@@ -121,13 +114,13 @@ class JaxMARL:
         whole = None if agent_spec.state_space is None else self._global_state(observations)
         masks = self._masks(state) if agent_spec.masked else {}
         rows = [
-            agent_spec.row(seat, observations[name], whole, masks.get(name))
-            for seat, name in enumerate(self.env.agents)
+            agent_spec.row(agent, observations[name], whole, masks.get(name))
+            for agent, name in enumerate(self.env.agents)
         ]
-        return map_leaves(_stack, agent_spec.observation_space, *rows)
+        return spaces.map_leaves(_stack, agent_spec.observation_space, *rows)
 
     def _masks(self, state: Tree) -> Mapping[str, Array]:
-        """Hanabi has a name of its own for them."""
+        """Returns each agent's action mask. Hanabi has a method of its own for them."""
         return getattr(self.env, "get_legal_moves", self.env.get_avail_actions)(_inner(state))
 
     def _global_state(self, observations: Mapping[str, Tree]) -> Array:
@@ -137,7 +130,7 @@ class JaxMARL:
         return jnp.concatenate([jnp.ravel(x) for x in parts], dtype=jnp.float32)
 
     def _scalars(self, info: Any) -> dict[str, Array]:
-        """A number for each agent becomes their mean."""
+        """Returns the scalars in `info`. A number for each agent becomes their mean."""
         given = flattened(info) if isinstance(info, Mapping) else {}
         by_agent = (len(self.env.agents),)
         return scalars_in(
@@ -146,18 +139,18 @@ class JaxMARL:
 
 
 def agent_spec_of(env: Any) -> MultiAgentSpec | None:
-    """Takes an open env of any kind."""
+    """Returns the agents of an open env of any kind, or None if it has a single agent."""
     agent_spec = getattr(env, "agent_spec", None)
     return agent_spec if isinstance(agent_spec, MultiAgentSpec) else None
 
 
-def reward_of(seat: int) -> str:
-    """The name in `Step.info`."""
-    return f"{THIS_STEP}reward of agent {seat}"
+def reward_of(agent: int) -> str:
+    """Returns the name in `Step.info` of one agent's reward."""
+    return f"{THIS_STEP}reward of agent {agent}"
 
 
 def is_jaxmarl(env: Any) -> bool:
-    return any(kind.__module__.startswith("jaxmarl.") for kind in type(env).__mro__)
+    return isinstance(env, api_checks.imported(_BASE, *_WRAPPERS))
 
 
 def by_name(name: str, _: int, /, **kwargs: Any) -> JaxMARL:
@@ -173,16 +166,17 @@ def _arrays(*trees: Tree) -> Tree:
 
 
 def _inner(state: Tree) -> Tree:
-    """Wrappers hand `get_avail_actions` on to their env, without unwrapping the state."""
+    """Unwraps a state, which wrappers fail to do when they hand `get_avail_actions` on."""
     return _inner(state.env_state) if hasattr(state, "env_state") else state
 
 
 def _stack(leaf: Any, *rows: Array) -> Array:
-    return jnp.stack([jnp.asarray(x, storage_dtype(leaf)).reshape(leaf.shape) for x in rows])
+    dtype = spaces.storage_dtype(leaf)
+    return jnp.stack([jnp.asarray(x, dtype).reshape(leaf.shape) for x in rows])
 
 
 def _observation_space(example: Tree) -> gymnasium.Space:
-    """The declared spaces are often wrong, in shape and in bounds, and some need no agent."""
+    """Derives a space from an observation: declared ones often have wrong shapes and bounds."""
     return like(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), example))
 
 

@@ -34,7 +34,7 @@ _REGISTRARS = {
 
 
 def _atari(name: str, count: int, /, **kwargs: Any) -> Callable[[], Any]:
-    """ALE's own vector env does the usual preprocessing, in C++."""
+    """Returns a maker of ALE's own vector env, which does the usual preprocessing in C++."""
     games = require("ale_py.roms", "atari").get_all_rom_ids()
     spelled = {game.replace("_", ""): game for game in games}
     if not (game := spelled.get(name.removesuffix("-v5").replace("_", "").lower())):
@@ -66,17 +66,15 @@ def by_name(name: str, count: int, kwargs: Mapping[str, Any]) -> Any:
         return _ADAPTERS[prefix](rest, count, **kwargs)
     bare = name.rpartition(":")[2]
     try:
-        module = _import_home(name)
+        module = _import_module_of(name)
         if module and bare not in gymnasium.registry and re.fullmatch(r"[\w.]+", bare):
             return with_kwargs(_code_in(module, bare), kwargs)
         spec = gymnasium.spec(bare)
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         cause = str(error).rstrip(". ")
         stop = "" if cause.endswith("?") else "."
-        is_version = isinstance(
-            error, gymnasium.error.VersionNotFound | gymnasium.error.DeprecatedEnv
-        )
-        hint = "" if is_version else _hint(name)
+        wrong_version = gymnasium.error.VersionNotFound, gymnasium.error.DeprecatedEnv
+        hint = "" if isinstance(error, wrong_version) else _hint(name)
         raise ValueError(f"env {name!r} is not known: {cause}{stop}{hint}") from None
     require_packages(spec)
     return functools.partial(make_registered, spec, **kwargs)
@@ -99,12 +97,12 @@ def module_in(name: str) -> str:
 
 
 def names_an_env(text: str) -> bool:
-    """Whether it has the form of an env's name, rather than a preset's."""
+    """Says whether the text has the form of an env's name, rather than a preset's."""
     return text in gymnasium.registry or bool(re.search(r":|-v\d+$", text))
 
 
-def _import_home(name: str) -> Any:
-    """Returns the module that the name has. A well-known family needs none."""
+def _import_module_of(name: str) -> Any:
+    """Imports what registers the env, and returns the module if the name spells one out."""
     if module := module_in(name):
         if module.endswith(".py") or not re.fullmatch(r"[\w.-]+", module):
             raise ValueError(
@@ -134,13 +132,12 @@ def _code_in(module: Any, path: str) -> Any:
 
 
 def _hint(name: str) -> str:
-    """Says where else an unknown name may be at home."""
+    """Says where else an unknown name may be found."""
     bare = name.rpartition(":")[2]
     for pattern, (module, package) in _REGISTRARS.items():
         if re.match(pattern, bare):
-            return f" It comes from the package {package}: install that." * (
-                module not in sys.modules
-            )
+            is_missing = module not in sys.modules
+            return f" It comes from the package {package}: install that." * is_missing
     if name.startswith("gymnasium:") or module_in(name) in sys.modules:
         return ""
     if "/" in bare:

@@ -1,7 +1,6 @@
-"""Turns whatever a user gave as `env` into a JAX env or a batch of host envs."""
+"""Turns whatever a user gave as `env` into a JAX env or a batch of Python envs."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +13,7 @@ from jaxppo._python_envs import (
     ObservationValidator,
     PythonEnvs,
     VectorEnvs,
-    faults,
+    api_checks,
     is_one_env,
     local_envs,
     spaces,
@@ -28,10 +27,10 @@ from jaxppo.envs._protocol import Env
 
 EnvLike: TypeAlias = str | Env | Callable[..., Any] | VectorEnv
 
-_WRAPPERS = _brax.Brax, _gymnax.Gymnax, _craftax.Craftax, _pgx.Pgx, _jaxmarl.JaxMARL
+_ADAPTERS = _brax.Brax, _gymnax.Gymnax, _craftax.Craftax, _pgx.Pgx, _jaxmarl.JaxMARL
 # Env comes last: testing for it reads the spaces, which in an adapter can take seconds or fail.
-_READY = PythonEnvs, VectorEnv, *_WRAPPERS, Env
-_MOST_HOST_ENVS = 200_000
+_READY = PythonEnvs, VectorEnv, *_ADAPTERS, Env
+_MOST_PYTHON_ENVS = 200_000
 
 
 def check_env(env: Any, field: str = "env") -> None:
@@ -43,7 +42,7 @@ def check_env(env: Any, field: str = "env") -> None:
             f"{field} is a single Gymnasium env, but several are needed. Pass its name, a vector "
             "env, or a function that makes one, such as lambda: gymnasium.make(...)."
         )
-    if other := faults.other_api(env):
+    if other := api_checks.other_api(env):
         raise ValueError(f"{field} is {other}.")
     if _steps_itself(env):
         raise ValueError(
@@ -70,9 +69,9 @@ def open_env(
     grouping: AgentGrouping = AgentGrouping(),
     steps: int = 0,
 ) -> Iterator[Env | PythonEnvs]:
-    """Opens `count` copies of a host env, unless it is already a batch, or one JAX env.
+    """Opens `count` copies of a Python env, unless it is already a batch, or one JAX env.
 
-    What a host env gives is checked, and `once` gives the warnings. Automatic workers must pay
+    What a Python env gives is checked, and `once` gives the warnings. Automatic workers must pay
     within `steps` steps of each env.
     """
     check_env(env)
@@ -99,7 +98,8 @@ def open_env(
         if isinstance(source, PythonEnvs | VectorEnv):
             opened = VectorEnvs(source) if isinstance(source, VectorEnv) else source
         if opened is None:
-            source = source.seated(grouping) if isinstance(source, _jaxmarl.JaxMARL) else source
+            if isinstance(source, _jaxmarl.JaxMARL):
+                source = _jaxmarl.JaxMARL(source.env, grouping)
             spaces.check_supported(source.observation_space, source.action_space)
             yield source
         else:
@@ -124,16 +124,16 @@ def _copies(
 
 
 def _check_count(count: int) -> None:
-    if count > _MOST_HOST_ENVS:
+    if count > _MOST_PYTHON_ENVS:
         raise ValueError(
             f"num_envs is {count:,}, but the limit for envs that Python steps is "
-            f"{_MOST_HOST_ENVS:,} in a process. Lower it, or use a JAX env."
+            f"{_MOST_PYTHON_ENVS:,} in a process. Lower it, or use a JAX env."
         )
 
 
 def _is_ready(env: Any) -> bool:
-    """Whether a function has made a JAX env or a batch."""
-    is_foreign = isinstance(env, type) or faults.other_api(env) or _steps_itself(env)
+    """Says whether a function has made a JAX env or a batch."""
+    is_foreign = isinstance(env, type) or api_checks.other_api(env) or _steps_itself(env)
     return not is_foreign and isinstance(_adapted(env), _READY)
 
 
@@ -141,12 +141,12 @@ def env_name(env: EnvLike) -> str:
     if isinstance(env, str):
         return env
     env = _adapted(env) if isinstance(env, tuple) else env
-    named = env.env if isinstance(env, _WRAPPERS) else env
+    named = env.env if isinstance(env, _ADAPTERS) else env
     return getattr(named, "__name__", type(named).__name__)
 
 
 def validator_for(env: EnvLike, opened: Env | PythonEnvs, once: Once) -> ObservationValidator:
-    """Returns the door of what `open_env` gave, which also judges what compiled programs find."""
+    """Returns the validator of an open env, which also reports what compiled programs find."""
     if isinstance(opened, CheckedEnvs):
         return opened.validator
     return ObservationValidator(opened.observation_space, env_name(env), once)
@@ -157,22 +157,16 @@ def describe(env: EnvLike, opened: Env | PythonEnvs) -> str:
     if isinstance(opened, PythonEnvs):
         return f"{opened.name} ({opened.description})"
     built_in = isinstance(opened, tuple(map(type, BUILT_IN.values())))
-    rival = opened._rival if isinstance(opened, _pgx.Pgx) else ""
-    return f"{env_name(env)} ({'built-in ' * built_in}JAX env, compiled{rival})"
+    opponent = opened._opponent_text if isinstance(opened, _pgx.Pgx) else ""
+    return f"{env_name(env)} ({'built-in ' * built_in}JAX env, compiled{opponent})"
 
 
 def _steps_itself(env: Any) -> bool:
-    """Whether an object keeps its own state as a Gymnasium env does, without being one."""
+    """Says whether an object keeps its own state as a Gymnasium env does, without being one."""
     if callable(env) or _envpool.is_pool(env) or isinstance(env, PythonEnvs | VectorEnv):
         return False
-    try:
-        inspect.signature(env.step).bind("action")
-        inspect.signature(env.step).bind("state", "action")
-    except TypeError as error:
-        return "too many" in str(error)
-    except (AttributeError, ValueError):
-        pass
-    return False
+    step: Any = getattr(env, "step", None)
+    return api_checks.accepts(step, "action") and not api_checks.accepts(step, "state", "action")
 
 
 def _adapted(env: Any) -> Any:
@@ -181,7 +175,7 @@ def _adapted(env: Any) -> Any:
         return _envpool.Pool(env)
     if isinstance(env, tuple) and len(env) == 2 and _gymnax.is_gymnax(env[0]):
         return _gymnax.Gymnax(*env)
-    if isinstance(env, (type, *_WRAPPERS)) or isinstance(
+    if isinstance(env, (type, *_ADAPTERS)) or isinstance(
         getattr(env, "action_space", None), gymnasium.Space
     ):
         return env

@@ -1,4 +1,4 @@
-"""pgx's games, in which the policy has one seat."""
+"""pgx's games, in which the policy is one of the players."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 
-from jaxppo._python_envs import MASK_KEY, like
+from jaxppo._python_envs import MASK_KEY, api_checks, like
 from jaxppo._utils.messages import require, shown, suggest
 from jaxppo.envs._protocol import Step
 from jaxppo.types import Array, Tree
@@ -17,10 +17,10 @@ from jaxppo.types import Array, Tree
 
 @dataclasses.dataclass(frozen=True)
 class Pgx:
-    """A pgx game as a JAX env. The policy gets a random seat, and a step lasts until its next turn.
+    """A pgx game as a JAX env, in which a step lasts until the policy's next turn.
 
-    `opponent(observation, key)` moves for all other seats, and sees them as the policy sees its
-    own. It is traced. None: a random legal move.
+    Each game draws the policy's player at random. `opponent(observation, key)` moves for all
+    others, and sees the game as the policy would. It is traced. None: a random legal move.
     """
 
     env: Any
@@ -29,15 +29,15 @@ class Pgx:
     def __post_init__(self) -> None:
         if not is_pgx(self.env):
             raise ValueError(f"env is {shown(self.env)}, but must be a game, as from pgx.make.")
-        if self.opponent is not None and not (callable(self.opponent) and self._rival):
+        if self.opponent is not None and not (callable(self.opponent) and self._opponent_text):
             raise ValueError(
                 f"opponent is {shown(self.opponent)}, but must be a function of an observation "
                 "and a key, and the game must have several players."
             )
 
     @property
-    def _rival(self) -> str:
-        """For the run's plan."""
+    def _opponent_text(self) -> str:
+        """Names the opponent for the run's plan. It is empty for a game of one player."""
         name = "random moves" if self.opponent is None else "your opponent"
         return f", against {name}" * (self.env.num_players > 1)
 
@@ -52,42 +52,42 @@ class Pgx:
         return gymnasium.spaces.Discrete(self.env.num_actions)
 
     def reset(self, key: Array) -> tuple[Tree, Tree]:
-        def deal(key: Array) -> Tree:
-            key, game_key, seat_key, moves_key = jax.random.split(key, 4)
-            seat = jax.random.randint(seat_key, (), 0, self.env.num_players)
-            return key, self._until_turn(self.env.init(game_key), seat, moves_key)[0], seat
+        def new_game(key: Array) -> Tree:
+            key, game_key, player_key, moves_key = jax.random.split(key, 4)
+            player = jax.random.randint(player_key, (), 0, self.env.num_players)
+            return key, self._until_turn(self.env.init(game_key), player, moves_key)[0], player
 
-        start = deal(key)
-        if self._rival:  # The others may end a game before the policy has moved.
-            start = jax.lax.while_loop(lambda x: _is_over(x[1]), lambda x: deal(x[0]), start)
+        start = new_game(key)
+        if self.env.num_players > 1:  # The others may end a game before the policy has moved.
+            start = jax.lax.while_loop(lambda x: _is_over(x[1]), lambda x: new_game(x[0]), start)
         return start[1:], _observe(start[1])
 
     def step(self, state: Tree, action: Array, key: Array) -> Step:
-        (game, seat), (key, moves_key) = state, jax.random.split(key)
+        (game, player), (key, moves_key) = state, jax.random.split(key)
         game = self.env.step(game, action, key)
-        after, later = self._until_turn(game, seat, moves_key)
-        reward = game.rewards[seat] + later
-        return Step((after, seat), _observe(after), reward, after.terminated, after.truncated)
+        after, later = self._until_turn(game, player, moves_key)
+        reward = game.rewards[player] + later
+        return Step((after, player), _observe(after), reward, after.terminated, after.truncated)
 
-    def _until_turn(self, game: Any, seat: Array, key: Array) -> tuple[Any, Array]:
-        """Also returns what the seat earns meanwhile."""
+    def _until_turn(self, game: Any, player: Array, key: Array) -> tuple[Any, Array]:
+        """Plays the others' moves, and returns the game and what the player earns meanwhile."""
 
         def move(carry: Tree) -> Tree:
             game, earned, key = carry
             key, choice_key, step_key = jax.random.split(key, 3)
             action = (self.opponent or _random_move)(_observe(game), choice_key)
             game = self.env.step(game, action, step_key)
-            return game, earned + game.rewards[seat], key
+            return game, earned + game.rewards[player], key
 
         def waits(carry: Tree) -> Array:
-            return (carry[0].current_player != seat) & ~_is_over(carry[0])
+            return (carry[0].current_player != player) & ~_is_over(carry[0])
 
         start = game, jnp.float32(0), key
-        return (jax.lax.while_loop(waits, move, start) if self._rival else start)[:2]
+        return (jax.lax.while_loop(waits, move, start) if self.env.num_players > 1 else start)[:2]
 
 
 def is_pgx(env: Any) -> bool:
-    return any((x.__module__, x.__name__) == ("pgx.core", "Env") for x in type(env).__mro__)
+    return isinstance(env, api_checks.imported("pgx.core.Env"))
 
 
 def by_name(name: str, _: int, /, **fields: Any) -> Pgx:

@@ -1,7 +1,7 @@
-"""What an env must offer to run inside the compiled rollout."""
+"""The protocol of JAX envs, and functions that batch, check and modify any such env."""
 
+import copy
 import reprlib
-import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._python_envs import Range, spaces
-from jaxppo._utils.messages import TrainingWarning
+from jaxppo._python_envs import Range, api_checks, spaces
+from jaxppo._utils.messages import TrainingWarning, suggest
 from jaxppo.types import Array, Tree
 
 THIS_STEP = "this_step/"
@@ -59,17 +59,14 @@ def reset_batch(env: Env, keys: Array) -> tuple[Tree, Tree]:
     """Resets one env for each key."""
 
     def reset(key: Array) -> tuple[Tree, Tree]:
-        result: Any = env.reset(key)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise ValueError(f"{type(env).__name__}.reset must return (state, observation).")
-        return result[0], result[1]
+        return _as_pair(env, "reset", env.reset(key))
 
     # Python numbers become arrays of a fixed type, which a loop's carry needs.
     return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), jax.vmap(reset)(keys))
 
 
 def restarts(env: Any) -> bool:
-    """Whether an open env starts its later episodes with a `restart` of its own."""
+    """Says whether an open env starts its later episodes with a `restart` of its own."""
     return callable(getattr(env, "restart", None))
 
 
@@ -77,22 +74,26 @@ def restart_batch(env: Any, envs: Tree, ended: Array, keys: Array) -> tuple[Tree
     """Returns the states and observations `envs`, with the env's `restart` of those that ended."""
 
     def restart(old: Tree, has_ended: Array, key: Array) -> Tree:
-        result = env.restart(old[0], key)
-        if not (isinstance(result, tuple | list) and len(result) == 2):
-            raise ValueError(f"{type(env).__name__}.restart must return (state, observation).")
+        result = _as_pair(env, "restart", env.restart(old[0], key))
 
         def select(x: Any, new: Any) -> Any:
             return x.where(has_ended, new) if is_warp_data(x) else jnp.where(has_ended, new, x)
 
-        return jax.tree.map(select, old, tuple(result), is_leaf=is_warp_data)
+        return jax.tree.map(select, old, result, is_leaf=is_warp_data)
 
     return typed_like(jax.vmap(restart)(envs, ended, keys), envs, "restart")
 
 
+def _as_pair(env: Any, method: str, result: Any) -> tuple[Tree, Tree]:
+    if not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ValueError(f"{type(env).__name__}.{method} must return (state, observation).")
+    return result[0], result[1]
+
+
 def is_warp_data(node: Any) -> bool:
-    """Whether it is MJX's data under Warp, whose contact arrays serve all envs and have no rows."""
-    mjx = sys.modules.get("mujoco.mjx")
-    return bool(mjx and isinstance(node, mjx.Data) and node.impl.value == "warp")
+    """Says whether it is MJX's data under Warp, whose contact arrays serve all envs at once."""
+    mjx_data: Any = api_checks.imported("mujoco.mjx.Data")
+    return isinstance(node, mjx_data) and node.impl.value == "warp"
 
 
 def warp_data_in(state: Tree) -> list[Any]:
@@ -138,9 +139,8 @@ def flattened(info: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Joins the names of nested dicts with `/`."""
     flat: dict[str, Any] = {}
     for name, x in info.items():
-        flat |= (
-            flattened(x, f"{prefix}{name}/") if isinstance(x, Mapping) else {f"{prefix}{name}": x}
-        )
+        path = f"{prefix}{name}"
+        flat |= flattened(x, f"{path}/") if isinstance(x, Mapping) else {path: x}
     return flat
 
 
@@ -167,7 +167,7 @@ def trajectory_info(info: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def observed_like(stepped: Tree, started: Tree, env: Env) -> Tree:
-    """`typed_like` for an observation, whose loss nothing else would show."""
+    """Casts a step's observation as `typed_like` does, and reports a cast that may lose values."""
     typed = typed_like(stepped, started)
 
     def narrows(new: Array, old: Array) -> bool:
@@ -182,10 +182,8 @@ def observed_like(stepped: Tree, started: Tree, env: Env) -> Tree:
         allowed = Range.of(leaf)
         if (allowed.low <= least - 1).any() or (allowed.high >= most + 1).any():
             raise ValueError(f"{cast} to that, which cannot hold {leaf}. Give one type from both.")
-        message = (
-            f"{cast} to that. A value outside {leaf} would go unseen: give one type from both."
-        )
-        warnings.warn(message, TrainingWarning, stacklevel=1)
+        risk = f"A value outside {leaf} would go unseen: give one type from both."
+        warnings.warn(f"{cast} to that. {risk}", TrainingWarning, stacklevel=1)
 
     if any(jax.tree.leaves(jax.tree.map(narrows, stepped, started))):
         spaces.map_parts(check, env.observation_space, stepped, started)
@@ -212,3 +210,27 @@ def typed_like(stepped: Tree, started: Tree, source: str = "step") -> Tree:
             f"gave {new}. Give the same from both."
         )
     return jax.tree.map_with_path(convert, stepped, started)
+
+
+def attribute_of(owner: Any, path: str) -> Any:
+    """Reads an env's attribute by a dotted path, as in `params.gravity`."""
+    for name in path.split("."):
+        if not hasattr(owner, name):
+            known = [x for x in dir(owner) if not x.startswith("_")]
+            raise AttributeError(f"{type(owner).__name__} has no {name!r}. {suggest(name, known)}")
+        owner = getattr(owner, name)
+    return owner
+
+
+def with_attributes(owner: Any, changes: Mapping[str, Any]) -> Any:
+    """Returns a copy with new values at dotted paths. They may be traced, so no check runs."""
+    for path, value in changes.items():
+        name, _, rest = path.partition(".")
+        old = attribute_of(owner, name)
+        new = with_attributes(old, {rest: value}) if rest else value
+        if isinstance(owner, tuple):
+            owner = owner._replace(**{name: new})  # type: ignore[attr-defined]
+        else:
+            owner = copy.copy(owner)
+            object.__setattr__(owner, name, new)
+    return owner

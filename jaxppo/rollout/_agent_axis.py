@@ -13,7 +13,7 @@ from jaxppo.types import Array, Tree
 
 @dataclasses.dataclass(frozen=True)
 class AgentAxis:
-    """For an env of one agent, which has no such axis, every method changes nothing."""
+    """Moves between `[envs, agents]` and rows. For a single agent, every method is the identity."""
 
     agents: int | None
 
@@ -43,7 +43,7 @@ class AgentAxis:
             return self.to_rows(x.swapaxes(1, 2))
 
         info = dict(steps.info)
-        reward = jnp.stack([info.pop(reward_of(seat)) for seat in range(self.agents)], 2)
+        reward = jnp.stack([info.pop(reward_of(agent)) for agent in range(self.agents)], 2)
         by_agent = steps.observation, steps.action, reward, steps.next_observation
         by_env = steps.terminated, steps.truncated, info
         return Steps._make(

@@ -1,20 +1,23 @@
-"""The envs' `info` in a trajectory, which notes the names that are read."""
+"""The envs' `info` in a trajectory. Of a Python env's, only names that are read are gathered."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
-from jaxppo._python_envs import MOST_NAMES
+from jaxppo._devices import processes, sharding
+from jaxppo._python_envs import MOST_NAMES, Columns
 from jaxppo._utils.messages import suggest
 from jaxppo.types import Array
 
-SPARE_COLUMNS = 8
+_LATE_COLUMNS = 8
 _MOST_LISTED = 20
 
 
 class Reads:
-    """What a collector of Python envs shares with every `Info` that it makes.
+    """Records which names are read from any `Info` that one collector of Python envs makes.
 
     It lies in the pytree's static part, so that reads count while a program is traced. Two are
     never equal, because a program that came from JAX's cache would note nothing in the second.
@@ -25,8 +28,8 @@ class Reads:
         self.read: set[str] = set()
         self.closed = False
         """True once rollouts hold only the names in `read`."""
-        self.spares: list[str] = []
-        """The names in the spare columns: those that `get` read before any env gave them."""
+        self.late_names: list[str] = []
+        """The names in the reserved columns: those that `get` read before any env gave them."""
         self._with_gaps: set[str] = set()
 
     def note(self, name: str) -> None:
@@ -42,17 +45,17 @@ class Reads:
         self._with_gaps.add(name)
         self._warn_of_gaps(name)
 
-    def spare_column(self, name: str) -> int:
-        if name not in self.spares:
-            if len(self.spares) == SPARE_COLUMNS:
+    def late_column(self, name: str) -> int:
+        if name not in self.late_names:
+            if len(self.late_names) == _LATE_COLUMNS:
                 raise ValueError(
-                    f"info.get({name!r}) is one too many: {SPARE_COLUMNS} names may be missing "
+                    f"info.get({name!r}) is one too many: {_LATE_COLUMNS} names may be missing "
                     "from the whole first rollout. Have the env give it at every step."
                 )
             self.note(name)
-            self.spares.append(name)
+            self.late_names.append(name)
             self.note_gaps(name)
-        return self.spares.index(name)
+        return self.late_names.index(name)
 
     def _warn_of_gaps(self, name: str) -> None:
         if name in self.read and name in self._with_gaps:
@@ -70,15 +73,15 @@ class Info(Mapping[str, Array]):
 
     Args:
         arrays: the numbers, by name.
-        spare: `[rows, time, SPARE_COLUMNS]`. A name that comes late takes a column, so that the
+        late: `[rows, time, _LATE_COLUMNS]`. A name that comes late takes a column, so that the
             pytree keeps its structure and nothing compiles again.
         reads: None for a JAX env, where the compiler drops what is not read.
     """
 
     def __init__(
-        self, arrays: Mapping[str, Array], spare: Any = None, reads: Reads | None = None
+        self, arrays: Mapping[str, Array], late: Any = None, reads: Reads | None = None
     ) -> None:
-        self._arrays, self._spare, self._reads = arrays, spare, reads
+        self._arrays, self._late, self._reads = arrays, late, reads
 
     def __getitem__(self, name: str) -> Array:
         reads = self._reads
@@ -86,7 +89,7 @@ class Info(Mapping[str, Array]):
             if reads:
                 reads.note(name)
             return self._arrays[name]
-        if reads and name in reads.spares:
+        if reads and name in reads.late_names:
             return self.get(name)
         advice = ""
         if reads and reads.has_more:
@@ -97,7 +100,7 @@ class Info(Mapping[str, Array]):
         raise KeyError(f"The env's info has no number {name!r}. {given}{advice}")
 
     def get(self, name: str, default: Any = None) -> Any:
-        """For a Python env, a name that has not come yet may still come: it is 0 until then."""
+        """Returns a name's numbers. One that a Python env has not given yet is 0 until it does."""
         if self._reads is None:
             return self._arrays.get(name, default)
         if not (default is None or (isinstance(default, int | float) and default == 0)):
@@ -107,7 +110,7 @@ class Info(Mapping[str, Array]):
             )
         if name in self._arrays or self._reads.has_more:
             return self[name]
-        return self._spare[..., self._reads.spare_column(name)]
+        return self._late[..., self._reads.late_column(name)]
 
     def __iter__(self) -> Iterator[str]:
         if self._reads and not self._reads.closed:
@@ -124,17 +127,17 @@ class Info(Mapping[str, Array]):
         return f"Info({list(self._arrays)})"
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (*self._arrays.values(), self._spare), (tuple(self._arrays), self._reads)
+        return (*self._arrays.values(), self._late), (tuple(self._arrays), self._reads)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:
         children, static = self.tree_flatten()
-        keys = [*map(jax.tree_util.DictKey, self._arrays), jax.tree_util.GetAttrKey("_spare")]
+        keys = [*map(jax.tree_util.DictKey, self._arrays), jax.tree_util.GetAttrKey("_late")]
         return list(zip(keys, children, strict=True)), static
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Info":
-        (names, reads), (*arrays, spare) = static, children
-        return cls(dict(zip(names, arrays, strict=True)), spare, reads)
+        (names, reads), (*arrays, late) = static, children
+        return cls(dict(zip(names, arrays, strict=True)), late, reads)
 
 
 def _what_was_given(name: str, given: Iterable[str]) -> str:
@@ -145,3 +148,52 @@ def _what_was_given(name: str, given: Iterable[str]) -> str:
     nearest = suggest(str(name), names)
     hint = f" {nearest}" * nearest.endswith("?")
     return f"It has given {', '.join(names[:_MOST_LISTED])}{rest}.{hint}"
+
+
+class InfoGatherer:
+    """Gathers every name in the first rollout, and then those that were read."""
+
+    def __init__(self, mesh: Mesh, warn: Callable[[str, str], None]) -> None:
+        self._mesh, self._warn = mesh, warn
+        self._reads: Reads | None = None
+        self._zeros: Any = None
+
+    def start_rollout(self) -> Collection[str] | None:
+        """Returns the names that the envs must give in it. None: all."""
+        if self._reads is None:
+            return None
+        self._reads.closed = True
+        return frozenset(self._reads.read)
+
+    def info(self, steps: Sequence[Columns], mask: np.ndarray) -> Info:
+        """Joins each step's columns. All processes must call it together."""
+        late_shape = (*mask.shape, _LATE_COLUMNS)
+        if self._reads is None:
+            self._reads = self._first_reads(steps)
+            zeros = np.zeros(mask.shape, np.float32), np.zeros(late_shape, np.float32)
+            self._zeros = sharding.join_rows(zeros, self._mesh)
+        reads, (unread, late) = self._reads, self._zeros
+        gathered = [x for x in reads.names if x in reads.read or not reads.closed]
+        tables = {name: _table(reads, name, steps, mask) for name in gathered}
+        if reads.late_names:
+            table = np.zeros(late_shape, np.float32)
+            for column, name in enumerate(reads.late_names):
+                table[..., column] = _table(reads, name, steps, mask)
+            late = sharding.join_rows(table, self._mesh)
+        arrays = sharding.join_rows(tables, self._mesh) if tables else {}
+        return Info({name: arrays.get(name, unread) for name in reads.names}, late, reads)
+
+    def _first_reads(self, steps: Sequence[Columns]) -> Reads:
+        own = list(dict.fromkeys(name for step in steps for name in step))
+        shares = processes.gather(own[: MOST_NAMES + 1])
+        names = list(dict.fromkeys(name for share in shares for name in share))
+        return Reads(sorted(names[:MOST_NAMES]), len(names) > MOST_NAMES, self._warn)
+
+
+def _table(reads: Reads, name: str, steps: Sequence[Columns], mask: np.ndarray) -> np.ndarray:
+    absent = np.full(len(mask), np.nan)
+    table = np.array([step.get(name, absent) for step in steps], np.float32).T
+    gaps = np.isnan(table)
+    if (gaps & mask).any():
+        reads.note_gaps(name)
+    return np.where(gaps, np.float32(0), table)

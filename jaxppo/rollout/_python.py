@@ -1,6 +1,9 @@
 """The collector for envs that Python steps."""
 
+import contextlib
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,12 +25,12 @@ from jaxppo._python_envs import (
     columns,
     faults,
 )
-from jaxppo.networks import NO_CHOICE, ActorCritic
-from jaxppo.rollout._info_gatherer import InfoGatherer
+from jaxppo.networks import ActorCritic
+from jaxppo.rollout._absent_agents import AbsentAgents
+from jaxppo.rollout._info import InfoGatherer
 from jaxppo.rollout._scan import Steps
 from jaxppo.rollout._stagger import first_lengths
 from jaxppo.rollout._trajectories import choose, draw_noise, make_trajectory
-from jaxppo.rollout._waiting import Waiting
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 _SMALL_BYTES = 8192
@@ -44,16 +47,50 @@ def check_choice(policy: ActorCritic, envs: PythonEnvs, view: View) -> None:
     """Refuses a mask that allows no action in a row that acts, and names a team's agent."""
     try:
         policy.check_choice(*view, envs.resetting)
-    except ValueError as error:
-        if envs.agent_spec is None or str(error) != NO_CHOICE:
+    except ValueError:
+        rows: Any = ()
+        with contextlib.suppress(ValueError):  # A malformed mask has no row to name.
+            if envs.agent_spec and (mask := policy.action_mask(*view)) is not None:
+                stuck = policy.action_head.leaves_no_choice(mask)
+                rows = np.flatnonzero(stuck & np.logical_not(envs.resetting))
+        if not (envs.agent_spec and len(rows)):
             raise
-        stuck = policy.action_head.leaves_no_choice(policy.action_mask(*view))
-        row = np.flatnonzero(stuck & np.logical_not(envs.resetting))[0]
         clause = (
-            f"the action mask of {envs.agent_spec.agents[row % envs.seats]!r} allows no action. "
-            "Allow at least one, such as an action that does nothing."
+            f"the action mask of {envs.agent_spec.agents[rows[0] % envs.seats]!r} allows no "
+            "action. Allow at least one, such as an action that does nothing."
         )
         raise ValueError(faults.sentence(envs.name, clause)) from None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _PackedVariables:
+    """Variables with their scalar coefficients in one array: each argument slows every step."""
+
+    rest: Variables
+    values: np.ndarray
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, variables: Variables) -> "_PackedVariables":
+        others = dict(variables.coefficients)
+        names = tuple(name for name, x in others.items() if _is_float_scalar(x))
+        values = np.array(jax.device_get([others.pop(name) for name in names]), np.float32)
+        return cls(variables.replace(coefficients=others), values, names)
+
+    def unpacked(self) -> Variables:
+        scalars = dict(zip(self.names, self.values, strict=True))
+        return self.rest.replace(coefficients={**self.rest.coefficients, **scalars})
+
+
+def _is_float_scalar(x: Any) -> bool:
+    return getattr(x, "shape", None) == () and x.dtype == np.float32
+
+
+def _unpacking(
+    function: Callable[..., Any], policy: ActorCritic, packed: _PackedVariables, *args: Any
+) -> Any:
+    return function(policy, packed.unpacked(), *args)
 
 
 class PythonCollector:
@@ -63,7 +100,6 @@ class PythonCollector:
     """
 
     traceable = False
-    _identity = ()  # Only `init` is ever traced, and it reads nothing.
 
     def __init__(
         self,
@@ -82,18 +118,19 @@ class PythonCollector:
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
         options = compiler.for_many_calls(params, envs.count * time)
         jit = functools.partial(programs.Shared, compiler_options=options)
-        self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
-        self._to_trajectory = jit(functools.partial(_assemble, policy))
+        noise = functools.partial(draw_noise, time=time, rows=self._rows)
+        self._noise = jit(functools.partial(_unpacking, noise, policy))
+        self._to_trajectory = jit(functools.partial(_unpacking, _assemble, policy))
         options = compiler.for_many_calls(params, envs.count)
-        self._choose = quick_call(functools.partial(choose, policy), options)
+        self._choose = quick_call(functools.partial(_unpacking, choose, policy), options)
 
     def restart(self) -> None:
         """Makes the next `collect` reset the envs, as a new collector's does."""
         self._view: View | None = None
         self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
-        self._tally, self._logged_names = Tally(self._envs.count), set[str]()
+        self._episodes, self._logged_names = Tally(self._envs.count), set[str]()
         self._gatherer = InfoGatherer(self._mesh, self._validator.warn)
-        self._waiting = Waiting(self._envs.count) if self._envs.agent_spec else None
+        self._absent = AbsentAgents(self._envs.count) if self._envs.agent_spec else None
 
     def init(self, variables: Variables, key: Array) -> None:
         return None
@@ -102,13 +139,11 @@ class PythonCollector:
         self, variables: Variables, state: None, key: Array
     ) -> tuple[None, Trajectory, Metrics]:
         """Steps the envs, and returns no state, the rollout and its metrics."""
-        first_memory = self._memory
-        if type(self._policy) is ActorCritic:  # It reads none, and each costs time at every step.
-            variables = variables.replace(coefficients={})
+        first_memory, packed = self._memory, _PackedVariables.of(variables)
         # One device acts: a batch this small is not worth sending to several at every step.
-        local = sharding.local_copy((variables, key))
+        local, key = sharding.local_copy((packed.rest, key))
         with processes.sharing_failures(), self._envs.stepping():
-            stacked, infos, episodes = self._play(*local)
+            stacked, infos, episodes = self._play(dataclasses.replace(packed, rest=local), key)
         (views, choices, outcomes), first_memory = sharding.join_rows(
             (stacked, first_memory), self._mesh
         )
@@ -123,7 +158,7 @@ class PythonCollector:
             extras=choices,
         )
         trajectory, metrics = self._to_trajectory(
-            variables, steps, outcomes.mask, first_memory, views.action_mask
+            packed, steps, outcomes.mask, first_memory, views.action_mask
         )
         info = self._gatherer.info(infos, stacked[2].mask)
         trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
@@ -144,13 +179,13 @@ class PythonCollector:
         return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
     def _start(self, key: Array, own: slice) -> View:
-        view, seats = self._envs.reset(env_seeds(key, self._rows)[own]), self._envs.seats
+        view, agents = self._envs.reset(env_seeds(key, self._rows)[own]), self._envs.seats
         if self._stagger_steps:
-            lengths = first_lengths(self._stagger_steps, self._rows // seats)
-            self._envs.stagger(lengths.repeat(seats)[own].tolist())
+            lengths = first_lengths(self._stagger_steps, self._rows // agents)
+            self._envs.stagger(lengths.repeat(agents)[own].tolist())
         return view
 
-    def _play(self, local: Variables, key: Array) -> Any:
+    def _play(self, local: _PackedVariables, key: Array) -> Any:
         """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
         envs, own = self._envs, processes.own_share(self._rows)
         view = self._view or self._start(key, own)
@@ -164,9 +199,9 @@ class PythonCollector:
                 local, view.observation, self._memory, noise, view.action_mask
             )
             after, outcome = envs.step(as_actions(envs.action_space, action))
-            episodes += self._tally.add(outcome)
-            if self._waiting:
-                choice, outcome, after, self._memory = self._waiting.settle(
+            episodes += self._episodes.add(outcome)
+            if self._absent:
+                choice, outcome, after, self._memory = self._absent.complete_steps(
                     view, self._memory, choice, outcome, after, envs.resetting
                 )
             elif choice.memory is not None:
@@ -180,26 +215,26 @@ class PythonCollector:
         self._view = view
         views, choices, outcomes = jax.tree.map(_by_row, *records)
         steps = views, choices, Outcome(*outcomes)
-        if self._waiting:
-            return *self._waiting.close_gaps(steps, infos), episodes
+        if self._absent:
+            return *self._absent.close_gaps(steps, infos), episodes
         return steps, infos, episodes
 
 
 def _assemble(*arguments: Any) -> tuple[Trajectory, Metrics]:
-    """A program would copy an input to return it."""
+    """Makes a trajectory without its next observations, which a program would copy to return."""
     trajectory, metrics = make_trajectory(*arguments)
     return trajectory.replace(next_observation=None), metrics
 
 
 def _by_row(*steps: np.ndarray) -> np.ndarray:
-    """As `np.stack(steps, axis=1)`, which is slow for many small arrays."""
+    """Stacks as `np.stack(steps, axis=1)` does, which is slow for many small arrays."""
     if steps[0].nbytes > _SMALL_BYTES:
         return np.stack(steps, axis=1)
     return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))
 
 
 def _sums(episodes: list[Episode]) -> dict[str, list[float]]:
-    """Returns each measure's sum, and the number of episodes that have it."""
+    """Returns each metric's sum, and the number of episodes that have it."""
     if not episodes:
         return {}
     _, returns, lengths, infos = zip(*episodes, strict=True)

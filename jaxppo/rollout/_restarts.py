@@ -1,9 +1,9 @@
-"""Gives a new start to each env whose episode has ended, and pays for few others.
+"""Resets each env whose episode has ended, and computes few resets that are not used.
 
-Random draws inside a loop are slow, so an env with a small state has a start drawn in advance for
-every step. In a larger env, a row's n-th end in a rollout takes the row's n-th key. Its start is
+Random draws inside a loop are slow, so an env with a small state has a reset drawn in advance for
+every step. In a larger env, a row's n-th end in a rollout takes the row's n-th key. Its reset is
 then the same whether it is drawn on demand, which takes a loop that the data decide, or in advance
-as one of a few spares, which takes none. An env's own `restart` is computed for all rows.
+into a small reset pool, which takes none. An env's own `restart` is computed for all rows.
 """
 
 import dataclasses
@@ -19,8 +19,8 @@ from jaxppo.envs import Env, reset_batch, restart_batch, restarts
 from jaxppo.types import Array, Tree
 
 _MOST_NUMBERS_OF_SMALL_ENV = 64
-_STEPS_PER_SPARE = 16
-_FEWEST_SPARES = 2
+_STEPS_PER_POOLED_RESET = 16
+_SMALLEST_POOL = 2
 _BYTES_FOR_SPARES = 1 << 30
 _TURNS_TO_RESET_ALL = 8
 
@@ -35,25 +35,23 @@ def is_small(envs: Tree) -> bool:
     return numbers <= _MOST_NUMBERS_OF_SMALL_ENV
 
 
-def restarter(env: Env, envs: Tree, keys: Array, spares: int | None) -> Restart:
-    """`keys` is `[time, rows]`. With `spares`, a row that ends more often gets wrong starts."""
+def restarter(env: Env, envs: Tree, keys: Array, pool_size: int | None) -> Restart:
+    """Chooses how to reset. `keys` is `[time, rows]`. A row may end only `pool_size` times."""
     if restarts(env):
         return functools.partial(_by_the_env, env, keys)
     draw = jax.vmap(functools.partial(reset_batch, env))
     if is_small(envs):
         return functools.partial(_from_this_step, draw(keys))
-    if spares:
-        return functools.partial(_from_spares, draw(keys[:spares]))
+    if pool_size:
+        return functools.partial(_from_pool, draw(keys[:pool_size]))
     return functools.partial(_on_demand, env, keys)
 
 
 def _by_the_env(env: Env, keys: Array, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
     restart = functools.partial(restart_batch, env, envs, ended, keys[step])
-    return (
-        restart()
-        if backend.branches_on_host()
-        else jax.lax.cond(ended.any(), restart, lambda: envs)
-    )
+    if backend.branches_on_host():
+        return restart()
+    return jax.lax.cond(ended.any(), restart, lambda: envs)
 
 
 def _from_this_step(starts: Tree, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
@@ -61,11 +59,10 @@ def _from_this_step(starts: Tree, envs: Tree, ended: Array, step: Array, _: Arra
     return jax.vmap(control_flow.select)(ended, jax.tree.map(take, starts), envs)
 
 
-def _from_spares(starts: Tree, envs: Tree, ended: Array, _: Array, earlier_ends: Array) -> Tree:
+def _from_pool(starts: Tree, envs: Tree, ended: Array, _: Array, earlier_ends: Array) -> Tree:
     place = earlier_ends, jnp.arange(len(ended))
-    return jax.vmap(control_flow.select)(
-        ended, jax.tree.map(lambda x: x.at[place].get(mode="clip"), starts), envs
-    )
+    chosen = jax.tree.map(lambda x: x.at[place].get(mode="clip"), starts)
+    return jax.vmap(control_flow.select)(ended, chosen, envs)
 
 
 def _on_demand(
@@ -75,7 +72,7 @@ def _on_demand(
 
     def reset_some(carry: tuple[Tree, Array]) -> tuple[Tree, Array]:
         envs, waiting = carry
-        # Places to spare point past the last row, so nothing is written for them.
+        # Unused indices point past the last row, so nothing is written for them.
         (rows,) = jnp.nonzero(waiting, size=-(-count // _TURNS_TO_RESET_ALL), fill_value=count)
         real = jnp.minimum(rows, count - 1)
         starts = reset_batch(env, keys[earlier_ends[real], real])
@@ -88,27 +85,27 @@ def _on_demand(
 
 @dataclasses.dataclass(frozen=True)
 class ResetPool:
-    """How many starts to draw in advance for each row of an env with a large state."""
+    """How many resets to draw in advance for each row of an env with a large state."""
 
     count: int
     time: int
     """The rollout's length, which is always enough."""
     bytes_each: int
-    """Of one start for each row of a device."""
+    """The size of one reset for each row of a device."""
     observation_bytes: int
-    """Of a device's rollout. One that holds a rollout of images can hold as many again."""
+    """The size of a device's rollout. One that holds that many images can hold as many again."""
 
     @classmethod
     def first(cls, env: Env, rows: int, time: int) -> "ResetPool | None":
-        """For the rows of one device. None if they need no spares, or none fit."""
+        """Returns the first pool for one device's rows, or None if none is needed or fits."""
         envs = jax.eval_shape(lambda: reset_batch(env, jax.random.split(jax.random.key(0), rows)))
         if is_small(envs) or restarts(env):
             return None
         none = cls(0, time, _bytes(envs), time * _bytes(envs[1]))
-        return none._up_to(max(_FEWEST_SPARES, time // _STEPS_PER_SPARE), needed=1, runs=1)
+        return none._up_to(max(_SMALLEST_POOL, time // _STEPS_PER_POOLED_RESET), needed=1, runs=1)
 
     def grown(self, needed: int, runs: int) -> "ResetPool | None":
-        """For one of a device's `runs`. Leaves room, because each growth compiles again."""
+        """Returns a larger pool for one of a device's `runs`, with room: growth compiles again."""
         return self._up_to(2 * needed, needed, runs)
 
     def _up_to(self, wanted: int, needed: int, runs: int) -> "ResetPool | None":

@@ -77,14 +77,14 @@ def scan_with_memory(
     memory: Tree,
     noise: Tree,
     keys: Array,
-    spares: int | None = None,
+    pool_size: int | None = None,
 ) -> tuple[Envs, Tree, Steps]:
-    """Like `scan`, for `act(observation, memory, noise) -> action, extras, memory`.
+    """Rolls out as `scan` does, for `act(observation, memory, noise) -> action, extras, memory`.
 
     `noise` is `[time, ...]`, and `keys`, for steps and resets, is `[time, rows, 2]`. `restarter`
-    explains `spares`.
+    explains `pool_size`.
     """
-    restart = restarter(env, envs, keys[..., 1], spares)
+    restart = restarter(env, envs, keys[..., 1], pool_size)
 
     def one_step(carry: Tree, inputs: Tree) -> tuple[Tree, Steps]:
         (state, observation), memory, index, earlier_ends = carry

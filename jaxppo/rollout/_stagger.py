@@ -1,4 +1,4 @@
-"""Cuts the first episodes short, each at another step, so that later ones do not end together."""
+"""Truncates the first episodes, each at another step, so that later ones do not end together."""
 
 import dataclasses
 from typing import Any
@@ -9,17 +9,17 @@ import numpy as np
 from jaxppo.envs import THIS_STEP, Step, as_step, restarts
 from jaxppo.types import Array, Tree
 
-CUT = f"{THIS_STEP}cut by stagger_steps"
+STAGGERED = f"{THIS_STEP}truncated by stagger_steps"
 
 
 def first_lengths(steps: int, envs: int) -> np.ndarray:
-    """Spread evenly, up to `steps`."""
+    """Returns the lengths of the envs' first episodes, spread evenly up to `steps`."""
     return -(-np.arange(1, envs + 1) * steps // envs)
 
 
 @dataclasses.dataclass(frozen=True)
 class Staggered:
-    """A JAX env whose state also holds the steps until a cut, or 0 for none, as after a reset."""
+    """A JAX env whose state also counts down to a truncation. It is 0, for none, after a reset."""
 
     env: Any
 
@@ -41,9 +41,9 @@ class Staggered:
 
     def step(self, state: Tree, action: Array, key: Array) -> Step:
         step, left = as_step(self.env, self.env.step(state[0], action, key)), state[1]
-        cut = (left == 1) & ~jnp.logical_or(step.terminated, step.truncated)
+        staggered = (left == 1) & ~jnp.logical_or(step.terminated, step.truncated)
         return step._replace(
             state=(step.state, jnp.maximum(left - 1, 0)),
-            truncated=jnp.logical_or(step.truncated, cut),
-            info={**(step.info or {}), CUT: cut},
+            truncated=jnp.logical_or(step.truncated, staggered),
+            info={**(step.info or {}), STAGGERED: staggered},
         )

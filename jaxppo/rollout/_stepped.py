@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._devices import programs
-from jaxppo._python_envs import Ending, Outcome, PythonEnvs, Tally, View
+from jaxppo._python_envs import EpisodeEnd, Outcome, PythonEnvs, Tally, View
 from jaxppo.envs import Env, agent_spec_of, logged_info, reset_batch
 from jaxppo.rollout._agent_axis import AgentAxis
 from jaxppo.rollout._scan import Envs, Steps, scan_with_memory, split_keys
@@ -19,12 +19,12 @@ _OUTCOME = "next_observation", "reward", "terminated", "truncated"
 
 
 class SteppedJaxEnvs(PythonEnvs):
-    """A single env takes its keys from one chain, and a batch splits them as a rollout does."""
+    """Steps JAX envs. One env chains its keys, and a batch splits them as a rollout does."""
 
     description = "JAX, stepped from Python"
 
     def __init__(self, env: Env, count: int) -> None:
-        self.agent_spec, self._seats, self._env_count = agent_spec_of(env), AgentAxis.of(env), count
+        self.agent_spec, self._axis, self._env_count = agent_spec_of(env), AgentAxis.of(env), count
         self.count = count * self.seats
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._reset = programs.Shared(functools.partial(reset_batch, env))
@@ -41,21 +41,21 @@ class SteppedJaxEnvs(PythonEnvs):
             self._key, keys = keys[0], keys[1:]
         else:
             self._key, keys = jax.random.key(seeds[1]), jax.random.split(first, count)
-        self._envs, self._tally = Envs(*self._reset(keys)), Tally(count)
+        self._envs, self._episodes = Envs(*self._reset(keys)), Tally(count)
         return self._view()
 
     def step(self, actions: Any) -> tuple[View, Outcome]:
         self._envs, self._key, results = self._step(self._envs, self._key, actions)
         rows, (reward, *ends, info) = jax.device_get(results)
         by_env = Outcome(None, reward, ends[0], ends[1], np.ones(self._env_count, bool))
-        endings: dict[int, Ending | None] = {
-            row * self.seats: Ending({k: float(x[row]) for k, x in info.items()}, (total, length))
-            for row, total, length, _ in self._tally.add(by_env)
-        }
+        endings: dict[int, EpisodeEnd | None] = {}
+        for row, total, length, _ in self._episodes.add(by_env):
+            last_info = {name: float(x[row]) for name, x in info.items()}
+            endings[row * self.seats] = EpisodeEnd(last_info, (total, length))
         return self._view(), Outcome(**rows, mask=np.ones(self.count, bool), endings=endings)
 
     def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        """The function gets the env's state."""
+        """Returns `function(value, state)` for each row, with the state of its env."""
         states = jax.tree.map(lambda x: x if _is_key(x) else np.asarray(x), self.state)
         return [
             function(value, jax.tree.map(lambda x, i=row // self.seats: x[i], states))
@@ -63,10 +63,10 @@ class SteppedJaxEnvs(PythonEnvs):
         ]
 
     def close(self) -> None:
-        """A JAX env holds nothing."""
+        """Does nothing, because a JAX env holds no resources."""
 
     def _view(self) -> View:
-        return View(self._seats.to_rows(jax.device_get(self._envs.observation)), None)
+        return View(self._axis.to_rows(jax.device_get(self._envs.observation)), None)
 
 
 def _is_key(x: Array) -> bool:
@@ -79,10 +79,10 @@ def _step(env: Env, count: int, envs: Envs, key: Array, action: Tree) -> Tree:
         keys = jnp.stack([used, jax.random.fold_in(used, 1)]).reshape(1, 1, 2)
     else:
         _, keys = split_keys(used, 1, count)
-    seats = AgentAxis.of(env)
-    action = seats.to_envs(action)
+    axis = AgentAxis.of(env)
+    action = axis.to_envs(action)
     envs, _, steps = scan_with_memory(env, lambda *_: (action, None, None), envs, None, None, keys)
-    rows: Steps = seats.rows_of(steps)
+    rows: Steps = axis.rows_of(steps)
     by_env = steps.reward, steps.terminated, steps.truncated, logged_info(steps.info)
     results = {name: getattr(rows, name) for name in _OUTCOME}, by_env
     return envs, key, jax.tree.map(lambda x: x[:, 0], results)

@@ -1,4 +1,4 @@
-"""Turns an env's steps into a trajectory and metrics, alike for compiled and host envs."""
+"""Turns an env's steps into a trajectory and metrics, alike for JAX and Python envs."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,7 +10,6 @@ from jaxppo import distributions, masked
 from jaxppo._backends import backend, control_flow
 from jaxppo.networks import MASK_KEY, ActorCritic, Decision, blank
 from jaxppo.rollout import observation_checks
-from jaxppo.rollout._quarantine import quarantine
 from jaxppo.rollout._scan import Steps
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
@@ -19,7 +18,7 @@ _NEAR_BOUND = 0.1
 
 
 class Choice(NamedTuple):
-    """The policy's side of a step."""
+    """What the policy decided at one step."""
 
     action: Tree
     distribution: distributions.Distribution
@@ -57,7 +56,7 @@ def make_trajectory(
     first_memory: Tree,
     action_mask: Any = None,
 ) -> tuple[Trajectory, Metrics]:
-    """Adds the values, which cost less in one batch than a step at a time."""
+    """Makes a trajectory and its metrics. Values cost less in one batch than at each step."""
     unknown = jnp.zeros(mask.shape, jnp.float32)
     trajectory = Trajectory(
         observation=steps.observation,
@@ -91,12 +90,12 @@ def make_trajectory(
     if allowed is not None:
         stuck = policy.action_head.leaves_no_choice(allowed)
         metrics["rollout/empty_action_masks"] = (stuck & mask).sum()
-    trajectory, faults = quarantine(trajectory)
+    trajectory, nonfinite = _mask_nonfinite_rows(trajectory)
     space, mask = policy.observation_space, trajectory.mask
     # As the learner will see them, so that XLA measures how far out they lie only once.
     seen = masked.zero_out(steps.observation, mask)
     metrics |= observation_checks.outliers(space, variables.stats, seen, mask)
-    return trajectory, metrics | faults | _reward_metrics(trajectory)
+    return trajectory, metrics | nonfinite | _reward_metrics(trajectory)
 
 
 def trajectory_shapes(policy: ActorCritic, variables: Variables, rows: int, time: int) -> Any:
@@ -203,3 +202,36 @@ def _log_std_metrics(distribution: distributions.Distribution, mask: Array) -> M
         "clamp/log_std_lower": log_std < distributions.MIN_LOG_STD + _NEAR_BOUND,
     }
     return {name: masked.mean(x.mean(-1), mask) for name, x in per_step.items()}
+
+
+def _mask_nonfinite_rows(trajectory: Trajectory) -> tuple[Trajectory, Metrics]:
+    """Masks out each row that holds NaN or infinity, whole: advantages and memory run along it.
+
+    The metrics count such steps by source, and locate the first. They are NaN if there is none.
+    """
+    mask = trajectory.mask
+    nonfinite = {"reward": _not_finite(trajectory.reward)}
+    for (path, before), after in zip(
+        jax.tree.leaves_with_path(trajectory.observation),
+        jax.tree.leaves(trajectory.next_observation),
+        strict=True,
+    ):
+        if jnp.issubdtype(before.dtype, jnp.floating):
+            name = f"observation{jax.tree_util.keystr(path)}"
+            nonfinite[name] = _not_finite(before) | _not_finite(after)
+    nonfinite["policy"] = _not_finite(trajectory.log_prob)
+    table = jnp.stack(list(nonfinite.values())) & mask
+    faulty = table.any(0)
+    first = jnp.argmax(faulty.T)
+    counts = table.sum((1, 2))
+    numbers = jnp.where(counts > 0, counts, jnp.nan)
+    place = jnp.where(faulty.any(), jnp.stack(jnp.divmod(first, len(mask))), jnp.nan)
+    metrics = {f"nonfinite/{name}": n for name, n in zip(nonfinite, numbers, strict=True)}
+    metrics |= {"nonfinite/first_time": place[0], "nonfinite/first_env": place[1]}
+    clean = ~faulty.any(1)
+    context = masked.zero_out(trajectory.context, clean)
+    return trajectory.replace(mask=mask & clean[:, None], context=context), metrics
+
+
+def _not_finite(x: Array) -> Array:
+    return ~jnp.isfinite(x).all(range(2, x.ndim))

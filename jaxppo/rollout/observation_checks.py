@@ -1,4 +1,4 @@
-"""Finds, inside a compiled program, the observations that the door has to hear of."""
+"""Finds invalid observations inside a compiled program, which cannot raise, and reports them."""
 
 import math
 from typing import Any
@@ -16,6 +16,7 @@ from jaxppo.types import Array, Metrics, Tree
 
 _PREFIX = "suspect/"
 _VALUE, _INDEX = f"{_PREFIX}value/", f"{_PREFIX}index/"
+_NEGATED = "negated_out_of_bounds"
 # Rare values are left out of the normaliser, and sound envs have some, such as forces at contact.
 _FAR, _FAR_IF_RARE = 1e4, 1e6
 
@@ -48,9 +49,9 @@ def out_of_bounds(space: Any, observation: Tree, mask: Array, finite: bool = Fal
             tests.append(numbers != jnp.floor(numbers))
         if tests:
             wrong = (tests[0] | tests[-1]) & jnp.isfinite(numbers)
-            found.update(_one_of(f"misfit/{name}", wrong, numbers, mask))
-            if hasattr(leaf, "start"):  # The door must hear if there are two.
-                found.update(_one_of(f"negated_misfit/{name}", wrong, -numbers, mask))
+            found.update(_one_of(f"out_of_bounds/{name}", wrong, numbers, mask))
+            if hasattr(leaf, "start"):  # The lowest too, since two such values are an error.
+                found.update(_one_of(f"{_NEGATED}/{name}", wrong, -numbers, mask))
         if is_float and finite:
             found.update(_one_of(f"not_finite/{name}", ~jnp.isfinite(x), jnp.float32(0), mask))
 
@@ -66,7 +67,7 @@ def outliers(space: Any, stats: Tree, observation: Tree, mask: Array) -> Metrics
             remoteness = normalizer.remoteness(moments, x, mask)
             far = remoteness > _FAR
             far = (far & ~_outliers.if_rare(far)) | (remoteness > _FAR_IF_RARE)
-            found.update(_one_of(f"far/{name}", far, x.astype(jnp.float32), mask))
+            found.update(_one_of(f"outlier/{name}", far, x.astype(jnp.float32), mask))
 
     spaces.map_parts(look, space, stats, observation)
     return found
@@ -82,13 +83,13 @@ def first_of(earlier: Metrics, later: Metrics) -> Metrics:
 
 
 def report(validator: ObservationValidator, metrics: Metrics) -> None:
-    """Takes the findings out of some metrics, and has the door warn of them or refuse them."""
+    """Takes the findings out of some metrics, and has the validator warn of them or refuse them."""
     findings = {name: metrics.pop(name) for name in names_under(_PREFIX, metrics)}
     for key, value in findings.items():
         if key.startswith(_VALUE) and math.isfinite(value):
             kind, name = key.removeprefix(_VALUE).split("/", 1)
             index = int(findings[f"{_INDEX}{kind}/{name}"])
-            sign, method = (-1, "misfit") if kind == "negated_misfit" else (1, kind)
+            sign, method = (-1, "out_of_bounds") if kind == _NEGATED else (1, kind)
             with naming(validator.env):
                 getattr(validator, method)(name, sign * float(value), index)
 

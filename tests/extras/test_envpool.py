@@ -4,8 +4,8 @@ import pytest
 from probes import first_rollout, tiny
 
 import jaxppo
-from jaxppo._python_envs.episodes import Tally
-from jaxppo.envs._open import open_env
+from jaxppo._python_envs import Tally
+from jaxppo.envs import open_env
 from jaxppo.networks import GRU, MLP
 
 

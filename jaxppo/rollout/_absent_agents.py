@@ -17,7 +17,7 @@ from jaxppo.rollout._trajectories import Choice
 from jaxppo.types import Tree
 
 
-class Waiting:
+class AbsentAgents:
     """The rows whose agents have acted, and have neither come back nor ended since."""
 
     def __init__(self, count: int) -> None:
@@ -25,10 +25,10 @@ class Waiting:
         self._held: Any = None
         self._slots: list[np.ndarray] = []
 
-    def settle(
+    def complete_steps(
         self, view: View, memory: Tree, choice: Choice, outcome: Outcome, after: View, absent: Any
     ) -> tuple[Choice, Outcome, View, Tree]:
-        """Returns a step's choice and outcome to record, and the next view and memory."""
+        """Returns a step's choice and outcome to record, and the next observation and memory."""
         before = self._rows
         if before.any():
             action, reward, info = self._held
@@ -49,7 +49,7 @@ class Waiting:
         return choice, outcome, after, remembered
 
     def close_gaps(self, steps: Tree, infos: Sequence[Columns]) -> tuple[Tree, Sequence[Columns]]:
-        """Moves the slots spent waiting to the end of a rollout's views, choices and outcomes."""
+        """Moves the slots spent waiting to the end of a rollout's arrays."""
         waited, self._slots = np.stack(self._slots, 1), []
         if not waited.any():
             return steps, infos
@@ -57,8 +57,8 @@ class Waiting:
         views, choices, outcomes = jax.tree.map(lambda x: x[rows[:, None], order], steps)
         # A row's last step now has no successor beside it, so its value must be bootstrapped.
         is_last = np.arange(waited.shape[1]) == (~waited).sum(1, keepdims=True) - 1
-        cut = is_last & waited.any(1, keepdims=True) & outcomes.mask & ~outcomes.terminated
-        outcomes = outcomes._replace(truncated=outcomes.truncated | cut)
+        bootstrapped = is_last & waited.any(1, keepdims=True) & outcomes.mask & ~outcomes.terminated
+        outcomes = outcomes._replace(truncated=outcomes.truncated | bootstrapped)
         missing = np.full(len(rows), np.nan)
         tables = {
             name: np.array([info.get(name, missing) for info in infos])[order.T, rows]
