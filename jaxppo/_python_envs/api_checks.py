@@ -119,8 +119,9 @@ def _repeat(env: Any, action: Any, arguments: dict[str, Any]) -> list[Any]:
 
 
 def _check_dtype(space: gymnasium.Space, observation: Any) -> None:
+    batch: Any = create_empty_array(space)
     try:
-        concatenate(space, [observation], create_empty_array(space))
+        concatenate(space, [observation], batch)
     except TypeError as error:
         clause = f"an observation does not have its space's dtype, and the vector env said: {error}"
         raise EnvFault(f"{clause}. {USE_SPACE_DTYPE}") from None

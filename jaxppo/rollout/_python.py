@@ -55,9 +55,10 @@ def check_choice(policy: ActorCritic, envs: PythonEnvs, view: View) -> None:
                 rows = np.flatnonzero(stuck & np.logical_not(envs.resetting))
         if not (envs.agent_spec and len(rows)):
             raise
+        agent = envs.agent_spec.agents[rows[0] % envs.seats]
         clause = (
-            f"the action mask of {envs.agent_spec.agents[rows[0] % envs.seats]!r} allows no "
-            "action. Allow at least one, such as an action that does nothing."
+            f"the action mask of {agent!r} allows no action. Allow at least one, such as an action "
+            "that does nothing."
         )
         raise ValueError(faults.sentence(envs.name, clause)) from None
 
