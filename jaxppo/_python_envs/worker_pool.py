@@ -99,9 +99,10 @@ class WorkerPool(PythonEnvs):
         except BaseException:
             self.close()
             raise
-        self.count, self._sizes = count * self.seats, [size * self.seats for size in sizes]
-        self._rows = [slice(a * self.seats, b * self.seats) for a, b in itertools.pairwise(firsts)]
-        self._parts = len(list(spaces.leaves(self.observation_space)))
+        agents = self.seats
+        self.count, self._sizes = count * agents, [size * agents for size in sizes]
+        self._rows = [slice(a * agents, b * agents) for a, b in itertools.pairwise(firsts)]
+        self._leaf_count = len(list(spaces.leaves(self.observation_space)))
         self.description = f"{self.library}, in {workers} worker process{'es' * (workers > 1)}"
         self.description += " and this one" * self._has_own_share
 
@@ -176,7 +177,7 @@ class WorkerPool(PythonEnvs):
         masked, absent, share_endings, share_infos = zip(*rests, strict=True)
         if len(set(masked)) > 1:
             raise EnvFault(MISSING_MASK)
-        space, shown = self.observation_space, slice(4, 4 + self._parts)
+        space, shown = self.observation_space, slice(4, 4 + self._leaf_count)
         always = shown.stop + masked[0] + absent[0]
         arrays = _joined([x[:always] for x in shares])
         observation = true_next = spaces.nested(space, arrays[shown])
