@@ -15,8 +15,8 @@ from jaxppo.dialogue._analysis import AnalysisSettings as AnalysisSettings
 from jaxppo.dialogue._analysis import shared_simulator as shared_simulator
 from jaxppo.dialogue._goals import TEST_GOALS as TEST_GOALS
 from jaxppo.dialogue._report import SAMPLES as SAMPLES
-from jaxppo.dialogue._stored import from_stored as from_stored
-from jaxppo.dialogue._stored import is_stored_simulator as is_stored_simulator
+from jaxppo.dialogue._simulator import from_stored as from_stored
+from jaxppo.dialogue._simulator import is_stored_simulator as is_stored_simulator
 
 __all__ = [
     "Act",

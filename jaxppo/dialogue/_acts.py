@@ -1,4 +1,4 @@
-"""Dialogue acts, and where each stands in a vector.
+"""Dialogue acts, and their positions in vectors.
 
 A dialogue is about one domain at a time, so inside the simulator an act is a position within that
 domain, padded to the largest one. Only the action and its mask span all domains.
@@ -28,7 +28,7 @@ REQMORE = Act("general", "reqmore")
 
 
 class SystemActs(NamedTuple):
-    """In the order in which they are said. A slot is a constraint or a booking's detail."""
+    """One bit for each system act, in spoken order. A slot is a constraint or a booking detail."""
 
     offer: Array
     nooffer: Array
@@ -52,15 +52,15 @@ def join(*parts: Any) -> Array:
     return jnp.concatenate([jnp.atleast_1d(part) for part in parts])
 
 
-class Layout(NamedTuple):
-    """The most that any domain has of each."""
+class ActLayout(NamedTuple):
+    """The sizes of the act vectors: the most slots of each kind that any domain has."""
 
     constraints: int
     details: int
     requests: int
 
     @classmethod
-    def of(cls, domains: Sequence[Domain]) -> "Layout":
+    def of(cls, domains: Sequence[Domain]) -> "ActLayout":
         parts = zip(*((d.constraints, d.booking, d.requests) for d in domains), strict=True)
         return cls(*(max(1, *map(len, part)) for part in parts))
 
@@ -99,8 +99,8 @@ class Layout(NamedTuple):
 
 
 def all_acts(domains: Sequence[Domain]) -> tuple[Act, ...]:
-    """The action's bits. Each domain's keep the order of `SystemActs`; the rule policy needs it."""
-    layout = Layout.of(domains)
+    """Names the action's bits. `RulePolicy` needs each domain's in the order of `SystemActs`."""
+    layout = ActLayout.of(domains)
     return (*(act for d in domains for act in layout.system_names(d)[:-1] if act), REQMORE)
 
 

@@ -10,8 +10,7 @@ from jaxppo.dialogue._acts import all_acts
 from jaxppo.dialogue._domains import as_domain
 from jaxppo.dialogue._play import play
 from jaxppo.dialogue._report import Comparison, Report, make_report
-from jaxppo.dialogue._simulator import Simulator
-from jaxppo.dialogue._stored import from_stored, is_stored_simulator
+from jaxppo.dialogue._simulator import Simulator, from_stored, is_stored_simulator
 
 CHANGEABLE = {"database": "_digest"} | {n: n for n in ("error_rate", "patience", "max_turns")}
 """The fields in which an agent can be tested otherwise than it trained, and what to compare."""
@@ -74,9 +73,11 @@ def compare(
 
 def shared_simulator(policies: Mapping[str, Any], **changes: Any) -> Simulator:
     """Returns the simulator that all the agents trained in, with some fields changed."""
-    homes = {n: _home(n, p, changes) for n, p in policies.items() if isinstance(p, Agent)}
-    first, simulator = next(iter(homes.items()), ("", Simulator()))
-    for name, other in homes.items():
+    trained_in = {
+        n: _training_simulator(n, p, changes) for n, p in policies.items() if isinstance(p, Agent)
+    }
+    first, simulator = next(iter(trained_in.items()), ("", Simulator()))
+    for name, other in trained_in.items():
         if other.acts != simulator.acts:
             raise ValueError(f"{first} and {name} trained on different domains.")
         for field, attribute in CHANGEABLE.items():
@@ -88,7 +89,7 @@ def shared_simulator(policies: Mapping[str, Any], **changes: Any) -> Simulator:
     return simulator
 
 
-def _home(name: str, agent: Agent, changes: dict[str, Any]) -> Simulator:
+def _training_simulator(name: str, agent: Agent, changes: dict[str, Any]) -> Simulator:
     env = training_env(agent)
     if isinstance(env, Simulator):
         return env.replace(**changes) if changes else env

@@ -84,7 +84,7 @@ def clean_records(content: Any, domain: Domain) -> list[Record]:
 
 
 def fold(text: str) -> str:
-    """Texts that differ only in case, spacing, Unicode form or a full stop are the same."""
+    """Normalises case, spacing, Unicode form and a final full stop, so that texts compare equal."""
     return " ".join(unicodedata.normalize("NFKC", text).split()).casefold().removesuffix(".")
 
 
@@ -133,7 +133,7 @@ def _time(slot: str, text: str) -> str:
 
 
 def _cars(content: Any) -> list[Record] | None:
-    """MultiWOZ's taxi file lists colours and makes, in an object or in a list of one object."""
+    """Expands MultiWOZ's taxi file of colours and makes into records. Others give None."""
     fleet = content[0] if isinstance(content, list) and len(content) == 1 else content
     if not isinstance(fleet, dict):
         return None

@@ -1,4 +1,4 @@
-"""What users can talk about: the description of a domain, and MultiWOZ's five."""
+"""The ontology: the description of a domain, and MultiWOZ's five domains."""
 
 import dataclasses
 import re

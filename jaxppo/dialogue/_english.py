@@ -1,4 +1,4 @@
-"""Template English, of bounded length: a turn has at most four acts, and values are cut short."""
+"""Template-based language generation. A turn has at most four acts, and values are truncated."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ _WORDS = {
 
 
 def dialogue(goal: list[dict[str, Any]], turns: list[dict[str, Any]], failure: str | None) -> str:
-    lines, domain = [("goal", _goal(part)) for part in goal], None
+    lines, domain = [("goal", _goal(subgoal)) for subgoal in goal], None
     for turn in turns:
         said = _user(turn["user"]) or ("Well?" if turn["domain"] == domain else "")
         if turn["domain"] != domain:
@@ -44,15 +44,15 @@ def dialogue(goal: list[dict[str, Any]], turns: list[dict[str, Any]], failure: s
     return "\n".join(f"{label:<8}{_one_line(text)}" for label, text in lines)
 
 
-def _goal(part: dict[str, Any]) -> str:
-    first = part["first_choice"] or {}
-    tried = {slot: x for slot, x in first.items() if x != part["constraints"][slot]}
+def _goal(subgoal: dict[str, Any]) -> str:
+    first = subgoal["first_choice"] or {}
+    tried = {slot: x for slot, x in first.items() if x != subgoal["constraints"][slot]}
     pieces = [
-        _phrases(part["constraints"]) + (f" (first choice: {_phrases(tried)})" if tried else ""),
-        part["requests"] and f"ask for {', '.join(map(_noun, part['requests']))}",
-        part["booking"] and f"book {_phrases(part['booking'])}",
+        _phrases(subgoal["constraints"]) + (f" (first choice: {_phrases(tried)})" if tried else ""),
+        subgoal["requests"] and f"ask for {', '.join(map(_noun, subgoal['requests']))}",
+        subgoal["booking"] and f"book {_phrases(subgoal['booking'])}",
     ]
-    return f"{part['domain']}: {'; '.join(filter(None, pieces)) or 'any'}"
+    return f"{subgoal['domain']}: {'; '.join(filter(None, pieces)) or 'any'}"
 
 
 def _user(acts: list[dict[str, Any]]) -> str:
@@ -72,23 +72,23 @@ def _user(acts: list[dict[str, Any]]) -> str:
 def _system(act: dict[str, Any]) -> str:
     match act["intent"]:
         case "offer":
-            facts = ", ".join(f"{_noun(slot)}: {_cut(x)}" for slot, x in act["values"].items())
-            return f"How about {_cut(act['name'])}" + (f" ({facts})?" if facts else "?")
+            facts = ", ".join(f"{_noun(slot)}: {_truncate(x)}" for slot, x in act["values"].items())
+            return f"How about {_truncate(act['name'])}" + (f" ({facts})?" if facts else "?")
         case "nooffer":
             return f"I found nothing with {_phrases(act['values'])}."
         case "book":
-            return f"I have booked {_cut(act['name'])}: {_phrases(act['values'])}."
+            return f"I have booked {_truncate(act['name'])}: {_phrases(act['values'])}."
         case "inform" if act["value"] is None:
             return f"Its {_noun(act['slot'])} is not listed."
         case "inform":
-            return f"Its {_noun(act['slot'])} is {_cut(act['value'])}."
+            return f"Its {_noun(act['slot'])} is {_truncate(act['value'])}."
         case "request":
             return f"What {_noun(act['slot'])} would you like?"
     return "Is there anything else?"
 
 
 def _phrases(values: Mapping[str, str]) -> str:
-    return ", ".join(_phrase(slot, _cut(value)) for slot, value in values.items())
+    return ", ".join(_phrase(slot, _truncate(value)) for slot, value in values.items())
 
 
 def _phrase(slot: str, value: str) -> str:
@@ -101,7 +101,7 @@ def _noun(slot: str) -> str:
     return _WORDS[slot][0] if slot in _WORDS else slot
 
 
-def _cut(value: str) -> str:
+def _truncate(value: str) -> str:
     return value if len(value) <= _MAX_VALUE_LENGTH else f"{value[: _MAX_VALUE_LENGTH - 3]}..."
 
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxppo.dialogue._acts import Layout
+from jaxppo.dialogue._acts import ActLayout
 from jaxppo.dialogue._domains import Domain
-from jaxppo.dialogue._index import DONT_CARE, UNKNOWN, Indexed
+from jaxppo.dialogue._index import DONT_CARE, UNKNOWN, IndexedDatabase
 
 TEST_GOALS = 1000
-NO_PART = -1
+NO_SUBGOAL = -1
 
 _DRAWS = 60_000
-_PARTS_PER_DOMAIN = 2000
+_SUBGOALS_PER_DOMAIN = 2000
 _SHARES_BY_DOMAIN_COUNT = np.array([0.25, 0.45, 0.3])
 _CONSTRAINT_RATE = 0.6
 _REQUEST_RATE = 0.35
@@ -23,8 +23,8 @@ _FALLBACK_TRIES = 8
 _DRAWN_PER_TEST_GOAL = 4
 
 
-class Parts(NamedTuple):
-    """What a goal wants from one domain. Every array is `[parts, ...]`."""
+class Subgoals(NamedTuple):
+    """What a goal wants from one domain. Every array is `[subgoals, ...]`."""
 
     domain: Any
     values: Any
@@ -36,30 +36,30 @@ class Parts(NamedTuple):
 
 
 class Goals(NamedTuple):
-    """A goal is a row of three parts, padded with `NO_PART`."""
+    """A goal is a row of three subgoals, padded with `NO_SUBGOAL`."""
 
-    parts: Parts
+    subgoals: Subgoals
     training: Any
     test: Any
 
 
-def draw_goals(domains: Sequence[Domain], indexed: Indexed) -> Goals:
+def draw_goals(domains: Sequence[Domain], indexed: IndexedDatabase) -> Goals:
     random = np.random.RandomState(0)  # The one generator whose stream NumPy never changes.
-    drawn = [_draw_parts(random, domains, d, indexed) for d in range(len(domains))]
-    parts = Parts(*map(np.concatenate, zip(*drawn, strict=True)))
-    # Parts that came out equal get one number, so that equal goals can be seen to be equal.
-    _, first, inverse = np.unique(np.column_stack(parts), True, True, axis=0)
+    drawn = [_draw_subgoals(random, domains, d, indexed) for d in range(len(domains))]
+    subgoals = Subgoals(*map(np.concatenate, zip(*drawn, strict=True)))
+    # Subgoals that came out equal get one number, so that equal goals can be seen to be equal.
+    _, first, inverse = np.unique(np.column_stack(subgoals), True, True, axis=0)
 
     most = len(_SHARES_BY_DOMAIN_COUNT)
     shares = _SHARES_BY_DOMAIN_COUNT[: len(domains)]
     counts = 1 + random.choice(len(shares), _DRAWS, p=shares / shares.sum())
     order = random.rand(_DRAWS, len(domains)).argsort(1)[:, np.arange(most) % len(domains)]
     goals = first[inverse][
-        order * _PARTS_PER_DOMAIN + random.choice(_PARTS_PER_DOMAIN, order.shape)
+        order * _SUBGOALS_PER_DOMAIN + random.choice(_SUBGOALS_PER_DOMAIN, order.shape)
     ]
-    goals = np.where(np.arange(most) < counts[:, None], goals, NO_PART).astype(np.int32)
+    goals = np.where(np.arange(most) < counts[:, None], goals, NO_SUBGOAL).astype(np.int32)
 
-    # The same parts in another order count as the same goal.
+    # The same subgoals in another order count as the same goal.
     keys = np.ravel_multi_index(tuple(np.sort(goals).T + 1), (len(inverse) + 1,) * most)
     distinct = np.sort(np.unique(keys, return_index=True)[1])
     held_out = distinct[: min(TEST_GOALS, len(distinct) // _DRAWN_PER_TEST_GOAL)]
@@ -69,13 +69,18 @@ def draw_goals(domains: Sequence[Domain], indexed: Indexed) -> Goals:
             "testing. Add records, constraints or requests."
         )
     training = goals[~np.isin(keys, keys[held_out])]
-    return Goals(parts, training, goals[np.resize(held_out, TEST_GOALS)])
+    return Goals(subgoals, training, goals[np.resize(held_out, TEST_GOALS)])
 
 
-def _draw_parts(
-    random: np.random.RandomState, domains: Sequence[Domain], d: int, indexed: Indexed
-) -> Parts:
-    domain, layout, index, size = domains[d], Layout.of(domains), indexed.arrays, _PARTS_PER_DOMAIN
+def _draw_subgoals(
+    random: np.random.RandomState, domains: Sequence[Domain], d: int, indexed: IndexedDatabase
+) -> Subgoals:
+    domain, layout, index, size = (
+        domains[d],
+        ActLayout.of(domains),
+        indexed.arrays,
+        _SUBGOALS_PER_DOMAIN,
+    )
     any_values = index.first_value[d] + (
         random.rand(1 + _FALLBACK_TRIES, size, layout.slots) * index.value_count[d]
     ).astype(np.int32)
@@ -87,7 +92,9 @@ def _draw_parts(
         wanted = _draw_constraints(random, domain, indexed.record_values[d])
         values[:, : len(names)] = wanted
         tries = any_values[1:, :, : len(names)]
-        first_choice[:, : len(names)] = _unmet_choice(random, domain, wanted, tries, indexed)
+        first_choice[:, : len(names)] = _unsatisfiable_choice(
+            random, domain, wanted, tries, indexed
+        )
 
     # Nobody asks for what they have specified.
     askable = np.zeros((size, layout.requests), bool)
@@ -96,13 +103,13 @@ def _draw_parts(
     requests = askable & (random.rand(*askable.shape) < _REQUEST_RATE)
     requests |= _choose(random, askable & ~requests.any(1, keepdims=True), 1)
     requests = _choose(random, requests, _MAX_REQUESTS)
-    return Parts(np.full(size, d, np.int32), values, first_choice, requests)
+    return Subgoals(np.full(size, d, np.int32), values, first_choice, requests)
 
 
 def _draw_constraints(
     random: np.random.RandomState, domain: Domain, record_values: np.ndarray
 ) -> np.ndarray:
-    """Takes them from a record, so that at least that one meets them."""
+    """Draws each subgoal's constraints from a record, so that at least that one meets them."""
     required = np.isin(domain.constraints, domain.required)
     timed = np.isin(domain.constraints, domain.earliest + domain.latest) & ~required
     known = record_values != UNKNOWN
@@ -110,7 +117,7 @@ def _draw_constraints(
     if not len(usable):
         needed = list(domain.required or domain.constraints)
         raise ValueError(f"No record of {domain.name}_db.json has usable values for {needed}.")
-    rows = random.choice(usable, _PARTS_PER_DOMAIN)
+    rows = random.choice(usable, _SUBGOALS_PER_DOMAIN)
     known = known[rows]
     chosen = required | (known & ~timed & (random.rand(*known.shape) < _CONSTRAINT_RATE))
     chosen |= _choose(random, known & timed, 1)
@@ -118,16 +125,18 @@ def _draw_constraints(
     return np.where(chosen, record_values[rows], DONT_CARE)
 
 
-def _unmet_choice(
+def _unsatisfiable_choice(
     random: np.random.RandomState,
     domain: Domain,
     wanted: np.ndarray,
     tries: np.ndarray,
-    indexed: Indexed,
+    indexed: IndexedDatabase,
 ) -> np.ndarray:
     """Changes one constraint of some goals, where a change can be found that leaves no match."""
-    hopeful = random.rand(len(wanted), 1) < _FALLBACK_RATE
-    changeable = hopeful & (wanted != DONT_CARE) & ~np.isin(domain.constraints, domain.required)
+    has_fallback = random.rand(len(wanted), 1) < _FALLBACK_RATE
+    changeable = (
+        has_fallback & (wanted != DONT_CARE) & ~np.isin(domain.constraints, domain.required)
+    )
     first_choice = wanted
     for values in tries:
         changed = np.where(_choose(random, changeable, 1), values, wanted)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo.dialogue._acts import Layout, all_acts
+from jaxppo.dialogue._acts import ActLayout, all_acts
 from jaxppo.dialogue._database import Record, fold, minutes
 from jaxppo.dialogue._domains import Domain
 from jaxppo.dialogue._town import clock
@@ -38,7 +38,7 @@ class Index(NamedTuple):
     """`[domains, system acts]`: each act's place in the action, or -1."""
 
 
-class Indexed(NamedTuple):
+class IndexedDatabase(NamedTuple):
     arrays: Index
     texts: list[str | None]
     """Each value in words."""
@@ -46,8 +46,8 @@ class Indexed(NamedTuple):
     """For each domain, `[records, constraints]`: the tightest value that a record meets."""
 
 
-def build_index(domains: Sequence[Domain], records: Sequence[list[Record]]) -> Indexed:
-    layout, bits = Layout.of(domains), {act: i for i, act in enumerate(all_acts(domains))}
+def build_index(domains: Sequence[Domain], records: Sequence[list[Record]]) -> IndexedDatabase:
+    layout, bits = ActLayout.of(domains), {act: i for i, act in enumerate(all_acts(domains))}
     sizes = np.array([len(table) for table in records], np.int32)
     positions = np.arange(-(-sizes.max() // _WORD) * _WORD)
 
@@ -74,20 +74,22 @@ def build_index(domains: Sequence[Domain], records: Sequence[list[Record]]) -> I
     action_bit = [[bits[act] if act else -1 for act in layout.system_names(d)] for d in domains]
     words = np.stack(meets).view("<u4"), everything.view("<u4")
     index = Index(*words, sizes, first, count, np.array(action_bit, np.int32))
-    return Indexed(index, texts, record_values)
+    return IndexedDatabase(index, texts, record_values)
 
 
 def _column(domain: Domain, slot: str, table: list[Record]) -> tuple[list[str], np.ndarray]:
     """Returns a slot's values, and for each record the place of its own among them, or -1."""
     if slot in domain.earliest + domain.latest:
-        return list(map(clock, _TIMES)), np.array([_step(domain, slot, row) for row in table])
+        return list(map(clock, _TIMES)), np.array(
+            [_time_bucket(domain, slot, row) for row in table]
+        )
     spellings = {fold(row[slot]): row[slot] for row in reversed(table) if slot in row}
     places = {key: place for place, key in enumerate(sorted(spellings))}
     own = [places[fold(row[slot])] if slot in row else -1 for row in table]
     return [spellings[key] for key in places], np.array(own)
 
 
-def _step(domain: Domain, slot: str, record: Record) -> int:
+def _time_bucket(domain: Domain, slot: str, record: Record) -> int:
     if slot not in record:
         return -1
     time = minutes(record[slot])

@@ -1,4 +1,4 @@
-"""Turns played dialogues into counts, and counts into measures with intervals."""
+"""Computes the metrics of played dialogues, with confidence intervals."""
 
 import functools
 import math
@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxppo.dialogue._goals import NO_PART, TEST_GOALS, Parts
-from jaxppo.dialogue._play import Played
+from jaxppo.dialogue._dynamics import Dynamics
+from jaxppo.dialogue._goals import NO_SUBGOAL, TEST_GOALS, Subgoals
+from jaxppo.dialogue._play import PlayedDialogues
 from jaxppo.dialogue._user import Annoyance, wants_booking
-from jaxppo.dialogue._world import World
 
 _Z = 1.959964
 _RESAMPLES = 1000
@@ -25,7 +25,7 @@ _LEFT_BECAUSE = {
 
 
 class OutcomeCounts(NamedTuple):
-    """Each is `[dialogues, parts]`, or `[dialogues]` once the parts are taken together."""
+    """Counts of `[dialogues, subgoals]`, or `[dialogues]` once summed."""
 
     present: np.ndarray
     met: np.ndarray
@@ -39,17 +39,17 @@ class OutcomeCounts(NamedTuple):
     acts: np.ndarray
 
     def summed(self, chosen: np.ndarray) -> "OutcomeCounts":
-        """Sums over the chosen parts. A dialogue succeeds or completes only if all those do."""
+        """Sums over the chosen subgoals. A dialogue succeeds or completes only if all those do."""
         sums = OutcomeCounts(*((x * chosen).sum(1) for x in self))
         present = sums.present > 0
         whole = {n: present & (getattr(sums, n) == sums.present) for n in ("met", "satisfied")}
         return sums._replace(present=present, **whole)
 
 
-def count(world: World, played: Played) -> OutcomeCounts:
-    goals, turns = world.goals.test, played.turns
-    parts = Parts(*(table[goals] for table in world.goals.parts))
-    present, times = goals != NO_PART, np.arange(turns.stage.shape[1])
+def count(dynamics: Dynamics, played: PlayedDialogues) -> OutcomeCounts:
+    goals, turns = dynamics.goals.test, played.turns
+    subgoals = Subgoals(*(table[goals] for table in dynamics.goals.subgoals))
+    present, times = goals != NO_SUBGOAL, np.arange(turns.stage.shape[1])
     live = times < played.lengths[:, None]
     during = live[:, None] & (turns.stage[:, None] == np.arange(goals.shape[1])[:, None])
     last = np.arange(len(goals))[:, None], (during * times).max(2)
@@ -59,11 +59,11 @@ def count(world: World, played: Played) -> OutcomeCounts:
         present=present,
         met=reached & turns.met[last],
         satisfied=reached & turns.satisfied[last],
-        bookings_wanted=present & np.asarray(wants_booking(world.layout, parts)),
+        bookings_wanted=present & np.asarray(wants_booking(dynamics.layout, subgoals)),
         bookings_right=reached & turns.booked[last],
-        requested=present * parts.requests.sum(2),
+        requested=present * subgoals.requests.sum(2),
         answered=reached * turns.answered[last].sum(2),
-        unwanted=(told & ~parts.requests).sum(2),
+        unwanted=(told & ~subgoals.requests).sum(2),
         turns=during.sum(2),
         acts=(during * turns.act_count[:, None]).sum(2),
     )
@@ -82,17 +82,17 @@ def measure(c: OutcomeCounts) -> tuple[dict[str, float], dict[str, tuple[float, 
         "acts_per_turn": (c.acts, c.turns),
     }
     values, intervals = {}, {}
-    for name, (above, below) in fractions.items():
-        if not below.any():
+    for name, (numerator, denominator) in fractions.items():
+        if not denominator.any():
             values[name], intervals[name] = math.nan, (math.nan, math.nan)
             continue
-        values[name] = float(above.sum() / below.sum())
-        # Resampling finds no doubt at all in a rate of 0 or 1.
+        values[name] = float(numerator.sum() / denominator.sum())
+        # The bootstrap's interval has no width at a rate of 0 or 1.
         at_bound = values[name] in (0, 1) and name not in ("turns", "acts_per_turn")
         if at_bound or name in ("success_rate", "completion"):
-            intervals[name] = wilson(values[name], int(np.count_nonzero(below)))
+            intervals[name] = wilson(values[name], int(np.count_nonzero(denominator)))
         else:
-            intervals[name] = bootstrap(above, below)
+            intervals[name] = bootstrap(numerator, denominator)
     return values, intervals
 
 
@@ -103,9 +103,9 @@ def wilson(rate: float, trials: int) -> tuple[float, float]:
     return min(max(centre - radius, 0.0), rate), max(min(centre + radius, 1.0), rate)
 
 
-def bootstrap(above: np.ndarray, below: np.ndarray) -> tuple[float, float]:
-    """The interval of a ratio of sums. Dialogues are resampled whole, as their acts correlate."""
-    sums = _resamples() @ np.column_stack([above, below]).astype(float)
+def bootstrap(numerator: np.ndarray, denominator: np.ndarray) -> tuple[float, float]:
+    """Returns the 95% interval of a ratio of sums. It resamples whole dialogues: acts correlate."""
+    sums = _resamples() @ np.column_stack([numerator, denominator]).astype(float)
     sums = sums[sums[:, 1] > 0]
     low, high = np.quantile(sums[:, 0] / sums[:, 1], [0.025, 0.975])
     return float(low), float(high)
@@ -117,7 +117,7 @@ def _resamples() -> np.ndarray:
     return np.random.RandomState(0).multinomial(TEST_GOALS, shares, _RESAMPLES).astype(float)
 
 
-def causes(played: Played, counts: OutcomeCounts) -> list[str | None]:
+def causes(played: PlayedDialogues, counts: OutcomeCounts) -> list[str | None]:
     """Names why each dialogue failed: the first thing that went wrong beyond repair."""
     found: list[str | None] = []
     for row, length in enumerate(played.lengths):

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxppo._env_task import Agent
 from jaxppo._python_envs import Outcome, PythonEnvs, View, transitions
+from jaxppo.dialogue._dynamics import DialogueState
 from jaxppo.dialogue._goals import TEST_GOALS
 from jaxppo.dialogue._simulator import Simulator
-from jaxppo.dialogue._world import DialogueState
 from jaxppo.types import Array, Tree
 
 
-class Played(NamedTuple):
+class PlayedDialogues(NamedTuple):
     turns: Tree
     """A `Turn` of `[dialogues, time, ...]`; what lies past a dialogue's length means nothing."""
     prompts: Tree
@@ -24,23 +24,23 @@ class Played(NamedTuple):
     lengths: np.ndarray
 
 
-def play(policy: Any, simulator: Simulator, deterministic: bool, seed: int) -> Played:
-    """The user's chances depend on the seed alone, so all policies meet the same users."""
+def play(policy: Any, simulator: Simulator, deterministic: bool, seed: int) -> PlayedDialogues:
+    """Plays every test goal. The user's randomness is the seed's alone, so policies are paired."""
     dialogues = _TestDialogues(simulator)
-    choose = _chooser(policy, simulator, deterministic, seed)
+    choose = _batched_policy(policy, simulator, deterministic, seed)
 
     def act(view: View, memory: Tree, _: np.ndarray) -> tuple[np.ndarray, Tree]:
-        actions, memory = choose(view.observation, memory, dialogues.going)
+        actions, memory = choose(view.observation, memory, dialogues.active)
         return _checked(actions, TEST_GOALS, simulator), memory
 
     lengths = np.zeros(TEST_GOALS, int)
     played = transitions(dialogues, act, simulator.action_space, [seed] * TEST_GOALS)
     for transition in itertools.islice(played, simulator.max_turns):
         lengths += transition.outcome.mask
-        if not dialogues.going.any():
+        if not dialogues.active.any():
             break
     turns, prompts = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *dialogues.history)
-    return Played(turns, prompts, lengths)
+    return PlayedDialogues(turns, prompts, lengths)
 
 
 class _TestDialogues(PythonEnvs):
@@ -52,7 +52,7 @@ class _TestDialogues(PythonEnvs):
         self._simulator = simulator
 
     def reset(self, seeds: Sequence[int]) -> View:
-        self._seed, self.going = np.uint32(seeds[0]), np.ones(TEST_GOALS, bool)
+        self._seed, self.active = np.uint32(seeds[0]), np.ones(TEST_GOALS, bool)
         self.history: list[Tree] = []
         self._state, observation, self._prompt = _begin(self._simulator, self._seed)
         return View(jax.device_get(observation), None)
@@ -63,12 +63,12 @@ class _TestDialogues(PythonEnvs):
         )
         self.history.append((turn, self._prompt))
         observation, reward, ended = jax.device_get((observation, turn.reward, turn.ended))
-        outcome = Outcome(observation, reward, ended, np.zeros_like(ended), self.going)
-        self._prompt, self.going = reply, self.going & ~ended
+        outcome = Outcome(observation, reward, ended, np.zeros_like(ended), self.active)
+        self._prompt, self.active = reply, self.active & ~ended
         return View(observation, None), outcome
 
     def close(self) -> None:
-        """A simulator holds nothing."""
+        """Does nothing, since a simulator holds no resources."""
 
 
 def _keys(seed: Array, time: Array | int) -> Array:
@@ -77,24 +77,24 @@ def _keys(seed: Array, time: Array | int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _begin(simulator: Simulator, seed: Array) -> Tree:
-    world = simulator._world
-    state, prompt = jax.vmap(world.begin)(world.goals.test, _keys(seed, 0))
-    return state, jax.vmap(world.observe)(state), prompt
+    dynamics = simulator._dynamics
+    state, prompt = jax.vmap(dynamics.begin)(dynamics.goals.test, _keys(seed, 0))
+    return state, jax.vmap(dynamics.observe)(state), prompt
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _turn(
     simulator: Simulator, state: DialogueState, actions: Array, seed: Array, time: Array
 ) -> Tree:
-    world = simulator._world
-    state, turn, reply = jax.vmap(world.turn)(state, actions, _keys(seed, time))
-    return state, jax.vmap(world.observe)(state), turn, reply
+    dynamics = simulator._dynamics
+    state, turn, reply = jax.vmap(dynamics.turn)(state, actions, _keys(seed, time))
+    return state, jax.vmap(dynamics.observe)(state), turn, reply
 
 
-def _chooser(
+def _batched_policy(
     policy: Any, simulator: Simulator, deterministic: bool, seed: int
 ) -> Callable[[Tree, Tree, np.ndarray], tuple[Any, Tree]]:
-    """Gives a map from observations, memory and the dialogues still going to actions and memory."""
+    """Returns a function from observations, memory and the active mask to actions and memory."""
     if isinstance(policy, Agent):
         random = np.random.default_rng(seed)
         return lambda observation, memory, _: policy.step(
@@ -103,9 +103,9 @@ def _chooser(
     if hasattr(policy, "act"):
         return lambda observation, *_: (policy.act(observation), None)
 
-    def one_by_one(observation: Tree, _: None, going: np.ndarray) -> tuple[np.ndarray, None]:
+    def one_by_one(observation: Tree, _: None, active: np.ndarray) -> tuple[np.ndarray, None]:
         actions = np.zeros((TEST_GOALS, len(simulator.acts)), bool)
-        for row in np.flatnonzero(going):
+        for row in np.flatnonzero(active):
             action = policy({name: part[row].copy() for name, part in observation.items()})
             actions[row] = _checked(action, None, simulator)
         return actions, None

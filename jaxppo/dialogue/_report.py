@@ -12,12 +12,12 @@ import numpy as np
 
 from jaxppo._utils.messages import printable
 from jaxppo.dialogue import _measures
-from jaxppo.dialogue._play import Played
+from jaxppo.dialogue._play import PlayedDialogues
 from jaxppo.dialogue._simulator import Simulator
 from jaxppo.dialogue._transcripts import Dialogue, transcribe
 
 SAMPLES = 2
-_COMMONEST = 5
+_MAX_CAUSES_SHOWN = 5
 _LABELS = {
     "success_rate": "success",
     "completion": "complete",
@@ -32,7 +32,7 @@ _LABELS = {
 
 @dataclasses.dataclass(frozen=True)
 class Measures:
-    """A policy's scores on the test goals. One with nothing to go on is NaN."""
+    """A policy's scores on the test goals. One with nothing to measure is NaN."""
 
     goals: int
     success_rate: float
@@ -61,7 +61,7 @@ class Report(Measures):
     failures: dict[str, int] = dataclasses.field(repr=False)
     """How many dialogues failed of each cause, commonest first."""
     simulator: Simulator = dataclasses.field(repr=False)
-    _played: Played = dataclasses.field(repr=False, compare=False)
+    _played: PlayedDialogues = dataclasses.field(repr=False, compare=False)
     _causes: list[str | None] = dataclasses.field(repr=False)
 
     @functools.cached_property
@@ -103,7 +103,7 @@ class Report(Measures):
             + [_number(getattr(part, measure), measure) for measure in list(_LABELS)[1:]]
             for name, part in self.domains.items()
         ]
-        causes = [[cause, str(n)] for cause, n in self.failures.items()][:_COMMONEST]
+        causes = [[cause, str(n)] for cause, n in self.failures.items()][:_MAX_CAUSES_SHOWN]
         failures = _table([["cause of failure", "dialogues"], *causes]) if causes else "no failures"
         return [_table([header, *rows]), failures, *map(str, self.samples(samples))]
 
@@ -112,7 +112,7 @@ class Report(Measures):
         return np.array([cause is None for cause in self._causes])
 
     def _dialogue(self, row: int) -> Dialogue:
-        return transcribe(self.simulator._world, self._played, row, self._causes[row])
+        return transcribe(self.simulator._dynamics, self._played, row, self._causes[row])
 
 
 class Comparison(Mapping[str, Report]):
@@ -157,22 +157,22 @@ class Comparison(Mapping[str, Report]):
         return self.text()
 
 
-def make_report(simulator: Simulator, played: Played) -> Report:
-    world = simulator._world
-    counts = _measures.count(world, played)
+def make_report(simulator: Simulator, played: PlayedDialogues) -> Report:
+    dynamics = simulator._dynamics
+    counts = _measures.count(dynamics, played)
 
     def measured(chosen: np.ndarray) -> dict[str, Any]:
         together = counts.summed(chosen)
         values, intervals = _measures.measure(together)
         return {"goals": int(together.present.sum()), **values, "intervals": intervals}
 
-    domain_of = world.goals.parts.domain[world.goals.test]
+    domain_of = dynamics.goals.subgoals.domain[dynamics.goals.test]
     causes = _measures.causes(played, counts)
     return Report(
         **measured(counts.present),
         domains={
             domain.name: Measures(**measured((domain_of == d) & (counts.turns > 0)))
-            for d, domain in enumerate(world.domains)
+            for d, domain in enumerate(dynamics.domains)
         },
         failures=dict(collections.Counter(filter(None, causes)).most_common()),
         simulator=simulator,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo.dialogue._acts import MAX_ACTS, Layout, SystemActs, join
+from jaxppo.dialogue._acts import MAX_ACTS, ActLayout, SystemActs, join
 from jaxppo.types import Array
 
 _MAX_QUESTIONS = 3
@@ -22,7 +22,7 @@ class RulePolicy:
     """
 
     asks_again: bool = False
-    """Whether it asks again for the values that the tracker doubts, or believes what it hears."""
+    """Whether it asks again for low-confidence values, or accepts whatever it hears."""
 
     def act(self, observation: Mapping[str, Any]) -> Any:
         """Takes one observation or a batch, as `Agent.act` does."""
@@ -36,20 +36,20 @@ class RulePolicy:
 @jax.jit
 def _act(observation: dict[str, Array], asks_again: Array) -> Array:
     seen = {name: part.astype(bool) for name, part in observation.items()}
-    layout = Layout(*(len(seen[name]) for name in ("constraints", "details", "requested")))
+    layout = ActLayout(*(len(seen[name]) for name in ("constraints", "details", "requested")))
     allowed = layout.system_acts(seen["allowed"])
     _, offer_fits, wants_booking, booked = seen["status"]
     several_match = ~seen["matches"][:2].any()
 
     constraints, details = jnp.split(allowed.request, [layout.constraints])
-    doubts, doubted_details = jnp.split(seen["doubtful"] & asks_again, [layout.constraints])
-    doubts &= ~offer_fits
-    constraints &= (~seen["constraints"] & several_match & ~offer_fits) | doubts
-    details &= (~seen["details"] | doubted_details) & wants_booking
+    uncertain, uncertain_details = jnp.split(seen["doubtful"] & asks_again, [layout.constraints])
+    uncertain &= ~offer_fits
+    constraints &= (~seen["constraints"] & several_match & ~offer_fits) | uncertain
+    details &= (~seen["details"] | uncertain_details) & wants_booking
     acts = SystemActs(
         offer=allowed.offer & ~offer_fits & ~constraints.any(),
-        nooffer=allowed.nooffer & ~doubts.any(),
-        book=allowed.book & offer_fits & wants_booking & ~booked & ~doubted_details.any(),
+        nooffer=allowed.nooffer & ~uncertain.any(),
+        book=allowed.book & offer_fits & wants_booking & ~booked & ~uncertain_details.any(),
         inform=seen["requested"] & offer_fits,
         request=_first(join(constraints, details), _MAX_QUESTIONS),
         reqmore=jnp.zeros((), bool),

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,11 @@ from jaxppo._config.fields import FRACTION, Checked, Limit, setting
 from jaxppo._utils.files import local_path
 from jaxppo._utils.messages import suggest
 from jaxppo.dialogue import _tracker
-from jaxppo.dialogue._acts import Act, Layout, all_acts
+from jaxppo.dialogue._acts import Act, ActLayout, all_acts
 from jaxppo.dialogue._database import Record, clean_records, read_records
 from jaxppo.dialogue._domains import MULTIWOZ, Domain, as_domain, check_domains
+from jaxppo.dialogue._dynamics import DialogueState, Dynamics
 from jaxppo.dialogue._town import town
-from jaxppo.dialogue._world import DialogueState, World
 from jaxppo.envs import Step
 from jaxppo.types import Array
 
@@ -75,7 +76,7 @@ class Simulator(Checked):
 
     @property
     def observation_space(self) -> spaces.Dict:
-        layout = Layout.of(self._domains)
+        layout = ActLayout.of(self._domains)
         return _tracker.observation_space(layout, len(self.domains), len(self.acts))
 
     @property
@@ -85,19 +86,19 @@ class Simulator(Checked):
     def reset(self, key: Array) -> tuple[DialogueState, dict[str, Array]]:
         """Starts a dialogue with a training goal, which is never one of the analyzer's."""
         goal_key, key = jax.random.split(key)
-        goals = jnp.asarray(self._world.goals.training)
+        goals = jnp.asarray(self._dynamics.goals.training)
         goal = goals[jax.random.bits(goal_key, dtype=jnp.uint32) % len(goals)]
-        state, _ = self._world.begin(goal, key)
-        return state, self._world.observe(state)
+        state, _ = self._dynamics.begin(goal, key)
+        return state, self._dynamics.observe(state)
 
     def step(self, state: DialogueState, action: Array, key: Array) -> Step:
         """Plays a system turn and the user's reply. Acts that the mask forbids are not said."""
         if jnp.shape(action) != (len(self.acts),):
             raise ValueError(f"action has the shape {jnp.shape(action)}, not ({len(self.acts)},).")
-        state, turn, _ = self._world.turn(state, action, key)
+        state, turn, _ = self._dynamics.turn(state, action, key)
         info = {"success_rate": turn.success, "completion": turn.completed}
         # The user's leaving is part of the task, and the policy sees it coming: no truncation.
-        return Step(state, self._world.observe(state), turn.reward, turn.ended, False, info)
+        return Step(state, self._dynamics.observe(state), turn.reward, turn.ended, False, info)
 
     def encode(self, acts: Iterable[tuple[str | None, ...]]) -> np.ndarray:
         """Returns the action that says these acts: (domain, intent) or (domain, intent, slot)."""
@@ -112,7 +113,7 @@ class Simulator(Checked):
     def decode(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         """Puts one observation into words, for a hand-written policy or for debugging."""
         domain = self._domains[int(np.argmax(observation["domain"]))]
-        layout = Layout.of(self._domains)
+        layout = ActLayout.of(self._domains)
 
         def named(key: str, names: Iterable[Any]) -> list[Any]:
             return [name for name, bit in zip(names, observation[key], strict=False) if bit]
@@ -142,12 +143,14 @@ class Simulator(Checked):
         return [read_records(Path(self.database), domain) for domain in self._domains]
 
     @functools.cached_property
-    def _world(self) -> World:
-        return World(self._domains, self._records, self.error_rate, self.patience, self.max_turns)
+    def _dynamics(self) -> Dynamics:
+        return Dynamics(
+            self._domains, self._records, self.error_rate, self.patience, self.max_turns
+        )
 
 
 def _folder(given: str) -> str:
-    """Absolute, so that a stored run finds it from any working directory."""
+    """Returns the absolute path, so that a stored run finds it from any working directory."""
     if not given:
         raise ValueError("database is empty; give a folder, or None for the generated town.")
     path = local_path(given, "database").resolve()
@@ -156,3 +159,32 @@ def _folder(given: str) -> str:
     if not path.is_dir():
         raise NotADirectoryError(f"database is the file {given!r}; give the folder that holds it.")
     return str(path)
+
+
+def is_stored_simulator(env: Any) -> bool:
+    return isinstance(env, Mapping) and env.get("type") == Simulator.__name__
+
+
+def from_stored(stored: Mapping[str, Any], **changes: Any) -> Simulator:
+    fields = {name: value for name, value in stored.items() if name not in ("type", "digest")}
+    try:
+        simulator = Simulator(**fields | changes)
+    except FileNotFoundError as error:
+        if "database" in changes:
+            raise
+        raise FileNotFoundError(
+            f"The run's database cannot be read: {error} If it has moved, name its folder with "
+            "`jaxppo analyze --database`, or pass analyze a Simulator."
+        ) from None
+    if simulator._digest != stored.get("digest"):
+        message = (
+            f"The records in {simulator.database} differ from those that the run trained on, and "
+            "so do the test goals."
+        )
+        if "database" not in changes:
+            raise ValueError(
+                f"{message} Restore them. To use these, name their folder with `jaxppo analyze "
+                "--database`, or pass analyze a Simulator."
+            )
+        warnings.warn(message, stacklevel=2)
+    return simulator

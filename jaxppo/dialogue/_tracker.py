@@ -1,4 +1,4 @@
-"""The rule-based tracker: all that the system knows, and so all that a policy sees."""
+"""The rule-based dialogue state tracker, whose belief state is all that a policy sees."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo.dialogue._acts import Layout, SystemActs, UserActs, join
+from jaxppo.dialogue._acts import ActLayout, SystemActs, UserActs, join
 from jaxppo.dialogue._index import NO_RECORD, UNKNOWN, Index, record_meets, search
 from jaxppo.types import Array
 
@@ -15,8 +15,8 @@ MATCH_COUNTS = (0, 1, 2, 5)
 STATUS = ("offered", "offer_fits", "wants_booking", "booked")
 
 
-class Heard(NamedTuple):
-    """A user's turn as it reached the system."""
+class NoisyUserTurn(NamedTuple):
+    """A user's turn after the error model. `doubtful` marks the values of low confidence."""
 
     acts: UserActs
     values: Array
@@ -41,11 +41,11 @@ class Tracker(NamedTuple):
     system_acts: Array
 
 
-def begin(index: Index, layout: Layout, domain: Array, chance: Array) -> Tracker:
+def begin(index: Index, layout: ActLayout, domain: Array, uniform: Array) -> Tracker:
     no, none = jnp.zeros((), bool), jnp.int32(NO_RECORD)
     return Tracker(
         domain=domain,
-        start=(chance * index.sizes[domain]).astype(jnp.int32),
+        start=(uniform * index.sizes[domain]).astype(jnp.int32),
         belief=jnp.full(layout.slots, UNKNOWN, jnp.int32),
         doubtful=jnp.zeros(layout.slots, bool),
         requested=jnp.zeros(layout.requests, bool),
@@ -69,14 +69,14 @@ def after_system(tracker: Tracker, acts: SystemActs) -> Tracker:
     )
 
 
-def after_user(index: Index, layout: Layout, tracker: Tracker, heard: Heard) -> Tracker:
+def after_user(index: Index, layout: ActLayout, tracker: Tracker, heard: NoisyUserTurn) -> Tracker:
     acts, details = heard.acts, slice(layout.constraints, None)
     belief = jnp.where(acts.inform, heard.values, tracker.belief)
     changed = belief != tracker.belief
     matches, candidate = search(index, tracker.domain, belief[: layout.constraints], tracker.start)
     return tracker._replace(
         belief=belief,
-        # A value that is heard twice is no longer in doubt.
+        # A value that is heard twice is confirmed.
         doubtful=jnp.where(acts.inform, heard.doubtful & changed, tracker.doubtful),
         requested=tracker.requested | acts.request,
         wants_booking=tracker.wants_booking | acts.book | acts.inform[details].any(),
@@ -87,7 +87,7 @@ def after_user(index: Index, layout: Layout, tracker: Tracker, heard: Heard) -> 
     )
 
 
-def allowed(index: Index, layout: Layout, tracker: Tracker) -> Array:
+def allowed(index: Index, layout: ActLayout, tracker: Tracker) -> Array:
     """Returns the acts that the database and the belief can fill."""
     offered = tracker.offered != NO_RECORD
     missing = (tracker.belief == UNKNOWN) & (index.value_count[tracker.domain] > 0)
@@ -103,9 +103,9 @@ def allowed(index: Index, layout: Layout, tracker: Tracker) -> Array:
 
 
 def observe(
-    index: Index, layout: Layout, tracker: Tracker, places: np.ndarray, elapsed: Array
+    index: Index, layout: ActLayout, tracker: Tracker, places: np.ndarray, elapsed: Array
 ) -> dict[str, Array]:
-    """`places`, `[domains, acts]`, says where each bit of the action stands in a domain, or -1."""
+    """Encodes the belief. `places`, `[domains, acts]`, has each action bit's position, or -1."""
     known, mask = tracker.belief != UNKNOWN, allowed(index, layout, tracker)
     fits = record_meets(index, tracker.offered, tracker.belief[: layout.constraints]).all()
     bucket = (tracker.matches >= np.array(MATCH_COUNTS)).sum() - 1
@@ -127,7 +127,7 @@ def observe(
     return {name: x.astype(jnp.int8) for name, x in bits.items()} | {"elapsed": elapsed}
 
 
-def observation_space(layout: Layout, domains: int, acts: int) -> spaces.Dict:
+def observation_space(layout: ActLayout, domains: int, acts: int) -> spaces.Dict:
     system_acts = 4 + layout.requests + layout.slots
     sizes = {
         "domain": domains,

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxppo.dialogue import _english
 from jaxppo.dialogue._acts import Act
-from jaxppo.dialogue._goals import NO_PART
+from jaxppo.dialogue._dynamics import Dynamics
+from jaxppo.dialogue._goals import NO_SUBGOAL
 from jaxppo.dialogue._index import DONT_CARE
-from jaxppo.dialogue._play import Played
-from jaxppo.dialogue._user import Said
-from jaxppo.dialogue._world import World
+from jaxppo.dialogue._play import PlayedDialogues
+from jaxppo.dialogue._user import SystemTurn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,57 +32,65 @@ class Dialogue:
         return _english.dialogue(self.goal, self.turns, self.failure)
 
 
-def transcribe(world: World, played: Played, row: int, failure: str | None) -> Dialogue:
-    numbers = [number for number in world.goals.test[row] if number != NO_PART]
+def transcribe(
+    dynamics: Dynamics, played: PlayedDialogues, row: int, failure: str | None
+) -> Dialogue:
+    numbers = [number for number in dynamics.goals.test[row] if number != NO_SUBGOAL]
     said = jax.tree.map(lambda x: x[row], played.turns.said)
     turns = []
     for time in range(played.lengths[row]):
-        d = world.goals.parts.domain[numbers[played.turns.stage[row, time]]]
+        d = dynamics.goals.subgoals.domain[numbers[played.turns.stage[row, time]]]
         acts, values, heard_acts, heard_values = (x[row, time] for x in played.prompts)
-        system = _system_acts(world, d, jax.tree.map(lambda x, time=time: x[time], said))
+        system = _system_acts(dynamics, d, jax.tree.map(lambda x, time=time: x[time], said))
         turns.append(
             {
-                "domain": world.domains[d].name,
-                "user": _user_acts(world, d, acts, values),
-                "heard": _user_acts(world, d, heard_acts, heard_values),
+                "domain": dynamics.domains[d].name,
+                "user": _user_acts(dynamics, d, acts, values),
+                "heard": _user_acts(dynamics, d, heard_acts, heard_values),
                 "system": system,
                 "missed": int(played.turns.act_count[row, time]) - len(system),
             }
         )
-    return Dialogue([_goal(world, number) for number in numbers], turns, failure is None, failure)
+    return Dialogue(
+        [_goal(dynamics, number) for number in numbers], turns, failure is None, failure
+    )
 
 
-def _goal(world: World, number: int) -> dict[str, Any]:
-    d, values, first_choice, requests = (table[number] for table in world.goals.parts)
-    domain, falls_back = world.domains[d], (values != first_choice).any()
+def _goal(dynamics: Dynamics, number: int) -> dict[str, Any]:
+    d, values, first_choice, requests = (table[number] for table in dynamics.goals.subgoals)
+    domain, falls_back = dynamics.domains[d], (values != first_choice).any()
     return {
         "domain": domain.name,
-        "constraints": _values(world, d, values, domain.constraints),
-        "first_choice": _values(world, d, first_choice, domain.constraints) if falls_back else None,
+        "constraints": _values(dynamics, d, values, domain.constraints),
+        "first_choice": _values(dynamics, d, first_choice, domain.constraints)
+        if falls_back
+        else None,
         "requests": [domain.requests[r] for r in np.flatnonzero(requests)],
-        "booking": _values(world, d, values, domain.booking),
+        "booking": _values(dynamics, d, values, domain.booking),
     }
 
 
-def _values(world: World, d: int, values: Any, slots: Any) -> dict[Any, Any]:
+def _values(dynamics: Dynamics, d: int, values: Any, slots: Any) -> dict[Any, Any]:
     """Those of the slots that have a definite value."""
-    named = zip(world.layout.slot_names(world.domains[d]), values.tolist(), strict=True)
-    return {slot: world.texts[x] for slot, x in named if slot in slots and x > DONT_CARE}
+    named = zip(dynamics.layout.slot_names(dynamics.domains[d]), values.tolist(), strict=True)
+    return {slot: dynamics.texts[x] for slot, x in named if slot in slots and x > DONT_CARE}
 
 
-def _user_acts(world: World, d: int, bits: np.ndarray, values: np.ndarray) -> list[dict[str, Any]]:
-    names, acts = world.layout.user_names(world.domains[d]), []
+def _user_acts(
+    dynamics: Dynamics, d: int, bits: np.ndarray, values: np.ndarray
+) -> list[dict[str, Any]]:
+    names, acts = dynamics.layout.user_names(dynamics.domains[d]), []
     for place in np.flatnonzero(bits):
         act = _plain(names[place])
-        acts.append(act | {"value": world.texts[values[place]]} if place < len(values) else act)
+        acts.append(act | {"value": dynamics.texts[values[place]]} if place < len(values) else act)
     return acts
 
 
-def _system_acts(world: World, d: int, said: Said) -> list[dict[str, Any]]:
-    domain, number = world.domains[d], int(said.record)
-    names, record, acts = world.layout.system_names(domain), world.records[d][number], []
+def _system_acts(dynamics: Dynamics, d: int, said: SystemTurn) -> list[dict[str, Any]]:
+    domain, number = dynamics.domains[d], int(said.record)
+    names, record, acts = dynamics.layout.system_names(domain), dynamics.records[d][number], []
     about = {"record": number, "name": record[domain.identifier]}
-    believed = _values(world, d, said.values, domain.constraints)
+    believed = _values(dynamics, d, said.values, domain.constraints)
     for place in np.flatnonzero(np.hstack(said.acts)):
         act = _plain(names[place])
         match act["intent"]:
@@ -91,7 +99,7 @@ def _system_acts(world: World, d: int, said: Said) -> list[dict[str, Any]]:
             case "nooffer":
                 act |= {"values": believed}
             case "book":
-                act |= about | {"values": _values(world, d, said.values, domain.booking)}
+                act |= about | {"values": _values(dynamics, d, said.values, domain.booking)}
             case "inform":
                 act |= about | {"value": record.get(act["slot"])}
         acts.append(act)

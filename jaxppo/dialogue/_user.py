@@ -1,4 +1,4 @@
-"""An agenda-based user, after Schatzmann et al. 2007, and the channel that garbles its acts.
+"""An agenda-based user, after Schatzmann et al. 2007, and a semantic error model.
 
 The agenda is a stack of acts still to be said. Here each possible act has a height, 0 if it is not
 on the stack, so that pushing an act again moves it up and the stack never outgrows its array.
@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo.dialogue._acts import MAX_ACTS, Layout, SystemActs, UserActs, join
-from jaxppo.dialogue._goals import Parts
+from jaxppo.dialogue._acts import MAX_ACTS, ActLayout, SystemActs, UserActs, join
+from jaxppo.dialogue._goals import Subgoals
 from jaxppo.dialogue._index import DONT_CARE, NO_RECORD, UNKNOWN, Index, record_meets
-from jaxppo.dialogue._tracker import Heard
+from jaxppo.dialogue._tracker import NoisyUserTurn
 from jaxppo.types import Array
 
-_MOST_VOLUNTEERED = 3
+_MAX_VOLUNTEERED = 3
 _TOLERATED_REPEATS = 3
 _OVERLOOK_RATE = 0.25
-_LOST_SHARE = 1 / 3
-_DOUBT_RATE_IF_WRONG = 0.8
+_DELETION_SHARE = 1 / 3
+_LOW_CONFIDENCE_RATE_IF_WRONG = 0.8
 
 
 class Annoyance(enum.IntEnum):
@@ -37,7 +37,7 @@ class Annoyance(enum.IntEnum):
 
 
 class User(NamedTuple):
-    """The user's mind while it talks about one domain."""
+    """The simulated user's state while it talks about one domain."""
 
     wants: Array
     """`[slots]`: the first choice, until it has fallen back."""
@@ -58,7 +58,7 @@ class User(NamedTuple):
     """Whether it thinks that booking right."""
 
 
-class Said(NamedTuple):
+class SystemTurn(NamedTuple):
     """A system turn as the user took it in, with the values that fill its acts."""
 
     acts: SystemActs
@@ -67,14 +67,14 @@ class Said(NamedTuple):
     flooded: Array
 
 
-def begin(layout: Layout, part: Parts) -> User:
+def begin(layout: ActLayout, subgoal: Subgoals) -> User:
     no, is_detail = jnp.zeros((), bool), _is_detail(layout)
-    constraints = (part.first_choice > DONT_CARE) & ~is_detail
+    constraints = (subgoal.first_choice > DONT_CARE) & ~is_detail
     # With nothing to search by, as for a taxi, it starts with the booking.
-    details = (part.values > DONT_CARE) & is_detail & ~constraints.any()
+    details = (subgoal.values > DONT_CARE) & is_detail & ~constraints.any()
     none = jnp.zeros(layout.requests, bool)
     return User(
-        wants=part.first_choice,
+        wants=subgoal.first_choice,
         agenda=join(constraints | details, 2 * details.any(), none).astype(jnp.int32),
         urgent=jnp.int32(0),
         repeats=jnp.zeros(layout.slots, jnp.int32),
@@ -87,50 +87,50 @@ def begin(layout: Layout, part: Parts) -> User:
     )
 
 
-def wants_booking(layout: Layout, part: Parts) -> Array:
-    return part.values[..., layout.constraints] != UNKNOWN
+def wants_booking(layout: ActLayout, subgoal: Subgoals) -> Array:
+    return subgoal.values[..., layout.constraints] != UNKNOWN
 
 
-def booked_rightly(layout: Layout, part: Parts, user: User) -> Array:
-    right = (user.booking == part.values)[layout.constraints :].all()
-    return wants_booking(layout, part) & user.accepted & right
+def booked_correctly(layout: ActLayout, subgoal: Subgoals, user: User) -> Array:
+    right = (user.booking == subgoal.values)[layout.constraints :].all()
+    return wants_booking(layout, subgoal) & user.accepted & right
 
 
-def satisfied(layout: Layout, part: Parts, user: User) -> Array:
-    booked = user.content | ~wants_booking(layout, part)
-    return user.accepted & booked & (user.answered == part.requests).all()
+def satisfied(layout: ActLayout, subgoal: Subgoals, user: User) -> Array:
+    booked = user.content | ~wants_booking(layout, subgoal)
+    return user.accepted & booked & (user.answered == subgoal.requests).all()
 
 
-def attend(chosen: Array, chance: Array) -> Array:
+def limit_acts(chosen: Array, uniform: Array) -> Array:
     """Keeps the few acts that the user takes in: a run of them, which may start anywhere."""
     count = chosen.sum()
     places = (chosen & np.tri(len(chosen), k=-1, dtype=bool)).sum(1)
-    first = (chance * jnp.maximum(count - MAX_ACTS + 1, 0)).astype(jnp.int32)
+    first = (uniform * jnp.maximum(count - MAX_ACTS + 1, 0)).astype(jnp.int32)
     return chosen & (places >= first) & (places < first + MAX_ACTS)
 
 
-def listen(
-    index: Index, layout: Layout, part: Parts, user: User, said: Said, chance: Array
+def update_agenda(
+    index: Index, layout: ActLayout, subgoal: Subgoals, user: User, said: SystemTurn, uniform: Array
 ) -> tuple[User, Array]:
     """Takes in a system turn, and returns the user with a new agenda, and an `Annoyance`."""
     acts, is_detail = said.acts, _is_detail(layout)
 
     # An offer that meets the fallback will do. Answers and a booking hold for one record only.
     same = said.record == user.record
-    accepted = record_meets(index, said.record, part.values).all()
+    accepted = record_meets(index, said.record, subgoal.values).all()
     violated = ~record_meets(index, said.record, user.wants) & (said.record != NO_RECORD)
-    answered = (user.answered & same) | (acts.inform & part.requests & accepted)
+    answered = (user.answered & same) | (acts.inform & subgoal.requests & accepted)
 
     # "Nothing has these values": either they are the user's, or it was misunderstood.
     misstated = acts.nooffer & ~is_detail & (said.values > DONT_CARE) & (said.values != user.wants)
     falls_back = acts.nooffer & ~misstated.any() & ~accepted
-    wants = jnp.where(falls_back, part.values, user.wants)
+    wants = jnp.where(falls_back, subgoal.values, user.wants)
 
     booking = jnp.where(acts.book, said.values, jnp.where(same, user.booking, UNKNOWN))
     misbooked = is_detail & (booking != UNKNOWN) & (booking != wants)
-    seems_right = accepted & (~misbooked.any() | (chance < _OVERLOOK_RATE))
+    seems_right = accepted & (~misbooked.any() | (uniform < _OVERLOOK_RATE))
     content = jnp.where(acts.book, seems_right, user.content & same)
-    to_book = wants_booking(layout, part) & ~content
+    to_book = wants_booking(layout, subgoal) & ~content
 
     asked = acts.request & jnp.where(is_detail, to_book, ~accepted)
     helpful = join(
@@ -166,31 +166,36 @@ def listen(
         | (violated & ~accepted & (acts.offer | restates))
         | (misbooked & to_book & (acts.book | restates))
     )
-    # From the bottom up: what waited, what is still wanted of the record, and the urgent.
-    old, top = layout.user_acts(user.agenda), user.agenda.max()
-    waiting = jnp.where(is_detail, to_book, ~accepted) * old.inform
-    unsaid = is_detail & (wants != UNKNOWN) & (user.repeats == 0) & accepted
-    agenda = UserActs(
-        inform=jnp.where(urgent, top + 4, jnp.where(unsaid, top + 1, waiting)),
-        book=(top + 2) * (accepted & to_book & ~asked.any()),
-        request=(top + 3) * (accepted & part.requests & ~answered),
-    )
-    return user._replace(
+    user = user._replace(
         wants=wants,
-        agenda=join(*agenda),
-        urgent=urgent.sum(dtype=jnp.int32),
         prompted=user.prompted | acts.reqmore,
         record=said.record,
         accepted=accepted,
         answered=answered,
         booking=booking,
         content=content,
-    ), annoyance
+    )
+    return _push(layout, subgoal, user, urgent, asked, to_book), annoyance
 
 
-def speak(layout: Layout, user: User, chance: Array) -> tuple[User, UserActs]:
+def _push(
+    layout: ActLayout, subgoal: Subgoals, user: User, urgent: Array, asked: Array, to_book: Array
+) -> User:
+    """Restacks the agenda: old acts, then what is wanted of the record, then urgent acts."""
+    old, top, is_detail = layout.user_acts(user.agenda), user.agenda.max(), _is_detail(layout)
+    waiting = jnp.where(is_detail, to_book, ~user.accepted) * old.inform
+    unsaid = is_detail & (user.wants != UNKNOWN) & (user.repeats == 0) & user.accepted
+    agenda = UserActs(
+        inform=jnp.where(urgent, top + 4, jnp.where(unsaid, top + 1, waiting)),
+        book=(top + 2) * (user.accepted & to_book & ~asked.any()),
+        request=(top + 3) * (user.accepted & subgoal.requests & ~user.answered),
+    )
+    return user._replace(agenda=join(*agenda), urgent=urgent.sum(dtype=jnp.int32))
+
+
+def pop_agenda(layout: ActLayout, user: User, uniform: Array) -> tuple[User, UserActs]:
     """Pops all that is urgent, or one to three acts if that is more."""
-    volunteered = 1 + (chance * _MOST_VOLUNTEERED).astype(jnp.int32)
+    volunteered = 1 + (uniform * _MAX_VOLUNTEERED).astype(jnp.int32)
     count = jnp.clip(user.urgent, volunteered, MAX_ACTS)
     size = len(user.agenda)
     heights = user.agenda * size - np.arange(size)
@@ -199,44 +204,44 @@ def speak(layout: Layout, user: User, chance: Array) -> tuple[User, UserActs]:
     return user._replace(agenda=user.agenda * ~popped, repeats=user.repeats + acts.inform), acts
 
 
-def mishear(
+def apply_error_model(
     index: Index,
-    layout: Layout,
+    layout: ActLayout,
     domain: Array,
     acts: UserActs,
     values: Array,
     error_rate: float,
-    chances: Array,
-) -> Heard:
-    """Loses or garbles each act with the error rate. `chances` is `[3, user acts]`."""
+    uniforms: Array,
+) -> NoisyUserTurn:
+    """Deletes or substitutes each act with the error rate. `uniforms` is `[3, user acts]`."""
     if not error_rate:
-        return Heard(acts, values, jnp.zeros_like(acts.inform))
-    fate, swap, doubt = map(layout.user_acts, chances)
+        return NoisyUserTurn(acts, values, jnp.zeros_like(acts.inform))
+    error, swap, confidence = map(layout.user_acts, uniforms)
 
-    def other(place: Any, count: Array, chance: Array) -> Array:
+    def other(place: Any, count: Array, uniform: Array) -> Array:
         """Returns any place but the one given, which may be -1."""
         others = count - (place >= 0)
-        return (place + 1 + (chance * others).astype(jnp.int32)) % jnp.maximum(count, 1)
+        return (place + 1 + (uniform * others).astype(jnp.int32)) % jnp.maximum(count, 1)
 
     first = index.first_value[domain]
     place = jnp.maximum(values - first, -1)
     swapped = first + other(place, index.value_count[domain], swap.inform)
-    garbled = fate.inform < error_rate
-    lost = (fate.inform < error_rate * _LOST_SHARE) | (garbled & (swapped == values))
+    corrupted = error.inform < error_rate
+    lost = (error.inform < error_rate * _DELETION_SHARE) | (corrupted & (swapped == values))
 
     places = np.arange(layout.requests)
     askable = (layout.system_acts(index.action_bit[domain]).inform >= 0).sum()
     mistaken = other(places, askable, swap.request)
-    survives = (fate.request >= error_rate * _LOST_SHARE) & (mistaken != places)
-    heard_as = jnp.where(fate.request < error_rate, jnp.where(survives, mistaken, -1), places)
+    survives = (error.request >= error_rate * _DELETION_SHARE) & (mistaken != places)
+    heard_as = jnp.where(error.request < error_rate, jnp.where(survives, mistaken, -1), places)
     requests = (acts.request & (heard_as == places[:, None])).any(1)
 
-    return Heard(
-        UserActs(acts.inform & ~lost, acts.book & (fate.book >= error_rate), requests),
-        jnp.where(garbled, swapped, values),
-        doubt.inform < jnp.where(garbled, _DOUBT_RATE_IF_WRONG, error_rate / 2),
+    return NoisyUserTurn(
+        UserActs(acts.inform & ~lost, acts.book & (error.book >= error_rate), requests),
+        jnp.where(corrupted, swapped, values),
+        confidence.inform < jnp.where(corrupted, _LOW_CONFIDENCE_RATE_IF_WRONG, error_rate / 2),
     )
 
 
-def _is_detail(layout: Layout) -> np.ndarray:
+def _is_detail(layout: ActLayout) -> np.ndarray:
     return np.arange(layout.slots) >= layout.constraints

@@ -112,9 +112,9 @@ def test_a_moved_or_changed_database_is_noticed(home, report, capsys, tmp_path):
         path.write_text(path.read_text().replace("zone 1", "zone 9"))
         stored = jaxppo.load(home / "run")._env
         with pytest.warns(UserWarning, match="differ from those that the run trained on"):
-            dialogue._stored.from_stored(stored, database="edited")
+            dialogue.from_stored(stored, database="edited")
         with pytest.raises(ValueError, match=r"differ from those.*--database"):
-            dialogue._stored.from_stored(stored | {"database": "edited"})
+            dialogue.from_stored(stored | {"database": "edited"})
     finally:
         shutil.move(tmp_path / "moved", home / "db")
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxppo import dialogue
 from jaxppo.dialogue import RulePolicy, Simulator
-from jaxppo.dialogue._world import BONUS, SUCCESS_BONUS
+from jaxppo.dialogue._dynamics import BONUS, SUCCESS_BONUS
 from tests.dialogue import referee
 from tests.dialogue.baselines import Random, trivial_policies, write_town
 
@@ -84,8 +84,8 @@ def test_goals_can_be_met_and_first_choices_cannot(ruled, raw):
 
 
 def test_training_never_draws_a_test_goal_in_any_order():
-    goals = CLEAN._world.goals
-    parts = [row.tobytes() for row in np.column_stack(goals.parts)]
+    goals = CLEAN._dynamics.goals
+    parts = [row.tobytes() for row in np.column_stack(goals.subgoals)]
 
     def contents(rows):
         return {frozenset(parts[number] for number in row if number >= 0) for row in rows.tolist()}
@@ -93,7 +93,7 @@ def test_training_never_draws_a_test_goal_in_any_order():
     assert not contents(goals.training) & contents(goals.test)
     drawn = jax.jit(jax.vmap(lambda key: CLEAN.reset(key)[0].goal))
     assert contents(drawn(jax.random.split(jax.random.key(0), 5000))) <= contents(goals.training)
-    assert (NOISY._world.goals.test == goals.test).all()
+    assert (NOISY._dynamics.goals.test == goals.test).all()
 
 
 def test_the_user_answers_corrects_and_falls_back(raw):
@@ -165,8 +165,10 @@ def test_the_observation_does_not_depend_on_the_goal_and_the_user_leaves_in_time
     simulator = Simulator(patience=99)
     state, observation = jax.jit(simulator.reset)(jax.random.key(0))
     assert jax.device_get(observation) in simulator.observation_space
-    world = simulator._world
-    blind = jax.jit(world.observe)(state._replace(goal=None, user=None, patience=None, earned=None))
+    dynamics = simulator._dynamics
+    blind = jax.jit(dynamics.observe)(
+        state._replace(goal=None, user=None, patience=None, earned=None)
+    )
     assert jax.tree.all(jax.tree.map(np.array_equal, blind, observation))
 
     step, ends = jax.jit(simulator.step), []
