@@ -41,7 +41,7 @@ _HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 
 
 class Distribution:
-    """What every distribution offers. An action is `[..., *event]`, and a score is `[...]`."""
+    """The interface of a distribution. An action is `[..., *event]`, and a score is `[...]`."""
 
     def noise(self, key: Array) -> Array:
         """Draws the randomness of one sample. It depends on the parameters' shape alone."""
@@ -117,7 +117,7 @@ class Categorical(Distribution):
     def kl(self, other: Self) -> Array:
         _check_comparable(self, other, "logits")
         log_p, log_q = (_log_softmax(x._allowed_logits()) for x in (self, other))
-        return _sum(_kl_share(log_p, log_q))
+        return _sum(_kl_term(log_p, log_q))
 
 
 @pytree
@@ -177,8 +177,8 @@ class Bernoulli(Distribution):
     def kl(self, other: Self) -> Array:
         _check_comparable(self, other, "logits")
         p, q = (jnp.clip(x._allowed_logits(), _IMPOSSIBLE, -_IMPOSSIBLE) for x in (self, other))
-        on = _kl_share(jax.nn.log_sigmoid(p), jax.nn.log_sigmoid(q))
-        off = _kl_share(jax.nn.log_sigmoid(-p), jax.nn.log_sigmoid(-q))
+        on = _kl_term(jax.nn.log_sigmoid(p), jax.nn.log_sigmoid(q))
+        off = _kl_term(jax.nn.log_sigmoid(-p), jax.nn.log_sigmoid(-q))
         return jnp.sum(on + off, axis=-1)
 
 
@@ -323,7 +323,7 @@ def _check_comparable(p: Distribution, q: Distribution, field: str, event_axes: 
         raise ValueError(f"kl needs the same actions in both, but {field} has {own} and {other}.")
 
 
-def _kl_share(log_p: Array, log_q: Array) -> Array:
+def _kl_term(log_p: Array, log_q: Array) -> Array:
     """Returns `p log(p / q)`, which is 0 where `p` is."""
     p = jnp.exp(log_p)
     return p * jnp.where(p > 0, log_p - log_q, 0)

@@ -1,4 +1,4 @@
-"""Large bounds of actions count where they are meant, and stored runs keep their own reading."""
+"""Large bounds of actions count where they are meant, and stored runs keep their action scale."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ from probes import box, tiny
 
 import jaxppo
 from jaxppo.envs import Step
-from jaxppo.networks._actions import make_head
+from jaxppo.networks import MLP, ActorCritic
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +47,10 @@ class Invest:
     ],
 )
 def test_which_bounds_set_the_scale(low, high, squash, middle, edge):
-    head = make_head(spaces.Box(low, high, (1,)), 0.0, False, squash, True)
-    np.testing.assert_allclose(head.to_env(jnp.array([[0.0], [1.0]]))[:, 0], [middle, edge], 1e-6)
+    policy = ActorCritic(
+        box(1), spaces.Box(low, high, (1,)), network=MLP(()), squash_actions=squash
+    )
+    np.testing.assert_allclose(policy.to_env(jnp.array([[0.0], [1.0]]))[:, 0], [middle, edge], 1e-6)
 
 
 def test_an_amount_up_to_a_million_is_learned():

@@ -1,6 +1,6 @@
 """The public policy: its extra heads, its subclasses, and what a rollout keeps of it."""
 
-import json
+import copy
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,10 @@ import pytest
 from gymnasium import spaces
 from probes import Bulky, Counter, assert_trees_close, box, differ, tiny
 
+import jaxppo
 from jaxppo import distributions
 from jaxppo._backends import backend
-from jaxppo._config.description import describe
 from jaxppo.networks import GRU, MLP, ActorCritic, Head
-from jaxppo.networks._settings import stored_settings
 from jaxppo.rollout._trajectories import trajectory_shapes
 
 KEY = jax.random.key(0)
@@ -98,11 +97,27 @@ def test_only_policies_that_must_act_alike_are_equal():
     assert len({policy, follower, *others}) == 4
 
 
-def test_settings_come_back_from_json_and_old_runs_have_no_heads():
-    stored = json.loads(json.dumps(describe(policy_for(Counter(), heads=HEADS).settings)))
-    assert stored_settings(stored)["heads"] == HEADS
-    del stored["heads"]
-    assert stored_settings(stored)["heads"] == {}
+def test_a_subclass_that_declares_it_is_compared_by_value():
+    class Declared(Follower, compare_by_value=True):
+        pass
+
+    class Other(ActorCritic, compare_by_value=True):
+        pass
+
+    class Undeclared(Declared):
+        pass
+
+    policy = policy_for(Counter(), Declared)
+    assert len({policy, policy_for(Counter(), Declared), copy.deepcopy(policy)}) == 1
+    others = [policy_for(Counter(), kind) for kind in (ActorCritic, Other, Undeclared, Undeclared)]
+    assert len({policy, policy_for(Counter(), Declared, heads=HEADS), *others}) == 6
+
+
+def test_a_loaded_policy_has_the_runs_settings_and_heads():
+    result = jaxppo.train(tiny(env=Counter(), heads=HEADS, total_steps=32))
+    policy = jaxppo.load(result.run_dir).policy
+    assert policy.settings["heads"] == HEADS
+    assert policy == result.agent.policy
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from host_envs import HostCounter
-from menu import Flat, Normed
+from menu import Flat, Normed, host
 from probes import Counter, assert_trees_close, box, tiny
 
 import jaxppo
@@ -76,6 +76,13 @@ def test_short_episodes_are_not_over_counted(counter):
 def test_evaluate_refuses_another_envs_spaces(pendulum):
     with pytest.raises(ValueError, match="observation_space"):
         jaxppo.evaluate(pendulum.agent, "CartPole-v1")
+
+
+def test_evaluate_compares_every_entry_of_a_long_space():
+    ours, theirs = (spaces.MultiDiscrete([2] * 500 + [n] + [2] * 500) for n in (2, 3))
+    agent = untrained(ours, spaces.Discrete(2), network=MLP(()))
+    with pytest.raises(ValueError, match="The agent's observation_space is"):
+        jaxppo.evaluate(agent, host(theirs, spaces.Discrete(2)), 1)
 
 
 def test_load_names_what_is_wrong(pendulum):

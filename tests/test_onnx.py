@@ -91,7 +91,7 @@ def test_the_graph_acts_as_the_agent_does(case):
                 np.testing.assert_allclose(result, expected, 1e-4, 1e-4, strict=True)
 
 
-def test_the_command_exports_a_kept_checkpoint_and_spares_other_files(capsys):
+def test_the_command_exports_a_kept_checkpoint_and_keeps_other_files(capsys):
     config = tiny(run_dir="run", keep_every=1, total_steps=128)
     jaxppo.train(config)
     Path("mine.onnx").write_text("mine")

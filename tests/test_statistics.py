@@ -80,7 +80,7 @@ def test_statistics_stored_with_no_variance_standardise_as_they_did():
     assert normalizer.normalize(stored, np.float32([9.80])) == -10
 
 
-def test_only_a_reward_that_dwarfs_all_others_is_cut():
+def test_only_a_reward_that_dwarfs_all_others_is_clipped():
     random, none = np.random.default_rng(0), Moments.empty()
     sparse = np.zeros((8, 128))
     sparse[0, 0] = 1e9
@@ -120,7 +120,7 @@ def test_cartpole_is_learned_despite_outliers_and_holds_when_a_constant_shifts(o
     assert jaxppo.evaluate(agent, Glitchy(gravity=9.80), 50).mean_return > 450
 
 
-def test_one_wild_reward_leaves_the_scale_usable_and_one_that_recurs_counts():
+def test_one_extreme_reward_leaves_the_scale_usable_and_one_that_recurs_counts():
     made = []
 
     class Wild(HostCounter):

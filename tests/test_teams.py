@@ -196,7 +196,7 @@ class Lingers(Relay):
 @pytest.mark.parametrize(
     ("env", "message"), [(Blind, "b was truncated without a last"), (Lingers, "still in agents")]
 )
-def test_a_doubtful_end_gives_a_warning(env, message):
+def test_an_ambiguous_episode_end_gives_a_warning(env, message):
     with open_env(env, 1) as envs:
         envs.reset([0] * 3)
         with pytest.warns(jaxppo.TrainingWarning, match=message):

@@ -1,4 +1,4 @@
-"""The task of an env: its config, build, agent, evaluation and imitation."""
+"""Training on an env: the config, the task's builder, the agent, evaluation and imitation."""
 
 from jaxppo._env_task.agent import Agent, acting_inputs, training_env
 from jaxppo._env_task.config import Config

@@ -24,6 +24,8 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _not_traceable(method: _Method) -> _Method:
+    """Points a caller under `jit`, `vmap` or `grad` to the pure methods."""
+
     @functools.wraps(method)
     def explained(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -50,8 +52,7 @@ class Agent:
         self._policy = policy
         # Whether it trained with masks from outside the observation.
         self._masked, self._once = masked, Once()
-        self._doors: dict[frozenset[str], ObservationValidator] = {}
-        self._unread: set[str] | None = None
+        self._validators: dict[frozenset[str], ObservationValidator] = {}
         # What it trained in, if known: a JAX env, or the JSON that its run stores for the env.
         self._env = env
         # A copy, because training goes on to overwrite its own arrays.
@@ -61,14 +62,14 @@ class Agent:
         self._memory_structure: Any = jax.tree.structure(blank_memory)
 
     def _identity(self) -> Any:
-        """What a resume compares, if a config holds this agent."""
+        """Returns the weights, which a resume compares if a config holds this agent."""
         return dict(enumerate(jax.tree.leaves(self._weights)))
 
     def __getstate__(self) -> dict[str, Any]:
         env = None
         with contextlib.suppress(Exception):  # An agent needs no env to act.
             env = pickle.dumps(self._env)
-        weights = jax.device_get(self._weights)._asdict()
+        weights = jax.device_get(self._weights)
         return {"policy": self._policy, "weights": weights, "env": env, "masked": self._masked}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -76,7 +77,7 @@ class Agent:
         with contextlib.suppress(Exception):  # Its code may not exist in this process.
             env = pickle.loads(state["env"])
         # This gives a copy its own random stream, so that workers do not all sample alike.
-        Agent.__init__(self, state["policy"], Weights(**state["weights"]), env, state["masked"])
+        Agent.__init__(self, state["policy"], state["weights"], env, state["masked"])
 
     @property
     def policy(self) -> ActorCritic:
@@ -136,17 +137,18 @@ class Agent:
 
         `memory=None` starts an episode. In a batch, `restart` is true for rows that start one.
         """
-        observation, action_mask = self._gathered(observation, action_mask)
-        observation, rows, single = self._as_batch(observation, self._optional_keys())
+        observation, action_mask = self._policy_inputs(observation, action_mask)
+        observation, rows, single = self._as_batch(observation, self._optional_keys)
         mask = None
         if action_mask is not None:
             mask = stack_masks([action_mask] if single else action_mask)
             if len(mask) != rows:
                 raise ValueError(f"There are {rows} observations, but {len(mask)} action masks.")
         self._policy.check_choice(observation, mask)
-        random = self._random if seed is None else np.random.default_rng(seed)
-        memory = self._memory(memory, rows, restart)
-        action, memory = self._choose(observation, memory, mask, None if deterministic else random)
+        stream = self._random if seed is None else np.random.default_rng(seed)
+        memory, random = self._memory(memory, rows, restart), None if deterministic else stream
+        action, memory = self._act_on_batch(observation, memory, mask, random)
+        action = spaces.as_actions(self.action_space, action)
         return spaces.map_leaves(_first, self.action_space, action) if single else action, memory
 
     def apply(
@@ -170,8 +172,8 @@ class Agent:
         Returns:
             The env's action, as JAX arrays, and the next memory, which is None without one.
         """
-        observation, action_mask = self._gathered(observation, action_mask)
-        observation, rows, single = self._as_batch(observation, self._optional_keys(), pure=True)
+        observation, action_mask = self._policy_inputs(observation, action_mask)
+        observation, rows, single = self._as_batch(observation, self._optional_keys, pure=True)
         if action_mask is not None:
             masks = jax.tree.map(jnp.asarray, action_mask, is_leaf=lambda x: isinstance(x, list))
             action_mask = jax.tree.map(lambda x: x[None], masks) if single else masks
@@ -191,18 +193,16 @@ class Agent:
         )
         return value[0] if single else value
 
-    def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
-        """Returns what a user gave for acting, as the policy takes it."""
+    def _policy_inputs(self, observation: Any, mask: Any) -> tuple[Any, Any]:
+        """Converts a user's observation and action mask to the form that the policy takes."""
         self._check_masked(mask, "Pass it as action_mask=. All True allows every action.")
         return observation, mask
 
+    @functools.cached_property
     def _optional_keys(self) -> set[str]:
-        """Returns the critic-only keys on which no action depends."""
-        if self._unread is None:
-            hidden = set(self._policy.settings["critic_only_keys"])
-            read = keys_for_acting(self._policy, self.variables, self._masked) if hidden else set()
-            self._unread = hidden - read
-        return self._unread
+        """The critic-only keys on which no action depends."""
+        keys = set(self._policy.settings["critic_only_keys"])
+        return keys and keys - keys_for_acting(self._policy, self.variables, self._masked)
 
     def _check_masked(self, mask: Any, advice: str) -> None:
         if self._masked and mask is None:
@@ -211,15 +211,15 @@ class Agent:
                 f"avoid what they forbade. {advice}"
             )
 
-    def _choose(
+    def _act_on_batch(
         self, observation: Tree, memory: Tree, mask: Any, random: np.random.Generator | None
     ) -> tuple[Tree, Tree]:
-        """Acts on a batch that has been checked: greedily, unless `random` is given."""
+        """Acts on validated observations: greedily, unless `random` is given."""
         bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
-        action, memory = _act(self._policy, self._weights, observation, memory, mask, bits)
-        return spaces.as_actions(self.action_space, action), memory
+        return _act(self._policy, self._weights, observation, memory, mask, bits)
 
     def _memory(self, memory: Tree, rows: int, restart: Any = None) -> Tree:
+        """Checks a user's recurrent state, and clears the rows that start an episode."""
         if memory is None:
             return self._policy.blank_memory(rows)
         if self._memory_structure != jax.tree.structure(memory):
@@ -235,6 +235,7 @@ class Agent:
     def _as_batch(
         self, observation: Any, optional: Iterable[str] = (), pure: bool = False
     ) -> tuple[Tree, int, bool]:
+        """Returns the validated batch, its size, and whether a single observation was given."""
         space: Any = self._policy.observation_space
         is_dict = hasattr(observation, "keys")
         absent = {key: space[key] for key in optional if is_dict and key not in observation}
@@ -263,25 +264,25 @@ class Agent:
         return arrays, rows, not batch
 
     def _validator(self, absent: frozenset[str]) -> ObservationValidator:
-        if absent not in self._doors:
+        if absent not in self._validators:
             space: Any = self._policy.observation_space
             if absent:
                 space = gymnasium.spaces.Dict({k: s for k, s in space.items() if k not in absent})
-            self._doors[absent] = ObservationValidator(space, None, self._once, strict=True)
-        return self._doors[absent]
+            self._validators[absent] = ObservationValidator(space, None, self._once, strict=True)
+        return self._validators[absent]
 
 
 def training_env(agent: Agent) -> Any:
-    """The JAX env that it trained in, the JSON that its run stores for the env, or None."""
+    """Returns the JAX env that it trained in, the JSON that its run stores for it, or None."""
     return agent._env
 
 
 def acting_inputs(agent: Agent) -> tuple[gymnasium.Space, bool]:
-    """The part of an observation that acting needs, and whether it needs a mask beside that."""
+    """Returns the observation space that acting needs, and whether it also needs an action mask."""
     space: Any = agent.observation_space
     if isinstance(space, gymnasium.spaces.Dict):
-        hidden = agent._optional_keys()
-        space = gymnasium.spaces.Dict([(k, x) for k, x in space.items() if k not in hidden])
+        optional = agent._optional_keys
+        space = gymnasium.spaces.Dict([(k, x) for k, x in space.items() if k not in optional])
     return space, agent._masked
 
 

@@ -1,4 +1,4 @@
-"""How a callback reaches a run's envs."""
+"""Lets a callback get, set and call the attributes of a run's envs."""
 
 import copy
 from collections.abc import Mapping
@@ -23,22 +23,22 @@ from jaxppo.envs import (
 
 class PythonEnvAccess:
     def __init__(self, envs: PythonEnvs) -> None:
-        self._envs, self._touched = envs, False
+        self._envs, self._modified = envs, False
 
     def get(self, name: str, coefficients: Mapping[str, Any]) -> list[Any]:
         return self._envs.get(name)
 
     def set(self, name: str, value: Any) -> Mapping[str, Any]:
         self._envs.set(name, value)
-        self._touched = True
+        self._modified = True
         return {}
 
     def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
-        self._touched = True
+        self._modified = True
         return self._envs.call(name, *arguments, **keywords)
 
     def check_unchanged(self) -> None:
-        if self._touched:
+        if self._modified:
             raise ValueError(
                 "A callback of an earlier run has changed this task's envs, and the next run would "
                 "start from those changes. Build the task again for each run."
@@ -46,7 +46,7 @@ class PythonEnvAccess:
 
 
 class JaxEnvAccess:
-    """An attribute that is set becomes a coefficient, so that its next change compiles nothing."""
+    """Turns each attribute that is set into a coefficient, so its next change compiles nothing."""
 
     def __init__(self, env: Env) -> None:
         self._env, self._checked = env, set[Any]()
@@ -82,10 +82,10 @@ class JaxEnvAccess:
         )
 
     def check_unchanged(self) -> None:
-        """What is set lives in a run's state."""
+        """Does nothing: what is set lives in a run's state, not in the env."""
 
     def _check_traceable(self, name: str, value: np.ndarray) -> None:
-        """Before the change is saved: a run that cannot compile with it could never resume."""
+        """Traces the env before the change is saved: a run that cannot compile cannot resume."""
         space = self._env.action_space
         action = jax.tree.map(lambda x: np.asarray(x)[None], copy.deepcopy(space).sample())
 

@@ -5,11 +5,12 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium.spaces import Box
 
 from jaxppo import masked
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, setting
@@ -43,15 +44,14 @@ from jaxppo.envs import (
     validator_for,
 )
 from jaxppo.networks import NO_CHOICE, ActorCritic
-from jaxppo.rollout import SteppedJaxEnvs, check_choice, env_seeds
-from jaxppo.rollout import observation_checks as _suspects
+from jaxppo.rollout import SteppedJaxEnvs, check_choice, env_seeds, observation_checks
 from jaxppo.types import Array, Tree, Variables
 
 _HOST_ROWS = 16
 _COMPILED_ROWS = 1024
 _ROUNDING = 1e-5
 _MASK_IN_ENV = "Evaluate it in an env that gives masks."
-MOST_EPISODES = 10_000_000
+MAX_EPISODES = 10_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Scores:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationSettings(Checked):
-    episodes: int = setting(10, "How many episodes to play.", POSITIVE, most=MOST_EPISODES)
+    episodes: int = setting(10, "How many episodes to play.", POSITIVE, most=MAX_EPISODES)
     seed: int = setting(0, "Seeds the envs and any sampling.", NON_NEGATIVE)
     deterministic: bool = setting(True, "Take the likeliest action, not a sample.")
     max_steps: int = setting(100_000, "Cut an episode short after this many steps.", POSITIVE)
@@ -122,7 +122,7 @@ def open_evaluator(
     kwargs: Mapping[str, Any],
     grouping: AgentGrouping,
 ) -> Iterator[Callable[[Agent], Scores]]:
-    """Gives a function that scores agents of one policy, and compiles only once."""
+    """Yields a function that scores agents of one policy, and compiles only once."""
     count = min(settings.episodes, _HOST_ROWS)
     with open_env(env, count, once=once, kwargs=kwargs, grouping=grouping) as opened:
         check_same_spaces(policy, opened)
@@ -134,24 +134,20 @@ def open_evaluator(
             stepped = SteppedJaxEnvs(opened, min(settings.episodes, _COMPILED_ROWS))
             play = functools.partial(score_on_host, stepped, settings)
         else:
-            unseeded = settings.replace(seed=0)
-            compiled = programs.Shared(
-                functools.partial(_play, policy, opened, validator, unseeded),
-                depends_on=("evaluation", policy, opened, unseeded),
-            )
-            play = functools.partial(_score_compiled, compiled, validator, settings)
-        yield lambda agent: _reviewed(play(agent), validator, settings)
+            rollout = functools.partial(_play, policy, opened, validator, settings)
+            play = functools.partial(_score_compiled, programs.Shared(rollout), validator, settings)
+        yield lambda agent: _warn_if_unreliable(play(agent), validator, settings)
 
 
-def _reviewed(
+def _warn_if_unreliable(
     scores: Scores, validator: ObservationValidator, settings: EvaluationSettings
 ) -> Scores:
     if not np.isfinite(scores.returns).all():
         validator.warn("evaluation's reward", "a reward was NaN or infinite, and so is the score.")
-    # Whoever sets max_steps expects the cut.
+    # Whoever sets max_steps expects the truncation.
     if settings.max_steps == EvaluationSettings.max_steps and not scores.finished.all():
         validator.warn(
-            "evaluation cut",
+            "evaluation truncated",
             f"{np.sum(~scores.finished)} of {settings.episodes} episodes had not ended after "
             f"{settings.max_steps:,} steps, and evaluation cut them there. Their returns are only "
             "those so far. Give the env a time limit.",
@@ -162,10 +158,13 @@ def _reviewed(
 def _check_same_bounds(
     policy: ActorCritic, env: Env | PythonEnvs, validator: ObservationValidator
 ) -> None:
+    """Refuses action bounds that are wider than the env's, and warns of narrower ones."""
     ours, theirs = policy.action_space, env.action_space
 
     def compare(leaf: Any, other: Any) -> None:
-        if hasattr(leaf, "low") and not np.allclose([leaf.low, leaf.high], [other.low, other.high]):
+        if isinstance(leaf, Box) and not np.allclose(
+            [leaf.low, leaf.high], [other.low, other.high]
+        ):
             clause = f"the action space is {theirs}, but the agent acts in {ours}."
             room = _ROUNDING * (1 + np.minimum(abs(leaf.low), abs(leaf.high)).clip(0, 1e30))
             if (leaf.low + room < other.low).any() or (leaf.high - room > other.high).any():
@@ -177,15 +176,14 @@ def _check_same_bounds(
 
 
 def check_same_spaces(policy: ActorCritic, env: Env | PythonEnvs) -> None:
-    def layout(space: Any) -> Any:
-        return spaces.map_leaves(
-            lambda leaf: leaf.shape if hasattr(leaf, "low") else str(leaf).split(", dtype")[0],
-            space,
-        )
+    """Refuses an env whose spaces differ from the policy's in more than dtypes and Box bounds."""
+
+    def layout(leaf: Any) -> Any:
+        return leaf.shape if isinstance(leaf, Box) else spaces.to_json(leaf) | {"dtype": None}
 
     for name in ("observation_space", "action_space"):
         ours, theirs = getattr(policy, name), getattr(env, name)
-        if layout(ours) != layout(theirs):
+        if spaces.map_leaves(layout, ours) != spaces.map_leaves(layout, theirs):
             raise ValueError(f"The agent's {name} is {ours}, but the env's is {theirs}.")
 
 
@@ -198,13 +196,24 @@ def _score_compiled(
     variables, key, chunks = agent.variables, jax.random.key(settings.seed), []
     agent._check_masked(None, _MASK_IN_ENV)
     for index in range(-(-settings.episodes // _COMPILED_ROWS)):
-        *results, stuck, observation_checks = jax.device_get(play(variables, key, index))
-        _suspects.report(validator, observation_checks)
-        chunks.append((*results, stuck))
-    *results, stuck = jax.tree.map(lambda *xs: np.concatenate(xs)[: settings.episodes], *chunks)
-    if stuck.any():
+        totals = jax.device_get(play(variables, key, index))
+        observation_checks.report(validator, totals.invalid_observations)
+        chunks.append(totals._replace(invalid_observations=None))
+    totals = jax.tree.map(lambda *xs: np.concatenate(xs)[: settings.episodes], *chunks)
+    if totals.had_empty_mask.any():
         raise ValueError(NO_CHOICE)
-    return Scores(*results)
+    return Scores(totals.returns, totals.lengths, totals.finished, totals.info)
+
+
+class _Totals(NamedTuple):
+    """What compiled evaluation accumulates for each env. The first four are those of `Scores`."""
+
+    returns: Array
+    lengths: Array
+    finished: Array
+    info: dict[str, Array]
+    had_empty_mask: Array
+    invalid_observations: Tree
 
 
 def _play(
@@ -215,13 +224,13 @@ def _play(
     variables: Variables,
     key: Array,
     chunk: Array,
-) -> Tree:
+) -> _Totals:
     """Plays one episode in each of a batch of envs."""
     rows = min(settings.episodes, _COMPILED_ROWS)
     reset_key, key = jax.random.split(jax.random.fold_in(key, chunk))
     state, observation = reset_batch(env, jax.random.split(reset_key, rows))
-    _suspects.check_layout(validator, observation)
-    look = functools.partial(_suspects.out_of_bounds, validator.space, finite=True)
+    observation_checks.check_layout(validator, observation)
+    find_invalid = functools.partial(observation_checks.out_of_bounds, validator.space, finite=True)
 
     def advance(state: Tree, observation: Tree, memory: Tree, time: Array) -> Tree:
         keys = jax.random.split(jax.random.fold_in(key, time), rows + 1)
@@ -229,31 +238,32 @@ def _play(
         action, memory = policy.act(variables, observation, memory, None, act_key)
         return step_batch(env, state, action, keys[:-1]), memory
 
+    def is_running(carry: Tree) -> Array:
+        (*_, time), totals = carry
+        return (time < min(settings.max_steps, 2**31 - 1)) & ~totals.finished.all()
+
     def one_step(carry: Tree) -> Tree:
-        (state, observation, memory, time), so_far = carry
-        returns, lengths, finished, info, stuck, observation_checks = so_far
+        (state, observation, memory, time), totals = carry
+        returns, lengths, finished, info, had_empty_mask, invalid = totals
         mask = policy.action_mask(observation, None)
         if mask is not None:
-            stuck |= policy.action_head.leaves_no_choice(mask) & ~finished
+            had_empty_mask |= policy.action_head.leaves_no_choice(mask) & ~finished
         step, memory = advance(state, observation, memory, time)
-        shown = observed_like(step.observation, observation, env)
-        return (step.state, shown, memory, time + 1), (
+        next_observation = observed_like(step.observation, observation, env)
+        return (step.state, next_observation, memory, time + 1), _Totals(
             returns + jnp.where(finished, 0, step.reward),
             lengths + ~finished,
             finished | step.terminated | step.truncated,
             {name: jnp.where(finished, x, step.info[name]) for name, x in info.items()},
-            stuck,
-            _suspects.first_of(observation_checks, look(observation, ~finished)),
+            had_empty_mask,
+            observation_checks.first_of(invalid, find_invalid(observation, ~finished)),
         )
 
-    playing = state, observation, policy.blank_memory(rows), jnp.zeros((), jnp.int32)
+    start = state, observation, policy.blank_memory(rows), jnp.zeros((), jnp.int32)
     zeros, no = jnp.zeros(rows, jnp.float32), jnp.zeros(rows, bool)
-    info = dict.fromkeys(logged_info(jax.eval_shape(advance, *playing)[0].info), zeros)
-    return jax.lax.while_loop(
-        lambda carry: (carry[0][3] < min(settings.max_steps, 2**31 - 1)) & ~carry[1][2].all(),
-        one_step,
-        (playing, (zeros, zeros.astype(jnp.int32), no, info, no, look(observation, no))),
-    )[1]
+    info = dict.fromkeys(logged_info(jax.eval_shape(advance, *start)[0].info), zeros)
+    totals = _Totals(zeros, zeros.astype(jnp.int32), no, info, no, find_invalid(observation, no))
+    return jax.lax.while_loop(is_running, one_step, (start, totals))[1]
 
 
 def score_on_host(
@@ -262,7 +272,7 @@ def score_on_host(
     agent: Agent,
     watch: Callable[[View], None] | None = None,
 ) -> Scores:
-    """Plays in rounds. In each, every env starts afresh and only its first episode counts.
+    """Scores an agent in envs that Python steps. In each round, every env plays one new episode.
 
     `watch` gets each view in which the agent acts, before the envs move on.
     """
@@ -279,8 +289,8 @@ def score_on_host(
             ended = {x.row: x for x in tally.add(transition.outcome) if x.row in rows} | ended
             if len(ended) == len(rows):
                 break
-        cut = {row: Episode(row, *tally.so_far(row, envs.seats), {}) for row in rows}
-        episodes += (cut | ended).values()
+        truncated = {row: Episode(row, *tally.so_far(row, envs.seats), {}) for row in rows}
+        episodes += (truncated | ended).values()
         finished += [row in ended for row in rows]
     _, returns, lengths, infos = zip(*episodes, strict=True)
     return Scores(np.array(returns), np.array(lengths), np.array(finished), columns(infos))
@@ -292,10 +302,10 @@ def _actor(
     settings: EvaluationSettings,
     watch: Callable[[View], None] | None,
 ) -> Actor:
-    """Unlike `agent.step`, it names the env in errors, and excuses the rows that are resetting."""
-    policy, variables = agent.policy, Variables(agent._weights.params, agent._weights.stats)
+    """Returns a form of `agent.step` that names the env in errors and skips resetting rows."""
+    policy = agent.policy
     random = None if settings.deterministic else np.random.default_rng(settings.seed)
-    # The env has been held to its own space. The agent's may have another type.
+    # Observations were validated against the env's space. The agent's may have another dtype.
     validator = ObservationValidator(policy.observation_space, envs.name or None, None, strict=True)
 
     def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
@@ -312,8 +322,7 @@ def _actor(
             memory = policy.blank_memory(envs.count)
         elif ended.any():
             memory = masked.zero_out(memory, jnp.asarray(~ended))
-        bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
-        action, after = _act(policy, variables, observation, memory, view.action_mask, bits)
+        action, after = agent._act_on_batch(observation, memory, view.action_mask, random)
         if envs.agent_spec and np.any(absent := envs.resetting):  # They keep their memory.
             after = jax.tree.map(
                 functools.partial(jnp.where, np.reshape(absent, (-1, 1))), memory, after
@@ -321,11 +330,3 @@ def _actor(
         return action, after
 
     return act
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _act(
-    policy: ActorCritic, variables: Variables, observation: Tree, memory: Tree, mask: Any, bits: Any
-) -> tuple[Tree, Tree]:
-    key = None if bits is None else jax.random.wrap_key_data(bits, impl="threefry2x32")
-    return policy.act(variables, observation, memory, mask, key)

@@ -1,4 +1,4 @@
-"""The memory of any policy's passes, from a walk through its traced program."""
+"""Estimates the peak memory of a policy's rollout and update from their traced programs."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,7 @@ from jaxppo.losses import Term
 from jaxppo.task import Need, Shapes, Task
 from jaxppo.types import Trajectory, Variables
 
-_STAND_INS: dict[str, Any] = {
+_MINIMAL_LOSS: dict[str, Any] = {
     "terms": {"all": Term(lambda now, batch: now.log_prob + now.entropy + now.value)},
     "advantage": lambda rows: (rows.reward, rows.value),
     "methods": {},
@@ -30,17 +30,17 @@ def needs(task: Task, shapes: Shapes) -> dict[str, Need]:
 
 
 def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
-    """The most that one device holds at once while it differentiates its part of a minibatch."""
+    """Returns one device's peak bytes while it computes the gradient of a micro-batch."""
     # The run's own terms and advantage are light, and may read extras that only a rollout has.
-    learner, mesh = dataclasses.replace(task.learner, **_STAND_INS), task.mesh
+    learner, mesh = dataclasses.replace(task.learner, **_MINIMAL_LOSS), task.mesh
     batch = jax.eval_shape(learner.prepare, trajectory)
-    parts = learner.minibatches * learner.micro_batches * mesh.size
+    splits = learner.minibatches * learner.micro_batches * mesh.size
 
-    def part(x: Any) -> jax.ShapeDtypeStruct:
+    def micro_batch(x: Any) -> jax.ShapeDtypeStruct:
         shape = x.shape
         if learner.policy.independent_steps:
             shape = shape[0] * shape[1], 1, *shape[2:]
-        return jax.ShapeDtypeStruct((shape[0] // parts, *shape[1:]), x.dtype)
+        return jax.ShapeDtypeStruct((shape[0] // splits, *shape[1:]), x.dtype)
 
     weights = jax.tree.leaves((variables.params, variables.frozen))
     shapes = {shape for x in weights for shape in (x.shape, x.shape[::-1])}
@@ -52,8 +52,8 @@ def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) ->
             else program_bytes.array_bytes(x)
         )
 
-    once = dataclasses.replace(learner, micro_batches=1)
-    program = jax.make_jaxpr(once.gradient)(variables, jax.tree.map(part, batch)).jaxpr
+    unsplit = dataclasses.replace(learner, micro_batches=1)
+    program = jax.make_jaxpr(unsplit.gradient)(variables, jax.tree.map(micro_batch, batch)).jaxpr
     running_sum = sum(map(size, jax.tree.leaves(variables.params))) * (learner.micro_batches > 1)
     # A shard's gathered weights, and their gradient before it is split.
     gathered = 2 * max(map(program_bytes.array_bytes, weights)) * (mesh.shape[sharding.MODEL] > 1)
@@ -61,7 +61,7 @@ def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) ->
 
 
 def _rollout_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
-    """The most that one device holds while the critic reads all its rows, beside the next steps."""
+    """Returns one device's peak bytes while the critic reads its rows, with next observations."""
     own = jax.tree.map(
         lambda x: x.update(shape=(len(x) // task.mesh.size, *x.shape[1:])), trajectory
     )

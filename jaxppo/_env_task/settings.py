@@ -13,7 +13,7 @@ from jaxppo._config.ppo_settings import PPOSettings, check_split
 from jaxppo._config.settings import Settings
 from jaxppo._devices import processes, sharding
 from jaxppo._env_task.agent import Agent
-from jaxppo._env_task.evaluation import MOST_EPISODES
+from jaxppo._env_task.evaluation import MAX_EPISODES
 from jaxppo._env_task.imitation import Imitation
 from jaxppo.envs import check_env
 from jaxppo.method import heads_of
@@ -21,8 +21,8 @@ from jaxppo.networks import LOG_STD, MLP, Head, Network, Recurrent, check_heads,
 
 _REFERENCE_WEIGHT = "imitation.kl_coef"
 _DEFAULT_ENVS = 8
-_MOST_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 numbers those.
-_MOST_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
+_MAX_ROLLOUT_STEPS = 1_000_000_000  # In one rollout. Each takes two keys, and int32 numbers those.
+_MAX_SHUFFLED = 10_000_000_000  # All epochs' orders are drawn at once.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
         0,
         "Cut the first episodes at lengths spread up to this, so that envs do not end together.",
         NON_NEGATIVE,
-        most=_MOST_STEPS,
+        most=_MAX_ROLLOUT_STEPS,
     )
     workers: int | Literal["auto"] = setting(
         0,
@@ -97,7 +97,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
         None, "The env for periodic evaluation. None: new copies of env.", free_on_resume=True
     )
     eval_episodes: int = setting(
-        10, "Episodes in each evaluation.", POSITIVE, most=MOST_EPISODES, free_on_resume=True
+        10, "Episodes in each evaluation.", POSITIVE, most=MAX_EPISODES, free_on_resume=True
     )
 
     def __post_init__(self) -> None:
@@ -120,28 +120,35 @@ class EnvSettings(Settings[Agent], PPOSettings):
         if not (isinstance(self.env, str) or callable(self.env)):
             refuse_unused(self, "the env has been made already", "env_kwargs")
         if isinstance(self.env, VectorEnv):
-            if self.num_envs not in (None, self.env.num_envs) and not set_aside(self, "num_envs"):
-                raise ValueError(
-                    f"num_envs is {self.num_envs}, but the vector env has {self.env.num_envs}. "
-                    "Leave num_envs out."
-                )
-            if self.eval_every and self.eval_env in (None, self.env):
-                raise ValueError(
-                    "eval_every needs an eval_env of its own when env is a vector env, because "
-                    "evaluating would cut the training episodes short."
-                )
+            self._check_vector_env(self.env)
+        self._check_sizes()
+
+    def _check_vector_env(self, env: VectorEnv) -> None:
+        if self.num_envs not in (None, env.num_envs) and not set_aside(self, "num_envs"):
+            raise ValueError(
+                f"num_envs is {self.num_envs}, but the vector env has {env.num_envs}. "
+                "Leave num_envs out."
+            )
+        if self.eval_every and self.eval_env in (None, env):
+            raise ValueError(
+                "eval_every needs an eval_env of its own when env is a vector env, because "
+                "evaluating would cut the training episodes short."
+            )
+
+    def _check_sizes(self) -> None:
         if self.workers != "auto" and self.workers > self._rows:
             raise ValueError(f"workers is {self.workers}, but there are only {self._rows} envs.")
-        if self._rows * self.rollout_steps > _MOST_STEPS:
+        if self._rows * self.rollout_steps > _MAX_ROLLOUT_STEPS:
             raise ValueError(
                 f"num_envs x rollout_steps is {self._rows:,} x {self.rollout_steps:,}, but the "
-                f"limit for one rollout is {_MOST_STEPS:,} steps. The run's length is total_steps."
+                f"limit for one rollout is {_MAX_ROLLOUT_STEPS:,} steps. The run's length is "
+                "total_steps."
             )
         items, what = self._shuffled
-        if self.epochs * items > _MOST_SHUFFLED:
+        if self.epochs * items > _MAX_SHUFFLED:
             raise ValueError(
                 f"epochs is {self.epochs:,}, over {items:,} {what}, but the limit for their "
-                f"product is {_MOST_SHUFFLED:,}."
+                f"product is {_MAX_SHUFFLED:,}."
             )
         if self._rows * self.rollout_steps == 1 and self.normalize_advantages:
             raise ValueError(
@@ -164,6 +171,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
 
     @property
     def _shuffled(self) -> tuple[int, str]:
+        """How many items an epoch shuffles into minibatches, and what messages call them."""
         if isinstance(self.network, Recurrent):
             return self._rows, "rows (num_envs; a recurrent network learns from whole rows)"
         return self._rows * self.rollout_steps, "steps (num_envs x rollout_steps)"
@@ -183,6 +191,6 @@ class EnvSettings(Settings[Agent], PPOSettings):
 
 
 def check_devices(config: EnvSettings, mesh: Mesh) -> None:
-    """Refuses a rollout that the devices cannot share equally."""
+    """Refuses a rollout that cannot be split evenly across the devices."""
     sharding.check_rows("num_envs", config._rows, mesh)
     check_split(config, *config._shuffled, mesh.size)

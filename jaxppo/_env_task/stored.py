@@ -1,4 +1,4 @@
-"""What a run on an env stores as JSON, and how an agent is made from that."""
+"""Describes an env's agent as JSON for `run.json`, and rebuilds the agent from that."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,21 +10,30 @@ from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.team import Team
 from jaxppo._python_envs import MultiAgentSpec, spaces
 from jaxppo._store.digests import salted
-from jaxppo._store.migrations import upgraded
 from jaxppo._utils.messages import printable
 from jaxppo.masked import Moments
 from jaxppo.networks import (
     BUILT_IN,
     ActorCritic,
+    Head,
     Network,
     Recurrent,
     from_table,
     policy_for,
-    stored_settings,
     unused_options,
 )
 from jaxppo.task import Weights
 from jaxppo.types import Tree
+
+# The fields of a stored config that are arguments of `ActorCritic` as they stand.
+_POLICY_FIELDS = (
+    "shared_trunk",
+    "normalize_observations",
+    "initial_log_std",
+    "state_dependent_std",
+    "squash_actions",
+    "critic_only_keys",
+)
 
 
 def record(
@@ -33,6 +42,7 @@ def record(
     agent_spec: MultiAgentSpec | None,
     env_kwargs: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """Returns the `agent` entry of `run.json`. Entries that are false or empty are left out."""
     heads = describe(policy.settings["heads"])  # Those of methods too, which no config lists.
     entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
     entries["roster"] = agent_spec and agent_spec.to_json()
@@ -80,23 +90,21 @@ def load_agent(
 def _stored_policy(
     run: Mapping[str, Any], network: Network | None, agent_spec: MultiAgentSpec | None
 ) -> ActorCritic:
-    run = upgraded(run)
-    fields = stored_settings(run["config"] | {"heads": run["agent"].get("heads", {})})
-    fields["network"] = _network(fields["network"], network, run["salt"])
-    fields["huge_bounds"] = run["agent"].get("huge_bounds", False)
+    config, stored = run["config"], run["agent"]
+    fields = {name: config[name] for name in _POLICY_FIELDS}
+    fields["network"] = _network(config["network"], network, run["salt"])
+    fields["heads"] = {k: Head(x["shape"], x["on"]) for k, x in stored.get("heads", {}).items()}
+    fields["huge_bounds"] = stored.get("huge_bounds", False)
     if agent_spec:
         return policy_for(agent_spec, **fields)
-    action_space = spaces.from_json(run["agent"]["action_space"])
+    action_space = spaces.from_json(stored["action_space"])
     for name in unused_options(action_space):  # A preset may have set them.
         del fields[name]
-    return ActorCritic(
-        spaces.from_json(run["agent"]["observation_space"]),
-        action_space,
-        **fields,
-    )
+    return ActorCritic(spaces.from_json(stored["observation_space"]), action_space, **fields)
 
 
 def _network(stored: dict[str, Any], given: Any, salt: str) -> Network:
+    """Rebuilds a stored network. `given` is the user's own module, whose code is not stored."""
     kind = stored.get("type")
     if kind in BUILT_IN and "encoder" in stored and not isinstance(given, Recurrent):
         return from_table(stored | {"encoder": _network(stored["encoder"], given, salt)})

@@ -41,12 +41,12 @@ class Team(Agent):
         ):
             shares = {x: (x,) for x in group.agents} if headed else {group.name: group.agents}
             self._policies |= {name: (index, agents) for name, agents in shares.items()}
-        self._homes = {name: name for name in self._policies}
-        self._homes |= {x: name for name, agents in self.groups.items() for x in agents}
+        # The name of the policy that serves each agent or group.
+        self._policy_names = {name: name for name in self._policies}
+        self._policy_names |= {x: name for name, agents in self.groups.items() for x in agents}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = self.__getstate__()
-        return Team, (self.policy, Weights(**state["weights"]), self._agent_spec)
+        return Team, (self.policy, jax.device_get(self._weights), self._agent_spec)
 
     @property
     def groups(self) -> dict[str, tuple[str, ...]]:
@@ -55,21 +55,27 @@ class Team(Agent):
 
     def __getitem__(self, name: Any) -> Agent:
         agent_spec = self._agent_spec
-        home = self._homes.get(str(name)) or group_for(
+        policy_name = self._policy_names.get(str(name)) or group_for(
             str(name),
             {x.name: x.agents for x in agent_spec.groups if x.agents[0] not in agent_spec.head_of},
         )
-        if home is None:
-            raise KeyError(f"No policy belongs to {name!r}. {suggest(str(name), self._homes)}")
-        if home not in self._members:
-            index, own, variables = self._policies[home][0], self.policy, self.variables
-            with jax.ensure_compile_time_eval():  # The first to ask may be tracing.
+        if policy_name is None:
+            raise KeyError(
+                f"No policy belongs to {name!r}. {suggest(str(name), self._policy_names)}"
+            )
+        if policy_name not in self._members:
+            index, own, variables = self._policies[policy_name][0], self.policy, self.variables
+            with jax.ensure_compile_time_eval():  # The first caller may be under `jit`.
                 if isinstance(own, GroupPolicy):
-                    variables = own.variables_of(variables, index, agent_spec.head_of.get(home, 0))
+                    variables = own.variables_of(
+                        variables, index, agent_spec.head_of.get(policy_name, 0)
+                    )
                     own = own.members[index]
                 share = self._weights._replace(params=variables.params, stats=variables.stats)
-                self._members[home] = _Member(own, share, agent_spec, agent_spec.groups[index])
-        return self._members[home]
+                self._members[policy_name] = _Member(
+                    own, share, agent_spec, agent_spec.groups[index]
+                )
+        return self._members[policy_name]
 
     def step(
         self,
@@ -81,14 +87,16 @@ class Team(Agent):
         restart: Any = None,
         seed: int | None = None,
     ) -> tuple[Any, Tree]:
-        """With observations by name, the masks and the memory are by name too.
+        """Acts as `Agent.step` does. With observations by name, masks and memory are by name too.
 
-        An agent that is left out of a step keeps its memory, as one that sits out does in training.
+        An agent that is left out of a step keeps its memory, as an inactive one does in training.
         `restart` may be a dict too, such as the env's terminations.
         """
         if not self._is_by_name(observation):
             options = {"restart": restart, "seed": seed}
-            return self._only().step(observation, memory, deterministic, action_mask, **options)
+            return self._shared_agent().step(
+                observation, memory, deterministic, action_mask, **options
+            )
         for what, given in {"memory": memory, "action_mask": action_mask}.items():
             if not isinstance(given, Mapping | None):
                 raise ValueError(f"The observations are by agent, so {what} must be a dict too.")
@@ -102,24 +110,29 @@ class Team(Agent):
         actions = {}
         memories = {} if self._agent_spec.legacy else kept.copy()
         for name, own_seed in zip(names, seeds, strict=True):
-            member: Any = self._only() if self._agent_spec.one_policy else self[name]
-            seen, mask = observation[name], masks.get(name)
+            member: Any = self._shared_agent() if self._agent_spec.one_policy else self[name]
+            own_observation, mask = observation[name], masks.get(name)
             if mask is None and name in masks and some_masked:
-                mask = member._open_mask(seen)
-            anew = restart.get(name) if isinstance(restart, Mapping) else restart
+                mask = member._all_allowed_mask(own_observation)
+            restarts = restart.get(name) if isinstance(restart, Mapping) else restart
             actions[name], memories[name] = member.step(
-                seen, kept.get(name), deterministic, mask, restart=anew, seed=own_seed
+                own_observation,
+                kept.get(name),
+                deterministic,
+                mask,
+                restart=restarts,
+                seed=own_seed,
             )
         return actions, None if self.policy.independent_steps else memories
 
     def apply(self, params: dict[str, Tree], *inputs: Any, **options: Any) -> tuple[Tree, Tree]:
-        """For a shared policy. Otherwise use a group's: `team[name].apply`."""
-        return self._only().apply(params, *inputs, **options)
+        """Calls `Agent.apply` of the shared policy. With several, use `team[name].apply`."""
+        return self._shared_agent().apply(params, *inputs, **options)
 
     def value(self, observation: Any, memory: Tree = None) -> Any:
-        """A critic of the global state needs `{"observation": ..., "global_state": ...}`."""
+        """Returns values. A central critic needs `{"observation": ..., "global_state": ...}`."""
         if not self._is_by_name(observation):
-            return self._only().value(observation, memory)
+            return self._shared_agent().value(observation, memory)
         return {x: self[x].value(own, (memory or {}).get(x)) for x, own in observation.items()}
 
     def _is_by_name(self, observation: Any) -> bool:
@@ -130,7 +143,7 @@ class Team(Agent):
             str(key) in self._agent_spec.agents for key in observation
         )
 
-    def _only(self) -> Agent:
+    def _shared_agent(self) -> Agent:
         if not self._agent_spec.one_policy:
             raise ValueError(
                 f"This team has a policy for each of {', '.join(self.groups):.200}. Give a dict of "
@@ -149,14 +162,14 @@ class _Member(Agent):
         self._agent_spec, self._group = agent_spec, group
 
     def __reduce__(self) -> tuple[Any, ...]:
-        weights = Weights(**self.__getstate__()["weights"])
+        weights = jax.device_get(self._weights)
         return _Member, (self.policy, weights, self._agent_spec, self._group)
 
     @property
     def observation_space(self) -> Any:
         return self._group.observation_space
 
-    def _gathered(self, observation: Any, mask: Any) -> tuple[Any, Any]:
+    def _policy_inputs(self, observation: Any, mask: Any) -> tuple[Any, Any]:
         mask = np.asarray(mask) if isinstance(mask, list) else mask
         is_view = isinstance(observation, Mapping) and not isinstance(self.observation_space, Dict)
         if is_view or (isinstance(observation, Mapping) and STATE_KEY in observation):
@@ -164,12 +177,12 @@ class _Member(Agent):
             mask = view.get(MASK_KEY) if mask is None else mask
         else:
             view = self._agent_spec.view(self._group, observation, None, mask)
-        super()._gathered(view, mask)
+        super()._policy_inputs(view, mask)
         if not self._agent_spec.takes_mask(self._group):
             return view, mask
         return view | {MASK_KEY: mask}, None
 
-    def _open_mask(self, observation: Any) -> np.ndarray | None:
+    def _all_allowed_mask(self, observation: Any) -> np.ndarray | None:
         """Returns a mask that allows every action, for one observation or a batch."""
         if not self._masked:
             return None
@@ -182,7 +195,7 @@ class _Member(Agent):
 
 
 def grouping_of(agent: Agent) -> AgentGrouping:
-    """How an env's agents must be laid out for it."""
+    """Returns the grouping with which a multi-agent env must be opened for this agent."""
     if isinstance(agent, _Member):
         return agent._agent_spec.grouping._replace(groups="spaces", headed=None)
     return agent._agent_spec.grouping if isinstance(agent, Team) else AgentGrouping()

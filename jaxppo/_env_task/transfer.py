@@ -1,4 +1,4 @@
-"""Fits another run's weights to a run on an env: its extra heads, and the scale of its values."""
+"""Adapts the weights of `init_from` to a new run: its extra heads, and its reward scale."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -16,24 +16,25 @@ from jaxppo.types import Array, Trajectory, Tree
 
 
 def without_an_old_scale(task: Task, state: TrainState) -> TrainState:
-    """An older run may have kept the scale of its `init_from`, though it has none itself."""
+    """Clears the reward scale that an older unscaled run may have kept from its `init_from`."""
     if task.learner.reward_discount is not None:
         return state
-    moments = _without_scale(state.learner.return_moments)
+    moments = _empty_like(state.learner.return_moments)
     return state.replace(learner=state.learner.replace(return_moments=moments))
 
 
 def _adopt(
     task: Task, record: Mapping[str, Any], read: Callable[..., Weights], like: Weights
 ) -> tuple[Weights, Any]:
+    """Returns the adapted weights, and any function that must then adjust the first state."""
     weights = _with_own_heads(task, record["agent"].get("heads", {}), read, like)
     was_scaled = bool(record["config"].get("normalize_rewards"))
     is_scaled = task.learner.reward_discount is not None
     if was_scaled and not is_scaled:
-        critic = _scaled(weights.params, weights.return_moments.magnitude())
-        weights = weights._replace(params=critic)
+        params = _scale_critic(weights.params, weights.return_moments.magnitude())
+        weights = weights._replace(params=params)
     if not (was_scaled and is_scaled):
-        weights = weights._replace(return_moments=_without_scale(weights.return_moments))
+        weights = weights._replace(return_moments=_empty_like(weights.return_moments))
     unscaled = is_scaled and not was_scaled
     return weights, functools.partial(_with_measured_scale, task) if unscaled else None
 
@@ -70,15 +71,15 @@ def _with_own_heads(
     return weights._replace(params=params)
 
 
-def _without_scale(moments: Moments) -> Moments:
-    """By `jit`: across processes, `device_put` makes scalars that orbax cannot save."""
+def _empty_like(moments: Moments) -> Moments:
+    """Returns empty moments, by `jit`: orbax cannot save `device_put`'s multi-process scalars."""
     return jax.jit(Moments.empty, out_shardings=jax.tree.map(lambda x: x.sharding, moments))()
 
 
 def _with_measured_scale(task: Task, state: TrainState, frozen: Tree) -> TrainState:
-    """Puts a critic of raw returns into the units that this run's rewards will have.
+    """Rescales a critic that was trained on raw rewards to this run's normalised rewards.
 
-    Those show only in play, so one rollout is collected and not learned from.
+    The scale is measured on one rollout, which is not learned from.
     """
     collect = (
         jax.jit(task.collector.collect) if task.collector.traceable else task.collector.collect
@@ -87,23 +88,23 @@ def _with_measured_scale(task: Task, state: TrainState, frozen: Tree) -> TrainSt
     variables = task.learner.variables(learner, frozen)
     with layout.tracing(task.mesh):
         rollout = collect(variables, state.collector, key)[1]
-    moments = jax.jit(_moments)(rollout, variables.coefficients["gamma"])
-    params = _scaled(learner.params, 1 / moments.magnitude())
+    moments = jax.jit(_return_moments)(rollout, variables.coefficients["gamma"])
+    params = _scale_critic(learner.params, 1 / moments.magnitude())
     after = state.replace(learner=learner.replace(params=params, return_moments=moments))
     return jax.device_put(after, jax.tree.map(lambda x: x.sharding, state))
 
 
-def _moments(rows: Trajectory, gamma: Array) -> Moments:
+def _return_moments(rows: Trajectory, gamma: Array) -> Moments:
     reward, _ = clip_rewards(jnp.where(rows.mask, rows.reward, 0), Moments.empty())
     ended = rows.terminated | rows.truncated
     returns, _ = running_returns(reward, ended, jnp.zeros(len(reward)), gamma)
     return Moments.empty().update(returns, rows.mask)
 
 
-def _scaled(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
-    """The critic's last layer is linear, so this multiplies every value."""
+def _scale_critic(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
+    """Multiplies every value by `factor`, by scaling the critic's linear output layer."""
     if groups := params["critic"].get("groups"):
-        each = {name: _scaled({"critic": x}, factor)["critic"] for name, x in groups.items()}
+        each = {name: _scale_critic({"critic": x}, factor)["critic"] for name, x in groups.items()}
         return params | {"critic": {"groups": each}}
     head = jax.tree.map(lambda x: jax.device_put(x * factor, x.sharding), params["critic"]["head"])
     return params | {"critic": params["critic"] | {"head": head}}

@@ -10,6 +10,7 @@ from jaxppo._python_envs import MASK_KEY as MASK_KEY
 from jaxppo.networks import normalizer as normalizer
 from jaxppo.networks._actions import HugeBounds as HugeBounds
 from jaxppo.networks._dependence import keys_for_acting as keys_for_acting
+from jaxppo.networks._dependence import used_inputs as used_inputs
 from jaxppo.networks._feed_forward import DQN_SMALLEST_SIDE as DQN_SMALLEST_SIDE
 from jaxppo.networks._groups import GroupPolicy as GroupPolicy
 from jaxppo.networks._groups import policy_for as policy_for
@@ -19,7 +20,6 @@ from jaxppo.networks._policy import NO_CHOICE as NO_CHOICE
 from jaxppo.networks._settings import LOG_STD as LOG_STD
 from jaxppo.networks._settings import check_heads as check_heads
 from jaxppo.networks._settings import refuse_unused_options as refuse_unused_options
-from jaxppo.networks._settings import stored_settings as stored_settings
 from jaxppo.networks._settings import unused_options as unused_options
 from jaxppo.networks._specs import BUILT_IN as BUILT_IN
 from jaxppo.networks._specs import Network as Network

@@ -61,11 +61,11 @@ class ActionHead(abc.ABC):
 
 
 class HugeBounds(NamedTuple):
-    """Of a Box's flat actions, those whose bounds are finite, and a million or more in size."""
+    """Marks the flat Box actions whose bounds are finite, but a million or more in size."""
 
-    meant: np.ndarray
+    literal: np.ndarray
     """Such as 0 to 1e6, an amount."""
-    doubtful: np.ndarray
+    stands_for_infinity: np.ndarray
     """Such as -1e6 to 1e6, or 0 to 1e20, which more often stand for infinity."""
 
     @classmethod
@@ -80,8 +80,8 @@ class HugeBounds(NamedTuple):
         end = min(np.iinfo(space.dtype).max, _INFINITE) if space.dtype.kind in "iu" else _INFINITE
         huge = (size >= _HUGE) & (size < end)
         far_from_zero = (low >= _HUGE) | (high <= -_HUGE)
-        meant = huge & (squash | far_from_zero | ((low != -high) & (size <= _LARGEST_AMOUNT)))
-        return cls(meant, huge & ~meant)
+        literal = huge & (squash | far_from_zero | ((low != -high) & (size <= _LARGEST_AMOUNT)))
+        return cls(literal, huge & ~literal)
 
 
 def make_head(
@@ -91,7 +91,7 @@ def make_head(
     squash: bool,
     huge_bounds: bool = True,
 ) -> ActionHead:
-    """Without `huge_bounds` no bound of a million or more counts, as some stored runs need."""
+    """Builds the head for a space. Without `huge_bounds`, bounds from a million up are infinite."""
     if is_nested(space):
         options = initial_log_std, state_dependent_std, squash, huge_bounds
         return _JointHead(space, [make_head(leaf, *options) for leaf in leaves(space)])
@@ -183,7 +183,7 @@ class _BoxHead(ActionHead):
         low, high = (bound.ravel().astype(np.float64) for bound in (space.low, space.high))
         self._low, self._high = (np.clip(b, -3e38, 3e38).astype(np.float32) for b in (low, high))
         bounded = (low > -_HUGE) & (high < _HUGE)
-        bounded |= huge_bounds & HugeBounds.of(space, squash).meant
+        bounded |= huge_bounds & HugeBounds.of(space, squash).literal
         if squash and not bounded.all():
             raise ValueError(f"squash_actions is True, which needs finite bounds, not {space}.")
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
@@ -229,15 +229,15 @@ class _JointHead(ActionHead):
         return {name: jnp.concatenate([x[name] for x in parts if name in x]) for name in names}
 
     def distribution(self, params: Tree, outputs: Array, mask: Any) -> distributions.Distribution:
-        shares = zip(
-            self._shares(params.get("log_std"), "log_stds"),
-            self._shares(outputs, "outputs"),
-            self._shares(mask, "mask_size"),
+        slices = zip(
+            self._split(params.get("log_std"), "log_stds"),
+            self._split(outputs, "outputs"),
+            self._split(mask, "mask_size"),
             strict=True,
         )
 
         def part(head: ActionHead) -> distributions.Distribution:
-            log_std, *inputs = next(shares)
+            log_std, *inputs = next(slices)
             return head.distribution({"log_std": log_std}, *inputs)
 
         return distributions.Joint(self._map(part))
@@ -249,15 +249,15 @@ class _JointHead(ActionHead):
         return self._map(lambda head, x: head.from_env(x), action)
 
     def leaves_no_choice(self, mask: Any) -> Any:
-        pairs = zip(self._heads, self._shares(mask, "mask_size"), strict=True)
+        pairs = zip(self._heads, self._split(mask, "mask_size"), strict=True)
         return sum(head.leaves_no_choice(own) for head, own in pairs if own is not None) > 0
 
     def _map(self, function: Callable[..., Any], *values: Tree) -> Tree:
         heads = iter(self._heads)
         return map_leaves(lambda _, *parts: function(next(heads), *parts), self.space, *values)
 
-    def _shares(self, whole: Any, size: str) -> list[Any]:
-        """Cuts the last axis by the heads' sizes of that name. An empty share is None."""
+    def _split(self, whole: Any, size: str) -> list[Any]:
+        """Splits the last axis by the heads' sizes of that name. An empty slice is None."""
         ends = itertools.accumulate((getattr(head, size) for head in self._heads), initial=0)
         return [
             whole[..., start:end] if whole is not None and end > start else None

@@ -21,13 +21,13 @@ _ROLES = "actor", "critic"
 
 
 def policy_for(agent_spec: MultiAgentSpec, **settings: Any) -> ActorCritic:
-    """Takes `ActorCritic`'s settings. Each group gets those that apply to its spaces."""
-    members, hidden = [], settings["critic_only_keys"]
+    """Builds a multi-agent policy. Each group gets the `ActorCritic` settings that apply to it."""
+    members, privileged = [], settings["critic_only_keys"]
     known = [x.spaces if isinstance(x, Dict) else {} for x in agent_spec.view_spaces]
-    unknown = [key for key in hidden if not any(key in keys for keys in known)]
+    unknown = [key for key in privileged if not any(key in keys for keys in known)]
     for group, view, keys in zip(agent_spec.groups, agent_spec.view_spaces, known, strict=True):
         own = {k: x for k, x in settings.items() if k not in unused_options(group.action_space)}
-        own["critic_only_keys"] = tuple(key for key in hidden if key in keys or key in unknown)
+        own["critic_only_keys"] = tuple(key for key in privileged if key in keys or key in unknown)
         if agent_spec.state_space is not None:
             own["critic_only_keys"] = (*own["critic_only_keys"], STATE_KEY)
         members.append(ActorCritic(view, group.action_space, **own))
@@ -35,57 +35,54 @@ def policy_for(agent_spec: MultiAgentSpec, **settings: Any) -> ActorCritic:
 
 
 @pytree
-class OfGroup(Joint):
+class GroupDistribution(Joint):
     """Draws an action for every group, and scores only that of each row's own."""
 
     group: Array
 
     def log_prob(self, action: Tree) -> Array:
-        return _of(self.group, self.map(lambda part, own: part.log_prob(own), action))
+        return _select_by_group(self.group, self.map(lambda part, own: part.log_prob(own), action))
 
     def entropy(self) -> Array:
-        return _of(self.group, self.map(lambda part: part.entropy()))
+        return _select_by_group(self.group, self.map(lambda part: part.entropy()))
 
     def kl(self, other: Self) -> Array:
-        return _of(self.group, self.map(lambda p, q: p.kl(q), other.parts))
+        return _select_by_group(self.group, self.map(lambda p, q: p.kl(q), other.parts))
 
 
-class GroupPolicy(ActorCritic):
-    """Every group's network reads every row, because a minibatch mixes them. One result counts."""
+class GroupPolicy(ActorCritic, compare_by_value=True):
+    """Runs every group's network on every row, as minibatches mix them, and keeps the row's own."""
 
     def __init__(self, agent_spec: MultiAgentSpec, members: Sequence[ActorCritic]) -> None:
         self.members, self._view_keys = tuple(members), agent_spec.view_keys
         self._heads = tuple(map(len, agent_spec.headed))
-        self.observation_space, self.action_space = (
-            agent_spec.observation_space,
-            agent_spec.action_space,
-        )
+        self.observation_space = agent_spec.observation_space
+        self.action_space = agent_spec.action_space
         self.huge_bounds = any(member.huge_bounds for member in members)
         self.observes_mask = any(member.observes_mask for member in members)
         self._settings = min(members, key=lambda x: len(unused_options(x.action_space)))._settings
         self.action_head = make_head(self.action_space, 0.0, False, False)  # For its masks.
 
     @functools.cached_property
-    def _identity(self) -> object:
-        return self.members, self._heads
+    def _equality_key(self) -> object:
+        key = type(self), self.members, self._heads, tuple(self._view_keys)
+        return key if self._compare_by_value else object()
 
     def _make_trunks(self) -> dict[str, Any]:
         return {}
 
     def variables_of(self, variables: Variables, index: int, head: Array | int) -> Variables:
-        """Returns one group's, with the output layers of an agent, or of each row's agent."""
+        """Returns one group's variables, with the output layers of one agent or of each row's."""
         params = {role: variables.params[role]["groups"][str(index)] for role in _ROLES}
         if self._heads[index]:
-            params = _with_heads(params, functools.partial(_agent_heads.chosen, agent=head))
+            params = _with_heads(params, functools.partial(_agent_heads.select, agent=head))
         return variables.replace(params=params, stats=variables.stats["groups"][str(index)])
 
     def init(self, key: Array) -> Variables:
         keys = jax.random.split(key, len(self.members))
         each = [member.init(own) for member, own in zip(self.members, keys, strict=True)]
         own = [
-            _with_heads(x.params, functools.partial(_agent_heads.added, agents=n))
-            if n
-            else x.params
+            _with_heads(x.params, functools.partial(_agent_heads.add, agents=n)) if n else x.params
             for x, n in zip(each, self._heads, strict=True)
         ]
         params = {role: {"groups": _numbered([x[role] for x in own])} for role in _ROLES}
@@ -110,13 +107,13 @@ class GroupPolicy(ActorCritic):
     def decide(
         self, variables: Variables, observation: Tree, memory: Tree = None, action_mask: Any = None
     ) -> Decision:
-        each = [x.decide(*inputs) for x, *inputs in self._own(variables, observation, memory)]
+        each = [x.decide(*inputs) for x, *inputs in self._per_group(variables, observation, memory)]
         group = observation[GROUP_KEY]
         return Decision(
-            OfGroup(tuple(x.distribution for x in each), group),
-            _of(group, [x.value for x in each]),
+            GroupDistribution(tuple(x.distribution for x in each), group),
+            _select_by_group(group, [x.value for x in each]),
             None if self.independent_steps else tuple(x.memory for x in each),
-            _of(group, [x.extras for x in each]),
+            _select_by_group(group, [x.extras for x in each]),
         )
 
     def to_env(self, action: Tree) -> Tree:
@@ -124,15 +121,15 @@ class GroupPolicy(ActorCritic):
 
     def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
         inputs = zip(
-            self._own(variables, batch.observation, batch.context), batch.action, strict=True
+            self._per_group(variables, batch.observation, batch.context), batch.action, strict=True
         )
         each = [
             member.evaluate(own, batch.replace(observation=view, action=action, context=memory))
             for (member, own, view, memory), action in inputs
         ]
         group = batch.observation[GROUP_KEY]
-        distribution = OfGroup(tuple(x.extras.pop("distribution") for x in each), group)
-        chosen = _of(group, each)
+        distribution = GroupDistribution(tuple(x.extras.pop("distribution") for x in each), group)
+        chosen = _select_by_group(group, each)
         return chosen.replace(extras=chosen.extras | {"distribution": distribution})
 
     def update_stats(self, stats: Tree, trajectory: Trajectory) -> Tree:
@@ -144,11 +141,11 @@ class GroupPolicy(ActorCritic):
         return self._stats(each)
 
     def _stats(self, each: Sequence[Tree]) -> Tree:
-        """A whole row has none, because it is mostly blanks."""
+        """Nests the groups' statistics. The joint observation has none: it is mostly padding."""
         return map_leaves(lambda _: None, self.observation_space) | {"groups": _numbered(each)}
 
-    def _own(self, variables: Variables, observation: Tree, memory: Tree) -> Iterator[Any]:
-        """Gives each group's policy, variables, view and memory."""
+    def _per_group(self, variables: Variables, observation: Tree, memory: Tree) -> Iterator[Any]:
+        """Yields each group's policy, variables, view and memory."""
         for index, (member, key) in enumerate(zip(self.members, self._view_keys, strict=True)):
             own = self.variables_of(variables, index, observation.get(AGENT_KEY, 0))
             yield member, own, observation[key], memory and memory[index]
@@ -162,7 +159,7 @@ def _numbered(each: Sequence[Tree]) -> dict[str, Tree]:
     return {str(index): x for index, x in enumerate(each)}
 
 
-def _of(group: Array, each: Sequence[Tree]) -> Tree:
+def _select_by_group(group: Array, each: Sequence[Tree]) -> Tree:
     """Takes each row from its group's tree."""
 
     def select(*options: Array) -> Array:

@@ -15,11 +15,11 @@ from jaxppo.types import Array, Tree
 _SMALLEST_IMAGE_SIDE = 5
 # Without channels, or without the bounds of pixels, a small grid is more often a table.
 _SMALLEST_PLAIN_IMAGE_SIDE = 16
-_BRIGHTEST_PIXEL = 255
+_MAX_PIXEL = 255
 
 
 def is_normalizable(leaf: spaces.Space) -> bool:
-    return isinstance(leaf, spaces.Box) and not (image_axes(leaf) and _brightest(leaf))
+    return isinstance(leaf, spaces.Box) and not (image_axes(leaf) and _pixel_scale(leaf))
 
 
 def blank(space: spaces.Space, *batch: int) -> Tree:
@@ -63,7 +63,7 @@ def _encode_leaf(leaf: Any, moments: Moments | None, x: Array) -> Array:
         x = normalizer.normalize(moments, x)
     if isinstance(leaf, spaces.Box) and (axes := image_axes(leaf)):
         x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
-        return x.reshape(*x.shape[:3], -1) / (_brightest(leaf) or 1.0)
+        return x.reshape(*x.shape[:3], -1) / (_pixel_scale(leaf) or 1.0)
     return x.reshape(rows, -1)
 
 
@@ -79,11 +79,11 @@ def image_axes(box: spaces.Box) -> tuple[int, int] | None:
     # Two equal sides are the height and width, as on a board with more planes than rows.
     channels_first = first != middle and (middle == last or first < last)
     height = len(shape) - (2 if channels_first else 3)
-    smallest = _SMALLEST_IMAGE_SIDE if _brightest(box) else _SMALLEST_PLAIN_IMAGE_SIDE
+    smallest = _SMALLEST_IMAGE_SIDE if _pixel_scale(box) else _SMALLEST_PLAIN_IMAGE_SIDE
     return (height, height + 1) if min(shape[height : height + 2]) >= smallest else None
 
 
-def _brightest(box: spaces.Box) -> float | None:
+def _pixel_scale(box: spaces.Box) -> float | None:
     """Returns what scales pixels to at most 1, or None if the bounds are too wide to tell."""
     largest = max(-float(box.low.min()), float(box.high.max()), 1.0)
-    return largest if largest <= _BRIGHTEST_PIXEL else None
+    return largest if largest <= _MAX_PIXEL else None

@@ -7,7 +7,7 @@ import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ NO_CHOICE = "The action mask allows no action. Allow at least one, or end the ep
 
 @pytree
 class Decision(Replaceable):
-    """What a policy makes of a batch of observations. Every array is `[rows, ...]`."""
+    """A policy's outputs for a batch of observations. Every array is `[rows, ...]`."""
 
     distribution: Distribution
     value: Array
@@ -47,7 +47,16 @@ class ActorCritic:
     `Config` explains the arguments. Without `huge_bounds`, no bound of an action counts if it is a
     million or more. To change what the policy does, in acting and in learning alike, override
     `read_out`. Compiled programs keep what they saw of a policy, so do not change one in place.
+
+    Equal policies share their agents' compiled programs. A subclass whose spaces and settings
+    decide all that it computes can say so: `class Mine(ActorCritic, compare_by_value=True)`.
     """
+
+    _compare_by_value: ClassVar[bool] = True
+
+    def __init_subclass__(cls, compare_by_value: bool = False, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._compare_by_value = compare_by_value  # Not inherited: new code may read anything.
 
     def __init__(
         self,
@@ -66,8 +75,8 @@ class ActorCritic:
     ) -> None:
         check_supported(observation_space, action_space)
         self.observation_space, self.action_space = observation_space, action_space
-        meant = HugeBounds.of(action_space, bool(squash_actions)).meant
-        self.huge_bounds = huge_bounds and bool(meant.any())
+        literal = HugeBounds.of(action_space, bool(squash_actions)).literal
+        self.huge_bounds = huge_bounds and bool(literal.any())
         self._settings = settings = PolicySettings(
             network=network,
             shared_trunk=shared_trunk,
@@ -103,28 +112,30 @@ class ActorCritic:
         return vars(self._settings) | {"heads": dict(self._settings.heads)}
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self._equality_key)
 
     def __eq__(self, other: object) -> bool:
-        """Equal policies share their compiled programs, as the agents of a sweep should."""
-        return isinstance(other, ActorCritic) and self._identity == other._identity
+        return isinstance(other, ActorCritic) and self._equality_key == other._equality_key
 
     def __getstate__(self) -> dict[str, Any]:
         # Trunks hold closures, and a copy of a user's code may go on to differ from the original.
-        return {name: x for name, x in vars(self).items() if name not in ("_trunks", "_identity")}
+        return {
+            name: x for name, x in vars(self).items() if name not in ("_trunks", "_equality_key")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._trunks = self._make_trunks()
 
     @functools.cached_property
-    def _identity(self) -> object:
-        """A policy with a user's code in it equals only itself: that code may read anything."""
+    def _equality_key(self) -> object:
+        """What `==` compares. A Flax module may read anything, so its policy equals only itself."""
         network = self._settings.network
         encoder = network.encoder if isinstance(network, Recurrent) else network
-        if type(self) is not ActorCritic or not isinstance(encoder, MLP | CNN):
+        if not (self._compare_by_value and isinstance(encoder, MLP | CNN)):
             return object()
-        return repr((to_json(self.observation_space), to_json(self.action_space), self._settings))
+        described = to_json(self.observation_space), to_json(self.action_space), self._settings
+        return type(self), repr(described)
 
     def init(self, key: Array) -> Variables:
         """Returns new `params`, under "actor" and "critic", and empty observation statistics."""
@@ -177,14 +188,14 @@ class ActorCritic:
         params, inputs = variables.params, self._inputs(variables.stats, observation)
         if memory is None:
             memory = self.blank_memory(jax.tree.leaves(inputs)[0].shape[0])
-        features, remembered = {}, {}
+        features, next_memory = {}, {}
         for role, trunk in self._trunks.items():
             encoded = trunk.encode(params[role], inputs[role])
-            remembered[role], features[role] = trunk.remember(
+            next_memory[role], features[role] = trunk.recur(
                 params[role], memory and memory[role], encoded
             )
-        decision = self._read(variables, features, observation, action_mask)
-        return decision.replace(memory=memory and remembered)
+        decision = self._apply_heads(variables, features, observation, action_mask)
+        return decision.replace(memory=memory and next_memory)
 
     def read_out(
         self, variables: Variables, features: dict[str, Array], observation: Tree, action_mask: Any
@@ -240,8 +251,8 @@ class ActorCritic:
         for role, trunk in self._trunks.items():
             features[role] = trunk.encode(params[role], inputs[role])
             if not self.independent_steps:
-                features[role] = self._replay(role, params[role], features[role], batch)
-        decision = self._read(variables, features, observation, action_mask)
+                features[role] = self._unroll(role, params[role], features[role], batch)
+        decision = self._apply_heads(variables, features, observation, action_mask)
         distribution = decision.distribution
         flat = Evaluation(
             distribution.log_prob(action),
@@ -283,16 +294,16 @@ class ActorCritic:
         return _observations.init_stats(self.observation_space, normalize)
 
     def _inputs(self, stats: Tree, observation: Tree) -> dict[str, Tree]:
-        seen = everything = _observations.encode(self.observation_space, stats, observation)
-        if hidden := self._settings.critic_only_keys:
-            seen = {key: part for key, part in everything.items() if key not in hidden}
-        return {"actor": seen, "critic": everything}
+        actor = critic = _observations.encode(self.observation_space, stats, observation)
+        if privileged := self._settings.critic_only_keys:
+            actor = {key: part for key, part in critic.items() if key not in privileged}
+        return {"actor": actor, "critic": critic}
 
-    def _replay(self, role: str, params: Tree, features: Array, batch: Trajectory) -> Array:
-        """Runs the memory along each row, clearing it where the collector did."""
+    def _unroll(self, role: str, params: Tree, features: Array, batch: Trajectory) -> Array:
+        """Runs the recurrent cell along each row, and clears its state where episodes end."""
 
         def step(memory: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, Array]:
-            memory, output = self._trunks[role].remember(params, memory, inputs[0])
+            memory, output = self._trunks[role].recur(params, memory, inputs[0])
             return masked.zero_out(memory, inputs[1]), output
 
         continues = batch.mask & ~batch.terminated & ~batch.truncated
@@ -302,7 +313,7 @@ class ActorCritic:
         )
         return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
-    def _read(
+    def _apply_heads(
         self, variables: Variables, features: dict[str, Array], observation: Tree, given_mask: Any
     ) -> Decision:
         features = {"critic": features["actor"]} | features
@@ -312,6 +323,6 @@ class ActorCritic:
 
 def _linear(layer: Tree, features: Array) -> Array:
     outputs = dense(features, layer["kernel"].T, layer["bias"])
-    if _agent_heads.OWN in layer:
+    if _agent_heads.PER_AGENT in layer:
         outputs += _agent_heads.outputs(layer, features)
     return outputs

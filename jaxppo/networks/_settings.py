@@ -1,4 +1,4 @@
-"""What shapes an `ActorCritic` beside its spaces, and how a run stores that."""
+"""The settings of an `ActorCritic`, and their checks."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,19 +13,7 @@ from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import Network
 
 LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
-_TAKEN_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
-
-# The names in run.json, which never change. Every run has the first; a later one has a default.
-_ALWAYS_STORED = (
-    "network",
-    "shared_trunk",
-    "normalize_observations",
-    "initial_log_std",
-    "state_dependent_std",
-    "squash_actions",
-    "critic_only_keys",
-)
-_STORED_LATER: dict[str, Any] = {"heads": {}}
+_RESERVED_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +46,13 @@ class PolicySettings(Checked):
 
 
 def unused_options(action_space: Any) -> tuple[str, ...]:
+    """Names the settings that have no effect on this action space."""
     has_box = any(isinstance(leaf, spaces.Box) for leaf in leaves(action_space))
     return () if has_box else ("initial_log_std", "state_dependent_std", "squash_actions")
 
 
 def refuse_unused_options(settings: Any, action_space: Any) -> Any:
-    """Returns the settings to build with, which are a `Config` or `PolicySettings`."""
+    """Refuses unused options in a `Config` or `PolicySettings`, and returns the one to use."""
     reason = f"the actions are {action_space}, not a Box and with none inside"
     return refuse_unused(settings, reason, *unused_options(action_space))
 
@@ -72,17 +61,10 @@ def check_heads(heads: Mapping[str, Head]) -> None:
     for name, head in heads.items():
         if not (isinstance(name, str) and name.isidentifier()):
             raise ValueError(f"heads has the name {name!r}; use letters, digits and underscores.")
-        if name in _TAKEN_EXTRAS or name.startswith("next_"):
+        if name in _RESERVED_EXTRAS or name.startswith("next_"):
             raise ValueError(
                 f"heads has the name {name!r}, but a batch's extras already use "
-                f"{', '.join(_TAKEN_EXTRAS)} and names that start with next_. Choose another."
+                f"{', '.join(_RESERVED_EXTRAS)} and names that start with next_. Choose another."
             )
         if not isinstance(head, Head):
             raise ValueError(f"heads[{name!r}] is {shown(head)}, but must be a networks.Head.")
-
-
-def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `ActorCritic`'s arguments from a stored config. `network` is still its JSON."""
-    found = {name: config[name] for name in _ALWAYS_STORED}
-    found |= {name: config.get(name, default) for name, default in _STORED_LATER.items()}
-    return found | {"heads": {k: Head(x["shape"], x["on"]) for k, x in found["heads"].items()}}

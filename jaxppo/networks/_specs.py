@@ -12,7 +12,7 @@ from jaxppo._config.overrides import changed_by_table
 from jaxppo._utils.messages import suggest
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "gelu", "silu"]
-_WIDEST, _DEEPEST, _MOST_WEIGHTS = 1_000_000, 1_000, 1_000_000_000
+_MAX_WIDTH, _MAX_DEPTH, _MAX_WEIGHTS = 1_000_000, 1_000, 1_000_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class MLP(Checked):
     """Dense layers. Images first pass through the convolutions of a default `CNN`."""
 
     hidden: tuple[int, ...] = setting(
-        (64, 64), "The widths of the dense layers.", POSITIVE, most=_WIDEST
+        (64, 64), "The widths of the dense layers.", POSITIVE, most=_MAX_WIDTH
     )
     activation: Activation = setting("tanh", "The activation after each dense layer.")
     layer_norm: bool = setting(
@@ -61,12 +61,12 @@ class CNN(Checked):
 
 
 def _check_size(field: str, value: Any, weights: list[int]) -> None:
-    if len(value or ()) > _DEEPEST:
-        raise ValueError(f"{field} has {len(value):,} layers, but the limit is {_DEEPEST:,}.")
-    if sum(weights) > _MOST_WEIGHTS:
+    if len(value or ()) > _MAX_DEPTH:
+        raise ValueError(f"{field} has {len(value):,} layers, but the limit is {_MAX_DEPTH:,}.")
+    if sum(weights) > _MAX_WEIGHTS:
         raise ValueError(
             f"{field} is {value}, which makes {sum(weights):,} weights, but the limit is "
-            f"{_MOST_WEIGHTS:,}."
+            f"{_MAX_WEIGHTS:,}."
         )
 
 

@@ -29,10 +29,10 @@ class Trunk:
         if self._recurrent:
             cell = nnx.OptimizedLSTMCell if isinstance(network, LSTM) else nnx.GRUCell
             inputs, self.size = self.size, self._recurrent.size
-            self._cell = _split(lambda rngs: cell(inputs, self.size, rngs=rngs))
+            self._cell = _split_nnx(lambda rngs: cell(inputs, self.size, rngs=rngs))
 
     def init(self, key: Array) -> dict[str, Tree]:
-        """The built-in encoders' kernels are left to `_orthogonal.draw`."""
+        """Returns new parameters, in which `_orthogonal.draw` must still make built-in kernels."""
         params = {"encoder": self._encoder.init(key)}
         if self._recurrent:
             params["memory"] = self._cell.init(jax.random.fold_in(key, 1 << 16))
@@ -47,33 +47,33 @@ class Trunk:
         return jnp.zeros(shape, jnp.float32)
 
     def encode(self, params: Tree, inputs: Tree) -> Array:
-        """The part that needs no memory, and so can take all steps at once."""
+        """Applies the feed-forward encoder, which can take all time steps at once."""
         return self._encoder.apply(params["encoder"], inputs)
 
-    def remember(self, params: Tree, memory: Tree, features: Array) -> tuple[Tree, Array]:
-        """Takes one step, and returns the new memory and the trunk's output."""
+    def recur(self, params: Tree, memory: Tree, features: Array) -> tuple[Tree, Array]:
+        """Takes one recurrent step, and returns the new memory and the trunk's output."""
         if not self._recurrent:
             return None, features
         return self._cell.apply(params["memory"], memory, features)
 
 
-class _Pure(NamedTuple):
+class _PureModule(NamedTuple):
     init: Callable[[Array], Tree]
     apply: Callable[..., Any]
 
 
-def _split_encoder(encoder: Any, example: Tree) -> _Pure:
+def _split_encoder(encoder: Any, example: Tree) -> _PureModule:
     if isinstance(encoder, type) and issubclass(encoder, MLP | CNN | Recurrent | linen.Module):
         name = encoder.__name__
         raise ValueError(f"network is the class {name}; pass an instance, as in {name}().")
     if isinstance(encoder, MLP | CNN):
         network = FeedForward(encoder, example)
-        return _Pure(lambda _: network.init(), network.apply)
+        return _PureModule(lambda _: network.init(), network.apply)
     if isinstance(encoder, nnx.Module):
-        return _split(lambda _: nnx.clone(encoder))
+        return _split_nnx(lambda _: nnx.clone(encoder))
     if not isinstance(encoder, linen.Module):
         make: Any = encoder
-        return _split(functools.partial(make, example))
+        return _split_nnx(functools.partial(make, example))
 
     def init(key: Array) -> Tree:
         collections = dict(encoder.init(key, jax.tree.map(jnp.zeros_like, example)))
@@ -85,10 +85,10 @@ def _split_encoder(encoder: Any, example: Tree) -> _Pure:
             )
         return params
 
-    return _Pure(init, lambda params, inputs: encoder.apply({"params": params}, inputs))
+    return _PureModule(init, lambda params, inputs: encoder.apply({"params": params}, inputs))
 
 
-def _split(build: Callable[[nnx.Rngs], nnx.Module]) -> _Pure:
+def _split_nnx(build: Callable[[nnx.Rngs], nnx.Module]) -> _PureModule:
     """Splits an NNX module into a flat dict of parameters and a function of them."""
 
     def parts(key: Array) -> Any:
@@ -111,4 +111,4 @@ def _split(build: Callable[[nnx.Rngs], nnx.Module]) -> _Pure:
         state = jax.tree.unflatten(structure, [params[name] for name in names])
         return nnx.merge(graph, state, constants, copy=True)(*inputs)
 
-    return _Pure(init, apply)
+    return _PureModule(init, apply)

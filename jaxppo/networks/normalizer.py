@@ -1,4 +1,4 @@
-"""The running statistics of one part of an observation, proof against outliers and constants."""
+"""Running observation normalisation that is robust to outliers and to constant features."""
 
 import jax.numpy as jnp
 
@@ -10,7 +10,7 @@ _MAX_STANDARD_DEVIATIONS = 10.0
 _OUTLIER = 100.0
 # A feature that is often far out, such as a force at contact, can still have outliers beyond that.
 _TIERS = 1.0, 1e3, 1e6
-_WILD, _MOST_WILD = 1e6, 0.25  # As from a sensor that is stuck for an episode.
+_EXTREME, _MAX_EXTREME_SHARE = 1e6, 0.25  # As from a sensor that is stuck for an episode.
 _SMALLEST_SCALE = 1e-4
 # The variance that marks a feature which has never moved. To `Moments` it is 0, and statistics
 # that were stored without such marks standardise as they always did.
@@ -26,7 +26,8 @@ def remoteness(moments: Moments, x: Array, mask: Array) -> Array:
     """Returns how many times as far from its mean as usual each number of `x` lies."""
     known = jnp.where(moments.samples > 0, jnp.sqrt(_with_scales(moments).variance), 0.0)
     distance = jnp.abs(x.astype(jnp.float32) - moments.mean)
-    return outliers.remoteness(distance, _like(mask, x), jnp.maximum(known, _SMALLEST_SCALE))
+    scale = jnp.maximum(known, _SMALLEST_SCALE)
+    return outliers.remoteness(distance, _broadcastable(mask, x), scale)
 
 
 def update(moments: Moments, x: Array, mask: Array) -> Moments:
@@ -38,16 +39,16 @@ def update(moments: Moments, x: Array, mask: Array) -> Moments:
     limit = jnp.maximum(_OUTLIER, 2 * jnp.sqrt(moments.samples + mask.size))
     far = remoteness(moments, x, mask)
     outlying = outliers.if_rare(far[..., None] > limit * jnp.array(_TIERS)).any(-1)
-    outlying |= outliers.if_rare(far > _WILD, _MOST_WILD)
+    outlying |= outliers.if_rare(far > _EXTREME, _MAX_EXTREME_SHARE)
     mask = mask & (jnp.isfinite(x) & ~outlying).all(features)
     merged = moments.update(x, mask)
 
-    least = x.min((0, 1), where=_like(mask, x), initial=jnp.inf)
-    most = x.max((0, 1), where=_like(mask, x), initial=-jnp.inf)
+    low = x.min((0, 1), where=_broadcastable(mask, x), initial=jnp.inf)
+    high = x.max((0, 1), where=_broadcastable(mask, x), initial=-jnp.inf)
     is_first = moments.samples == 0
-    value = jnp.where(is_first, most, moments.mean)
+    value = jnp.where(is_first, high, moments.mean)
     rounding = jnp.minimum(5e-7 * jnp.abs(value), 1e-3)
-    unmoved = (least >= value - rounding) & (most <= value + rounding)
+    unmoved = (low >= value - rounding) & (high <= value + rounding)
     constant = jnp.where(is_first, mask.any(), moments.variance < 0) & unmoved
     return merged._replace(
         mean=jnp.where(constant, value, merged.mean),
@@ -56,10 +57,10 @@ def update(moments: Moments, x: Array, mask: Array) -> Moments:
 
 
 def _with_scales(moments: Moments) -> Moments:
-    """A constant has no spread, so its own size is its scale, and a slight change stays slight."""
+    """Scales each constant feature by its own size, so that a slight change in it stays slight."""
     scale = jnp.clip(jnp.abs(moments.mean), 1.0, 1e19)
     return moments._replace(variance=jnp.where(moments.variance < 0, scale**2, moments.variance))
 
 
-def _like(mask: Array, x: Array) -> Array:
+def _broadcastable(mask: Array, x: Array) -> Array:
     return jnp.expand_dims(mask, range(2, x.ndim))

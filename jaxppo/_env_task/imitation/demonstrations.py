@@ -101,15 +101,15 @@ def _valid(source: str, space: Any, values: Any) -> np.ndarray:
     return array
 
 
-def as_rows(shown: Demonstrations, policy: ActorCritic, batch_size: int) -> tuple[Trajectory, int]:
+def as_rows(data: Demonstrations, policy: ActorCritic, batch_size: int) -> tuple[Trajectory, int]:
     """Returns padded rows that divide into minibatches, and the number of those."""
-    action = spaces.map_leaves(_clipped, policy.action_space, shown.action)
-    action, steps = policy.action_head.from_env(action), len(shown.ended)
-    table = np.arange(steps)[:, None] if policy.independent_steps else _pack(shown.ended)
+    action = spaces.map_leaves(_clipped, policy.action_space, data.action)
+    action, steps = policy.action_head.from_env(action), len(data.ended)
+    table = np.arange(steps)[:, None] if policy.independent_steps else _pack(data.ended)
     minibatches = min(-(-steps // batch_size), len(table))
     table = np.pad(table, ((0, -len(table) % minibatches), (0, 0)), constant_values=-1)
     observation, action, action_mask, ended = jax.tree.map(
-        lambda x: x[table], shown._replace(action=action)
+        lambda x: x[table], data._replace(action=action)
     )
     zeros: Any = np.zeros(table.shape, np.float32)
     rows = Trajectory(

@@ -23,6 +23,7 @@ def on_host(env: Env | PythonEnvs) -> PythonEnvs:
 
 
 def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrations:
+    """Lets the expert play exactly `steps` steps, and returns them env by env."""
     records, recorded = [], 0
     act, seeds = _actor(expert, envs), env_seeds(key, envs.count)
     for view, action, outcome, ended in transitions(envs, act, envs.action_space, seeds):
@@ -31,17 +32,17 @@ def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrati
         recorded += kept.sum()
         if recorded == steps:
             break
-    shown, kept = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records)
-    # An end belongs to the last step that was kept: an agent may end while it sits out. And each
+    data, kept = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *records)
+    # An end belongs to the last step that was kept: an agent may end while inactive. And each
     # row's steps follow the last one's, so its final step must end an episode.
-    shown.ended[:, -1] = True
-    ends_before = np.cumsum(shown.ended) - shown.ended.ravel()
-    ended = np.diff(ends_before[kept.ravel()], append=shown.ended.sum()) > 0
-    return jax.tree.map(lambda x: x[kept], shown)._replace(ended=ended)
+    data.ended[:, -1] = True
+    ends_before = np.cumsum(data.ended) - data.ended.ravel()
+    ended = np.diff(ends_before[kept.ravel()], append=data.ended.sum()) > 0
+    return jax.tree.map(lambda x: x[kept], data)._replace(ended=ended)
 
 
-def _kept_in_absence(envs: PythonEnvs, before: Tree, restart: Any, after: Tree) -> Tree:
-    """An agent that sits out keeps its memory, whatever the expert made of its blank row."""
+def _keep_inactive_memory(envs: PythonEnvs, before: Tree, restart: Any, after: Tree) -> Tree:
+    """Restores the memory of inactive agents, which the expert advanced on their blank rows."""
     if not envs.agent_spec or after is None:
         return after
     kept = jax.tree.map(np.zeros_like, after) if before is None else zero_out(before, ~restart)
@@ -78,7 +79,7 @@ def _actor(expert: Any, envs: PythonEnvs) -> Actor:
         observation, mask = view
         if isinstance(expert, Agent):
             action, after = expert.step(observation, memory, action_mask=mask, restart=restart)
-            memory = _kept_in_absence(envs, memory, restart, after)
+            memory = _keep_inactive_memory(envs, memory, restart, after)
         elif hasattr(expert, "act"):
             action = expert.act(observation, **({} if mask is None else {"action_mask": mask}))
         else:

@@ -1,4 +1,4 @@
-"""What to imitate, and how."""
+"""The settings of behaviour cloning."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,7 @@ from jaxppo.types import Schedule
 ARRAYS = ("observations", "actions", "action_masks", "episode_ends")
 
 
-def _code(value: Any, _: Any) -> Any:
+def _import_function(value: Any, _: Any) -> Any:
     return None if value in ("None", "none") else import_named(value)
 
 
@@ -35,12 +35,12 @@ class Imitation(Checked):
         None,
         "A function of an observation, or of that and its env; an Agent; or an object whose act "
         "takes a batch.",
-        read=_code,
+        read=_import_function,
     )
     demonstrations: Any = setting(
         None,
         "A function that loads observations, actions and any masks and ends, as a dict.",
-        read=_code,
+        read=_import_function,
     )
     steps: int = setting(50_000, "How many steps the expert plays.", POSITIVE, most=100_000_000)
     epochs: int = setting(10, "Passes over the demonstrations.", POSITIVE, most=1_000_000)

@@ -1,4 +1,4 @@
-"""An agent's likeliest action, from raw observations, as an ONNX file."""
+"""Exports an agent's deterministic policy, from raw observations to actions, as an ONNX file."""
 
 import json
 import math
@@ -18,7 +18,6 @@ from jaxppo._python_envs import MASK_KEY, spaces
 from jaxppo._tools.onnx.graph import OPSET, Graph
 from jaxppo._tools.onnx.memory import FlatMemory
 from jaxppo._utils import files
-from jaxppo._utils.files import local_path
 from jaxppo._utils.messages import require
 from jaxppo.types import Tree
 
@@ -43,7 +42,7 @@ def export_onnx(agent: Agent, path: str | os.PathLike[str]) -> Path:
                 "time: team[name], or --group NAME."
             )
         agent = agent[next(iter(agent.groups))]
-    path = local_path(path, "path")
+    path = files.local_path(path, "path")
     _check_replaceable(path)
     files.check_writable(path.parent)
     files.replace(path, _model(agent).SerializeToString())
@@ -99,10 +98,10 @@ def _model(agent: Agent) -> Any:
     for result, (name, (dtype, _)) in zip(results, outputs.items(), strict=True):
         graph.cast(result, dtype, name)
     graph.prune(list(outputs))
-    return _assembled(graph, inputs, outputs, agent)
+    return _assemble(graph, inputs, outputs, agent)
 
 
-def _assembled(graph: Graph, inputs: Mapping, outputs: Mapping, agent: Agent) -> Any:
+def _assemble(graph: Graph, inputs: Mapping, outputs: Mapping, agent: Agent) -> Any:
     helper = graph.onnx.helper
 
     def declared(tensors: Mapping[str, Any]) -> list[Any]:
@@ -127,7 +126,7 @@ def _assembled(graph: Graph, inputs: Mapping, outputs: Mapping, agent: Agent) ->
 
 
 def _tensors(name: str, space: Any) -> dict[str, tuple[np.dtype, tuple[int, ...]]]:
-    """Each part's name, type and shape, in the space's order."""
+    """Returns each leaf's tensor name, dtype and shape, in the space's order."""
     if not spaces.is_nested(space):
         is_float = isinstance(space, Box) and space.dtype.kind == "f"
         own = np.int8 if isinstance(space, MultiBinary) else space.dtype

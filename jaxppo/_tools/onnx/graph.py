@@ -19,8 +19,8 @@ from jaxppo._tools.onnx import rewrites
 from jaxppo._utils.messages import require
 
 OPSET = 18
-_ENDLESS = 2**62
-_SAME = {
+_SLICE_END = 2**62
+_ELEMENTWISE = {
     **{x: x.capitalize() for x in ("abs", "add", "ceil", "cos", "cosh", "erf", "exp", "floor")},
     **{x: x.capitalize() for x in ("log", "max", "min", "mul", "neg", "pow", "round", "sign")},
     **{x: x.capitalize() for x in ("sin", "sinh", "sqrt", "sub", "tan", "tanh")},
@@ -41,10 +41,10 @@ _TAKE_BOOL = (*_LOGIC, "select_n", "broadcast_in_dim", "concatenate", "reshape",
 
 
 class Graph:
-    """A value is the name of a tensor, or a NumPy array if it is a constant."""
+    """Builds an ONNX graph. A value is the name of a tensor, or a NumPy array for a constant."""
 
     def __init__(self, first_input: str, row_size: int) -> None:
-        """The batch's size is taken from an input that has `row_size` numbers in each row."""
+        """Takes the batch size from an input that has `row_size` numbers in each row."""
         self.onnx = require("onnx", "onnx")
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
@@ -66,7 +66,7 @@ class Graph:
     def trace(self, function: Callable[..., Any], like: Sequence[Any], *inputs: Any) -> list[Any]:
         """Adds a JAX function of arrays that are `like` these, and returns its results."""
         program = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in like))
-        # This reaches into calls, where `_needed` does not.
+        # This reaches into calls, where `_live_equations` does not.
         wanted = [True] * len(program.out_avals)
         jaxpr, used_constants, used = partial_eval.dce_jaxpr_consts(program.jaxpr, wanted)
         constants = list(itertools.compress(program.consts, used_constants))
@@ -89,59 +89,57 @@ class Graph:
         def read(x: Any) -> Any:
             return np.asarray(x.val, x.aval.dtype) if hasattr(x, "val") else values[x]
 
-        for step in _needed(jaxpr):
-            values |= zip(
-                step.outvars, self._apply(step, list(map(read, step.invars))), strict=True
-            )
+        for eqn in _live_equations(jaxpr):
+            values |= zip(eqn.outvars, self._apply(eqn, list(map(read, eqn.invars))), strict=True)
         return list(map(read, jaxpr.outvars))
 
-    def _apply(self, step: Any, inputs: list[Any]) -> Sequence[Any]:
-        name, params, like = step.primitive.name, step.params, [x.aval for x in step.invars]
+    def _apply(self, eqn: Any, inputs: list[Any]) -> Sequence[Any]:
+        name, params, like = eqn.primitive.name, eqn.params, [x.aval for x in eqn.invars]
         if name in _CALLS:
             return self._call(params.get("jaxpr") or params["call_jaxpr"], *inputs)
         if name in _NO_OPS:
             return inputs
-        if all(x.aval.size == 0 and not _has_batch(x.aval.shape) for x in step.outvars):
-            return [np.zeros(x.aval.shape, x.aval.dtype) for x in step.outvars]
+        if all(x.aval.size == 0 and not _has_batch(x.aval.shape) for x in eqn.outvars):
+            return [np.zeros(x.aval.shape, x.aval.dtype) for x in eqn.outvars]
         if name == "dim_as_value":
             size = self.op("Squeeze", self._shape([params["dim"]]), _ints([0]))
-            return [self.cast(size, step.outvars[0].aval.dtype)]
-        if not (any(isinstance(x, str) for x in inputs) or _has_batch(step.outvars[0].aval.shape)):
-            outputs = step.primitive.bind(*inputs, **params)
-            return list(map(np.asarray, outputs if step.primitive.multiple_results else [outputs]))
-        if function := rewrites.simpler(step):
+            return [self.cast(size, eqn.outvars[0].aval.dtype)]
+        if not (any(isinstance(x, str) for x in inputs) or _has_batch(eqn.outvars[0].aval.shape)):
+            outputs = eqn.primitive.bind(*inputs, **params)
+            return list(map(np.asarray, outputs if eqn.primitive.multiple_results else [outputs]))
+        if function := rewrites.decompose(eqn):
             return self.trace(function, like, *inputs)
         if name == "gather":
             return self._gather(like, *inputs, **params)
         if name == "convert_element_type":
             return [self._convert(inputs[0], like[0].dtype, params["new_dtype"])]
-        return self._widened(step, inputs)
+        return self._widened(eqn, inputs)
 
-    def _widened(self, step: Any, inputs: list[Any]) -> list[Any]:
+    def _widened(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         def wider(x: Any) -> str | None:
-            stays = x.aval.dtype == bool and step.primitive.name in _TAKE_BOOL
+            stays = x.aval.dtype == bool and eqn.primitive.name in _TAKE_BOOL
             return None if stays else _WIDER.get(x.aval.dtype.name)
 
-        pairs = zip(inputs, map(wider, step.invars), strict=True)
-        outputs = self._operator(step, [self._as(x, dtype) if dtype else x for x, dtype in pairs])
-        outputs = outputs if step.primitive.multiple_results else [outputs]
-        if not any(map(wider, step.invars)):
+        pairs = zip(inputs, map(wider, eqn.invars), strict=True)
+        outputs = self._operator(eqn, [self._as(x, dtype) if dtype else x for x, dtype in pairs])
+        outputs = outputs if eqn.primitive.multiple_results else [outputs]
+        if not any(map(wider, eqn.invars)):
             return outputs
-        return [self.cast(x, y.aval.dtype) for x, y in zip(outputs, step.outvars, strict=True)]
+        return [self.cast(x, y.aval.dtype) for x, y in zip(outputs, eqn.outvars, strict=True)]
 
-    def _operator(self, step: Any, inputs: list[Any]) -> Any:
-        name, params = step.primitive.name, step.params
-        if name in _SAME:
-            return self.op(_SAME[name], *inputs)
+    def _operator(self, eqn: Any, inputs: list[Any]) -> Any:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _ELEMENTWISE:
+            return self.op(_ELEMENTWISE[name], *inputs)
         if name in _LOGIC:
-            is_bitwise = step.outvars[0].aval.dtype != bool
+            is_bitwise = eqn.outvars[0].aval.dtype != bool
             return self.op("Bitwise" * is_bitwise + name.capitalize(), *inputs)
         if name in _REDUCTIONS:
             if not params["axes"]:  # ONNX would take that for all.
                 return inputs[0]
             return self.op(_REDUCTIONS[name], *inputs, _ints(params["axes"]), keepdims=0)
         if rule := getattr(self, f"_of_{name}", None):
-            return rule(*inputs, **params, step=step)
+            return rule(*inputs, **params, eqn=eqn)
         raise _untranslatable(f"JAX's operation {name!r}")
 
     def _as(self, x: Any, dtype: Any) -> Any:
@@ -149,7 +147,7 @@ class Graph:
 
     @functools.cached_property
     def _batch_size(self) -> str:
-        """Not by `Shape`, which ONNX cannot convert to operator sets under 15."""
+        """The batch size, without `Shape`, which ONNX cannot convert to operator sets under 15."""
         return self.op("Div", self.op("Size", self._first_input), _ints([self._row_size]))
 
     def _named(self, value: Any) -> str:
@@ -160,7 +158,7 @@ class Graph:
         return name
 
     def _shape(self, shape: Sequence[Any]) -> Any:
-        """A size that is no number is a multiple of the batch's."""
+        """Returns a shape as a tensor. Each symbolic size must be a multiple of the batch size."""
         if not _has_batch(shape):
             return _ints(shape)
         if any(
@@ -175,8 +173,8 @@ class Graph:
         ]
         return self.op("Concat", *sizes, axis=0)
 
-    def _as_result(self, x: Any, *_: Any, step: Any, **__: Any) -> str:
-        return self._reshape(x, step.outvars[0].aval.shape)
+    def _as_result(self, x: Any, *_: Any, eqn: Any, **__: Any) -> str:
+        return self._reshape(x, eqn.outvars[0].aval.shape)
 
     def _reshape(self, x: Any, shape: Sequence[Any]) -> str:
         is_empty = any(n == 0 for n in shape)  # ONNX would copy the input's size for a 0.
@@ -186,15 +184,15 @@ class Graph:
 
     _of_squeeze = _of_expand_dims = _as_result
 
-    def _of_reshape(self, x: Any, *, dimensions: Any, step: Any, **_: Any) -> str:
+    def _of_reshape(self, x: Any, *, dimensions: Any, eqn: Any, **_: Any) -> str:
         if dimensions is not None:  # The order in which the axes are read, as for order="F".
             x = self.op("Transpose", x, perm=list(dimensions))
-        return self._as_result(x, step=step)
+        return self._as_result(x, eqn=eqn)
 
     def _of_broadcast_in_dim(
         self, x: Any, *, shape: Any, broadcast_dimensions: Any, **more: Any
     ) -> str:
-        sizes = dict(zip(broadcast_dimensions, more["step"].invars[0].aval.shape, strict=True))
+        sizes = dict(zip(broadcast_dimensions, more["eqn"].invars[0].aval.shape, strict=True))
         x = self._reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
         grown = [1 if sizes.get(axis) == n else n for axis, n in enumerate(shape)]
         return self.op("Expand", x, self._shape(grown)) if set(grown) - {1} else x
@@ -210,19 +208,19 @@ class Graph:
             "Concat", *(self.op("Unsqueeze", x, _ints([axis])) for x in parts), axis=axis
         )
 
-    def _of_unstack(self, x: str, *, axis: int, step: Any) -> list[str]:
-        return [self.op("Gather", x, np.int64(i), axis=axis) for i in range(len(step.outvars))]
+    def _of_unstack(self, x: str, *, axis: int, eqn: Any) -> list[str]:
+        return [self.op("Gather", x, np.int64(i), axis=axis) for i in range(len(eqn.outvars))]
 
     def _of_slice(
-        self, x: str, *, start_indices: Any, limit_indices: Any, strides: Any, step: Any
+        self, x: str, *, start_indices: Any, limit_indices: Any, strides: Any, eqn: Any
     ) -> str:
         def from_end(index: Any, size: Any) -> Any:
-            """Where that does without the batch's size."""
+            """Counts from the end where that avoids the symbolic batch size."""
             if _has_batch([index]) and not _has_batch([index - size]):
-                return index - size or _ENDLESS
+                return index - size or _SLICE_END
             return index
 
-        sizes = step.invars[0].aval.shape
+        sizes = eqn.invars[0].aval.shape
         bounds = [self._shape([*map(from_end, x, sizes)]) for x in (start_indices, limit_indices)]
         axes = range(len(start_indices))
         return self.op("Slice", x, *bounds, _ints(axes), _ints(strides or [1] * len(axes)))
@@ -242,7 +240,7 @@ class Graph:
         return self.trace(finish, [of_picked, of_inside], picked, inside)
 
     def _convert(self, x: str, old: Any, new: Any) -> str:
-        """JAX takes NaN to 0 and a float out of range to the nearest integer. ONNX does not say."""
+        """Casts as JAX does and ONNX may not: NaN to 0, out of range to the nearest integer."""
         if not (jax.dtypes.issubdtype(old, np.floating) and np.issubdtype(new, np.integer)):
             return self.cast(x, new)
         real, whole = np.dtype(_WIDER.get(old.name, old)), np.dtype(_WIDER.get(new.name, new))
@@ -263,21 +261,21 @@ class Graph:
         return self.op("Expand", self.op("Reshape", count, upright), self._shape(shape))
 
     def _of_rev(self, x: str, *, dimensions: Any, **_: Any) -> str:
-        start, end, stride = (_ints([n] * len(dimensions)) for n in (-1, -_ENDLESS, -1))
+        start, end, stride = (_ints([n] * len(dimensions)) for n in (-1, -_SLICE_END, -1))
         return self.op("Slice", x, start, end, _ints(dimensions), stride)
 
     def _of_pad(self, x: Any, value: Any, *, padding_config: Any, **_: Any) -> str:
         low, high, _between = zip(*padding_config, strict=True)
         return self.op("Pad", x, self._shape([*low, *high]), value)
 
-    def _of_select_n(self, condition: Any, no: Any, yes: Any, *, step: Any) -> str:
-        if step.outvars[0].aval.dtype == bool:  # ONNX Runtime has no Where for those.
+    def _of_select_n(self, condition: Any, no: Any, yes: Any, *, eqn: Any) -> str:
+        if eqn.outvars[0].aval.dtype == bool:  # ONNX Runtime has no Where for those.
             otherwise = self.op("And", self.op("Not", condition), no)
             return self.op("Or", self.op("And", condition, yes), otherwise)
         return self.op("Where", condition, yes, no)
 
-    def _of_div(self, a: Any, b: Any, *, step: Any) -> str:
-        dtype = step.outvars[0].aval.dtype
+    def _of_div(self, a: Any, b: Any, *, eqn: Any) -> str:
+        dtype = eqn.outvars[0].aval.dtype
         if not np.issubdtype(dtype, np.integer):
             return self.op("Div", a, b)
         # JAX's quotient by zero is -1, where a runtime stops.
@@ -286,13 +284,13 @@ class Graph:
         quotient = self.op("Div", a, self.op("Where", is_zero, number(1), b))
         return self.op("Where", is_zero, number(-1), quotient)
 
-    def _of_rem(self, a: Any, b: Any, *, step: Any) -> str:
-        if not np.issubdtype(step.outvars[0].aval.dtype, np.integer):
+    def _of_rem(self, a: Any, b: Any, *, eqn: Any) -> str:
+        if not np.issubdtype(eqn.outvars[0].aval.dtype, np.integer):
             return self.op("Mod", a, b, fmod=1)
-        return self.op("Sub", a, self.op("Mul", self._of_div(a, b, step=step), b))
+        return self.op("Sub", a, self.op("Mul", self._of_div(a, b, eqn=eqn), b))
 
-    def _of_argmax(self, x: str, *, axes: Any, index_dtype: Any, step: Any) -> str:
-        kind = {"argmax": "ArgMax", "argmin": "ArgMin"}[step.primitive.name]
+    def _of_argmax(self, x: str, *, axes: Any, index_dtype: Any, eqn: Any) -> str:
+        kind = {"argmax": "ArgMax", "argmin": "ArgMin"}[eqn.primitive.name]
         return self.cast(self.op(kind, x, axis=axes[0], keepdims=0), index_dtype)
 
     _of_argmin = _of_argmax
@@ -300,11 +298,9 @@ class Graph:
     def _of_cumsum(self, x: str, *, axis: int, reverse: bool, **_: Any) -> str:
         return self.op("CumSum", x, np.int64(axis), reverse=int(reverse))
 
-    def _of_dot_general(
-        self, a: Any, b: Any, *, dimension_numbers: Any, step: Any, **_: Any
-    ) -> str:
+    def _of_dot_general(self, a: Any, b: Any, *, dimension_numbers: Any, eqn: Any, **_: Any) -> str:
         (summed, summed_b), (batch, batch_b) = dimension_numbers
-        rank, rank_b = (x.aval.ndim for x in step.invars)
+        rank, rank_b = (x.aval.ndim for x in eqn.invars)
         if (summed, summed_b, batch, rank_b) == ((rank - 1,), (0,), (), 2):
             return self.op("MatMul", a, b)
         left, shared = (
@@ -339,14 +335,14 @@ def _untranslatable(what: str) -> ValueError:
     )
 
 
-def _needed(jaxpr: Any) -> list[Any]:
-    """Leaves out what no output depends on, such as the critic."""
-    wanted, steps = {x for x in jaxpr.outvars if isinstance(x, core.Var)}, []
-    for step in reversed(jaxpr.eqns):
-        if wanted.intersection(step.outvars):
-            wanted.update(x for x in step.invars if isinstance(x, core.Var))
-            steps.append(step)
-    return steps[::-1]
+def _live_equations(jaxpr: Any) -> list[Any]:
+    """Returns the equations on which an output depends, so not the critic's."""
+    wanted, eqns = {x for x in jaxpr.outvars if isinstance(x, core.Var)}, []
+    for eqn in reversed(jaxpr.eqns):
+        if wanted.intersection(eqn.outvars):
+            wanted.update(x for x in eqn.invars if isinstance(x, core.Var))
+            eqns.append(eqn)
+    return eqns[::-1]
 
 
 def _has_batch(shape: Sequence[Any]) -> bool:

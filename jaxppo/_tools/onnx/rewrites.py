@@ -11,9 +11,9 @@ from jax import lax
 from jaxppo.types import Array
 
 
-def simpler(step: Any) -> Callable[..., Any] | None:
-    """Returns a function of an equation's inputs that gives its results, if it needs one."""
-    name, params, result = step.primitive.name, step.params, step.outvars[0].aval
+def decompose(eqn: Any) -> Callable[..., Any] | None:
+    """Returns a function of an equation's inputs that gives its results, if ONNX needs one."""
+    name, params, result = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
     if name in _OF_FLOATS or (
         name == "round" and params["rounding_method"] == lax.RoundingMethod.AWAY_FROM_ZERO
     ):
@@ -25,19 +25,19 @@ def simpler(step: Any) -> Callable[..., Any] | None:
         max(params["lhs_dilation"]) > 1 or np.min(params["padding"]) < 0
     ):
         return functools.partial(_convolve_padded, **params)
-    if name == "select_n" and step.invars[0].aval.dtype != bool:
+    if name == "select_n" and eqn.invars[0].aval.dtype != bool:
         return _select_by_index
     return functools.partial(_OTHERS[name], **params) if name in _OTHERS else None
 
 
 def _round_away(x: Array) -> Array:
-    """ONNX rounds halves to even. Adding a half first would round 0.49999997 up."""
+    """Rounds halves away from zero, not to even. Adding a half would round 0.49999997 up."""
     whole = jnp.floor(abs(x))
     return jnp.sign(x) * (whole + (abs(x) - whole >= 0.5))
 
 
 def _log1p(x: Array) -> Array:
-    """Makes up for what rounding 1 + x loses (Goldberg 1991, theorem 4)."""
+    """Computes log(1 + x), and makes up for rounding 1 + x (Goldberg 1991, theorem 4)."""
     rounded = 1 + x
     return jnp.where((rounded == 1) | (x == jnp.inf), x, jnp.log(rounded) * (x / (rounded - 1)))
 
@@ -56,7 +56,7 @@ def _atan2(y: Array, x: Array) -> Array:
 
 
 def _integer_pow(x: Array, *, y: int) -> Array:
-    """By squaring, because ONNX's power goes through floating point."""
+    """Raises to a power by squaring, because ONNX's power goes through floating point."""
     if y < 0:
         return 1 / _integer_pow(x, y=-y)
     if y < 2:
@@ -73,7 +73,7 @@ def _select_by_index(index: Array, *cases: Array) -> Array:
 
 
 def _pad(x: Array, value: Array, *, padding_config: Sequence[Sequence[int]], **_: Any) -> Array:
-    """With values between the elements, or negative amounts, which cut."""
+    """Pads with interior padding, or with negative amounts, which crop."""
     for axis, (low, high, between) in enumerate(padding_config):
         if between:
             size = x.shape[axis] + max(x.shape[axis] - 1, 0) * between
