@@ -1,15 +1,13 @@
 """Plays a policy against every test goal, and keeps all that happened."""
 
 import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxppo._env_task import Agent
-from jaxppo._python_envs import Outcome, PythonEnvs, View, transitions
 from jaxppo.dialogue._dynamics import DialogueState
 from jaxppo.dialogue._goals import TEST_GOALS
 from jaxppo.dialogue._simulator import Simulator
@@ -26,49 +24,21 @@ class PlayedDialogues(NamedTuple):
 
 def play(policy: Any, simulator: Simulator, deterministic: bool, seed: int) -> PlayedDialogues:
     """Plays every test goal. The user's randomness is the seed's alone, so policies are paired."""
-    dialogues = _TestDialogues(simulator)
-    choose = _batched_policy(policy, simulator, deterministic, seed)
-
-    def act(view: View, memory: Tree, _: np.ndarray) -> tuple[np.ndarray, Tree]:
-        actions, memory = choose(view.observation, memory, dialogues.active)
-        return _checked(actions, TEST_GOALS, simulator), memory
-
-    lengths = np.zeros(TEST_GOALS, int)
-    played = transitions(dialogues, act, simulator.action_space, [seed] * TEST_GOALS)
-    for transition in itertools.islice(played, simulator.max_turns):
-        lengths += transition.outcome.mask
-        if not dialogues.active.any():
+    choose, user_seed = _batched_policy(policy, simulator, deterministic, seed), np.uint32(seed)
+    state, observation, prompt = _begin(simulator, user_seed)
+    active, lengths = np.ones(TEST_GOALS, bool), np.zeros(TEST_GOALS, int)
+    history, memory = [], None
+    for time in range(1, simulator.max_turns + 1):
+        actions, memory = choose(jax.device_get(observation), memory, active)
+        actions = _checked(actions, TEST_GOALS, simulator)
+        state, observation, turn, reply = _turn(simulator, state, actions, user_seed, time)
+        history.append((turn, prompt))
+        lengths += active
+        prompt, active = reply, active & ~np.asarray(turn.ended)
+        if not active.any():
             break
-    turns, prompts = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *dialogues.history)
+    turns, prompts = jax.tree.map(lambda *xs: np.stack(xs, axis=1), *history)
     return PlayedDialogues(turns, prompts, lengths)
-
-
-class _TestDialogues(PythonEnvs):
-    """One dialogue for each test goal. One that has ended is masked out, and never starts again."""
-
-    count = TEST_GOALS
-
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
-
-    def reset(self, seeds: Sequence[int]) -> View:
-        self._seed, self.active = np.uint32(seeds[0]), np.ones(TEST_GOALS, bool)
-        self.history: list[Tree] = []
-        self._state, observation, self._prompt = _begin(self._simulator, self._seed)
-        return View(jax.device_get(observation), None)
-
-    def step(self, actions: np.ndarray) -> tuple[View, Outcome]:
-        self._state, observation, turn, reply = _turn(
-            self._simulator, self._state, actions.astype(bool), self._seed, len(self.history) + 1
-        )
-        self.history.append((turn, self._prompt))
-        observation, reward, ended = jax.device_get((observation, turn.reward, turn.ended))
-        outcome = Outcome(observation, reward, ended, np.zeros_like(ended), self.active)
-        self._prompt, self.active = reply, self.active & ~ended
-        return View(observation, None), outcome
-
-    def close(self) -> None:
-        """Does nothing, since a simulator holds no resources."""
 
 
 def _keys(seed: Array, time: Array | int) -> Array:
