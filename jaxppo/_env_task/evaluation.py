@@ -162,15 +162,14 @@ def _check_same_bounds(
     ours, theirs = policy.action_space, env.action_space
 
     def compare(leaf: Any, other: Any) -> None:
-        if isinstance(leaf, Box) and not np.allclose(
-            [leaf.low, leaf.high], [other.low, other.high]
-        ):
-            clause = f"the action space is {theirs}, but the agent acts in {ours}."
-            room = _ROUNDING * (1 + np.minimum(abs(leaf.low), abs(leaf.high)).clip(0, 1e30))
-            if (leaf.low + room < other.low).any() or (leaf.high - room > other.high).any():
-                advice = "The env would get actions outside its space: rescale or clip them in it."
-                raise ValueError(faults.sentence(validator.env, f"{clause} {advice}"))
-            validator.warn("action bounds", clause)
+        if not isinstance(leaf, Box) or np.allclose([leaf.low, leaf.high], [other.low, other.high]):
+            return
+        clause = f"the action space is {theirs}, but the agent acts in {ours}."
+        room = _ROUNDING * (1 + np.minimum(abs(leaf.low), abs(leaf.high)).clip(0, 1e30))
+        if (leaf.low + room < other.low).any() or (leaf.high - room > other.high).any():
+            advice = "The env would get actions outside its space: rescale or clip them in it."
+            raise ValueError(faults.sentence(validator.env, f"{clause} {advice}"))
+        validator.warn("action bounds", clause)
 
     spaces.map_leaves(compare, ours, spaces.map_leaves(lambda leaf: leaf, theirs))
 

@@ -54,28 +54,21 @@ class Team(Agent):
         return {name: agents for name, (_, agents) in self._policies.items()}
 
     def __getitem__(self, name: Any) -> Agent:
-        agent_spec = self._agent_spec
-        policy_name = self._policy_names.get(str(name)) or group_for(
-            str(name),
-            {x.name: x.agents for x in agent_spec.groups if x.agents[0] not in agent_spec.head_of},
+        text, spec = str(name), self._agent_spec
+        key = self._policy_names.get(text) or group_for(
+            text, {x.name: x.agents for x in spec.groups if x.agents[0] not in spec.head_of}
         )
-        if policy_name is None:
-            raise KeyError(
-                f"No policy belongs to {name!r}. {suggest(str(name), self._policy_names)}"
-            )
-        if policy_name not in self._members:
-            index, own, variables = self._policies[policy_name][0], self.policy, self.variables
+        if key is None:
+            raise KeyError(f"No policy belongs to {name!r}. {suggest(text, self._policy_names)}")
+        if key not in self._members:
+            index, policy, variables = self._policies[key][0], self.policy, self.variables
             with jax.ensure_compile_time_eval():  # The first caller may be under `jit`.
-                if isinstance(own, GroupPolicy):
-                    variables = own.variables_of(
-                        variables, index, agent_spec.head_of.get(policy_name, 0)
-                    )
-                    own = own.members[index]
-                share = self._weights._replace(params=variables.params, stats=variables.stats)
-                self._members[policy_name] = _Member(
-                    own, share, agent_spec, agent_spec.groups[index]
-                )
-        return self._members[policy_name]
+                if isinstance(policy, GroupPolicy):
+                    variables = policy.variables_of(variables, index, spec.head_of.get(key, 0))
+                    policy = policy.members[index]
+                weights = self._weights._replace(params=variables.params, stats=variables.stats)
+                self._members[key] = _Member(policy, weights, spec, spec.groups[index])
+        return self._members[key]
 
     def step(
         self,
@@ -94,9 +87,7 @@ class Team(Agent):
         """
         if not self._is_by_name(observation):
             options = {"restart": restart, "seed": seed}
-            return self._shared_agent().step(
-                observation, memory, deterministic, action_mask, **options
-            )
+            return self._shared().step(observation, memory, deterministic, action_mask, **options)
         for what, given in {"memory": memory, "action_mask": action_mask}.items():
             if not isinstance(given, Mapping | None):
                 raise ValueError(f"The observations are by agent, so {what} must be a dict too.")
@@ -110,7 +101,7 @@ class Team(Agent):
         actions = {}
         memories = {} if self._agent_spec.legacy else kept.copy()
         for name, own_seed in zip(names, seeds, strict=True):
-            member: Any = self._shared_agent() if self._agent_spec.one_policy else self[name]
+            member: Any = self._shared() if self._agent_spec.one_policy else self[name]
             own_observation, mask = observation[name], masks.get(name)
             if mask is None and name in masks and some_masked:
                 mask = member._all_allowed_mask(own_observation)
@@ -127,12 +118,12 @@ class Team(Agent):
 
     def apply(self, params: dict[str, Tree], *inputs: Any, **options: Any) -> tuple[Tree, Tree]:
         """Calls `Agent.apply` of the shared policy. With several, use `team[name].apply`."""
-        return self._shared_agent().apply(params, *inputs, **options)
+        return self._shared().apply(params, *inputs, **options)
 
     def value(self, observation: Any, memory: Tree = None) -> Any:
         """Returns values. A central critic needs `{"observation": ..., "global_state": ...}`."""
         if not self._is_by_name(observation):
-            return self._shared_agent().value(observation, memory)
+            return self._shared().value(observation, memory)
         return {x: self[x].value(own, (memory or {}).get(x)) for x, own in observation.items()}
 
     def _is_by_name(self, observation: Any) -> bool:
@@ -143,7 +134,7 @@ class Team(Agent):
             str(key) in self._agent_spec.agents for key in observation
         )
 
-    def _shared_agent(self) -> Agent:
+    def _shared(self) -> Agent:
         if not self._agent_spec.one_policy:
             raise ValueError(
                 f"This team has a policy for each of {', '.join(self.groups):.200}. Give a dict of "

@@ -75,12 +75,8 @@ def draw_goals(domains: Sequence[Domain], indexed: IndexedDatabase) -> Goals:
 def _draw_subgoals(
     random: np.random.RandomState, domains: Sequence[Domain], d: int, indexed: IndexedDatabase
 ) -> Subgoals:
-    domain, layout, index, size = (
-        domains[d],
-        ActLayout.of(domains),
-        indexed.arrays,
-        _SUBGOALS_PER_DOMAIN,
-    )
+    domain, layout = domains[d], ActLayout.of(domains)
+    index, size = indexed.arrays, _SUBGOALS_PER_DOMAIN
     any_values = index.first_value[d] + (
         random.rand(1 + _FALLBACK_TRIES, size, layout.slots) * index.value_count[d]
     ).astype(np.int32)
@@ -92,9 +88,7 @@ def _draw_subgoals(
         wanted = _draw_constraints(random, domain, indexed.record_values[d])
         values[:, : len(names)] = wanted
         tries = any_values[1:, :, : len(names)]
-        first_choice[:, : len(names)] = _unsatisfiable_choice(
-            random, domain, wanted, tries, indexed
-        )
+        first_choice[:, : len(names)] = _unmet_choice(random, domain, wanted, tries, indexed)
 
     # Nobody asks for what they have specified.
     askable = np.zeros((size, layout.requests), bool)
@@ -125,7 +119,7 @@ def _draw_constraints(
     return np.where(chosen, record_values[rows], DONT_CARE)
 
 
-def _unsatisfiable_choice(
+def _unmet_choice(
     random: np.random.RandomState,
     domain: Domain,
     wanted: np.ndarray,
@@ -133,10 +127,8 @@ def _unsatisfiable_choice(
     indexed: IndexedDatabase,
 ) -> np.ndarray:
     """Changes one constraint of some goals, where a change can be found that leaves no match."""
-    has_fallback = random.rand(len(wanted), 1) < _FALLBACK_RATE
-    changeable = (
-        has_fallback & (wanted != DONT_CARE) & ~np.isin(domain.constraints, domain.required)
-    )
+    fallback = random.rand(len(wanted), 1) < _FALLBACK_RATE
+    changeable = fallback & (wanted != DONT_CARE) & ~np.isin(domain.constraints, domain.required)
     first_choice = wanted
     for values in tries:
         changed = np.where(_choose(random, changeable, 1), values, wanted)

@@ -80,16 +80,14 @@ def build_index(domains: Sequence[Domain], records: Sequence[list[Record]]) -> I
 def _column(domain: Domain, slot: str, table: list[Record]) -> tuple[list[str], np.ndarray]:
     """Returns a slot's values, and for each record the place of its own among them, or -1."""
     if slot in domain.earliest + domain.latest:
-        return list(map(clock, _TIMES)), np.array(
-            [_time_bucket(domain, slot, row) for row in table]
-        )
+        return list(map(clock, _TIMES)), np.array([_time_bin(domain, slot, row) for row in table])
     spellings = {fold(row[slot]): row[slot] for row in reversed(table) if slot in row}
     places = {key: place for place, key in enumerate(sorted(spellings))}
     own = [places[fold(row[slot])] if slot in row else -1 for row in table]
     return [spellings[key] for key in places], np.array(own)
 
 
-def _time_bucket(domain: Domain, slot: str, record: Record) -> int:
+def _time_bin(domain: Domain, slot: str, record: Record) -> int:
     if slot not in record:
         return -1
     time = minutes(record[slot])

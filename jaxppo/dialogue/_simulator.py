@@ -144,9 +144,8 @@ class Simulator(Checked):
 
     @functools.cached_property
     def _dynamics(self) -> Dynamics:
-        return Dynamics(
-            self._domains, self._records, self.error_rate, self.patience, self.max_turns
-        )
+        limits = self.patience, self.max_turns
+        return Dynamics(self._domains, self._records, self.error_rate, *limits)
 
 
 def _folder(given: str) -> str:

@@ -51,9 +51,8 @@ def transcribe(
                 "missed": int(played.turns.act_count[row, time]) - len(system),
             }
         )
-    return Dialogue(
-        [_goal(dynamics, number) for number in numbers], turns, failure is None, failure
-    )
+    goal = [_goal(dynamics, number) for number in numbers]
+    return Dialogue(goal, turns, failure is None, failure)
 
 
 def _goal(dynamics: Dynamics, number: int) -> dict[str, Any]:
