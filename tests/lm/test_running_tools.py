@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import os
 import re
 import select
@@ -74,14 +75,30 @@ def test_a_tool_that_catches_the_refusal_gets_its_connection(tmp_path, database)
     assert answers(tmp_path, ask, 2) == ["7", "7"]
 
 
-def test_a_refused_call_is_repeated_and_its_tool_stays_in_the_callers_thread(database):
+def test_a_call_ends_at_its_first_use_of_another_threads_connection(tmp_path, database):
     class Hidden:
-        connection = database
+        cursor = database.cursor()
+
+    ends = []
+
+    def ask():
+        """Asks."""
+        with contextlib.suppress(Exception):
+            Hidden.cursor.execute("select 7")
+        ends.append(threading.current_thread())
+        return Hidden.cursor.fetchone()[0]
+
+    assert answers(tmp_path, ask, 2) == ["7", "7"]
+    assert ends == [threading.current_thread()] * 2
+
+
+def test_a_refused_call_is_repeated_and_its_tool_stays_in_the_callers_thread(database):
+    execute = functools.partial(database.execute)  # No profile hook sees what C code calls.
 
     def ask():
         """Asks."""
         try:
-            return Hidden.connection.execute("select 7").fetchone()[0]
+            return execute("select 7").fetchone()[0]
         except sqlite3.Error as error:
             raise RuntimeError from error
 
@@ -150,6 +167,7 @@ def test_work_that_times_out_has_stopped(work, here):
         thread.join(30)
         assert not thread.is_alive()
     assert run_within(60, lambda: asyncio.sleep(0, "free")) == "free"
+    assert sys.getprofile() is None
 
 
 def test_it_is_stopped_outside_the_main_thread_too():
@@ -170,7 +188,7 @@ def test_a_tool_that_overran_with_the_gil_moves_to_the_callers_thread():
         (outcome,) = box.run([Call("hog", {})])
     finally:
         sys.setswitchinterval(interval)
-    assert (outcome.fault, box.in_caller) == ("timed_out_calls", {"hog"})
+    assert (outcome.counter, box.in_caller) == ("timed_out_calls", {"hog"})
 
 
 def test_a_call_is_stopped_when_its_conversation_closes():

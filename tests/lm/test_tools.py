@@ -98,7 +98,7 @@ RELEASE, CANCELLED = threading.Event(), threading.Event()
 
 
 @pytest.mark.parametrize(
-    ("name", "arguments", "text", "fault"),
+    ("name", "arguments", "text", "counter"),
     [
         ("divide", {"a": 6, "b": 3}, "2", None),
         ("nap", {"seconds": 0}, "rested", None),
@@ -116,9 +116,9 @@ RELEASE, CANCELLED = threading.Event(), threading.Event()
         ("act", {"how": "table", "n": ["1"]}, "Error: act: n must fit", "malformed_calls"),
     ],
 )
-def test_each_outcome_is_text(name, arguments, text, fault):
+def test_each_outcome_is_text(name, arguments, text, counter):
     (outcome,) = Toolbox.of([divide, act, nap], 60).run([Call(name, arguments)])
-    assert (outcome.text[: len(text)], outcome.fault) == (text, fault)
+    assert (outcome.text[: len(text)], outcome.counter) == (text, counter)
 
 
 class Side(enum.Enum):
@@ -156,7 +156,7 @@ def typed(
 )
 def test_values_must_fit_their_hints(name, good, bad):
     first, second = Toolbox.of([typed], 60).run([Call("typed", {name: x}) for x in (good, bad)])
-    assert (first.text, second.fault) == ("LEFT", "malformed_calls")
+    assert (first.text, second.counter) == ("LEFT", "malformed_calls")
 
 
 def test_a_slow_call_is_stopped_and_an_async_one_is_cancelled():
@@ -164,14 +164,14 @@ def test_a_slow_call_is_stopped_and_an_async_one_is_cancelled():
         [Call("act", {"how": "hang"}), Call("nap", {"seconds": 60})]
     )
     RELEASE.set()
-    assert [x.fault for x in outcomes] == ["timed_out_calls"] * 2
+    assert [x.counter for x in outcomes] == ["timed_out_calls"] * 2
     assert outcomes[0].text == "Error: act took over 0.2 seconds"
     assert CANCELLED.wait(30)
 
 
 def test_a_reply_has_a_limit_of_calls_and_a_row_may_offer_fewer_tools():
     box = Toolbox.of([divide, act], 60)
-    faults = [x.fault for x in box.run([Call("divide", {"a": 1, "b": 1})] * 18)]
+    faults = [x.counter for x in box.run([Call("divide", {"a": 1, "b": 1})] * 18)]
     assert faults == [None] * 16 + ["malformed_calls"] * 2
     assert list(box.limited_to([box.schemas["act"]]).functions) == ["act"]
     with pytest.raises(ValueError, match="the tool 'other'"):

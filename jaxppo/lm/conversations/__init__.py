@@ -2,7 +2,7 @@
 
 from jaxppo.lm.conversations.conversation import TextEnv
 from jaxppo.lm.conversations.conversation_env import ConversationEnv, placeholders
-from jaxppo.lm.conversations.exchange import Exchanges, converse
+from jaxppo.lm.conversations.rollout import Exchanges, converse
 
 __all__ = [
     "ConversationEnv",

@@ -20,7 +20,7 @@ class Call(NamedTuple):
     name: str = ""
     arguments: Mapping[str, Any] = {}
     problem: str | None = None
-    """Why it cannot be read."""
+    """Why it cannot be parsed, if it is malformed."""
 
     def as_part_of_a_message(self, number: int) -> dict[str, Any]:
         function = {"name": self.name, "arguments": dict(self.arguments)}
@@ -33,14 +33,14 @@ def call_id(number: int) -> str:
 
 class Reply(NamedTuple):
     text: str
-    """Without the token that stopped it."""
+    """The generated text, without its stop token."""
     ids: list[int]
     before: list[int]
     """All tokens that the model had read."""
 
 
 def call_reader(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallReader":
-    """Raises ValueError if the model cannot be told of the tools, or its calls cannot be read."""
+    """Returns a parser of the model's tool calls, or raises ValueError if it can make none."""
     chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
     prompt = tokenizer.render(chat)
     if not all(schema["function"]["name"] in prompt for schema in schemas):
@@ -57,7 +57,7 @@ class ResponseParser(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "ResponseParser | None":
-        """None unless it reads what the chat template writes, which a user may have replaced."""
+        """Returns None unless it parses what the chat template, perhaps a user's, writes."""
         pretrained = tokenizer.pretrained
         if tokenizer.reading.edition == 1 or not getattr(pretrained, "response_template", None):
             return None
@@ -75,7 +75,7 @@ class ResponseParser(NamedTuple):
         return parser if found == [call] else None
 
     def message(self, reply: Reply) -> tuple[chats.Message, list[Call]]:
-        """What the reply says beside its calls, and the calls."""
+        """Returns the reply's message without its calls, and the calls."""
         size = len(self.pretrained)  # A model may have more tokens than its tokenizer.
         ids, before = ([x for x in part if x < size] for part in (reply.ids, reply.before))
         try:
@@ -96,7 +96,7 @@ def _parsed_call(call: Any) -> Call:
 
 
 class CallForm(NamedTuple):
-    """A JSON object, or a list of them, between two marks. With no marks it is the whole reply."""
+    """Parses a JSON object, or a list of them, between two tags or as the whole reply."""
 
     opening: str
     closing: str
@@ -104,7 +104,7 @@ class CallForm(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "CallForm":
-        """Has the template write a call, and reads the form off that."""
+        """Has the template write a call, and takes the tags and the keys from that."""
         prompt = tokenizer.render(chat)
         call = Call(_PROBE, {"a": "b"}).as_part_of_a_message(0)
         calling = tokenizer.render(chat, [{"role": "assistant", "tool_calls": [call]}])
@@ -137,13 +137,13 @@ class CallForm(NamedTuple):
         return {"content": text}, calls
 
     def read(self, reply: str) -> tuple[str, list[Call]]:
-        """The text before the first call, and the calls. What the model only thinks is no call."""
-        thought, mark, said = reply.rpartition(_END_OF_THOUGHT)
+        """Returns the text before the first call, and the calls that follow any reasoning."""
+        thought, mark, answer = reply.rpartition(_END_OF_THOUGHT)
         if not self.opening:
-            said = said.strip().removeprefix(_LLAMA_TAG).lstrip()
-            is_call = said.startswith("{") and '"name"' in said
-            return (thought + mark, self._calls(said)[0]) if is_call else (reply, [])
-        before, opened, rest = said.partition(self.opening)
+            answer = answer.strip().removeprefix(_LLAMA_TAG).lstrip()
+            is_call = answer.startswith("{") and '"name"' in answer
+            return (thought + mark, self._calls(answer)[0]) if is_call else (reply, [])
+        before, opened, rest = answer.partition(self.opening)
         calls = []
         while opened:
             found, length = self._calls(rest)
@@ -171,7 +171,7 @@ CallReader = ResponseParser | CallForm
 
 
 def _json_at(text: str) -> tuple[Any, int]:
-    """The value at the start of a text, and where it ends; or None and 0."""
+    """Returns the JSON value at the start of a text and where it ends, or None and 0."""
     try:
         start = len(text) - len(text.lstrip())
         return json.JSONDecoder(parse_constant=_refuse).raw_decode(text, start)

@@ -1,4 +1,4 @@
-"""One row's env and tools: what they say to each reply, as messages."""
+"""Steps one row's env and tools, and gives their answer to each reply as messages."""
 
 import contextlib
 import inspect
@@ -12,11 +12,11 @@ import numpy as np
 from jaxppo._utils import functions
 from jaxppo._utils.functions import names_taken
 from jaxppo.lm.conversations.calls import Call, CallReader, Reply, call_id
-from jaxppo.lm.conversations.tools import Outcome, Toolbox
+from jaxppo.lm.conversations.tools import ToolResult, Toolbox
 from jaxppo.lm.data import chats
 
 COUNTS = ("turns", "tool_calls", "malformed_calls", "failed_calls", "timed_out_calls")
-_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class TextEnv(Protocol):
@@ -35,55 +35,55 @@ class TextEnv(Protocol):
         """Returns `(answer, reward, done)`. The answer is a user's text, or messages."""
 
 
-class Answer(NamedTuple):
-    """It is plain JSON data, which processes can exchange."""
+class StepResult(NamedTuple):
+    """What follows from one reply. It is plain JSON data, which processes can exchange."""
 
-    said: chats.Message
-    """The reply, as a message."""
+    message: chats.Message
+    """The model's reply."""
     messages: list[chats.Message]
-    """Those that follow it. With none, the conversation is over."""
-    paid: float = 0.0
+    """The observation that follows it. With none, the conversation is over."""
+    reward: float = 0.0
     done: bool = False
-    """Whether it has come to its own end."""
-    counted: tuple[str, ...] = ()
+    """Whether it terminated, and was not truncated by a limit."""
+    counters: tuple[str, ...] = ()
 
 
 class Conversation:
-    """All of its env's life passes in one thread, as a database's connection may demand."""
+    """One episode. Its env lives in one thread, as a database's connection may demand."""
 
-    def __init__(self, make_env: Callable[[], TextEnv] | None, form: CallReader | None) -> None:
-        self._make_env, self._form, self._calls = make_env, form, 0
+    def __init__(self, make_env: Callable[[], TextEnv] | None, reader: CallReader | None) -> None:
+        self._make_env, self._reader, self._calls = make_env, reader, 0
         self._env: TextEnv | None = None
         self._worker = functions.Worker()
         self._closed: Future = Future()
         self.tools: Toolbox | None = None
-        """Those that its first messages offer."""
+        """The tools that its first messages offer."""
 
     def open(self, offered: Mapping[str, Any]) -> Future:
-        """Gives the env's first messages, if it has any."""
+        """Resets the env. The future gives its first messages, if it has any."""
         return self._worker.submit(lambda: self._open(offered))
 
     def answer(self, reply: Reply, is_last: bool) -> Future:
-        """Gives an `Answer`. After the last reply that there is room for, no tool runs.
+        """Starts one step, and gives a `StepResult`. No tool runs after the last allowed reply.
 
-        If a tool needs the caller's thread, it gives a function to call there for the `Answer`.
+        If a tool needs the caller's thread, it gives a function to call there for the `StepResult`.
         """
-        said: chats.Message = {"role": "assistant", "content": reply.text}
-        parsed, calls = self._form.message(reply) if self._form else ({}, [])
+        message: chats.Message = {"role": "assistant", "content": reply.text}
+        parsed, calls = self._reader.message(reply) if self._reader else ({}, [])
         if not calls:
             return self._worker.submit(
-                lambda: Answer(said, [], done=True) if self._env is None else self._step(said)
+                lambda: StepResult(message, [], done=True) if self._env is None else self._step(message)
             )
         first, self._calls = self._calls, self._calls + len(calls)
         if not any(call.problem for call in calls):
             parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
-            said |= parsed | {"tool_calls": parts}
+            message |= parsed | {"tool_calls": parts}
         if is_last:
-            return functions.awaited(Answer(said, []))
-        return self._worker.submit(lambda: self._run(said, calls, first))
+            return functions.awaited(StepResult(message, []))
+        return self._worker.submit(lambda: self._run(message, calls, first))
 
     def close(self) -> Future:
-        """Also stops a tool that is still running."""
+        """Closes the env, and stops a tool that is still running."""
         self._closed.set_result(None)
         return self._worker.submit(lambda: getattr(self._env, "close", lambda: None)(), last=True)
 
@@ -103,34 +103,34 @@ class Conversation:
             return first if first is None else _checked(first, "reset")
 
     def _run(
-        self, said: chats.Message, calls: list[Call], first: int
-    ) -> Answer | Callable[[], Answer]:
+        self, message: chats.Message, calls: list[Call], first: int
+    ) -> StepResult | Callable[[], StepResult]:
         tools = self.tools
         assert tools
         done = tools.run(calls, self._closed)
         if len(done) < len(calls):
-            return lambda: self._results(said, calls, first, tools.finish(calls, done))
-        return self._results(said, calls, first, done)
+            return lambda: self._results(message, calls, first, tools.finish(calls, done))
+        return self._results(message, calls, first, done)
 
     def _results(
-        self, said: chats.Message, calls: list[Call], first: int, outcomes: list[Outcome]
-    ) -> Answer:
+        self, message: chats.Message, calls: list[Call], first: int, results: list[ToolResult]
+    ) -> StepResult:
         messages = [
-            {"role": "tool", "name": call.name, "tool_call_id": call_id(n), "content": outcome.text}
-            for n, (call, outcome) in enumerate(zip(calls, outcomes, strict=True), first)
+            {"role": "tool", "name": call.name, "tool_call_id": call_id(n), "content": result.text}
+            for n, (call, result) in enumerate(zip(calls, results, strict=True), first)
         ]
-        faults = [outcome.fault for outcome in outcomes if outcome.fault]
-        return Answer(said, messages, counted=(*["tool_calls"] * len(calls), *faults))
+        counters = [result.counter for result in results if result.counter]
+        return StepResult(message, messages, counters=(*["tool_calls"] * len(calls), *counters))
 
-    def _step(self, said: chats.Message) -> Answer:
+    def _step(self, message: chats.Message) -> StepResult:
         assert self._env is not None
-        with _noting(f"step, for the reply {said['content']!r:.200}"):
-            result = functions.awaited(self._env.step(said["content"])).result()
+        with _noting(f"step, for the reply {message['content']!r:.200}"):
+            result = functions.awaited(self._env.step(message["content"])).result()
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise ValueError(f"step returned {result!r:.200}; return (answer, reward, done).")
-            answer, paid, done = result[0], *(_plain(x) for x in result[1:])
-            if not (isinstance(paid, numbers.Real) and abs(float(paid)) <= _LARGEST):
-                raise ValueError(f"step returned the reward {paid!r:.100}; give a finite number.")
+            answer, reward, done = result[0], *(_plain(x) for x in result[1:])
+            if not (isinstance(reward, numbers.Real) and abs(float(reward)) <= _FLOAT32_MAX):
+                raise ValueError(f"step returned the reward {reward!r:.100}; give a finite number.")
             if not isinstance(done, bool):
                 raise ValueError(
                     f"step returned {done!r:.100} for done; return (answer, reward, done), with "
@@ -140,7 +140,7 @@ class Conversation:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         messages = [x | {"content": chats.text_of(x)} for x in messages]
-        return Answer(said, messages, float(paid), done)
+        return StepResult(message, messages, float(reward), done)
 
 
 def _checked(given: Any, method: str) -> str | list[chats.Message]:

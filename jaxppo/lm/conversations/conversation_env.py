@@ -1,4 +1,4 @@
-"""Whom a model talks to, and how each conversation starts."""
+"""The env and tools that a model talks to, and how each conversation starts."""
 
 import concurrent.futures
 import contextlib
@@ -13,11 +13,11 @@ from jaxppo.lm.conversations.conversation import Conversation, TextEnv
 from jaxppo.lm.conversations.tools import Tool, Toolbox
 from jaxppo.lm.data import ROWS, Prompt, Prompts, Tokenizer, chats
 
-_SECONDS_TO_CLOSE = 5.0
+_CLOSE_TIMEOUT = 5.0
 
 
 def placeholders(count: Any, origin: str) -> Prompts | None:
-    """If a number stands for the prompts: so many rows, to which an env gives first messages."""
+    """Returns `count` empty prompts for an env to fill in, or None if it is not a number."""
     if not isinstance(count, numbers.Integral) or isinstance(count, bool):
         return None
     if not 0 < int(count) <= ROWS:
@@ -26,6 +26,8 @@ def placeholders(count: Any, origin: str) -> Prompts | None:
 
 
 class ConversationEnv:
+    """Opens conversations with a user's env, tools, or both."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -51,7 +53,7 @@ class ConversationEnv:
         try:
             opening = []
             for row, (conversation, seed) in enumerate(zip(conversations, seeds, strict=True)):
-                offered = _cells(rows, row) | {"prompt": rows.prompts[row] or None}
+                offered = _columns_of(rows, row) | {"prompt": rows.prompts[row] or None}
                 # An env may change what it is given, as a board that it plays on.
                 opening.append(conversation.open({"seed": seed} | _copied(offered)))
             prompts = [self.first_messages(rows, n, x.result()) for n, x in enumerate(opening)]
@@ -60,17 +62,17 @@ class ConversationEnv:
             yield conversations, prompts
         except BaseException:
             # Another env may be stuck in its step.
-            concurrent.futures.wait([x.close() for x in conversations], _SECONDS_TO_CLOSE)
+            concurrent.futures.wait([x.close() for x in conversations], _CLOSE_TIMEOUT)
             raise
         for closing in [conversation.close() for conversation in conversations]:
             closing.result()
 
     def first_messages(self, rows: Prompts, number: int, first: Prompt | None = None) -> Prompt:
-        """The row's prompt with the env's `first`, and with the tools' schemas."""
+        """Returns the row's prompt with the env's `first` observation and the tools' schemas."""
         row = rows.prompts[number]
         prompt = row if first is None else first
         if row and first is not None and self._tokenizer.reading.edition > 1:
-            prompt = _after(row, first)
+            prompt = _with_first_observation(row, first)
         if not prompt:
             raise ValueError(
                 "The env's reset gave no first message, and there is no prompt to begin with."
@@ -82,7 +84,7 @@ class ConversationEnv:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         chat = chats.Chat(messages, chats.arguments_of(row))
         if isinstance(row, str):  # Only a chat has taken its arguments from the columns already.
-            chats.add_arguments(chat, _cells(rows, number))
+            chats.add_arguments(chat, _columns_of(rows, number))
         if self._tools:
             chat.arguments.setdefault("tools", list(self._tools.schemas.values()))
             self._offered_by(chat)  # So that a row with a tool that is missing stops the run early.
@@ -92,14 +94,14 @@ class ConversationEnv:
         return self._tools and self._tools.limited_to(chats.arguments_of(prompt)["tools"])
 
 
-def _after(row: Prompt, first: Prompt) -> Prompt:
-    """Text is appended, as in TRL. Messages take the place of all but the row's instructions."""
+def _with_first_observation(row: Prompt, first: Prompt) -> Prompt:
+    """Appends text, as TRL does. Messages replace all but the row's system messages."""
     if isinstance(row, str):
         return row + first if isinstance(first, str) else first
     if not isinstance(first, str):
-        instructions = [] if _instructs(first[0]) else itertools.takewhile(_instructs, row)
+        instructions = [] if _is_system(first[0]) else itertools.takewhile(_is_system, row)
         return [*instructions, *first]
-    if _instructs(last := row[-1]):
+    if _is_system(last := row[-1]):
         chat = chats.Chat([*row, {"role": "user", "content": first}])
     else:
         chat = chats.Chat([*row[:-1], last | {"content": chats.text_of(last) + first}])
@@ -107,11 +109,11 @@ def _after(row: Prompt, first: Prompt) -> Prompt:
     return chat
 
 
-def _instructs(message: chats.Message) -> bool:
+def _is_system(message: chats.Message) -> bool:
     return message["role"] in ("system", "developer")
 
 
-def _cells(rows: Prompts, number: int) -> dict[str, Any]:
+def _columns_of(rows: Prompts, number: int) -> dict[str, Any]:
     return {name: values[number] for name, values in rows.columns.items()}
 
 

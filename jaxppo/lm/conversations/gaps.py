@@ -1,4 +1,4 @@
-"""The tokens between two of a model's replies. No reply is ever rendered or tokenised again."""
+"""Tokenises the observation between two replies. No reply is rendered or tokenised again."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from jaxppo.lm.data import Prompt, Tokenizer, chats
 
 # Far more than a token stands for. An answer past this many for each token of room cannot fit.
 _CHARACTERS_PER_TOKEN = 64
-_STAND_IN, _SEAM = "\ue000\ue001", "\ue002"
+_PLACEHOLDER, _SPLIT = "\ue000\ue001", "\ue002"
 _ANCHOR = "a"
 
 
@@ -27,39 +27,39 @@ class Gaps:
         last: int,
         messages: list[chats.Message],
         room: int,
-        said: chats.Message,
+        reply: chats.Message,
     ) -> list[int] | None:
-        """What closes the reply `said`, which ended in `last`, the messages, and the next opening.
+        """Returns the tokens that close `reply`, spell `messages`, and open the next reply.
 
-        None if that takes over `room` tokens.
+        `last` is the reply's last token. Returns None if they are more than `room`.
         """
         if sum(len(x.get("content") or "") for x in messages) > _CHARACTERS_PER_TOKEN * room:
             return None
-        safe = [x | {"content": self._with_seams(x.get("content") or "")} for x in messages]
+        safe = [x | {"content": self._escaped(x.get("content") or "")} for x in messages]
         text = (
             chats.as_text(safe)
             if isinstance(prompt, str)
-            else self._rendered(prompt, said, last, safe)
+            else self._rendered(prompt, reply, last, safe)
         )
-        ids = [token for piece in text.split(_SEAM) for token in self._within_a_text(piece)]
+        ids = [token for piece in text.split(_SPLIT) for token in self._encode_continuation(piece)]
         if not isinstance(prompt, str):
             ids = self._without_closing(ids, last)
         self._tokenizer.check_known(ids, f"The answer {messages!r:.200}")
         return ids if len(ids) <= room else None
 
-    def _with_seams(self, text: str) -> str:
-        """Text that spells a special token is tokenised in two pieces, and so stays text."""
-        return self._special.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)
+    def _escaped(self, text: str) -> str:
+        """Splits text that spells a special token in two, so that it is tokenised as text."""
+        return self._special.sub(lambda found: found[0][0] + _SPLIT + found[0][1:], text)
 
     def _rendered(
-        self, prompt: Prompt, said: chats.Message, last: int, messages: list[chats.Message]
+        self, prompt: Prompt, reply: chats.Message, last: int, messages: list[chats.Message]
     ) -> str:
         chat = chats.Chat(prompt, chats.arguments_of(prompt))
-        plain = {"role": "assistant", "content": _STAND_IN}
+        plain = {"role": "assistant", "content": _PLACEHOLDER}
         if not (self._follows_calls and all("tool_call_id" in x for x in messages)):
             return self._after(chat, plain, messages)
         # Some templates write a result only after its call. A malformed call has none to show.
-        calls = said.get("tool_calls") or [
+        calls = reply.get("tool_calls") or [
             Call(x.get("name") or "unknown").as_part_of_a_message(0) | {"id": x["tool_call_id"]}
             for x in messages
         ]
@@ -73,18 +73,18 @@ class Gaps:
         return self._after(chat, calling, messages)[written:]
 
     def _calling(self, chat: chats.Chat, calls: list[Any]) -> tuple[chats.Message, str]:
-        """A message with the stand-in in its last call, and what the template writes after that."""
-        marked = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"a": _STAND_IN}}}
+        """Returns a message with the placeholder in its last call, and the text after that."""
+        marked = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"a": _PLACEHOLDER}}}
         calling = {"role": "assistant", "tool_calls": [*calls[:-1], marked]}
-        _, found, closing = self._tokenizer.render(chat, [calling]).partition(_STAND_IN)
+        _, found, closing = self._tokenizer.render(chat, [calling]).partition(_PLACEHOLDER)
         if not found:
             raise self._tokenizer.leaves_out("a call's arguments")
         return calling, closing
 
     def _after(self, chat: chats.Chat, reply: chats.Message, messages: list[chats.Message]) -> str:
-        """The template's text from the stand-in in `reply` on."""
+        """Returns the template's text after the placeholder in `reply`."""
         whole = chats.Chat([*chat, reply, *messages], chat.arguments)
-        _, found, text = self._tokenizer.render(whole).partition(_STAND_IN)
+        _, found, text = self._tokenizer.render(whole).partition(_PLACEHOLDER)
         if lost := chats.first_unwritten(messages, text) if found else "earlier replies":
             raise ValueError(
                 f"The chat template of '{self._tokenizer.source}' leaves out {lost}, so the "
@@ -92,14 +92,14 @@ class Gaps:
             )
         return text
 
-    def _within_a_text(self, text: str) -> list[int]:
-        """At the start of one, SentencePiece would add a space."""
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Encodes as in the middle of a text. At the start, SentencePiece would add a space."""
         joined, alone = self._tokenizer.ids_of([_ANCHOR + text, text])
         start = len(self._anchor)
         return joined[start:] if joined[:start] == self._anchor else alone
 
     def _without_closing(self, ids: list[int], last: int) -> list[int]:
-        """The template's end of a turn is left out if the model has written one itself."""
+        """Drops the template's end-of-turn token if the model has written one itself."""
         spell = self._tokenizer.spell
         place = next((n for n, token in enumerate(ids) if spell([token]).strip()), None)
         if place is None or not self._tokenizer.only_ends(last):

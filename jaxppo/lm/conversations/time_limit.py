@@ -14,37 +14,37 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo._utils import functions
-from jaxppo.lm.conversations import databases
+from jaxppo.lm.conversations.sqlite import TrackedCall
 
 _SECONDS_TO_CLEAN_UP = 0.5
 _TRIES = 10
-_running: set[Future] = set()
-_lingering: set[threading.Thread] = set()
 _left_running: set[int] = set()
 """Processes of calls that ended in time. Linux hands them to the main thread."""
 
 
 class TimedOut(BaseException):
-    """No `Exception`, so that a function's own `except Exception` lets it through."""
+    """The time is up. A function's own `except Exception` lets this through."""
 
 
 class HeldTheGil(TimedOut):
-    """Only the main thread could have stopped it."""
+    """The call overran while it held the GIL, so only the main thread could have stopped it."""
 
 
 def run_within(
     seconds: float, function: Callable[[], Any], *, here: bool = False, closed: Future | None = None
 ) -> Any:
-    """The function's result, awaited if need be. It gets a thread of its own, unless `here`.
+    """Returns the function's result, awaited if need be. It gets its own thread, unless `here`.
 
     Raises:
         TimedOut: after stopping it and its processes, when time is up or `closed` is done.
+        WrongThread: if it has its own thread, and uses a SQLite connection of another.
     """
     deadline, closed = time.monotonic() + seconds, closed or Future()
     if inspect.iscoroutinefunction(function):
         result = function()
     else:
-        result = _call_here(seconds, function) if here else _call_beside(seconds, function, closed)
+        call = TrackedCall(function, check_thread=not here)
+        result = _call_here(seconds, call) if here else _call_in_thread(seconds, call, closed)
     if inspect.isawaitable(result):
         return _await_within(deadline - time.monotonic(), result, closed)
     return result
@@ -73,25 +73,24 @@ def _await_within(seconds: float, awaitable: Awaitable[Any], closed: Future) -> 
     raise TimedOut
 
 
-def _call_beside(seconds: float, function: Callable[[], Any], closed: Future) -> Any:
+def _call_in_thread(seconds: float, function: TrackedCall, closed: Future) -> Any:
     outcome: Future = Future()
-    began, worked, is_running = time.monotonic(), 0.0, True
+    began, cpu_seconds, is_running = time.monotonic(), 0.0, True
 
     def call() -> None:
-        nonlocal worked, is_running
+        nonlocal cpu_seconds, is_running
         try:
             try:
                 result = function()
             finally:
                 is_running = False  # Before any call, at which an interrupt could land.
-                worked = time.thread_time()
+                cpu_seconds = time.thread_time()
                 _left_running.update(_children(threading.get_native_id()))
             outcome.set_result(result)
         except BaseException as error:
             outcome.set_exception(error)
 
     thread = threading.Thread(target=call, daemon=True)
-    _running.add(outcome)
     try:
         thread.start()
         wait([outcome, closed], seconds, FIRST_COMPLETED)
@@ -102,22 +101,16 @@ def _call_beside(seconds: float, function: Callable[[], Any], closed: Future) ->
                 with _killing(_children(thread.native_id)):
                     _raise_in(thread.ident, TimedOut)
                 if tries == _TRIES // 2:
-                    databases.interrupt(thread.ident)
+                    function.interrupt_query()
                 thread.join(_SECONDS_TO_CLEAN_UP / _TRIES)
-        if is_running:
-            _lingering.add(thread)
-        _running.discard(outcome)
-        if _lingering and not _running:  # Now no call that is in time can be hit.
-            _lingering.clear()
-            databases.interrupt_unnamed()
-    if min(waited, worked) > seconds + _SECONDS_TO_CLEAN_UP:
+    if min(waited, cpu_seconds) > seconds + _SECONDS_TO_CLEAN_UP:
         raise HeldTheGil
     if is_late:
         raise TimedOut
     return outcome.result()
 
 
-def _call_here(seconds: float, function: Callable[[], Any]) -> Any:
+def _call_here(seconds: float, function: TrackedCall) -> Any:
     thread, task = threading.get_ident(), threading.get_native_id()
     older = _children(task)
     # Only a signal ends a sleep or a read, and only the main thread handles one.
@@ -131,20 +124,18 @@ def _call_here(seconds: float, function: Callable[[], Any]) -> Any:
 
     def watch() -> None:
         nonlocal is_late
-        patience = seconds
-        while not ended.wait(patience):
+        timeout = seconds
+        while not ended.wait(timeout):
             if is_late:
-                databases.interrupt(thread)
-                if not _running:
-                    databases.interrupt_unnamed()
-            is_late, patience = True, _SECONDS_TO_CLEAN_UP
+                function.interrupt_query()
+            is_late, timeout = True, _SECONDS_TO_CLEAN_UP
             with _killing(_children(task) - older - _left_running):
                 if by_signal:
                     signal.pthread_kill(thread, signal.SIGVTALRM)
                 elif is_running:
                     _raise_in(thread, TimedOut)
 
-    with _on_processor_time(seconds, interrupt) if by_signal else contextlib.nullcontext():
+    with _cpu_timer(seconds, interrupt) if by_signal else contextlib.nullcontext():
         (watchdog := threading.Thread(target=watch, daemon=True)).start()
         try:
             try:
@@ -164,8 +155,8 @@ def _call_here(seconds: float, function: Callable[[], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _on_processor_time(seconds: float, handler: Callable[..., None]) -> Iterator[None]:
-    """The kernel's timer fires even if work holds the GIL. This one leaves SIGALRM to the user."""
+def _cpu_timer(seconds: float, handler: Callable[..., None]) -> Iterator[None]:
+    """Sets a kernel timer, which fires even if work holds the GIL. SIGALRM stays the user's."""
     earlier = signal.signal(signal.SIGVTALRM, handler)
     timer = signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _SECONDS_TO_CLEAN_UP)
     try:
@@ -181,7 +172,7 @@ def _raise_in(thread: int, kind: type[BaseException]) -> None:
 
 
 def _children(task: int | None, process: int | str = "self") -> set[int]:
-    """The processes that one thread started. Only Linux tells."""
+    """Returns the processes that one thread started. Only Linux reports them."""
     try:
         return set(map(int, Path(f"/proc/{process}/task/{task}/children").read_text().split()))
     except OSError:
@@ -191,12 +182,12 @@ def _children(task: int | None, process: int | str = "self") -> set[int]:
 @contextlib.contextmanager
 def _killing(processes: set[int]) -> Iterator[None]:
     """Finds their descendants while each still has its parent, and kills all afterwards."""
-    family = list(processes)
-    for process in family:
+    tree = list(processes)
+    for process in tree:
         with contextlib.suppress(OSError):
             for task in os.listdir(f"/proc/{process}/task"):
-                family.extend(_children(int(task), process))
+                tree.extend(_children(int(task), process))
     yield
-    for process in family:
+    for process in tree:
         with contextlib.suppress(OSError):
             os.kill(process, signal.SIGKILL)

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from jaxppo._utils.functions import alternatives
 from jaxppo._utils.messages import Once, printable
-from jaxppo.lm.conversations import databases
+from jaxppo.lm.conversations import sqlite
 from jaxppo.lm.conversations.calls import Call
 from jaxppo.lm.conversations.time_limit import HeldTheGil, TimedOut, run_within
 from jaxppo.lm.hub import model_files
 
 Tool = Callable[..., Any]
 
-_LONGEST_ERROR = 300
-_MOST_CALLS_IN_A_REPLY = 16
+_MAX_ERROR_LENGTH = 300
+_MAX_CALLS_PER_REPLY = 16
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -31,14 +31,14 @@ _JSON_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
-class Outcome(NamedTuple):
+class ToolResult(NamedTuple):
     text: str
-    fault: str | None = None
-    """The count that it adds to."""
+    counter: str | None = None
+    """If the call went wrong, the name of the metric that counts it."""
 
 
-def _schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
-    """What the chat template tells the model of each."""
+def _schemas_of(tools: Sequence[Tool]) -> dict[str, dict[str, Any]]:
+    """Returns the JSON schema that the chat template gets for each tool, by its name."""
     describe, schemas = model_files.import_transformers().utils.get_json_schema, {}
     for tool in tools:
         try:
@@ -55,7 +55,7 @@ def _schemas_of(tools: Sequence[Tool]) -> list[dict[str, Any]]:
         if (name := schema["function"]["name"]) in schemas:
             raise ValueError(f"Two tools are named {name!r}; give each a name of its own.")
         schemas[name] = schema
-    return list(schemas.values())
+    return schemas
 
 
 class Toolbox(NamedTuple):
@@ -70,11 +70,11 @@ class Toolbox(NamedTuple):
 
     @classmethod
     def of(cls, tools: Sequence[Tool], seconds: float) -> "Toolbox":
-        schemas = {schema["function"]["name"]: schema for schema in _schemas_of(tools)}
+        schemas = _schemas_of(tools)
         return cls(dict(zip(schemas, tools, strict=True)), schemas, seconds, Once(), set(), set())
 
     def limited_to(self, offered: Sequence[Any]) -> "Toolbox":
-        """For a row that lists its own tools."""
+        """Returns a toolbox with only the tools that one row lists."""
         names = [x.__name__ if callable(x) else x.get("function", x).get("name") for x in offered]
         if unknown := [name for name in names if name not in self.functions]:
             raise ValueError(
@@ -83,57 +83,60 @@ class Toolbox(NamedTuple):
             )
         return self._replace(functions={name: self.functions[name] for name in names})
 
-    def run(self, calls: Sequence[Call], closed: Future | None = None) -> list[Outcome]:
-        """Runs them in order, in threads, as a later call may rely on an earlier one.
+    def run(self, calls: Sequence[Call], closed: Future | None = None) -> list[ToolResult]:
+        """Runs the calls in order, in threads, as a later call may rely on an earlier one.
 
         It stops at one that needs the caller's thread, or once `closed` is done.
         """
-        outcomes: list[Outcome] = []
-        for call in _allowed(calls):
+        results: list[ToolResult] = []
+        for call in _within_call_limit(calls):
             if (closed and closed.done()) or not (outcome := self._run(call, closed=closed)):
                 break
-            outcomes.append(outcome)
-        return outcomes
+            results.append(outcome)
+        return results
 
-    def finish(self, calls: Sequence[Call], done: Sequence[Outcome]) -> list[Outcome]:
-        """Runs in this thread, the caller's, those that `run` has left."""
-        rest = _allowed(calls)[len(done) :]
-        return [*done, *(typing.cast(Outcome, self._run(x, here=True)) for x in rest)]
+    def finish(self, calls: Sequence[Call], done: Sequence[ToolResult]) -> list[ToolResult]:
+        """Runs the calls that `run` has left, in the caller's thread."""
+        rest = _within_call_limit(calls)[len(done) :]
+        return [*done, *(typing.cast(ToolResult, self._run(x, here=True)) for x in rest)]
 
-    def _run(self, call: Call, here: bool = False, closed: Future | None = None) -> Outcome | None:
-        if problem := call.problem or self._misfit(call):
+    def _run(self, call: Call, here: bool = False, closed: Future | None = None) -> ToolResult | None:
+        if problem := call.problem or self._validate(call):
             return _error(problem, "malformed_calls")
         function = self.functions[call.name]
         may_move = not (here or inspect.iscoroutinefunction(function))
-        if may_move and (call.name in self.in_caller or databases.refuse_this_thread(function)):
+        if may_move and call.name in self.in_caller:
             return None
         try:
             given = functools.partial(function, **_with_enum_members(function, call.arguments))
             result = run_within(self.seconds, given, here=here, closed=closed)
             if here and call.name in self.refused:
                 self.in_caller.add(call.name)
-            return Outcome(_encodable(result if isinstance(result, str) else _as_json(result)))
+            return ToolResult(_encodable(result if isinstance(result, str) else _as_json(result)))
+        except sqlite.WrongThread:
+            self.in_caller.add(call.name)
+            return None
         except TimedOut as error:
             if closed and closed.done():
                 return None
             if isinstance(error, HeldTheGil):
                 self.in_caller.add(call.name)
-            kind, fault = "timeout", "timed_out_calls"
+            kind, counter = "timeout", "timed_out_calls"
             problem = f"took over {self.seconds:g} seconds"
-        except (Exception, SystemExit) as error:  # Even a tool's sys.exit is the model's news.
-            if may_move and databases.is_refusal(error):
+        except (Exception, SystemExit) as error:  # The model reads even of a tool's sys.exit.
+            if may_move and sqlite.may_be_wrong_thread(error):
                 self.refused.add(call.name)
                 return None
-            kind, fault = type(error).__name__, "failed_calls"
-            problem = f"raised {kind}: {error}"[:_LONGEST_ERROR]
+            kind, counter = type(error).__name__, "failed_calls"
+            problem = f"raised {kind}: {error}"[:_MAX_ERROR_LENGTH]
         self.warnings.warn(
             f"{call.name} {kind}",
             f"The tool {call.name!r} {printable(problem)}. The model reads that as its result, and "
-            f"{fault} counts such calls.",
+            f"{counter} counts such calls.",
         )
-        return _error(f"{call.name} {problem}", fault)
+        return _error(f"{call.name} {problem}", counter)
 
-    def _misfit(self, call: Call) -> str | None:
+    def _validate(self, call: Call) -> str | None:
         if call.name not in self.functions:
             return f"there is no tool {call.name!r:.60}, only {', '.join(self.functions) or 'none'}"
         try:
@@ -142,19 +145,19 @@ class Toolbox(NamedTuple):
             return f"{call.name}: {error}"
         wanted = self.schemas[call.name]["function"]["parameters"]["properties"]
         for name, value in call.arguments.items():
-            if not _fits(value, schema := wanted.get(name, {})):
+            if not _matches_schema(value, schema := wanted.get(name, {})):
                 kind = {key: x for key, x in schema.items() if key != "description"}
                 return f"{call.name}: {name} must fit {json.dumps(kind)}"
         return None
 
 
-def _allowed(calls: Sequence[Call]) -> list[Call]:
-    too_many = Call(problem=f"a reply may have {_MOST_CALLS_IN_A_REPLY} calls at most")
-    return [x if n < _MOST_CALLS_IN_A_REPLY else too_many for n, x in enumerate(calls)]
+def _within_call_limit(calls: Sequence[Call]) -> list[Call]:
+    too_many = Call(problem=f"a reply may have {_MAX_CALLS_PER_REPLY} calls at most")
+    return [x if n < _MAX_CALLS_PER_REPLY else too_many for n, x in enumerate(calls)]
 
 
 def _with_enum_members(function: Tool, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has an enum's values, and not its members."""
+    """Replaces an enum's values, which are all that JSON has, by its members."""
     hints, given = typing.get_type_hints(function), dict(arguments)
     for name, value in arguments.items():
         kinds = [x for x in alternatives(hints.get(name)) if isinstance(x, enum.EnumType)]
@@ -162,12 +165,12 @@ def _with_enum_members(function: Tool, arguments: Mapping[str, Any]) -> dict[str
     return given
 
 
-def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
-    """Python would repeat the text "12", were it to multiply that."""
+def _matches_schema(value: Any, schema: Mapping[str, Any]) -> bool:
+    """Checks a value against a JSON schema. Python would multiply the text "12" all the same."""
     if value is None and schema.get("nullable"):
         return True
     if "anyOf" in schema:
-        return any(_fits(value, option) for option in schema["anyOf"])
+        return any(_matches_schema(value, option) for option in schema["anyOf"])
     if "enum" in schema:
         return any(type(value) is type(option) and value == option for option in schema["enum"])
     names = schema.get("type", [])
@@ -177,15 +180,15 @@ def _fits(value: Any, schema: Mapping[str, Any]) -> bool:
     if kinds and not any(kind is None or type(value) in kind for kind in kinds):
         return False
     if isinstance(value, dict):
-        return all(_fits(x, schema.get("additionalProperties", {})) for x in value.values())
+        return all(_matches_schema(x, schema.get("additionalProperties", {})) for x in value.values())
     if isinstance(value, list):
         each = schema.get("prefixItems") or [schema.get("items", {})] * len(value)
-        return len(each) == len(value) and all(map(_fits, value, each))
+        return len(each) == len(value) and all(map(_matches_schema, value, each))
     return True
 
 
 def _as_json(result: Any) -> str:
-    """An object that JSON does not know, such as a Fraction, is as it prints."""
+    """Returns a result as JSON, or as it prints if JSON does not know its type."""
     result = result.tolist() if hasattr(result, "tolist") else result
     try:
         return json.dumps(result, ensure_ascii=False)
@@ -193,10 +196,10 @@ def _as_json(result: Any) -> str:
         return str(result)
 
 
-def _error(text: str, fault: str) -> Outcome:
-    return Outcome(_encodable(f"Error: {text[:_LONGEST_ERROR]}"), fault)
+def _error(text: str, counter: str) -> ToolResult:
+    return ToolResult(_encodable(f"Error: {text[:_MAX_ERROR_LENGTH]}"), counter)
 
 
 def _encodable(text: str) -> str:
-    """JSON's escapes can spell half a character, which no tokenizer takes."""
+    """Replaces lone surrogates, which JSON's escapes can spell and no tokenizer takes."""
     return text.encode(errors="replace").decode()

@@ -1,9 +1,8 @@
 """A model's files: in a folder, on the Hugging Face hub, or in a run."""
 
+from jaxppo.lm.hub.config_files import check_tool_template, declared_end_tokens, load_pretrained, read_chat_template, stored_config
 from jaxppo.lm.hub.peft import find_adapter
-from jaxppo.lm.hub.runs import TrainedRun
-from jaxppo.lm.hub.settings_files import declared_end_tokens, stored_config
-from jaxppo.lm.hub.tokenizer_files import check_tool_template, load_pretrained, read_chat_template
+from jaxppo.lm.hub.runs import TrainedRun, stored_tokenization
 
 __all__ = [
     "TrainedRun",
@@ -15,4 +14,5 @@ __all__ = [
     "peft",
     "read_chat_template",
     "stored_config",
+    "stored_tokenization",
 ]

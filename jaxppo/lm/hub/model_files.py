@@ -12,13 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from jaxppo._utils.files import local_path
-from jaxppo.lm.hub.runs import TrainedRun
+from jaxppo.lm.hub.runs import TrainedRun, stored_tokenization
 
 Source = str | os.PathLike[str]
 """A hub name, such as "distilbert/distilgpt2", a model's or a run's folder, or a `Snapshot`."""
 
-_MOST_LAYERS = 32
-_NOTES = ".jaxppo_no_exist"
+_MAX_LAYERS = 32
+_MISSING_FILES = ".jaxppo_no_exist"
 """In a model's part of the cache: an empty file for each that the hub has said a commit lacks."""
 
 
@@ -34,7 +34,7 @@ class Snapshot(os.PathLike[str]):
     with_adapter: bool = True
     """Whether a PEFT adapter among its files is applied."""
     may_untie: bool = True
-    """Whether that adapter may part a tied head from the embedding. Early runs never did."""
+    """Whether that adapter may untie a tied head from the embedding. Early runs never did."""
     lacks: set[str] = dataclasses.field(default_factory=set, compare=False)
     """Files that the hub need not be asked for again."""
     unanswered: set[str] = dataclasses.field(default_factory=set, compare=False)
@@ -55,11 +55,11 @@ class Snapshot(os.PathLike[str]):
 
     @property
     def revision(self) -> str | None:
-        """Finds the same weights again, after a hub model or a run has moved on."""
+        """The commit or iteration that pins these weights, if a hub model or a run moves on."""
         return str(self.run.iteration) if self.run else self.commit
 
-    def as_read_by(self, *, legacy: bool, edition: int) -> "Snapshot":
-        """As a run with such a `TokenizationSettings` reads its model's adapter."""
+    def for_edition(self, *, legacy: bool, edition: int) -> "Snapshot":
+        """Returns the model with its adapter applied as under these `TokenizationSettings`."""
         base = self.base
         if base and not self.run and edition == 1:
             base = dataclasses.replace(base, with_adapter=True)
@@ -88,7 +88,7 @@ def import_transformers() -> ModuleType:
 
 
 def locate(source: Source) -> str:
-    """The name under which transformers finds `source`."""
+    """Returns the name under which transformers finds `source`."""
     folder = local_path(source, "model")
     if folder.is_file():
         raise ValueError(f"The model '{source}' is a file; give the folder that holds config.json.")
@@ -96,20 +96,20 @@ def locate(source: Source) -> str:
 
 
 def absolute(source: Source) -> str:
-    """A name for `source` that holds in any working directory."""
+    """Returns a name for `source` that holds in any working directory."""
     name = locate(source)
     return str(Path(name).absolute()) if Path(name).is_dir() else name
 
 
 def snapshot(source: Source, revision: str | None = None, above: Sequence[str] = ()) -> Snapshot:
-    """Settles which commit or checkpoint a name and a revision stand for.
+    """Resolves which commit or checkpoint a name and a revision stand for.
 
     `above` names the runs and adapters whose base this is.
     """
     if isinstance(source, Snapshot):
         return source
     name = absolute(source)
-    if len(above) > _MOST_LAYERS:
+    if len(above) > _MAX_LAYERS:
         raise ValueError(f"The model '{above[0]}' rests on itself, by way of '{name}'.")
     if Path(name, "run.json").is_file() and not Path(name, "config.json").is_file():
         return _of_run(name, TrainedRun.at(Path(name), revision), above)
@@ -127,8 +127,8 @@ def snapshot(source: Source, revision: str | None = None, above: Sequence[str] =
 def _of_run(name: str, run: TrainedRun, above: Sequence[str]) -> Snapshot:
     commit = run.stored.get("commits", {}).get("model", {}).get("commit")
     base = _base(name, run.stored.get("model"), commit, above)
-    reading = run.stored.get("reading", {})
-    base = base.as_read_by(legacy=reading.get("legacy", True), edition=reading.get("edition", 1))
+    settings = stored_tokenization(run.stored)
+    base = base.for_edition(legacy=settings["legacy"], edition=settings["edition"])
     return Snapshot(name, run.folder, base=base, run=run)
 
 
@@ -168,14 +168,14 @@ def _of_files(source: Source, name: str, revision: str | None) -> Snapshot:
 
 
 def is_offline() -> bool:
-    """Whether the user has said that the cache holds all that there is."""
+    """Returns whether the user has said that the cache holds all that there is."""
     from huggingface_hub import constants
 
     return constants.HF_HUB_OFFLINE
 
 
 def find_file(source: Source, filename: str, *, usual: bool = False) -> Path | None:
-    """One of the model's files, downloaded if need be, or None if the model has no such file.
+    """Returns one of the model's files, downloaded if need be, or None if it has no such file.
 
     With HF_HUB_OFFLINE, a file of which the cache knows nothing counts as none. If the file is
     `usual`, a warning names it.
@@ -189,27 +189,27 @@ def find_file(source: Source, filename: str, *, usual: bool = False) -> Path | N
     if model.commit is None or filename in model.lacks:
         return None
     # The client's cache notes a missing file only if the 404 names a commit; a mirror's may not.
-    note = model.folder.parents[1] / _NOTES / model.commit / filename
+    marker = model.folder.parents[1] / _MISSING_FILES / model.commit / filename
     exists = _exists_by_cache(model, filename)
-    if exists is False or (model.unanswered and note.exists()):  # Each try takes half a minute.
+    if exists is False or (model.unanswered and marker.exists()):  # Each try takes half a minute.
         return None
     try:
         if fetched := _download(model.name, filename, model.commit):
             return fetched
     except ConnectionError:
-        if exists or not note.exists():
+        if exists or not marker.exists():
             raise
         model.unanswered.add(filename)
     if not is_offline():
         with contextlib.suppress(OSError):  # A cache may be read-only.
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.touch()
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
     elif exists:
         raise ConnectionError(
             f"HF_HUB_OFFLINE is set, but the cache lacks the {filename} of '{model}'. Run "
             f"`hf download {model}` online."
         )
-    elif usual and not note.exists():
+    elif usual and not marker.exists():
         warnings.warn(
             f"HF_HUB_OFFLINE is set, so the cache is taken to hold all of '{model}', which then "
             f"has no {filename}. To be sure, run `hf download {model}` online.",
@@ -220,7 +220,7 @@ def find_file(source: Source, filename: str, *, usual: bool = False) -> Path | N
 
 
 def _exists_by_cache(model: Snapshot, filename: str) -> bool | None:
-    """None if the client's cache does not tell."""
+    """Returns whether the model has the file, or None if the client's cache does not tell."""
     import huggingface_hub as hub
 
     if hub.try_to_load_from_cache(model.name, filename, revision=model.commit) is not None:
@@ -286,7 +286,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(source: Source) -> list[Path]:
-    """The safetensors file, or all the shards, of the model under any runs and adapters."""
+    """Returns the safetensors file, or all shards, of the model under any runs and adapters."""
     model = snapshot(source).root
     if single := find_file(model, "model.safetensors"):
         return [single]

@@ -29,8 +29,8 @@ _OTHER_METHODS = (
     *("alora_invocation_tokens", "target_parameters"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
-# Other starts, such as PiSSA's, change the base when the adapter is loaded.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# Other initialisations, such as PiSSA's, change the base when the adapter is loaded.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Adapter:
     def scaled(
         self, module: str, down: np.ndarray, up: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Factors such that `up @ down` is added to the module's matrix."""
+        """Returns factors such that `up @ down` is added to the module's matrix."""
         patterns = (self.config.get("alpha_pattern") or {}).items()
         own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha, rank = next(own, self.config.get("lora_alpha", 8)), len(down)
@@ -49,7 +49,7 @@ class Adapter:
         return down.astype(np.float32), scale * up.astype(np.float32)
 
     def tokens(self, *, is_head: bool) -> list[int]:
-        """Those whose rows it holds for the head, or else for the embedding."""
+        """Returns the tokens whose rows it holds for the head, or else for the embedding."""
         indices = self.config.get("trainable_token_indices") or []
         if not isinstance(indices, Mapping):
             return indices
@@ -57,7 +57,7 @@ class Adapter:
         return next((x for name, x in indices.items() if _selects(name, table)), [])
 
     def unties_head(self) -> bool:
-        """Whether PEFT gives a tied head other weights than the embedding has."""
+        """Returns whether PEFT gives a tied head other weights than the embedding has."""
         own = tuple(f"{head}.{part}" for head in LM_HEADS for part in ("lora_A", TOKEN_ROWS))
         if any(name.startswith(own) for name in names_in_model(self._tensor_names())):
             return True
@@ -70,7 +70,7 @@ class Adapter:
         return any(_selects(name, (*_EMBEDDINGS, *LM_HEADS)) for name in copied)
 
     def changes_a_table(self) -> bool:
-        """Whether it changes more of the embedding or the language head than some rows."""
+        """Returns whether it changes more of the embedding or the language head than some rows."""
         modules = (x.rpartition(".")[0] for x in names_in_model(self._tensor_names()))
         return any(x.removesuffix(".lora_A").endswith((*_EMBEDDINGS, *LM_HEADS)) for x in modules)
 
@@ -83,7 +83,7 @@ class Adapter:
         return []
 
     def config_changes(self) -> dict[str, Any]:
-        """An adapter for classification brings a head that its base's config knows nothing of."""
+        """Returns the config of a classification adapter's head, which its base lacks."""
         if self.config.get("task_type") != "SEQ_CLS":
             return {}
         with (
@@ -97,7 +97,7 @@ class Adapter:
 
 
 def _selects(name: str, modules: Iterable[str]) -> bool:
-    """PEFT takes every module whose path ends in the name."""
+    """Returns whether PEFT takes one of the modules: it takes any whose path ends in the name."""
     return any(name.endswith(x) or x.endswith(name) for x in modules)
 
 
@@ -113,7 +113,7 @@ def score_head_config(labels: int) -> dict[str, Any]:
 
 
 def find_adapter(source: model_files.Source) -> Adapter | None:
-    """Raises a ValueError for an adapter that is more than plain LoRA."""
+    """Returns the model's adapter, if any. Raises ValueError if it is more than plain LoRA."""
     model = model_files.snapshot(source)
     if not (model.with_adapter and (path := model_files.find_file(model, CONFIG))):
         return None
@@ -121,7 +121,7 @@ def find_adapter(source: model_files.Source) -> Adapter | None:
     refused = {name: config[name] for name in _OTHER_METHODS if config.get(name)}
     if config.get("peft_type") != "LORA":
         refused["peft_type"] = config.get("peft_type")
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         refused["init_lora_weights"] = config["init_lora_weights"]
     if refused:
         raise unsupported(model, f"has {refused}")
@@ -131,7 +131,7 @@ def find_adapter(source: model_files.Source) -> Adapter | None:
 
 
 def names_in_model(names: Iterable[str]) -> dict[str, str]:
-    """An adapter's tensors, by what they are called without peft's wrappers."""
+    """Maps the names of an adapter's tensors without PEFT's wrappers to those with them."""
     wrappers = re.compile(r"^base_model\.model\.|\.base_layer|\.modules_to_save")
     return {wrappers.sub("", name): name for name in names if ".original_module." not in name}
 

@@ -1,4 +1,4 @@
-"""A jaxppo run that stands where a model does: its weights, over the model that it began with."""
+"""A jaxppo run used as a model: its trained weights, over the model that it began with."""
 
 import contextlib
 import dataclasses
@@ -12,6 +12,11 @@ from jaxppo._store.checkpoint import Checkpoint
 from jaxppo._store.folder import RunFolder
 
 _KINDS = ("rlhf", "sft", "reward", "dpo")
+
+
+def stored_tokenization(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a record's `TokenizationSettings`, with what the earliest runs did not store."""
+    return {"chat_template_kwargs": {}, "legacy": True, "edition": 1} | stored.get("reading", {})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,20 +45,20 @@ class TrainedRun:
 
     @property
     def lora_scale(self) -> float | None:
-        """None if all weights were trained."""
+        """LoRA's alpha over its rank, or None if all weights were trained."""
         lora = self.record["config"]["lora"]
         return lora and lora["alpha"] / lora["rank"]
 
     @property
     def trained_tokens(self) -> list[int]:
-        """Those whose rows were trained beside its adapters."""
+        """The tokens whose embeddings were trained beside the adapters."""
         return self.stored.get("trained_tokens") or []
 
     def checksums(self) -> dict[str, int]:
         return self._checkpoint().weight_checksums()
 
     def read_weights(self) -> dict[tuple[str, ...], np.ndarray]:
-        """By their paths. It keeps them first, because their run may yet train on."""
+        """Returns the weights by their paths. It pins them first, as their run may train on."""
         used = RunFolder(self.folder).used.at(self.iteration)
         if not used.path.exists():
             with contextlib.suppress(OSError):  # Nothing trains in a folder that is read-only.

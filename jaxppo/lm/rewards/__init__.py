@@ -1,7 +1,6 @@
 """Scoring completions, with reward models and with functions."""
 
-from jaxppo.lm.rewards.functions import name_of
-from jaxppo.lm.rewards.notes import Notes, as_json_data
+from jaxppo.lm.rewards.functions import Notes, as_json_data, name_of
 from jaxppo.lm.rewards.reward_model import (
     LoadedRewardModel,
     RewardModel,

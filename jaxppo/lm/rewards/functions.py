@@ -1,7 +1,9 @@
-"""Calling a user's reward function: which parameter gets the prompts, and which the completions."""
+"""Matches a reward function's parameters to its inputs, and keeps what it logs."""
 
 import functools
 import inspect
+import json
+import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +36,7 @@ def plan_call(
     origin: str,
     known_columns: Collection[str] = (),
 ) -> Call:
-    """Matches by name where names match, and else by position.
+    """Decides what each parameter gets: by name where names match, and else by position.
 
     A parameter named like one of `known_columns`, which other prompts have, gets only that column.
     """
@@ -52,7 +54,7 @@ def plan_call(
     places = dict(zip((p.name for p in in_order), _INPUTS, strict=False))
     if len(free) == 2 or gets.items() <= places.items():
         usual = Call(_INPUTS, wanted)
-        if not _misfit(signature, usual):
+        if not _binding_error(signature, usual):
             return usual
 
     missing = [name for name in _INPUTS if name not in gets.values()]
@@ -72,7 +74,7 @@ def plan_call(
             break
         positional.append(gets.pop(parameter.name))
     call = Call(positional, gets | wanted)
-    problem = _misfit(signature, call)
+    problem = _binding_error(signature, call)
     if not problem and "completions" not in (*positional, *gets.values()):
         problem = "it has no parameter for the completions"
     if problem:
@@ -89,9 +91,40 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def _misfit(signature: inspect.Signature, call: Call) -> str | None:
+def _binding_error(signature: inspect.Signature, call: Call) -> str | None:
     try:
         signature.bind(*call.positional, **call.keywords)
     except TypeError as error:
         return str(error)
     return None
+
+
+class Notes:
+    """What reward functions log besides their scores, as JSON data for processes to exchange."""
+
+    def __init__(self, rows: int) -> None:
+        self.metrics: dict[str, list[float]] = {}
+        self.extras: list[dict[str, Any]] = [{} for _ in range(rows)]
+
+    def log_metric(self, name: str, value: Any) -> None:
+        number = value.item() if hasattr(value, "item") else value
+        if not isinstance(number, numbers.Real):
+            raise ValueError(f"log_metric got {value!r:.100} for {name!r}; give a number.")
+        self.metrics.setdefault(str(name), []).append(float(number))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        if len(values) != len(self.extras):
+            raise ValueError(
+                f"log_extra got {len(values)} values of {column!r} for {len(self.extras)} "
+                "completions; give one for each."
+            )
+        for extras, value in zip(self.extras, as_json_data(list(values)), strict=True):
+            extras[str(column)] = value
+
+
+def as_json_data(value: Any) -> Any:
+    """Converts to JSON data. Unknown types become text, and numbers that are not finite None."""
+    text = json.dumps(
+        value, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x), skipkeys=True
+    )
+    return json.loads(text, parse_constant=lambda _: None)

@@ -31,10 +31,10 @@ from jaxppo.lm.models import (
 )
 
 # What sentence-transformers writes into a cross-encoder's config.
-_CROSS_ENCODER_MARKS = ("sbert_ce_default_activation_function", "sentence_transformers")
+_CROSS_ENCODER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")
 # In the config of a model that jaxppo trained: how it read its input then.
 _EOS_AFTER_TEXT, _MAX_LENGTH = "jaxppo_eos_after_text", "jaxppo_max_length"
-_LEAST_LENGTH, _CPU_BATCH_SLOTS = 128, 256
+_MIN_LENGTH, _CPU_BATCH_SLOTS = 128, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ class LoadedRewardModel:
                 f"most {self.model.max_length} tokens."
             )
         self._eos_after_text = settings.get(_EOS_AFTER_TEXT, False)
-        is_cross_encoder = any(hasattr(config, name) for name in _CROSS_ENCODER_MARKS)
+        is_cross_encoder = any(hasattr(config, name) for name in _CROSS_ENCODER_KEYS)
         if is_cross_encoder and _EOS_AFTER_TEXT not in settings and reading.edition > 1:
             self._reward = dataclasses.replace(reward, text_pair=True)
         self._pad_token = settings.get("pad_token_id")
@@ -132,7 +132,7 @@ class LoadedRewardModel:
         self._rows = self._length = 0
 
     def _changes_by_training(self, config: Any, keeps_pad: bool) -> dict[str, Any]:
-        """For config.json, so that transformers, too, reads the score where it was trained.
+        """Returns changes to config.json, so that transformers scores where training did.
 
         PEFT reads an adapter with its base's config, so such a run keeps that one's pad token.
         """
@@ -160,8 +160,8 @@ class LoadedRewardModel:
         """Fixes the batches' shape for up to `rows` texts of about `tokens`. It only ever grows."""
         self._rows = max(self._rows, bucket(rows))
         if tokens > self._length:
-            # A long row leaves few gaps, and the room above spares a run a second compilation.
-            self._length = max(min(bucket(tokens * 5 // 4), self._max_length), _LEAST_LENGTH)
+            # A long row packs well, and the margin saves a run a second compilation.
+            self._length = max(min(bucket(tokens * 5 // 4), self._max_length), _MIN_LENGTH)
 
     @property
     def batch_shape(self) -> tuple[int, int]:
@@ -174,7 +174,7 @@ class LoadedRewardModel:
     def score(
         self, prompts: Sequence[Prompt], completions: Sequence[Any]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's score, and whether its input lost its beginning."""
+        """Returns each row's score, and whether its input was truncated on the left."""
         encoded = [self.encode(*pair) for pair in zip(prompts, completions, strict=True)]
         logits = self._logits(encoded).astype(np.float64)
         scores = logits[:, self._label]
@@ -187,7 +187,7 @@ class LoadedRewardModel:
         return scores, np.array([row.truncated for row in encoded], bool)
 
     def readable(self, prompt: Prompt, messages: list[Any]) -> Any:
-        """A conversation as a completion. Calls become text for a model that knows of none."""
+        """Returns a conversation as a completion. Calls become text if the template has none."""
         if isinstance(prompt, str):
             return "".join(message["content"] for message in messages)
         if not (self._reward.text_pair or chats.unread(self.tokenizer.pretrained, ["tool_calls"])):
@@ -241,7 +241,7 @@ class LoadedRewardModel:
 def critic_architecture(
     reward: RewardModel, policy_tokenizer: Tokenizer, policy: Architecture
 ) -> Architecture:
-    """The trunk of a decoder reward model, to be run as `policy` is. Reads no weights."""
+    """Returns a decoder reward model's trunk, to be run as `policy` is. Reads no weights."""
     source = model_files.snapshot(reward.model, reward.revision)
     model = read_architecture(
         source, head="score", compute_dtype=policy.compute_dtype, remat=policy.remat
@@ -269,7 +269,7 @@ def critic_architecture(
 def load_critic(
     reward: RewardModel, load: Loader = load_params, reading: TokenizationSettings | None = None
 ) -> tuple[Params, jax.Array]:
-    """The trunk's weights, and a head [width] that maps a hidden state to the label's logit."""
+    """Loads the trunk's weights, and a head [width] that maps a hidden state to the label's logit."""
     source = (reading or TokenizationSettings()).open(reward.model, reward.revision)
     model = read_architecture(source, head="score")
     params = load(source, model)

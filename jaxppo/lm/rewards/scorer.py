@@ -1,11 +1,12 @@
 """Scoring completions with reward models, Python functions, or a weighted mix of them."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ class RewardScores(NamedTuple):
 
 
 def reward_parts(reward: Reward) -> dict[str, Weighted]:
-    """Any reward as a checked mix, with nothing loaded. A lone reward is named "score"."""
+    """Returns any reward as a checked mix, loading nothing. A lone one is named "score"."""
     if isinstance(reward, list | tuple):
         reward = _named(reward)
     parts: Mapping[str, Any] = reward if isinstance(reward, Mapping) else {"score": reward}
@@ -66,7 +67,7 @@ def reward_parts(reward: Reward) -> dict[str, Weighted]:
 
 
 def _named(parts: Sequence[RewardPart]) -> dict[str, RewardPart]:
-    """After their functions or models. A second `judge` is `judge_2`."""
+    """Names the parts after their functions or models. A second `judge` is `judge_2`."""
     named: dict[str, RewardPart] = {}
     for part in parts:
         inner = part.reward if isinstance(part, Weighted) else part
@@ -84,7 +85,7 @@ class Scorer:
         reward: a reward model, a function, or a dict or a list of those, each perhaps `Weighted`.
         columns: the names of the prompts' columns. A function gets those that it asks for.
         mesh: this process's devices, over which reward models are split.
-        reading: the run's, which reward models share with the policy.
+        reading: the run's settings, which reward models share with the policy.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class Scorer:
         }
 
     def for_columns(self, columns: Collection[str], origin: str) -> "Scorer":
-        """A scorer for other prompts, which shares the loaded models."""
+        """Returns a scorer for prompts with other columns, which shares the loaded models."""
         scorer = copy.copy(self)
         scorer._calls = self._plan_calls(columns, origin)
         return scorer
@@ -127,8 +128,8 @@ class Scorer:
         columns: Mapping[str, Sequence[Any]] | None = None,
         optional: Mapping[str, Any] | None = None,
     ) -> RewardScores:
-        """`optional` holds the optional inputs, and for conversations also `first_messages`."""
-        talks = (optional or {}).get("completion_messages")
+        """Scores a batch. `optional` has `OPTIONAL_INPUTS`, and any `first_messages`."""
+        conversations = (optional or {}).get("completion_messages")
         values = {
             "completion_messages": [[{"role": "assistant", "content": x}] for x in completions],
             **(optional or {}),
@@ -136,32 +137,26 @@ class Scorer:
             "prompts": prompts,
             "completions": completions,
         }
-        truncated, running = np.zeros(len(prompts), bool), {}
+        truncated, running, parts = np.zeros(len(prompts), bool), {}, {}
         try:
             # Async functions all start before any is waited for.
             for name, part in self._parts.items():
                 if isinstance(part.reward, RewardModel):
-                    judge, read = self.models[part.reward], (prompts, completions)
-                    if talks is not None:
+                    model, read = self.models[part.reward], (prompts, completions)
+                    if conversations is not None:
                         firsts = (optional or {})["first_messages"]
-                        read = firsts, list(map(judge.readable, firsts, talks))
-                    scores, cut = judge.score(*read)
-                    truncated |= cut
+                        read = firsts, list(map(model.readable, firsts, conversations))
+                    scores, was_truncated = model.score(*read)
+                    truncated |= was_truncated
                 else:
-                    scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
+                    with _trl_hint(part.reward):
+                        inputs = functools.partial(_own_copy, values)
+                        scores = self._calls[name](part.reward, inputs)
                 running[name] = functions.awaited(scores)
-            parts = {
-                name: _checked(
-                    _title(name, part.reward), running[name].result(), prompts, completions
-                )
-                for name, part in self._parts.items()
-            }
-        except TypeError as error:
-            if "string indices" in str(error):
-                error.add_note(
-                    "Completions are text. For TRL's messages, use lm.from_trl(function)."
-                )
-            raise
+            for name, part in self._parts.items():
+                with _trl_hint(part.reward):
+                    scores = running[name].result()
+                parts[name] = _checked(_title(name, part.reward), scores, prompts, completions)
         finally:
             for future in running.values():
                 future.cancel()
@@ -172,13 +167,24 @@ class Scorer:
         return RewardScores(total, parts, truncated)
 
 
+@contextlib.contextmanager
+def _trl_hint(function: Any) -> Iterator[None]:
+    """Adds a note to a TypeError, which is what indexing text as if it were messages raises."""
+    try:
+        yield
+    except TypeError as error:
+        if not isinstance(function, TrlReward):
+            error.add_note("Completions are text. For TRL's messages, use lm.from_trl(function).")
+        raise
+
+
 def _title(name: str, reward: RewardModel | RewardFunction) -> str:
     shown = reward.model if isinstance(reward, RewardModel) else name_of(reward)
     return f"The reward {name!r} ({shown})"
 
 
 def _own_copy(values: Mapping[str, Any], name: str) -> Any:
-    """Appending the completion to a chat is a natural thing for a function to do."""
+    """Copies an input, because a function may well append the completion to a chat."""
     if name in ("prompts", "completion_messages", "completion_ids"):
         return [copy.deepcopy(list(x)) if isinstance(x, list) else x for x in values[name]]
     return list(values[name]) if isinstance(values[name], Iterable) else values[name]

@@ -20,7 +20,7 @@ _BUILT_IN_REWARDS = {
 
 
 def read_reward(value: Any, old: Any) -> Reward:
-    """A config file's value. A table changes the old RewardModel unless it names a reward."""
+    """Reads a config file's value. A table changes the old RewardModel unless it names one."""
     if not isinstance(value, dict | list | str):
         raise ValueError(
             f"reward is {shown(value)}, but must be a table, as in reward = {{model = ...}}, a "
@@ -51,7 +51,7 @@ def _built_in_or_imported(name: Any) -> Callable[..., Any]:
 
 
 def reward_from_table(table: Mapping[str, Any], find: Callable[[Any], Any] = _built_in) -> Reward:
-    """One part, or a table of them by name. A part has a `model` or a `function`."""
+    """Reads one part, or a table of them by name. A part has a `model` or a `function`."""
     if _is_a_mix(table):
         return {name: _part(part, find) for name, part in table.items()}
     return _part(table, find)
@@ -86,7 +86,7 @@ def _part(given: Any, find: Callable[[Any], Any]) -> Any:
 
 
 def reward_to_table(reward: Reward) -> dict[str, Any] | None:
-    """None if a part is the user's own function, which cannot be stored."""
+    """Returns the reward as a table, or None if a part is the user's own function."""
     table = {}
     for name, part in reward_parts(reward).items():
         if isinstance(part.reward, RewardModel):
