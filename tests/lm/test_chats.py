@@ -226,5 +226,5 @@ SYSTEM = {"role": "system", "content": "be"}
     ],
 )
 def test_an_envs_first_text_is_appended_to_the_prompt(folder, prompt, first, reading, expected):
-    partner = ConversationEnv(Tokenizer(folder, reading=reading), object, (), 2, 1)
-    assert partner.first_messages(Prompts([prompt], {}), 0, first) == expected
+    env = ConversationEnv(Tokenizer(folder, reading=reading), object, (), 2, 1)
+    assert env.first_messages(Prompts([prompt], {}), 0, first) == expected

@@ -120,7 +120,7 @@ def test_windows_shorter_than_an_answer_give_the_padded_log_probs(tmp_path, fami
     np.testing.assert_allclose(rows.log_prob * rows.mask, log_prob * rows.mask, atol=1e-4)
 
 
-def test_gae_skips_the_gaps_and_each_pay_stays_on_its_turn(rollout):
+def test_gae_skips_the_observations_and_each_reward_stays_on_its_turn(rollout):
     _, _, rows, _, lines = rollout
     advantage, _ = gae_targets(0.9, 0.8)(rows)
     penalty = 0.05 * (rows.log_prob - rows.extras["reference_log_prob"])
@@ -139,7 +139,7 @@ def test_gae_skips_the_gaps_and_each_pay_stays_on_its_turn(rollout):
             assert pay == pytest.approx(0 if is_call else len(reply["content"]) / 10, abs=1e-4)
 
 
-def test_a_group_shares_its_seed_and_its_advantages_skip_the_gaps(rollout):
+def test_a_group_shares_its_seed_and_its_advantages_skip_the_observations(rollout):
     _, _, rows, _, lines = rollout
     firsts = [x["prompt"][0]["content"] for x in lines]
     assert firsts == [firsts[0]] * 4 + [firsts[4]] * 4
@@ -175,7 +175,7 @@ class Digit:
         return "more", float(self.left == 0 and reply[-1:].isdigit()), self.left == 0
 
 
-def test_what_only_a_later_turn_pays_for_is_learned(model):
+def test_what_only_a_later_turn_rewards_is_learned(model):
     config = talking_config(model, env=Digit, tools=[divide], iterations=20)
     returns = jaxppo.train(config).history["episode/return"]
     assert returns[-8:].mean() > 0.6  # Chance gives about 0.27: 10 of the 37 stops are digits.

@@ -1,7 +1,7 @@
 import pytest
 
-from jaxppo.lm.data import example_tasks
-from jaxppo.lm.data.prompts import load_prompts
+from jaxppo.lm import example_tasks
+from jaxppo.lm.data import load_prompts
 
 
 def test_held_out_prompts_and_topics_are_not_trained_on():

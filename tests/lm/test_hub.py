@@ -17,10 +17,8 @@ from tiny_models import write_model
 import jaxppo
 from jaxppo import lm
 from jaxppo.cli import main
-from jaxppo.lm.data.tokenization_settings import TokenizationSettings
-from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.hub import TrainedRun, model_files
-from jaxppo.lm.hub.peft import find_adapter
+from jaxppo.lm.data import TokenizationSettings, Tokenizer
+from jaxppo.lm.hub import TrainedRun, find_adapter, model_files
 from jaxppo.lm.models import digests
 
 

@@ -205,7 +205,7 @@ def test_a_long_chat_is_rendered_only_as_far_as_it_fits(model, monkeypatch):
     assert len(calls) < 10
 
 
-def test_what_is_cut_or_left_out_is_counted(model):
+def test_what_is_truncated_or_left_out_is_counted(model):
     rows = [("a", "b"), ("a", "b" * 900), ("a" * 9, "b"), ("a", " "), (" ", "b")]
     with pytest.warns(UserWarning, match="1 rows are longer than max_length.* 1 more are left"):
         examples, texts = load(

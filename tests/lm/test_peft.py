@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 from tiny_models import load
 
-from jaxppo.lm.data.tokenization_settings import TokenizationSettings
+from jaxppo.lm.data import TokenizationSettings
 from jaxppo.lm.models import digests, weights
 
 MODULE = "base_model.model.transformer.h.0.mlp.c_fc"
@@ -40,7 +40,7 @@ def test_its_factors_are_added_and_its_head_replaces_the_models(judge, settings,
     assert digests.of_weights(folder) != digests.of_weights(judge)
 
 
-def test_runs_that_stored_no_reading_go_on_without_it(judge):
+def test_runs_that_stored_no_tokenization_settings_ignore_the_adapter(judge):
     source = TokenizationSettings.from_record({}).open(adapted(judge))
     chex.assert_trees_all_equal(*(load(x, head="score")[1] for x in (source, judge)))
 

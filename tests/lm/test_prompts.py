@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxppo.lm.data.prompts import load_prompts, stream_indices
+from jaxppo.lm.data import load_prompts, stream_indices
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ROWS = [{"prompt": 'Café, "au" lait', "id": "007"}, {"prompt": "NA", "id": "1.50"}]

@@ -20,9 +20,7 @@ from tiny_tokenizers import (
 
 import jaxppo
 from jaxppo.cli import main
-from jaxppo.lm.data import encoding
-from jaxppo.lm.data.tokenization_settings import TokenizationSettings
-from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm.data import TokenizationSettings, Tokenizer, encoding
 
 CHAT = [{"role": "user", "content": "the"}]
 TOOLS = [{"name": "f"}]

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from jaxppo.lm.rewards.scorer import Scorer
+from jaxppo.lm.rewards import Scorer
 
 
 def passing_on(function):

@@ -8,12 +8,10 @@ import pytest
 from tiny_models import load, write_model
 from tiny_tokenizers import make_tokenizer
 
-from jaxppo.lm.data import Input
-from jaxppo.lm.data.tokenization_settings import TokenizationSettings
-from jaxppo.lm.data.tokenizer import Tokenizer
+from jaxppo.lm import RewardModel, Weighted
+from jaxppo.lm.data import Input, TokenizationSettings, Tokenizer
 from jaxppo.lm.models import classify, pack_texts
-from jaxppo.lm.rewards.reward_model import RewardModel, critic_architecture, load_critic
-from jaxppo.lm.rewards.scorer import Scorer, Weighted
+from jaxppo.lm.rewards import Scorer, critic_architecture, load_critic
 
 CHAT = [{"role": "user", "content": "the film"}]
 

@@ -16,7 +16,7 @@ from tiny_models import STOP, write_model
 
 import jaxppo
 from jaxppo import lm
-from jaxppo.lm.data import Tokenizer, leftovers, load_examples, load_prompts, stream_indices
+from jaxppo.lm.data import Tokenizer, column_checks, load_examples, load_prompts, stream_indices
 from jaxppo.lm.stages.supervised import health
 
 SYSTEM = {"role": "system", "content": "be"}
@@ -118,7 +118,7 @@ def test_an_input_is_read_though_its_words_are_in_the_answer(model):
         *[("images", ["a.png"]), ("image", {"path": "a.png"}), ("audios", '["a.wav"]')],
     ],
 )
-def test_a_mark_is_refused_by_name_unless_it_is_declared_to_mean_nothing(model, name, value):
+def test_a_label_or_weight_is_refused_by_name_unless_it_is_declared_to_mean_nothing(model, name, value):
     row = {"prompt": "a", "completion": "b", name: value}
     for columns in ({}, {"prompt": "prompt", "completion": "completion"}):
         with pytest.raises(ValueError, match=f"index 0: '{name}' is .*\"{name}\": None"):
@@ -128,7 +128,7 @@ def test_a_mark_is_refused_by_name_unless_it_is_declared_to_mean_nothing(model, 
     assert load(model, [row], columns={name: None})[1] == ["a[b$]"]
 
 
-def test_marks_that_change_nothing_pass(model):
+def test_labels_and_weights_that_change_nothing_pass(model):
     marks = [{"label": x} for x in (1, "1", True, "sport", "")] + [{"weight": "1.0"}]
     rows = [{"prompt": "a", "completion": "b"} | x for x in marks] + [{"text": "ab", "label": 0}]
     assert load(model, rows)[1] == ["a[b$]"] * len(rows)
@@ -266,9 +266,9 @@ def test_a_repeated_context_is_searched_for_once():
             return place
 
     passages = [f"passage number {n} of the context." for n in range(500)]
-    texts = leftovers.Texts([" ".join(passages)])
+    texts = column_checks.TextIndex([" ".join(passages)])
     texts._whole = Counted(texts._whole)
-    assert texts.repeat(passages, strictly=True) and texts.repeat("\n".join(passages))
+    assert texts.contains(passages, strictly=True) and texts.contains("\n".join(passages))
     assert Counted.passed <= len(texts._whole)
 
 
@@ -283,7 +283,7 @@ def test_dpo_takes_a_rows_margin(model):
         assert not first_batch(task)[1].context["margin"].any()
 
 
-def test_nothing_is_cut_while_the_model_has_room(tmp_path):
+def test_nothing_is_truncated_while_the_model_has_room(tmp_path):
     folder = write_model(tmp_path / "long", num_hidden_layers=1, max_position_embeddings=4096)
     with tiny_rlhf(folder, prompts=[[SYSTEM, user("a" * 700)]]).build() as task:
         encoded, _ = task.collector.sampler.encode(task.collector.prompts.prompts)
@@ -304,7 +304,7 @@ def test_nothing_is_cut_while_the_model_has_room(tmp_path):
         assert task.collector.length == 1024
 
 
-def test_a_chat_that_is_too_long_is_left_out_and_never_cut(model):
+def test_a_chat_that_is_too_long_is_left_out_and_never_truncated(model):
     chats, seen = [[user(x)] for x in ("a", "b" * 200, "c")], []
 
     def watch(prompts, completions):

@@ -88,7 +88,7 @@ def test_whole_chats_need_no_other_form_of_the_conversation(model):
 
 @pytest.mark.parametrize("prompt", ["a", " ", '[{"role": "user", "content": "a"}]'])
 @pytest.mark.parametrize("answer", ["b", 4, None, [assistant("b")]])
-def test_the_short_cut_for_plain_prompts_changes_nothing(prompt, answer):
+def test_the_fast_path_for_plain_prompts_changes_nothing(prompt, answer):
     rows = [{"Prompt": prompt, "answer": answer, "id": 1}, {"Prompt": "c", "answer": 1, "id": 2}]
     quick, slow = load_prompts(rows), load_prompts(list(map(types.MappingProxyType, rows)))
     assert dataclasses.astuple(quick) == dataclasses.astuple(slow)

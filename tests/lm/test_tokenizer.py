@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 from tiny_models import STOP, write_config, write_model
 
-from jaxppo.lm.data.tokenizer import Tokenizer, bucket
+from jaxppo.lm.data import Tokenizer, bucket
 from jaxppo.lm.hub import model_files as hub
 
 CHAT = [{"role": "user", "content": "hi"}]

@@ -8,9 +8,9 @@ import transformers
 from tiny_models import letter_tokenizer, tiny_config, word_tokenizer
 from tiny_tokenizers import END, make_tokenizer
 
+from jaxppo.lm import RewardModel
 from jaxppo.lm.models.families import DECODERS, ENCODERS
-from jaxppo.lm.rewards.reward_model import RewardModel
-from jaxppo.lm.rewards.scorer import Scorer
+from jaxppo.lm.rewards import Scorer
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPTS = ["the film was", "a", "the film was very bad and " * 150]

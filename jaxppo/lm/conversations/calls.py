@@ -88,7 +88,7 @@ class ResponseParser(NamedTuple):
 
 def _parsed_call(call: Any) -> Call:
     function = chats.function_of(call)
-    name, arguments = function["name"], chats.from_cell(function.get("arguments")) or {}
+    name, arguments = function["name"], chats.parse_json(function.get("arguments")) or {}
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError("It is no call.")
     json.dumps(arguments, allow_nan=False)
@@ -162,7 +162,7 @@ class CallForm(NamedTuple):
         key = self.arguments_key
         if isinstance(item, dict) and isinstance(item.get("name"), str):
             arguments = item.get(key, item.get("arguments", item.get("parameters", {})))
-            if isinstance(arguments := chats.from_cell(arguments), dict):
+            if isinstance(arguments := chats.parse_json(arguments), dict):
                 return Call(item["name"], arguments)
         return Call(problem=f"a call must be valid JSON, as in {self.example}")
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxppo._utils import functions
 from jaxppo._utils.functions import names_taken
 from jaxppo.lm.conversations.calls import Call, CallReader, Reply, call_id
-from jaxppo.lm.conversations.tools import ToolResult, Toolbox
+from jaxppo.lm.conversations.tools import Toolbox, ToolResult
 from jaxppo.lm.data import chats
 
 COUNTS = ("turns", "tool_calls", "malformed_calls", "failed_calls", "timed_out_calls")
@@ -72,7 +72,9 @@ class Conversation:
         parsed, calls = self._reader.message(reply) if self._reader else ({}, [])
         if not calls:
             return self._worker.submit(
-                lambda: StepResult(message, [], done=True) if self._env is None else self._step(message)
+                lambda: (
+                    StepResult(message, [], done=True) if self._env is None else self._step(message)
+                )
             )
         first, self._calls = self._calls, self._calls + len(calls)
         if not any(call.problem for call in calls):

@@ -74,7 +74,9 @@ class Gaps:
 
     def _calling(self, chat: chats.Chat, calls: list[Any]) -> tuple[chats.Message, str]:
         """Returns a message with the placeholder in its last call, and the text after that."""
-        marked = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {"a": _PLACEHOLDER}}}
+        marked = calls[-1] | {
+            "function": calls[-1]["function"] | {"arguments": {"a": _PLACEHOLDER}}
+        }
         calling = {"role": "assistant", "tool_calls": [*calls[:-1], marked]}
         _, found, closing = self._tokenizer.render(chat, [calling]).partition(_PLACEHOLDER)
         if not found:

@@ -13,7 +13,7 @@ import numpy as np
 from jaxppo._devices import processes, sharding
 from jaxppo._utils.messages import TrainingWarning
 from jaxppo.lm.conversations.calls import Reply, ResponseParser
-from jaxppo.lm.conversations.conversation import COUNTS, StepResult, Conversation
+from jaxppo.lm.conversations.conversation import COUNTS, Conversation, StepResult
 from jaxppo.lm.conversations.conversation_env import ConversationEnv
 from jaxppo.lm.conversations.gaps import Gaps
 from jaxppo.lm.data import Prompt, Prompts, chats
@@ -204,7 +204,9 @@ class _Batch:
         if not answer.messages or self._is_last(row):
             return False
         room, last = self._sampler.max_new_tokens - end - 1, int(generation.tokens[row, end - 1])
-        observation = self._observations.between(self.prompts[row], last, answer.messages, room, answer.message)
+        observation = self._observations.between(
+            self.prompts[row], last, answer.messages, room, answer.message
+        )
         if observation is None:
             return False
         self.messages[row] += answer.messages

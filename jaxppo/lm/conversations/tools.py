@@ -100,7 +100,9 @@ class Toolbox(NamedTuple):
         rest = _within_call_limit(calls)[len(done) :]
         return [*done, *(typing.cast(ToolResult, self._run(x, here=True)) for x in rest)]
 
-    def _run(self, call: Call, here: bool = False, closed: Future | None = None) -> ToolResult | None:
+    def _run(
+        self, call: Call, here: bool = False, closed: Future | None = None
+    ) -> ToolResult | None:
         if problem := call.problem or self._validate(call):
             return _error(problem, "malformed_calls")
         function = self.functions[call.name]
@@ -180,7 +182,9 @@ def _matches_schema(value: Any, schema: Mapping[str, Any]) -> bool:
     if kinds and not any(kind is None or type(value) in kind for kind in kinds):
         return False
     if isinstance(value, dict):
-        return all(_matches_schema(x, schema.get("additionalProperties", {})) for x in value.values())
+        return all(
+            _matches_schema(x, schema.get("additionalProperties", {})) for x in value.values()
+        )
     if isinstance(value, list):
         each = schema.get("prefixItems") or [schema.get("items", {})] * len(value)
         return len(each) == len(value) and all(map(_matches_schema, value, each))

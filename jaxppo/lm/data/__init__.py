@@ -1,7 +1,8 @@
 """Prompts, chats and pairs, from files to tokens and back, and the presets' examples."""
 
-from jaxppo.lm.data.cells import COLUMNS, KNOWN_COLUMNS
 from jaxppo.lm.data.chats import Prompt
+from jaxppo.lm.data.column_checks import refuse_quoted_flags
+from jaxppo.lm.data.columns import COLUMNS, KNOWN_COLUMNS
 from jaxppo.lm.data.encoding import Input, common_length
 from jaxppo.lm.data.example_tasks import DATA, one_short_sentence
 from jaxppo.lm.data.examples import (
@@ -11,9 +12,16 @@ from jaxppo.lm.data.examples import (
     for_reward_model,
     load_examples,
 )
-from jaxppo.lm.data.leftovers import refuse_quoted_flags
-from jaxppo.lm.data.limits import COUNT, MAX_TOKENS_PER_ROLLOUT, RANK, ROWS, TOKENS
-from jaxppo.lm.data.prompts import Prompts, load_prompts, stream_indices
+from jaxppo.lm.data.prompts import (
+    COUNT,
+    MAX_TOKENS_PER_ROLLOUT,
+    RANK,
+    ROWS,
+    TOKENS,
+    Prompts,
+    load_prompts,
+    stream_indices,
+)
 from jaxppo.lm.data.sources import is_pattern, names_files
 from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import TokenBatch, Tokenizer, bucket, pad

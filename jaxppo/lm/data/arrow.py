@@ -1,4 +1,4 @@
-"""Values from Arrow, as they were before it stored them."""
+"""Restores values from Arrow to what they were before it stored them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ Places = Any
 
 
 def rows_of(batches: Iterable[Any], decode: bool) -> Iterator[dict[str, Any]]:
-    """`decode` parses the JSON text as which `datasets` stores values of mixed types."""
+    """Yields the rows. `decode` parses the JSON in which `datasets` stores mixed types."""
     for batch in batches:
         places = json_places(batch.schema) if decode else {}
         yield from (restored_row(row, places, decode) for row in batch.to_pylist())
@@ -37,9 +37,9 @@ def places_in(kind: Any) -> Places:
 
 
 def restored_row(row: Any, places: Mapping[str, Places], decode: bool) -> Any:
-    """Arrow gives each nested table the keys of all the others, with null for those it lacks.
+    """Drops the nulls with which Arrow gives each nested table the keys of all the others.
 
-    Those nulls go. One within JSON is the user's own, and stays.
+    A null within JSON is the user's own, and stays.
     """
     if not isinstance(row, dict):
         return row
@@ -48,7 +48,7 @@ def restored_row(row: Any, places: Mapping[str, Places], decode: bool) -> Any:
 
 def _restored(value: Any, places: Places, decode: bool) -> Any:
     if places == _JSON:
-        parsed = chats.from_cell(value) if decode and isinstance(value, str) else value
+        parsed = chats.parse_json(value) if decode and isinstance(value, str) else value
         return value if is_too_deep(parsed) else parsed
     if getattr(value, "dtype", None) == object:  # noqa: E721 (As pandas holds a list of tables.)
         value = value.tolist()

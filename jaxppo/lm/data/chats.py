@@ -10,7 +10,7 @@ Prompt = str | list[Message]
 """Plain text, or chat messages: [{"role": "user", "content": "..."}]."""
 
 USUAL_ARGUMENTS = ("enable_thinking", "reasoning_effort", "documents")
-"""Of templates, and so likely to be given in the wrong place."""
+"""Arguments that many templates take, and that users may give in the wrong place."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 RESULT_ROLES = ("tool", "ipython", "environment", "observation", "tool_results", "tool_response")
@@ -63,12 +63,12 @@ def arguments_of(prompt: object) -> Mapping[str, Any]:
 
 
 def as_text(messages: Iterable[Mapping[str, Any]]) -> str:
-    """For a model that has no template."""
+    """Joins the messages' texts, for a model that has no template."""
     return "\n\n".join(map(text_of, messages))
 
 
 def text_of(message: Mapping[str, Any]) -> str:
-    """A message's content. A tool's result that is data becomes JSON."""
+    """Returns a message's content. A tool's result that is data becomes JSON."""
     content = message.get("content")
     if content is None or isinstance(content, str):
         return content or ""
@@ -76,7 +76,7 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 
 def is_filled(value: Any) -> bool:
-    """Tables give each message the keys of all, with a null or a blank in those that it lacks."""
+    """Returns False for a null or a blank, with which a table pads a message's missing keys."""
     return bool(value.strip() if isinstance(value, str) else value)
 
 
@@ -90,7 +90,7 @@ def reasoning_key(message: Mapping[str, Any]) -> str | None:
 
 
 def is_trained(message: Mapping[str, Any]) -> bool:
-    """Whether a message is the assistant's, and no key of a common trainer's masks it.
+    """Returns whether a message is the assistant's, and no key of a common trainer's masks it.
 
     Raises:
         ValueError: if a key asks for a loss that jaxppo cannot give.
@@ -114,7 +114,7 @@ def is_trained(message: Mapping[str, Any]) -> bool:
 
 
 def _flag(key: str, value: Any) -> bool | None:
-    number = from_cell(value.casefold() if isinstance(value, str) else value)
+    number = parse_json(value.casefold() if isinstance(value, str) else value)
     if number is None:
         return None
     if number not in (0, 1):
@@ -125,8 +125,18 @@ def _flag(key: str, value: Any) -> bool | None:
     return bool(number) != (key == "masked")
 
 
+def is_plain_message(message: Any) -> bool:
+    """Returns whether it has only a usual role and text, as nearly all messages do."""
+    if not (isinstance(message, dict) and len(message) == 2):
+        return False
+    role = message.get("role")
+    return isinstance(role, str) and role in ROLES and isinstance(message.get("content"), str)
+
+
 def checked_message(message: Any) -> Message:
-    """A message with its role's usual name, and its text in one piece. Other keys stay."""
+    """Returns a message with its role's usual name, and its text in one piece. Other keys stay."""
+    if is_plain_message(message):
+        return {"role": str(message["role"]), "content": str(message["content"])}
     if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
         raise _no_message(message)
     checked = {key: plain(value) for key, value in message.items()}
@@ -179,7 +189,7 @@ def _text_of_part(part: Any) -> str:
 
 
 def for_template(message: Message) -> Message:
-    """Templates ask whether a key is there, and write a call's arguments as JSON themselves."""
+    """Drops null keys and parses calls' arguments, as templates expect."""
     filled = {"content": ""} | {key: x for key, x in message.items() if x is not None}
     if calls := calls_of(filled):
         return filled | {"tool_calls": list(map(_call, calls))}
@@ -188,19 +198,19 @@ def for_template(message: Message) -> Message:
 
 
 def calls_of(message: Mapping[str, Any]) -> list[Any]:
-    """A message's tool calls, as they were given."""
+    """Returns a message's tool calls, as they were given."""
     older = [{"type": "function", "function": x} for x in [message.get("function_call")] if x]
-    calls = from_cell(message.get("tool_calls")) or older
+    calls = parse_json(message.get("tool_calls")) or older
     return list(calls) if isinstance(calls, list | tuple) else [calls]
 
 
 def function_of(call: Message) -> Message:
-    """What holds the name, of a call or of a tool's schema."""
+    """Returns the part of a call, or of a tool's schema, that holds the name."""
     return call.get("function") or call
 
 
 def first_unwritten(messages: Iterable[Message], text: str) -> str | None:
-    """Names what is missing from a template's text. It drops what it does not know in silence."""
+    """Names what a template's text lacks, as templates silently drop what they do not know."""
     for message in map(for_template, messages):
         content = text_of(message).strip()
         if not is_within(content, text):
@@ -213,7 +223,7 @@ def first_unwritten(messages: Iterable[Message], text: str) -> str | None:
 
 
 def is_within(part: str, text: str) -> bool:
-    """Allows for other spacing and escapes."""
+    """Returns whether the text has the part, allowing for other spacing and escapes."""
     return part in text or all(word in text for word in re.findall(r"\w+", part))
 
 
@@ -222,31 +232,27 @@ def _call(call: Any) -> Message:
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise ValueError(f"the tool call {call!r:.100} names no function.")
     given = function.get("arguments")
-    parsed = {**function, "arguments": _as_data(from_cell(given) or {})}
+    parsed = {**function, "arguments": _as_data(parse_json(given) or {})}
     if not isinstance(parsed["arguments"], Mapping):
         raise ValueError(f"a tool call has the arguments {given!r:.100}, which are no JSON object.")
     return parsed if function is call else {**call, "function": parsed}
 
 
 def _as_data(value: Any) -> Any:
-    """Without pandas' arrays, which JSON cannot write."""
+    """Replaces pandas' arrays, which JSON cannot write, by lists."""
     if isinstance(value := plain(value), Mapping):
         return {name: _as_data(item) for name, item in value.items()}
     return list(map(_as_data, value)) if isinstance(value, list) else value
 
 
-def add_arguments(chat: Chat, cells: Mapping[str, Any]) -> str | None:
-    """Takes a row's `chat_template_kwargs` and `tools`. Returns a doubt about the latter."""
-    if (arguments := from_cell(cells.get("chat_template_kwargs"))) is not None:
+def add_arguments(chat: Chat, row: Mapping[str, Any]) -> None:
+    """Gives the chat a row's `chat_template_kwargs`, and its `tools` if they are schemas."""
+    if (arguments := parse_json(row.get("chat_template_kwargs"))) is not None:
         check_arguments(arguments)
         # Arrow gives each row the keys of all rows, with null for those that it lacks.
         chat.arguments |= {name: x for name, x in arguments.items() if x is not None}
-    tools = from_cell(cells.get("tools"))
-    if are_tools(tools):
+    if are_tools(tools := parse_json(row.get("tools"))):
         chat.arguments["tools"] = _as_data(tools)
-    elif tools is not None:
-        return "'tools' is no list of JSON schemas, so it goes to the reward, not to the template."
-    return None
 
 
 def check_text(text: str) -> None:
@@ -283,14 +289,14 @@ def are_tools(value: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """pandas marks a missing value with NaN, and holds a list as an array."""
+    """Turns pandas' NaN for a missing value into None, and its arrays into lists."""
     if isinstance(value, float) and value != value:
         return None
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def from_cell(value: Any) -> Any:
-    """Data sets keep nested values as JSON text."""
+def parse_json(value: Any) -> Any:
+    """Parses a value if it is JSON text, which is how data sets keep nested values."""
     if not isinstance(value, str):
         return plain(value)
     try:
@@ -300,12 +306,12 @@ def from_cell(value: Any) -> Any:
 
 
 def is_chat_as_text(value: Any) -> bool:
-    """A table's cell can hold a chat only as text."""
+    """Returns whether it is a chat written as text, as a table's cell has to hold one."""
     return isinstance(value, str) and bool(_CHAT_AS_TEXT.match(value))
 
 
 def unread(pretrained: Any, names: Iterable[str]) -> list[str]:
-    """The arguments that a tokenizer's templates never mention."""
+    """Returns the arguments that a tokenizer's templates never mention."""
     templates = pretrained.chat_template or ""
     text = " ".join(templates.values()) if isinstance(templates, Mapping) else templates
     return sorted(set(names) - set(re.findall(r"\w+", text)))

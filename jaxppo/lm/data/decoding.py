@@ -1,4 +1,4 @@
-"""Generated tokens as the text that they add to a prompt."""
+"""Decodes generated tokens into the text that they add to a prompt."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ class Decoding:
         return self._pretrained.decode(list(ids), clean_up_tokenization_spaces=False, **options)
 
     def continuation(self, tail: list[int], ids: list[int]) -> str:
-        """`tail` holds the token before `ids`, if there is one.
+        """Decodes `ids` after `tail`, which holds the token before them if there is one.
 
         Alone, `ids` could lose a first space, and after half a character their first bytes.
         """
@@ -40,7 +40,7 @@ class Decoding:
         return joined[len(before) :] if joined.startswith(before) else self.spell(ids, **options)
 
     def spellings(self, count: int) -> list[bytes]:
-        """The bytes that each of the first tokens adds to a text, even if half a character."""
+        """Returns the bytes that each of the first tokens adds, even if half a character."""
         known = list(range(min(count, len(self._pretrained))))
         tail, pieces = self._any_whole, self._pretrained.convert_ids_to_tokens(known)
         start = len(self.spell(tail))
@@ -56,7 +56,7 @@ class Decoding:
         return [*map(spelling, known, pieces), *[b""] * (count - len(known))]
 
     def only_ends(self, token: int) -> bool:
-        """Whether a stop token is a signal, and no part of the text as `</answer>` would be."""
+        """Returns whether a stop token is a control token, and not text such as `</answer>`."""
         is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
         return token == self._pretrained.eos_token_id or (token in self._special and not is_tag)
 
@@ -64,7 +64,7 @@ class Decoding:
         return [self.spell([token]) for token in self._special]
 
     def _stray_bytes(self, ids: list[int]) -> Iterator[int]:
-        """The positions of the byte tokens that are part of no whole character."""
+        """Yields the positions of the byte tokens that are part of no whole character."""
         pieces = self._pretrained.convert_ids_to_tokens(ids)
         # An id past the tokenizer's vocabulary has no piece, and so divides nothing.
         known = [(index, _BYTE_TOKEN.fullmatch(x)) for index, x in enumerate(pieces) if x]

@@ -14,26 +14,27 @@ from typing import Any
 import numpy as np
 
 from jaxppo.lm.data import chats, first_edition
-from jaxppo.lm.data.cells import LEADING_COLUMNS, Cells, Columns, UnclearColumns, UnusedColumn
+from jaxppo.lm.data.columns import LEADING_COLUMNS, Columns, Row, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.encoding import Input, common_length
-from jaxppo.lm.data.layouts import WITHOUT_PROMPT, Example, read_row
-from jaxppo.lm.data.limits import TOKENS
-from jaxppo.lm.data.sources import open_source
-from jaxppo.lm.data.tables import Rules, column_key
+from jaxppo.lm.data.layouts import WITHOUT_PROMPT, read_row
+from jaxppo.lm.data.prompts import TOKENS
+from jaxppo.lm.data.row_parts import Example
+from jaxppo.lm.data.sources import Source, open_source
+from jaxppo.lm.data.tables import ReadOptions, column_key
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.data.turns import Marked, TemplateWatch, Turn, TurnMarker
+from jaxppo.lm.data.turns import MaskedTokens, Turn, TurnMarker, check_reply
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 19
 _EMPTY, _EQUAL, _NO_ROOM = "empty", "with equal answers", "with no room for an answer"
 
 Placed = Sequence[tuple[str, Example]]
-Encoder = Callable[[Placed], Iterator[list[list[Marked]]]]
+Encoder = Callable[[Placed], Iterator[list[list[MaskedTokens]]]]
 """Gives, for each example and each of its answers, the sequences that they make."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Examples:
-    """Each has `sides` sequences: one, or the chosen and then the rejected."""
+    """Tokenised examples. Each has `sides` sequences: one, or the chosen and then the rejected."""
 
     sides: int
     tokens: np.ndarray
@@ -73,7 +74,7 @@ class Examples:
         return sum(int(self.trained[a:b].sum()) for a, b in zip(starts, ends, strict=True))
 
     def padded(self, indices: Sequence[int], size: int, length: int) -> tuple[np.ndarray, ...]:
-        """Tokens, those that exist, and those trained on: each `[size * sides, length]`."""
+        """Returns tokens, their attention mask and their loss mask: `[size * sides, length]`."""
         tokens = np.zeros((size * self.sides, length), np.int32)
         exists, trained = np.zeros((2, *tokens.shape), bool)
         numbers = (index * self.sides + side for index in indices for side in range(self.sides))
@@ -102,32 +103,11 @@ def load_examples(
         ValueError: naming the malformed row, or if nothing is left to train on.
     """
     headers = [column_key(x) for x in (columns or {}).values() if x] or LEADING_COLUMNS
-    source = open_source(given, origin, Rules(headers, edition=edition))
+    source = open_source(given, origin, ReadOptions(headers, first_edition=edition == 1))
     tokens, trained, ends = array.array("i"), bytearray(), array.array("q", [0])
     margins, unread, is_chat = array.array("f"), set[str](), False
     layouts, left_out, counts = (collections.Counter[str]() for _ in range(3))
-
-    def examples() -> Iterator[tuple[str, Example]]:
-        for place, row in source.rows:
-            if row is None or (isinstance(row, str) and not row.strip()):
-                continue
-            row, named, is_current = source.restored(row), columns, edition > 1
-            if not is_current:
-                row, named = first_edition.example_row(row, columns or {}, pairs), None
-            with _naming(place, lambda error: _advice(error, columns is not None, pairs)):
-                example = read_row(
-                    cells := Cells(row, named),
-                    "pair" if pairs else "answer",
-                    tools_make_a_chat=is_current,
-                    checked=is_current,
-                )
-            unread.update(cells.unread if is_current else ())
-            if _is_empty(example):
-                left_out[_EMPTY] += 1
-            else:
-                yield place, example
-
-    waiting = examples()
+    waiting = _read_examples(source, columns, pairs, edition == 1, unread, left_out)
     while chunk := list(itertools.islice(waiting, _ROWS_AT_ONCE)):
         for (place, example), answers in zip(chunk, encode(chunk), strict=True):
             if pairs and max(map(len, answers)) > 1:
@@ -136,13 +116,13 @@ def load_examples(
                     "earlier ones. Give one answer, or another chat_template."
                 )
             kept = [x for x in zip(*answers, strict=False) if all(1 in y.trained for y in x)]
+            truncated = any(x.truncated for x in itertools.chain(*answers))
             if not kept or (pairs and kept[0][0].ids == kept[0][1].ids):
-                is_cut = any(x.cut for x in itertools.chain(*answers))
-                left_out[_NO_ROOM if is_cut else _EQUAL if kept else _EMPTY] += 1
+                left_out[_NO_ROOM if truncated else _EQUAL if kept else _EMPTY] += 1
                 continue
             layouts[example.layout] += 1
             is_chat |= not isinstance(example.prompt, str)
-            counts.update(cut=any(x.cut for x in itertools.chain(*answers)), split=len(kept) > 1)
+            counts.update(cut=truncated, split=len(kept) > 1)
             margins.extend([example.margin] * len(kept))
             for sequence in itertools.chain(*kept):
                 tokens.extend(sequence.ids)
@@ -173,8 +153,37 @@ def load_examples(
     )
 
 
+def _read_examples(
+    source: Source,
+    columns: Columns | None,
+    pairs: bool,
+    is_first_edition: bool,
+    unread: set[str],
+    left_out: collections.Counter[str],
+) -> Iterator[tuple[str, Example]]:
+    """Yields the examples that are not empty, and adds to `unread` and `left_out`."""
+    for place, given in source.rows:
+        if given is None or (isinstance(given, str) and not given.strip()):
+            continue
+        given, named = source.restored(given), columns
+        if is_first_edition:
+            given, named = first_edition.example_row(given, columns or {}, pairs), None
+        with _naming(place, lambda error: _advice(error, columns is not None, pairs)):
+            row = Row(given, named)
+            example = read_row(row, "pair" if pairs else "answer", checked=not is_first_edition)
+        unread.update(() if is_first_edition else row.unread)
+        if _is_empty(example):
+            left_out[_EMPTY] += 1
+        else:
+            yield place, example
+
+
 def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
-    def tokenised(rows: Sequence[tuple[str, list[list[Turn]]]]) -> Iterator[list[list[Marked]]]:
+    """Returns an encoder that puts the loss on the answers' tokens."""
+
+    def tokenised(
+        rows: Sequence[tuple[str, list[list[Turn]]]],
+    ) -> Iterator[list[list[MaskedTokens]]]:
         texts = [text for _, row in rows for turn in itertools.chain(*row) for text in turn[:2]]
         ids = iter(tokenizer.ids_of(texts))
         for place, answers in rows:
@@ -184,7 +193,7 @@ def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
                     tokenizer.check_known(sequence.ids, "the row")
             yield marked
 
-    def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
+    def encode(chunk: Placed) -> Iterator[list[list[MaskedTokens]]]:
         waiting, characters = [], 0
         for place, example in chunk:
             with _naming(place):
@@ -203,7 +212,7 @@ def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
 
 
 def end_of_turn_tokens(tokenizer: Tokenizer) -> set[int]:
-    """Those at which a model stops once it is fine-tuned on chats, if it has a template."""
+    """Returns the tokens at which a model with a template stops, once fine-tuned on chats."""
     asked, answer = ({"role": role, "content": "a"} for role in ("user", "assistant"))
     try:
         encode = for_language_model(marker := TurnMarker(tokenizer, TOKENS), tokenizer)
@@ -214,8 +223,7 @@ def end_of_turn_tokens(tokenizer: Tokenizer) -> set[int]:
 
 
 def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokenizer) -> Encoder:
-    """A score stands where the next token would, so one more is added, and marked."""
-    watch = TemplateWatch(tokenizer)
+    """Returns an encoder that adds one token for the score, and puts the loss on that."""
 
     def check(prompt: Any, reply: Any) -> None:
         if not tokenizer.has_chat_template:
@@ -227,24 +235,27 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
             return
         text = tokenizer.render(prompt, reply)
         start = common_length(text, tokenizer.render(prompt, []))
-        watch.check(prompt, text, reply, text[start:])
+        check_reply(tokenizer, reply, text[start:])
+        tokenizer.check_written(prompt, reply)
 
-    def encode(chunk: Placed) -> Iterator[list[list[Marked]]]:
+    def encode(chunk: Placed) -> Iterator[list[list[MaskedTokens]]]:
         for place, example in chunk:
             with _naming(place):
                 for answer in () if isinstance(example.prompt, str) else example.answers:
                     check(example.prompt, answer)
                 inputs = [encode_one(example.prompt, answer) for answer in example.answers]
-            # A long text keeps its end, but a chat never loses its head: no score is marked.
+            # A long text keeps its end, but a chat is never truncated: its score is masked.
             is_chat = not isinstance(example.prompt, str) and tokenizer.reading.edition > 1
             mark = bytes([not (is_chat and any(x.truncated for x in inputs))])
-            yield [[Marked([*x.ids, 0], bytes(len(x.ids)) + mark, x.truncated)] for x in inputs]
+            yield [
+                [MaskedTokens([*x.ids, 0], bytes(len(x.ids)) + mark, x.truncated)] for x in inputs
+            ]
 
     return encode
 
 
 def _is_empty(example: Example) -> bool:
-    """One side of a pair may be silent: that is a choice to learn from."""
+    """Returns whether there is nothing to learn. One side of a pair may well be empty."""
 
     def is_silent(part: Any) -> bool:
         if isinstance(part, str):

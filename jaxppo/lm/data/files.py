@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from jaxppo._utils.files import MAX_DEPTH, TOO_DEEP, is_too_deep
 from jaxppo.lm.data import arrow
-from jaxppo.lm.data.tables import MalformedLine, Rows, Rules, is_table, table_rows
+from jaxppo.lm.data.tables import MalformedLine, ReadOptions, Rows, is_table, table_rows
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -19,15 +19,15 @@ _ROWS_AT_ONCE = 1024
 _JSON_SPACE = re.compile(r"[ \t\r\n]*")
 
 
-def read_rows(path: Path, rules: Rules) -> Iterator[tuple[str, Any]]:
+def read_rows(path: Path, options: ReadOptions) -> Iterator[tuple[str, Any]]:
     """Yields (place, row), where a row is text, a list of messages or a dict of columns."""
     readers: dict[str, Callable[[TextIO], Rows]] = {
-        ".txt": lambda file: _text_rows(file, rules),
+        ".txt": lambda file: _text_rows(file, options),
         ".jsonl": _jsonl_rows,
         ".ndjson": _jsonl_rows,
         ".json": _json_rows,
-        ".csv": lambda file: table_rows(file, ",;\t", rules),
-        ".tsv": lambda file: table_rows(file, "\t,;", rules),
+        ".csv": lambda file: table_rows(file, ",;\t", options),
+        ".tsv": lambda file: table_rows(file, "\t,;", options),
     }
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a prompt-sized name.)
         raise FileNotFoundError(
@@ -35,7 +35,7 @@ def read_rows(path: Path, rules: Rules) -> Iterator[tuple[str, Any]]:
             'that ends like the name of a file goes into a row, as in {"text": "notes.txt"}.'
         )
     if path.suffix.lower() == ".parquet":
-        rows = enumerate(_parquet_rows(path, rules), 1)
+        rows = enumerate(_parquet_rows(path, options), 1)
         yield from ((f"row {number}", row) for number, row in rows)
         return
     zipped = path.suffix.lower() == ".gz"
@@ -58,20 +58,20 @@ def read_rows(path: Path, rules: Rules) -> Iterator[tuple[str, Any]]:
         raise ValueError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
 
 
-def _parquet_rows(path: Path, rules: Rules) -> Iterator[dict[str, Any]]:
+def _parquet_rows(path: Path, options: ReadOptions) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet  # Slow, and most runs do not need it.
 
     try:
         with path.open("rb") as file:
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
-            yield from arrow.rows_of(batches, decode=rules.edition > 1)
+            yield from arrow.rows_of(batches, decode=not options.first_edition)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _text_rows(file: TextIO, rules: Rules) -> Rows:
-    if rules.edition > 1 and is_table(file, rules.columns):
-        yield from table_rows(file, "\t,;", rules)
+def _text_rows(file: TextIO, options: ReadOptions) -> Rows:
+    if not options.first_edition and is_table(file, options.columns):
+        yield from table_rows(file, "\t,;", options)
         return
     for line, text in enumerate(file, 1):
         if "\0" in text:
@@ -106,12 +106,20 @@ def _jsonl_rows(file: TextIO) -> Rows:
                 ) from None
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
+
+
 def _json_rows(file: TextIO) -> Rows:
     text = file.read()
     try:
         rows = _parse(text, 1)
     except json.JSONDecodeError as error:
-        hint = " Name a file with one value a line .jsonl." if error.msg == "Extra data" else ""
+        hint = " Name a file with one value a line .jsonl." * _is_json(text[: error.pos])
         raise MalformedLine(
             error.lineno, f"invalid JSON at column {error.colno} ({error.msg}).{hint}"
         ) from None

@@ -1,11 +1,12 @@
-"""Narrows a row to what runs of tokenization edition 1 read, so that they resume unchanged."""
+"""How runs of tokenization edition 1 read rows and chats, so that they resume unchanged."""
 
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxppo.lm.data import chats
-from jaxppo.lm.data.cells import Columns, is_blank
+from jaxppo.lm.data.columns import Columns, is_blank
 from jaxppo.lm.data.tables import column_key
 
 _ARGUMENTS = ("tools", "chat_template_kwargs")
@@ -18,22 +19,43 @@ _ALPACA = {
 _END_MARK = re.compile(r"(?<!\s)\s*(<[^<>]{1,20}>\s*)?\Z")
 
 
+def lists_real_files(names: Iterable[Any]) -> bool:
+    """Returns False for sentences that only end like files' names, which were taken for rows."""
+    return any(
+        os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+        or (name.isascii() and " " not in name)
+        or ("*" in name and os.sep in name)
+        for name in map(str, names)
+    )
+
+
+def is_trained(message: chats.Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def for_template(message: chats.Message) -> chats.Message:
+    """Prepares a message for any template, taking every list for the parts of a text."""
+    content = (ready := chats.for_template(message))["content"]
+    return ready | {"content": chats.joined_parts(content)} if isinstance(content, list) else ready
+
+
 def example_row(row: Any, columns: Columns, pair: bool) -> Any:
+    """Narrows a supervised stage's row to the columns that were read."""
     if not isinstance(row, Mapping):
         return row
-    cells = {column_key(name): chats.plain(value) for name, value in row.items()}
+    values = {column_key(name): chats.plain(value) for name, value in row.items()}
     if columns:
-        named = {ours: cells.get(column_key(theirs)) for ours, theirs in columns.items()}
-        cells = {name: cells.get(name) for name in _ARGUMENTS} | named
+        named = {ours: values.get(column_key(theirs)) for ours, theirs in columns.items()}
+        values = {name: values.get(name) for name in _ARGUMENTS} | named
 
     def first(*names: str) -> Any:
-        return next((cells[name] for name in names if cells.get(name) is not None), None)
+        return next((values[name] for name in names if values.get(name) is not None), None)
 
     chat = {"messages": first("messages") or first("conversations", "conversation")}
     answer = first("completion", "response", "output", "answer")
     prompted = {"prompt": first("prompt"), "completion": None if pair else answer}
     alpaca = {ours: first(*names) for ours, names in _ALPACA.items()}
-    kept = {name: cells.get(name) for name in _SHARED}
+    kept = {name: values.get(name) for name in _SHARED}
     if chat["messages"] and not (pair and prompted["prompt"]):
         return kept | chat
     is_alone = prompted["prompt"] == "" and not alpaca["instruction"]
@@ -56,37 +78,37 @@ def example_row(row: Any, columns: Columns, pair: bool) -> Any:
 
 
 def prompt_row(row: Any, column: str | None, legacy: bool) -> tuple[Any, str | None]:
-    """Also returns the prompt's column, if it has one. Nothing else was then added to it."""
+    """Narrows a prompt's row. Also returns its column, if the prompt came from just one."""
     if not isinstance(row, Mapping):
         return row, None
-    cells = {column_key(name): chats.plain(value) for name, value in row.items()}
+    values = {column_key(name): chats.plain(value) for name, value in row.items()}
     names = [column_key(column)] if column else ["prompt", "messages", "text"]
-    present = [name for name in names if name in cells]
-    is_pair = names == ["chosen"] and "rejected" in cells and not legacy
-    if is_pair or not (column or legacy or _has_a_prompt(cells)):
-        is_pair |= not any(cells.get(x) for x in ("conversations", "conversation", "instruction"))
-        is_pair &= cells.get("chosen") is not None
-        if is_pair or cells.keys() & {"conversations", "conversation", "instruction"}:
-            return example_row(cells, {}, is_pair), None
+    present = [name for name in names if name in values]
+    is_pair = names == ["chosen"] and "rejected" in values and not legacy
+    if is_pair or not (column or legacy or _has_a_prompt(values)):
+        is_pair |= not any(values.get(x) for x in ("conversations", "conversation", "instruction"))
+        is_pair &= values.get("chosen") is not None
+        if is_pair or values.keys() & {"conversations", "conversation", "instruction"}:
+            return example_row(values, {}, is_pair), None
     if not present:
         raise ValueError(f"the row has the columns {list(row)}, and needs one of {names}.")
     if not legacy:
-        present = [name for name in present if cells[name] is not None] or present
-        if is_blank(cells[present[0]]):
-            present = [x for x in present if isinstance(cells[x], list) and cells[x]] or present
-    if isinstance(prompt := cells[present[0]], str | None):
+        present = [name for name in present if values[name] is not None] or present
+        if is_blank(values[present[0]]):
+            present = [x for x in present if isinstance(values[x], list) and values[x]] or present
+    if isinstance(prompt := values[present[0]], str | None):
         return prompt, present[0]
-    arguments = {} if legacy else {name: cells.get(name) for name in _ARGUMENTS}
-    if not chats.are_tools(chats.from_cell(arguments.get("tools"))):
+    arguments = {} if legacy else {name: values.get(name) for name in _ARGUMENTS}
+    if not chats.are_tools(chats.parse_json(arguments.get("tools"))):
         arguments.pop("tools", None)
     return {"prompt": prompt} | arguments, present[0]
 
 
-def _has_a_prompt(cells: Mapping[str, Any]) -> bool:
-    """Alpaca's `text` is none: it is the whole example, with the answer."""
-    if any(cells.get(key) is not None for key in ("prompt", "messages")):
+def _has_a_prompt(values: Mapping[str, Any]) -> bool:
+    """Returns whether a column holds a prompt. Alpaca's `text` is the whole example."""
+    if any(values.get(key) is not None for key in ("prompt", "messages")):
         return True
-    text, asked, answer = map(cells.get, ("text", "instruction", "output"))
+    text, asked, answer = map(values.get, ("text", "instruction", "output"))
     if not (isinstance(text, str) and isinstance(asked, str) and isinstance(answer, str)):
         return text is not None
     return not (asked.strip() in text and _END_MARK.sub("", text).endswith(answer.strip()))

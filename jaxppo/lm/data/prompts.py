@@ -11,17 +11,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxppo.lm.data import chats, first_edition
-from jaxppo.lm.data.cells import ALIASES, LEADING_COLUMNS, Cells, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.chats import Prompt
+from jaxppo.lm.data.column_checks import MAX_END_MARK_LENGTH
+from jaxppo.lm.data.columns import ALIASES, LEADING_COLUMNS, Row, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.layouts import WITHOUT_PROMPT, is_verl, plain_prompt, read_row
-from jaxppo.lm.data.limits import MAX_COMPLETIONS_PER_EVALUATION
-from jaxppo.lm.data.sources import open_source
-from jaxppo.lm.data.tables import Rules, column_key
+from jaxppo.lm.data.sources import Source, open_source
+from jaxppo.lm.data.tables import ReadOptions, column_key
+
+# Limits on sizes. They are far above any real run's, and catch a typing error at once.
+ROWS = 1 << 18
+TOKENS = 1 << 24
+RANK = 1 << 14
+COUNT = 2**31 - 1
+MAX_TOKENS_PER_ROLLOUT = 2**31 - 1
+MAX_COMPLETIONS_PER_EVALUATION = 1 << 24
 
 _PROMPT_COLUMNS = ("messages", "prompt", "text")
 _ANSWER_COLUMNS = (*ALIASES["completion"], "chosen")
 _ROWS_SEARCHED_FOR_ANSWERS = 20
-_LONGEST_END_MARK = 20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,7 +41,7 @@ class Prompts:
     prompt_columns: tuple[str, ...] = ()
     """The columns in which the prompts were found."""
     layouts: tuple[str, ...] = ()
-    """Those of other tools that the rows have."""
+    """The other tools' formats that the rows have, such as ShareGPT."""
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -91,21 +98,31 @@ def load_prompts(
         ValueError: naming the malformed row, or if no prompt is left.
     """
     headers = LEADING_COLUMNS if column is None else (column_key(column),)
-    edition = 1 if legacy else edition
-    exact = (*headers, *ALIASES["system"], *ALIASES["input"]) if edition > 1 else ()
-    rules = Rules(headers, exact, edition, legacy)
-    origin, rows, restored = open_source(
-        source, origin, rules, lists_files=not (keep_rows or legacy)
-    )
-    layouts: dict[str | None, None] = {}
+    is_first = legacy or edition == 1
+    exact = () if is_first else (*headers, *ALIASES["system"], *ALIASES["input"])
+    options = ReadOptions(headers, exact, is_first, legacy)
+    opened = open_source(source, origin, options, lists_files=not (keep_rows or legacy))
+    loaded = _collect(opened, column, options, keep_rows, in_turns)
+    if column is None and not is_first and (answer := _answer_in_text(loaded)):
+        raise ValueError(
+            f"{opened.name}: the prompts, from the column 'text', end with the column {answer!r}, "
+            "so the model would read the answer. Name the right column with prompt_column."
+        )
+    return loaded
+
+
+def _collect(
+    source: Source, column: str | None, options: ReadOptions, keep_rows: bool, in_turns: bool
+) -> Prompts:
     prompts: list[Prompt] = []
     columns: dict[str, list[Any]] = {}
+    layouts: dict[str | None, None] = {}
     found: dict[str | None, None] = {}
-    skipped_empty = 0
-    for place, row in rows:
+    skipped = 0
+    for place, row in source.rows:
         try:
-            own = row if rules.edition == 1 else restored(row)
-            prompt, key, layout, is_answered = _read(own, column, rules, in_turns)
+            own = row if options.first_edition else source.restored(row)
+            prompt, key, layout, is_answered = _read(own, column, options, in_turns)
             if keep_rows and not prompt:
                 raise ValueError("the prompt is empty; give the model some text.")
             if keep_rows and is_answered and layout != "ShareGPT":
@@ -113,8 +130,7 @@ def load_prompts(
             names = {column_key(x): x for x in row} if isinstance(row, Mapping) else {}
             name = names.get(key or "")
             # A reward may need the answer that was taken off a chat.
-            kept = (x for x in row if x != name or is_answered) if names else ()
-            fields = {str(x): row[x] for x in kept}
+            fields = {str(x): row[x] for x in row if x != name or is_answered} if names else {}
             if clash := fields.keys() & {"prompts", "completions"}:
                 raise ValueError(
                     f"rename the column {min(clash)!r}: reward functions use that name."
@@ -122,11 +138,11 @@ def load_prompts(
         except ValueError as error:
             raise ValueError(f"{place}: {error}{_advice(error)}") from None
         if not prompt:
-            skipped_empty += 1
+            skipped += 1
             continue
         if is_verl(fields) and key:
             layout = "verl"
-            if not legacy:
+            if not options.legacy:
                 fields.setdefault("ground_truth", fields["reward_model"]["ground_truth"])
         found[name and str(name)] = layouts[layout] = None
         for name, value in fields.items():
@@ -135,48 +151,41 @@ def load_prompts(
             values.append(value)
         prompts.append(prompt)
     if not prompts:
-        raise ValueError(f"{origin} holds no prompt ({skipped_empty} empty); give at least one.")
+        raise ValueError(f"{source.name} holds no prompt ({skipped} empty); give at least one.")
     for values in columns.values():
         values += [None] * (len(prompts) - len(values))
-    loaded = Prompts(
-        prompts, columns, skipped_empty, *(tuple(filter(None, x)) for x in (found, layouts))
-    )
-    if column is None and rules.edition > 1 and (answer := _answer_in_text(loaded)):
-        raise ValueError(
-            f"{origin}: the prompts, from the column 'text', end with the column {answer!r}, so "
-            "the model would read the answer. Name the right column with prompt_column."
-        )
-    return loaded
+    return Prompts(prompts, columns, skipped, *(tuple(filter(None, x)) for x in (found, layouts)))
 
 
 class _Found(NamedTuple):
     prompt: Prompt | None
     column: str | None = None
-    """That which held it, unless a layout made it of several."""
+    """The column that held it, unless a layout made it of several."""
     layout: str | None = None
     is_answered: bool = False
     """Whether it is a chat of which the last answer was taken off."""
 
 
-def _read(row: Any, column: str | None, rules: Rules, in_turns: bool) -> _Found:
-    key, is_current = None, rules.edition > 1
-    if not is_current:
-        (row, key), column = first_edition.prompt_row(row, column, rules.legacy), None
-    elif column is None and isinstance(row, dict) and (plain := plain_prompt(row)):
-        row, key = plain, "prompt"
+def _read(row: Any, column: str | None, options: ReadOptions, in_turns: bool) -> _Found:
+    key = None
+    if options.first_edition:
+        (row, key), column = first_edition.prompt_row(row, column, options.legacy), None
+    elif (column is None and isinstance(row, dict) and (plain := plain_prompt(row))) or (
+        isinstance(row, list) and (plain := plain_prompt({"messages": row}))
+    ):
+        return _Found(*plain)
     if isinstance(row := chats.plain(row), str | None):
         chats.check_text(row or "")
         return _Found(row if row and row.strip() else None, key)
     if not isinstance(row, Mapping | list | tuple):
         raise ValueError(f"the prompt is {row!r:.100}; give text or a list of chat messages.")
-    cells = Cells(row, _named(column) if isinstance(row, Mapping) else None, adds_unnamed=True)
-    tools_make_a_chat = is_current and not in_turns
+    row = Row(row, _named(column) if isinstance(row, Mapping) else None, adds_unnamed=True)
     layout, prompt, answers, _ = read_row(
-        cells, "prompt", tools_make_a_chat=tools_make_a_chat, checked=is_current
+        row, "prompt", tools_make_a_chat=not in_turns, checked=not options.first_edition
     )
-    if is_current:
-        read = (cells.sources[cells.name(x)] for x in _PROMPT_COLUMNS if cells.was_read(x))
-        key = next((x for x in read if cells.named or x in _PROMPT_COLUMNS), None)
+    if not options.first_edition:
+        read = (row.sources[row.name(x)] for x in _PROMPT_COLUMNS if row.was_read(x))
+        key = next((x for x in read if row.named or x in _PROMPT_COLUMNS), None)
     text = prompt if isinstance(prompt, str) else chats.as_text(prompt)
     is_plain = layout in ("prompt", "OpenAI chats")
     is_answered = layout in WITHOUT_PROMPT and bool(answers)
@@ -196,7 +205,7 @@ def _advice(error: ValueError) -> str:
 
 
 def _answer_in_text(loaded: Prompts) -> str | None:
-    """Data for supervised training, such as Alpaca's, has the whole example under `text`."""
+    """Returns the column with which each `text` ends, if it is a whole example as in Alpaca."""
     if list(map(column_key, loaded.prompt_columns)) != ["text"]:
         return None
     texts = loaded.prompts[:_ROWS_SEARCHED_FOR_ANSWERS]
@@ -204,7 +213,7 @@ def _answer_in_text(loaded: Prompts) -> str | None:
         answers = [x.strip() if isinstance(x, str) else "" for x in values[: len(texts)]]
         if column_key(name) in _ANSWER_COLUMNS and any(answers):
             pairs = zip(answers, texts, strict=True)
-            if all(x in str(text)[-len(x) - _LONGEST_END_MARK :] for x, text in pairs):
+            if all(x in str(text)[-len(x) - MAX_END_MARK_LENGTH :] for x, text in pairs):
                 return name
     return None
 
@@ -212,7 +221,7 @@ def _answer_in_text(loaded: Prompts) -> str | None:
 def stream_indices(
     seed: int, drawn: int, count: int, size: int, without: frozenset[int] = frozenset()
 ) -> np.ndarray:
-    """The next `count` indices of an endless stream over `size` prompts, after `drawn` of them.
+    """Returns `count` indices of an endless stream over `size` prompts, after `drawn` of them.
 
     Each pass shows every prompt once, in an order of its own. A batch may span passes.
     Leaving out `without` does not change the order of the others.
@@ -237,7 +246,7 @@ def _order(seed: int, passes: int, size: int, without: frozenset[int]) -> np.nda
 
 
 def _describe(value: Any) -> Any:
-    """A JSON stand-in for a column's value that is the same in every process."""
+    """Returns a JSON form of a column's value that is the same in every process."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, set | frozenset):

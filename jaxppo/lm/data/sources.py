@@ -11,7 +11,8 @@ from jaxppo._utils.files import local_path
 from jaxppo._utils.messages import printable
 from jaxppo.lm.data import arrow
 from jaxppo.lm.data.files import SUFFIXES, read_rows
-from jaxppo.lm.data.tables import Rules
+from jaxppo.lm.data.first_edition import lists_real_files
+from jaxppo.lm.data.tables import ReadOptions
 
 # A list of these is refused as files of the wrong kind, and not trained on as names.
 _UNREAD_SUFFIXES = (
@@ -25,48 +26,40 @@ _ROWS_AT_ONCE = 4096
 class Source(NamedTuple):
     name: str
     rows: Iterator[tuple[str, Any]]
-    """Each with the words by which an error finds it."""
+    """Each row with its place, for errors."""
     restored: Callable[[Any], Any] = lambda row: row
     """Takes Arrow's padding out of a `datasets.Dataset`'s row. Reward functions may count on it."""
 
 
-def open_source(given: Any, origin: str, rules: Rules, *, lists_files: bool = True) -> Source:
-    """`origin` is the field's name."""
+def open_source(
+    given: Any, origin: str, options: ReadOptions, *, lists_files: bool = True
+) -> Source:
+    """Opens files, or rows in memory. `origin` is the config field's name, for errors."""
+    is_current = not options.first_edition
     if isinstance(given, str | os.PathLike):
         given = [given]
-    elif not (lists_files and _names_files_of_run(given, rules)):
-        if lists_files and rules.edition > 1:
+    elif not (lists_files and names_files(given) and (is_current or lists_real_files(given))):
+        if lists_files and is_current:
             _refuse_files_among_rows(given, origin)
-        own = enumerate(_in_memory(given, origin, decode=rules.edition > 1))
+        own = enumerate(_in_memory(given, origin, decode=is_current))
         source = Source(origin, ((f"{origin}, index {i}", row) for i, row in own))
         if hasattr(given, "columns") or not hasattr(given, "column_names"):
             return source
-        schema = getattr(getattr(given, "data", None), "schema", ()) if rules.edition > 1 else ()
+        schema = getattr(getattr(given, "data", None), "schema", ()) if is_current else ()
         places = arrow.json_places(schema)  # The Dataset has parsed those itself.
         restored = functools.partial(arrow.restored_row, places=places, decode=False)
         return source._replace(restored=restored)
     paths = [path for name in given for path in _matching(local_path(name, origin), origin)]
-    placed = ((f"{path}, {place}", row) for path in paths for place, row in read_rows(path, rules))
+    placed = (
+        (f"{path}, {place}", row) for path in paths for place, row in read_rows(path, options)
+    )
     shown = [*paths[:2], f"{len(paths) - 2} more"] if len(paths) > 3 else paths
     return Source(" + ".join(map(printable, shown)), placed)
 
 
 def names_files(source: Any) -> bool:
-    """Whether it is a list of which each item ends like a file's name."""
+    """Returns whether it is a list of which each item ends like a file's name."""
     return isinstance(source, list | tuple) and bool(source) and all(map(_is_file_name, source))
-
-
-def _names_files_of_run(source: Any, rules: Rules) -> bool:
-    """Under the first edition, sentences that only ended like files' names were rows."""
-    return names_files(source) and (
-        rules.edition > 1
-        or any(
-            os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
-            or (str(name).isascii() and " " not in str(name))
-            or ("*" in str(name) and os.sep in str(name))
-            for name in source
-        )
-    )
 
 
 def _is_file_name(row: Any) -> bool:
@@ -77,7 +70,7 @@ def _is_file_name(row: Any) -> bool:
 
 
 def _refuse_files_among_rows(source: Any, origin: str) -> None:
-    """So that a slip in one name does not make texts of all."""
+    """Refuses a mix of files and texts, so that one misspelt name does not make texts of all."""
     for index, row in enumerate(source if isinstance(source, list | tuple) else ()):
         is_path = len(source) <= _FEW_ROWS and isinstance(row, str) and os.sep in row.strip(os.sep)
         if (is_path or _is_file_name(row)) and os.path.exists(os.path.expanduser(row)):  # noqa: PTH110, PTH111
@@ -89,12 +82,12 @@ def _refuse_files_among_rows(source: Any, origin: str) -> None:
 
 
 def is_pattern(path: Path) -> bool:
-    """A file that has the very name comes first."""
+    """Returns whether it is a glob pattern, and no file has that very name."""
     return any(mark in str(path) for mark in "*?[") and not os.path.lexists(path)
 
 
 def _matching(path: Path, origin: str) -> list[Path]:
-    """In the order of their names, so that a run's data do not depend on the file system."""
+    """Returns the matching files sorted, so that their order is not the file system's."""
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a prompt-sized name.)
         raise IsADirectoryError(
             f"{origin} is the folder {path}. Name its files, as in '{path / '*.jsonl'}'."

@@ -12,19 +12,20 @@ from jaxppo._utils.messages import printable
 
 Rows = Iterator[tuple[int, Any]]
 
-_LONGEST_CELL = 2**31 - 1
-_LINES_LOOKED_AT = 20
+_MAX_CELL_LENGTH = 2**31 - 1
+_SNIFFED_LINES = 20
 _SEPARATOR = re.compile(r'"?sep=([^"])"?\1*', re.IGNORECASE)  # Excel's first line.
 
 
-class Rules(NamedTuple):
+class ReadOptions(NamedTuple):
     """How a file is read."""
 
     columns: Sequence[str]
     """A table's header must have one of them."""
     exact: Collection[str] | None = None
     """The columns whose cells keep their spaces, as texts that are joined must. None: all."""
-    edition: int = 2
+    first_edition: bool = False
+    """See `TokenizationSettings.edition`."""
     legacy: bool = False
     """Cells are what the csv module alone makes of the file."""
 
@@ -36,23 +37,23 @@ class MalformedLine(Exception):
 class _Record(NamedTuple):
     line: int
     cells: list[str]
-    typed: list[str]
+    raw: list[str]
     """Its lines as they stand in the file."""
 
 
 def column_key(name: object) -> str:
-    """Headers are typed by hand, so the prompt column is found regardless of case and spaces."""
+    """Normalises a column's name, because headers that are typed vary in case and spaces."""
     return str(name).strip().casefold()
 
 
 def is_table(file: TextIO, columns: Sequence[str]) -> bool:
-    """Whether a .txt file begins with a header, as one that a spreadsheet saved does.
+    """Returns whether a .txt file begins with a header, as one that a spreadsheet saved does.
 
     Raises:
         MalformedLine: if it is a table, but of unknown columns.
     """
     numbered = ((line, x.rstrip("\r\n")) for line, x in enumerate(file, 1) if x.strip())
-    lines = list(itertools.islice(numbered, _LINES_LOOKED_AT))
+    lines = list(itertools.islice(numbered, _SNIFFED_LINES))
     file.seek(0)
     if len(lines) < 2:
         return False
@@ -72,16 +73,16 @@ def is_table(file: TextIO, columns: Sequence[str]) -> bool:
     return False
 
 
-def table_rows(file: TextIO, delimiters: str, rules: Rules) -> Rows:
-    """Cells stay text."""
-    prompt_columns = rules.columns
-    delimiter, (_, header, typed), records = _find_header(file, delimiters, prompt_columns)
-    is_spaced_out = f"{delimiter} " in typed[0] or f" {delimiter}" in typed[0]
+def table_rows(file: TextIO, delimiters: str, options: ReadOptions) -> Rows:
+    """Yields each row with its line. All cells stay text."""
+    prompt_columns = options.columns
+    delimiter, (_, header, raw), records = _find_header(file, delimiters, prompt_columns)
+    is_spaced_out = f"{delimiter} " in raw[0] or f" {delimiter}" in raw[0]
     keys = list(map(column_key, header))
-    keeps = [len(header) > 1 and (rules.exact is None or key in rules.exact) for key in keys]
+    keeps = [len(header) > 1 and (options.exact is None or key in options.exact) for key in keys]
     warned: set[str] = set()
     for record in records:
-        line, cells, typed = record
+        line, cells, raw = record
         if not any(cells):
             yield line, ""
             continue
@@ -93,50 +94,50 @@ def table_rows(file: TextIO, delimiters: str, rules: Rules) -> Rows:
             )
         if any(keeps):
             exact = _with_spaces(record, delimiter)
-            exact = _parted(keys, exact, rules.edition) if is_spaced_out else exact
+            exact = _without_padding(keys, exact, options.first_edition) if is_spaced_out else exact
             cells = [x if keep else x.strip() for x, keep in zip(exact, keeps, strict=False)]
-        if not rules.legacy:
-            if len(header) == 1 and not typed[0].lstrip().startswith('"'):
-                cells = [typed[0].strip()]  # With one column, a last comma divides nothing.
-            doubt = _doubt(record, header, delimiter)
+        if not options.legacy:
+            if len(header) == 1 and not raw[0].lstrip().startswith('"'):
+                cells = [raw[0].strip()]  # With one column, a last comma divides nothing.
+            warning = _merged_rows(record, header, delimiter)
             lost = _lost_text(record, header, delimiter, prompt_columns)
-            if lost and rules.edition > 1:
+            if lost and not options.first_edition:
                 raise MalformedLine(line, lost)
-            if doubt and doubt not in warned:
-                warned.add(doubt)
-                warnings.warn(f"{printable(file.name)}, line {line}: {doubt}", stacklevel=2)
+            if warning and warning not in warned:
+                warned.add(warning)
+                warnings.warn(f"{printable(file.name)}, line {line}: {warning}", stacklevel=2)
         yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _with_spaces(record: _Record, delimiter: str) -> list[str]:
-    """Spaces at the end of a line are an editor's, and those before a quote divide cells."""
-    lines = [*record.typed[:-1], record.typed[-1].rstrip(" \r\n")]
+    """Returns the cells with their spaces, but for those that end a line or precede a quote."""
+    lines = [*record.raw[:-1], record.raw[-1].rstrip(" \r\n")]
     with _any_cell_size():
         exact = next(csv.reader(lines, delimiter=delimiter))
     return exact if [cell.strip() for cell in exact] == record.cells else record.cells
 
 
-def _parted(keys: list[str], cells: list[str], edition: int) -> list[str]:
-    """Padding goes, but for one space that parts an answer from the prompt before it."""
+def _without_padding(keys: list[str], cells: list[str], first_edition: bool) -> list[str]:
+    """Strips the cells, but keeps one space between a prompt and the answer after it."""
     first = keys.index("prompt") + 1 if "prompt" in keys else len(cells)
     filled = [key for key, cell in zip(keys, cells, strict=False) if cell.strip()]
-    if edition > 1 and any(key.startswith(("system", "history", "tools")) for key in filled):
-        first = len(cells)  # The row is a chat, whose template parts them.
+    if not first_edition and any(x.startswith(("system", "history", "tools")) for x in filled):
+        first = len(cells)  # The row is a chat, whose template separates them.
     return [" " * (i >= first and x[:1] == " ") + x.strip() for i, x in enumerate(cells)]
 
 
 @contextlib.contextmanager
 def _any_cell_size() -> Iterator[None]:
-    usual_limit = csv.field_size_limit(_LONGEST_CELL)
+    usual_limit = csv.field_size_limit(_MAX_CELL_LENGTH)
     try:
         yield
     finally:
         csv.field_size_limit(usual_limit)  # It is the whole process's.
 
 
-def _doubt(record: _Record, header: list[str], delimiter: str) -> str | None:
-    """Says how a record may differ from what its author meant. Raises if it surely does."""
-    lines = [text for text in record.typed if text.strip()]
+def _merged_rows(record: _Record, header: list[str], delimiter: str) -> str | None:
+    """Returns a warning if a stray quote may have merged rows, and raises if it surely has."""
+    lines = [text for text in record.raw if text.strip()]
     if len(lines) > 1 and all(text.count(delimiter) == len(header) - 1 for text in lines):
         merged = (
             "a double quote opens a cell that runs over lines which look like rows of their own. "
@@ -154,7 +155,7 @@ def _doubt(record: _Record, header: list[str], delimiter: str) -> str | None:
 def _lost_text(
     record: _Record, header: list[str], delimiter: str, prompt_columns: Sequence[str]
 ) -> str | None:
-    lines = [text for text in record.typed if text.strip()]
+    lines = [text for text in record.raw if text.strip()]
     last = max(index for index, name in enumerate(header) if name)
     if any(record.cells[last + 1 :]):
         return f"text after the last named column. Name its column, or quote the {delimiter!r}."
@@ -170,7 +171,7 @@ def _lost_text(
 def _find_header(
     file: TextIO, delimiters: str, prompt_columns: Sequence[str]
 ) -> tuple[str, _Record, Iterator[_Record]]:
-    """The delimiter is the one under which the header names a prompt column."""
+    """Finds the header, and the delimiter under which it names a prompt column."""
     header: list[str] = []
     line = 1
     declared = _SEPARATOR.fullmatch(file.readline().rstrip("\n"))
@@ -180,7 +181,7 @@ def _find_header(
         if declared:
             next(records)
         try:
-            line, header, typed = next((x for x in records if any(x.cells)), _Record(1, [], []))
+            line, header, raw = next((x for x in records if any(x.cells)), _Record(1, [], []))
         except MalformedLine:
             continue
         if any(column_key(name) in prompt_columns for name in header):
@@ -194,15 +195,15 @@ def _find_header(
     names = [name for name in header if name]
     if len(set(names)) < len(names):
         raise MalformedLine(line, f"the header {names} names a column twice.")
-    return delimiter, _Record(line, header, typed), records
+    return delimiter, _Record(line, header, raw), records
 
 
 def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
-    typed: list[str] = []
+    raw: list[str] = []
 
     def lines() -> Iterator[str]:
         for text in file:
-            typed.append(text)
+            raw.append(text)
             yield text
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -220,5 +221,5 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
             ) from None
         if cells is None:
             return
-        yield _Record(line, [cell.strip() for cell in cells], typed.copy())
-        typed.clear()
+        yield _Record(line, [cell.strip() for cell in cells], raw.copy())
+        raw.clear()

@@ -23,11 +23,11 @@ _FIXED_CLOCK = (
 )
 _PROBE = "probe_of_the_template"
 _QUESTION = {"role": "user", "content": "a"}
-_MOST_OUTLINES = 1024
+_MAX_OUTLINES = 1024
 
 
 def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
-    """A template that takes those of the `arguments` that it reads, unless it is given others."""
+    """Returns the template with those of the `arguments` that it reads as its defaults."""
     lines, words = [], set(re.findall(r"[A-Za-z_]\w*", template))
     for name in sorted(words & arguments.keys()):
         # transformers passes None for these two.
@@ -47,15 +47,15 @@ class ChatTemplate:
             codes = set(re.findall(r"(?<!{)%[-_0^]?[A-Za-z]", text))
             self._options["chat_template"] = _FIXED_CLOCK + text
             self._options["date_of_run"] = {code: date.strftime(code) for code in codes}
-        self._whole_outlines = set[str]()
+        self._checked_outlines = set[str]()
 
     def apply(self, messages: Sequence[Message], **arguments: Any) -> Any:
-        """`apply_chat_template`, for messages as they stand. By default it gives text."""
+        """Calls `apply_chat_template` on messages as they are. By default it gives text."""
         options = {"tokenize": False} | arguments | self._options
         return self._pretrained.apply_chat_template(list(messages), **options)
 
     def prepared(self, message: Message) -> Message:
-        """The message in the form that this template writes."""
+        """Returns the message in the form that this template writes."""
         given, ready = chats.calls_of(message), chats.for_template(message)
         for key in (*chats.REASONING_KEYS, *chats.CONTENT_KEYS):
             if not chats.is_filled(ready.get(key)):
@@ -81,8 +81,8 @@ class ChatTemplate:
             return unknown
         labels: dict[str, str] = {}
 
-        def label(meaning: str) -> str:
-            labels[text := f"label_{len(labels)}_of_the_outline"] = meaning
+        def label(description: str) -> str:
+            labels[text := f"label_{len(labels)}_of_the_outline"] = description
             return text
 
         outline = [_outlined(message, label) for message in messages]
@@ -92,19 +92,19 @@ class ChatTemplate:
         labels |= {name: "the tools" for name in names if name not in told}
         flags = {name: x for name, x in arguments.items() if isinstance(x, str | int)}
         key = repr(([(x["role"], *x) for x in outline], labels, flags))
-        if key in self._whole_outlines:
+        if key in self._checked_outlines:
             return None
-        text = self._tried(list(map(self.prepared, outline)), **arguments)
+        text = self._try_apply(list(map(self.prepared, outline)), **arguments)
         found = set(re.findall(r"label_\d+_of_the_outline", text))
         lost = [x for name, x in labels.items() if name not in found and name not in text]
         if text and lost:
             return lost[0]
-        if len(self._whole_outlines) < _MOST_OUTLINES:
-            self._whole_outlines.add(key)
+        if len(self._checked_outlines) < _MAX_OUTLINES:
+            self._checked_outlines.add(key)
         return None
 
     def unknown_in(self, message: Message) -> str | None:
-        """A role that it never names, which it may copy all the same, or a key that it ignores."""
+        """Names a role that the template never mentions, or a key that it ignores."""
         role = message["role"]
         if role not in (*chats.ROLES, *chats.RESULT_ROLES) and not re.search(
             rf"""role[^%}}]*["']{re.escape(role)}["']""", self._text
@@ -141,7 +141,7 @@ class ChatTemplate:
         return False, True
 
     def _omits_content(self, is_missing: bool) -> bool:
-        """Whether a message that only calls tools goes over with no `content`."""
+        """Returns whether a message that only calls tools goes over with no `content`."""
         without, blank = self._writes_a_call_by_content
         return without and (is_missing or not blank)
 
@@ -168,18 +168,20 @@ class ChatTemplate:
 
     @functools.cached_property
     def _needs_parts(self) -> bool:
-        """The templates of some vision models read only a list of parts."""
+        """Whether it reads only a list of parts, as some vision models' templates do."""
         plain = {"role": "user", "content": _PROBE}
-        return _PROBE not in self._tried([plain]) and _PROBE in self._tried([self._in_parts(plain)])
+        return _PROBE not in self._try_apply([plain]) and _PROBE in self._try_apply(
+            [self._in_parts(plain)]
+        )
 
     @staticmethod
     def _in_parts(message: Message) -> Message:
         return message | {"content": [{"type": "text", "text": chats.text_of(message)}]}
 
     def _probed(self, *messages: Message) -> str:
-        return self._tried([_QUESTION, *messages])
+        return self._try_apply([_QUESTION, *messages])
 
-    def _tried(self, messages: Sequence[Message], **arguments: Any) -> str:
+    def _try_apply(self, messages: Sequence[Message], **arguments: Any) -> str:
         try:
             return self.apply(messages, **arguments)
         except Exception:  # A template is a program, and may raise anything.

@@ -5,7 +5,7 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
-from jaxppo.lm.hub import model_files
+from jaxppo.lm.hub import model_files, stored_tokenization
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,18 +15,17 @@ class TokenizationSettings:
     date: datetime.date = dataclasses.field(default_factory=datetime.date.today)
     """What a chat template takes for today."""
     legacy: bool = False
-    """For runs that stored no reading, which go on as they began: a prompt gets all that its
+    """For runs from before these settings, which are of edition 1 too: a prompt gets all that its
     tokenizer adds, rows give a template no arguments, a completion loses its special tokens, and
     a PEFT adapter is ignored."""
     edition: int = 2
-    """Of the rules for rows and chats. A run goes on under those that it began with."""
+    """The version of the rules for rows and chats. A run keeps the one that it began with."""
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "TokenizationSettings":
-        if (stored := record.get("reading")) is None:
-            return cls(legacy=True, edition=1)
+        stored = stored_tokenization(record)
         date = datetime.date.fromisoformat(stored["date"])
-        return cls(stored["chat_template_kwargs"], date, stored["legacy"], stored.get("edition", 1))
+        return cls(stored["chat_template_kwargs"], date, stored["legacy"], stored["edition"])
 
     def to_record(self) -> dict[str, Any]:
         arguments, date = dict(self.template_arguments), self.date.isoformat()
@@ -35,4 +34,4 @@ class TokenizationSettings:
 
     def open(self, source: model_files.Source, revision: str | None = None) -> model_files.Snapshot:
         model = model_files.snapshot(source, revision)
-        return model.as_read_by(legacy=self.legacy, edition=self.edition)
+        return model.for_edition(legacy=self.legacy, edition=self.edition)

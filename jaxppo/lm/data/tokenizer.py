@@ -8,13 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxppo.lm.data import chats
+from jaxppo.lm.data import chats, first_edition
 from jaxppo.lm.data.chats import Message, Prompt
 from jaxppo.lm.data.decoding import Decoding
-from jaxppo.lm.data.encoding import Framed, Input, Token, cut, take_start, tokenise
+from jaxppo.lm.data.encoding import Input, Token, Tokenized, take_start, tokenize_text, truncate
 from jaxppo.lm.data.templates import ChatTemplate, with_defaults
 from jaxppo.lm.data.tokenization_settings import TokenizationSettings
-from jaxppo.lm.hub import check_tool_template, declared_end_tokens, load_pretrained, model_files
+from jaxppo.lm.hub import (
+    check_tool_template,
+    declared_end_tokens,
+    load_pretrained,
+    model_files,
+    stored_tokenization,
+)
 
 
 class TokenBatch(NamedTuple):
@@ -27,13 +33,13 @@ class TokenBatch(NamedTuple):
 
 
 def bucket(length: int) -> int:
-    """The least of 8, 16, 24, 32, 48, 64, 96, 128, ... that holds `length`."""
+    """Returns the least of 8, 16, 24, 32, 48, 64, 96, 128, ... that holds `length`."""
     step = max(8, 1 << max((length - 1).bit_length() - 2, 0))
     return max(-(-length // step), 1) * step
 
 
 def pad(rows: Sequence[Sequence[int]], length: int, *, left: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Tokens and their mask, each [rows, length]. Padding is token 0; only the mask tells."""
+    """Returns tokens and a mask, each [rows, length]. Padding is token 0, like a real one."""
     tokens, mask = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
     for index, row in enumerate(rows):
         span = slice(length - len(row), None) if left else slice(len(row))
@@ -47,12 +53,6 @@ def _reply(completion: str | list[Message]) -> list[Message]:
         if isinstance(completion, str)
         else completion
     )
-
-
-def _of_first_edition(message: Message) -> Message:
-    """It took every list for the parts of a text."""
-    content = (ready := chats.for_template(message))["content"]
-    return ready | {"content": chats.joined_parts(content)} if isinstance(content, list) else ready
 
 
 class Tokenizer:
@@ -70,13 +70,11 @@ class Tokenizer:
         self.pretrained: Any = load_pretrained(self.source)
         self.pretrained.chat_template = chat_template or self.pretrained.chat_template
         self._is_template_given = bool(chat_template)
-        runs = [x.run.stored.get("reading", {}) for x in reversed(self.source.layers) if x.run]
-        self.template_arguments = {
-            name: value
-            for run in runs
-            for name, value in run.get("chat_template_kwargs", {}).items()
-        } | dict(self.reading.template_arguments)
+        self.template_arguments: dict[str, Any] = {}
         """A model that is a run goes on with those that it was trained with."""
+        for run in (layer.run for layer in reversed(self.source.layers) if layer.run):
+            self.template_arguments |= stored_tokenization(run.stored)["chat_template_kwargs"]
+        self.template_arguments |= self.reading.template_arguments
         self._templates: dict[str, ChatTemplate] = {}
         self._decoding = Decoding(self.pretrained)
         self._vocab_size = vocab_size or len(self.pretrained)
@@ -86,7 +84,7 @@ class Tokenizer:
         return bool(self.pretrained.chat_template)
 
     def for_export(self) -> Any:
-        """A copy of transformers' tokenizer, whose templates default to the run's arguments."""
+        """Copies transformers' tokenizer, with the run's arguments as its templates' defaults."""
         pretrained, arguments = copy.deepcopy(self.pretrained), self.template_arguments
         if isinstance(own := pretrained.chat_template, dict):
             pretrained.chat_template = {name: with_defaults(own[name], arguments) for name in own}
@@ -95,7 +93,7 @@ class Tokenizer:
         return pretrained
 
     def stop_tokens(self, extra: Sequence[str | int] = (), *, own: bool = True) -> tuple[int, ...]:
-        """The model's `own` end tokens and `extra` ones, each an id or the text of one token."""
+        """Returns the model's `own` end tokens and `extra` ones, given as ids or as texts."""
         stops = self._end_tokens() if own else set()
         for stop in [extra] if isinstance(extra, str) else extra:
             ids = self._spelling(stop) if isinstance(stop, str) else [int(stop)]
@@ -111,7 +109,7 @@ class Tokenizer:
         return {self.pretrained.eos_token_id, *declared_end_tokens(self.source)} - {None}
 
     def _spelling(self, text: str) -> list[int]:
-        """Its tokens in the middle of a text: at the start, SentencePiece adds a space."""
+        """Encodes as in the middle of a text: at the start, SentencePiece adds a space."""
         ids = self.pretrained.encode(text, add_special_tokens=False, verbose=False)
         for token in [*ids[-1:], self.pretrained.convert_tokens_to_ids(text)]:
             if token is not None and self._decoding.continuation([], [token]) == text:
@@ -119,7 +117,7 @@ class Tokenizer:
         return ids
 
     def encode_prompts(self, prompts: Sequence[Prompt], max_length: int) -> TokenBatch:
-        """Prompts ready for `generate`, padded on the left to a bucket, so that few shapes occur.
+        """Encodes prompts for `generate`, padded on the left to a bucket, so few shapes occur.
 
         Args:
             prompts: texts, or lists of chat messages, which get the assistant's opening.
@@ -145,7 +143,7 @@ class Tokenizer:
     def encode_scored(
         self, prompt: Prompt, completion: Any, max_length: int, *, pair: bool, eos: bool
     ) -> Input:
-        """What a reward model reads: as a `pair` of texts or as one, and ending in `eos` or not.
+        """Encodes a reward model's input, as a `pair` of texts or as one, with `eos` or not.
 
         The completion is text, or after a chat it may be messages.
         """
@@ -158,27 +156,27 @@ class Tokenizer:
             text = self._texts(parts if pair else ["\n\n".join(parts)], max_length)
         end, last = self.pretrained.eos_token_id, (text.closing or text.body)[-1:]
         if eos and [token.id for token in last] != [end]:
-            text.closing.append(Token(end, last[0].type if last else 0, is_frame=True))
+            text.closing.append(Token(end, last[0].type if last else 0, is_special=True))
         return self._fit(text, max_length, prompt, completion)
 
-    def _texts(self, texts: Sequence[str], max_length: int) -> Framed:
+    def _texts(self, texts: Sequence[str], max_length: int) -> Tokenized:
         """Adds the tokenizer's opening and closing, unless the text spells them out itself."""
-        opening, body, closing, shortened = tokenise(self.pretrained, texts, max_length)
+        opening, body, closing, shortened = tokenize_text(self.pretrained, texts, max_length)
         if not self.reading.legacy:
             opening = self._take_opening(body, opening) or opening
             if closing and [x.id for x in body[-len(closing) :]] == [x.id for x in closing]:
                 del body[-len(closing) :]
-        return Framed(opening, body, closing, shortened)
+        return Tokenized(opening, body, closing, shortened)
 
-    def _chat(self, chat: Sequence[Any], reply: list[Message] | None, max_length: int) -> Framed:
-        """A template writes every token itself."""
-        usual, body, _, shortened = tokenise(
+    def _chat(self, chat: Sequence[Any], reply: list[Message] | None, max_length: int) -> Tokenized:
+        """Tokenises a chat with no special tokens added, as its template writes them all."""
+        usual, body, _, shortened = tokenize_text(
             self.pretrained, [self.render(chat, reply)], max_length
         )
         if self.hides_control_tokens:
             body = list(map(Token, self.render(chat, reply, tokenize=True)))
         opening = [] if self.reading.legacy else self._take_opening(body, usual)
-        return Framed(opening, body, [], shortened)
+        return Tokenized(opening, body, [], shortened)
 
     def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
         return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
@@ -186,13 +184,13 @@ class Tokenizer:
     def render(
         self, chat: Sequence[Any], reply: list[Message] | None = None, tokenize: bool = False
     ) -> Any:
-        """The template's text for a chat and a reply. With None for that, it opens one."""
+        """Applies the template to a chat and a reply. None adds the generation prompt."""
         template, arguments = self._template_for(chat)
         messages = [*chat, *(reply or ())]
         if self.reading.edition > 1:
             messages = list(map(template.prepared, messages))
         elif not self.reading.legacy:
-            messages = list(map(_of_first_edition, messages))
+            messages = list(map(first_edition.for_template, messages))
         try:
             return template.apply(
                 messages, **arguments, add_generation_prompt=reply is None, tokenize=tokenize
@@ -228,7 +226,7 @@ class Tokenizer:
         )
 
     def _template_for(self, chat: Sequence[Any]) -> tuple[ChatTemplate, dict[str, Any]]:
-        """The template and its arguments. A model may have another template for tools."""
+        """Returns the template and its arguments. A model may have another one for tools."""
         if not self.has_chat_template:
             raise ValueError(
                 f"The rows are chat messages, but '{self.source}' has no chat template. Give "
@@ -246,15 +244,15 @@ class Tokenizer:
         return self._templates[text], arguments
 
     def _fit(
-        self, text: Framed, max_length: int, prompt: Prompt, completion: str | None = None
+        self, text: Tokenized, max_length: int, prompt: Prompt, completion: str | None = None
     ) -> Input:
         tokens = [*text.opening, *text.body, *text.closing]
-        if max_length <= (frame := sum(token.is_frame for token in tokens)):
+        if max_length <= (special := sum(token.is_special for token in tokens)):
             raise ValueError(
                 f"A length limit of {max_length} leaves '{self.source}' no room for text; "
-                f"use at least {frame + 1}."
+                f"use at least {special + 1}."
             )
-        fitted = cut(tokens, max_length, text.shortened)
+        fitted = truncate(tokens, max_length, text.shortened)
         if completion is None and not fitted.ids:
             raise ValueError(f"The prompt {prompt!r:.200} has no tokens; give the model some text.")
         if max(fitted.ids, default=0) >= self._vocab_size:
@@ -271,7 +269,7 @@ class Tokenizer:
             )
 
     def ids_of(self, texts: Sequence[str | list[int]]) -> list[list[int]]:
-        """Each text's own tokens, in one call. Tokens stay as they are."""
+        """Tokenises texts in one call, adding no special tokens. Lists of ids stay as they are."""
         plain = [text for text in texts if isinstance(text, str)]
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         ids = iter(self.pretrained(plain, **options)["input_ids"] if plain else ())
@@ -280,7 +278,7 @@ class Tokenizer:
     @functools.cached_property
     def opening(self) -> list[int]:
         """What the tokenizer puts before a text, such as a BOS."""
-        return [token.id for token in tokenise(self.pretrained, ["a"], 8).opening]
+        return [token.id for token in tokenize_text(self.pretrained, ["a"], 8).opening]
 
     @property
     def hides_control_tokens(self) -> bool:
@@ -296,7 +294,7 @@ class Tokenizer:
         prompts: TokenBatch | None = None,
         stop_tokens: Collection[int] = (),
     ) -> list[str]:
-        """The text that each row's unmasked tokens add to its prompt.
+        """Returns the text that each row's unmasked tokens add to its prompt.
 
         Special tokens stay, but for one that stopped the row and is no tag of the text itself.
         """
@@ -308,7 +306,7 @@ class Tokenizer:
         return texts
 
     def decode_after(self, tail: list[int], ids: list[int], stop_tokens: Collection[int]) -> str:
-        """As `decode`, for one row. `tail` holds the token before it, if there is one."""
+        """Decodes one row. `tail` holds the token before it, if there is one."""
         if self.reading.legacy:
             return self._decoding.after(tail, ids, skip_special_tokens=True)
         is_silent = ids and ids[-1] in stop_tokens and self.only_ends(ids[-1])
@@ -316,7 +314,7 @@ class Tokenizer:
 
     @functools.cached_property
     def spellings(self) -> list[bytes]:
-        """Of each token that the model has."""
+        """The bytes of each token that the model has."""
         return self._decoding.spellings(self._vocab_size)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Examples as tokens, with a mark on those that are trained on.
+"""Tokenises examples, with a loss mask on the tokens that are trained on.
 
 An answer is trained in just the context in which the model would generate it, up to its end token.
 """
@@ -9,17 +9,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxppo.lm.data import chats
+from jaxppo.lm.data import chats, first_edition
 from jaxppo.lm.data.chats import Chat, Message, Prompt
 from jaxppo.lm.data.encoding import common_length
-from jaxppo.lm.data.layouts import Answer
+from jaxppo.lm.data.row_parts import Answer
 from jaxppo.lm.data.tokenizer import Tokenizer
 
 # Far more than a token stands for. Text past this many for each token of room is not tokenised.
 _CHARACTERS_PER_TOKEN = 32
 _USUAL_CHARACTERS = 4
-_SPARE_CHARACTERS = 16  # An answer may begin as the opening that it replaces does.
-_STAND_IN = "\ue000"
+_EXTRA_CHARACTERS = 16  # An answer may begin as the opening that it replaces does.
+_PLACEHOLDER = "\ue000"
 _FEW_TURNS = 4
 _OVERLAP = 64  # Of a text's end, enough to tokenise what follows as the whole text would.
 _QUESTION = Chat([{"role": "user", "content": "a"}])
@@ -33,60 +33,50 @@ class Turn(NamedTuple):
     templated: bool
     shortened: bool
     earlier: bytes = b""
-    """The marks of the first tokens, if those hold earlier answers."""
+    """The loss mask of the first tokens, if those hold earlier answers."""
 
 
-class Marked(NamedTuple):
+class MaskedTokens(NamedTuple):
     ids: list[int]
     trained: bytes
-    cut: bool
+    truncated: bool
 
 
-class TemplateWatch:
-    """Refuses a template that leaves out part of a chat."""
+def check_reply(tokenizer: Tokenizer, reply: list[Message], written: str) -> None:
+    """Refuses a template if `written`, its text for the reply, leaves out part of that."""
+    if lost := _first_unwritten(tokenizer, reply, written):
+        raise tokenizer.leaves_out(lost)
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
 
-    def check(self, chat: Chat, before: str, reply: list[Message], written: str) -> None:
-        """For a finished chat, of whose text the `reply` has made `written`."""
-        self.check_reply(reply, written)
-        self._tokenizer.check_written(chat, reply)
-
-    def check_reply(self, reply: list[Message], written: str) -> None:
-        if lost := self.first_unwritten(reply, written):
-            raise self._tokenizer.leaves_out(lost)
-
-    def first_unwritten(self, reply: list[Message], written: str) -> str | None:
-        if self._tokenizer.reading.edition == 1:
-            return chats.first_unwritten(reply, written)
-        answers = [message for message in reply if message["role"] == "assistant"]
-        for message in answers:
-            if (key := chats.reasoning_key(message)) and not chats.is_within(
-                str(message[key]), written
-            ):
+def _first_unwritten(tokenizer: Tokenizer, reply: list[Message], written: str) -> str | None:
+    if tokenizer.reading.edition > 1:
+        reply = [message for message in reply if message["role"] == "assistant"]
+        for message in reply:
+            key = chats.reasoning_key(message)
+            if key and not chats.is_within(str(message[key]), written):
                 return f"an answer's {key!r}"
-        return chats.first_unwritten(answers, written)
+    return chats.first_unwritten(reply, written)
 
 
 class TurnMarker:
-    """First `turns`, then the tokenizer for many texts at once, and then `marked`."""
+    """Computes loss masks: call `turns`, tokenise many texts at once, and then call `marked`."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
-        self._is_marker = functools.cache(tokenizer.only_ends)
+        self._is_control = functools.cache(tokenizer.only_ends)
         self._is_space = functools.cache(lambda token: not tokenizer.spell([token]).strip())
-        self._watch, self._is_new = TemplateWatch(tokenizer), tokenizer.reading.edition > 1
-        self._most_characters = _CHARACTERS_PER_TOKEN * max_length
+        self._is_current = tokenizer.reading.edition > 1
+        self._is_trained = chats.is_trained if self._is_current else first_edition.is_trained
+        self._max_characters = _CHARACTERS_PER_TOKEN * max_length
         self._own_stops = set(tokenizer.stop_tokens())
         self.stop_tokens = set(self._own_stops)
-        """It gains those with which the template ends an answer, if the model has others."""
+        """The model's stop tokens, and any others with which the template ends an answer."""
         self._end = tokenizer.pretrained.eos_token_id
         if self._end is None:
             raise ValueError(f"The tokenizer of '{tokenizer.source}' has no end token for answers.")
 
     def turns(self, prompt: Prompt, answer: Answer, *, in_one_row: bool = False) -> list[Turn]:
-        """What is to be tokenised. A side of a pair must stay `in_one_row`, to have one score."""
+        """Returns the texts to tokenise. A pair's side stays `in_one_row`, to have one score."""
         if isinstance(answer, str):
             return [self._turn(str(prompt), f"{prompt}{answer}", False)]
         assert isinstance(prompt, Chat)
@@ -99,19 +89,19 @@ class TurnMarker:
             return [joined]
         turns = []
         for number in numbers:
-            turns.append(self._chat_turn(_part(chat, chat[:number]), chat[number]))
+            turns.append(self._chat_turn(_subchat(chat, chat[:number]), chat[number]))
             if turns[-1].shortened or self._fills_a_row(turns[-1].before):
                 break
-        if in_one_row and len(turns) > 1 and self._is_new:
+        if in_one_row and len(turns) > 1 and self._is_current:
             return self._in_the_last_turn(turns, [chat[number] for number in numbers]) or turns
         return turns
 
-    def marked(self, turns: Sequence[Turn], ids: Iterator[list[int]]) -> list[Marked]:
-        """Takes two lists from `ids` for each turn.
+    def marked(self, turns: Sequence[Turn], ids: Iterator[list[int]]) -> list[MaskedTokens]:
+        """Builds the sequences and their loss masks, taking two lists from `ids` for each turn.
 
         Returns one sequence, or several if the template rewrites a turn once another follows.
         """
-        sequences: list[Marked] = []
+        sequences: list[MaskedTokens] = []
         for turn in turns:
             start, whole = self._answered(turn, next(ids), next(ids))
             if not turn.shortened:
@@ -120,32 +110,27 @@ class TurnMarker:
             if sequences and whole[: len(last := sequences[-1].ids)] == last and len(last) <= start:
                 earlier = sequences.pop().trained
             trained = earlier.ljust(start, b"\0").ljust(len(whole), b"\1")
-            sequences.append(Marked(whole, trained, turn.shortened))
+            sequences.append(MaskedTokens(whole, trained, turn.shortened))
         room = self._max_length
-        return [Marked(x[:room], y[:room], cut or len(x) > room) for x, y, cut in sequences]
-
-    def _is_trained(self, message: Message) -> bool:
-        if self._is_new:
-            return chats.is_trained(message)
-        return message["role"] == "assistant" and message.get("weight") != 0
+        return [MaskedTokens(x[:room], y[:room], was or len(x) > room) for x, y, was in sequences]
 
     def _by_neighbours(self, chat: Chat, numbers: list[int]) -> Turn | None:
-        """A long chat as one turn, in linear time; or None if the template rewrites earlier turns.
+        """Joins a long chat in linear time. Returns None if the template rewrites earlier turns.
 
         Each answer is rendered after only the chat's head and the answer before it. The pieces
         must then add up to the whole chat's tokens.
         """
         roles = itertools.pairwise(message["role"] for message in chat)
         firsts = (n for n, x in enumerate(roles, 1) if x == ("user", "assistant"))
-        head = _part(chat, chat[: min(next(firsts, len(chat)), numbers[0])])
+        head = _subchat(chat, chat[: min(next(firsts, len(chat)), numbers[0])])
         start, ids = self._tokens(
-            self._chat_turn(_part(chat, chat[: numbers[0]]), chat[numbers[0]])
+            self._chat_turn(_subchat(chat, chat[: numbers[0]]), chat[numbers[0]])
         )
         trained, ends = bytearray(start).ljust(len(ids), b"\1"), {ids[-1]}
         for previous, number in itertools.pairwise(numbers):
             try:
                 first = self._chat_turn(head, chat[previous])
-                second = self._chat_turn(_part(chat, head + chat[previous:number]), chat[number])
+                second = self._chat_turn(_subchat(chat, head + chat[previous:number]), chat[number])
             except ValueError:  # It may take the whole chat.
                 return None
             skipped = max(common_length(first.before, second.before) - _OVERLAP, 0)
@@ -157,7 +142,7 @@ class TurnMarker:
             ends.add(earlier[-1])
             if len(ids) > self._max_length:
                 break
-        last = self._chat_turn(_part(chat, chat[:number]), chat[number])
+        last = self._chat_turn(_subchat(chat, chat[:number]), chat[number])
         (start, whole), room = self._tokens(last), self._max_length + 1
         if whole[:room] != ids[:room]:
             return None
@@ -165,20 +150,20 @@ class TurnMarker:
         return last._replace(earlier=bytes(trained[:start]))
 
     def _in_the_last_turn(self, turns: list[Turn], answers: list[Message]) -> list[Turn] | None:
-        """The last turn, with the earlier answers marked as the template has rewritten them."""
+        """Returns the last turn, with a loss on earlier answers as the template rewrote them."""
         answered = list(map(self._tokens, turns))
         (last, whole), trained = answered[-1], bytearray()
         for (start, ids), answer in zip(answered[:-1], answers, strict=False):
             shared = common_length(ids, whole)
             start, ends = min(start, shared), {ids[-1], *self._own_stops}
             # Before another message, a turn may have another end token.
-            if shared == len(ids) - 1 and self._is_marker(whole[shared]):
+            if shared == len(ids) - 1 and self._is_control(whole[shared]):
                 end = shared + 1
             else:
                 end = next((n + 1 for n in range(start, last) if whole[n] in ends), 0)
             if not end or start < len(trained):
                 return None
-            self._watch.check_reply([answer], self._tokenizer.spell(whole[start:end]))
+            check_reply(self._tokenizer, [answer], self._tokenizer.spell(whole[start:end]))
             self.stop_tokens.add(ids[-1])
             trained = trained.ljust(start, b"\0").ljust(end, b"\1")
         return [turns[-1]._replace(earlier=bytes(trained))]
@@ -188,12 +173,12 @@ class TurnMarker:
         return self._answered(turn, *self._tokenizer.ids_of(turn[:2]))
 
     def _fills_a_row(self, text: str | list[int]) -> bool:
-        """Spares a long chat's later turns. Only a text that is likely to fill one is measured."""
+        """Returns whether later turns have no room. Only a text that looks long is tokenised."""
         is_long = len(text) > _USUAL_CHARACTERS * self._max_length
         return is_long and len(self._tokenizer.ids_of([text])[0]) > self._max_length
 
     def _turn(self, before: str, after: str, templated: bool) -> Turn:
-        most = self._most_characters
+        most = self._max_characters
         return Turn(before[:most], after[:most], templated, len(after) > most)
 
     def _chat_turn(self, chat: Chat, message: Message) -> Turn:
@@ -203,28 +188,32 @@ class TurnMarker:
         # If only the answer's opening differs, the finished chat is right. But a template may also
         # move things, as Mistral's does the system message, and then the answer is grafted on.
         if start < len(before) and start < (opened := common_length(before, render(chat, []))):
-            head = render(chat, [{"role": "assistant", "content": _STAND_IN}])
-            head = after[: common_length(head.rpartition(_STAND_IN)[0], after)]
-            if self._is_new and (opening := before[opened:]) and opening in head[-_OVERLAP * 2 :]:
+            head = render(chat, [{"role": "assistant", "content": _PLACEHOLDER}])
+            head = after[: common_length(head.rpartition(_PLACEHOLDER)[0], after)]
+            if (
+                self._is_current
+                and (opening := before[opened:])
+                and opening in head[-_OVERLAP * 2 :]
+            ):
                 head = head[: head.rindex(opening) + len(opening)]
             answer = after[len(head if before[-1].isspace() else head.rstrip()) :]
             start, after = len(before), before + answer
         self._tokenizer.check_written(chat, keys_of=message)
-        written = after[max(start - _SPARE_CHARACTERS, 0) :]
-        if lost := self._watch.first_unwritten([message], written):
-            written = self._with_reasoning(chat, before, message) if self._is_new else ""
-            if self._watch.first_unwritten([message], written):
+        written = after[max(start - _EXTRA_CHARACTERS, 0) :]
+        if lost := _first_unwritten(self._tokenizer, [message], written):
+            written = self._with_reasoning(chat, before, message) if self._is_current else ""
+            if _first_unwritten(self._tokenizer, [message], written):
                 raise self._tokenizer.leaves_out(lost)
             return self._turn(before, before + written, True)
         if self._tokenizer.hides_control_tokens:
             each = (render(chat, reply, tokenize=True) for reply in (None, [message]))
             return Turn(next(each), next(each), True, False)
-        if not self._is_new:
+        if not self._is_current:
             return self._turn(before[:start], after, True)
         return self._turn(before, after.removesuffix(self._next_opening), True)
 
     def _with_reasoning(self, chat: Chat, before: str, message: Message) -> str:
-        """What follows `before`, for a template that strips even the last answer's reasoning."""
+        """Returns the text after `before`, if the template strips the last answer's reasoning."""
         text, key = chats.text_of(message), chats.reasoning_key(message)
         opened = re.search(rf"{_THINK}(\s*)$", before[-_OVERLAP:])
         if key and opened:
@@ -234,12 +223,12 @@ class TurnMarker:
         elif opened:
             text = re.sub(rf"^\s*{_THINK}\s*", "", text)
         bare = {name: x for name, x in message.items() if name not in chats.REASONING_KEYS}
-        finished = self._tokenizer.render(chat, [bare | {"content": _STAND_IN}])
-        _, found, closing = finished.rpartition(_STAND_IN)
+        finished = self._tokenizer.render(chat, [bare | {"content": _PLACEHOLDER}])
+        _, found, closing = finished.rpartition(_PLACEHOLDER)
         return text + closing if found else ""
 
     def _answered(self, turn: Turn, before: list[int], after: list[int]) -> tuple[int, list[int]]:
-        """The answer's first position, and all tokens up to its end token."""
+        """Returns the answer's first position, and all tokens up to its end token."""
         tokenizer = self._tokenizer
         if after[: len(before)] != before and isinstance(turn.after, str):
             # A token spans the seam. A model that generates has the prompt's tokens as they are.
@@ -253,12 +242,12 @@ class TurnMarker:
         return max(start, 1), after
 
     def _ended(self, ids: list[int], start: int, templated: bool) -> list[int]:
-        """A template may write more after the end token, such as a newline."""
+        """Ends the tokens at the end token. A template may write more, such as a newline."""
         closing = list[int]()
         for index in reversed(range(start, len(ids))):
             if self._is_end(ids[index], templated):
                 closing.append(index)
-            elif not ((templated or self._is_new) and self._is_space(ids[index])):
+            elif not ((templated or self._is_current) and self._is_space(ids[index])):
                 break
         if not closing:
             return [*ids, self._end]
@@ -267,27 +256,27 @@ class TurnMarker:
         return ids[: end + 1]
 
     def _is_end(self, token: int, templated: bool) -> bool:
-        """Plain text may be a chat that its author has rendered."""
+        """Returns whether a token ends an answer, even in text that is a rendered chat."""
         if token in self._own_stops:
             return True
-        return self._is_marker(token) and (templated or token == self._end_of_turn)
+        return self._is_control(token) and (templated or token == self._end_of_turn)
 
     @functools.cached_property
     def _next_opening(self) -> str:
-        """Some templates open another answer after every chat, even unasked."""
+        """The generation prompt that some templates add after every chat, even unasked."""
         tokenizer = self._tokenizer
         try:
-            text = tokenizer.render(_QUESTION, [{"role": "assistant", "content": _STAND_IN}])
+            text = tokenizer.render(_QUESTION, [{"role": "assistant", "content": _PLACEHOLDER}])
         except ValueError:
             return ""
-        closing = text.rpartition(_STAND_IN)[2]
-        ends = (tokenizer.spell([x]) for x in tokenizer.ids_of([closing])[0] if self._is_marker(x))
-        rest = closing.partition(next(ends, _STAND_IN))[2]
+        closing = text.rpartition(_PLACEHOLDER)[2]
+        ends = (tokenizer.spell([x]) for x in tokenizer.ids_of([closing])[0] if self._is_control(x))
+        rest = closing.partition(next(ends, _PLACEHOLDER))[2]
         return rest if rest.strip() and tokenizer.render(_QUESTION).endswith(rest) else ""
 
     @functools.cached_property
     def _end_of_turn(self) -> int | None:
-        if not (self._is_new and self._tokenizer.has_chat_template):
+        if not (self._is_current and self._tokenizer.has_chat_template):
             return None
         try:
             turn = self._chat_turn(_QUESTION, {"role": "assistant", "content": "b"})
@@ -296,5 +285,5 @@ class TurnMarker:
             return None
 
 
-def _part(chat: Chat, messages: list[Message]) -> Chat:
+def _subchat(chat: Chat, messages: list[Message]) -> Chat:
     return Chat(messages, chat.arguments)

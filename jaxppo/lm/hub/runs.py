@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ _KINDS = ("rlhf", "sft", "reward", "dpo")
 
 def stored_tokenization(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a record's `TokenizationSettings`, with what the earliest runs did not store."""
-    return {"chat_template_kwargs": {}, "legacy": True, "edition": 1} | stored.get("reading", {})
+    earliest = {"chat_template_kwargs": {}, "legacy": True, "edition": 1}
+    return earliest | {"date": datetime.date.today().isoformat()} | stored.get("reading", {})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -269,7 +269,7 @@ def critic_architecture(
 def load_critic(
     reward: RewardModel, load: Loader = load_params, reading: TokenizationSettings | None = None
 ) -> tuple[Params, jax.Array]:
-    """Loads the trunk's weights, and a head [width] that maps a hidden state to the label's logit."""
+    """Loads the trunk, and a head [width] that maps a hidden state to the label's logit."""
     source = (reading or TokenizationSettings()).open(reward.model, reward.revision)
     model = read_architecture(source, head="score")
     params = load(source, model)

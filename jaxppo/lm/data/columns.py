@@ -1,4 +1,4 @@
-"""A row's columns, under one name for each thing that data sets and trainers mean by them."""
+"""Maps a row's columns, which data sets and trainers name in many ways, to standard fields."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -29,10 +29,10 @@ ALIASES = {
     "mask": ("loss_mask", "completion_mask", "assistant_masks"),
     "media": ("images", "image", "image_url", "videos", "video", "audios", "audio"),
 }
-"""For each meaning, the names that it goes by. The first that a row fills is read."""
+"""For each field, the names of its columns. The first that a row fills is read."""
 
-_MEANINGS = {name: meaning for meaning, names in ALIASES.items() for name in names}
-KNOWN_COLUMNS = tuple(_MEANINGS)
+_FIELD_OF = {name: field for field, names in ALIASES.items() for name in names}
+KNOWN_COLUMNS = tuple(_FIELD_OF)
 _RANKS = {name: rank for rank, name in enumerate(KNOWN_COLUMNS)}
 COLUMNS = (
     *("prompt", "messages", "conversations", "instruction", "text", "completion", "output"),
@@ -44,7 +44,7 @@ LEADING_COLUMNS = tuple(
     name for x in ("prompt", "messages", "instruction", "chosen", "text") for name in ALIASES[x]
 )
 """Every layout has one of these."""
-_OF_A_LAYOUT = (
+_LAYOUT_FIELDS = (
     *("prompt", "messages", "instruction", "text"),
     *("completion", "chosen", "rejected", "reasoning"),
 )
@@ -65,8 +65,8 @@ class UnusedColumn(ValueError):
         self.name = name
 
 
-class Cells:
-    """A row's values by their meaning. It notes the columns that have been read.
+class Row:
+    """A row's values by their field. It tracks which columns have been read.
 
     If `columns` names some, they alone make the layout. An unnamed `system`, `input` or `history`
     is then refused, unless `adds_unnamed`.
@@ -81,10 +81,12 @@ class Cells:
         self.adds_unnamed = adds_unnamed or not self.named
         if missing := [x for x in self.named.values() if x not in keys]:
             raise ValueError(f"the column {missing[0]!r} was named, but the row has {list(row)}.")
-        sources = {x: x for x in keys if x in _MEANINGS and x not in (columns or ())}
+        sources = {x: x for x in keys if x in _FIELD_OF and x not in (columns or ())}
         if self.named:
             taken = self.named.values()
-            sources = {x: x for x in sources if _MEANINGS[x] not in _OF_A_LAYOUT and x not in taken}
+            sources = {
+                x: x for x in sources if _FIELD_OF[x] not in _LAYOUT_FIELDS and x not in taken
+            }
         self.sources = sources | self.named
         """From each of our names to the row's."""
         self.values = {x: chats.plain(row[keys[theirs]]) for x, theirs in self.sources.items()}
@@ -97,45 +99,45 @@ class Cells:
         self._filled: dict[str, list[str]] = {}
         for name in sorted(self.values, key=_RANKS.__getitem__):
             if not is_blank(value := self.values[name]):
-                self._filled.setdefault(_MEANINGS[name], []).append(name)
-                self._names[_MEANINGS[name]] = self._filled[_MEANINGS[name]][0]
+                self._filled.setdefault(_FIELD_OF[name], []).append(name)
+                self._names[_FIELD_OF[name]] = self._filled[_FIELD_OF[name]][0]
             elif value is not None:
-                self._names.setdefault(_MEANINGS[name], name)
+                self._names.setdefault(_FIELD_OF[name], name)
         self._read: set[str] = set()
 
-    def __contains__(self, meaning: str) -> bool:
-        return meaning in self._names
+    def __contains__(self, field: str) -> bool:
+        return field in self._names
 
-    def filled(self, *meanings: str) -> list[str]:
-        """Their columns that hold something. A merged table has blanks in place of nulls."""
-        if self._filled.keys().isdisjoint(meanings):
+    def filled(self, *fields: str) -> list[str]:
+        """Returns the fields' columns that are not blank. A merged table has blanks for nulls."""
+        if self._filled.keys().isdisjoint(fields):
             return []
-        return [name for meaning in meanings for name in self._filled.get(meaning, ())]
+        return [name for field in fields for name in self._filled.get(field, ())]
 
-    def left_over(self, *meanings: str) -> list[str]:
-        return [name for name in self.filled(*meanings) if name not in self._read]
+    def unused(self, *fields: str) -> list[str]:
+        return [name for name in self.filled(*fields) if name not in self._read]
 
-    def was_read(self, meaning: str) -> bool:
-        return self.name(meaning) in self._read
+    def was_read(self, field: str) -> bool:
+        return self.name(field) in self._read
 
-    def name(self, meaning: str) -> str:
-        return self._names.get(meaning, meaning)
+    def name(self, field: str) -> str:
+        return self._names.get(field, field)
 
-    def peek(self, meaning: str) -> Any:
-        return self.values.get(self._names.get(meaning, ""))
+    def peek(self, field: str) -> Any:
+        return self.values.get(self._names.get(field, ""))
 
-    def take(self, meaning: str) -> Any:
-        if (name := self._names.get(meaning)) is None:
+    def take(self, field: str) -> Any:
+        if (name := self._names.get(field)) is None:
             return None
         self.mark_read([name])
         return self.values[name]
 
-    def text(self, meaning: str) -> str:
-        if not isinstance(value := self.take(meaning), str | None):
+    def text(self, field: str) -> str:
+        if not isinstance(value := self.take(field), str | None):
             problem = f"is {value!r:.100}, but must be text."
-            if meaning in _OF_A_LAYOUT:
-                raise ValueError(f"{self.name(meaning)!r} {problem}")
-            raise UnusedColumn(self.name(meaning), problem)
+            if field in _LAYOUT_FIELDS:
+                raise ValueError(f"{self.name(field)!r} {problem}")
+            raise UnusedColumn(self.name(field), problem)
         return value or ""
 
     def mark_read(self, names: Iterable[str]) -> None:
@@ -143,15 +145,15 @@ class Cells:
             self._read.add(name)
             self.unread.discard(self.sources[name])
 
-    def set_aside(self, meaning: str) -> None:
-        """From here on, the row counts as having none of its columns."""
-        self._names.pop(meaning, None)
-        for name in self._filled.pop(meaning, ()):
+    def ignore(self, field: str) -> None:
+        """Treats the row from here on as if it had none of the field's columns."""
+        self._names.pop(field, None)
+        for name in self._filled.pop(field, ()):
             del self.values[name]
 
-    def mark_unread(self, meaning: str) -> None:
-        if meaning in self:
-            self._read.discard(name := self.name(meaning))
+    def mark_unread(self, field: str) -> None:
+        if field in self:
+            self._read.discard(name := self.name(field))
             self.unread.add(self.sources[name])
 
 
@@ -163,19 +165,20 @@ def is_blank(value: Any) -> bool:
 
 @functools.lru_cache(64)
 def sole_prompt(names: tuple[Any, ...]) -> tuple[Any, list[Any]] | None:
-    """The columns of the `prompt` and of the answers, if no other can add to the prompt."""
+    """Returns the columns of the prompt and of the answers, if no other can add to the prompt."""
     keys = _keys(names)
-    meanings = {name: _MEANINGS.get(key) for key, name in keys.items()}
-    if {*meanings.values()} - {None, "completion", "label", "weight", "reasoning"} != {"prompt"}:
+    others = None, "completion", "label", "weight", "reasoning"
+    leading = [key for key in keys if _FIELD_OF.get(key) not in others]
+    if leading not in (["prompt"], ["messages"]):
         return None
-    return keys["prompt"], [name for name, x in meanings.items() if x == "completion"]
+    return keys[leading[0]], [keys[key] for key in keys if _FIELD_OF.get(key) == "completion"]
 
 
 @functools.lru_cache(64)
 def _keys(names: tuple[Any, ...]) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name in names:
-        if (key := column_key(name)) in keys and key in _MEANINGS:
+        if (key := column_key(name)) in keys and key in _FIELD_OF:
             raise ValueError(f"the columns {list(names)} have {key!r} twice, but for case.")
         keys[key] = name
     return keys
