@@ -118,7 +118,9 @@ def test_an_input_is_read_though_its_words_are_in_the_answer(model):
         *[("images", ["a.png"]), ("image", {"path": "a.png"}), ("audios", '["a.wav"]')],
     ],
 )
-def test_a_label_or_weight_is_refused_by_name_unless_it_is_declared_to_mean_nothing(model, name, value):
+def test_a_label_or_weight_is_refused_by_name_unless_it_is_declared_to_mean_nothing(
+    model, name, value
+):
     row = {"prompt": "a", "completion": "b", name: value}
     for columns in ({}, {"prompt": "prompt", "completion": "completion"}):
         with pytest.raises(ValueError, match=f"index 0: '{name}' is .*\"{name}\": None"):

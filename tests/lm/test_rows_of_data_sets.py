@@ -86,11 +86,20 @@ def test_whole_chats_need_no_other_form_of_the_conversation(model):
     assert load(model, [row], pairs=True)[1] == ["u:why?$ a:[so$]", "u:why?$ a:[no$]"]
 
 
-@pytest.mark.parametrize("prompt", ["a", " ", '[{"role": "user", "content": "a"}]'])
+@pytest.mark.parametrize(
+    "prompt", ["a", " ", '[{"role": "user", "content": "a"}]', [user("a")], [user(" ")]]
+)
 @pytest.mark.parametrize("answer", ["b", 4, None, [assistant("b")]])
 def test_the_fast_path_for_plain_prompts_changes_nothing(prompt, answer):
     rows = [{"Prompt": prompt, "answer": answer, "id": 1}, {"Prompt": "c", "answer": 1, "id": 2}]
     quick, slow = load_prompts(rows), load_prompts(list(map(types.MappingProxyType, rows)))
+    assert dataclasses.astuple(quick) == dataclasses.astuple(slow)
+
+
+@pytest.mark.parametrize("chat", [[user("a")], FINISHED, [*FINISHED, user("b")]])
+def test_the_fast_path_for_plain_chats_changes_nothing(chat):
+    row = {"messages": chat, "answer": "c"}
+    quick, slow = load_prompts([row]), load_prompts([types.MappingProxyType(row)])
     assert dataclasses.astuple(quick) == dataclasses.astuple(slow)
 
 

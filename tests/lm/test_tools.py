@@ -11,13 +11,13 @@ import pytest
 from talking import TEMPLATE, divide, write_talker
 from tiny_models import CHAT_TEMPLATE
 
-from jaxppo.lm.conversations.calls import Call, CallForm, call_reader
+from jaxppo.lm.conversations.calls import Call, JsonCallParser, call_reader
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:The tool ")
-TAGGED, BARE = CallForm("<c>", "</c>", "arguments"), CallForm("", "", "parameters")
-LISTED = CallForm("[CALLS]", "", "arguments")
+TAGGED, BARE = JsonCallParser("<c>", "</c>", "arguments"), JsonCallParser("", "", "parameters")
+LISTED = JsonCallParser("[CALLS]", "", "arguments")
 ONE = '{"name": "f", "arguments": {"a": "</c><c>"}}'
 READ = Call("f", {"a": "</c><c>"})
 

@@ -39,13 +39,13 @@ class Reply(NamedTuple):
     """All tokens that the model had read."""
 
 
-def call_reader(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallReader":
+def call_reader(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallParser":
     """Returns a parser of the model's tool calls, or raises ValueError if it can make none."""
     chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
     prompt = tokenizer.render(chat)
     if not all(schema["function"]["name"] in prompt for schema in schemas):
         raise ValueError(f"The chat template of '{tokenizer.source}' has no tools. {_ADVICE}")
-    return ResponseParser.of(tokenizer, chat) or CallForm.of(tokenizer, chat)
+    return ResponseParser.of(tokenizer, chat) or JsonCallParser.of(tokenizer, chat)
 
 
 class ResponseParser(NamedTuple):
@@ -95,7 +95,7 @@ def _parsed_call(call: Any) -> Call:
     return Call(name, arguments)
 
 
-class CallForm(NamedTuple):
+class JsonCallParser(NamedTuple):
     """Parses a JSON object, or a list of them, between two tags or as the whole reply."""
 
     opening: str
@@ -103,7 +103,7 @@ class CallForm(NamedTuple):
     arguments_key: str
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "CallForm":
+    def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "JsonCallParser":
         """Has the template write a call, and takes the tags and the keys from that."""
         prompt = tokenizer.render(chat)
         call = Call(_PROBE, {"a": "b"}).as_part_of_a_message(0)
@@ -167,7 +167,7 @@ class CallForm(NamedTuple):
         return Call(problem=f"a call must be valid JSON, as in {self.example}")
 
 
-CallReader = ResponseParser | CallForm
+CallParser = ResponseParser | JsonCallParser
 
 
 def _json_at(text: str) -> tuple[Any, int]:

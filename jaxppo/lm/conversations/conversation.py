@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxppo._utils import functions
 from jaxppo._utils.functions import names_taken
-from jaxppo.lm.conversations.calls import Call, CallReader, Reply, call_id
-from jaxppo.lm.conversations.tools import Toolbox, ToolResult
+from jaxppo.lm.conversations.calls import Call, CallParser, Reply, call_id
+from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import chats
 
 COUNTS = ("turns", "tool_calls", "malformed_calls", "failed_calls", "timed_out_calls")
@@ -51,7 +51,7 @@ class StepResult(NamedTuple):
 class Conversation:
     """One episode. Its env lives in one thread, as a database's connection may demand."""
 
-    def __init__(self, make_env: Callable[[], TextEnv] | None, reader: CallReader | None) -> None:
+    def __init__(self, make_env: Callable[[], TextEnv] | None, reader: CallParser | None) -> None:
         self._make_env, self._reader, self._calls = make_env, reader, 0
         self._env: TextEnv | None = None
         self._worker = functions.Worker()
@@ -82,7 +82,7 @@ class Conversation:
             message |= parsed | {"tool_calls": parts}
         if is_last:
             return functions.awaited(StepResult(message, []))
-        return self._worker.submit(lambda: self._run(message, calls, first))
+        return self._worker.submit(lambda: self._run_tools(message, calls, first))
 
     def close(self) -> Future:
         """Closes the env, and stops a tool that is still running."""
@@ -104,25 +104,23 @@ class Conversation:
             first = functions.awaited(self._env.reset(**given)).result()
             return first if first is None else _checked(first, "reset")
 
-    def _run(
+    def _run_tools(
         self, message: chats.Message, calls: list[Call], first: int
     ) -> StepResult | Callable[[], StepResult]:
         tools = self.tools
         assert tools
         done = tools.run(calls, self._closed)
-        if len(done) < len(calls):
-            return lambda: self._results(message, calls, first, tools.finish(calls, done))
-        return self._results(message, calls, first, done)
 
-    def _results(
-        self, message: chats.Message, calls: list[Call], first: int, results: list[ToolResult]
-    ) -> StepResult:
-        messages = [
-            {"role": "tool", "name": call.name, "tool_call_id": call_id(n), "content": result.text}
-            for n, (call, result) in enumerate(zip(calls, results, strict=True), first)
-        ]
-        counters = [result.counter for result in results if result.counter]
-        return StepResult(message, messages, counters=(*["tool_calls"] * len(calls), *counters))
+        def finish() -> StepResult:
+            results = tools.finish(calls, done)
+            messages = [
+                {"role": "tool", "name": call.name, "tool_call_id": call_id(n), "content": x.text}
+                for n, (call, x) in enumerate(zip(calls, results, strict=True), first)
+            ]
+            counters = ["tool_calls"] * len(calls) + [x.counter for x in results if x.counter]
+            return StepResult(message, messages, counters=tuple(counters))
+
+        return finish if len(done) < len(calls) else finish()
 
     def _step(self, message: chats.Message) -> StepResult:
         assert self._env is not None

@@ -55,7 +55,10 @@ class ConversationEnv:
             for row, (conversation, seed) in enumerate(zip(conversations, seeds, strict=True)):
                 offered = _columns_of(rows, row) | {"prompt": rows.prompts[row] or None}
                 # An env may change what it is given, as a board that it plays on.
-                opening.append(conversation.open({"seed": seed} | _copied(offered)))
+                for name, value in offered.items():
+                    if isinstance(value, list | dict | set):
+                        offered[name] = copy.deepcopy(value)
+                opening.append(conversation.open({"seed": seed} | offered))
             prompts = [self.first_messages(rows, n, x.result()) for n, x in enumerate(opening)]
             for conversation, prompt in zip(conversations, prompts, strict=True):
                 conversation.tools = self._offered_by(prompt)
@@ -115,10 +118,3 @@ def _is_system(message: chats.Message) -> bool:
 
 def _columns_of(rows: Prompts, number: int) -> dict[str, Any]:
     return {name: values[number] for name, values in rows.columns.items()}
-
-
-def _copied(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: copy.deepcopy(x) if isinstance(x, list | dict | set) else x
-        for name, x in values.items()
-    }

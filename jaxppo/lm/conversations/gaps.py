@@ -67,7 +67,7 @@ class Gaps:
             calling, closing = self._calling(chat, calls)
         except ValueError:  # Some take only one call in a message.
             calling, closing = self._calling(chat, calls[:1])
-        ends = {*self._ends, *filter(self._tokenizer.only_ends, [last])}
+        ends = {*self._ends, *filter(self._tokenizer.is_control_token, [last])}
         places = [closing.find(self._tokenizer.spell([end])) for end in ends]
         written = min((x for x in places if x >= 0), default=len(closing.rstrip()))
         return self._after(chat, calling, messages)[written:]
@@ -104,6 +104,6 @@ class Gaps:
         """Drops the template's end-of-turn token if the model has written one itself."""
         spell = self._tokenizer.spell
         place = next((n for n, token in enumerate(ids) if spell([token]).strip()), None)
-        if place is None or not self._tokenizer.only_ends(last):
+        if place is None or not self._tokenizer.is_control_token(last):
             return ids
         return ids[place + 1 :] if ids[place] == last or {ids[place], last} <= self._ends else ids

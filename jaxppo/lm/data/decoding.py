@@ -55,7 +55,7 @@ class Decoding:
 
         return [*map(spelling, known, pieces), *[b""] * (count - len(known))]
 
-    def only_ends(self, token: int) -> bool:
+    def is_control_token(self, token: int) -> bool:
         """Returns whether a stop token is a control token, and not text such as `</answer>`."""
         is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
         return token == self._pretrained.eos_token_id or (token in self._special and not is_tag)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from jaxppo._utils.files import MAX_DEPTH, TOO_DEEP, is_too_deep
-from jaxppo.lm.data import arrow
+from jaxppo.lm.data import arrow, chats
 from jaxppo.lm.data.tables import MalformedLine, ReadOptions, Rows, is_table, table_rows
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -106,20 +106,13 @@ def _jsonl_rows(file: TextIO) -> Rows:
                 ) from None
 
 
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True
-
-
 def _json_rows(file: TextIO) -> Rows:
     text = file.read()
     try:
         rows = _parse(text, 1)
     except json.JSONDecodeError as error:
-        hint = " Name a file with one value a line .jsonl." * _is_json(text[: error.pos])
+        is_whole = chats.parse_json(head := text[: error.pos]) not in (None, head)
+        hint = " Name a file with one value a line .jsonl." * is_whole
         raise MalformedLine(
             error.lineno, f"invalid JSON at column {error.colno} ({error.msg}).{hint}"
         ) from None

@@ -47,14 +47,6 @@ def pad(rows: Sequence[Sequence[int]], length: int, *, left: bool) -> tuple[np.n
     return tokens, mask
 
 
-def _reply(completion: str | list[Message]) -> list[Message]:
-    return (
-        [{"role": "assistant", "content": completion}]
-        if isinstance(completion, str)
-        else completion
-    )
-
-
 class Tokenizer:
     """A model's tokenizer. Text that is too long loses its beginning, never its end."""
 
@@ -76,7 +68,8 @@ class Tokenizer:
             self.template_arguments |= stored_tokenization(run.stored)["chat_template_kwargs"]
         self.template_arguments |= self.reading.template_arguments
         self._templates: dict[str, ChatTemplate] = {}
-        self._decoding = Decoding(self.pretrained)
+        self._decoding = decoding = Decoding(self.pretrained)
+        self.spell, self.is_control_token = decoding.spell, decoding.is_control_token
         self._vocab_size = vocab_size or len(self.pretrained)
 
     @property
@@ -94,7 +87,8 @@ class Tokenizer:
 
     def stop_tokens(self, extra: Sequence[str | int] = (), *, own: bool = True) -> tuple[int, ...]:
         """Returns the model's `own` end tokens and `extra` ones, given as ids or as texts."""
-        stops = self._end_tokens() if own else set()
+        ends = [self.pretrained.eos_token_id, *declared_end_tokens(self.source)] if own else []
+        stops = {end for end in ends if end is not None}
         for stop in [extra] if isinstance(extra, str) else extra:
             ids = self._spelling(stop) if isinstance(stop, str) else [int(stop)]
             if len(ids) != 1 or not 0 <= ids[0] < len(self.pretrained):
@@ -104,9 +98,6 @@ class Tokenizer:
                 )
             stops.add(ids[0])
         return tuple(sorted(stops))
-
-    def _end_tokens(self) -> set[int]:
-        return {self.pretrained.eos_token_id, *declared_end_tokens(self.source)} - {None}
 
     def _spelling(self, text: str) -> list[int]:
         """Encodes as in the middle of a text: at the start, SentencePiece adds a space."""
@@ -147,12 +138,14 @@ class Tokenizer:
 
         The completion is text, or after a chat it may be messages.
         """
+        is_text = isinstance(completion, str)
+        reply = [{"role": "assistant", "content": completion}] if is_text else completion
         if isinstance(prompt, str):
             text = self._texts([prompt, completion] if pair else [prompt + completion], max_length)
         elif self.has_chat_template and not pair:
-            text = self._chat(prompt, _reply(completion), max_length)
+            text = self._chat(prompt, reply, max_length)
         else:
-            parts = [chats.as_text(prompt), chats.as_text(_reply(completion))]
+            parts = [chats.as_text(prompt), chats.as_text(reply)]
             text = self._texts(parts if pair else ["\n\n".join(parts)], max_length)
         end, last = self.pretrained.eos_token_id, (text.closing or text.body)[-1:]
         if eos and [token.id for token in last] != [end]:
@@ -309,7 +302,7 @@ class Tokenizer:
         """Decodes one row. `tail` holds the token before it, if there is one."""
         if self.reading.legacy:
             return self._decoding.after(tail, ids, skip_special_tokens=True)
-        is_silent = ids and ids[-1] in stop_tokens and self.only_ends(ids[-1])
+        is_silent = ids and ids[-1] in stop_tokens and self.is_control_token(ids[-1])
         return self._decoding.continuation(tail, ids[:-1] if is_silent else ids)
 
     @functools.cached_property
@@ -320,9 +313,3 @@ class Tokenizer:
     @functools.cached_property
     def special_texts(self) -> list[str]:
         return self._decoding.special_texts()
-
-    def only_ends(self, token: int) -> bool:
-        return self._decoding.only_ends(token)
-
-    def spell(self, ids: Sequence[int]) -> str:
-        return self._decoding.spell(ids)

@@ -63,7 +63,7 @@ class TurnMarker:
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
-        self._is_control = functools.cache(tokenizer.only_ends)
+        self._is_control = functools.cache(tokenizer.is_control_token)
         self._is_space = functools.cache(lambda token: not tokenizer.spell([token]).strip())
         self._is_current = tokenizer.reading.edition > 1
         self._is_trained = chats.is_trained if self._is_current else first_edition.is_trained

@@ -1,6 +1,5 @@
 """A PEFT adapter, alone or beside a model's weights. transformers applies it, and so do we."""
 
-import contextlib
 import dataclasses
 import json
 import re
@@ -59,7 +58,7 @@ class Adapter:
     def unties_head(self) -> bool:
         """Returns whether PEFT gives a tied head other weights than the embedding has."""
         own = tuple(f"{head}.{part}" for head in LM_HEADS for part in ("lora_A", TOKEN_ROWS))
-        if any(name.startswith(own) for name in names_in_model(self._tensor_names())):
+        if any(name.startswith(own) for name in names_in_model(self._header()[0])):
             return True
         copied = self.config.get("modules_to_save") or []
         # PEFT ties its copies again only if they are asked for by these two names.
@@ -71,29 +70,27 @@ class Adapter:
 
     def changes_a_table(self) -> bool:
         """Returns whether it changes more of the embedding or the language head than some rows."""
-        modules = (x.rpartition(".")[0] for x in names_in_model(self._tensor_names()))
+        modules = (x.rpartition(".")[0] for x in names_in_model(self._header()[0]))
         return any(x.removesuffix(".lora_A").endswith((*_EMBEDDINGS, *LM_HEADS)) for x in modules)
-
-    def _tensor_names(self) -> list[str]:
-        with (
-            contextlib.suppress(safetensors.SafetensorError),  # Reading the weights reports it.
-            safetensors.safe_open(self.weights, "numpy") as file,
-        ):
-            return file.keys()
-        return []
 
     def config_changes(self) -> dict[str, Any]:
         """Returns the config of a classification adapter's head, which its base lacks."""
         if self.config.get("task_type") != "SEQ_CLS":
             return {}
-        with (
-            contextlib.suppress(safetensors.SafetensorError),  # Reading the weights reports it.
-            safetensors.safe_open(self.weights, "numpy") as file,
-        ):
-            own = json.loads((file.metadata() or {}).get(CONFIG_CHANGES, "{}"))
-            for name in filter(_HEAD.fullmatch, file.keys()):
-                return score_head_config(file.get_slice(name).get_shape()[0]) | own
+        shapes, metadata = self._header()
+        for name in filter(_HEAD.fullmatch, shapes):
+            own = json.loads(metadata.get(CONFIG_CHANGES, "{}"))
+            return score_head_config(shapes[name][0]) | own
         return {"architectures": None}
+
+    def _header(self) -> tuple[dict[str, list[int]], dict[str, str]]:
+        """Returns the tensors' shapes by name, and the file's metadata."""
+        try:
+            with safetensors.safe_open(self.weights, "numpy") as file:
+                names = file.keys()
+                return {x: file.get_slice(x).get_shape() for x in names}, file.metadata() or {}
+        except safetensors.SafetensorError:  # Reading the weights reports it.
+            return {}, {}
 
 
 def _selects(name: str, modules: Iterable[str]) -> bool:

@@ -110,16 +110,14 @@ class Scorer:
         return scorer
 
     def _plan_calls(self, columns: Collection[str], origin: str) -> dict[str, Call]:
-        return {
-            name: self._plan_call(name, part.reward, columns, origin)
-            for name, part in self._parts.items()
-            if not isinstance(part.reward, RewardModel)
-        }
-
-    def _plan_call(self, name: str, function: Any, columns: Collection[str], origin: str) -> Call:
-        if isinstance(function, TrlReward):
-            return function.plan(_title(name, function), columns, origin)
-        return plan_call(function, _title(name, function), columns, origin, self._columns)
+        calls = {}
+        for name, part in self._parts.items():
+            function, title = part.reward, _title(name, part.reward)
+            if isinstance(function, TrlReward):
+                calls[name] = function.plan(title, columns, origin)
+            elif not isinstance(function, RewardModel):
+                calls[name] = plan_call(function, title, columns, origin, self._columns)
+        return calls
 
     def __call__(
         self,
