@@ -12,9 +12,9 @@ from stage_runs import disturbed
 
 from jaxppo.lm.data.tokenizer import pad
 from jaxppo.lm.models import head
-from jaxppo.lm.models.choosing import sample
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
+from jaxppo.lm.models.token_sampling import sample
 
 KEY = jax.random.key(0)
 PROMPTS = [[5, 9, 0, 7, 3], [4], [2, 2, 8, 1, 6, 7, 30, 12]]
@@ -86,7 +86,7 @@ def test_the_mask_runs_through_any_stop_token_even_one_that_is_also_the_padding(
 
 
 @pytest.mark.parametrize(
-    ("firsts", "at_once", "computed"),
+    ("firsts", "batch_size", "computed"),
     [
         ([3, 1], None, 2 * 3),
         ([2] * 7 + [12], None, 8 * 2 + 4 * 10),  # The one that is left goes on in half the slots.
@@ -97,16 +97,22 @@ def test_the_mask_runs_through_any_stop_token_even_one_that_is_also_the_padding(
         ),  # One slot serves the last four, while the other has the first.
     ],
 )
-def test_rows_that_have_stopped_free_their_slots(counter, firsts, at_once, computed):
+def test_rows_that_have_stopped_free_their_slots(counter, firsts, batch_size, computed):
     batch = pad([[first] for first in firsts], 1, left=True)
-    options = {"max_new_tokens": 50, "temperature": 0.0, "stop_tokens": (0,), "at_once": at_once}
+    options = {
+        "max_new_tokens": 50,
+        "temperature": 0.0,
+        "stop_tokens": (0,),
+        "batch_size": batch_size,
+    }
     out, slots = generate(*counter, *batch, KEY, **options)
     assert out.mask.sum(axis=1).tolist() == firsts
     assert slots == computed
 
 
 @pytest.mark.parametrize(
-    "options", [{"group_size": 4}, {"group_size": 4, "at_once": 9, "budget": 1}, {"at_once": 8}]
+    "options",
+    [{"group_size": 4}, {"group_size": 4, "batch_size": 9, "budget": 1}, {"batch_size": 8}],
 )
 def test_groups_refills_and_a_changing_cache_change_no_sample(tiny, options):
     model, params = tiny("qwen3")
@@ -126,8 +132,8 @@ def test_groups_refills_and_a_changing_cache_change_no_sample(tiny, options):
 @pytest.mark.parametrize(
     ("family", "lora", "path", "options"),
     [
-        ("mistral", LoRA(2, targets=("value", "gate")), "cpu", {"at_once": 8, "group_size": 2}),
-        ("gemma3_text", LoRA(2), "fused", {"at_once": 9, "group_size": 4, "budget": 1}),
+        ("mistral", LoRA(2, targets=("value", "gate")), "cpu", {"batch_size": 8, "group_size": 2}),
+        ("gemma3_text", LoRA(2), "fused", {"batch_size": 9, "group_size": 4, "budget": 1}),
         ("phi3", None, "gpu", {}),
     ],
 )

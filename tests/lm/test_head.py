@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxppo.lm.models import head
+from jaxppo._backends import transformer_tuning
 from jaxppo.lm.models.head import log_prob_and_entropy
 
 
@@ -24,8 +24,8 @@ def test_worked_numbers(tiny):
 def test_blocks_give_the_values_and_gradients_of_the_whole_softmax(
     tiny, block, count, spread, monkeypatch
 ):
-    monkeypatch.setattr(head, "_CPU_BLOCK_LOGITS", 33 * block)
-    monkeypatch.setattr(head, "_BLOCK_LOGITS", 33 * block)
+    monkeypatch.setattr(transformer_tuning, "_CPU_BLOCK_LOGITS", 33 * block)
+    monkeypatch.setattr(transformer_tuning, "_BLOCK_LOGITS", 33 * block)
     model, _ = tiny("gpt2")
     random = np.random.default_rng(0)
     matrix = random.normal(size=(33, 16)).astype(np.float32)

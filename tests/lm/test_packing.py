@@ -12,11 +12,13 @@ import pytest
 
 from jaxppo import lm
 from jaxppo._backends import backend
+from jaxppo._backends.transformer_tuning import even_budget
 from jaxppo._devices import sharding
 from jaxppo.lm.data.tokenizer import pad
-from jaxppo.lm.models import LanguagePolicy, init_adapters
+from jaxppo.lm.models import LanguagePolicy
 from jaxppo.lm.models.completions import Rows
-from jaxppo.lm.models.packing import Packing, even_budget
+from jaxppo.lm.models.lora import init_adapters
+from jaxppo.lm.models.packing import Packing
 from jaxppo.types import Trajectory, Variables
 
 
@@ -90,7 +92,7 @@ def test_values_and_gradients_equal_the_padded_paths(
     ("family", "budget", "together", "path"),
     [("gemma3_text", 256, 1, "fused"), ("qwen2", 1, 2, "fused"), ("mistral", 1, 1, "gpu")],
 )
-def test_rows_on_lines_of_several_lengths_equal_the_padded_paths(
+def test_rows_in_buckets_of_several_lengths_equal_the_padded_paths(
     tiny, family, budget, together, path
 ):
     model, base = tiny(family)
@@ -102,9 +104,9 @@ def test_rows_on_lines_of_several_lengths_equal_the_padded_paths(
     batches = [long_and_short(seed, together) for seed in range(3)]
     with fused_kernel.on("gpu"):
         rows = Rows(batches[0].context, batches[0].action, batches[0].mask)
-        (_, short), *_, (_, long) = shelves = policy.pack(Variables({}), rows).packing.shelves
+        (_, short), *_, (_, long) = buckets = policy.pack(Variables({}), rows).packing.buckets
     assert short < long == 140
-    assert sum(lines for lines, _ in shelves) < 32
+    assert sum(count for count, _ in buckets) < 32
     assert_equals_padded(policy, base, batches, path)
 
 
@@ -130,7 +132,11 @@ def assert_equals_padded(policy, base, batches, path, shards=None):
         def loss(now, mask):
             values = jnp.stack([now.log_prob, now.entropy, now.value])
             scored = mask.any(axis=1).reshape(-1, policy.together)
-            found = {"values": values, "seen": mask.astype(int), "parts": scored.any(axis=1) * 1}
+            found = {
+                "values": values,
+                "seen": mask.astype(int),
+                "micro_batches": scored.any(axis=1) * 1,
+            }
             return (values * weights).sum(), found
 
         return policy.gradient_in_parts(variables, rows, loss)
@@ -146,7 +152,7 @@ def assert_equals_padded(policy, base, batches, path, shards=None):
         results = [jax.device_get(packed(placed, rows)) for rows in batches]
     for rows, answer, (gradient, found) in zip(batches, expected, results, strict=True):
         np.testing.assert_array_equal(found["seen"], rows.mask)
-        assert found["parts"].max() == 1
+        assert found["micro_batches"].max() == 1
         chex.assert_tree_all_finite(gradient)
         chex.assert_trees_all_close((gradient, found["values"]), answer, atol=2e-3, rtol=1e-3)
 
@@ -162,7 +168,7 @@ def test_a_prompt_and_an_opening_take_their_slots_once():
         packing = Packing.of(
             jnp.array(tokens), mask.sum(axis=1), sharable, budget=budget, mesh=None
         )
-        slots = packing.fold(lambda total, part: total + part.slots.max() + 1, np.int32(0))
+        slots = packing.fold(lambda total, batch: total + batch.slots.max() + 1, np.int32(0))
         return int(slots), float(packing.real_share())
 
     distinct = 20 + (2 + 3 + 2) + (1 + 1) + 5
@@ -173,7 +179,7 @@ def test_a_prompt_and_an_opening_take_their_slots_once():
 @pytest.mark.parametrize(
     ("totals", "size"), [([900], 1024), ([4000], 4096), ([4200], 2304), ([1000, 3000], 1664)]
 )
-def test_an_accelerator_gets_the_size_of_part_that_wastes_least(totals, size):
+def test_an_accelerator_gets_the_micro_batch_size_that_wastes_least(totals, size):
     """In the last case, 3 x (1,664 + 1,024) is just under 2 x (3,072 + 1,024)."""
     with backend.assume("gpu"):
         assert even_budget(4096, totals, gap=100) == size

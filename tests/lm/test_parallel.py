@@ -12,9 +12,8 @@ from tiny_models import load, write_model
 
 import jaxppo
 from jaxppo import lm
-from jaxppo._backends import backend
+from jaxppo._backends import attention, backend
 from jaxppo._devices import sharding
-from jaxppo.lm.models import attention
 from jaxppo.lm.models import lora as _lora
 from jaxppo.lm.models.generation import generate
 from jaxppo.lm.models.policy import LanguagePolicy

@@ -93,7 +93,7 @@ def test_no_split_changes_samples_loss_or_gradient(model, split):
     [{}, {"mixing": losses.Term(lambda now, batch: now.log_prob.mean() * now.value[::-1].sum())}],
     ids=["ours", "one that mixes rows"],
 )
-def test_the_gradient_in_parts_equals_the_padded_paths(model, terms):
+def test_the_micro_batched_gradient_equals_the_padded_paths(model, terms):
     fields = {"critic": "separate", "group_size": 4, "max_new_tokens": 20, "entropy_coef": 0.1}
     config = tiny_rlhf(model, loss_terms=terms, micro_batch_tokens=1, **fields)
     task, variables, rows, _ = first_rollout(config, 0.1)
@@ -187,7 +187,7 @@ def test_a_critic_starts_at_its_reward_models_scores(model, judge, lora):
     assert ("embedding" in variables.params["critic"]["trunk"]) == (lora is None)
 
 
-def test_a_reward_model_reads_text_and_its_cuts_are_logged(model, tmp_path):
+def test_a_reward_model_reads_text_and_its_truncations_are_logged(model, tmp_path):
     bert = write_model(tmp_path / "bert", "bert", labels=["a", "b"], max_position_embeddings=512)
     reward, seen = lm.RewardModel(bert, "b"), []
 

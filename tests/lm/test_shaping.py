@@ -30,12 +30,12 @@ def test_the_score_lands_on_the_stop_token():
 
 
 @pytest.mark.parametrize(("estimator", "kl"), [("k1", 1), ("k2", 0.5), ("k3", np.exp(-1))])
-def test_each_token_pays_for_its_kl(estimator, kl):
+def test_each_token_is_penalised_for_its_kl(estimator, kl):
     _, rows = trajectory(Shaping(kl_coef=0.1, kl_estimator=estimator), [3], [1])
     assert_allclose(rows.reward, [[-0.1 * kl, -0.1 * kl, 1 - 0.1 * kl, 0, 0]], rtol=1e-6)
 
 
-def test_a_cut_completion_is_scored_as_it_stands_less_the_penalty():
+def test_an_unfinished_completion_is_scored_as_it_stands_less_the_penalty():
     shaping, values = Shaping(unfinished_penalty=0.25), [1, 2, 3, 4, 5]
     _, rows = trajectory(shaping, [5, 5], [1, 1], finished=[False, True], value=values)
     assert rows.mask.all()

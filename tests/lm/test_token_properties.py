@@ -72,7 +72,7 @@ def test_a_prompt_has_the_tokenizers_opening_and_no_closing(case):
         assert encoded.truncated == (len(case.bare(text)) + case.bos > limit)
 
 
-def test_a_chat_and_its_rendered_text_have_one_bos_also_when_cut(case):
+def test_a_chat_and_its_rendered_text_have_one_bos_also_when_truncated(case):
     for rng in draws():
         chat, limit = random_chat(rng), rng.choice([2, 9, ROOM])
         options = {"add_generation_prompt": True, "return_dict": False}
@@ -149,7 +149,7 @@ def test_any_tokens_at_all_decode_as_transformers_decodes_them(case):
             assert "<s>" + text == case.text([BOS, *ids])
 
 
-def test_a_completion_that_is_cut_within_a_character_keeps_its_whole_ones(case):
+def test_a_completion_that_ends_within_a_character_keeps_its_whole_ones(case):
     if case.kind == "wordpiece":
         pytest.skip("Its tokens are whole characters.")
     batch, written = case.ours.encode_prompts(["the"], ROOM), "ภาพ🙂영화"
@@ -169,7 +169,7 @@ def test_a_long_text_has_the_same_end_as_if_it_were_tokenised_whole(case):
         assert case.ours.encode_prompt(text, 8).ids == [first, *rest[-7:]]
 
 
-def test_runs_that_stored_no_reading_get_all_that_a_tokenizer_adds(case):
+def test_runs_that_stored_no_tokenization_settings_get_all_that_a_tokenizer_adds(case):
     old = Tokenizer(case.folder, reading=TokenizationSettings.from_record({}))
     for rng in draws(10):
         text, chat, limit = "<s>" + random_text(rng), random_chat(rng), rng.choice([5, ROOM])

@@ -9,7 +9,8 @@ import numpy as np
 import padded
 import pytest
 
-from jaxppo.lm.models import attention, head
+from jaxppo._backends import attention
+from jaxppo.lm.models import head
 
 hidden_states = jax.jit(padded.hidden_states, static_argnums=0)
 TOKENS = np.array([[5, 9, 0, 7, 3, 2]])

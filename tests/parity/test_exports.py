@@ -17,8 +17,8 @@ from tiny_models import STOP, STOP_ID, letter_tokenizer, load, write_model
 
 import jaxppo
 from jaxppo import lm
+from jaxppo._backends.attention import Dense
 from jaxppo.lm.models import head, transformer
-from jaxppo.lm.models.attention import Dense
 from jaxppo.lm.rewards import Scorer
 from jaxppo.task import Weights
 from jaxppo.types import Variables

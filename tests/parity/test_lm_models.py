@@ -119,7 +119,7 @@ def test_decoded_log_probs_with_refills_and_adapters(tmp_path, name, path):
     params = adapted(model, params, 0.05)
     theirs = open_with_torch(save_pretrained(tmp_path / "out", Tokenizer(source), model, params))
     prompts = [list(range(1, 1 + n)) for n in (1, 9, 2, 4, 7)]
-    options = {"max_new_tokens": 12, "stop_tokens": (3, 4), "at_once": 2}
+    options = {"max_new_tokens": 12, "stop_tokens": (3, 4), "batch_size": 2}
     with fused_kernel.on(path):
         out, _ = generate(model, params, *pad(prompts, 9, left=True), jax.random.key(0), **options)
     for prompt, tokens, log_prob, length in zip(

@@ -7,16 +7,14 @@ from jaxppo.lm.models.architecture import (
     read_config,
     resolve_dtype,
 )
-from jaxppo.lm.models.choosing import TopKTopP
 from jaxppo.lm.models.classifier import classify, pack_texts
 from jaxppo.lm.models.completions import Context
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.export_adapter import save_adapter
 from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.generation import Generation
-from jaxppo.lm.models.lora import LoRA, init_adapters
-from jaxppo.lm.models.optimizers import by_layer
-from jaxppo.lm.models.policy import LanguagePolicy, own_params
+from jaxppo.lm.models.lora import LoRA
+from jaxppo.lm.models.policy import LanguagePolicy, ScorePolicy, own_params
 from jaxppo.lm.models.sampler import (
     Completions,
     Sampler,
@@ -26,10 +24,11 @@ from jaxppo.lm.models.sampler import (
     show,
     take_turn,
 )
-from jaxppo.lm.models.score_policy import ScorePolicy
+from jaxppo.lm.models.token_sampling import TopKTopP
 from jaxppo.lm.models.weights import (
     Loader,
     blank_params,
+    by_layer,
     load_params,
     parameter_shapes,
     read_params,
@@ -49,7 +48,6 @@ __all__ = [
     "Samples",
     "ScorePolicy",
     "TopKTopP",
-    "attention",
     "blank_params",
     "by_layer",
     "cache",
@@ -57,9 +55,7 @@ __all__ = [
     "digests",
     "empty_batch",
     "head",
-    "init_adapters",
     "jitted",
-    "lines",
     "load_params",
     "own_params",
     "pack_texts",

@@ -15,6 +15,8 @@ Params = dict[str, Any]
 Head = Literal["language", "score", "none"]
 
 COMPUTE_DTYPES = ("float32", "bfloat16")
+SCORE_HEADS = ("pooler", "score")
+"""The parameters that a classifier has on top of its trunk."""
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -40,7 +42,7 @@ _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
 class Reach(NamedTuple):
-    """How one layer's attention treats positions."""
+    """One layer's rotary embedding and sliding window."""
 
     rope: Rope | None = None
     window: int | None = None
@@ -84,12 +86,14 @@ class Architecture:
     mlp_bias: bool = True
     tied_head: bool = False
     trained_tokens: tuple[int, ...] = ()
-    """In order: those whose rows in the tables are trained beside LoRA's adapters."""
+    """The tokens, in order, whose rows in the tables are trained beside LoRA's adapters."""
     labels: tuple[str, ...] = ()
     new_head: bool = False
     """Whether the score head starts anew, because the files have none that fits."""
     token_types: int = 0
     first_position: int = 0
+    """If not 0, the position before it is the pad token's, as in RoBERTa."""
+    pooler_activation: Literal["tanh", "relu"] = "tanh"
     compute_dtype: str = "float32"
     """The type of the matrix products. Norms, softmaxes and the residual stream stay float32."""
     remat: bool = False
@@ -101,18 +105,18 @@ class Architecture:
 
     @property
     def tables(self) -> tuple[str, ...]:
-        """The parameters that have a row for each token. A language head reads the last."""
+        """Names the parameters that have a row for each token. A language head reads the last."""
         has_own_head = self.head == "language" and not self.tied_head
         return ("embedding", "unembedding") if has_own_head else ("embedding",)
 
     @property
     def frozen_dtype(self) -> str | None:
-        """For a loader. The products read no more of a frozen matrix than this type holds."""
+        """The type in which to load frozen matrices. The products would read no more of them."""
         return None if self.compute_dtype == "float32" else self.compute_dtype
 
     @property
     def kinds(self) -> tuple[Reach, ...]:
-        """The distinct ones of `reaches`."""
+        """The distinct kinds of attention among the layers."""
         return tuple(dict.fromkeys(self.reaches))
 
     @property
@@ -122,12 +126,12 @@ class Architecture:
 
     @property
     def rope(self) -> Rope | None:
-        """The first layer's. None if positions have a table."""
+        """The first layer's rotary embedding, or None if positions are learned."""
         return self.reaches[0].rope
 
 
 def resolve_dtype(dtype: str) -> str:
-    """What "auto" means here. A CPU's products are faster in float32."""
+    """Replaces "auto" by this device's fastest type, which on a CPU is float32."""
     if dtype != "auto":
         return dtype
     return "bfloat16" if backend.has_bfloat16() else "float32"
@@ -136,7 +140,7 @@ def resolve_dtype(dtype: str) -> str:
 def read_config(
     source: model_files.Source, head: Head = "language", any_class: bool = False
 ) -> Any:
-    """The transformers config of a supported model. Runs none of the model's own code."""
+    """Reads the transformers config of a supported model. It runs none of the model's code."""
     from huggingface_hub.errors import StrictDataclassError
 
     stored = stored_config(source)
@@ -241,7 +245,7 @@ def _rotary_fields(
         rope = make_rope(settings, int(head_size * share), positions)
         longest = min(longest, positions_of(settings, positions))
         limit = window if kind == _SLIDING and window and window < positions else None
-        reaches.append(Reach(rope if rotated else rope.at_rest(), limit))
+        reaches.append(Reach(rope if rotated else rope.without_rotation(), limit))
     same = len(set(reaches)) == 1
     return {
         "head_size": head_size,

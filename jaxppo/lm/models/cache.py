@@ -1,4 +1,4 @@
-"""The keys and values that decoding reads. Each slot has its own, in the order of their positions.
+"""The KV cache. Each slot has its own keys and values, in the order of their positions.
 
 A layer with a sliding window has only that many columns, and keeps position `p` in `p % window`.
 """
@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from jaxppo.lm.models import attention, parallel, transformer
+from jaxppo._backends import attention
+from jaxppo.lm.models import parallel, transformer
 from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.packing import Packing, Part
+from jaxppo.lm.models.packing import MicroBatch, Packing
 from jaxppo.types import Array, pytree
 
 KeysAndValues = tuple[Array, Array]
@@ -20,7 +21,7 @@ KeysAndValues = tuple[Array, Array]
 
 @pytree
 class Cached:
-    """One layer's view for the next tokens of each slot."""
+    """A `View` of one layer's cache, for the next tokens of each slot."""
 
     cache: KeysAndValues
     start: Array
@@ -30,7 +31,7 @@ class Cached:
     mesh: AbstractMesh | None = dataclasses.field(metadata={"static": True})
 
     def within(self, window: int, positions: Array) -> "Cached":
-        """The cache holds no more than its window."""
+        """Changes nothing, because the cache holds no more than its window."""
         return self
 
     def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, KeysAndValues]:
@@ -60,7 +61,7 @@ class Cached:
         return mixed, self._written(places, *new)
 
     def _written(self, columns: Array, *new: Array) -> KeysAndValues:
-        """`columns` is [slots, time]. A token whose column does not exist is dropped."""
+        """Writes at `columns` [slots, time]. A token whose column does not exist is dropped."""
         slots = jnp.arange(len(columns))[:, None, None]
         at = slots, jnp.arange(new[0].shape[2]), columns[..., None]
         keys, values = (
@@ -71,7 +72,7 @@ class Cached:
 
 
 def columns_of(model: Architecture, length: int) -> list[int]:
-    """Each layer's, for rows of up to so many positions."""
+    """Returns the size of each layer's cache, for rows of up to `length` positions."""
     return [min(model.kinds[kind].window or length, length) for kind in model.layer_kinds]
 
 
@@ -91,7 +92,7 @@ def prefill(
     old: list[KeysAndValues],
     budget: int | None,
 ) -> list[KeysAndValues]:
-    """Reads the first `lengths` of the prompts' `tokens`, and copies them to their slots.
+    """Computes the keys and values of the prompts' first `lengths` tokens, for their slots.
 
     `sources` is [slots]: the prompt that each one takes, among its device's, or -1 for none.
     """
@@ -101,9 +102,9 @@ def prefill(
         new = by_slot[0][:, jnp.maximum(slots, 0)].swapaxes(0, 1)
         return jnp.where((slots >= 0)[:, None, :, None, None, None], new, total)
 
-    def add(total: Array, part: Part) -> Array:
-        _, kept = transformer.forward(model, params, part.tokens, part.positions, part.view)
-        return parallel.on_each_device(by_prompt, mesh)(total, kept.swapaxes(0, 1), part.slots)
+    def add(total: Array, batch: MicroBatch) -> Array:
+        _, kept = transformer.forward(model, params, batch.tokens, batch.positions, batch.view)
+        return parallel.on_each_device(by_prompt, mesh)(total, kept.swapaxes(0, 1), batch.slots)
 
     packing = Packing.of(tokens, lengths, lengths, budget=budget, mesh=mesh, most_sizes=2)
     shape = len(tokens), model.layers, tokens.shape[1], 2, model.kv_heads, model.head_size
@@ -114,7 +115,7 @@ def prefill(
 
 @jax.jit
 def _copy_prompts(old: KeysAndValues, new: Array, lengths: Array, sources: Array) -> KeysAndValues:
-    """`new` is [prompts, positions, 2, kv_heads, head_size]."""
+    """Copies `new` [prompts, positions, 2, kv_heads, head_size] into the slots."""
     columns = old[0].shape[2]
     if new.shape[1] > columns:
         held = jnp.maximum(_positions_held(lengths, columns), 0)
@@ -129,6 +130,6 @@ def _copy_prompts(old: KeysAndValues, new: Array, lengths: Array, sources: Array
 
 
 def _positions_held(lengths: Array, columns: int) -> Array:
-    """[slots, columns]: each column's after so many tokens. Below 0 it is empty."""
+    """Returns the position in each column, [slots, columns], or below 0 if it is empty."""
     last = lengths[:, None] - 1
     return last - (last - jnp.arange(columns)) % columns

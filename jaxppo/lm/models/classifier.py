@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo._backends.attention import Dense
 from jaxppo.lm.data import Input
 from jaxppo.lm.models import transformer
 from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.attention import Dense
 from jaxppo.lm.models.layers import linear
 
 _SLOTS_PER_TEXT = 8
@@ -40,8 +40,8 @@ def pack_texts(model: Architecture, inputs: Sequence[Input], length: int) -> Tex
     waiting = sorted((len(x.ids), index) for index, x in enumerate(inputs))
     while waiting:
         row, room = list[int](), length
-        while len(row) < most and (fitting := bisect.bisect_left(waiting, (room + 1,))):
-            size, index = waiting.pop(fitting - 1)
+        while len(row) < most and (short_enough := bisect.bisect_left(waiting, (room + 1,))):
+            size, index = waiting.pop(short_enough - 1)
             row.append(index)
             room -= size
         rows.append(row)
@@ -55,9 +55,9 @@ def pack_texts(model: Architecture, inputs: Sequence[Input], length: int) -> Tex
 
 
 def _columns(model: Architecture, text: Input, index: int) -> np.ndarray:
-    """A column for each token, with the one that is scored first."""
+    """Makes a column of `Texts` for each token. The token that is scored comes first."""
     ids, positions = np.array(text.ids), np.arange(len(text.ids))
-    if model.family == "roberta":  # Its padding token has a place of its own, even within a text.
+    if model.first_position:  # The pad token has a position of its own, even within a text.
         counted = ids != model.first_position - 1
         positions = model.first_position - 1 + counted * counted.cumsum()
     columns = np.stack([ids, positions, text.types, np.full_like(ids, index)])
@@ -70,7 +70,7 @@ def _texts_per_row(length: int) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def classify(model: Architecture, params: Params, texts: Texts) -> jax.Array:
-    """Logits [rows, first slots, labels]. A row's n-th text has them in its n-th slot.
+    """Returns logits [rows, first slots, labels]. A row's n-th text has its n-th slot.
 
     A decoder reads a text's last token, and an encoder its first.
     """
@@ -83,8 +83,8 @@ def classify(model: Architecture, params: Params, texts: Texts) -> jax.Array:
 
 
 def class_logits(model: Architecture, params: Params, hidden: jax.Array) -> jax.Array:
-    """[..., labels], from the hidden states of the tokens at which texts are scored."""
+    """Returns logits [..., labels] from the hidden states at which texts are scored."""
     if not model.is_decoder:
-        activation = jax.nn.relu if model.family == "distilbert" else jnp.tanh
+        activation = jax.nn.relu if model.pooler_activation == "relu" else jnp.tanh
         hidden = activation(linear(params["pooler"], hidden))
     return linear(params["score"], hidden)

@@ -18,7 +18,7 @@ _BLOCKS, _BLOCK_BYTES = 256, 4096
 
 
 def of_model(role: str, model: Architecture, tokenizer: Tokenizer) -> dict[str, str]:
-    """Each under the name by which an error calls it."""
+    """Returns a model's digests, each under the name by which an error calls it."""
     return {
         role: of_sample(tokenizer.source),
         f"{role}'s weights": of_weights(tokenizer.source),
@@ -28,7 +28,7 @@ def of_model(role: str, model: Architecture, tokenizer: Tokenizer) -> dict[str, 
 
 
 def check_same_weights(stored: Mapping[str, str], source: model_files.Source, advice: str) -> None:
-    """`stored` holds the digests of a run that began with `source`."""
+    """Refuses a `source` whose weights do not match the digests that a run has `stored`."""
     whole = stored.get("model's weights")
     if (of_weights if whole else of_sample)(source) != (whole or stored["model"]):
         raise ValueError(
@@ -37,7 +37,7 @@ def check_same_weights(stored: Mapping[str, str], source: model_files.Source, ad
 
 
 def of_sample(source: model_files.Source) -> str:
-    """Of blocks from all over the weights, which is all that the first runs stored."""
+    """Hashes blocks from all over the weights, which is all that the first runs stored."""
     if model_files.snapshot(source).base:
         return ""  # None of those had a run or an adapter alone for its model.
     sampled = hashlib.sha256()
@@ -51,7 +51,7 @@ def of_sample(source: model_files.Source) -> str:
 
 
 def of_weights(source: model_files.Source) -> str:
-    """Of every byte, an adapter's too."""
+    """Hashes every byte of the weights, an adapter's too."""
     model = model_files.snapshot(source)
     if model.run:
         assert model.base
@@ -69,14 +69,14 @@ def of_weights(source: model_files.Source) -> str:
 
 
 def of_tokenizer(tokenizer: Tokenizer) -> str:
-    """Of what it does, because its files differ with the version that saved them."""
+    """Hashes what a tokenizer does, because its files differ with the version that saved them."""
     pretrained = tokenizer.pretrained
     sample = pretrained.encode("A tokenizer's test: 12345  Café\n日本語.", verbose=False)
     return _of_data([pretrained.get_vocab(), pretrained.chat_template, sample])
 
 
 def _of_architecture(model: Architecture) -> str:
-    """Of the settings that can change while the weights still fit."""
+    """Hashes the settings that can change while the weights still fit."""
     rope = model.rope and [f"{x:.4g}" for x in (*model.rope.frequencies, model.rope.amplitude)]
     sizes = [model.layers, model.heads, model.kv_heads]
     settings = [model.family, sizes, model.activation, model.norm_epsilon, model.labels, rope]

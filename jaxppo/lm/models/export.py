@@ -15,7 +15,6 @@ from jaxppo._utils import files as _files
 from jaxppo._utils.files import local_path
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, stored_config
-from jaxppo.lm.models import pad_token
 from jaxppo.lm.models.architecture import COMPUTE_DTYPES, Architecture, Params, read_config
 from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.lora import merged_on_host
@@ -23,6 +22,7 @@ from jaxppo.lm.models.tensor_names import stored_tensor
 
 _METADATA = {"format": "pt", "exported_by": "jaxppo"}
 _WEIGHTS = "model.safetensors"
+_NEW_PAD_TOKEN = "<|pad|>"
 _LIST = "exported_files"
 """In the weights' metadata: the digests under which each other file is jaxppo's to replace."""
 
@@ -58,7 +58,7 @@ def save_pretrained(
     settings, pretrained = {"config.json": config}, tokenizer.for_export()
     if model.head == "score" and model.is_decoder:
         config.setdefault("pad_token_id", read_config(tokenizer.source, "none").pad_token_id)
-        pretrained = pad_token.padding_with(tokenizer, config["pad_token_id"])
+        pretrained = padding_with(tokenizer, config["pad_token_id"])
         if pretrained.pad_token_id is not None:
             config["pad_token_id"] = pretrained.pad_token_id
         if (new_rows := config["pad_token_id"] + 1 - model.vocab_size) > 0:
@@ -78,6 +78,32 @@ def save_pretrained(
             _files.write_json(draft / name, content)
 
     return write(path, write_settings, _WEIGHTS, checkpoint_tensors(model, params, dtype))
+
+
+def may_end_a_text(tokenizer: Tokenizer, token: int | None) -> bool:
+    """Returns whether `token` is an end token, or one that the chat template writes."""
+    pretrained = tokenizer.pretrained
+    if token is None or not 0 <= token < len(pretrained):
+        return False
+    text = pretrained.convert_ids_to_tokens(token)
+    return token in tokenizer.stop_tokens() or text in str(pretrained.chat_template or "")
+
+
+def padding_with(tokenizer: Tokenizer, token: int | None) -> Any:
+    """Copies transformers' tokenizer, and makes it pad with the `token` that training skipped.
+
+    transformers reads a decoder's score at the last token that is not its config's pad token. So
+    that token decides what is scored, and the tokenizer has to pad with no other.
+    If training skipped none, it pads with one that ends no text. That may be new to the model.
+    """
+    pretrained = tokenizer.for_export()
+    if token in pretrained.added_tokens_decoder:
+        pretrained.pad_token = pretrained.convert_ids_to_tokens(token)
+    elif token is not None and 0 <= token < len(pretrained):
+        pretrained.pad_token = None  # As a special token, an ordinary one would split texts anew.
+    elif pretrained.pad_token is None or may_end_a_text(tokenizer, pretrained.pad_token_id):
+        pretrained.add_special_tokens({"pad_token": _NEW_PAD_TOKEN})
+    return pretrained
 
 
 def checked_folder(
@@ -113,8 +139,8 @@ def write(
         write_settings(draft)
         files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
         new = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
-        outdated, edited = _sort_out(folder, weights, new)
-        # Both versions are listed, so that a kill among the renames leaves no stranger's file.
+        outdated, edited = _classify_files(folder, weights, new)
+        # Both versions are listed, so that a kill among the renames leaves no unlisted file.
         listed = {name: [x[name] for x in (new, outdated) if name in x] for name in new | outdated}
         metadata = {**_METADATA, **(notes or {}), _LIST: json.dumps(listed)}
         safetensors.numpy.save_file(tensors, draft / weights, metadata=metadata)
@@ -131,7 +157,7 @@ def write(
     return folder
 
 
-def _sort_out(
+def _classify_files(
     folder: Path, weights: str, new: dict[str, str]
 ) -> tuple[dict[str, str], dict[str, bool]]:
     """Sorts the files that are in an export's way, and refuses if they are all a user's own.
@@ -162,7 +188,7 @@ def _sort_out(
 def checkpoint_tensors(
     model: Architecture, params: Params, dtype: str = "float32"
 ) -> dict[str, np.ndarray]:
-    """The parameters under transformers' names and in its layouts."""
+    """Returns the parameters under transformers' names and in its layouts."""
     tensors: dict[str, np.ndarray] = {}
     for path, array in merged_on_host(model, params).items():
         stored = stored_tensor(model, path)
@@ -174,7 +200,7 @@ def checkpoint_tensors(
 
 
 def _export_metadata(path: Path) -> dict[str, str]:
-    """Empty for anything but exported weights."""
+    """Reads the metadata of exported weights, and returns none for any other file."""
     try:
         with (
             _files.plainly_named(path.parent) as folder,

@@ -14,19 +14,24 @@ import numpy as np
 from jaxppo._utils import files
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, peft
-from jaxppo.lm.models import export, pad_token, token_rows, weight_files
-from jaxppo.lm.models.architecture import Architecture, Params, read_architecture, read_config
+from jaxppo.lm.models import export, token_rows, weight_files
+from jaxppo.lm.models.architecture import (
+    SCORE_HEADS,
+    Architecture,
+    Params,
+    read_architecture,
+    read_config,
+)
 from jaxppo.lm.models.families import FAMILIES
 from jaxppo.lm.models.lora import LoRA
 from jaxppo.lm.models.tensor_names import stored_tensor
 from jaxppo.lm.models.weights import read_params, tensor_shapes, tensors
 
-_HEADS = ("pooler", "score")
 _BASE = "base"
 
 
-class _Changes:
-    """By stored module. Adapters for one matrix lie side by side, so that their ranks add up."""
+class _AdapterStack:
+    """Joins the adapters of a model and its bases. Those for one matrix add up their ranks."""
 
     def __init__(self, model: Architecture) -> None:
         self._model = model
@@ -62,13 +67,59 @@ class _Changes:
                 if factors := own.factors(module):
                     self.factors[module].append(adapter.scaled(module, *factors))
             for path in filter(own.has, shapes):
-                if path[0] not in _HEADS:
+                if path[0] not in SCORE_HEADS:
                     raise ValueError(
                         f"The adapter that the run began with, in '{source}', replaces whole "
                         "weights, so no adapter can stand for both. Export the merged model."
                     )
                 name = stored_tensor(model, path).name
                 self.whole.setdefault(name, own.read(path, shapes[path].shape))
+
+    def add_earlier(self, source: model_files.Snapshot) -> model_files.Snapshot:
+        """Adds the adapters that `source` has, and returns the model under them."""
+        for base in source.layers:
+            if base.run and not base.run.lora_scale:
+                break
+            if base.run and base.run.lora_scale:
+                weights = base.run.read_weights()
+                self.add_trained(weights, base.run.lora_scale, base.run.trained_tokens)
+            elif adapter := peft.find_adapter(base):
+                self.add_stored(base, adapter)
+        return base
+
+    def as_peft(
+        self, lora: LoRA, tables: Iterable[tuple[str, np.ndarray]], new_rows: int
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """Returns PEFT's tensors, and the entries of its config that describe them."""
+        written, ranks, indices = dict(self.whole), {}, {}
+        tokens, scale = sorted(self.tokens), lora.alpha / lora.rank
+        for module, table in tables if tokens or self.whole_tables else ():
+            if self.whole_tables:
+                written[f"{module}.weight"] = np.pad(table, [(0, new_rows), (0, 0)])
+            else:
+                written[f"{module}.{peft.TOKEN_ROWS}"], indices[module] = table[tokens], tokens
+        copied = _whole_modules(x for x in written if not x.endswith(peft.TOKEN_ROWS))
+        if is_tied := self.whole_tables and self._model.tied_head:
+            written[f"{peft.LM_HEADS[0]}.weight"] = table
+            copied.append(peft.LM_HEADS[0])
+        for module, pairs in self.factors.items():
+            downs, ups = zip(*pairs, strict=True)
+            written[f"{module}.lora_A.weight"] = np.concatenate(downs)
+            written[f"{module}.lora_B.weight"] = np.concatenate(ups, axis=1) / scale
+            if (rank := sum(map(len, downs))) != lora.rank:
+                ranks[re.escape(module)] = rank
+        config: dict[str, Any] = {
+            "r": lora.rank,
+            "lora_alpha": lora.alpha,
+            "rank_pattern": ranks,
+            "alpha_pattern": {module: scale * rank for module, rank in ranks.items()},
+            "target_modules": sorted(self.factors),
+            "modules_to_save": copied or None,
+            "fan_in_fan_out": FAMILIES[self._model.family].transposed,
+            "inference_mode": True,
+        }
+        config |= {"trainable_token_indices": indices} if indices else {}
+        return written, config | ({"ensure_weight_tying": True} if is_tied else {})
 
 
 def save_adapter(
@@ -85,60 +136,25 @@ def save_adapter(
     if not lora:
         raise ValueError("This model has no adapter: all its weights were trained. Export those.")
     path = export.checked_folder(folder, tokenizer.source, peft.WEIGHTS)
-    changes, scale = _Changes(model), lora.alpha / lora.rank
-    changes.add_trained(tensors(trained), scale, model.trained_tokens)
-    for base in tokenizer.source.layers:
-        if base.run and not base.run.lora_scale:
-            break
-        if base.run and base.run.lora_scale:
-            weights = base.run.read_weights()
-            changes.add_trained(weights, base.run.lora_scale, base.run.trained_tokens)
-        elif adapter := peft.find_adapter(base):
-            changes.add_stored(base, adapter)
+    changes = _AdapterStack(model)
+    changes.add_trained(tensors(trained), lora.alpha / lora.rank, model.trained_tokens)
+    base = changes.add_earlier(tokenizer.source)
     pretrained, config_changes, new_rows = tokenizer.for_export(), dict(config_changes or {}), 0
     if model.head == "score" and model.is_decoder:
         pretrained = _padding_as_in(base, tokenizer, config_changes)
         changes.whole_tables |= _lacks_embedding(base, model)
         if changes.whole_tables and len(pretrained) > model.vocab_size:  # PEFT adds rows for those.
-            new_rows, config_changes["vocab_size"] = (
-                len(pretrained) - model.vocab_size,
-                len(pretrained),
-            )
+            new_rows = len(pretrained) - model.vocab_size
+            config_changes["vocab_size"] = len(pretrained)
 
-    written, ranks, indices = dict(changes.whole), {}, {}
-    tokens = sorted(changes.tokens)
-    if tokens or changes.whole_tables:
-        for module, table in _tables(tokenizer.source, model, trained):
-            if changes.whole_tables:
-                written[f"{module}.weight"] = np.pad(table, [(0, new_rows), (0, 0)])
-            else:
-                written[f"{module}.{peft.TOKEN_ROWS}"], indices[module] = table[tokens], tokens
-    copied = _whole_modules(x for x in written if not x.endswith(peft.TOKEN_ROWS))
-    if is_tied := changes.whole_tables and model.tied_head:
-        written[f"{peft.LM_HEADS[0]}.weight"] = table
-        copied.append(peft.LM_HEADS[0])
-    for module, pairs in changes.factors.items():
-        downs, ups = zip(*pairs, strict=True)
-        written[f"{module}.lora_A.weight"] = np.concatenate(downs)
-        written[f"{module}.lora_B.weight"] = np.concatenate(ups, axis=1) / scale
-        if (rank := sum(map(len, downs))) != lora.rank:
-            ranks[re.escape(module)] = rank
-    config: dict[str, Any] = {
+    written, layout = changes.as_peft(lora, _tables(tokenizer.source, model, trained), new_rows)
+    config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if model.head == "score" else "CAUSAL_LM",
         "base_model_name_or_path": _exported(base, path / _BASE) if base.run else base.name,
         "revision": base.commit,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-        "rank_pattern": ranks,
-        "alpha_pattern": {module: scale * rank for module, rank in ranks.items()},
-        "target_modules": sorted(changes.factors),
-        "modules_to_save": copied or None,
-        "fan_in_fan_out": FAMILIES[model.family].transposed,
-        "inference_mode": True,
+        **layout,
     }
-    config |= {"trainable_token_indices": indices} if indices else {}
-    config |= {"ensure_weight_tying": True} if is_tied else {}
 
     def write_settings(draft: Path) -> None:
         pretrained.save_pretrained(draft)
@@ -154,7 +170,7 @@ def save_adapter(
 def _tables(
     source: model_files.Snapshot, model: Architecture, trained: Params
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Each as it is after training, with the name of its module in transformers."""
+    """Yields each token table as it is after training, with its module's name in transformers."""
     with contextlib.ExitStack() as stack:
         weights = weight_files.open_weights(source, model, stack, whole=False)
         for name in model.tables:
@@ -168,25 +184,25 @@ def _tables(
 def _padding_as_in(
     base: model_files.Snapshot, tokenizer: Tokenizer, config_changes: Mapping[str, Any]
 ) -> Any:
-    """The tokenizer to write. PEFT takes the pad token from the base, whatever training did."""
+    """Returns the tokenizer to write. PEFT takes the pad token from the base, not from training."""
     theirs = read_config(base, "none").pad_token_id
     ours = config_changes.get("pad_token_id", read_config(tokenizer.source, "none").pad_token_id)
-    if ours != theirs and any(pad_token.may_end_a_text(tokenizer, x) for x in (ours, theirs)):
+    if ours != theirs and any(export.may_end_a_text(tokenizer, x) for x in (ours, theirs)):
         raise ValueError(
             f"This reward model was trained with pad_token_id={ours}, but PEFT would take {theirs} "
             f"from '{base}', and read the score at another token. Export the merged model."
         )
-    return pad_token.padding_with(tokenizer, theirs)
+    return export.padding_with(tokenizer, theirs)
 
 
 def _lacks_embedding(base: model_files.Snapshot, model: Architecture) -> bool:
-    """A tied model may store only its language head, which transformers' classifier ignores."""
+    """Returns whether a tied base stores only its language head, which a classifier ignores."""
     with contextlib.ExitStack() as stack:
         return not (base.run or weight_files.stored_tensors(base, model, stack).has(("embedding",)))
 
 
 def _exported(base: model_files.Snapshot, folder: Path) -> str:
-    """PEFT cannot open a run, so one that trained all weights is exported for it."""
+    """Exports a run that trained all weights, because PEFT cannot open a run."""
     assert base.run
     model = read_architecture(
         base, head="score" if base.run.stored["kind"] == "reward" else "language"
@@ -196,6 +212,6 @@ def _exported(base: model_files.Snapshot, folder: Path) -> str:
 
 
 def _whole_modules(names: Iterable[str]) -> list[str]:
-    """PEFT saves all of RoBERTa's `classifier` as one."""
+    """Names the modules that hold these tensors. PEFT saves RoBERTa's `classifier` as one."""
     modules = (name.rpartition(".")[0] for name in names)
     return sorted({"classifier" if x.startswith("classifier.") else x for x in modules})

@@ -30,7 +30,7 @@ class Family(NamedTuple):
 
     @property
     def classes(self) -> dict[str, str]:
-        """By head."""
+        """The name of transformers' class for each kind of head."""
         language = self.language_class or f"{self.title}ForCausalLM"
         return {"language": language, "score": f"{self.title}ForSequenceClassification"}
 
@@ -142,6 +142,7 @@ _DISTILBERT = {
     "mlp_width": Setting("hidden_dim"),
     "activation": Setting("activation"),
     "norm_epsilon": 1e-12,
+    "pooler_activation": "relu",
 }
 
 DECODERS = {

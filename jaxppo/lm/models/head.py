@@ -1,7 +1,6 @@
 """The language-model head: log-probs and entropies, a block of real tokens at a time."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,22 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._backends import backend
+from jaxppo._backends import transformer_tuning
 from jaxppo.lm.models import parallel, token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.casts import CAST, read_as
-from jaxppo.lm.models.layers import project
+from jaxppo.lm.models.layers import CAST, project, read_as
 from jaxppo.types import Array, Tree
 
-_CPU_BLOCK_LOGITS, _BLOCK_LOGITS = 2**24, 2**27
-_KEPT_BLOCKS = 8
-_CPU_SLICES, _ALIGNED = 16, 8
-# Each block costs a pass over the matrix, and in the backward pass one over its gradient.
-_LEAST_BLOCK, _BLOCKS = 160, 4
+_MOST_SAVED_BLOCKS = 8
 
 
 def logits(model: Architecture, params: Params, hidden: Array) -> Array:
-    """All logits, float32 [..., vocab_size]. For a few positions only: this is the large array."""
+    """Computes all logits, float32 [..., vocab_size]. They are large, so give few positions."""
     matrix = _matrix(model, params)
     scores = project(hidden.astype(model.compute_dtype), matrix, jnp.float32)
     scores = parallel.on_own_rows(scores, matrix)
@@ -36,24 +30,19 @@ def logits(model: Architecture, params: Params, hidden: Array) -> Array:
 
 
 def value(critic: Params, hidden: Array) -> Array:
-    """Of a value head, whose `kernel` is [width]."""
+    """Applies a value head, whose `kernel` is [width]."""
     return (hidden * critic["kernel"]).sum(axis=-1) + critic["bias"]
 
 
 def cast(model: Architecture, params: Params) -> Params:
-    """The head's part of a model's `CAST`."""
+    """Returns the head's entry in a model's `CAST`."""
     return {"head": _matrix(model, params).astype(model.compute_dtype)}
 
 
 def blocking(model: Architecture, slots: int) -> tuple[int, bool]:
-    """A block's tokens, and whether the backward pass gets all logits, which saves a product."""
-    most = max((_CPU_BLOCK_LOGITS if backend.on_cpu() else _BLOCK_LOGITS) // model.vocab_size, 1)
-    blocks = max(min(slots // _LEAST_BLOCK, _BLOCKS), -(-slots // most))
-    block = -(-slots // blocks)
-    # An accelerator's products would pad any other number, in a copy.
-    return block + (
-        0 if backend.on_cpu() else -block % _ALIGNED
-    ), blocks <= _KEPT_BLOCKS and not model.remat
+    """Returns a block's tokens, and whether the backward pass keeps the logits that it needs."""
+    count, size = transformer_tuning.logit_blocks(slots, model.vocab_size)
+    return size, count <= _MOST_SAVED_BLOCKS and not model.remat
 
 
 def log_prob_and_entropy(
@@ -64,7 +53,7 @@ def log_prob_and_entropy(
     counts: Array,
     temperature: float | Array = 1.0,
 ) -> tuple[Array, Array]:
-    """log p(token) and the entropy of p, where p = softmax(logits / temperature).
+    """Returns log p(token) and the entropy of p, where p = softmax(logits / temperature).
 
     A split head is gathered once, before the first block.
 
@@ -103,7 +92,7 @@ def log_prob_and_entropy(
     spread = parallel.with_whole_weights(on_rows, model.compute_dtype)
     matrix = _matrix(model, params)
     if parallel.are_split(matrix):  # JAX 0.12 cannot take a barrier's gradient into a reference.
-        matrix, hidden = parallel.just_in_time(matrix, hidden)
+        matrix, hidden = transformer_tuning.just_in_time(matrix, hidden)
     scaled = hidden / temperature
     return spread(matrix, scaled, token_rows.logit_change(model, params, scaled), tokens, counts)
 
@@ -123,7 +112,7 @@ def _statistics(
     tokens: Array,
     blocks: Array | None,
 ) -> tuple[Array, Array]:
-    """Of the first `blocks` of `tokens` [blocks, block].
+    """Returns the log-probs and entropies of the first `blocks` of `tokens` [blocks, block].
 
     Any `change` [blocks, block, changed] is added to the logits of the `changed` tokens.
     """
@@ -158,7 +147,7 @@ def _forward(keep: bool, changed: tuple[int, ...], *arrays: Any) -> tuple[Any, t
 def _backward(
     keep: bool, changed: tuple[int, ...], residuals: tuple, cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array, Array | None, None, None]:
-    """d log_prob / d logits = one_hot - p, and d entropy / d logits = -p (log p + entropy)."""
+    """Uses d log_prob / d logits = one_hot - p, and d entropy / d logits = -p (log p + entropy)."""
     hidden, matrix, change, tokens, blocks, log_total, entropy, kept = residuals
     rows = matrix.astype(hidden.dtype)
     product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
@@ -175,7 +164,8 @@ def _backward(
         d_change = totals[2]
         if d_change is not None:
             d_change = d_change.at[index].set(d_scores[:, np.array(changed)].astype(jnp.float32))
-        return d_hidden, _add_product(totals[1], d_scores, hidden[index]), d_change
+        d_matrix = transformer_tuning.add_product(totals[1], d_scores, hidden[index])
+        return d_hidden, d_matrix, d_change
 
     zeros = jnp.zeros_like(hidden), jnp.zeros_like(matrix, jnp.float32)
     no_change = jax.tree.map(jnp.zeros_like, change)
@@ -186,27 +176,13 @@ def _backward(
 def _scores(
     changed: tuple[int, ...], hidden: Array, rows: Array, change: Array | None, index: Array | int
 ) -> Array:
-    """One block's logits."""
+    """Computes one block's logits."""
     scores = project(hidden[index], rows, jnp.float32)
     return scores if change is None else token_rows.add_to_logits(changed, scores, change[index])
 
 
-def _add_product(total: Array, d_scores: Array, hidden: Array) -> Array:
-    """total + d_scores^T hidden. A CPU's product cannot add in place, so it goes in slices."""
-    slices = math.gcd(len(total), _CPU_SLICES) if backend.on_cpu() else 1
-    size = len(total) // slices
-
-    def add(index: Array | int, total: Array) -> Array:
-        columns = jax.lax.dynamic_slice_in_dim(d_scores, index * size, size, axis=1)
-        old = jax.lax.dynamic_slice_in_dim(total, index * size, size)
-        new = old + jnp.matmul(columns.T, hidden, preferred_element_type=jnp.float32)
-        return jax.lax.dynamic_update_slice_in_dim(total, new, index * size, axis=0)
-
-    return add(0, total) if slices == 1 else jax.lax.fori_loop(0, slices, add, total)
-
-
 def _for_blocks(count: Array | None, add: Callable[..., Tree], totals: Tree) -> Tree:
-    """None: there is only one, and without a loop XLA drops the zeros that it would start from."""
+    """Loops over `count` blocks. None is one block: with no loop, XLA drops the first zeros."""
     return add(0, totals) if count is None else jax.lax.fori_loop(0, count, add, totals)
 
 

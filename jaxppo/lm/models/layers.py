@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jaxppo._backends import backend
+from jaxppo._backends import transformer_tuning
+from jaxppo._backends.attention import View
 from jaxppo.lm.models import parallel
 from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.attention import View
 from jaxppo.lm.models.rope import rotate
 from jaxppo.types import Array, Tree
 
-_FEW_ROWS = 128
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -25,10 +24,23 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+CAST = "cast"
+"""Among a model's parameters, holds such copies of `layers` and of the `head`'s matrix."""
+
+
+@jax.custom_jvp
+def read_as(copy: Array, master: Array) -> Array:
+    """Returns the copy, but sends its gradient to the master, where it adds up in float32."""
+    return copy
+
+
+read_as.defjvp(lambda values, tangents: (values[0], tangents[1].astype(values[0].dtype)))
+
+
 def layer(
     model: Architecture, weights: Params, x: Array, positions: Array, view: View, kind: Any
 ) -> tuple[Array, Tree]:
-    """The residual stream after a layer, float32 [rows, time, width], and what its view keeps.
+    """Returns the residual stream after a layer, float32 [rows, time, width], and its cache.
 
     `kind` is the layer's place in `model.kinds`. It may be traced, so that all share one program.
     """
@@ -48,7 +60,7 @@ def layer(
 
 
 def norm(model: Architecture, weights: Params, x: Array) -> Array:
-    """RMSNorm or LayerNorm over the last axis, in float32."""
+    """Applies RMSNorm or LayerNorm over the last axis, in float32."""
     x = x.astype(jnp.float32)
     if not model.rms_norm:
         # The one-pass variance loses digits on GPT-2's few very large features.
@@ -59,7 +71,7 @@ def norm(model: Architecture, weights: Params, x: Array) -> Array:
 
 
 def linear(weights: Params, x: Array, dtype: DTypeLike | None = None) -> Array:
-    """(kernel + lora_up lora_down) x + bias, in x's type. The adapter and the bias are optional."""
+    """Returns (kernel + lora_up lora_down) x + bias, in x's type. Only `kernel` is required."""
     y = project(x, weights["kernel"], dtype)
     if "lora_down" in weights:
         y += project(checkpoint_name(project(x, weights["lora_down"]), "lora"), weights["lora_up"])
@@ -67,29 +79,24 @@ def linear(weights: Params, x: Array, dtype: DTypeLike | None = None) -> Array:
 
 
 def project(x: Array, matrix: Array, dtype: DTypeLike | None = None) -> Array:
-    """x [..., inputs] times the transpose of matrix [outputs, inputs], computed in x's type."""
+    """Multiplies x [..., inputs] by the transpose of matrix [outputs, inputs], in x's type."""
     flat, matrix = x.reshape(-1, x.shape[-1]), matrix.astype(x.dtype)
     if parallel.are_split(matrix):
         y = parallel.product_in_place(flat, matrix, dtype or x.dtype)
-    elif len(flat) <= _FEW_ROWS and backend.on_cpu():
-        # The CPU's kernels repack their right operand at every call, which for a decoding step
-        # costs as much as the product. The barrier stops XLA from swapping the operands back.
-        y = jnp.einsum("oi,ni->on", matrix, flat, preferred_element_type=dtype)
-        y = jax.lax.optimization_barrier(y).T
     else:
-        y = jnp.einsum("ni,oi->no", flat, matrix, preferred_element_type=dtype)
+        y = transformer_tuning.times_transpose(flat, matrix, dtype)
     return y.reshape(*x.shape[:-1], len(matrix))
 
 
 def look_up(table: Array, ids: Array) -> Array:
-    """The rows of `table` [entries, width] for `ids` [rows, time]."""
+    """Returns the rows of `table` [entries, width] for `ids` [rows, time]."""
     if parallel.are_split(table):
         return parallel.on_own_rows(parallel.look_up_in_place(table, ids), table)
     return jnp.asarray(table)[ids]
 
 
 def _to_stream(weights: Params, x: Array) -> Array:
-    """A decoding step's product is float32, so that its kernel can add it to the stream too."""
+    """Projects to the residual stream. In decoding that is float32, so the add is fused."""
     return linear(weights, x, jnp.float32 if x.shape[1] == 1 else None)
 
 
@@ -134,6 +141,5 @@ def _attention(
     else:
         branches = [functools.partial(attend, window) for window in windows]
         mixed, kept = jax.lax.switch(kind, branches, query, key, value)
-    return checkpoint_name(
-        _to_stream(weights["output"], jax.lax.collapse(mixed, 2)), "output"
-    ), kept
+    output = _to_stream(weights["output"], jax.lax.collapse(mixed, 2))
+    return checkpoint_name(output, "output"), kept

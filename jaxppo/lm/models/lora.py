@@ -40,7 +40,7 @@ class LoRA(Checked):
 
 
 def init_adapters(lora: LoRA, model: Architecture, key: jax.Array) -> Params:
-    """float32 adapters that change nothing yet, because every `lora_up` is zero."""
+    """Draws float32 adapters that change nothing yet, because every `lora_up` is zero."""
     kernels = {
         path[2:-1]: shape.shape
         for path, shape in tensor_shapes(model).items()
@@ -59,7 +59,7 @@ def init_adapters(lora: LoRA, model: Architecture, key: jax.Array) -> Params:
 
 
 def attach(lora: LoRA, base: Params, trained: Params) -> Params:
-    """Parameters that run as the adapted model. The base's arrays are shared, not copied.
+    """Returns parameters that run as the adapted model, and share the base's arrays.
 
     The adapters of a joined matrix are joined too, into one of their ranks' sum.
     """
@@ -80,7 +80,7 @@ def attach(lora: LoRA, base: Params, trained: Params) -> Params:
 
 
 def merged(layers: Params, dtype: str) -> Params:
-    """One layer's weights or all layers', with any attached adapters added into their matrices."""
+    """Adds any attached adapters into their matrices, for one layer's weights or all layers'."""
     arrays = flatten_dict(layers)
     for module in [path[:-1] for path in arrays if path[-1] == "lora_down"]:
         up, down = (arrays.pop((*module, x)).astype(dtype) for x in ("lora_up", "lora_down"))
@@ -105,7 +105,7 @@ def _dithered(matrix: jax.Array) -> jax.Array:
 
 
 def merged_on_host(model: Architecture, params: Params) -> dict[tuple[str, ...], np.ndarray]:
-    """As `tensors`, with any attached adapters merged in float32."""
+    """Returns what `tensors` does, with any attached adapters merged in float32."""
     layers: Stack = jax.tree.map(np.asarray, params["layers"])
     params = params | {"layers": Stack(merged(layers.arrays, "float32"), layers.joined)}
     for table, change in params.pop(token_rows.ROWS, {}).items():

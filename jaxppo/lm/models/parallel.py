@@ -1,27 +1,24 @@
-"""How a model's parts run on several devices, and when their weights are fetched.
+"""How a model runs on several devices, and when its weights are gathered.
 
 Left to itself, the compiler splits activations as the weights are split, which cuDNN's attention
-refuses, and gathers inside loops. So a pass over many tokens brings the weights to the rows, a part
-of the model at a time, and a pass over few brings the rows to the weights.
+refuses, and gathers inside loops. So a pass over many tokens brings the weights to the rows, a
+layer at a time, and a pass over few brings the rows to the weights.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxppo._backends import backend
 from jaxppo._devices import sharding
 from jaxppo.types import Tree
 
 
 def mesh_of(*trees: Tree) -> AbstractMesh | None:
-    """The mesh that any of the trees lies on, which tracers know too. None on a single device."""
+    """Returns the mesh that any of the trees lies on, even as tracers; None on a single device."""
     meshes = (jax.typeof(x).sharding.mesh for tree in trees for x in jax.tree.leaves(tree)[:1])
     return next((x for x in meshes if x.auto_axes == sharding.ROWS and x.size > 1), None)
 
@@ -91,33 +88,8 @@ def with_whole_weights(function: Callable[..., Tree], dtype: str) -> Callable[..
     return spread
 
 
-def just_in_time(arrays: Tree, x: Tree) -> tuple[Tree, Tree]:
-    """Keeps an accelerator's compiler from starting any work on `arrays` before `x` exists.
-
-    It would otherwise share cast or gathered weights among passes, and so hold a whole model's.
-    Backwards, `x` gets its gradient only once `arrays` have theirs, or those would be put off to
-    the end, and every layer's activations kept for them.
-    """
-    return (arrays, x) if backend.on_cpu() else _barrier((arrays, x))
-
-
-@jax.custom_jvp
-def _barrier(tree: Tree) -> Tree:
-    return jax.lax.optimization_barrier(tree)
-
-
-@functools.partial(_barrier.defjvp, symbolic_zeros=True)
-def _barrier_and_tangents(trees: tuple[Tree], tangents: tuple[Tree]) -> tuple[Tree, Tree]:
-    """Unlike JAX's own rule, gives frozen weights no gradient."""
-    leaves, structure = jax.tree.flatten(tangents[0])
-    moving = {i: x for i, x in enumerate(leaves) if not isinstance(x, SymbolicZero)}
-    held = jax.lax.optimization_barrier(moving)
-    after = [held.get(i, x) for i, x in enumerate(leaves)]
-    return _barrier(*trees), jax.tree.unflatten(structure, after)
-
-
 def product_in_place(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """x [rows, inputs] times the transpose of a split matrix [outputs, inputs], which stays put."""
+    """Multiplies x [rows, inputs] by the transpose of a split matrix, which stays put."""
     mesh: Any = mesh_of(matrix)
     rows, split = _group_axis(len(x), mesh), sharding.by_parameter(matrix, mesh).spec
     outputs, inputs = (*split, None, None)[:2]
@@ -131,7 +103,7 @@ def product_in_place(x: jax.Array, matrix: jax.Array, dtype: DTypeLike) -> jax.A
 
 
 def look_up_in_place(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """The rows of a split table [entries, width], which stays put, for `ids` [rows, time]."""
+    """Looks `ids` [rows, time] up in a split table [entries, width], which stays put."""
     mesh: Any = mesh_of(table)
     rows, split = _group_axis(len(ids), mesh), sharding.by_parameter(table, mesh).spec
     entries, width = (*split, None, None)[:2]
@@ -162,7 +134,7 @@ def _on_each(function: Callable, mesh: AbstractMesh, inputs: Tree, outputs: Tree
 
 
 def _row_spec(rows: int, mesh: AbstractMesh) -> PartitionSpec:
-    """Rows that cannot be shared equally, such as an agent's one prompt, go to every device."""
+    """Splits the rows among the devices, or replicates them if they do not divide equally."""
     return PartitionSpec() if rows % mesh.size else PartitionSpec(sharding.ROWS)
 
 
@@ -171,11 +143,11 @@ def _group_axis(rows: int, mesh: AbstractMesh) -> str | None:
     return None if rows % mesh.size else sharding.ROWS[0]
 
 
-def _add_up(part: jax.Array, group_axis: str | None) -> jax.Array:
-    """Sums the shards' parts of a result, and leaves each device the rows of `_row_spec`."""
+def _add_up(partial: jax.Array, group_axis: str | None) -> jax.Array:
+    """Sums the shards' partial results, and leaves each device the rows of `_row_spec`."""
     if group_axis is None:
-        return jax.lax.psum(part, sharding.MODEL)
-    return jax.lax.psum_scatter(part, sharding.MODEL, tiled=True)
+        return jax.lax.psum(partial, sharding.MODEL)
+    return jax.lax.psum_scatter(partial, sharding.MODEL, tiled=True)
 
 
 def _gather(shard: jax.Array, split: PartitionSpec) -> jax.Array:

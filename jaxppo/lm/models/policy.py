@@ -11,19 +11,20 @@ import optax
 
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import head, parallel, transformer
-from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.casts import CAST
-from jaxppo.lm.models.completions import PackedRows, Reader, Rows
+from jaxppo.lm.models.architecture import SCORE_HEADS, Architecture, Params
+from jaxppo.lm.models.classifier import class_logits
+from jaxppo.lm.models.completions import LabeledMicroBatch, PackedRows, Rows
+from jaxppo.lm.models.layers import CAST
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
 from jaxppo.lm.models.weights import Loader, load_params, map_matrices
 from jaxppo.types import Array, Evaluation, Metrics, Trajectory, Tree, Variables
 
-PartLoss = Callable[[Evaluation, Array], tuple[Array, Metrics]]
+MicroBatchLoss = Callable[[Evaluation, Array], tuple[Array, Metrics]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LanguagePolicy:
-    """Hashable, so it can be a static argument.
+    """The `Policy` of a causal language model. It is hashable, so it can be a static argument.
 
     `params["actor"]` is the whole model, or LoRA adapters for `frozen["reference"]`.
     `params["critic"]` has a `head`, and a separate critic has a `trunk`: again whole, or adapters.
@@ -43,7 +44,7 @@ class LanguagePolicy:
     shortest: int = 0
     """Tokens that every row is expected to have. Nothing is compiled to suit shorter ones."""
     together: int = 1
-    """So many rows in turn are always computed in one part."""
+    """So many rows in turn are always computed in one micro-batch."""
     keeps_reference: bool = True
     """If not, and without LoRA, nothing is frozen."""
 
@@ -73,12 +74,13 @@ class LanguagePolicy:
         return Variables(params, frozen=frozen)
 
     def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
-        """Its gradient computes each part again, so that memory stays within the budget."""
+        """Scores a batch. Its gradient recomputes each micro-batch, to stay within the budget."""
         return _evaluate(self, variables.params, variables.frozen, _rows(batch))
 
     def gradient_in_parts(
-        self, variables: Variables, batch: Trajectory, loss: PartLoss
+        self, variables: Variables, batch: Trajectory, loss: MicroBatchLoss
     ) -> tuple[Tree, Metrics]:
+        """Sums the gradient and metrics of `loss(evaluation, mask)` over the micro-batches."""
         return self._gradient(variables, _rows(batch), loss)
 
     def cost_metrics(self, variables: Variables, batch: Trajectory) -> Metrics:
@@ -89,7 +91,7 @@ class LanguagePolicy:
         return stats
 
     def actor(self, variables: Variables) -> Params:
-        """The parameters of the model that generates."""
+        """Returns the parameters of the model that generates."""
         trained = variables.params["actor"]
         return attach(self.lora, variables.frozen["reference"], trained) if self.lora else trained
 
@@ -119,45 +121,49 @@ class LanguagePolicy:
             | {"critic": params["critic"] | {"trunk": params["critic"]["trunk"] | trunk}}
         )
 
-    def read(self, params: Params, reader: Reader) -> tuple[Array, Array, Array]:
-        """The hidden state before each token, the token's log-prob, and the entropy there."""
-        hidden = reader.hidden(self.model, params)
+    def forward(self, params: Params, labeled: LabeledMicroBatch) -> tuple[Array, Array, Array]:
+        """Returns the hidden state before each token, its log-prob, and the entropy there."""
+        hidden = labeled.hidden(self.model, params)
         temperature = self.temperature or 1.0  # As `generate` scores a greedy choice.
-        return hidden, *reader.log_prob_and_entropy(self.model, params, hidden, temperature)
+        return hidden, *labeled.log_prob_and_entropy(self.model, params, hidden, temperature)
 
-    def value(self, variables: Variables, reader: Reader, hidden: Array | None) -> Array:
-        """The value before each token. A shared critic needs the actor's `hidden` states."""
+    def value(
+        self, variables: Variables, labeled: LabeledMicroBatch, hidden: Array | None
+    ) -> Array:
+        """Returns the value before each token. A shared critic needs the actor's `hidden`."""
         if self.critic is None:
-            return jnp.zeros(reader.targets.tokens.shape, jnp.float32)
+            return jnp.zeros(labeled.targets.tokens.shape, jnp.float32)
         critic = variables.params["critic"]
         if isinstance(self.critic, Architecture):
             trunk = critic["trunk"]
             if self.lora:
                 base = variables.frozen["critic" if "critic" in variables.frozen else "reference"]
                 trunk = attach(self.lora, base, trunk)
-            hidden = reader.hidden(self.critic, trunk)
+            hidden = labeled.hidden(self.critic, trunk)
         return head.value(critic["head"], hidden)  # type: ignore[arg-type]
 
-    def _evaluate_part(self, variables: Variables, reader: Reader) -> Evaluation:
-        hidden, log_prob, entropy = self.read(self.actor(variables), reader)
-        value = self.value(variables, reader, hidden)
-        return jax.tree.map(reader.as_rows, Evaluation(log_prob, entropy, value))
+    def _evaluate_one(self, variables: Variables, labeled: LabeledMicroBatch) -> Evaluation:
+        hidden, log_prob, entropy = self.forward(self.actor(variables), labeled)
+        value = self.value(variables, labeled, hidden)
+        return jax.tree.map(labeled.as_rows, Evaluation(log_prob, entropy, value))
 
-    def _gradient(self, variables: Variables, rows: Rows, loss: PartLoss) -> tuple[Tree, Metrics]:
+    def _gradient(
+        self, variables: Variables, rows: Rows, loss: MicroBatchLoss
+    ) -> tuple[Tree, Metrics]:
         ours, packed = own_params(variables), self.pack(variables, rows)
         with_casts = self.casting(ours)
         # JAX confuses references with arrays where both meet in a scan or a shard_map.
-        in_place = not (packed.packing.is_one_part or self.lora or packed.packing.mesh)
+        in_place = not (packed.packing.is_one_micro_batch or self.lora or packed.packing.mesh)
 
-        def of_part(reader: Reader, params: Params) -> tuple[Array, Metrics]:
-            now = self._evaluate_part(variables.replace(params=with_casts(params)), reader)
-            return loss(now, reader.mask)
+        def of_one(labeled: LabeledMicroBatch, params: Params) -> tuple[Array, Metrics]:
+            now = self._evaluate_one(variables.replace(params=with_casts(params)), labeled)
+            return loss(now, labeled.mask)
 
-        def add(total: Tree, reader: Reader) -> Tree:
-            _, pull_back, metrics = jax.vjp(functools.partial(of_part, reader), ours, has_aux=True)
+        def add(total: Tree, labeled: LabeledMicroBatch) -> Tree:
+            _, pull_back, metrics = jax.vjp(functools.partial(of_one, labeled), ours, has_aux=True)
             if not in_place:
                 return jax.tree.map(jnp.add, total, (*pull_back(1.0), metrics))
-            # References take each layer's gradient in place, so a part has none of its own.
+            # References take each layer's gradient in place, so no micro-batch has its own.
             sums = jax.tree.map(jax.new_ref, total[0])
             pull_back.with_refs(sums)(1.0)  # type: ignore[attr-defined]
             return jax.tree.map(jax.freeze, sums), jax.tree.map(jnp.add, total[1], metrics)
@@ -167,8 +173,26 @@ class LanguagePolicy:
         return jax.tree.map(jnp.zeros_like, variables.params) | gradient, metrics
 
     def _trainable(self, model: Architecture, base: Params, key: Array) -> Params:
-        """Arrays of its own, because training overwrites them."""
+        """Makes the arrays to train. They are copies, because training overwrites them."""
         return _init_adapters(self.lora, model, key) if self.lora else _masters(base)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ScorePolicy(LanguagePolicy):
+    """A reward model in training. `Evaluation.value` has a row's score, after its last token."""
+
+    def _evaluate_one(self, variables: Variables, labeled: LabeledMicroBatch) -> Evaluation:
+        params = self.actor(variables)
+        hidden = labeled.hidden(self.model, params)
+        scores = parallel.with_whole_weights(functools.partial(class_logits, self.model), "float32")
+        heads = {name: params[name] for name in SCORE_HEADS if name in params}
+        zeros = jnp.zeros(labeled.mask.shape, jnp.float32)
+        return Evaluation(zeros, zeros, labeled.as_rows(scores(heads, hidden)[:, 0]))
+
+    def _trainable(self, model: Architecture, base: Params, key: Array) -> Params:
+        """Adds the head, which is trained whole, also beside adapters."""
+        head = {name: jax.tree.map(jnp.copy, base[name]) for name in SCORE_HEADS if name in base}
+        return super()._trainable(model, base, key) | head
 
 
 _init_adapters = jax.jit(init_adapters, static_argnums=(0, 1))
@@ -190,7 +214,7 @@ def _cast(model: Architecture, params: Params) -> Params:
 
 
 def own_params(variables: Variables) -> Params:
-    """Without those of methods."""
+    """Returns the actor's and the critic's parameters, without those of methods."""
     return {name: x for name, x in variables.params.items() if name in ("actor", "critic")}
 
 
@@ -207,17 +231,17 @@ def _blank(rows: Rows) -> Evaluation:
 def _evaluate(policy: LanguagePolicy, params: Tree, frozen: Tree, rows: Rows) -> Evaluation:
     variables = Variables(policy.casting(params)(params), frozen=frozen)
 
-    def add(total: Evaluation, reader: Reader) -> Evaluation:
-        return jax.tree.map(jnp.add, total, policy._evaluate_part(variables, reader))
+    def add(total: Evaluation, labeled: LabeledMicroBatch) -> Evaluation:
+        return jax.tree.map(jnp.add, total, policy._evaluate_one(variables, labeled))
 
     return policy.pack(variables, rows).fold(add, _blank(rows))
 
 
-def _evaluate_backward(policy: LanguagePolicy, inputs: Tree, slope: Evaluation) -> Tree:
+def _evaluate_backward(policy: LanguagePolicy, inputs: Tree, cotangent: Evaluation) -> Tree:
     params, frozen, rows = inputs
 
-    def linear(part: Evaluation, _: Array) -> tuple[Array, Metrics]:
-        return optax.tree.vdot(part, slope), {}
+    def linear(now: Evaluation, _: Array) -> tuple[Array, Metrics]:
+        return optax.tree.vdot(now, cotangent), {}
 
     return policy._gradient(Variables(params, frozen=frozen), rows, linear)[0], None, None
 

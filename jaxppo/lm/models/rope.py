@@ -21,8 +21,8 @@ class Rope:
     frequencies: tuple[float, ...] = dataclasses.field(repr=False)
     amplitude: float = 1.0
 
-    def at_rest(self) -> "Rope":
-        """For a layer that rotates nothing, among others that do."""
+    def without_rotation(self) -> "Rope":
+        """Returns the identity, for a layer that rotates nothing among others that do."""
         return Rope((0.0,) * len(self.frequencies))
 
 
@@ -36,7 +36,7 @@ def rotate(x: jax.Array, positions: jax.Array, frequencies: Any, amplitude: Any)
 
 
 def positions_of(settings: Mapping[str, Any], max_positions: int) -> int:
-    """How many positions keep one set of frequencies."""
+    """Returns how many positions keep one set of frequencies."""
     is_long = settings["rope_type"] == "longrope"
     return settings["original_max_position_embeddings"] if is_long else max_positions
 

@@ -17,10 +17,10 @@ from jaxppo._utils.messages import printable
 from jaxppo.lm.data import Prompt, TokenBatch, Tokenizer, chats
 from jaxppo.lm.models import generation, slots
 from jaxppo.lm.models.architecture import Architecture
-from jaxppo.lm.models.choosing import StopStrings, TopKTopP
-from jaxppo.lm.models.completions import Context, Reader, Rows
-from jaxppo.lm.models.generation import Generation, Rules
+from jaxppo.lm.models.completions import Context, LabeledMicroBatch, Rows
+from jaxppo.lm.models.generation import DecodingSettings, Engine, Generation
 from jaxppo.lm.models.policy import LanguagePolicy
+from jaxppo.lm.models.token_sampling import StopStrings, TopKTopP
 from jaxppo.types import Array, Tree, Variables
 
 # One call of the program serves up to so many times the rows that it decodes at once.
@@ -31,7 +31,7 @@ _SHOWN_PROMPT_CHARACTERS = 400
 
 
 class Completions(NamedTuple):
-    """Each array is `[rows, max_new_tokens]`, but for `finished`, `[rows]`."""
+    """Sampled tokens. Each array is `[rows, max_new_tokens]`, but `finished` is `[rows]`."""
 
     tokens: Array
     mask: Array
@@ -42,7 +42,7 @@ class Completions(NamedTuple):
     value: Array | None = None
     exists: Array | None = None
     """With the answers between the model's turns. None: there are none."""
-    paid: Array | None = None
+    env_reward: Array | None = None
     """What an env gave for each reply, on its last token."""
 
     @property
@@ -75,7 +75,7 @@ class Sampler:
     """Prompts are padded to this many tokens at least, so that a run has one shape."""
     mesh: Mesh | None = None
     stop_strings: StopStrings | None = None
-    cut: TopKTopP = TopKTopP()  # noqa: RUF009
+    logit_filter: TopKTopP = TopKTopP()  # noqa: RUF009
     rescores: bool = True
     """Whether the learner's pass replaces the log-probs of decoding, which rounds differently."""
 
@@ -88,9 +88,9 @@ class Sampler:
         scored: bool = True,
         with_reference: bool = True,
     ) -> Samples:
-        """Returns arrays on the host. `scored` adds the values and the reference's log-probs."""
+        """Samples to the host. `scored` adds the values and the reference's log-probs."""
         encoded, context = self.encode(prompts)
-        size, parts, computed = self.rows_per_call(len(prompts)), [], 0
+        size, results, computed = self.rows_per_call(len(prompts)), [], 0
         for start in range(0, len(prompts), size):
             queue, rows = self.queue(context, start, size)
             if scored and self.mesh:
@@ -98,30 +98,30 @@ class Sampler:
             done, decoded = jitted(complete)(self.settings, variables, queue, rows, key)
             if scored:
                 done = self.score(variables, queue, done, with_reference)
-            parts.append(sharding.to_host(done))
+            results.append(sharding.to_host(done))
             computed += int(sharding.to_host(decoded))
-        whole = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *parts)
+        whole = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(prompts)], *results)
         texts = self.tokenizer.decode(whole.tokens, whole.mask, encoded, self.stop_tokens)
         return Samples(context, whole, texts, encoded.truncated, whole.mask.sum() / computed)
 
     def encode(self, prompts: Sequence[Prompt]) -> tuple[TokenBatch, dict[str, np.ndarray]]:
         encoded = self.tokenizer.encode_prompts(prompts, self.max_prompt_tokens)
-        if not all(map(self.may_cut, itertools.compress(prompts, encoded.truncated))):
+        if not all(map(self.may_truncate, itertools.compress(prompts, encoded.truncated))):
             raise ValueError(
                 f"A chat is longer than the {self.max_prompt_tokens:,} tokens that "
-                "max_prompt_tokens, or the model's positions less max_new_tokens, allow. Cut, it "
-                "would lose its system message and its tools, so shorten it."
+                "max_prompt_tokens, or the model's positions less max_new_tokens, allow. "
+                "Truncated, it would lose its system message and its tools, so shorten it."
             )
-        spare = max(self.prompt_columns - encoded.mask.shape[1], 0)
+        padding = max(self.prompt_columns - encoded.mask.shape[1], 0)
         context = {"tokens": encoded.tokens, "mask": encoded.mask}
-        return encoded, jax.tree.map(lambda x: np.pad(x, [(0, 0), (spare, 0)]), context)
+        return encoded, jax.tree.map(lambda x: np.pad(x, [(0, 0), (padding, 0)]), context)
 
-    def may_cut(self, prompt: Prompt) -> bool:
-        """Whether a prompt that is too long keeps its end."""
+    def may_truncate(self, prompt: Prompt) -> bool:
+        """Returns whether a prompt that is too long may be truncated on the left."""
         return isinstance(prompt, str) or self.tokenizer.reading.edition == 1
 
     def queue(self, context: dict[str, np.ndarray], start: int, size: int) -> tuple[Context, Array]:
-        """Some of the prompts, and their numbers. Those past the last are empty."""
+        """Returns `size` of the prompts, and their numbers. Those past the last are empty."""
         rows = np.arange(start, start + size, dtype=np.int32)
         chosen = np.minimum(rows, len(context["mask"]) - 1)
         mask = context["mask"][chosen] & (rows == chosen)[:, None]
@@ -161,7 +161,7 @@ class Sampler:
         return bool(self.stop_tokens or self.stop_strings)
 
     def rows_per_call(self, rows: int) -> int:
-        """A few sizes serve any number. Empty rows fill the last call, and cost next to nothing."""
+        """Rounds up to one of a few sizes. The empty rows that this adds cost next to nothing."""
         step = math.lcm(self.group_size, self.mesh.size if self.mesh else 1)
         batches = min(1 << (-(-rows // self.batch_size) - 1).bit_length(), _QUEUED_BATCHES)
         wanted = batches * self.batch_size
@@ -171,60 +171,51 @@ class Sampler:
     @property
     def settings(self) -> "Settings":
         """What `complete` and `take_turn` are compiled for."""
-        return self.policy, Rules(
+        return self.policy, DecodingSettings(
             max_new_tokens=self.max_new_tokens,
             temperature=self.policy.temperature,
             stop_tokens=self.stop_tokens,
             stop_strings=self.stop_strings,
-            cut=self.cut,
+            logit_filter=self.logit_filter,
             group_size=self.group_size,
-            at_once=self.batch_size,
+            batch_size=self.batch_size,
             budget=self.policy.budget,
         )
 
 
-Settings = tuple[LanguagePolicy, Rules]
+Settings = tuple[LanguagePolicy, DecodingSettings]
 
 
 def complete(
     settings: Settings, variables: Variables, context: Context, rows: Array, key: Array
 ) -> tuple[Completions, Array]:
-    """Generates. The values that come with it are right only for a shared critic, or for none."""
+    """Generates completions. Their values are right only for a shared critic, or for none."""
     inputs = _for_engine(settings, variables, context, rows, key)
-    done, computed = generation.to_the_end(*inputs)
-    return Completions(
-        done.tokens, done.mask, done.finished, done.log_prob, None, done.value
-    ), computed
+    new, computed = generation.to_the_end(*inputs)
+    return Completions(new.tokens, new.mask, new.finished, new.log_prob, None, new.value), computed
 
 
 def empty_batch(settings: Settings, *inputs: Tree) -> slots.Batch:
-    """For a first turn. It takes what `complete` does."""
-    return generation.empty_batch(*_for_engine(settings, *inputs))
+    """Makes the slots and the cache for a first turn. It takes what `complete` does."""
+    return Engine.of(*_for_engine(settings, *inputs)).empty_batch()
 
 
 def take_turn(
     settings: Settings, batch: slots.Batch, so_far: Generation, live: Array, *inputs: Tree
 ) -> tuple[slots.Batch, Generation, Array]:
-    """`inputs` are those of `complete`."""
-    return generation.take_turn(batch, so_far, live, *_for_engine(settings, *inputs))
+    """Samples the next turn of the `live` rows. `inputs` are those of `complete`."""
+    return Engine.of(*_for_engine(settings, *inputs)).take_turn(batch, so_far, live)
 
 
 def _for_engine(
     settings: Settings, variables: Variables, context: Context, rows: Array, key: Array
 ) -> tuple[Any, ...]:
-    policy, rules = settings
+    policy, decoding = settings
     critic = variables.params["critic"]["head"] if policy.critic == "shared" else None
     # A row's key follows from its number, so neither batches nor devices change what is sampled.
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
-    return (
-        policy.model,
-        rules,
-        policy.actor(variables),
-        context["tokens"],
-        context["mask"],
-        keys,
-        critic,
-    )
+    actor = policy.actor(variables)
+    return policy.model, decoding, actor, context["tokens"], context["mask"], keys, critic
 
 
 def score(
@@ -242,16 +233,16 @@ def score(
         "reference_log_prob": with_reference,
     }
 
-    def add(totals: dict[str, Array], reader: Reader) -> dict[str, Array]:
+    def add(totals: dict[str, Array], labeled: LabeledMicroBatch) -> dict[str, Array]:
         found, hidden = {}, None
         if again:
-            hidden, log_prob, _ = policy.read(policy.actor(variables), reader)
-            reader, found["log_prob"] = reader.after(log_prob)
+            hidden, log_prob, _ = policy.forward(policy.actor(variables), labeled)
+            labeled, found["log_prob"] = labeled.after(log_prob)
         if wanted["value"]:
-            reader, found["value"] = reader.after(policy.value(variables, reader, hidden))
+            labeled, found["value"] = labeled.after(policy.value(variables, labeled, hidden))
         if with_reference:
-            found["reference_log_prob"] = policy.read(variables.frozen["reference"], reader)[1]
-        return {name: x + reader.as_rows(found[name]) for name, x in totals.items()}
+            found["reference_log_prob"] = policy.forward(variables.frozen["reference"], labeled)[1]
+        return {name: x + labeled.as_rows(found[name]) for name, x in totals.items()}
 
     if not any(wanted.values()):
         return done
@@ -263,14 +254,14 @@ def score(
 
 @functools.lru_cache(_MOST_SCORINGS)
 def _scoring(settings: tuple[LanguagePolicy, bool, bool], context: int) -> programs.Shared:
-    """With `context` in the key, a change of JAX's settings brings a new program."""
+    """Makes the scoring program. With `context` in the key, new JAX settings bring a new one."""
     options = compiler.for_large_model()
     return programs.Shared(functools.partial(score, settings), compiler_options=options)
 
 
 @functools.cache
 def jitted(function: Any) -> Any:
-    """One of the programs that decode."""
+    """Jits one of the functions that decode, with the options for a large model."""
     donated, options = (1,) if function is take_turn else (), compiler.for_large_model()
     return jax.jit(function, static_argnums=0, donate_argnums=donated, compiler_options=options)
 
@@ -278,7 +269,7 @@ def jitted(function: Any) -> Any:
 def show(
     prompts: Sequence[Prompt], completions: Sequence[str], scores: np.ndarray | None = None
 ) -> str:
-    """A few rows, spread over the batch, as text for people."""
+    """Formats a few rows, spread over the batch, for people to read."""
     lines = []
     for row in np.unique(np.linspace(0, len(prompts) - 1, _SHOWN_ROWS).astype(int)):
         prompt = prompts[row]

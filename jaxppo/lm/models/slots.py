@@ -1,4 +1,4 @@
-"""Which completion each slot of a decoding batch works on. The functions see one device's part."""
+"""The scheduler: which completion each decoding slot works on. It sees one device's share."""
 
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ class Layout(NamedTuple):
 
     rows: int
     slots: int
-    seats: int
-    """Rows that start together, and whose prompt is read once."""
+    group_size: int
+    """Rows that start together, and whose prompt is prefilled once."""
 
     @classmethod
     def of(cls, rows: int, slots: int, group_size: int) -> "Layout":
@@ -28,15 +28,15 @@ class Layout(NamedTuple):
 
     @property
     def prompts(self) -> int:
-        """The most that start at once."""
-        return self.slots // self.seats
+        """The most prompts that start at once."""
+        return self.slots // self.group_size
 
     @property
     def refills(self) -> bool:
         return self.rows > self.slots
 
     def tail(self, new_tokens: int, can_stop: bool) -> int:
-        """The slots in which the last long rows finish, or 0 if they stay where they are."""
+        """Returns the slots in which the last long rows finish, or 0 if they do not move."""
         fewer = max(self.slots // _TAIL_SHARE, _LEAST_TAIL)
         return fewer * (can_stop and new_tokens >= _WORTH_SHRINKING and 2 * fewer <= self.slots)
 
@@ -70,31 +70,31 @@ class Batch(NamedTuple):
 
 
 def waiting(layout: Layout, batch: Batch, queue: Queue) -> tuple[Array, Array]:
-    """How many groups are left, and how many of them there is room for. Each is [1]."""
-    left = (queue.lengths > 0).sum() // layout.seats - batch.started
-    return left, jnp.minimum(left, (~batch.slots.live).sum() // layout.seats)
+    """Counts the groups that are left, and those that there is room for. Each is [1]."""
+    left = (queue.lengths > 0).sum() // layout.group_size - batch.started
+    return left, jnp.minimum(left, (~batch.slots.live).sum() // layout.group_size)
 
 
-def validate(layout: Layout, batch: Batch, queue: Queue) -> tuple[Batch, Array, Array, Array]:
+def admit(layout: Layout, batch: Batch, queue: Queue) -> tuple[Batch, Array, Array, Array]:
     """Starts as many groups as fit. Also returns the tokens, lengths and sources for a prefill."""
-    count, seats, old = waiting(layout, batch, queue)[1], layout.seats, batch.slots
+    count, group_size, old = waiting(layout, batch, queue)[1], layout.group_size, batch.slots
     group = jnp.arange(layout.prompts)
-    first_row = jnp.where(group < count, (batch.started + group) * seats, 0)
+    first_row = jnp.where(group < count, (batch.started + group) * group_size, 0)
     # A prompt's last token is its slots' first input.
     lengths = jnp.where(group < count, queue.lengths[first_row] - 1, 0)
 
     number = jnp.cumsum(~old.live) - 1
-    taken = ~old.live & (number < count * seats)
-    row = jnp.where(taken, batch.started * seats + number, 0)
+    taken = ~old.live & (number < count * group_size)
+    row = jnp.where(taken, batch.started * group_size + number, 0)
     position, zeros = queue.lengths[row] - 1, jnp.zeros_like(row)
     new = Slots(taken, row, zeros, queue.tokens[row, position], position, zeros, queue.keys[row])
     slots = jax.tree.map(lambda x, y: jnp.where(taken, x, y), new, old)
     after = Batch(slots, batch.cache, batch.started + count)
-    return after, queue.tokens[first_row], lengths, jnp.where(taken, number // seats, -1)
+    return after, queue.tokens[first_row], lengths, jnp.where(taken, number // group_size, -1)
 
 
 def shrunk(count: int, batch: Batch) -> Batch:
-    """With fewer slots, which must be enough for the live ones."""
+    """Moves the batch to `count` slots, which must be enough for the live ones."""
     kept = jnp.argsort(~batch.slots.live)[:count]
     slots, cache = jax.tree.map(lambda x: x[kept], (batch.slots, batch.cache))
     return Batch(slots, cache, batch.started)

@@ -21,7 +21,7 @@ class StoredTensor(NamedTuple):
         return f"{self.module}.{self.kind}"
 
     def whole_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Outputs first, given the shape of our parameter."""
+        """Returns the stored tensor's shape, outputs first, given that of our parameter."""
         return shape if self.share is None else (len(self.share), *shape[1:])
 
     def own(self, whole: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ class StoredTensor(NamedTuple):
 
 
 def stored_tensor(model: Architecture, path: tuple[str, ...]) -> StoredTensor:
-    """The tensor that holds the parameter at `path`."""
+    """Finds the tensor that holds the parameter at `path`."""
     family, kind = FAMILIES[model.family], "bias" if path[-1] == "bias" else "weight"
     if path[0] in family.heads:
         return StoredTensor(family.heads[path[0]], kind)

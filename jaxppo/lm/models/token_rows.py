@@ -20,7 +20,7 @@ ROWS = "token_rows"
 
 
 def added_tokens(tokenizer: Tokenizer, model: Architecture) -> tuple[int, ...]:
-    """The tokenizer's added tokens, special or not, and the model's end tokens."""
+    """Lists the tokenizer's added tokens, special or not, and the model's end tokens."""
     tokens = {*tokenizer.pretrained.added_tokens_decoder, *tokenizer.stop_tokens()}
     return tuple(sorted(x for x in tokens if 0 <= x < model.vocab_size))
 
@@ -33,13 +33,13 @@ def init_rows(model: Architecture) -> Params:
 
 
 def embedding_change(model: Architecture, params: Params, tokens: Array) -> Array:
-    """float32 [..., width]. As a product, its gradient needs no scatter."""
+    """Looks the trained changes up, float32 [..., width]. A product needs no scatter backwards."""
     is_token = tokens[..., None] == np.array(model.trained_tokens, np.int32)
     return _product("...n,nw->...w", model, is_token, params[ROWS]["embedding"])
 
 
 def logit_change(model: Architecture, params: Params, hidden: Array) -> Array | None:
-    """float32 [..., trained tokens], or None for parameters without such rows."""
+    """Returns the change to the trained tokens' logits, or None if no rows are trained."""
     if ROWS not in params:
         return None
     return _product("...w,nw->...n", model, hidden, params[ROWS][model.tables[-1]])
@@ -52,7 +52,7 @@ def add_to_logits(tokens: Sequence[int], logits: Array, change: Array) -> Array:
 
 
 def add_to_table(tokens: Sequence[int], table: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """A float32 copy, on the host."""
+    """Adds the change to a float32 copy of the table, on the host."""
     table = np.array(table, np.float32)
     table[list(tokens)] += change
     return table

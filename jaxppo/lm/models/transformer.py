@@ -8,17 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxppo._backends import backend
+from jaxppo._backends import transformer_tuning
+from jaxppo._backends.attention import View
 from jaxppo.lm.models import head, lora, parallel, token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
-from jaxppo.lm.models.attention import KEPT, View
-from jaxppo.lm.models.casts import CAST, read_as
-from jaxppo.lm.models.layers import layer, look_up, norm
+from jaxppo.lm.models.layers import CAST, layer, look_up, norm, read_as
 from jaxppo.types import Array, Tree
 
-# What the backward pass is given, so that it repeats no product. A CPU repeats a small one.
-_KEPT_ON_CPU = ("output", "gate_up", "lora", KEPT)
-_KEPT = ("qkv", *_KEPT_ON_CPU)
 _ROUNDED = "rounded stream"
 
 
@@ -30,7 +26,7 @@ def forward(
     view: View,
     types: Array | None = None,
 ) -> tuple[Array, Tree]:
-    """The last hidden states, float32 [rows, time, width], and what each layer keeps, stacked.
+    """Returns the last hidden states, float32 [rows, time, width], and all keys and values.
 
     Args:
         tokens, positions: [rows, time].
@@ -44,14 +40,14 @@ def forward(
         return apply(weights, x, positions, view, kind)
 
     def through_rounded(x: Array, own: Tree) -> tuple[Array, Tree]:
-        """The same results, but the backward pass starts from a rounded `x`, of half the size."""
+        """Applies a layer, but saves a rounded `x`, of half the size, for the backward pass."""
         rounded = checkpoint_name(x.astype(model.compute_dtype), _ROUNDED).astype(x.dtype)
         exact = through(*jax.lax.stop_gradient((x, own)))
         return jax.tree.map(read_as, exact, through(read_as(rounded, x), own))
 
     rounds = model.remat and model.compute_dtype != "float32"
     # Only named results are kept. Gathered weights would add up to the whole model.
-    names = (_ROUNDED,) if model.remat else _KEPT_ON_CPU if backend.on_cpu() else _KEPT
+    names = (_ROUNDED,) if model.remat else transformer_tuning.saved_activations()
     policy = jax.checkpoint_policies.save_only_these_names(*names)
     x, kept = jax.lax.scan(
         jax.checkpoint(through_rounded if rounds else through, policy=policy, prevent_cse=False),
@@ -62,14 +58,12 @@ def forward(
 
 
 def for_decoding(model: Architecture, params: Params) -> Params:
-    """A copy with a list of layers, cast and with any adapters merged. A scan's turn would copy
-    its layer for every token.
-    """
+    """Unstacks the layers, cast and with adapters merged. A scan would copy one for each token."""
     layers, stacks = [], params["layers"].arrays
     for index in range(model.layers):
         own = _of_layer(model, jax.tree.map(lambda x, index=index: x[index], stacks))
         # Or XLA merges all layers' adapters in one kernel, from all their products in float32.
-        stacks, own = parallel.just_in_time(stacks, own)
+        stacks, own = transformer_tuning.just_in_time(stacks, own)
         layers.append(own)
     return params | {"layers": layers, CAST: head.cast(model, params)}
 
@@ -121,6 +115,6 @@ def _of_layer(model: Architecture, weights: Params) -> Params:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _layer_step(model: Architecture, kind: int, weights: Params, *rows: Tree) -> Tree:
-    """A decoding step has far fewer numbers than the weights, so those stay where they are."""
+    """Applies a layer to a few tokens. They are far smaller than the weights, which stay put."""
     x, positions, view = rows
     return parallel.on_own_rows(layer(model, weights, x, positions, view, kind), weights)

@@ -1,4 +1,4 @@
-"""Reads a parameter through a model's layers: its files, and any adapters and runs on top."""
+"""Reads a parameter from a model's files, through any adapters and runs on top of them."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ def open_weights(
     *,
     whole: bool = True,
 ) -> Weights:
-    """If the `whole` model is read, `stack` refuses an adapter of which a part went unread."""
+    """Opens a model. If the `whole` is read, `stack` refuses an adapter with unread tensors."""
 
     def as_tied(layer: model_files.Snapshot, weights: Weights, own: _Tensors | None) -> Weights:
         is_tied = model.is_decoder and read_config(layer, "none").tie_word_embeddings
@@ -68,7 +68,7 @@ def open_weights(
 def stored_tensors(
     source: model_files.Source, model: Architecture, stack: contextlib.ExitStack
 ) -> "_Tensors":
-    """Those of the model under any runs and adapters."""
+    """Opens the tensors of the model under any runs and adapters."""
     files = [stack.enter_context(_open(path)) for path in model_files.weight_files(source)]
     return _Tensors(source, model, {x: (file, x) for file in files for x in file.keys()})  # noqa: SIM118
 
@@ -95,7 +95,7 @@ def _open(path: Path) -> Any:
 
 
 class _Tensors:
-    """Those of some safetensors files, looked up by our parameter paths."""
+    """The tensors of some safetensors files, looked up by our parameter paths."""
 
     def __init__(
         self, source: model_files.Source, model: Architecture, found: Mapping[str, tuple[Any, str]]
@@ -131,12 +131,12 @@ class _Tensors:
         return stored.own(array.T if stored.transposed else array)
 
     def token_rows(self, module: str) -> np.ndarray | None:
-        """The rows that an adapter puts into a table."""
+        """Returns the rows that an adapter puts into a table."""
         name = self._plain(f"{module}.{peft.TOKEN_ROWS}")
         return self._take(name) if name in self._tensors else None
 
     def factors(self, module: str) -> list[np.ndarray]:
-        """An adapter's `down` and `up` for a stored module, or nothing."""
+        """Returns an adapter's `down` and `up` for a stored module, or nothing."""
         names = [self._plain(f"{module}.lora_{letter}.weight") for letter in "AB"]
         return list(map(self._take, names)) if all(x in self._tensors for x in names) else []
 
@@ -161,7 +161,7 @@ class _Tensors:
 
 
 class _Tied:
-    """The embedding is the head too. A layer's `own` files may store it under either name."""
+    """Weights whose embedding is the head too. Their `own` files may store it as either."""
 
     def __init__(self, source: model_files.Source, weights: Weights, own: _Tensors | None) -> None:
         self._source, self._weights, self._own = source, weights, own
@@ -188,7 +188,7 @@ class _Tied:
 
 
 class _Adapted:
-    """Besides its factors, an adapter may hold whole tensors, such as a head."""
+    """Weights under a PEFT adapter, which may also hold whole tensors, such as a head."""
 
     def __init__(self, adapter: peft.Adapter, own: _Tensors, below: Weights) -> None:
         self._adapter, self._own, self._below = adapter, own, below
@@ -218,7 +218,7 @@ class _Adapted:
 
 
 class _Trained:
-    """A run that trained all weights needs none of its base's."""
+    """The weights of a run. One that trained them all needs none of its base's."""
 
     def __init__(self, run: TrainedRun, below: Callable[[], Weights]) -> None:
         self._run, self._arrays, self._below = run, run.read_weights(), below

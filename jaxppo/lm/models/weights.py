@@ -1,4 +1,4 @@
-"""The shapes of a model's parameters, and putting them on their devices."""
+"""A model's parameters: their shapes, their layers' own tensors, and loading them."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
 from jaxppo._devices import sharding as _sharding
-from jaxppo._store.stack import Stack, stand_in, unstacked
+from jaxppo._store.stack import Stack, restacked, stand_in, unstacked
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.weight_files import Key, Weights, open_weights
+from jaxppo.types import Tree
 
 _NEW_HEAD_STD = 0.02
 _TABLES = ("embedding", "unembedding")
@@ -24,7 +26,7 @@ Loader = Callable[..., Params]
 
 
 def parameter_shapes(model: Architecture, dtype: str = "float32") -> Params:
-    """The tree that `load_params` returns, as `jax.ShapeDtypeStruct`s."""
+    """Returns the tree that `load_params` does, as `jax.ShapeDtypeStruct`s."""
     width = model.width
     shapes: Params = {
         "embedding": _shape(model.vocab_size, width),
@@ -51,13 +53,31 @@ def map_matrices(change: Callable[[Any], Any], params: Params) -> Params:
 
 
 def tensors(params: Params) -> dict[Key, np.ndarray]:
-    """On the host, one for each layer and module, by the paths under which runs store them."""
+    """Returns a host array for each layer and module, by the paths under which runs store them."""
     return flatten_dict(jax.tree.map(np.asarray, unstacked(params, np.asarray)))
 
 
 def tensor_shapes(model: Architecture) -> dict[Key, np.ndarray]:
-    """Stand-ins for `tensors`."""
+    """Returns stand-ins for `tensors`."""
     return tensors(jax.tree.map(stand_in, parameter_shapes(model)))
+
+
+def by_layer(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Shows an optimiser each layer's own matrices, and not the stacks that hold them.
+
+    Muon, Adafactor, LAMB and masks for weight decay all depend on what a tensor is.
+    """
+    inner = optax.with_extra_args_support(optimizer)
+
+    def update(gradient: Tree, state: Tree, params: Tree = None, **extra: Any) -> tuple[Tree, Tree]:
+        if value_at := extra.get("value_fn"):
+            extra["value_fn"] = lambda apart: value_at(restacked(gradient, apart))
+        steps, state = inner.update(
+            unstacked(gradient), state, unstacked(params), **unstacked(extra)
+        )
+        return restacked(gradient, steps), state
+
+    return optax.GradientTransformationExtraArgs(lambda x: inner.init(unstacked(x)), update)
 
 
 def read_params(
@@ -107,7 +127,7 @@ def load_params(
     dtype: str | None = "float32",
     mesh: Mesh | None = None,
 ) -> Params:
-    """As `read_params`, each array straight onto the default device, or split over a mesh."""
+    """Reads each array straight onto the default device, or splits it over a mesh."""
 
     def place(array: np.ndarray) -> jax.Array:
         if mesh is None:
@@ -167,7 +187,7 @@ def _norm(model: Architecture, size: int) -> Params:
 def _read(
     weights: Weights, model: Architecture, path: tuple[str, ...], shape: tuple[int, ...]
 ) -> np.ndarray:
-    """A new head is drawn as in transformers, but always alike. From 0 it would learn slowly."""
+    """Reads a tensor, or draws a new head as transformers does: from 0 it would learn slowly."""
     if model.new_head and path[0] == "score":
         return np.random.RandomState(0).normal(0, _NEW_HEAD_STD * (path[1] == "kernel"), shape)
     if model.new_head and path[0] == "pooler" and not weights.has(path):

@@ -28,9 +28,9 @@ from jaxppo.lm.models import (
     save_pretrained,
 )
 from jaxppo.lm.rewards import Reward, Scorer
-from jaxppo.lm.stages.evaluation import sample, sample_and_score
-from jaxppo.lm.stages.fitting import fitting_rows
+from jaxppo.lm.stages.prompt_checks import without_long_chats
 from jaxppo.lm.stages.report import Report
+from jaxppo.lm.stages.rollouts import sample, sample_and_score
 from jaxppo.lm.stages.sampling import Sampling, TurnSettings, partner_of, rows_of
 from jaxppo.types import Array, Variables
 
@@ -52,7 +52,7 @@ class Origin(NamedTuple):
         digests.check_same_weights(self.digests, source, advice)
 
     def for_export(self, policy: LanguagePolicy, trained: Params, base: Params | None) -> Params:
-        """Starts from the files' own weights, which a frozen copy may have rounded."""
+        """Returns the weights to export, from the files' own, which a frozen copy may round."""
         if base and policy.model.frozen_dtype:
             self.check(policy.source)
             base = read_params(policy.source, policy.model, None)
@@ -137,12 +137,12 @@ class LanguageAgent:
         rows = self._rows(turns, given, self._origin.prompt_column, keep_rows=True)
         sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
-        partner = partner_of(turns, sampler)
-        samples, _ = sample(sampler, partner, variables, rows, _key(sampling), scored=False)
-        if cut := samples.truncated.sum():
+        env = partner_of(turns, sampler)
+        samples, _ = sample(sampler, env, variables, rows, _key(sampling), scored=False)
+        if truncated := samples.truncated.sum():
             limit = sampler.max_prompt_tokens
             warnings.warn(
-                f"{cut} of the prompts kept only their last {limit} tokens.", stacklevel=2
+                f"{truncated} of the prompts kept only their last {limit} tokens.", stacklevel=2
             )
         return samples.texts[0] if single else samples.texts
 
@@ -177,12 +177,12 @@ class LanguageAgent:
         rows.check_repeats("samples", sampling.samples)
         limit = self._sampler.max_prompt_tokens
         sampler = self._sampler_for(sampling, rows.repeat(sampling.samples), limit)
-        reading = sampler.tokenizer.reading
-        scorer = None if reward is None else Scorer(reward, rows.columns, reading=reading)
+        tokenization = sampler.tokenizer.reading
+        scorer = None if reward is None else Scorer(reward, rows.columns, reading=tokenization)
         variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})
-        partner, key = partner_of(turns, sampler), _key(sampling)
-        rows = fitting_rows(sampler, partner, rows).repeat(sampling.samples)
-        return sample_and_score(sampler, scorer, variables, rows, key, partner=partner).report
+        conversation_env, key = partner_of(turns, sampler), _key(sampling)
+        rows = without_long_chats(sampler, conversation_env, rows).repeat(sampling.samples)
+        return sample_and_score(sampler, scorer, variables, rows, key, env=conversation_env).report
 
     @printable_errors()
     def save_pretrained(
@@ -212,13 +212,13 @@ class LanguageAgent:
         )
 
     def _rows(self, turns: TurnSettings, given: Any, column: str | None, **options: Any) -> Prompts:
-        """A run that was trained on prompts goes on reading them as it did."""
+        """Loads prompts, by the rules of the run if that was trained on prompts."""
         if "prompts" in self._origin.digests:
             options["edition"] = self._sampler.tokenizer.reading.edition
         return rows_of(turns, given, column, in_turns=bool(turns.env or turns.tools), **options)
 
     def _turns(self, **given: Any) -> TurnSettings:
-        """A run stores no code, so its env and its tools have to be given again."""
+        """Joins the given settings with the run's. It stored no code, so no env and no tools."""
         own = self._origin.turns or {}
         for name in ("env", "tools"):
             if own.get(name) and given.get(name, ()) is None:
@@ -244,7 +244,7 @@ class LanguageAgent:
             usual = usual.stopping_at(sampling.stop_strings)
         return dataclasses.replace(
             usual,
-            cut=TopKTopP(sampling.top_k, sampling.top_p),
+            logit_filter=TopKTopP(sampling.top_k, sampling.top_p),
             policy=policy,
             max_new_tokens=new_tokens,
             group_size=sampling.samples,
@@ -254,7 +254,7 @@ class LanguageAgent:
 
 
 def for_one_process(params: Any, copy: bool) -> Any:
-    """Weights that were split stay off any single device, which they may not fit."""
+    """Brings weights to this process. Split ones stay off a single device, which may be small."""
     leaves = jax.tree.leaves(params)
     if all(x.is_fully_replicated for x in leaves):
         params = sharding.local_copy(params)

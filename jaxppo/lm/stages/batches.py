@@ -12,12 +12,12 @@ _LENGTH_STEP = 16
 
 
 def padded_length(examples: Examples, most: int) -> int:
-    """Rounded up, so that data sets of about one length share their compiled programs."""
+    """Rounds the longest example up, so that similar data sets share their programs."""
     return min(examples.longest + -examples.longest % _LENGTH_STEP, most)
 
 
 def arrays_of(examples: Examples, indices: Sequence[int], size: int, length: int) -> dict[str, Any]:
-    """`size` examples, of which those past `indices` are empty. A first token is the prompt."""
+    """Pads examples to `size` rows of `length`. A row's first token counts as its prompt."""
     tokens, exists, trained = examples.padded(indices, size, length)
     margins = np.zeros(size, np.float32)
     margins[: len(indices)] = examples.margins[indices]
@@ -32,7 +32,7 @@ def arrays_of(examples: Examples, indices: Sequence[int], size: int, length: int
 
 
 def as_trajectory(arrays: Tree) -> Trajectory:
-    """It was not sampled and earned nothing, so most of its fields are None."""
+    """Wraps examples as a trajectory. They were not sampled, so most fields are None."""
     unused: Any = ("observation", "log_prob", "value", "reward", "next_value")
     return Trajectory(
         **dict.fromkeys((*unused, "terminated", "truncated"), None),  # type: ignore[arg-type]

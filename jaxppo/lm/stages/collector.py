@@ -14,9 +14,9 @@ from jaxppo.lm.conversations import ConversationEnv
 from jaxppo.lm.data import ROWS, Examples, Prompts, stream_indices
 from jaxppo.lm.models import Completions, Context, Sampler, own_params
 from jaxppo.lm.rewards import LoadedRewardModel, Scorer
-from jaxppo.lm.stages import mixing, redrawing
-from jaxppo.lm.stages.evaluation import Scored, sample_and_score
+from jaxppo.lm.stages import mixing
 from jaxppo.lm.stages.report import Report
+from jaxppo.lm.stages.rollouts import ScoredSamples, joined, sample_and_score
 from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token, next_values
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
@@ -27,8 +27,8 @@ class RLHFCollectorState(NamedTuple):
     shaping: ShapingState
 
 
-class RedrawingState(NamedTuple):
-    """Apart from `RLHFCollectorState`, whose fields are the keys of stored checkpoints."""
+class DynamicSamplingState(NamedTuple):
+    """The state with dynamic sampling. Runs without it have no `redrawn` in their checkpoints."""
 
     batches: Array
     shaping: ShapingState
@@ -36,7 +36,7 @@ class RedrawingState(NamedTuple):
     """The batches that were drawn besides."""
 
 
-AnyState = RLHFCollectorState | RedrawingState
+AnyState = RLHFCollectorState | DynamicSamplingState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class RLHFCollector:
     always_reference: bool
     """If False and the KL coefficient is 0, it runs only at the start and end, for the logs."""
     supervised: Examples | None = None
-    partner: ConversationEnv | None = None
+    env: ConversationEnv | None = None
     redraws: int = 0
     saves_completions: bool = False
     gradient_steps: int = 1
@@ -66,12 +66,12 @@ class RLHFCollector:
     traceable = False
 
     @property
-    def judges(self) -> list[LoadedRewardModel]:
+    def reward_models(self) -> list[LoadedRewardModel]:
         return list(self.scorer.models.values()) if self.scorer else []
 
     def init(self, variables: Variables, key: Array) -> AnyState:
         state = RLHFCollectorState(jnp.zeros((), jnp.int32), self.shaping.init())
-        return RedrawingState(*state, jnp.zeros((), jnp.int32)) if self.redraws else state
+        return DynamicSamplingState(*state, jnp.zeros((), jnp.int32)) if self.redraws else state
 
     def collect(
         self, variables: Variables, state: AnyState, key: Array
@@ -83,17 +83,17 @@ class RLHFCollector:
         iteration, count = int(state.batches), self.prompts_per_batch
         needed = self.always_reference or bool(state.shaping.kl_coef)
         with_reference = needed or iteration in (0, self.iterations - 1)
-        earlier = iteration + int(getattr(state, "redrawn", 0))
-        batches: list[Scored] = []
-        while len(batches) <= self.redraws and (not batches or _useful(batches) < count):
+        earlier = iteration + (int(state.redrawn) if isinstance(state, DynamicSamplingState) else 0)
+        batches: list[ScoredSamples] = []
+        while len(batches) <= self.redraws and _groups_with_spread(batches) < count:
             own_key = jax.random.fold_in(key, ROWS + len(batches)) if batches else key
             batches.append(
                 self._draw(variables, earlier + len(batches), own_key, with_reference, iteration)
             )
-        drawn = redrawing.joined(batches)
+        drawn = joined(batches)
         samples, report = drawn.samples, drawn.report
         assert report.returns is not None
-        rows = redrawing.chosen_rows(report, count)
+        rows = _chosen_rows(report, count)
         done = (
             samples.completions if needed else samples.completions._replace(reference_log_prob=None)
         )
@@ -104,8 +104,8 @@ class RLHFCollector:
 
         trained = np.zeros(len(report.returns), bool)
         trained[rows] = sharding.to_host(trajectory.context["trained"])
-        for own, flag in zip(drawn.own, trained, strict=True):
-            own["trained"] = flag
+        for record, flag in zip(drawn.records, trained, strict=True):
+            record["trained"] = flag
         usable = len(self.prompts) - len(self.left_out)
         metrics = drawn.metrics("episode", self.saves_completions) | {
             **_spread(report),
@@ -116,7 +116,7 @@ class RLHFCollector:
         }
         if self.redraws or self.shaping.drop_unfinished or not trained.all():
             metrics["rollout/left_out"] = int((~trained).sum())
-        if isinstance(after, RedrawingState):
+        if isinstance(after, DynamicSamplingState):
             metrics["rollout/redraws"] = len(batches) - 1
             after = after._replace(redrawn=after.redrawn + len(batches) - 1)
         trajectory = self._completed(trajectory, iteration)
@@ -132,14 +132,14 @@ class RLHFCollector:
 
     def _draw(
         self, variables: Variables, batch: int, key: Array, with_reference: bool, iteration: int
-    ) -> Scored:
+    ) -> ScoredSamples:
         count, steps = self.prompts_per_batch, self.gradient_steps
         indices = stream_indices(self.seed, batch * count, count, len(self.prompts), self.left_out)
         rows = self.prompts.take(indices.repeat(self.group_size))
         self.progress[:] = iteration * steps, self.iterations * steps
         return sample_and_score(
             *(self.sampler, self.scorer, variables, rows, key),
-            *(with_reference, self.partner, self.progress),
+            *(with_reference, self.env, self.progress),
         )
 
     def trajectory_shapes(self, prompt_tokens: int) -> Trajectory:
@@ -162,23 +162,39 @@ class RLHFCollector:
 
 
 def for_sampling(variables: Variables) -> Variables:
-    """Only what the model reads, so that training and evaluation share their programs."""
+    """Keeps only what the model reads, so that training and evaluation share their programs."""
     return Variables(own_params(variables), frozen=variables.frozen)
 
 
-def _useful(batches: list[Scored]) -> int:
-    return sum(int(redrawing.have_spread(batch.report).sum()) for batch in batches)
+def _have_spread(report: Report) -> np.ndarray:
+    """Returns, for each group, whether two of its scores differ."""
+    assert report.returns is not None
+    scores = report.returns.reshape(-1, report.samples)
+    return np.fmax.reduce(scores, axis=1) > np.fmin.reduce(scores, axis=1)
+
+
+def _chosen_rows(report: Report, groups: int) -> np.ndarray:
+    """Picks the rows of the first groups whose scores differ. If too few do, others fill in.
+
+    This is DAPO's dynamic sampling (Yu et al. 2025, arXiv:2503.14476).
+    """
+    chosen = np.sort(np.argsort(~_have_spread(report), kind="stable")[:groups])
+    return (chosen[:, None] * report.samples + np.arange(report.samples)).ravel()
+
+
+def _groups_with_spread(batches: list[ScoredSamples]) -> int:
+    return sum(int(_have_spread(batch.report).sum()) for batch in batches)
 
 
 def _spread(report: Report) -> Metrics:
-    """Whether the scores tell completions apart. Equal ones give exactly 0."""
+    """Measures whether the scores tell completions apart. Equal ones give exactly 0."""
     assert report.returns is not None
     scores = report.returns[~np.isnan(report.returns)].astype(float)
     metrics: Metrics = (
         {"rollout/score_std": float((scores - scores[0]).std())} if len(scores) else {}
     )
     if report.samples > 1:
-        metrics["rollout/equal_groups"] = float((~redrawing.have_spread(report)).mean())
+        metrics["rollout/equal_groups"] = float((~_have_spread(report)).mean())
     return metrics
 
 
@@ -203,7 +219,7 @@ def completions_to_trajectory(
     scored = ~jnp.isnan(scores)
     scores = jnp.where(scored, scores, 0.0)
     trained = scored & done.finished if shaping.drop_unfinished else scored
-    reward = shaping.rewards(moved, scores, done.log_prob, reference, done.mask, done.paid)
+    reward = shaping.rewards(moved, scores, done.log_prob, reference, done.mask, done.env_reward)
     context = context | {"completion_tokens": done.tokens, "completion_mask": done.written}
     context |= {"group": groups, "return": reward.sum(axis=1), "scored": scored, "trained": trained}
     last = last_token(done.mask)
@@ -221,7 +237,7 @@ def completions_to_trajectory(
         value=done.value,
         reward=reward,
         next_value=next_values(done.value, done.mask),
-        # The score judges a cut completion as it stands, so no value follows that either.
+        # The score judges an unfinished completion as it stands, so no value follows that either.
         terminated=last,
         truncated=jnp.zeros_like(last),
         mask=done.mask & trained[:, None],

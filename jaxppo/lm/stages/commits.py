@@ -17,7 +17,7 @@ Commits = Mapping[str, Mapping[str, Any]]
 def stored_commit(
     commits: Commits, role: str, model: model_files.Source, revision: str | None
 ) -> Any:
-    """The revision to read: the run's commit, unless another model or revision is asked for."""
+    """Returns the revision to read: the run's, unless another model or revision is asked for."""
     if not (known := commits.get(role)) or revision not in (None, known["revision"]):
         return revision
     name = model_files.absolute(model)
@@ -35,7 +35,7 @@ class Pins:
         self._stored, self.commits = stored, dict[str, Any]()
 
     def pinned(self, role: str, holder: Any) -> Any:
-        """`holder` is a config or a `RewardModel`."""
+        """Returns `holder`, a config or a `RewardModel`, with its revision fixed."""
         revision = stored_commit(self._stored, role, holder.model, holder.revision)
         commit = processes.by_first(functools.partial(_commit, holder.model, revision))
         if commit is None:

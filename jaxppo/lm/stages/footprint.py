@@ -39,7 +39,7 @@ def cache_bytes(sampler: Sampler, jobs: Sequence[Job]) -> int:
 def needs(
     config: RLHFSettings, collector: RLHFCollector, jobs: Sequence[Job], shapes: Shapes
 ) -> dict[str, Need]:
-    """The first job is a rollout, and any other an evaluation."""
+    """Estimates each phase's memory. The first job is a rollout, and any other an evaluation."""
     sampler, mesh = collector.sampler, collector.mesh
     policy, new, shards = sampler.policy, sampler.max_new_tokens, mesh.shape[sharding.MODEL]
     trained = sharding.bytes_per_device(shapes.variables.params, mesh)
@@ -59,16 +59,17 @@ def needs(
         return pass_memory.update(policy, passes, trained, mesh.size, ways)
 
     learning = update(jobs[0].prompt_tokens + new - 1, new)
-    if (mixed := collector.supervised) is not None:  # Its gradient lies beside the other terms'.
-        learning = max(learning, update(mixed.longest, mixed.longest), key=_size)
+    if (supervised := collector.supervised) is not None:
+        learning = max(learning, update(supervised.longest, supervised.longest), key=_size)
+        # Its gradient lies beside the other terms'.
         learning = learning._replace(scratch=learning.scratch + trained)
     phases = {
         "generation": max((_generation(sampler, x, shards, trained) for x in jobs), key=_size),
         "scoring": max(map(scoring, jobs), key=_size),
         "the update": learning,
     }
-    if judges := collector.judges:
-        most = max(_judging(x.model, *x.batch_shape, mesh) for x in judges)
+    if reward_models := collector.reward_models:
+        most = max(_reward_pass(x.model, *x.batch_shape, mesh) for x in reward_models)
         phases["the reward"] = Need(0, most, "lower RewardModel.batch_size or max_length")
     return phases
 
@@ -84,7 +85,7 @@ def _cache(sampler: Sampler, job: Job) -> int:
 
 
 def _column(model: Architecture) -> int:
-    """One token's keys and values in one layer."""
+    """Returns the bytes of one token's keys and values in one layer."""
     return 2 * model.kv_heads * model.head_size * jnp.dtype(model.compute_dtype).itemsize
 
 
@@ -93,18 +94,18 @@ def _generation(sampler: Sampler, job: Job, shards: int, trained: int) -> Need:
     policy = dataclasses.replace(sampler.policy, shortest=0)
     prefill = pass_memory.packed_passes(policy, layout.prompts, job.prompt_tokens, 0, shards)[0]
     model = prefill.model
-    # All prompts' keys and values before they go to their slots, and a part's.
+    # All prompts' keys and values before they go to their slots, and a micro-batch's.
     token = model.layers * _column(model)
     prompts = token * layout.prompts * job.prompt_tokens
-    reading = prompts + token * prefill.slots + prefill.forward
+    prefilling = prompts + token * prefill.slots + prefill.forward
     # The logits, as computed and as sampled from. An attention's own copy of its layer's cache.
     step = 2 * pass_memory.FLOAT * layout.slots * model.vocab_size + held // model.layers
     # The last rows move to a smaller cache.
     tail = held * layout.tail(sampler.max_new_tokens, sampler.can_stop) // layout.slots
     if layout.refills:
-        most = prefill.copy + held + max(reading, step, tail)
+        most = prefill.copy + held + max(prefilling, step, tail)
     else:  # The cache is made after the prompts are read, and the weights' copy after that.
-        most = max(reading, held + prompts, held + prefill.copy + max(step, tail))
+        most = max(prefilling, held + prompts, held + prefill.copy + max(step, tail))
     scratch = pass_memory.adapters(policy, trained) + most - held
     advice = f"lower generation_batch_size (now {sampler.batch_size}), {_LENGTHS}"
     if smaller := pass_memory.smaller_numbers(policy):
@@ -112,8 +113,8 @@ def _generation(sampler: Sampler, job: Job, shards: int, trained: int) -> Need:
     return Need(held, pass_memory.with_gaps(scratch), advice)
 
 
-def _judging(model: Architecture, rows: int, length: int, mesh: Mesh) -> int:
-    """Its attention has a mask, and the kernel a copy of that."""
+def _reward_pass(model: Architecture, rows: int, length: int, mesh: Mesh) -> int:
+    """Estimates a reward model's pass. Its attention has a mask, and the kernel a copy of that."""
     rows = -(-rows // sharding.local_mesh(mesh).size)
     read = pass_memory.Pass(model, rows * length, ((rows, length),), mesh.shape[sharding.MODEL])
-    return pass_memory.with_gaps(read.forward + (1 + read.number) * rows * length**2)
+    return pass_memory.with_gaps(read.forward + (1 + read.itemsize) * rows * length**2)

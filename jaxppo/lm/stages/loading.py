@@ -1,4 +1,4 @@
-"""Rebuilds the agent of any stage from its `run.json`."""
+"""Rebuilds the agent of any stage from its `run.json`, or evaluates a supervised run."""
 
 import dataclasses
 import warnings
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxppo._devices import sharding
 from jaxppo._utils.messages import printable, printable_errors
 from jaxppo.lm.data import TokenizationSettings, Tokenizer
 from jaxppo.lm.hub import model_files
@@ -15,43 +16,38 @@ from jaxppo.lm.models import (
     LoRA,
     Params,
     Sampler,
-    ScorePolicy,
     blank_params,
     digests,
     load_params,
     read_architecture,
+    resolve_dtype,
 )
-from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
 from jaxppo.lm.stages.commits import stored_commit
-from jaxppo.lm.stages.model_settings import loaded_dtype
-from jaxppo.lm.stages.reward_agent import RewardAgent
+from jaxppo.lm.stages.configs import STAGES
+from jaxppo.lm.stages.reward_agent import RewardAgent, trainable_reward_model
+from jaxppo.task import Weights
+from jaxppo.types import Metrics, Tree
+
+_EVALUATION_FIELDS = ("columns", "max_length", "batch_size", "micro_batch_tokens", "margin", "beta")
 
 
 @printable_errors()
 def load_agent(
     run: Mapping[str, Any], read: Callable[..., Any], model: model_files.Source | None = None
 ) -> LanguageAgent | RewardAgent:
-    """`read` gives the weights, given their shapes."""
+    """Rebuilds a run's agent. `read` gives the weights, given their shapes."""
     config, stored = run["config"], run["agent"]
-    source, reading = starting_model(stored, model), TokenizationSettings.from_record(stored)
+    source, tokenization = _starting_model(stored, model), TokenizationSettings.from_record(stored)
     origin = Origin(stored["digests"], config.get("prompt_column"), stored.get("turns"))
-    lora, template = stored_lora(config), stored.get("chat_template")
-    dtype = loaded_dtype(config, stored)
+    lora, template = _stored_lora(config), stored.get("chat_template")
+    dtype = _loaded_dtype(config, stored)
     if stored["kind"] == "reward":
-        judge = LoadedRewardModel(
-            RewardModel(source, max_length=stored["max_length"], dtype=dtype),
-            reading=reading,
-            source=source,
-            chat_template=template,
-            by_adapters=bool(lora),
+        reward_model, scoring = trainable_reward_model(
+            source, tokenization, template, lora, max_length=stored["max_length"], dtype=dtype
         )
-        policy: LanguagePolicy = ScorePolicy(
-            model=judge.model, temperature=1.0, lora=lora, source=source
-        )
-        return RewardAgent(
-            judge, policy, origin, *_weights(policy, judge.tokenizer, origin, read), copy=False
-        )
+        weights = _weights(scoring, reward_model.tokenizer, origin, read)
+        return RewardAgent(reward_model, scoring, origin, *weights, copy=False)
     architecture = read_architecture(source, compute_dtype=dtype)
     tokens = tuple(stored.get("trained_tokens") or ())
     architecture = dataclasses.replace(architecture, trained_tokens=tokens)
@@ -61,7 +57,7 @@ def load_agent(
     )
     sampler = Sampler(
         policy=policy,
-        tokenizer=Tokenizer(source, architecture.vocab_size, reading, template),
+        tokenizer=Tokenizer(source, architecture.vocab_size, tokenization, template),
         max_prompt_tokens=stored["max_prompt_tokens"],
         max_new_tokens=sampling["max_new_tokens"],
         stop_tokens=tuple(stored["stop_tokens"]),
@@ -72,7 +68,38 @@ def load_agent(
     )
 
 
-def starting_model(
+def score_run(run: Mapping[str, Any], data: Any, params: Tree | None, model: str | None) -> Metrics:
+    """Evaluates a supervised run on `data`, or with no `params` the model that it began with."""
+    config, stored = run["config"], run["agent"]
+    kind, source = STAGES[stored["kind"]], _starting_model(stored, model)
+    fields = {name: config[name] for name in _EVALUATION_FIELDS if name in config}
+    # Schedules and losses are code, of which only the name is stored.
+    code = [name for name, x in fields.items() if name != "columns" and isinstance(x, dict)]
+    if "loss" in config and config["loss"] != {"callable": kind.loss.__name__}:
+        code.append("loss")
+    if code:
+        message = f"The run's {' and '.join(code)} is Python code, so the default is used here."
+        warnings.warn(message, stacklevel=2)
+    stage = kind(
+        model=source.name,
+        revision=source.revision,
+        data=data,
+        eval_data=data,
+        chat_template=stored["chat_template"],
+        chat_template_kwargs=stored["reading"]["chat_template_kwargs"],
+        lora=_stored_lora(config),
+        devices=1,
+        **{name: x for name, x in fields.items() if name not in code},
+    )
+    kept = {name: stored.get(name) for name in ("reading", "trained_tokens")}
+    with stage._open(kept | {"dtype": _loaded_dtype(config, stored)}) as task:
+        variables = task.new_variables(jax.random.key(0))
+        params = variables.params if params is None else params
+        placed = jax.device_put(params, sharding.replicated(task.mesh))
+        return task.support.evaluate(Weights(placed, None, None), variables.frozen)  # type: ignore[arg-type]
+
+
+def _starting_model(
     stored: Mapping[str, Any], moved: model_files.Source | None
 ) -> model_files.Snapshot:
     name, commits = moved or stored["model"], stored.get("commits", {})
@@ -88,14 +115,14 @@ def starting_model(
     return source
 
 
-def stored_lora(config: Mapping[str, Any]) -> LoRA | None:
+def _stored_lora(config: Mapping[str, Any]) -> LoRA | None:
     return config["lora"] and LoRA(**{k: v for k, v in config["lora"].items() if k != "type"})
 
 
 def _weights(
     policy: LanguagePolicy, tokenizer: Tokenizer, origin: Origin, read: Callable[..., Any]
 ) -> tuple[Params, Params | None]:
-    """The trained ones, and any base that they adapt."""
+    """Reads the trained weights, and any base that they adapt."""
     source, base = policy.source, None
     if policy.lora:
         origin.check(source)
@@ -110,3 +137,9 @@ def _weights(
         )
     shapes = jax.eval_shape(lambda: policy.init(jax.random.key(0), blank_params).params)
     return read({"params": shapes}, ("params.critic", "return_moments"))["params"]["actor"], base
+
+
+def _loaded_dtype(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
+    """Chooses the type to load in. An "auto" run from a GPU gets float32 on a CPU."""
+    on_cpu = resolve_dtype(config["dtype"]) == "float32"
+    return "float32" if on_cpu else stored.get("dtype", config["dtype"])

@@ -10,7 +10,37 @@ from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._devices import processes
 from jaxppo.lm.data import TOKENS, TokenizationSettings, chats
 from jaxppo.lm.models import LoRA, resolve_dtype
-from jaxppo.lm.stages.trl_names import OURS_BY_THEIRS
+
+# What TRL calls our fields, for the error of someone who tries those names.
+_TRL_NAMES = {
+    "kl_coef": ("beta", "init_kl_coef"),
+    "group_size": ("num_generations",),
+    "eval_samples": ("num_generations_eval",),
+    "max_new_tokens": ("max_completion_length", "response_length"),
+    "max_prompt_tokens": ("max_prompt_length",),
+    "reward": ("reward_funcs", "reward_weights", "reward_model"),
+    "epochs": ("num_iterations", "ppo_epochs", "num_ppo_epochs"),
+    "iterations": ("max_steps", "steps", "total_episodes", "num_train_epochs"),
+    "minibatches": ("steps_per_generation", "mini_batch_size", "num_mini_batches"),
+    "batch_size": ("per_device_train_batch_size", "gradient_accumulation_steps"),
+    "clip": ("epsilon", "cliprange"),
+    "clip_high": ("epsilon_high",),
+    "value_clip": ("cliprange_value",),
+    "value_coef": ("vf_coef",),
+    "gae_lambda": ("lam",),
+    "average": ("loss_type",),
+    "ratio": ("importance_sampling_level",),
+    "drop_unfinished": ("mask_truncated_completions",),
+    "unfinished_penalty": ("missing_eos_penalty",),
+    "max_turns": ("max_tool_calling_iterations",),
+    "env": ("environment_factory",),
+    "save_completions": ("log_completions",),
+    "remat": ("gradient_checkpointing",),
+    "anneal_learning_rate": ("lr_scheduler_type",),
+    "lora": ("peft_config",),
+    "run_dir": ("output_dir",),
+    "dtype": ("bf16",),
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,16 +81,16 @@ class ModelSettings(Checked):
     @classmethod
     def _explain_names(cls, names: Iterable[str]) -> None:
         for name in (names := list(names)):
-            ours = OURS_BY_THEIRS.get(name)
+            ours = next((x for x, theirs in _TRL_NAMES.items() if name in theirs), None)
             if name not in cls.__dataclass_fields__ and ours in cls.__dataclass_fields__:
                 raise TypeError(
                     f"{cls.__name__} has no field {name!r}, which is TRL's. Did you mean {ours!r}? "
                     "docs/migrating.md says how the values correspond."
                 )
-        if astray := next((x for x in names if x in (*chats.USUAL_ARGUMENTS, "tools")), None):
+        if misplaced := next((x for x in names if x in (*chats.USUAL_ARGUMENTS, "tools")), None):
             raise TypeError(
-                f"{astray} is no field, but an argument of the chat template. Give it as "
-                f"chat_template_kwargs={{{astray!r}: ...}}."
+                f"{misplaced} is no field, but an argument of the chat template. Give it as "
+                f"chat_template_kwargs={{{misplaced!r}: ...}}."
             )
 
     def __post_init__(self) -> None:
@@ -80,16 +110,17 @@ class ModelSettings(Checked):
 
 
 def reading_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> TokenizationSettings:
-    """With one date for all processes."""
-    reading = (
+    """Returns a new or a resumed run's tokenization settings, with one date for all processes."""
+    tokenization = (
         TokenizationSettings.from_record(resumed)
         if resumed
         else TokenizationSettings(config.chat_template_kwargs)
     )
-    return TokenizationSettings.from_record(processes.gather(reading.to_record())[0])
+    return TokenizationSettings.from_record(processes.gather(tokenization.to_record())[0])
 
 
 def dtype_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> str:
+    """Returns the type of the products. A resumed run keeps its own."""
     if not resumed:
         return resolve_dtype(config.dtype)
     if config.dtype not in ("auto", own := resumed["dtype"]):
@@ -101,11 +132,5 @@ def dtype_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> str:
 
 
 def adam_epsilon_for(resumed: Mapping[str, Any] | None) -> float:
-    """A language model's gradients are so small that control's 1e-5 would shorten its steps."""
+    """Returns Adam's epsilon. Control's 1e-5 would shorten a language model's steps."""
     return resumed.get("adam_epsilon", 1e-5) if resumed else 1e-8
-
-
-def loaded_dtype(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
-    """A run that left the choice open is not slowed down on a CPU by having trained on a GPU."""
-    on_cpu = resolve_dtype(config["dtype"]) == "float32"
-    return "float32" if on_cpu else stored.get("dtype", config["dtype"])

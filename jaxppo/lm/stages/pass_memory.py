@@ -11,47 +11,39 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jaxppo._backends import backend
-from jaxppo.lm.models import (
-    Architecture,
-    LanguagePolicy,
-    attention,
-    head,
-    lines,
-    packing,
-    parameter_shapes,
-)
+from jaxppo._backends import attention, backend, transformer_tuning
+from jaxppo._backends.bucketed_attention import BucketShapes, bucket_shapes
+from jaxppo.lm.models import Architecture, LanguagePolicy, head, packing, parameter_shapes
 from jaxppo.task import Need
 
 FLOAT = 4
-_ALIGNED = 8
 # For the small arrays, and the gaps that XLA leaves between large ones.
 _WITH_GAPS = 1.1
 
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """One device's part of a pass through a model. The properties are in bytes."""
+    """One device's pass of a micro-batch through a model. The properties are in bytes."""
 
     model: Architecture
     slots: int
-    shelves: lines.Shelves
-    """The lines on which attention finds the rows."""
+    buckets: BucketShapes
+    """The shapes into which attention unpacks the rows."""
     shards: int
     scored: int = 0
     """The most tokens that the head reads."""
     trained: bool = False
     """Whether the matrices are float32 masters, which get gradients."""
-    is_whole: bool = True
-    """Whether one part holds all the rows."""
+    is_one_micro_batch: bool = True
+    """Whether one micro-batch holds all the rows."""
 
     @property
-    def number(self) -> int:
+    def itemsize(self) -> int:
         return jnp.dtype(self.model.compute_dtype).itemsize
 
     def columns(self, count: int) -> int:
-        """Of projections with this many outputs in all."""
-        return self.number * self.slots * count
+        """Returns the bytes of projections with this many outputs in all."""
+        return self.itemsize * self.slots * count
 
     @property
     def stream(self) -> int:
@@ -61,26 +53,26 @@ class Pass:
     @property
     def layer_matrices(self) -> int:
         stacks = jax.tree.leaves(parameter_shapes(self.model)["layers"])
-        return self.number * sum(math.prod(x.shape[1:]) for x in stacks if x.ndim == 3)
+        return self.itemsize * sum(math.prod(x.shape[1:]) for x in stacks if x.ndim == 3)
 
     @property
     def table(self) -> int:
         """The head's matrix, in the type of its product."""
         is_read = self.model.head == "language"
-        return is_read * self.number * self.model.vocab_size * self.model.width
+        return is_read * self.itemsize * self.model.vocab_size * self.model.width
 
     @property
     def copy(self) -> int:
-        """Of all layers' matrices, and of the head's if that has to be cast."""
-        table = self.table * (self.trained and self.number != FLOAT)
+        """A copy of all layers' matrices, and of the head's if that has to be cast."""
+        table = self.table * (self.trained and self.itemsize != FLOAT)
         return (self.model.layers * self.layer_matrices + table) // self.shards
 
     @property
     def casts(self) -> int:
-        """XLA also turns a stack that is split along its inputs, before it gathers from it."""
+        """The cast weights. XLA also transposes a stack split along its inputs, to gather it."""
         model = self.model
-        turned = self.number * model.layers * model.width * model.mlp_width // self.shards
-        return self.copy * (self.trained and self.number != FLOAT) + turned * (self.shards > 1)
+        turned = self.itemsize * model.layers * model.width * model.mlp_width // self.shards
+        return self.copy * (self.trained and self.itemsize != FLOAT) + turned * (self.shards > 1)
 
     @property
     def inner(self) -> int:
@@ -93,31 +85,31 @@ class Pass:
         return self.columns((self.model.heads + 2 * self.model.kv_heads) * self.model.head_size)
 
     @property
-    def on_lines(self) -> int:
-        """Queries, keys, values and what is mixed of them."""
-        places, model = sum(map(math.prod, self.shelves)), self.model
-        return self.number * places * 2 * (model.heads + model.kv_heads) * model.head_size
+    def unpacked(self) -> int:
+        """Queries, keys, values and outputs, in attention's buckets."""
+        places, model = sum(map(math.prod, self.buckets)), self.model
+        return self.itemsize * places * 2 * (model.heads + model.kv_heads) * model.head_size
 
     @property
     def scores(self) -> int:
         """Without the fused kernel: a mask, and a chunk's scores, softmax and rounded softmax."""
         if backend.on_cpu() or _is_fused(self.model):
             return 0
-        count, length = self.shelves[-1]
+        count, length = self.buckets[-1]
         each = count * self.model.heads * length
-        chunk = each * attention.queries_at_once(length, each)
-        return length**2 + (2 * FLOAT + self.number) * chunk
+        chunk = each * attention.queries_per_chunk(length, each)
+        return length**2 + (2 * FLOAT + self.itemsize) * chunk
 
     @property
     def layer(self) -> int:
-        """A turn of the loop copies its matrices from their stacks, or gathers them."""
+        """One layer's arrays, and its matrices, which the scan copies or gathers."""
         mlp = self.inner + self.columns(self.model.mlp_width)
-        mixing = 2 * self.heads + self.on_lines + self.scores
+        mixing = 2 * self.heads + self.unpacked + self.scores
         return 2 * self.stream + self.layer_matrices + max(mlp, mixing)
 
     @property
     def lookup(self) -> int:
-        """Each shard of the embedding answers for the rows of all shards."""
+        """The embeddings. Each shard of the table looks up the rows of all shards."""
         return self.stream * (1 + self.shards)
 
     @property
@@ -126,7 +118,7 @@ class Pass:
 
     @property
     def logits(self) -> tuple[int, int]:
-        """A block's, and those that are kept for the backward pass."""
+        """A block's logits, and those that are kept for the backward pass."""
         if not self.table:
             return 0, 0
         block, keep = head.blocking(self.model, self.scored)
@@ -136,11 +128,11 @@ class Pass:
     @property
     def is_padded(self) -> bool:
         """Whether the head's products read copies, because the vocabulary has an odd size."""
-        return bool(self.model.vocab_size % _ALIGNED)
+        return bool(self.model.vocab_size % transformer_tuning.ALIGNED)
 
     @property
     def head(self) -> int:
-        """While it runs, the next layer's matrices are gathered already."""
+        """The head's arrays, and the next layer's matrices, which are gathered meanwhile."""
         gathered = (self.table + self.layer_matrices) * (self.shards > 1)
         return gathered + self.table * self.is_padded + self.logits[0] + self.stream
 
@@ -152,47 +144,48 @@ class Pass:
             return model.layers * self.columns(model.width)
         projections = self.inner + self.columns(model.width + model.heads * model.head_size)
         projections += self.heads * bool(model.query_key_norm)
-        return model.layers * (self.stream + projections + self.on_lines)
+        return model.layers * (self.stream + projections + self.unpacked)
 
     @property
     def layer_backward(self) -> int:
-        """Its arrays, as kept or computed again, beside their gradients."""
+        """One layer's arrays, as kept or computed again, beside their gradients."""
         matrices = self.layer_matrices * (1 + self.trained)
         mlp = 2 * self.inner + self.columns(self.model.mlp_width)
-        return 3 * self.stream + matrices + self.on_lines + max(mlp, self.on_lines) + self.scores
+        return 3 * self.stream + matrices + self.unpacked + max(mlp, self.unpacked) + self.scores
 
     @property
     def head_backward(self) -> int:
         """The matrix's gradient is added up whole, in float32, and leaves in the product's type."""
         block, kept = self.logits
-        slope = block * self.number // FLOAT * (1 + self.is_padded)
-        gradient = self.table * FLOAT // self.number * self.trained
+        d_logits = block * self.itemsize // FLOAT * (1 + self.is_padded)
+        gradient = self.table * FLOAT // self.itemsize * self.trained
         rounded = self.table * (self.trained and self.shards == 1)
         # XLA takes the last layer out of a loop that gathers, and computes it again meanwhile.
         early = self.inner * (self.model.remat and self.shards > 1)
-        return self.head + 2 * self.stream + early + gradient + max(kept + slope, rounded - block)
+        most = max(kept + d_logits, rounded - block)
+        return self.head + 2 * self.stream + early + gradient + most
 
 
 def packed_passes(
     policy: LanguagePolicy, rows: int, length: int, scored: int, shards: int
 ) -> list[Pass]:
-    """Of one device's rows, of which each has up to `scored` tokens for the head; by trunk."""
+    """Returns each trunk's pass over a device's rows, of up to `scored` scored tokens each."""
     slots = packing.capacity_for(rows, length, policy.budget, policy.together)
-    shelves: lines.Shelves = ((1, slots),)
+    buckets: BucketShapes = ((1, slots),)
     if not backend.on_cpu():
-        shelves = lines.shelves_for(rows, length, slots, policy.shortest, policy.together)
-    sizes = slots, shelves, shards, min(slots, rows * scored)
+        buckets = bucket_shapes(rows, length, slots, policy.shortest, policy.together)
+    sizes = slots, buckets, shards, min(slots, rows * scored)
     trunks = [x for x in (policy.model, policy.critic) if isinstance(x, Architecture)]
     return [Pass(x, *sizes, not policy.lora, slots >= rows * length) for x in trunks]
 
 
 def adapters(policy: LanguagePolicy, trained: int) -> int:
-    """Their copies for joined matrices, which are padded with zeros."""
+    """Returns the bytes of LoRA's copies for joined matrices, which are padded with zeros."""
     return 2 * trained * bool(policy.lora)
 
 
 def scoring(policy: LanguagePolicy, passes: Sequence[Pass], trained: int, advice: str) -> Need:
-    """One pass at a time, with the actor's hidden states kept for the critic."""
+    """Estimates one pass at a time, with the actor's hidden states kept for the critic."""
     carried = adapters(policy, trained) + sum(x.casts for x in passes) + passes[0].stream
     return Need(0, with_gaps(carried + max(max(x.forward, x.head) for x in passes)), advice)
 
@@ -200,8 +193,8 @@ def scoring(policy: LanguagePolicy, passes: Sequence[Pass], trained: int, advice
 def update(
     policy: LanguagePolicy, passes: Sequence[Pass], gradient: int, devices: int, advice: str
 ) -> Need:
-    """The head goes back first. Several parts add to a sum, on one device in place."""
-    total = gradient * (not passes[0].is_whole)
+    """Estimates a gradient. Several micro-batches add to a sum, on one device in place."""
+    total = gradient * (not passes[0].is_one_micro_batch)
     own = gradient * (not total or bool(policy.lora) or devices > 1)
     carried = adapters(policy, gradient) + total + sum(x.casts + x.kept for x in passes)
     most = max(max(x.head_backward, own + max(x.layer_backward, x.lookup)) for x in passes)
@@ -213,7 +206,7 @@ def with_gaps(size: int) -> int:
 
 
 def smaller_parts(policy: LanguagePolicy, length: int, fields: str, *, backwards: bool) -> str:
-    """A part holds a whole row, however low the budget. `fields` set a row's `length`."""
+    """Advises how to shrink a micro-batch, which holds a whole row. `fields` set its `length`."""
     budget = packing.token_budget(policy.budget)
     ways = [f"lower micro_batch_tokens (a micro-batch has {budget:,})"]
     if policy.together * length >= budget:
@@ -227,6 +220,6 @@ def smaller_numbers(policy: LanguagePolicy) -> str | None:
 
 
 def _is_fused(model: Architecture) -> bool:
-    """A card that is only assumed is a recent one."""
+    """Returns whether attention is cuDNN's. A card that is only assumed is a recent one."""
     has_kernel = jax.default_backend() == "cpu" or attention.has_cudnn_attention()
     return has_kernel and attention.suits_kernel(model.compute_dtype, model.head_size)

@@ -43,9 +43,8 @@ def size_line(examples: Examples) -> str:
 def layout_line(examples: Examples) -> str:
     several = len(examples.layouts) > 1
     found = ", ".join(name + f" ({n:,})" * several for name, n in examples.layouts.items())
-    return found + f"; not read: {', '.join(examples.unread_columns)}" * bool(
-        examples.unread_columns
-    )
+    unread = ", ".join(examples.unread_columns)
+    return f"{found}; not read: {unread}" if examples.unread_columns else found
 
 
 def marked_line(examples: Examples, number: int, tokenizer: Tokenizer) -> str:

@@ -4,18 +4,46 @@ import dataclasses
 import json
 import math
 import numbers
+import statistics
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxppo.lm.data import Prompt
 from jaxppo.lm.models import show
 from jaxppo.lm.rewards import as_json_data
-from jaxppo.lm.stages.passing import PassRate, pass_at
 from jaxppo.types import Metrics
 
+_Z = statistics.NormalDist().inv_cdf(0.975)
 _MOST_GRADES = 3
+
+
+class PassRate(NamedTuple):
+    """pass@k: the chance that one of k completions is right, with its 95% interval."""
+
+    estimate: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.estimate:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+
+def pass_at(k: int, right: np.ndarray) -> PassRate:
+    """Estimates pass@k from `right`, bool `[prompts, samples]`.
+
+    A prompt with `c` of `n` right has `1 - C(n - c, k) / C(n, k)` (Chen et al. 2021,
+    arXiv:2107.03374). The interval is Wilson's over prompts, not completions, which are alike. It
+    errs on the wide side, since a number from 0 to 1 varies no more than a coin with its mean.
+    """
+    prompts, samples = right.shape
+    wrong, times = np.unique(samples - right.sum(axis=1), return_counts=True)
+    misses = [math.comb(int(n), k) / math.comb(samples, k) for n in wrong]
+    rate, pull = 1 - float(np.dot(misses, times)) / prompts, _Z**2 / prompts
+    middle = (rate + pull / 2) / (1 + pull)
+    reach = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    return PassRate(rate, max(min(middle - reach, rate), 0.0), min(max(middle + reach, rate), 1.0))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -51,7 +79,7 @@ class Report:
 
     @property
     def mean_return(self) -> float | None:
-        """Of the completions that have one."""
+        """The mean return of the completions that have one."""
         return None if self.returns is None else _mean(self.returns)
 
     @property
@@ -94,14 +122,14 @@ class Report:
         lines = [
             f"{score}KL {self.mean_kl:.2f}, length {self.mean_length:.1f}, over "
             f"{len(self.prompts)} completions{notes}",
-            _passing_text(self),
+            _pass_rates_text(self),
             show(self.prompts, self.completions, self.returns),
         ]
         return "\n".join(filter(None, lines))
 
 
 def metrics_of(report: Report, prefix: str) -> Metrics:
-    """A rollout's or an evaluation's metrics, which differ only in their prefix."""
+    """Returns a rollout's or an evaluation's metrics, which differ only in their prefix."""
     metrics = {
         "return": report.mean_return,
         "kl": report.mean_kl,
@@ -122,18 +150,18 @@ def metrics_of(report: Report, prefix: str) -> Metrics:
 
 
 def passing_metrics(report: Report) -> Metrics:
-    metrics: Metrics = {"eval/passing": text} if (text := _passing_text(report)) else {}
-    for part, mark in _pass_marks(report).items():
+    metrics: Metrics = {"eval/passing": text} if (text := _pass_rates_text(report)) else {}
+    for part, threshold in _pass_thresholds(report).items():
         powers = (1 << n for n in range(report.samples.bit_length()))
         for k in {*powers, report.samples}:
-            ends = zip(("", "_low", "_high"), report.pass_at(k, part, mark), strict=True)
+            ends = zip(("", "_low", "_high"), report.pass_at(k, part, threshold), strict=True)
             of = f"/{part}" if len(report.parts) > 1 else ""
             metrics |= {f"eval/pass_at_{k}{end}{of}": value for end, value in ends}
     return metrics
 
 
-def as_lines(report: Report, phase: str, own: list[dict[str, Any]]) -> str:
-    """A JSON object for each completion. `own` holds more entries for each."""
+def as_lines(report: Report, phase: str, records: list[dict[str, Any]]) -> str:
+    """Writes a JSON line for each completion. `records` holds more entries for each."""
 
     def entries(row: int) -> Iterator[tuple[str, Any]]:
         yield from {"phase": phase, "group": row // report.samples}.items()
@@ -145,40 +173,42 @@ def as_lines(report: Report, phase: str, own: list[dict[str, Any]]) -> str:
         yield from {"kl": _short(report.kl[row]), "length": report.lengths[row]}.items()
         yield "finished", report.finished[row]
         yield from ((name, rows[row]) for name, rows in (report.counts or {}).items())
-        yield from own[row].items()
+        yield from records[row].items()
 
     rows = as_json_data([dict(entries(row)) for row in range(len(report.prompts))])
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def _pass_marks(report: Report) -> dict[str, float]:
-    """The score that counts as right, for each part of the reward that passes or fails.
+def _pass_thresholds(report: Report) -> dict[str, float]:
+    """Finds the score that counts as right, for each part of the reward that passes or fails.
 
     Such a part gave a few round scores, such as 0 and 2, and the highest counts. Below 1 that is a
     part's weight in a mix, but for a lone reward it is partial credit.
     """
-    marks = {}
+    thresholds = {}
     for name, scores in report.parts.items():
         known = np.unique(scores[~np.isnan(scores)])
         if not (0 < len(known) <= _MOST_GRADES and np.allclose(known, known.round(2), atol=0)):
             continue
-        mark = _short(known[-1]) if known[-1] > 0 else 1.0
-        if (len(known) == 1 or known[0] <= 0 or mark == 1) and (mark >= 1 or len(report.parts) > 1):
-            marks[name] = mark
-    return marks
+        threshold = _short(known[-1]) if known[-1] > 0 else 1.0
+        is_verdict = len(known) == 1 or known[0] <= 0 or threshold == 1
+        if is_verdict and (threshold >= 1 or len(report.parts) > 1):
+            thresholds[name] = threshold
+    return thresholds
 
 
-def _passing_text(report: Report) -> str:
-    """In a mix, a part that neither passes nor fails shows its mean."""
-    marks, is_mix = _pass_marks(report), len(report.parts) > 1
+def _pass_rates_text(report: Report) -> str:
+    """Formats the pass rates. In a mix, a part that neither passes nor fails shows its mean."""
+    thresholds, is_mix = _pass_thresholds(report), len(report.parts) > 1
 
     def of_part(part: str) -> str:
-        if (mark := marks.get(part)) is None:
+        if (threshold := thresholds.get(part)) is None:
             return f"mean {_mean(report.parts[part]):.3f}"
-        rates = (f"pass@{k} {report.pass_at(k, part, mark)}" for k in sorted({1, report.samples}))
-        return ", ".join(rates) + f" for a score of {mark:g}" * (mark != 1)
+        ks = sorted({1, report.samples})
+        rates = (f"pass@{k} {report.pass_at(k, part, threshold)}" for k in ks)
+        return ", ".join(rates) + f" for a score of {threshold:g}" * (threshold != 1)
 
-    return "; ".join(f"{part}: " * is_mix + of_part(part) for part in report.parts if marks)
+    return "; ".join(f"{part}: " * is_mix + of_part(part) for part in report.parts if thresholds)
 
 
 def _mean(scores: np.ndarray) -> float:

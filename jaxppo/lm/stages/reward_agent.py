@@ -8,11 +8,37 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxppo._utils.messages import printable_errors
-from jaxppo.lm.data import Prompt, load_prompts
-from jaxppo.lm.models import LanguagePolicy, Params, save_adapter, save_pretrained
-from jaxppo.lm.rewards import LoadedRewardModel
+from jaxppo.lm.data import Prompt, TokenizationSettings, load_prompts
+from jaxppo.lm.hub import model_files
+from jaxppo.lm.models import (
+    LanguagePolicy,
+    LoRA,
+    Params,
+    ScorePolicy,
+    save_adapter,
+    save_pretrained,
+)
+from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
 from jaxppo.lm.stages.agent import Origin, for_one_process
 from jaxppo.types import Variables
+
+
+def trainable_reward_model(
+    source: model_files.Snapshot,
+    tokenization: TokenizationSettings,
+    template: str | None,
+    lora: LoRA | None,
+    **settings: Any,
+) -> tuple[LoadedRewardModel, ScorePolicy]:
+    """Opens a reward model with these `settings`, and makes the policy that trains it."""
+    loaded = LoadedRewardModel(
+        RewardModel(source, **settings),
+        reading=tokenization,
+        source=source,
+        chat_template=template,
+        by_adapters=bool(lora),
+    )
+    return loaded, ScorePolicy(model=loaded.model, temperature=1.0, lora=lora, source=source)
 
 
 class RewardAgent:
@@ -20,7 +46,7 @@ class RewardAgent:
 
     def __init__(
         self,
-        judge: LoadedRewardModel,
+        reward_model: LoadedRewardModel,
         policy: LanguagePolicy,
         origin: Origin,
         trained: Params,
@@ -31,7 +57,7 @@ class RewardAgent:
         self._policy, self._origin = policy, origin
         self._trained, self._base = for_one_process(trained, copy), for_one_process(base, False)
         variables = Variables(self.params, frozen={"reference": self._base})
-        self._judge = judge.with_params(policy.actor(variables))
+        self._reward_model = reward_model.with_params(policy.actor(variables))
 
     def _identity(self) -> Any:
         """What a resume compares, if a config holds this agent."""
@@ -56,7 +82,7 @@ class RewardAgent:
             raise ValueError(f"A completion is {wrong[0]!r:.100}, but must be text.")
         if not texts:
             return np.zeros(0)
-        scores = self._judge.score(load_prompts(given, keep_rows=True).prompts, texts)[0]
+        scores = self._reward_model.score(load_prompts(given, keep_rows=True).prompts, texts)[0]
         return float(scores[0]) if single else scores
 
     @printable_errors()
@@ -64,16 +90,16 @@ class RewardAgent:
         self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
     ) -> Path:
         """Writes a sequence classifier for transformers, with LoRA merged, and returns its path."""
-        judge = self._judge
+        loaded = self._reward_model
         params = self._origin.for_export(self._policy, self._trained, self._base)
-        parts = judge.tokenizer, judge.model, params
-        return save_pretrained(folder, *parts, dtype=dtype, config_changes=judge.config_changes)
+        inputs = loaded.tokenizer, loaded.model, params
+        return save_pretrained(folder, *inputs, dtype=dtype, config_changes=loaded.config_changes)
 
     @printable_errors()
     def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the LoRA adapters and the head, as a folder that PEFT opens."""
-        judge = self._judge
+        loaded = self._reward_model
         if self._policy.lora:
             self._origin.check(self._policy.source)
-        parts = judge.tokenizer, judge.model, self._policy.lora, self._trained
-        return save_adapter(folder, *parts, config_changes=judge.config_changes)
+        inputs = loaded.tokenizer, loaded.model, self._policy.lora, self._trained
+        return save_adapter(folder, *inputs, config_changes=loaded.config_changes)

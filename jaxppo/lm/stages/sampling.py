@@ -13,7 +13,7 @@ from jaxppo.lm.data import ROWS, TOKENS, Prompts, arithmetic, chats, load_prompt
 from jaxppo.lm.models import Sampler
 from jaxppo.lm.rewards import name_of
 
-SHARE = Limit("above 0, and at most 1", lambda x: 0 < x <= 1)
+TOP_P = Limit("above 0, and at most 1", lambda x: 0 < x <= 1)
 BUILT_IN_TOOLS = {"calculator": arithmetic.calculator}
 _MOST_STOP_BYTES, _MOST_STOP_STRINGS = 256, 32
 _SECONDS_IN_A_DAY = 86_400
@@ -30,7 +30,7 @@ class Sampling(Checked):
     )
     samples: int = setting(1, "Completions of each prompt.", POSITIVE, most=ROWS)
     top_k: int | None = setting(None, "Sample from the k likeliest tokens.", POSITIVE)
-    top_p: float | None = setting(None, "Sample from the likeliest that hold this share.", SHARE)
+    top_p: float | None = setting(None, "Sample from the likeliest that hold this share.", TOP_P)
     stop_strings: tuple[str, ...] | None = setting(
         None, "Texts that end a completion. None: the run's."
     )
@@ -112,7 +112,7 @@ def rows_of(
 
 
 def turns_record(turns: TurnSettings) -> dict[str, Any]:
-    """Code is stored by name alone."""
+    """Returns what a run stores of its conversations. Code is stored by name alone."""
     record = {
         "env": turns.env and name_of(turns.env),
         "tools": [tool.__name__ for tool in turns.tools],

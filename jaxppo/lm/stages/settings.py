@@ -13,8 +13,8 @@ from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
 from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts, reward_to_table
 from jaxppo.lm.stages import groups, mixing, recipes, sampling
 from jaxppo.lm.stages.agent import LanguageAgent
-from jaxppo.lm.stages.evaluation import ENV_PART
 from jaxppo.lm.stages.model_settings import ModelSettings
+from jaxppo.lm.stages.rollouts import ENV_PART
 from jaxppo.method import heads_of
 from jaxppo.types import Schedule
 
@@ -33,7 +33,7 @@ _CRITIC_FIELDS = (
 
 
 def _passes_rows_on(config: Any, rows: Any) -> bool:
-    """Whether they have columns, which a user's reward or env is given."""
+    """Returns whether the rows have columns, which a user's reward or env is given."""
     has_columns = isinstance(rows, list | tuple) and any(isinstance(x, Mapping) for x in rows)
     own_reward = config.reward is not None and reward_to_table(config.reward) is None
     return has_columns and (own_reward or config.env is not None)
@@ -160,7 +160,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
     eval_top_p: float | None = setting(
         None,
         "Evaluation samples from the likeliest tokens that hold this share.",
-        sampling.SHARE,
+        sampling.TOP_P,
         free_on_resume=True,
     )
     save_completions: bool = setting(
@@ -181,11 +181,11 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
     @classmethod
     def _explain_names(cls, names: Iterable[str]) -> None:
         names = list(names)
-        if cut := next((name for name in names if name in ("top_k", "top_p", "min_p")), None):
+        if unsupported := [name for name in names if name in ("top_k", "top_p", "min_p")]:
             raise TypeError(
-                f"{cut} is not supported: training samples from the whole distribution, so that "
-                "PPO's ratio and the KL are right. Lower temperature instead. Evaluation has "
-                "eval_top_k and eval_top_p."
+                f"{unsupported[0]} is not supported: training samples from the whole distribution, "
+                "so that PPO's ratio and the KL are right. Lower temperature instead. Evaluation "
+                "has eval_top_k and eval_top_p."
             )
         super()._explain_names(name for name in names if name != "tools")
 
@@ -232,7 +232,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         if missing and self.env is None:
             raise TypeError(f"RLHFConfig needs {' and '.join(missing)}, or else an env.")
         if ENV_PART in parts_of(self) and self.env is not None:
-            raise ValueError(f"reward has a part {ENV_PART!r}, the name of what the env pays.")
+            raise ValueError(f"reward has a part {ENV_PART!r}, the name of the env's reward.")
         if self.tools and "tools" in self.chat_template_kwargs:
             raise ValueError("tools writes its own schemas; take them out of chat_template_kwargs.")
         if self.env is None and not self.tools:
@@ -309,7 +309,7 @@ def parts_of(config: RLHFSettings) -> dict[str, Weighted]:
 
 
 def _surrogate(config: RLHFSettings) -> recipes.Surrogate | None:
-    """None if PPO's own will do."""
+    """Returns the policy's loss, or None if PPO's own will do."""
     if config.clip_high is None and config.ratio == "token":
         return None
     high = "clip" if config.clip_high is None else "clip_high"
@@ -317,13 +317,13 @@ def _surrogate(config: RLHFSettings) -> recipes.Surrogate | None:
 
 
 def may_read_reference(config: RLHFSettings) -> bool:
-    """Whether a schedule, or users' code, could need it while `kl_coef` is 0."""
+    """Returns whether a schedule or a user's code could read the reference while `kl_coef` is 0."""
     code = any(config.loss_terms.values()) or config.advantage or config.methods or config.callbacks
     return bool(code) or callable(config.kl_coef)
 
 
 def learner_fields(config: RLHFSettings) -> dict[str, Any]:
-    """The learner's fields that follow from the algorithm."""
+    """Returns the learner's fields that follow from the algorithm."""
     normalize, surrogate = config.normalize_advantages, _surrogate(config)
     usually = config.algorithm in ("ppo", "reinforce++")
     return {

@@ -21,7 +21,7 @@ class ShapingState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Shaping:
-    """The methods are pure; `RLHFConfig` explains the fields."""
+    """Turns scores into token rewards. The methods are pure; `RLHFConfig` explains the fields."""
 
     kl_coef: float = 0.0
     kl_estimator: losses.KLEstimator = "k1"
@@ -59,16 +59,17 @@ class Shaping:
         log_prob: Array,
         reference: Array,
         mask: Array,
-        paid: Array | None = None,
+        env_reward: Array | None = None,
     ) -> Array:
-        """`reward[t] = -kl_coef * KL[t]`, plus the score on the last token; `[rows, time]`.
+        """Returns `-kl_coef * KL[t]`, plus the score on the last token, as `[rows, time]`.
 
-        The part of a score that was `paid` on the way stays where it was, unless the score has been
+        The part of a score that is the `env_reward` stays on its turns, unless the score has been
         scaled or clipped as a whole.
         """
-        if paid is None or self.scale_scores or self.score_clip is not None:
-            paid = jnp.zeros_like(log_prob)
-        rewards = paid + jnp.where(last_token(mask), (scores - paid.sum(axis=1))[:, None], 0.0)
+        if env_reward is None or self.scale_scores or self.score_clip is not None:
+            env_reward = jnp.zeros_like(log_prob)
+        is_last = last_token(mask)
+        rewards = env_reward + jnp.where(is_last, (scores - env_reward.sum(axis=1))[:, None], 0.0)
         if self.kl_in_reward:
             rewards -= state.kl_coef * losses.kl_penalty(log_prob, reference, self.kl_estimator)
         return masked.zero_out(rewards, mask)
@@ -86,12 +87,12 @@ class Shaping:
 
 
 def last_token(mask: Array) -> Array:
-    """True on each completion's stop token, or where the length limit cut it."""
+    """Marks each completion's stop token, or its last before the length limit."""
     return mask & (_next_places(mask) == mask.shape[1])
 
 
 def next_values(value: Array, mask: Array) -> Array:
-    """The value at the model's next token, beyond any that it did not write; 0 after its last."""
+    """Returns the value at the model's next token, past any it did not write; 0 after its last."""
     return jnp.take_along_axis(jnp.pad(value, [(0, 0), (0, 1)]), _next_places(mask), axis=1)
 
 

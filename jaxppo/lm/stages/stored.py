@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo.lm.data import DATA, Examples, Prompts, names_files
-from jaxppo.lm.models import (
-    Sampler,
-)
+from jaxppo.lm.models import Sampler
 from jaxppo.lm.models import digests as _digests
 from jaxppo.lm.rewards import LoadedRewardModel, RewardModel, Scorer, reward_to_table
 from jaxppo.lm.stages.commits import Commits
@@ -20,23 +18,23 @@ def record(
     sampler: Sampler,
     scorer: Scorer | None,
     prompts: Prompts,
-    mixed: Examples | None,
+    supervised: Examples | None,
     commits: Commits,
 ) -> dict[str, Any]:
     tokenizer, models = sampler.tokenizer, scorer.models if scorer else {}
-    judges = {
+    by_role = {
         f"reward.{name}": models[part.reward]
         for name, part in parts_of(config).items()
         if isinstance(part.reward, RewardModel)
     }
     if isinstance(config.critic, RewardModel):
         known = models.get(config.critic)
-        judges["critic"] = known or LoadedRewardModel(config.critic, reading=tokenizer.reading)
+        by_role["critic"] = known or LoadedRewardModel(config.critic, reading=tokenizer.reading)
     digests = _digests.of_model("model", sampler.policy.model, tokenizer)
-    for role, judge in judges.items():
-        digests |= _digests.of_model(role, judge.model, judge.tokenizer)
-    if mixed is not None:
-        digests["supervised_data"] = mixed.fingerprint
+    for role, loaded in by_role.items():
+        digests |= _digests.of_model(role, loaded.model, loaded.tokenizer)
+    if supervised is not None:
+        digests["supervised_data"] = supervised.fingerprint
     return {
         "kind": "rlhf",
         "model": tokenizer.source.name,
@@ -59,7 +57,7 @@ def file_names(prompts: Any) -> str | list[str] | None:
 
 
 def _file_name(file: str | os.PathLike[str]) -> str:
-    """Absolute, but for the presets' files, which are wherever jaxppo is installed."""
+    """Makes a path absolute, but for the presets' files, which move with jaxppo."""
     path = Path(file).expanduser().absolute()
     return path.name if path.parent == DATA else str(path)
 

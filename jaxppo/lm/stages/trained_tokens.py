@@ -15,7 +15,7 @@ from jaxppo.task import Task, Transfer, Weights
 def with_trained_tokens(
     model: Architecture, lora: LoRA | None, tokenizer: Tokenizer, stored: Mapping[str, Any] | None
 ) -> Architecture:
-    """`stored` is the record of a run that has begun, which keeps the tokens that it had."""
+    """Sets the tokens whose rows LoRA trains. A run with a `stored` record keeps its own."""
     if stored:
         return dataclasses.replace(model, trained_tokens=tuple(stored.get("trained_tokens") or ()))
     if lora and lora.added_tokens:
@@ -26,7 +26,7 @@ def with_trained_tokens(
 def _adopt(
     task: Task, record: Mapping[str, Any], read: Callable[..., Weights], like: Weights
 ) -> tuple[Weights, None]:
-    """Rows that the other run did not train start unchanged."""
+    """Reads `init_from`'s weights. Rows that the other run did not train start unchanged."""
     actor, theirs = dict(like.params["actor"]), record["agent"].get("trained_tokens")
     if not (rows := actor.pop(token_rows.ROWS, None)):
         return read(like), None

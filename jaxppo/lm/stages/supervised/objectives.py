@@ -1,4 +1,4 @@
-"""What each stage makes of an evaluation: a loss and some measures, for each token or pair."""
+"""What each stage makes of an evaluation: a loss and some metrics, for each token or pair."""
 
 import dataclasses
 import inspect
@@ -14,10 +14,10 @@ from jaxppo.types import Array, Evaluation, Metrics, Trajectory
 
 class Objective(Protocol):
     def counted(self, mask: Array) -> Array:
-        """The tokens or the pairs that a mask of tokens covers."""
+        """Returns the tokens or the pairs that a mask of tokens covers."""
 
     def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
-        """Arrays shaped like `counted`, among them `loss`."""
+        """Returns arrays shaped like `counted`, among them `loss`."""
 
 
 def sums(
@@ -27,7 +27,7 @@ def sums(
     mask: Array,
     coefficients: Mapping[str, Array],
 ) -> Metrics:
-    """Over what `mask` covers, which may be a part of the rows."""
+    """Sums the loss and the metrics over what `mask` covers, which may be one micro-batch."""
     counted = objective.counted(mask)
     each = objective.each(now, rows, coefficients)
     return {name: jnp.where(counted, x, 0.0).sum() for name, x in each.items()}
@@ -44,7 +44,7 @@ class NextToken:
 
 @dataclasses.dataclass(frozen=True)
 class _OnPairs:
-    """Rows alternate between chosen and rejected."""
+    """An objective on preference pairs, whose rows alternate between chosen and rejected."""
 
     loss: Callable[..., Array]
 
@@ -52,7 +52,7 @@ class _OnPairs:
         return mask[::2].any(axis=1)
 
     def _measured(self, sides: Any, scores: Array, third: Array, **more: Array) -> Metrics:
-        """The loss sees one pair at a time, so it cannot depend on how a batch is split."""
+        """Calls the loss on one pair at a time, so it cannot depend on how a batch is split."""
         chosen, rejected = (jax.tree.map(lambda x, i=i: x[i::2], sides) for i in range(2))
         third = jnp.broadcast_to(third, scores[::2].shape)
         losses = jax.vmap(self.loss)(chosen, rejected, third, **more)
@@ -88,9 +88,7 @@ class RankedLikelihoods(_OnPairs):
     def each(self, now: Evaluation, rows: Trajectory, coefficients: Mapping[str, Array]) -> Metrics:
         lengths = jnp.maximum(rows.mask.sum(axis=1), 1).astype(jnp.float32)
         reference = rows.extras["reference_log_prob"].sum(axis=1)
-        sides, beta = (
-            Likelihoods(now.log_prob.sum(axis=1), reference, lengths),
-            coefficients["beta"],
-        )
+        sides = Likelihoods(now.log_prob.sum(axis=1), reference, lengths)
+        beta = coefficients["beta"]
         more = {"margin": rows.context["margin"][::2]} if self.with_margins else {}
         return self._measured(sides, beta * sides.log_ratio, beta, **more)

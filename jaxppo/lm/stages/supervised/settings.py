@@ -75,10 +75,8 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
     @classmethod
     def _explain_names(cls, names: Iterable[str]) -> None:
         names = list(names)
-        if budget := next(
-            (x for x in names if x in ("epochs", "num_train_epochs", "iterations")), None
-        ):
-            raise TypeError(f"{budget} is no field here: passes sets the length of the run.")
+        if budgets := [x for x in names if x in ("epochs", "num_train_epochs", "iterations")]:
+            raise TypeError(f"{budgets[0]} is no field here: passes sets the length of the run.")
         super()._explain_names(names)
 
     def __post_init__(self) -> None:
@@ -112,7 +110,7 @@ class SupervisedSettings(Settings[AgentType], ModelSettings):
 
     @property
     def planned_iterations(self) -> int:
-        """It reads the data, unless `run_dir` holds the run already."""
+        """The length of the run. This reads the data, unless `run_dir` holds the run already."""
         if stored := self._stored():
             return iterations_for(self.passes, stored["batches_per_pass"])
         with self.build() as task:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxppo.lm.models.attention import KEPT, attend
+from jaxppo._backends.attention import SAVED, attend
 from jaxppo.types import Array, Tree, pytree
 
 TILE, _LEAST_TILE = 64, 32
@@ -25,7 +25,7 @@ _at = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_nega
 
 
 def view_of(slots: Array, row: Array, position: Array) -> "Tiles | Blocks":
-    """Takes each row's `slots`, [rows, length], and each slot's `row` and `position`."""
+    """Chooses a `View`, from each row's `slots` [rows, length] and each slot's row and position."""
     kind = Blocks if slots.shape[1] >= _LEAST_LENGTH_BY_BLOCKS else Tiles
     return kind.of(slots, row, position)
 
@@ -53,7 +53,7 @@ class Tiles:
         return cls(jnp.maximum(earlier, 0), jnp.concatenate([sees_earlier, sees_near], axis=2))
 
     def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
-        """Takes `[1, slots, heads, head_size]`."""
+        """Attends among `[1, slots, heads, head_size]`."""
 
         def in_tiles(x: Array) -> Array:
             return x.reshape(*self.visible.shape[:2], *x.shape[2:])
@@ -94,7 +94,7 @@ class Blocks:
         return cls(needed.sum(axis=1), latest_first, visible)
 
     def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, Array]:
-        """Takes `[1, slots, heads, head_size]`."""
+        """Attends among `[1, slots, heads, head_size]`."""
         by_head = query.reshape(
             -1, TILE, key.shape[2], query.shape[2] // key.shape[2], key.shape[3]
         )
@@ -110,12 +110,12 @@ class Blocks:
 
 
 def least_tile(length: int) -> int:
-    """A part's slots are a multiple of this."""
+    """Returns the size of which a micro-batch's slots must be a multiple."""
     return TILE if length >= _LEAST_LENGTH_BY_BLOCKS else _LEAST_TILE
 
 
 def _tiling(size: int, length: int) -> tuple[int, int]:
-    """A tile's slots, and how many slots of earlier tiles it can attend to."""
+    """Returns a tile's slots, and how many slots of earlier tiles it can attend to."""
     least = max(length // 4, _LEAST_TILE)
     tile = next((n for n in range(least + -least % 8, size, 8) if size % n == 0), size)
     return (tile, length) if tile + length < size else (size, 0)
@@ -143,7 +143,7 @@ def _over_blocks(
 
 @jax.custom_vjp
 def _attend(query: Array, key: Array, value: Array, plan: Blocks) -> Array:
-    """`query` is [tiles, kv_heads, its heads * TILE, head_size]."""
+    """Attends block by block. `query` is [tiles, kv_heads, its heads * TILE, head_size]."""
     return _forward(query, key, value, plan)[0]
 
 
@@ -161,8 +161,8 @@ def _forward(query: Array, key: Array, value: Array, plan: Blocks) -> tuple[Arra
         mixed, mass, peak = _over_blocks(tile[1], key, value, tile[0], add, start)
         return (mixed / mass).astype(query.dtype), peak + jnp.log(mass)
 
-    mixed, log_mass = (checkpoint_name(x, KEPT) for x in jax.lax.map(of_tile, (query, plan)))
-    return mixed, (*(checkpoint_name(x, KEPT) for x in (query, key, value)), plan, mixed, log_mass)
+    mixed, log_mass = (checkpoint_name(x, SAVED) for x in jax.lax.map(of_tile, (query, plan)))
+    return mixed, (*(checkpoint_name(x, SAVED) for x in (query, key, value)), plan, mixed, log_mass)
 
 
 def _backward(kept: Tree, d_mixed: Array) -> tuple[Array, Array, Array, None]:
@@ -170,14 +170,14 @@ def _backward(kept: Tree, d_mixed: Array) -> tuple[Array, Array, Array, None]:
     means = (d_mixed.astype(jnp.float32) * mixed).sum(axis=-1, keepdims=True)
 
     def of_tile(d_both: Array, tile: Tree) -> tuple[Array, Array]:
-        query, plan, slope, mean, log_mass = tile
+        query, plan, cotangent, mean, log_mass = tile
 
         def add(total: Tree, block: Array, keys: Array, values: Array, scores: Array) -> Tree:
             weights = jnp.exp(scores - log_mass)
-            d_scores = weights * (_product("kqh,ksh->kqs", slope, values) - mean)
+            d_scores = weights * (_product("kqh,ksh->kqs", cotangent, values) - mean)
             d_scores = (d_scores * query.shape[-1] ** -0.5).astype(query.dtype)
             d_keys = _product("kqs,kqh->ksh", d_scores, query)
-            d_values = _product("kqs,kqh->ksh", weights.astype(slope.dtype), slope)
+            d_values = _product("kqs,kqh->ksh", weights.astype(cotangent.dtype), cotangent)
             both = _at(total[0], block) + jnp.stack([d_keys, d_values])
             both = jax.lax.dynamic_update_index_in_dim(total[0], both, block, 0)
             return both, total[1] + _product("kqs,ksh->kqh", d_scores, keys)

@@ -11,12 +11,12 @@ from jaxppo.types import Array, Tree, pytree
 
 CHUNK_SCORES = 2**24
 """Scores that an accelerator holds at once without the fused kernel: 64 MiB of float32."""
-KEPT = "attended"
+SAVED = "attended"
 """Names a view's inputs and results. If the backward pass is given them, it repeats no product."""
 
 
 class View(Protocol):
-    """A pytree that knows what each token sees."""
+    """Says which tokens each token attends to, and computes that attention. It is a pytree."""
 
     def __call__(self, query: Array, key: Array, value: Array) -> tuple[Array, Tree]:
         """Mixes the values, `[rows, time, heads, head_size]`, and gives what a cache would keep."""
@@ -27,6 +27,8 @@ class View(Protocol):
 
 @pytree
 class Dense:
+    """Attends under an explicit mask."""
+
     visible: Array
     """[rows, time, time]"""
 
@@ -38,7 +40,7 @@ class Dense:
 
 
 def attend(query: Array, key: Array, value: Array, visible: Array) -> Array:
-    """softmax(query key^T / sqrt(head_size)) value, over the visible keys.
+    """Returns softmax(query key^T / sqrt(head_size)) value, over the visible keys.
 
     Args:
         query: [rows, queries, heads, head_size].
@@ -52,14 +54,14 @@ def attend(query: Array, key: Array, value: Array, visible: Array) -> Array:
         return _products(query, key, value, visible)
     if is_fused(query.dtype, query.shape[3]):
         return _cudnn(query, key.swapaxes(1, 2), value.swapaxes(1, 2), mask=visible[:, None])
-    key, value = (_apart(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (key, value))
-    return _apart(_in_chunks(_apart(query), key, value, visible))
+    key, value = (_unfused(x.swapaxes(1, 2)).swapaxes(1, 2) for x in (key, value))
+    return _unfused(_in_chunks(_unfused(query), key, value, visible))
 
 
 def attend_in_rows(
     query: Array, key: Array, value: Array, lengths: Array, causal: bool, window: int | None
 ) -> Array:
-    """Among the first `lengths` tokens of each row, [rows, time, heads, head_size].
+    """Attends among the first `lengths` tokens of each row, [rows, time, heads, head_size].
 
     The kernel skips the other tokens. Their results and gradients are undefined.
     """
@@ -82,7 +84,7 @@ def attend_in_rows(
 
 
 def attend_to_cache(query: Array, keys: Array, values: Array, filled: Array) -> Array:
-    """As `attend`, from one token of each row to its first `filled` keys."""
+    """Attends from one token of each row to its first `filled` keys. Shapes are `attend`'s."""
     rows, kv_heads, columns, head_size = keys.shape
     if not is_fused(query.dtype, head_size):
         return _products(query, keys, values, jnp.arange(columns) < filled[:, None, None])
@@ -106,8 +108,8 @@ def has_cudnn_attention() -> bool:
     return backend.compute_capability() is not None and backend.has_bfloat16()
 
 
-def queries_at_once(queries: int, scores_each: int) -> int:
-    """How many of each row's queries fit in a chunk."""
+def queries_per_chunk(queries: int, scores_each: int) -> int:
+    """Returns how many of each row's queries fit in a chunk."""
     chunks = -(-queries // max(CHUNK_SCORES // scores_each, 1))
     return -(-queries // chunks)
 
@@ -129,22 +131,22 @@ def _products(query: Array, key: Array, value: Array, visible: Array) -> Array:
 
 
 def _in_chunks(query: Array, key: Array, value: Array, visible: Array) -> Array:
-    """Like the fused kernel, holds few scores at once and keeps none for the backward pass."""
+    """Attends a chunk of queries at a time, and keeps no scores for the backward pass."""
     rows, queries, heads, _ = query.shape
-    size = queries_at_once(queries, rows * heads * key.shape[2])
+    size = queries_per_chunk(queries, rows * heads * key.shape[2])
     of_chunk = jax.checkpoint(lambda chunk: _products(chunk[0], key, value, chunk[1]))
     if size == queries:
         return of_chunk((query, visible))
 
     def in_chunks(x: Array) -> Array:
-        spare = [(0, 0), (0, -queries % size), *[(0, 0)] * (x.ndim - 2)]
-        return jnp.pad(x, spare, "edge").reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
+        padding = [(0, 0), (0, -queries % size), *[(0, 0)] * (x.ndim - 2)]
+        return jnp.pad(x, padding, "edge").reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1)
 
     mixed = jax.lax.map(of_chunk, (in_chunks(query), in_chunks(visible)))
     return jax.lax.collapse(mixed.swapaxes(0, 1), 1, 3)[:, :queries]
 
 
-def _apart(x: Array) -> Array:
-    """Or XLA fuses the heads' transpose into a projection, which it cannot tile at odd lengths."""
+def _unfused(x: Array) -> Array:
+    """Stops XLA fusing the heads' transpose into a projection: it cannot tile odd lengths."""
     rows, time = x.shape[:2]
     return jax.lax.optimization_barrier(x.reshape(rows * time, -1)).reshape(x.shape)

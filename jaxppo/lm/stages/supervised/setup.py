@@ -1,4 +1,4 @@
-"""A stage's model, and how it reads data: the part in which the stages differ."""
+"""What differs between the stages: the model, how data are encoded for it, and its agent."""
 
 import dataclasses
 import functools
@@ -18,21 +18,19 @@ from jaxppo.lm.models import (
     LanguagePolicy,
     Params,
     Sampler,
-    ScorePolicy,
     read_architecture,
 )
-from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
 from jaxppo.lm.stages.agent import LanguageAgent, Origin
-from jaxppo.lm.stages.reward_agent import RewardAgent
+from jaxppo.lm.stages.reward_agent import RewardAgent, trainable_reward_model
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
 from jaxppo.lm.stages.trained_tokens import with_trained_tokens
 
 _FIRST_EDITION_LENGTH, _NEW_TOKENS, _ROWS_GENERATED = 1024, 256, 32
-# An encoder's attention is computed between all the slots of a part.
+# An encoder's attention is computed between all the slots of a micro-batch.
 _ENCODER_BUDGET = 1024
 
 
-class Parts(NamedTuple):
+class StageSetup(NamedTuple):
     policy: LanguagePolicy
     tokenizer: Tokenizer
     encode: Any
@@ -43,18 +41,18 @@ class Parts(NamedTuple):
     agent: Callable[[Origin, Params, Params | None], Any]
 
 
-def language_parts(
+def language_setup(
     config: SupervisedSettings,
     source: model_files.Snapshot,
-    reading: TokenizationSettings,
+    tokenization: TokenizationSettings,
     template: Any,
     resumed: Mapping[str, Any] | None,
     pairs: bool,
-) -> Parts:
+) -> StageSetup:
     model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
-    tokenizer = Tokenizer(source, model.vocab_size, reading, template)
+    tokenizer = Tokenizer(source, model.vocab_size, tokenization, template)
     model = with_trained_tokens(model, config.lora, tokenizer, resumed)
-    marker = TurnMarker(tokenizer, max_length := _max_length(config, model, reading))
+    marker = TurnMarker(tokenizer, max_length := _max_length(config, model, tokenization))
     new_tokens = min(_NEW_TOKENS, model.max_length // 2)
     sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED}
     policy = LanguagePolicy(
@@ -73,7 +71,7 @@ def language_parts(
         sampler = Sampler(policy=policy, tokenizer=tokenizer, **sampling, **limits())  # type: ignore[arg-type]
         return LanguageAgent(sampler, origin, trained, base)
 
-    return Parts(
+    return StageSetup(
         policy=dataclasses.replace(policy, together=1 + pairs, keeps_reference=pairs),
         tokenizer=tokenizer,
         encode=for_language_model(marker, tokenizer),
@@ -83,48 +81,43 @@ def language_parts(
     )
 
 
-def reward_parts(
+def reward_setup(
     config: SupervisedSettings,
     source: model_files.Snapshot,
-    reading: TokenizationSettings,
+    tokenization: TokenizationSettings,
     template: Any,
     resumed: Mapping[str, Any] | None,
-) -> Parts:
+) -> StageSetup:
     model = read_architecture(source, head="score", one_score=True)
-    max_length = _max_length(config, model, reading)
-    judge = LoadedRewardModel(
-        RewardModel(source, max_length=max_length, dtype=config.dtype),  # type: ignore[arg-type]
-        reading=reading,
-        source=source,
-        chat_template=template,
-        by_adapters=bool(config.lora),
+    max_length = _max_length(config, model, tokenization)
+    reward_model, policy = trainable_reward_model(
+        source, tokenization, template, config.lora, max_length=max_length, dtype=config.dtype
     )
-    policy = ScorePolicy(
-        model=dataclasses.replace(judge.model, remat=config.remat),
-        temperature=1.0,
-        lora=config.lora,
-        source=source,
-        budget=config.micro_batch_tokens or (None if judge.model.is_decoder else _ENCODER_BUDGET),
+    policy = dataclasses.replace(
+        policy,
+        model=dataclasses.replace(reward_model.model, remat=config.remat),
+        budget=config.micro_batch_tokens
+        or (None if reward_model.model.is_decoder else _ENCODER_BUDGET),
         together=2,
         keeps_reference=False,
     )
-    return Parts(
+    return StageSetup(
         policy=policy,
-        tokenizer=judge.tokenizer,
-        encode=for_reward_model(judge.encode, judge.tokenizer),
+        tokenizer=reward_model.tokenizer,
+        encode=for_reward_model(reward_model.encode, reward_model.tokenizer),
         longest=max_length + 1,
-        stored=lambda: {"max_length": max_length, "config_changes": judge.config_changes},
-        agent=functools.partial(RewardAgent, judge, policy),
+        stored=lambda: {"max_length": max_length, "config_changes": reward_model.config_changes},
+        agent=functools.partial(RewardAgent, reward_model, policy),
     )
 
 
 def _max_length(
-    config: SupervisedSettings, model: Architecture, reading: TokenizationSettings
+    config: SupervisedSettings, model: Architecture, tokenization: TokenizationSettings
 ) -> int:
     if (config.max_length or 0) > model.max_length:
         raise ValueError(
             f"max_length is {config.max_length}, but '{config.model}' has only {model.max_length} "
             "positions."
         )
-    usual = _FIRST_EDITION_LENGTH if reading.edition == 1 else model.max_length
+    usual = _FIRST_EDITION_LENGTH if tokenization.edition == 1 else model.max_length
     return config.max_length or min(usual, model.max_length)

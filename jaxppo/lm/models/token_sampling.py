@@ -1,4 +1,4 @@
-"""Choosing a token from logits, and noticing a stop string, within a compiled loop."""
+"""Sampling a token from logits, and detecting a stop string, within a compiled loop."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ class TopKTopP(NamedTuple):
     top_p: float | None = None
 
     def __call__(self, weights: Array) -> Array:
-        """Which of the tokens' weights, `[rows, vocabulary]` and at most 1, are kept."""
+        """Returns which tokens are kept, given weights `[rows, vocabulary]` of at most 1."""
         least = jnp.zeros_like(weights[:, :1])
         if self.top_k is not None:
             least = _threshold(weights, jnp.ones_like(weights), min(self.top_k, weights.shape[1]))
@@ -31,7 +31,7 @@ class TopKTopP(NamedTuple):
 
 
 def _threshold(weights: Array, amounts: Array, needed: Array | int) -> Array:
-    """The highest weight from which up the amounts reach what is needed.
+    """Finds the highest weight from which up the amounts reach what is needed.
 
     Positive floats are ordered as their bits are, so 30 sums do it, and no sort.
     """
@@ -45,12 +45,14 @@ def _threshold(weights: Array, amounts: Array, needed: Array | int) -> Array:
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(30), settle, none).view(jnp.float32)
 
 
-def sample(logits: Array, keys: Array | None, cut: TopKTopP | None = None) -> tuple[Array, Array]:
-    """A token from each row of softmax(logits), the likeliest without `keys`, and its log-prob.
+def sample(
+    logits: Array, keys: Array | None, logit_filter: TopKTopP | None = None
+) -> tuple[Array, Array]:
+    """Samples a token from each row of logits, greedily without `keys`, with its log-prob.
 
     Drawing a block of the vocabulary, then a token within it, gives the same distribution as one
     draw, for a few hundred random numbers a row instead of one for every token there is. The
-    log-prob is that of the whole softmax, whatever is cut.
+    log-prob is that of the whole softmax, whatever is filtered out.
     """
     rows, vocab_size = logits.shape
     padded = jnp.pad(logits, [(0, 0), (0, -vocab_size % _BLOCK)], constant_values=-jnp.inf)
@@ -60,9 +62,9 @@ def sample(logits: Array, keys: Array | None, cut: TopKTopP | None = None) -> tu
     if keys is None:
         token = logits.argmax(axis=1)
     else:
-        if cut and any(cut):
+        if logit_filter and any(logit_filter):
             weights = jnp.exp(padded - logits.max(axis=1, keepdims=True))
-            blocks = jnp.where(cut(weights), padded, -jnp.inf).reshape(blocks.shape)
+            blocks = jnp.where(logit_filter(weights), padded, -jnp.inf).reshape(blocks.shape)
             log_masses = jax.nn.logsumexp(blocks, axis=2)
         pairs, draw = jax.vmap(jax.random.split)(keys), jax.vmap(jax.random.categorical)
         block = draw(pairs[:, 0], log_masses)
@@ -89,7 +91,7 @@ class StopStrings:
 
     @classmethod
     def of(cls, strings: Sequence[str], spellings: Sequence[bytes]) -> "StopStrings":
-        """`spellings` holds each token's bytes."""
+        """Builds the automaton. `spellings` holds each token's bytes."""
         by_byte = _moves_by_byte([text.encode() for text in strings])
         moves = np.tile(np.arange(len(by_byte), dtype=np.int16), (len(spellings), 1))
         going = list(range(len(spellings)))
@@ -101,7 +103,7 @@ class StopStrings:
         return cls(tuple(strings), len(by_byte), kinds.astype("i4").tobytes(), distinct.tobytes())
 
     def after(self, state: Array, token: Array) -> tuple[Array, Array]:
-        """The next state, and whether the token has completed a string."""
+        """Returns the next state, and whether the token has completed a string."""
         kinds = jnp.asarray(np.frombuffer(self.kinds, np.int32))
         moves = jnp.asarray(np.frombuffer(self.moves, np.int16).reshape(-1, self.states))
         state = moves[kinds[token], state].astype(jnp.int32)
@@ -124,7 +126,7 @@ def _moves_by_byte(stops: list[bytes]) -> np.ndarray:
 def stops(
     tokens: tuple[int, ...], strings: StopStrings | None, matched: Array, token: Array
 ) -> tuple[Array, Array]:
-    """The stop strings' next state, and whether `token` ends its row."""
+    """Returns the stop strings' next state, and whether `token` ends its row."""
     stopped = jnp.isin(token, jnp.array(tokens, jnp.int32))
     if strings is None:
         return matched, stopped

@@ -1,4 +1,4 @@
-"""The configs of the supervised stages. docs/post-training.md lists their fields."""
+"""The configs of RLHF and of the supervised stages."""
 
 import contextlib
 import dataclasses
@@ -10,9 +10,11 @@ from jaxppo._backends import compiler
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, setting, with_default
 from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.stages.agent import LanguageAgent
+from jaxppo.lm.stages.build import build_task
 from jaxppo.lm.stages.reward_agent import RewardAgent
-from jaxppo.lm.stages.supervised import objectives, parts
-from jaxppo.lm.stages.supervised.build import build_task
+from jaxppo.lm.stages.settings import RLHFSettings
+from jaxppo.lm.stages.supervised import build as supervised
+from jaxppo.lm.stages.supervised import objectives, setup
 from jaxppo.lm.stages.supervised.losses import bradley_terry_loss, dpo_loss
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
 from jaxppo.task import AgentType, Task
@@ -20,14 +22,27 @@ from jaxppo.types import Array, Schedule
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class RLHFConfig(RLHFSettings):
+    """What `train` needs to fine-tune a language model. Nothing is read until it builds its task.
+
+    docs/reference/fields.md lists the fields.
+    """
+
+    @contextlib.contextmanager
+    def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[LanguageAgent]]:
+        with printable_errors(), compiler.trimming_after_compilation():
+            yield build_task(self, stored)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Stage(SupervisedSettings[AgentType]):
-    def _recipe(self) -> tuple[Callable[..., parts.Parts], objectives.Objective]:
+    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
         raise NotImplementedError
 
     @contextlib.contextmanager
     def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[AgentType]]:
         with printable_errors(), compiler.trimming_after_compilation():
-            yield build_task(self, stored, *self._recipe())
+            yield supervised.build_task(self, stored, *self._recipe())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,8 +51,8 @@ class SFTConfig(_Stage[LanguageAgent]):
 
     _kind = "sft"
 
-    def _recipe(self) -> tuple[Callable[..., parts.Parts], objectives.Objective]:
-        return functools.partial(parts.language_parts, pairs=False), objectives.NextToken()
+    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
+        return functools.partial(setup.language_setup, pairs=False), objectives.NextToken()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,8 +68,8 @@ class RewardConfig(_Stage[RewardAgent]):
 
     _kind, _coefficient_fields = "reward", ("margin",)
 
-    def _recipe(self) -> tuple[Callable[..., parts.Parts], objectives.Objective]:
-        return parts.reward_parts, objectives.RankedScores(self.loss)
+    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
+        return setup.reward_setup, objectives.RankedScores(self.loss)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,8 +84,8 @@ class DPOConfig(_Stage[LanguageAgent]):
 
     _kind, _coefficient_fields = "dpo", ("beta",)
 
-    def _recipe(self) -> tuple[Callable[..., parts.Parts], objectives.Objective]:
-        language = functools.partial(parts.language_parts, pairs=True)
+    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
+        language = functools.partial(setup.language_setup, pairs=True)
         return language, objectives.RankedLikelihoods(self.loss)
 
 

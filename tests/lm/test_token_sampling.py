@@ -13,12 +13,12 @@ import jaxppo
 from jaxppo.cli import main
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.models.choosing import StopStrings, TopKTopP, sample
-from jaxppo.lm.stages.passing import pass_at
+from jaxppo.lm.models.token_sampling import StopStrings, TopKTopP, sample
+from jaxppo.lm.stages.report import pass_at
 
 
 @pytest.mark.parametrize(("k", "p"), [(1, None), (7, None), (None, 0.6), (20, 0.9), (999, 1.0)])
-def test_a_cut_keeps_what_sorting_does(k, p):
+def test_top_k_and_top_p_keep_what_sorting_does(k, p):
     weights = np.exp(np.random.default_rng(0).normal(0, 3, (5, 300))).astype("f")
     weights /= weights.max(axis=1, keepdims=True)
     for row, kept in zip(weights, TopKTopP(k, p)(weights), strict=True):
@@ -28,7 +28,7 @@ def test_a_cut_keeps_what_sorting_does(k, p):
         assert set(np.flatnonzero(kept)) == set(expected)
 
 
-def test_a_cut_samples_in_proportion_and_scores_by_the_whole_softmax():
+def test_top_p_samples_in_proportion_and_scores_by_the_whole_softmax():
     chances = np.array([0.1, 0.5, 0.15, 0.25])
     logits, keys = np.log(np.tile(chances, (4000, 1))), jax.random.split(jax.random.key(0), 4000)
     tokens, log_prob = sample(logits.astype("f"), keys, TopKTopP(top_p=0.7))

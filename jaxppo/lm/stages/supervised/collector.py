@@ -22,8 +22,8 @@ from jaxppo.types import Array, Evaluation, Metrics, Trajectory, Variables
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Feed:
-    """A `Collector`. Each pass has an order of its own, and ends with what is left."""
+class SupervisedCollector:
+    """A `Collector` of examples. Each pass has its own order, and ends with what is left."""
 
     examples: Examples
     policy: LanguagePolicy
@@ -57,7 +57,7 @@ class Feed:
         return passes * len(self.examples) + rest * self.batch_size
 
     def evaluate(self, variables: Variables) -> Metrics:
-        """Means over every token or pair, however they fall into batches."""
+        """Returns means over every token or pair, however they fall into batches."""
         totals, size = collections.Counter[str](), len(self.examples)
         for start in range(0, size, self.batch_size):
             rows, _ = self._rows(variables, range(start, min(start + self.batch_size, size)))
@@ -80,7 +80,7 @@ class Feed:
         return programs.Shared(functools.partial(_sums, self.objective))
 
     def _rows(self, variables: Variables, indices: Sequence[int]) -> tuple[Trajectory, int]:
-        """Also returns how many tokens are marked."""
+        """Puts examples on the devices. Also returns how many tokens are trained on."""
         arrays = batches.arrays_of(self.examples, indices, self.batch_size, self.length)
         rows = jax.device_put(batches.as_trajectory(arrays), sharding.by_row(self.mesh))
         if self.policy.keeps_reference:
@@ -94,7 +94,7 @@ class Feed:
 
 
 def _evaluated(policy: LanguagePolicy, variables: Variables, rows: Trajectory) -> Evaluation:
-    """With only what the model reads, so that the reference and the policy can share a program."""
+    """Evaluates with only what the model reads, so that reference and policy share a program."""
     read = Variables(variables.params, frozen=variables.frozen if policy.lora else None)
     return _program()(policy, read, rows.replace(extras={}))
 
