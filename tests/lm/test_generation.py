@@ -10,10 +10,11 @@ import padded
 import pytest
 from stage_runs import disturbed
 
+from jaxppo.lm import LoRA
 from jaxppo.lm.data.tokenizer import pad
 from jaxppo.lm.models import head
 from jaxppo.lm.models.generation import generate
-from jaxppo.lm.models.lora import LoRA, attach, init_adapters
+from jaxppo.lm.models.lora import attach, init_adapters
 from jaxppo.lm.models.token_sampling import sample
 
 KEY = jax.random.key(0)

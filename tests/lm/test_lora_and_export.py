@@ -8,9 +8,10 @@ import padded
 import pytest
 from tiny_models import load
 
+from jaxppo.lm import LoRA
 from jaxppo.lm.data.tokenizer import Tokenizer
 from jaxppo.lm.models.export import save_pretrained
-from jaxppo.lm.models.lora import LoRA, attach, init_adapters, merged
+from jaxppo.lm.models.lora import attach, init_adapters, merged
 from jaxppo.lm.models.weights import tensors
 
 KEY = jax.random.key(0)

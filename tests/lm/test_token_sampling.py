@@ -1,5 +1,6 @@
 """Top-k, top-p, stop strings and pass@k, against plain loops."""
 
+import dataclasses
 import itertools
 import json
 
@@ -10,11 +11,11 @@ from rlhf_runs import PROMPTS, tiny_rlhf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import jaxppo
+from jaxppo import lm
 from jaxppo.cli import main
 from jaxppo.lm.data.decoding import Decoding
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models.token_sampling import StopStrings, TopKTopP, sample
-from jaxppo.lm.stages.report import pass_at
 
 
 @pytest.mark.parametrize(("k", "p"), [(1, None), (7, None), (None, 0.6), (20, 0.9), (999, 1.0)])
@@ -58,6 +59,12 @@ def test_half_a_character_is_spelled_as_its_bytes():
     spellings, text = Decoding(pretrained).spellings(258), "é 答\n🙂"
     assert b"".join(spellings[x] for x in pretrained.encode(text)) == text.encode()
     assert spellings[256:] == [b"", b""]
+
+
+def pass_at(k, right):
+    blank = dict.fromkeys(field.name for field in dataclasses.fields(lm.Report))
+    scores = {"returns": right.ravel().astype("f"), "samples": right.shape[1]}
+    return lm.Report(**blank | scores).pass_at(k)
 
 
 def test_pass_at_k_is_the_share_of_subsets_that_hold_a_right_one():

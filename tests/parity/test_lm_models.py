@@ -14,12 +14,13 @@ from tiny_models import MIXED_LAYERS, letter_tokenizer, load, tiny_config
 
 import jaxppo
 from jaxppo.cli import main
+from jaxppo.lm import LoRA
 from jaxppo.lm.data.tokenizer import Tokenizer, pad
 from jaxppo.lm.models import head
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.families import DECODERS
 from jaxppo.lm.models.generation import generate
-from jaxppo.lm.models.lora import LoRA, attach, init_adapters
+from jaxppo.lm.models.lora import attach, init_adapters
 
 TEXTS = ["the film was", "it is a long way to the cinema, and when we got there it was closed."]
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]

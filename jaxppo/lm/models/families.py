@@ -18,7 +18,7 @@ class Family(NamedTuple):
     tensors: Mapping[str, str]
     """The stored name of each of our modules. Those with one name are stored joined, in order."""
     traits: Mapping[str, Any]
-    """Fields of `Architecture`, and `window` and `rotary`, from which its `reaches` are made. Each
+    """Fields of `Architecture`, and `window` and `rotary`, which give each layer's attention. Each
     is a value, a `Setting` or a function of the config."""
     heads: Mapping[str, str] = {"unembedding": "lm_head", "score": "score"}
     language_class: str | None = None
