@@ -11,9 +11,9 @@ from jaxppo.lm.stages.groups import (
     reinforce_advantage,
     rloo_advantage,
 )
+from jaxppo.lm.stages.preference_losses import Likelihoods, bradley_terry_loss, dpo_loss
 from jaxppo.lm.stages.report import PassRate, Report
 from jaxppo.lm.stages.reward_agent import RewardAgent
-from jaxppo.lm.stages.supervised.losses import Likelihoods, bradley_terry_loss, dpo_loss
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.

@@ -11,11 +11,11 @@ from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, setting, with_default
 from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.stages.agent import LanguageAgent
 from jaxppo.lm.stages.build import build_task
+from jaxppo.lm.stages.preference_losses import bradley_terry_loss, dpo_loss
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.settings import RLHFSettings
 from jaxppo.lm.stages.supervised import build as supervised
 from jaxppo.lm.stages.supervised import objectives, setup
-from jaxppo.lm.stages.supervised.losses import bradley_terry_loss, dpo_loss
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
 from jaxppo.task import AgentType, Task
 from jaxppo.types import Array, Schedule

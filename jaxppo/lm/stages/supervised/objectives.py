@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxppo.lm.stages.supervised.losses import Likelihoods
+from jaxppo.lm.stages.preference_losses import Likelihoods
 from jaxppo.types import Array, Evaluation, Metrics, Trajectory
 
 
