@@ -41,7 +41,7 @@ _FIXED_SETTINGS = {
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
-class Reach(NamedTuple):
+class AttentionSpec(NamedTuple):
     """One layer's rotary embedding and sliding window."""
 
     rope: Rope | None = None
@@ -65,7 +65,7 @@ class Architecture:
     max_length: int
     activation: str
     norm_epsilon: float
-    reaches: tuple[Reach, ...] = (Reach(),)
+    attention_specs: tuple[AttentionSpec, ...] = (AttentionSpec(),)
     """One for each layer, or one for all."""
     rms_norm: bool = False
     gated_mlp: bool = False
@@ -115,19 +115,20 @@ class Architecture:
         return None if self.compute_dtype == "float32" else self.compute_dtype
 
     @property
-    def kinds(self) -> tuple[Reach, ...]:
+    def kinds(self) -> tuple[AttentionSpec, ...]:
         """The distinct kinds of attention among the layers."""
-        return tuple(dict.fromkeys(self.reaches))
+        return tuple(dict.fromkeys(self.attention_specs))
 
     @property
     def layer_kinds(self) -> tuple[int, ...]:
         """Each layer's place in `kinds`."""
-        return tuple(map(self.kinds.index, self.reaches)) * (self.layers // len(self.reaches))
+        specs = self.attention_specs
+        return tuple(map(self.kinds.index, specs)) * (self.layers // len(specs))
 
     @property
     def rope(self) -> Rope | None:
         """The first layer's rotary embedding, or None if positions are learned."""
-        return self.reaches[0].rope
+        return self.attention_specs[0].rope
 
 
 def resolve_dtype(dtype: str) -> str:
@@ -235,7 +236,7 @@ def _rotary_fields(
     head_size = getattr(config, "head_dim", None) or fields["head_size"]
     kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL] * layers
     rotates = getattr(config, "no_rope_layers", None) or [True] * layers  # It has 0 for none.
-    reaches, longest = [], positions
+    specs, longest = [], positions
     for kind, rotated in zip(kinds[:layers], rotates, strict=False):
         _require(source, "layer_types", kind, [_FULL, *[_SLIDING] * bool(window)])
         settings = config.rope_parameters.get(kind, config.rope_parameters)
@@ -245,12 +246,12 @@ def _rotary_fields(
         rope = make_rope(settings, int(head_size * share), positions)
         longest = min(longest, positions_of(settings, positions))
         limit = window if kind == _SLIDING and window and window < positions else None
-        reaches.append(Reach(rope if rotated else rope.without_rotation(), limit))
-    same = len(set(reaches)) == 1
+        specs.append(AttentionSpec(rope if rotated else rope.without_rotation(), limit))
+    same = len(set(specs)) == 1
     return {
         "head_size": head_size,
         "max_length": longest,
-        "reaches": tuple(reaches[:1] if same else reaches),
+        "attention_specs": tuple(specs[:1] if same else specs),
     }
 
 

@@ -80,7 +80,7 @@ def _of_architecture(model: Architecture) -> str:
     rope = model.rope and [f"{x:.4g}" for x in (*model.rope.frequencies, model.rope.amplitude)]
     sizes = [model.layers, model.heads, model.kv_heads]
     settings = [model.family, sizes, model.activation, model.norm_epsilon, model.labels, rope]
-    windows = [reach.window for reach in model.reaches]
+    windows = [spec.window for spec in model.attention_specs]
     return _of_data(settings + windows * any(windows))
 
 

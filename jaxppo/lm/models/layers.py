@@ -131,11 +131,11 @@ def _attention(
         query, key = normed("query_norm", query), normed("key_norm", key)
     if model.query_scale != 1:
         query *= model.query_scale
-    if ropes := [reach.rope for reach in kinds if reach.rope]:
+    if ropes := [spec.rope for spec in kinds if spec.rope]:
         turn = own([x.frequencies for x in ropes]), own([x.amplitude for x in ropes])
         query, key = rotate(query, positions, *turn), rotate(key, positions, *turn)
     # A kernel is built for its window, so each has a branch.
-    windows = [reach.window for reach in kinds]
+    windows = [spec.window for spec in kinds]
     if isinstance(kind, int) or len(set(windows)) == 1:
         mixed, kept = attend(windows[kind if isinstance(kind, int) else 0], query, key, value)
     else:
