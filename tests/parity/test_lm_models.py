@@ -14,12 +14,13 @@ from tiny_models import MIXED_LAYERS, letter_tokenizer, load, tiny_config
 
 import jaxppo
 from jaxppo.cli import main
+from jaxppo.lm import LoRA
 from jaxppo.lm.data.tokenizer import Tokenizer, pad
 from jaxppo.lm.models import head
 from jaxppo.lm.models.export import save_pretrained
 from jaxppo.lm.models.families import DECODERS
 from jaxppo.lm.models.generation import generate
-from jaxppo.lm.models.lora import LoRA, attach, init_adapters
+from jaxppo.lm.models.lora import attach, init_adapters
 
 TEXTS = ["the film was", "it is a long way to the cinema, and when we got there it was closed."]
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
@@ -119,7 +120,7 @@ def test_decoded_log_probs_with_refills_and_adapters(tmp_path, name, path):
     params = adapted(model, params, 0.05)
     theirs = open_with_torch(save_pretrained(tmp_path / "out", Tokenizer(source), model, params))
     prompts = [list(range(1, 1 + n)) for n in (1, 9, 2, 4, 7)]
-    options = {"max_new_tokens": 12, "stop_tokens": (3, 4), "at_once": 2}
+    options = {"max_new_tokens": 12, "stop_tokens": (3, 4), "batch_size": 2}
     with fused_kernel.on(path):
         out, _ = generate(model, params, *pad(prompts, 9, left=True), jax.random.key(0), **options)
     for prompt, tokens, log_prob, length in zip(

@@ -15,6 +15,8 @@ Params = dict[str, Any]
 Head = Literal["language", "score", "none"]
 
 COMPUTE_DTYPES = ("float32", "bfloat16")
+SCORE_HEADS = ("pooler", "score")
+"""The parameters that a classifier has on top of its trunk."""
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -39,8 +41,8 @@ _FIXED_SETTINGS = {
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 
 
-class Reach(NamedTuple):
-    """How one layer's attention treats positions."""
+class AttentionSpec(NamedTuple):
+    """One layer's rotary embedding and sliding window."""
 
     rope: Rope | None = None
     window: int | None = None
@@ -63,7 +65,7 @@ class Architecture:
     max_length: int
     activation: str
     norm_epsilon: float
-    reaches: tuple[Reach, ...] = (Reach(),)
+    attention_specs: tuple[AttentionSpec, ...] = (AttentionSpec(),)
     """One for each layer, or one for all."""
     rms_norm: bool = False
     gated_mlp: bool = False
@@ -84,12 +86,14 @@ class Architecture:
     mlp_bias: bool = True
     tied_head: bool = False
     trained_tokens: tuple[int, ...] = ()
-    """In order: those whose rows in the tables are trained beside LoRA's adapters."""
+    """The tokens, in order, whose rows in the tables are trained beside LoRA's adapters."""
     labels: tuple[str, ...] = ()
     new_head: bool = False
     """Whether the score head starts anew, because the files have none that fits."""
     token_types: int = 0
     first_position: int = 0
+    """If not 0, the position before it is the pad token's, as in RoBERTa."""
+    pooler_activation: Literal["tanh", "relu"] = "tanh"
     compute_dtype: str = "float32"
     """The type of the matrix products. Norms, softmaxes and the residual stream stay float32."""
     remat: bool = False
@@ -101,33 +105,34 @@ class Architecture:
 
     @property
     def tables(self) -> tuple[str, ...]:
-        """The parameters that have a row for each token. A language head reads the last."""
+        """Names the parameters that have a row for each token. A language head reads the last."""
         has_own_head = self.head == "language" and not self.tied_head
         return ("embedding", "unembedding") if has_own_head else ("embedding",)
 
     @property
     def frozen_dtype(self) -> str | None:
-        """For a loader. The products read no more of a frozen matrix than this type holds."""
+        """The type in which to load frozen matrices. The products would read no more of them."""
         return None if self.compute_dtype == "float32" else self.compute_dtype
 
     @property
-    def kinds(self) -> tuple[Reach, ...]:
-        """The distinct ones of `reaches`."""
-        return tuple(dict.fromkeys(self.reaches))
+    def kinds(self) -> tuple[AttentionSpec, ...]:
+        """The distinct kinds of attention among the layers."""
+        return tuple(dict.fromkeys(self.attention_specs))
 
     @property
     def layer_kinds(self) -> tuple[int, ...]:
         """Each layer's place in `kinds`."""
-        return tuple(map(self.kinds.index, self.reaches)) * (self.layers // len(self.reaches))
+        specs = self.attention_specs
+        return tuple(map(self.kinds.index, specs)) * (self.layers // len(specs))
 
     @property
     def rope(self) -> Rope | None:
-        """The first layer's. None if positions have a table."""
-        return self.reaches[0].rope
+        """The first layer's rotary embedding, or None if positions are learned."""
+        return self.attention_specs[0].rope
 
 
 def resolve_dtype(dtype: str) -> str:
-    """What "auto" means here. A CPU's products are faster in float32."""
+    """Replaces "auto" by this device's fastest type, which on a CPU is float32."""
     if dtype != "auto":
         return dtype
     return "bfloat16" if backend.has_bfloat16() else "float32"
@@ -136,7 +141,7 @@ def resolve_dtype(dtype: str) -> str:
 def read_config(
     source: model_files.Source, head: Head = "language", any_class: bool = False
 ) -> Any:
-    """The transformers config of a supported model. Runs none of the model's own code."""
+    """Reads the transformers config of a supported model. It runs none of the model's code."""
     from huggingface_hub.errors import StrictDataclassError
 
     stored = stored_config(source)
@@ -231,7 +236,7 @@ def _rotary_fields(
     head_size = getattr(config, "head_dim", None) or fields["head_size"]
     kinds = getattr(config, "layer_types", None) or [_SLIDING if window else _FULL] * layers
     rotates = getattr(config, "no_rope_layers", None) or [True] * layers  # It has 0 for none.
-    reaches, longest = [], positions
+    specs, longest = [], positions
     for kind, rotated in zip(kinds[:layers], rotates, strict=False):
         _require(source, "layer_types", kind, [_FULL, *[_SLIDING] * bool(window)])
         settings = config.rope_parameters.get(kind, config.rope_parameters)
@@ -241,12 +246,12 @@ def _rotary_fields(
         rope = make_rope(settings, int(head_size * share), positions)
         longest = min(longest, positions_of(settings, positions))
         limit = window if kind == _SLIDING and window and window < positions else None
-        reaches.append(Reach(rope if rotated else rope.at_rest(), limit))
-    same = len(set(reaches)) == 1
+        specs.append(AttentionSpec(rope if rotated else rope.without_rotation(), limit))
+    same = len(set(specs)) == 1
     return {
         "head_size": head_size,
         "max_length": longest,
-        "reaches": tuple(reaches[:1] if same else reaches),
+        "attention_specs": tuple(specs[:1] if same else specs),
     }
 
 
