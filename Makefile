@@ -127,7 +127,7 @@ $(BIN)/python:
 
 .venv-extras/.installed: pyproject.toml | $(TOOLS)
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) -e ".[test,$(EXTRAS)]"
+	$(INSTALL) -e ".[test,$(EXTRAS)]" hydra-core optuna
 	touch $@
 
 .venv-newest/.installed: pyproject.toml | $(TOOLS)

@@ -259,7 +259,7 @@ class Learner:
         # The policy's loop differentiates only its evaluation; a method's term may hold weights.
         own = all(term is self.terms.get(name) for name, term in terms.items())
         if per_step and own and not self.axis_name:
-            gradient, metrics = self.policy.gradient_in_parts(variables, batch, of_evaluated)
+            gradient, metrics = self.policy.micro_batched_gradient(variables, batch, of_evaluated)
         else:
             gradient, metrics = accumulate(count, self.axis_name)
         return gradient, metrics | self.policy.cost_metrics(variables, batch)

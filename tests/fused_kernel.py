@@ -7,8 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from jaxppo._backends import backend
-from jaxppo.lm.models import attention
+from jaxppo._backends import attention, backend
 
 _xla_attention = jax.nn.dot_product_attention
 # A part of every trace's key. Each use has its own value, so its calls are traced and listed.

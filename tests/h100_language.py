@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo._backends import attention as _attention
 from jaxppo._backends import backend
 from jaxppo._devices import sharding
-from jaxppo.lm.models import attention as _attention
 from jaxppo.lm.models import classifier
 from jaxppo.lm.models import sampler as _sampler
 from jaxppo.lm.models.completions import Rows
@@ -72,7 +72,7 @@ def lowered(config, *, fused=True):
         state, frozen = h100.first_state(task)
         variables, by_row = state.learner.variables(frozen), sharding.by_row(task.mesh)
         rollout, sampler = (
-            h100.placed(task.support.footprint.shapes(task).trajectory, by_row),
+            h100.placed(task.hooks.footprint.shapes(task).trajectory, by_row),
             task.collector.sampler,
         )
         context = {name: rollout.context[name] for name in ("tokens", "mask")}
@@ -136,14 +136,14 @@ class Pairs(NamedTuple):
     in_blocks: int
     """If the kernel computes the whole of each block that holds a row's pair."""
     idle: int
-    """What it adds if an empty line, which is given one token, takes a block too."""
+    """What it adds if an empty row, which is given one token, takes a block too."""
 
 
 def attention_pairs(config, prompts, completions):
     """In the update, for rows of so many tokens. A group's rows have one prompt."""
     group = getattr(config, "group_size", 1)
     with backend.as_accelerator(), config.build() as task:
-        shapes = task.support.footprint.shapes(task).trajectory
+        shapes = task.hooks.footprint.shapes(task).trajectory
         before, after = shapes.context["mask"].shape[1], shapes.mask.shape[1]
         starts, ends = prompts[:, None], (prompts + completions)[:, None]
         draw = functools.partial(np.random.default_rng(0).integers, 1, 1000)
@@ -153,9 +153,9 @@ def attention_pairs(config, prompts, completions):
         context["completion_mask"] = columns < ends
         rows = Rows(context, draw(shapes.mask.shape), (columns >= starts) & (columns < ends))
 
-        def add(total, reader):
-            shelves = reader.part.view.shelves
-            lengths = jnp.concatenate([(x.slots >= 0).sum(axis=1) for x in shelves])
+        def add(total, micro_batch):
+            buckets = micro_batch.inputs.view.buckets
+            lengths = jnp.concatenate([(x.slots >= 0).sum(axis=1) for x in buckets])
             blocks = _causal(-(-lengths // _BLOCK))
             return total + jnp.stack([_causal(lengths.clip(1)), blocks, (lengths == 0).sum()])
 

@@ -3,7 +3,7 @@
 from stage_runs import assistant, user
 from tiny_models import STOP
 
-from jaxppo.lm.data import Tokenizer, TurnMarker, for_language_model, load_examples
+from jaxppo.lm.data import LossMasker, Tokenizer, for_language_model, load_examples
 
 CALLS = (
     "{% for call in message.tool_calls or [] %}call {{ call.function.name }}"
@@ -25,7 +25,7 @@ CALL = {"type": "function", "function": {"name": "add", "arguments": '{"x": "b"}
 
 def load(model, data, template=TEMPLATE, max_length=100, pairs=False, columns=None):
     tokenizer = Tokenizer(model, chat_template=template)
-    encode = for_language_model(TurnMarker(tokenizer, max_length), tokenizer)
+    encode = for_language_model(LossMasker(tokenizer, max_length), tokenizer)
     examples = load_examples(data, "data", encode, pairs=pairs, columns=columns or {})
     texts = []
     for tokens, trained in map(examples.sequence, range(len(examples) * examples.sides)):

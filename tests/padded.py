@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxppo._backends.attention import Dense
 from jaxppo.lm.data import Input
 from jaxppo.lm.models import classify, head, pack_texts, transformer
-from jaxppo.lm.models.attention import Dense
 
 
 def hidden_states(model, params, tokens, mask):

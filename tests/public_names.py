@@ -16,7 +16,7 @@ RESULTS = {"Agent", "Comparison", "Dialogue", "LanguageAgent", "Measures", "Memb
 RESULTS |= {"Report", "Result", "Scores", "SummaryRow", "SweepResult", "RewardAgent"}
 RESULTS |= {"Iteration", "PythonCollector", "Task", "Team", "TrainState"}
 # Their docstrings say that they are for jaxppo's own use.
-INTERNAL = {"Task.support", "Iteration.learner", "Iteration.learner_state", "Iteration.frozen"}
+INTERNAL = {"Task.hooks", "Iteration.learner", "Iteration.learner_state", "Iteration.frozen"}
 
 
 def public_names():

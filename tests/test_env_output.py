@@ -35,7 +35,7 @@ def agent_for(space):
     with tiny(env=functools.partial(Gives, space, None)).build() as task:
         variables = task.new_variables(jax.random.key(0))
         moments = jaxppo.masked.Moments.empty()
-        return task.support.make_agent(Weights(variables.params, variables.stats, moments))
+        return task.hooks.make_agent(Weights(variables.params, variables.stats, moments))
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_too_few_spares_change_nothing_but_the_program(programs):
 
 
 def test_spares_that_do_not_fit_give_way_to_resets_on_demand(programs, monkeypatch):
-    monkeypatch.setattr(_restarts, "_BYTES_FOR_SPARES", 4000)
+    monkeypatch.setattr(_restarts, "_BYTES_FOR_POOL", 4000)
     same_history(tiny(env=Bulky(), rollout_steps=11))
     assert programs == [2, None, None]
 
@@ -151,7 +151,7 @@ def test_spares_cost_a_few_resets_a_row_and_give_the_same_rollout():
 
 
 def test_members_on_one_device_share_the_room_for_spares(monkeypatch):
-    monkeypatch.setattr(_restarts, "_BYTES_FOR_SPARES", 1000)
+    monkeypatch.setattr(_restarts, "_BYTES_FOR_POOL", 1000)
     spares = _restarts.ResetPool(count=2, time=64, bytes_each=100, observation_bytes=200)
     assert [spares.grown(4, runs).count for runs in (1, 2, 5)] == [8, 7, 4]
     assert spares.grown(4, 10) is None

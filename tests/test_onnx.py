@@ -175,7 +175,7 @@ def test_an_agent_that_acts_on_the_global_state_is_refused():
         policy = AsksTheCritic(plain.observation_space, plain.action_space, **plain.settings)
         task = task.replace(policy=policy)
         variables = policy.init(jax.random.key(0))
-        team = task.support.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
+        team = task.hooks.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
     with pytest.raises(ValueError, match="global_state"):
         jaxppo.export_onnx(team, "policy.onnx")
 

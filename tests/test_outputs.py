@@ -15,7 +15,7 @@ from probes import Counter, tiny
 from tiny_models import load, write_model
 
 import jaxppo
-from jaxppo._tools.plots.film import Film
+from jaxppo._tools.plots.video_writer import VideoWriter
 from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.models.export import save_pretrained
@@ -80,15 +80,15 @@ def test_a_sweep_keeps_a_users_files(config):
 @pytest.mark.parametrize("kind", ["png", "svg", "pdf"])
 def test_a_plot_replaces_only_a_plot(swept, kind):
     put(f"curves.{kind}")
-    Figure().savefig(f"health.{kind}", dpi=120)  # As plots were before they had a mark.
+    Figure().savefig(f"health.{kind}", dpi=120)  # A user's own, also from Matplotlib.
     unmarked = Path(f"health.{kind}").read_bytes()
     for _ in range(2):
-        with pytest.warns(UserWarning, match=f"curves-1.{kind}|health.kept-1"):
+        with pytest.warns(UserWarning, match=f"curves-1.{kind}|health-1.{kind}"):
             paths = jaxppo.plot(swept.run_dir, output=".", format=kind)
-    assert paths == (Path(f"curves-1.{kind}"), Path(f"health.{kind}"))
+    assert paths == (Path(f"curves-1.{kind}"), Path(f"health-1.{kind}"))
     assert len(os.listdir()) == 4
     assert Path(f"curves.{kind}").read_text() == "mine"
-    assert Path(f"health.kept-1.{kind}").read_bytes() == unmarked
+    assert Path(f"health.{kind}").read_bytes() == unmarked
 
 
 @pytest.mark.parametrize("kind", ["mp4", "gif"])
@@ -96,7 +96,7 @@ def test_a_video_replaces_only_a_video(kind):
     put(f"-50% [a].{kind}")
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
-            with (film := Film(f"-50% [a].{kind}")).recording(10):
+            with (film := VideoWriter(f"-50% [a].{kind}")).recording(10):
                 film.add(np.zeros((4, 4, 3)))
     assert sum("is kept as" in str(warning.message) for warning in caught) == 1
     assert len(os.listdir()) == 2

@@ -29,7 +29,7 @@ TWO = spaces.Discrete(2)
 def untrained(seen, actions, **fields):
     with tiny(env=host(seen, actions), **fields).build() as task:
         variables = task.new_variables(jax.random.key(0))
-        return task.support.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
+        return task.hooks.make_agent(Weights(variables.params, variables.stats, Moments.empty()))
 
 
 def encoded(space, observation):

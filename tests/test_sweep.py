@@ -191,7 +191,7 @@ class OtherKind(Settings):
     def _open(self, stored):
         with tiny(env=lambda: HostCounter(self.length), total_steps=64).build() as task:
             yield dataclasses.replace(
-                task, support=dataclasses.replace(task.support, checks=lambda *_: [])
+                task, hooks=dataclasses.replace(task.hooks, checks=lambda *_: [])
             )
 
 

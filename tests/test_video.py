@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:os.fork")
 def untrained(env):
     with tiny(env=env).build() as task:
         variables = task.new_variables(jax.random.key(0))
-        return task.support.make_agent(Weights(variables.params, variables.stats, None))
+        return task.hooks.make_agent(Weights(variables.params, variables.stats, None))
 
 
 def frames_of(path):

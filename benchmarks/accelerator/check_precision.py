@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.accelerator import findings, models, sizes
+from jaxppo._backends.attention import Dense
 from jaxppo.lm.models import LanguagePolicy, head, load_params, read_architecture, transformer
-from jaxppo.lm.models.architecture import Reach
-from jaxppo.lm.models.attention import Dense
+from jaxppo.lm.models.architecture import AttentionSpec
 from jaxppo.lm.models.generation import generate
 from jaxppo.types import Variables
 
@@ -27,8 +27,10 @@ def with_windows():
     """Every other layer has a sliding window, which is shorter than most rows."""
 
     def windowed(model, length):
-        reaches = [Reach(model.rope, None if n % 2 else length // 3) for n in range(model.layers)]
-        return dataclasses.replace(model, reaches=tuple(reaches))
+        attention_specs = [
+            AttentionSpec(model.rope, None if n % 2 else length // 3) for n in range(model.layers)
+        ]
+        return dataclasses.replace(model, attention_specs=tuple(attention_specs))
 
     compare(windowed)
 

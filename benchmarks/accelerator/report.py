@@ -10,7 +10,7 @@ _SHOWN_LINES = 20
 # The gravest first, so that a slow compiler cannot bury a crash.
 _WITH_OUTPUT = ("crashed", "failed", "timed out", "timed out while compiling")
 _TIMING_HEADER = (
-    *("Side", "Notes", "Steps/s", "Of the limit", "Iterations"),
+    *("Side", "RewardLog", "Steps/s", "Of the limit", "Iterations"),
     *("First iteration ends, s", "Start and end, s", "Whole, s", "Return"),
 )
 

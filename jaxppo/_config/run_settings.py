@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, Limit, refuse_unused, setting
@@ -88,6 +88,10 @@ class RunSettings(Checked):
     def planned_iterations(self) -> int:
         """How many iterations the budget comes to."""
         raise NotImplementedError
+
+    def _conflict_with(self, stored: Mapping[str, Any]) -> str | None:
+        """Describes a run with these stored fields, if even `accept_changes` cannot resume it."""
+        return None
 
     def _check_processes(self) -> None:
         if self.coordinator is None:

@@ -1,7 +1,7 @@
 """Training on an env: the config, the task's builder, the agent, evaluation and imitation."""
 
 from jaxppo._env_task.agent import Agent, acting_inputs, training_env
-from jaxppo._env_task.config import Config
+from jaxppo._env_task.build import Config
 from jaxppo._env_task.evaluation import (
     EvaluationSettings,
     Scores,

@@ -61,7 +61,7 @@ class Agent:
         blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
         self._memory_structure: Any = jax.tree.structure(blank_memory)
 
-    def _identity(self) -> Any:
+    def _compared_weights(self) -> Any:
         """Returns the weights, which a resume compares if a config holds this agent."""
         return dict(enumerate(jax.tree.leaves(self._weights)))
 

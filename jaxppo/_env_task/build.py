@@ -81,6 +81,26 @@ _LINE = 70
 _MOST_AGENTS, _MOST_AGENT_STEPS = 5_000_000, 1_000_000_000  # As for envs of one agent.
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(EnvSettings):
+    """What `train` needs to learn a policy for an env. It is checked as soon as it is made.
+
+    docs/reference/fields.md lists the fields.
+    """
+
+    def _open(
+        self, stored: Mapping[str, Any] | None
+    ) -> contextlib.AbstractContextManager[Task[Agent]]:
+        return open_task(self, stored)
+
+    def _conflict_with(self, stored: Mapping[str, Any]) -> str | None:
+        if (stored.get("total_steps") == 0) == (self.total_steps == 0):
+            return None
+        if self.total_steps:
+            return "a run of imitation alone, and total_steps cannot change from 0"
+        return "a run with PPO, and total_steps cannot change to 0"
+
+
 @contextlib.contextmanager
 def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator[Task[Agent]]:
     mesh = sharding.make_mesh(config.devices, config.model_shards)
@@ -228,7 +248,7 @@ class _OpenEnv:
             transfer=transfer.TRANSFER,
             pinned=("huge_bounds", "restarts", "roster"),
             declared=_declared(config, env),
-            migrate_state=transfer.without_an_old_scale,
+            migrate_state=transfer.clear_stale_reward_scale,
         )
 
     def _is_masked(self) -> bool:
@@ -295,7 +315,7 @@ def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
         refuse_unused(config, "the env has one agent", *groups, "central_critic")
     else:
         _check_team(config, agent_spec)
-    if isinstance(env, PythonEnvs) and env.count != count * env.seats:
+    if isinstance(env, PythonEnvs) and env.count != count * env.num_agents:
         raise ValueError(
             f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
             f"Set num_envs to {env.count * processes.count()}."
@@ -320,7 +340,7 @@ def _check_team(config: EnvSettings, agent_spec: MultiAgentSpec) -> None:
 def _check_same_groups(before: MultiAgentSpec, now: MultiAgentSpec) -> None:
     """Compares what `agent_groups` gives, since an older run stores another default for it."""
     was, has = ({x.name: x.agents for x in agent_spec.groups} for agent_spec in (before, now))
-    if (was, before.headed) != (has, now.headed):
+    if (was, before.own_heads) != (has, now.own_heads):
         raise ValueError(
             f"The run's agents were {before.describe()}: {was!s:.300}. Now they are "
             f"{now.describe()}: {has!s:.300}. Restore agent_groups and the env to resume, or "

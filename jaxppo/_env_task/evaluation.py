@@ -21,10 +21,10 @@ from jaxppo._python_envs import (
     Actor,
     AgentGrouping,
     Episode,
+    EpisodeTracker,
     ObservationValidator,
+    PolicyInput,
     PythonEnvs,
-    Tally,
-    View,
     columns,
     faults,
     naming,
@@ -43,7 +43,7 @@ from jaxppo.envs import (
     step_batch,
     validator_for,
 )
-from jaxppo.networks import NO_CHOICE, ActorCritic
+from jaxppo.networks import EMPTY_MASK_MESSAGE, ActorCritic
 from jaxppo.rollout import SteppedJaxEnvs, check_choice, env_seeds, observation_checks
 from jaxppo.types import Array, Tree, Variables
 
@@ -200,7 +200,7 @@ def _score_compiled(
         chunks.append(totals._replace(invalid_observations=None))
     totals = jax.tree.map(lambda *xs: np.concatenate(xs)[: settings.episodes], *chunks)
     if totals.had_empty_mask.any():
-        raise ValueError(NO_CHOICE)
+        raise ValueError(EMPTY_MASK_MESSAGE)
     return Scores(totals.returns, totals.lengths, totals.finished, totals.info)
 
 
@@ -246,7 +246,7 @@ def _play(
         returns, lengths, finished, info, had_empty_mask, invalid = totals
         mask = policy.action_mask(observation, None)
         if mask is not None:
-            had_empty_mask |= policy.action_head.leaves_no_choice(mask) & ~finished
+            had_empty_mask |= policy.action_head.allows_no_action(mask) & ~finished
         step, memory = advance(state, observation, memory, time)
         next_observation = observed_like(step.observation, observation, env)
         return (step.state, next_observation, memory, time + 1), _Totals(
@@ -269,26 +269,29 @@ def score_on_host(
     envs: PythonEnvs,
     settings: EvaluationSettings,
     agent: Agent,
-    watch: Callable[[View], None] | None = None,
+    watch: Callable[[PolicyInput], None] | None = None,
 ) -> Scores:
     """Scores an agent in envs that Python steps. In each round, every env plays one new episode.
 
     `watch` gets each view in which the agent acts, before the envs move on.
     """
-    all_rows = settings.episodes * envs.seats
+    all_rows = settings.episodes * envs.num_agents
     seeds = env_seeds(jax.random.key(settings.seed), all_rows + envs.count)
     act = _actor(agent, envs, settings, watch)
     episodes: list[Episode] = []
     finished: list[bool] = []
     for first in range(0, all_rows, envs.count):
-        rows, tally = range(0, min(envs.count, all_rows - first), envs.seats), Tally(envs.count)
+        rows, tally = (
+            range(0, min(envs.count, all_rows - first), envs.num_agents),
+            EpisodeTracker(envs.count),
+        )
         played = transitions(envs, act, agent.action_space, seeds[first : first + envs.count])
         ended: dict[int, Episode] = {}
         for _, transition in zip(range(settings.max_steps), played, strict=False):
             ended = {x.row: x for x in tally.add(transition.outcome) if x.row in rows} | ended
             if len(ended) == len(rows):
                 break
-        truncated = {row: Episode(row, *tally.so_far(row, envs.seats), {}) for row in rows}
+        truncated = {row: Episode(row, *tally.so_far(row, envs.num_agents), {}) for row in rows}
         episodes += (truncated | ended).values()
         finished += [row in ended for row in rows]
     _, returns, lengths, infos = zip(*episodes, strict=True)
@@ -299,7 +302,7 @@ def _actor(
     agent: Agent,
     envs: PythonEnvs,
     settings: EvaluationSettings,
-    watch: Callable[[View], None] | None,
+    watch: Callable[[PolicyInput], None] | None,
 ) -> Actor:
     """Returns a form of `agent.step` that names the env in errors and skips resetting rows."""
     policy = agent.policy
@@ -307,7 +310,7 @@ def _actor(
     # Observations were validated against the env's space. The agent's may have another dtype.
     validator = ObservationValidator(policy.observation_space, envs.name or None, None, strict=True)
 
-    def act(view: View, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
+    def act(view: PolicyInput, memory: Tree, ended: np.ndarray) -> tuple[Tree, Tree]:
         if not (envs.agent_spec and envs.agent_spec.masked):  # Those rows hold their masks.
             agent._check_masked(view.action_mask, _MASK_IN_ENV)
         check_choice(policy, envs, view)

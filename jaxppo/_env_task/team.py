@@ -36,10 +36,10 @@ class Team(Agent):
         self._agent_spec = agent_spec
         self._members: dict[str, Agent] = {}  # Made when asked for: there may be thousands.
         self._policies: dict[str, tuple[int, tuple[str, ...]]] = {}
-        for index, (group, headed) in enumerate(
-            zip(agent_spec.groups, agent_spec.headed, strict=True)
+        for index, (group, own_heads) in enumerate(
+            zip(agent_spec.groups, agent_spec.own_heads, strict=True)
         ):
-            shares = {x: (x,) for x in group.agents} if headed else {group.name: group.agents}
+            shares = {x: (x,) for x in group.agents} if own_heads else {group.name: group.agents}
             self._policies |= {name: (index, agents) for name, agents in shares.items()}
         # The name of the policy that serves each agent or group.
         self._policy_names = {name: name for name in self._policies}
@@ -188,5 +188,5 @@ class _Member(Agent):
 def grouping_of(agent: Agent) -> AgentGrouping:
     """Returns the grouping with which a multi-agent env must be opened for this agent."""
     if isinstance(agent, _Member):
-        return agent._agent_spec.grouping._replace(groups="spaces", headed=None)
+        return agent._agent_spec.grouping._replace(groups="spaces", own_heads=None)
     return agent._agent_spec.grouping if isinstance(agent, Team) else AgentGrouping()

@@ -15,9 +15,9 @@ from jaxppo.task import Task, TrainState, Transfer, Weights
 from jaxppo.types import Array, Trajectory, Tree
 
 
-def without_an_old_scale(task: Task, state: TrainState) -> TrainState:
+def clear_stale_reward_scale(task: Task, state: TrainState) -> TrainState:
     """Clears the reward scale that an older unscaled run may have kept from its `init_from`."""
-    if task.learner.reward_discount is not None:
+    if getattr(task.learner, "reward_discount", None) is not None:
         return state
     moments = _empty_like(state.learner.return_moments)
     return state.replace(learner=state.learner.replace(return_moments=moments))
@@ -29,7 +29,7 @@ def _adopt(
     """Returns the adapted weights, and any function that must then adjust the first state."""
     weights = _with_own_heads(task, record["agent"].get("heads", {}), read, like)
     was_scaled = bool(record["config"].get("normalize_rewards"))
-    is_scaled = task.learner.reward_discount is not None
+    is_scaled = getattr(task.learner, "reward_discount", None) is not None
     if was_scaled and not is_scaled:
         params = _scale_critic(weights.params, weights.return_moments.magnitude())
         weights = weights._replace(params=params)
@@ -43,7 +43,7 @@ def _with_own_heads(
     task: Task, theirs: Mapping[str, Any], read: Callable[..., Weights], like: Weights
 ) -> Weights:
     """Takes the extra heads that both runs have alike. This run's others start anew."""
-    ours = task.support.stored().get("heads", {})
+    ours = task.hooks.storage.record().get("heads", {})
     if ours == theirs:
         return read(like)
     shared = {name for name in ours if theirs.get(name) == ours[name]}

@@ -6,14 +6,14 @@ from jaxppo._python_envs import spaces as spaces
 from jaxppo._python_envs import worker_count as worker_count
 from jaxppo._python_envs import worker_pool as worker_pool
 from jaxppo._python_envs.batch import Actor as Actor
+from jaxppo._python_envs.batch import PolicyInput as PolicyInput
 from jaxppo._python_envs.batch import PythonEnvs as PythonEnvs
-from jaxppo._python_envs.batch import View as View
 from jaxppo._python_envs.batch import transitions as transitions
 from jaxppo._python_envs.checked import CheckedEnvs as CheckedEnvs
 from jaxppo._python_envs.episodes import Episode as Episode
 from jaxppo._python_envs.episodes import EpisodeEnd as EpisodeEnd
+from jaxppo._python_envs.episodes import EpisodeTracker as EpisodeTracker
 from jaxppo._python_envs.episodes import Outcome as Outcome
-from jaxppo._python_envs.episodes import Tally as Tally
 from jaxppo._python_envs.faults import EnvFault as EnvFault
 from jaxppo._python_envs.faults import naming as naming
 from jaxppo._python_envs.faults import shown as shown

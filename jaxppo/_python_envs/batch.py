@@ -17,7 +17,7 @@ from jaxppo._python_envs.readers import read_ends, read_rewards, stack_masks
 from jaxppo._store import declarations
 
 
-class View(NamedTuple):
+class PolicyInput(NamedTuple):
     """The observations of a batch of envs, and the action masks that came with them."""
 
     observation: Any
@@ -52,16 +52,16 @@ class PythonEnvs(abc.ABC):
     """The envs, if they are separate objects in this process."""
 
     @property
-    def seats(self) -> int:
+    def num_agents(self) -> int:
         """The number of rows of one env: one for each of its agents."""
         return len(self.agent_spec.agents) if self.agent_spec else 1
 
     @abc.abstractmethod
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         """Starts a new episode in every env. There is a seed for each row."""
 
     @abc.abstractmethod
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         """Steps every env with a batch of actions, as `spaces.as_actions` gives them."""
 
     @abc.abstractmethod
@@ -79,7 +79,9 @@ class PythonEnvs(abc.ABC):
         """Truncates each env's first episode after a reset, at the length given for its rows."""
         raise self._out_of_reach("stagger_steps")
 
-    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+    def call_with_envs(
+        self, function: Callable[[Any, Any], Any], values: Sequence[Any]
+    ) -> list[Any]:
         """Returns `function(value, env)` for each row, called in the process of its env."""
         if self.agent_spec:
             raise self._out_of_reach("the expert's env")
@@ -123,7 +125,7 @@ class ListedEnvs(PythonEnvs):
             env.close()
 
     def stagger(self, lengths: Sequence[int]) -> None:
-        self._first_episodes = FirstEpisodes(lengths[:: self.seats])
+        self._first_episodes = FirstEpisodes(lengths[:: self.num_agents])
 
 
 class EnvList(ListedEnvs):
@@ -144,14 +146,14 @@ class EnvList(ListedEnvs):
         self._counter = episode_counter_of(first.has_wrapper_attr)
         self._has_stepped = False
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         results = [_first_reset(env, seed) for env, seed in zip(self._sub_envs, seeds, strict=True)]
         observations, infos = zip(*results, strict=True)
-        view = View(spaces.stack(self.observation_space, observations), self._masks(infos))
+        view = PolicyInput(spaces.stack(self.observation_space, observations), self._masks(infos))
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
         return view
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         results, numbers = self._step_each(spaces.unstack(self.action_space, actions, self.count))
         observations, rewards, terminated, truncated, infos = _columns(results)
         # Copied before any reset, because an env may reuse its observation's memory.
@@ -174,7 +176,7 @@ class EnvList(ListedEnvs):
             shown = spaces.stack(self.observation_space, observations)
         info = columns(numbers) if numbers else {}
         outcome = Outcome(true_next, reward, *ends, self._acted, endings, info)
-        return View(shown, self._masks(infos)), outcome
+        return PolicyInput(shown, self._masks(infos)), outcome
 
     def _step_each(self, actions: Sequence[Any]) -> tuple[list[Any], list[dict[str, float]]]:
         """Returns each env's result, and the numbers that are gathered from its info."""
@@ -240,12 +242,12 @@ def _columns(results: list[Any]) -> list[Any]:
     return [list(observations), rewards, terminated, truncated, list(infos)]
 
 
-Actor: TypeAlias = Callable[[View, Any, np.ndarray], tuple[Any, Any]]
+Actor: TypeAlias = Callable[[PolicyInput, Any, np.ndarray], tuple[Any, Any]]
 """Maps observations, a memory (None at first) and the rows that ended to actions and a memory."""
 
 
 class Transition(NamedTuple):
-    view: View
+    view: PolicyInput
     action: Any
     """As the actor gave it."""
     outcome: Outcome

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxppo._python_envs import faults, spaces
-from jaxppo._python_envs.batch import PythonEnvs, View
+from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.validator import ObservationValidator, place
 from jaxppo._utils.messages import Once
@@ -14,7 +14,7 @@ from jaxppo._utils.messages import Once
 _STEPS_TO_JUDGE_PRECISION = 16
 # Below this, float32 tells apart any two numbers that differ by a thousandth.
 _COARSE = 1e4
-_FORWARDED = "stepping", "gather_info", "stagger", "show_to", "get", "set", "call"
+_FORWARDED = "stepping", "gather_info", "stagger", "call_with_envs", "get", "set", "call"
 
 
 class CheckedEnvs(PythonEnvs):
@@ -27,14 +27,14 @@ class CheckedEnvs(PythonEnvs):
         self._early: list[Any] | None = []
         vars(self).update({method: getattr(envs, method) for method in _FORWARDED})
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         with faults.naming(self.name):
             view = self._envs.reset(seeds)
             self.validator.unknown(self._envs.unknown_keys)
             self.masked = view.action_mask is not None
             return self._validate(view)
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         try:
             given, outcome = self._envs.step(actions)
             view = self._validate(given)
@@ -50,7 +50,7 @@ class CheckedEnvs(PythonEnvs):
     def close(self) -> None:
         self._envs.close()
 
-    def _validate(self, view: View) -> View:
+    def _validate(self, view: PolicyInput) -> PolicyInput:
         self.resetting = self._envs.resetting
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
@@ -62,7 +62,7 @@ class CheckedEnvs(PythonEnvs):
             if len(self._early) == _STEPS_TO_JUDGE_PRECISION:
                 spaces.map_parts(self._check_precision, self.observation_space, *self._early)
                 self._early = None
-        return View(observation, view.action_mask)
+        return PolicyInput(observation, view.action_mask)
 
     def _check_precision(self, name: str, leaf: Any, *batches: np.ndarray) -> None:
         """Warns of a value, such as a clock, that moves only in digits that float32 lacks."""

@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
     """What followed from one action in each env."""
 
     next_observation: Any
-    """The true one, which at an episode's end is not the one in the next `View`."""
+    """The true one, which at an episode's end is not the one in the next `PolicyInput`."""
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -61,7 +61,7 @@ class Episode(NamedTuple):
     info: dict[str, float]
 
 
-class Tally:
+class EpisodeTracker:
     """Sums the returns and lengths of a batch of envs' episodes, from a reset on."""
 
     def __init__(self, count: int) -> None:

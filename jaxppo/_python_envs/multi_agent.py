@@ -30,7 +30,7 @@ class AgentGrouping(NamedTuple):
     central_critic: bool = False
     trained: bool = False
     """Whether `groups` are a trained team's. An agent that they lack then joins by its role."""
-    headed: tuple[tuple[str, ...], ...] | None = None
+    own_heads: tuple[tuple[str, ...], ...] | None = None
     """A trained team's agents that have output layers of their own, by group."""
     legacy: bool = False
     """As `MultiAgentSpec.legacy`."""
@@ -55,7 +55,7 @@ class MultiAgentSpec:
     """None unless the critic sees the global state."""
     masked: bool
     """Whether the env gives action masks beside the observations."""
-    headed: tuple[tuple[str, ...], ...]
+    own_heads: tuple[tuple[str, ...], ...]
     """By group, the agents that have output layers of their own, in the order of those."""
     legacy: bool = False
     """For a run from before agents had heads: "auto" means "spaces", and any absence is an end."""
@@ -102,17 +102,17 @@ class MultiAgentSpec:
         central = self.state_space is not None
         if self.one_policy:
             return AgentGrouping("spaces", central, True, legacy=self.legacy)
-        return AgentGrouping(groups, central, True, self.headed, self.legacy)
+        return AgentGrouping(groups, central, True, self.own_heads, self.legacy)
 
     @functools.cached_property
     def one_policy(self) -> bool:
         """Whether all agents share one policy, so that a row is just a view."""
-        return len(self.groups) == 1 and not self.headed[0]
+        return len(self.groups) == 1 and not self.own_heads[0]
 
     @functools.cached_property
     def head_of(self) -> dict[str, int]:
         """The index of an agent's output layers among its group's, if it has its own."""
-        return {name: index for names in self.headed for index, name in enumerate(names)}
+        return {name: index for names in self.own_heads for index, name in enumerate(names)}
 
     @functools.cached_property
     def group_of(self) -> tuple[int, ...]:
@@ -141,7 +141,7 @@ class MultiAgentSpec:
             return self.view_spaces[0]
         views = dict(zip(self.view_keys, self.view_spaces, strict=True))
         if self.head_of:
-            views[AGENT_KEY] = Discrete(max(map(len, self.headed)))
+            views[AGENT_KEY] = Discrete(max(map(len, self.own_heads)))
         return Dict({GROUP_KEY: Discrete(len(self.groups)), **views})
 
     @functools.cached_property
@@ -213,7 +213,7 @@ class MultiAgentSpec:
             "groups": groups,
             "state": state,
             "masked": self.masked,
-        } | ({} if self.legacy else {"headed": list(map(list, self.headed))})
+        } | ({} if self.legacy else {"headed": list(map(list, self.own_heads))})
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "MultiAgentSpec":
@@ -284,16 +284,16 @@ def _agents_with_heads(
     groups: Sequence[Group], grouping: AgentGrouping
 ) -> tuple[tuple[str, ...], ...]:
     """Lists the agents with heads of their own: those with equal spaces may still be rivals."""
-    if grouping.headed is None:
+    if grouping.own_heads is None:
         apart = grouping.groups == "auto" and not grouping.legacy
         return tuple(tuple(sorted(x.agents)) if apart and len(x.agents) > 1 else () for x in groups)
-    for group, names in zip(groups, grouping.headed, strict=True):
+    for group, names in zip(groups, grouping.own_heads, strict=True):
         if names and (new := sorted(set(group.agents) - set(names))):
             raise ValueError(
                 f"The env has the agent {new[0]!r}, for which the team has learned no policy. To "
                 "play with new agents, train with agent_groups='spaces' or 'names'."
             )
-    return grouping.headed
+    return grouping.own_heads
 
 
 def group_for(agent: str, groups: Mapping[str, Sequence[str]]) -> str | None:

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from jaxppo._python_envs import api_checks, faults, spaces
-from jaxppo._python_envs.batch import ListedEnvs, View
+from jaxppo._python_envs.batch import ListedEnvs, PolicyInput
 from jaxppo._python_envs.episodes import EpisodeEnd, Outcome
 from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.infos import columns
@@ -47,15 +47,15 @@ class ParallelEnvs(ListedEnvs):
         self.action_space = agent_spec.action_space
         once = Once()
         self._sub_envs = [_AgentRows(env, agent_spec, self.name, once) for env in envs]
-        self.count = len(envs) * self.seats
+        self.count = len(envs) * self.num_agents
 
-    def reset(self, seeds: Sequence[int]) -> View:
-        for env, seed in zip(self._sub_envs, seeds[:: self.seats], strict=True):
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
+        for env, seed in zip(self._sub_envs, seeds[:: self.num_agents], strict=True):
             env.reset(seed=seed)
         return self._view()
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
-        actions, size = spaces.unstack(self.action_space, actions, self.count), self.seats
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
+        actions, size = spaces.unstack(self.action_space, actions, self.count), self.num_agents
         acted = np.logical_not(self.resetting)
         steps = [x.step(actions[i * size : (i + 1) * size]) for i, x in enumerate(self._sub_envs)]
         rows, rewards, terminated, truncated, infos = (
@@ -75,10 +75,10 @@ class ParallelEnvs(ListedEnvs):
         outcome = Outcome(true_next, np.array(rewards, np.float32), *ends, acted, endings, info)
         return self._view(), outcome
 
-    def _view(self) -> View:
+    def _view(self) -> PolicyInput:
         self.resetting = ~np.concatenate([env.present for env in self._sub_envs])
         rows = [row for env in self._sub_envs for row in env.rows]
-        return View(spaces.stack(self.observation_space, rows), None)
+        return PolicyInput(spaces.stack(self.observation_space, rows), None)
 
 
 class _AgentSteps(NamedTuple):

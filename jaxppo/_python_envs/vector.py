@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from jaxppo._python_envs import api_checks, attributes, spaces
-from jaxppo._python_envs.batch import PythonEnvs, View, name_of
+from jaxppo._python_envs.batch import PolicyInput, PythonEnvs, name_of
 from jaxppo._python_envs.episodes import EpisodeEnd, Outcome, episode_counter_of
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.infos import Columns, InfoReader, columns, row_of
@@ -36,7 +36,7 @@ class VectorEnvs(PythonEnvs):
         self._unconfirmed: dict[int, EpisodeEnd] = {}
         self._has_stepped = False
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         self.resetting, self._unconfirmed = np.zeros(self.count, bool), {}
         try:
             result = self._env.reset(seed=seeds[0])
@@ -44,11 +44,11 @@ class VectorEnvs(PythonEnvs):
             self._diagnose(error, None)
             raise
         observation, info = api_checks.check_reset(result, (list, tuple))
-        view = View(spaces.as_arrays(self.observation_space, observation), self._masks(info))
+        view = PolicyInput(spaces.as_arrays(self.observation_space, observation), self._masks(info))
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observation)
         return view
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         try:
             space, results = self.observation_space, self._env.step(actions)
         except api_checks.UNPACKING_ERRORS as error:
@@ -79,7 +79,7 @@ class VectorEnvs(PythonEnvs):
         outcome = Outcome(
             true_next, reward, terminated, truncated, acted, self._whole_episodes(endings), numbers
         )
-        return View(shown, action_mask), outcome
+        return PolicyInput(shown, action_mask), outcome
 
     def close(self) -> None:
         """Does nothing, because the env is the user's to close."""

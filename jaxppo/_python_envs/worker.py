@@ -20,7 +20,7 @@ import cloudpickle
 import numpy as np
 
 from jaxppo._python_envs import spaces
-from jaxppo._python_envs.batch import PythonEnvs, View
+from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
 from jaxppo._python_envs.faults import EnvFault
 from jaxppo._python_envs.generators import seed_globals
 from jaxppo._python_envs.mailbox import Mailbox
@@ -57,7 +57,7 @@ def waiter(pipe: Any) -> Callable[[], None]:
     return stay_awake
 
 
-def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[View, Sequence[str]]:
+def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[PolicyInput, Sequence[str]]:
     seed_globals(seeds)
     return envs.reset(seeds), envs.unknown_keys
 

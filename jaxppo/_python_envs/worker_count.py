@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
 from jaxppo._python_envs import spaces
-from jaxppo._python_envs.batch import PythonEnvs, View
+from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
 from jaxppo._python_envs.generators import OwnGenerators
 
 _MOST_STEPS, _MOST_SECONDS = 200, 0.2
@@ -69,7 +69,7 @@ def _seconds_per_step(envs: PythonEnvs) -> float:
     return max(float(np.mean(times[1:] or times or [0])) - _SECONDS_OF_A_LIST, 0)
 
 
-def _masks(envs: PythonEnvs, view: View) -> Any:
+def _masks(envs: PythonEnvs, view: PolicyInput) -> Any:
     masks = view.action_mask
     if masks is None and isinstance(view.observation, dict):
         masks = view.observation.get(spaces.MASK_KEY)

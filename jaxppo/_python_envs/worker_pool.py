@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from jaxppo._python_envs import infos, mailbox, reaper, spaces, worker, worker_count
-from jaxppo._python_envs.batch import PythonEnvs, View
+from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.generators import OwnGenerators, script_seed, seed_globals
@@ -99,14 +99,14 @@ class WorkerPool(PythonEnvs):
         except BaseException:
             self.close()
             raise
-        agents = self.seats
+        agents = self.num_agents
         self.count, self._sizes = count * agents, [size * agents for size in sizes]
         self._rows = [slice(a * agents, b * agents) for a, b in itertools.pairwise(firsts)]
         self._leaf_count = len(list(spaces.leaves(self.observation_space)))
         self.description = f"{self.library}, in {workers} worker process{'es' * (workers > 1)}"
         self.description += " and this one" * self._has_own_share
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         shares = [list(seeds[rows]) for rows in self._rows]
         replies = self._ask(
             [("reset", x) for x in shares],
@@ -119,9 +119,9 @@ class WorkerPool(PythonEnvs):
         self.resetting = absent[0] is not False and np.concatenate(absent)
         observation = _joined([spaces.flat(space, view.observation) for view in views])
         masks = [[view.action_mask] for view in views if view.action_mask is not None]
-        return View(spaces.nested(space, observation), _joined(masks)[0] if masks else None)
+        return PolicyInput(spaces.nested(space, observation), _joined(masks)[0] if masks else None)
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         parts = spaces.flat(self.action_space, actions)
         shares = [[x[rows] for x in parts] for rows in self._rows]
         replies = self._ask(
@@ -168,10 +168,14 @@ class WorkerPool(PythonEnvs):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._call_all("call", name, *args, **kwargs)
 
-    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
-        return self._call_shares("show_to", [(function, [values[x]]) for x in self._rows], {})
+    def call_with_envs(
+        self, function: Callable[[Any, Any], Any], values: Sequence[Any]
+    ) -> list[Any]:
+        return self._call_shares(
+            "call_with_envs", [(function, [values[x]]) for x in self._rows], {}
+        )
 
-    def _whole_step(self, replies: Sequence[Any]) -> tuple[View, Outcome]:
+    def _whole_step(self, replies: Sequence[Any]) -> tuple[PolicyInput, Outcome]:
         """Joins what `worker.step` gave for each share."""
         shares, rests = zip(*replies, strict=True)
         masked, absent, share_endings, share_infos = zip(*rests, strict=True)
@@ -190,7 +194,7 @@ class WorkerPool(PythonEnvs):
             for row, ending in own.items()
         }
         info = infos.joined(share_infos, self._sizes) if any(share_infos) else {}
-        view = View(observation, arrays[shown.stop] if masked[0] else None)
+        view = PolicyInput(observation, arrays[shown.stop] if masked[0] else None)
         return view, Outcome._make([true_next, *arrays[:4], endings, info])
 
     def _call_all(self, method: str, name: Any, /, *args: Any, **kwargs: Any) -> list[Any]:

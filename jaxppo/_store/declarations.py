@@ -278,7 +278,7 @@ def _parts(value: Any) -> Parts:
     elif isinstance(value, type):
         yield from _members(value)
     elif isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
-        yield from gym_envs.parts_of(value, _attributes)
+        yield from gym_envs.reward_parts_of(value, _attributes)
     elif not isinstance(value, types.ModuleType):
         yield from _attributes(value)
 

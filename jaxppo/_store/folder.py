@@ -33,14 +33,14 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
         self.best = Checkpoints(self.path / "checkpoints" / "best", keep=2)
-        self.imitation = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
+        self.pretrained = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
         self.kept = Checkpoints(self.path / "checkpoints" / "kept", keep=0)
         """Weights from every `keep_every` iterations."""
         self.used = Checkpoints(self.path / "checkpoints" / "used", keep=0)
         """Weights that another run has taken as its model. Nothing removes them."""
 
     @property
-    def stage(self) -> "RunFolder":
+    def pretraining(self) -> "RunFolder":
         """The run of the imitation that comes before PPO."""
         return RunFolder(self.path / "imitation")
 

@@ -34,7 +34,19 @@ def _fill_layer_norm(record: dict[str, Any]) -> None:
             table.setdefault("layer_norm", False)
 
 
-_FILL_DEFAULTS: tuple[Callable[[dict[str, Any]], None], ...] = (_fill_layer_norm,)
+def _fill_language_model(record: dict[str, Any]) -> None:
+    config, agent = record["config"], record["agent"]
+    if agent["kind"] in ("rlhf", "sft", "reward", "dpo"):
+        agent.setdefault("dtype", config["dtype"])
+        agent.setdefault("trained_tokens", None)
+    if agent["kind"] == "rlhf":
+        agent.setdefault("adam_epsilon", 1e-5)
+
+
+_FILL_DEFAULTS: tuple[Callable[[dict[str, Any]], None], ...] = (
+    _fill_layer_norm,
+    _fill_language_model,
+)
 
 
 def _dicts_in(stored: Any) -> Iterator[dict[str, Any]]:

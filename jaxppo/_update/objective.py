@@ -19,7 +19,7 @@ TermsAt = Callable[[dict[str, Tree]], Mapping[str, Term]]
 class MicroBatching(Protocol):
     """A policy that makes its own micro-batches, as a language model's packs its tokens."""
 
-    def gradient_in_parts(
+    def micro_batched_gradient(
         self,
         variables: Variables,
         batch: Batch,

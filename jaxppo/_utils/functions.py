@@ -80,13 +80,6 @@ def names_taken(function: Callable[..., Any], offered: Iterable[str]) -> list[st
     return [name for name in offered if takes_all or name in parameters]
 
 
-def home_of(function: Any) -> str:
-    """Names the module with a function's code. `__module__` may be copied by a wrapper."""
-    if hasattr(function, "__globals__"):
-        return function.__globals__.get("__name__") or ""
-    return type(function).__module__
-
-
 def alternatives(annotation: Any) -> tuple[Any, ...]:
     """Returns the members of a union, or the one type."""
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)

@@ -9,7 +9,7 @@ import jaxppo
 from jaxppo._config.fields import Limit, setting
 from jaxppo.cli._flags import parse, subject
 from jaxppo.dialogue import (
-    CHANGEABLE,
+    OVERRIDABLE_FIELDS,
     SAMPLES,
     TEST_GOALS,
     AnalysisSettings,
@@ -58,7 +58,7 @@ def run(arguments: list[str]) -> None:
     for folder, checkpoint in itertools.product([first, *others], flags.checkpoint):
         name = folder if len(flags.checkpoint) == 1 else f"{folder}:{checkpoint}"
         policies[name] = jaxppo.load(folder, checkpoint)
-    changes = {n: getattr(flags, n) for n in CHANGEABLE if getattr(flags, n) is not None}
+    changes = {n: getattr(flags, n) for n in OVERRIDABLE_FIELDS if getattr(flags, n) is not None}
     simulator = shared_simulator(policies, **changes)
     reports = compare(policies, simulator, deterministic=flags.deterministic, seed=flags.seed)
 

@@ -10,7 +10,7 @@ from jaxppo.dialogue._transcripts import Dialogue
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
-from jaxppo.dialogue._analysis import CHANGEABLE as CHANGEABLE
+from jaxppo.dialogue._analysis import OVERRIDABLE_FIELDS as OVERRIDABLE_FIELDS
 from jaxppo.dialogue._analysis import AnalysisSettings as AnalysisSettings
 from jaxppo.dialogue._analysis import shared_simulator as shared_simulator
 from jaxppo.dialogue._goals import TEST_GOALS as TEST_GOALS

@@ -12,7 +12,9 @@ from jaxppo.dialogue._play import play
 from jaxppo.dialogue._report import Comparison, Report, make_report
 from jaxppo.dialogue._simulator import Simulator, from_stored, is_stored_simulator
 
-CHANGEABLE = {"database": "_digest"} | {n: n for n in ("error_rate", "patience", "max_turns")}
+OVERRIDABLE_FIELDS = {"database": "_digest"} | {
+    n: n for n in ("error_rate", "patience", "max_turns")
+}
 """The fields in which an agent can be tested otherwise than it trained, and what to compare."""
 
 
@@ -80,7 +82,7 @@ def shared_simulator(policies: Mapping[str, Any], **changes: Any) -> Simulator:
     for name, other in trained_in.items():
         if other.acts != simulator.acts:
             raise ValueError(f"{first} and {name} trained on different domains.")
-        for field, attribute in CHANGEABLE.items():
+        for field, attribute in OVERRIDABLE_FIELDS.items():
             if getattr(other, attribute) != getattr(simulator, attribute):
                 raise ValueError(
                     f"{first} and {name} did not train with the same {field}. Choose one for "

@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._python_envs import EpisodeEnd, Outcome, PythonEnvs, View, api_checks, row_of, spaces
+from jaxppo._python_envs import (
+    EpisodeEnd,
+    Outcome,
+    PolicyInput,
+    PythonEnvs,
+    api_checks,
+    row_of,
+    spaces,
+)
 from jaxppo._utils.messages import require, suggest
 
 _BASE = "envpool.python.gymnasium_envpool.GymnasiumEnvPoolMixin"
@@ -21,11 +29,11 @@ class Pool(PythonEnvs):
         self._pool, self.name = pool, type(pool).__name__
         self._take_spec(pool.spec)
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         self._game = np.zeros((self.count, 2))
-        return View(spaces.as_arrays(self.observation_space, self._pool.reset()[0]), None)
+        return PolicyInput(spaces.as_arrays(self.observation_space, self._pool.reset()[0]), None)
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         space = self.observation_space
         observation, reward, terminated, truncated, info = self._pool.step(actions)
         shown = true_next = spaces.as_arrays(space, observation)
@@ -47,7 +55,7 @@ class Pool(PythonEnvs):
             shown = spaces.with_rows(space, true_next, ended, restarted)
         ends = np.array(terminated, bool), np.array(truncated, bool)
         reward = np.array(reward, np.float32)
-        return View(shown, None), Outcome(true_next, reward, *ends, acted, endings, numbers)
+        return PolicyInput(shown, None), Outcome(true_next, reward, *ends, acted, endings, numbers)
 
     def close(self) -> None:
         """Does nothing, because the pool is the user's to close."""
@@ -86,7 +94,7 @@ class NamedPool(Pool):
             raise ValueError(f"EnvPool has no env {name!r}. {suggest(name, known)}")
         self._take_spec(self._envpool.make_spec(name, **self._options))
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         self.close()
         self._pool = self._envpool.make_gymnasium(self._name, **self._options | {"seed": seeds})
         return super().reset(seeds)

@@ -16,7 +16,7 @@ from jaxppo.networks._groups import GroupPolicy as GroupPolicy
 from jaxppo.networks._groups import policy_for as policy_for
 from jaxppo.networks._observations import blank as blank
 from jaxppo.networks._observations import image_axes as image_axes
-from jaxppo.networks._policy import NO_CHOICE as NO_CHOICE
+from jaxppo.networks._policy import EMPTY_MASK_MESSAGE as EMPTY_MASK_MESSAGE
 from jaxppo.networks._settings import LOG_STD as LOG_STD
 from jaxppo.networks._settings import check_heads as check_heads
 from jaxppo.networks._settings import refuse_unused_options as refuse_unused_options

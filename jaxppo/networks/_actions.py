@@ -46,7 +46,7 @@ class ActionHead(abc.ABC):
     def from_env(self, action: Tree) -> Tree:
         """Undoes `to_env`."""
 
-    def leaves_no_choice(self, mask: Any) -> Any:
+    def allows_no_action(self, mask: Any) -> Any:
         """Returns, for each mask of a batch, whether it forbids every action."""
         return mask.sum(-1) < 0
 
@@ -118,7 +118,7 @@ class _DiscreteHead(ActionHead):
     def from_env(self, action: np.ndarray) -> np.ndarray:
         return (action - self.space.start).astype(np.int32)
 
-    def leaves_no_choice(self, mask: Any) -> Any:
+    def allows_no_action(self, mask: Any) -> Any:
         return ~mask.any(-1)
 
 
@@ -143,7 +143,7 @@ class _MultiDiscreteHead(ActionHead):
     def from_env(self, action: np.ndarray) -> np.ndarray:
         return (action - self.space.start).reshape(len(action), -1).astype(np.int32)
 
-    def leaves_no_choice(self, mask: Any) -> Any:
+    def allows_no_action(self, mask: Any) -> Any:
         return ~(mask[..., self._table] & self._exists).any(-1).all(-1)
 
 
@@ -248,9 +248,9 @@ class _JointHead(ActionHead):
     def from_env(self, action: Tree) -> Tree:
         return self._map(lambda head, x: head.from_env(x), action)
 
-    def leaves_no_choice(self, mask: Any) -> Any:
+    def allows_no_action(self, mask: Any) -> Any:
         pairs = zip(self._heads, self._split(mask, "mask_size"), strict=True)
-        return sum(head.leaves_no_choice(own) for head, own in pairs if own is not None) > 0
+        return sum(head.allows_no_action(own) for head, own in pairs if own is not None) > 0
 
     def _map(self, function: Callable[..., Any], *values: Tree) -> Tree:
         heads = iter(self._heads)

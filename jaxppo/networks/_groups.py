@@ -55,7 +55,7 @@ class GroupPolicy(ActorCritic, compare_by_value=True):
 
     def __init__(self, agent_spec: MultiAgentSpec, members: Sequence[ActorCritic]) -> None:
         self.members, self._view_keys = tuple(members), agent_spec.view_keys
-        self._heads = tuple(map(len, agent_spec.headed))
+        self._heads = tuple(map(len, agent_spec.own_heads))
         self.observation_space = agent_spec.observation_space
         self.action_space = agent_spec.action_space
         self.huge_bounds = any(member.huge_bounds for member in members)

@@ -26,7 +26,7 @@ from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
 from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
 
-NO_CHOICE = "The action mask allows no action. Allow at least one, or end the episode."
+EMPTY_MASK_MESSAGE = "The action mask allows no action. Allow at least one, or end the episode."
 
 
 @pytree
@@ -175,8 +175,8 @@ class ActorCritic:
         if given is None and not self.observes_mask:
             return
         mask = self.action_mask(observation, given)
-        if np.any(self.action_head.leaves_no_choice(mask), where=~np.array(excused)):
-            raise ValueError(NO_CHOICE)
+        if np.any(self.action_head.allows_no_action(mask), where=~np.array(excused)):
+            raise ValueError(EMPTY_MASK_MESSAGE)
 
     def decide(
         self, variables: Variables, observation: Tree, memory: Tree = None, action_mask: Any = None

@@ -26,7 +26,6 @@ class MLP(Checked):
     layer_norm: bool = setting(
         False,
         "Give each dense layer's outputs mean 0 and std 1, before the activation.",
-        stored_if_set=True,
     )
 
     def __post_init__(self) -> None:

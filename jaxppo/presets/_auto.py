@@ -97,7 +97,7 @@ def _fitting_minibatches(rollout: Config, devices: int, most: int) -> int:
 
 def _copies(envs: Any) -> int:
     """Returns how many copies were opened. A vector env brings its own number."""
-    return envs.count // envs.seats
+    return envs.count // envs.num_agents
 
 
 def _kept_by_run(run_dir: Any) -> dict[str, Any]:

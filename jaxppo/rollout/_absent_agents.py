@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._python_envs import Columns, Outcome, View
+from jaxppo._python_envs import Columns, Outcome, PolicyInput
 from jaxppo.rollout._trajectories import Choice
 from jaxppo.types import Tree
 
@@ -26,8 +26,14 @@ class AbsentAgents:
         self._slots: list[np.ndarray] = []
 
     def complete_steps(
-        self, view: View, memory: Tree, choice: Choice, outcome: Outcome, after: View, absent: Any
-    ) -> tuple[Choice, Outcome, View, Tree]:
+        self,
+        view: PolicyInput,
+        memory: Tree,
+        choice: Choice,
+        outcome: Outcome,
+        after: PolicyInput,
+        absent: Any,
+    ) -> tuple[Choice, Outcome, PolicyInput, Tree]:
         """Returns a step's choice and outcome to record, and the next observation and memory."""
         before = self._rows
         if before.any():

@@ -16,11 +16,11 @@ from jaxppo._devices import processes, programs, sharding
 from jaxppo._python_envs import (
     MOST_NAMES,
     Episode,
+    EpisodeTracker,
     ObservationValidator,
     Outcome,
+    PolicyInput,
     PythonEnvs,
-    Tally,
-    View,
     as_actions,
     columns,
     faults,
@@ -43,7 +43,7 @@ def env_seeds(key: Array, count: int) -> list[int]:
     return (sequence.generate_state(count) >> 2).tolist()
 
 
-def check_choice(policy: ActorCritic, envs: PythonEnvs, view: View) -> None:
+def check_choice(policy: ActorCritic, envs: PythonEnvs, view: PolicyInput) -> None:
     """Refuses a mask that allows no action in a row that acts, and names a team's agent."""
     try:
         policy.check_choice(*view, envs.resetting)
@@ -51,11 +51,11 @@ def check_choice(policy: ActorCritic, envs: PythonEnvs, view: View) -> None:
         rows: Any = ()
         with contextlib.suppress(ValueError):  # A malformed mask has no row to name.
             if envs.agent_spec and (mask := policy.action_mask(*view)) is not None:
-                stuck = policy.action_head.leaves_no_choice(mask)
+                stuck = policy.action_head.allows_no_action(mask)
                 rows = np.flatnonzero(stuck & np.logical_not(envs.resetting))
         if not (envs.agent_spec and len(rows)):
             raise
-        agent = envs.agent_spec.agents[rows[0] % envs.seats]
+        agent = envs.agent_spec.agents[rows[0] % envs.num_agents]
         clause = (
             f"the action mask of {agent!r} allows no action. Allow at least one, such as an action "
             "that does nothing."
@@ -127,9 +127,9 @@ class PythonCollector:
 
     def restart(self) -> None:
         """Makes the next `collect` reset the envs, as a new collector's does."""
-        self._view: View | None = None
+        self._view: PolicyInput | None = None
         self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
-        self._episodes, self._logged_names = Tally(self._envs.count), set[str]()
+        self._episodes, self._logged_names = EpisodeTracker(self._envs.count), set[str]()
         self._gatherer = InfoGatherer(self._mesh, self._validator.warn)
         self._absent = AbsentAgents(self._envs.count) if self._envs.agent_spec else None
 
@@ -179,8 +179,8 @@ class PythonCollector:
                 self._validator.warn("many names", _MANY_NAMES)
         return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
-    def _start(self, key: Array, own: slice) -> View:
-        view, agents = self._envs.reset(env_seeds(key, self._rows)[own]), self._envs.seats
+    def _start(self, key: Array, own: slice) -> PolicyInput:
+        view, agents = self._envs.reset(env_seeds(key, self._rows)[own]), self._envs.num_agents
         if self._stagger_steps:
             lengths = first_lengths(self._stagger_steps, self._rows // agents)
             self._envs.stagger(lengths.repeat(agents)[own].tolist())

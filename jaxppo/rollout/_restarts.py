@@ -21,7 +21,7 @@ from jaxppo.types import Array, Tree
 _MOST_NUMBERS_OF_SMALL_ENV = 64
 _STEPS_PER_POOLED_RESET = 16
 _SMALLEST_POOL = 2
-_BYTES_FOR_SPARES = 1 << 30
+_BYTES_FOR_POOL = 1 << 30
 _TURNS_TO_RESET_ALL = 8
 
 
@@ -109,7 +109,7 @@ class ResetPool:
         return self._up_to(2 * needed, needed, runs)
 
     def _up_to(self, wanted: int, needed: int, runs: int) -> "ResetPool | None":
-        room = _BYTES_FOR_SPARES // runs + self.observation_bytes
+        room = _BYTES_FOR_POOL // runs + self.observation_bytes
         count = min(wanted, self.time, room // self.bytes_each)
         return dataclasses.replace(self, count=count) if count >= needed else None
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._devices import programs
-from jaxppo._python_envs import EpisodeEnd, Outcome, PythonEnvs, Tally, View
+from jaxppo._python_envs import EpisodeEnd, EpisodeTracker, Outcome, PolicyInput, PythonEnvs
 from jaxppo.envs import Env, agent_spec_of, logged_info, reset_batch
 from jaxppo.rollout._agent_axis import AgentAxis
 from jaxppo.rollout._scan import Envs, Steps, scan_with_memory, split_keys
@@ -25,7 +25,7 @@ class SteppedJaxEnvs(PythonEnvs):
 
     def __init__(self, env: Env, count: int) -> None:
         self.agent_spec, self._axis, self._env_count = agent_spec_of(env), AgentAxis.of(env), count
-        self.count = count * self.seats
+        self.count = count * self.num_agents
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self._reset = programs.Shared(functools.partial(reset_batch, env))
         self._step = programs.Shared(functools.partial(_step, env, count))
@@ -34,39 +34,41 @@ class SteppedJaxEnvs(PythonEnvs):
     def state(self) -> Tree:
         return self._envs.state
 
-    def reset(self, seeds: Sequence[int]) -> View:
+    def reset(self, seeds: Sequence[int]) -> PolicyInput:
         first, count = jax.random.key(seeds[0]), self._env_count
         if count == 1:
             keys = jax.random.split(first)
             self._key, keys = keys[0], keys[1:]
         else:
             self._key, keys = jax.random.key(seeds[1]), jax.random.split(first, count)
-        self._envs, self._episodes = Envs(*self._reset(keys)), Tally(count)
+        self._envs, self._episodes = Envs(*self._reset(keys)), EpisodeTracker(count)
         return self._view()
 
-    def step(self, actions: Any) -> tuple[View, Outcome]:
+    def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         self._envs, self._key, results = self._step(self._envs, self._key, actions)
         rows, (reward, *ends, info) = jax.device_get(results)
         by_env = Outcome(None, reward, ends[0], ends[1], np.ones(self._env_count, bool))
         endings: dict[int, EpisodeEnd | None] = {}
         for row, total, length, _ in self._episodes.add(by_env):
             last_info = {name: float(x[row]) for name, x in info.items()}
-            endings[row * self.seats] = EpisodeEnd(last_info, (total, length))
+            endings[row * self.num_agents] = EpisodeEnd(last_info, (total, length))
         return self._view(), Outcome(**rows, mask=np.ones(self.count, bool), endings=endings)
 
-    def show_to(self, function: Callable[[Any, Any], Any], values: Sequence[Any]) -> list[Any]:
+    def call_with_envs(
+        self, function: Callable[[Any, Any], Any], values: Sequence[Any]
+    ) -> list[Any]:
         """Returns `function(value, state)` for each row, with the state of its env."""
         states = jax.tree.map(lambda x: x if _is_key(x) else np.asarray(x), self.state)
         return [
-            function(value, jax.tree.map(lambda x, i=row // self.seats: x[i], states))
+            function(value, jax.tree.map(lambda x, i=row // self.num_agents: x[i], states))
             for row, value in enumerate(values)
         ]
 
     def close(self) -> None:
         """Does nothing, because a JAX env holds no resources."""
 
-    def _view(self) -> View:
-        return View(self._axis.to_rows(jax.device_get(self._envs.observation)), None)
+    def _view(self) -> PolicyInput:
+        return PolicyInput(self._axis.to_rows(jax.device_get(self._envs.observation)), None)
 
 
 def _is_key(x: Array) -> bool:

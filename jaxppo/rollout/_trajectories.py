@@ -88,7 +88,7 @@ def make_trajectory(
     metrics = _log_std_metrics(evaluation.extras["distribution"], mask)
     allowed = jax.vmap(policy.action_mask)(steps.observation, action_mask)
     if allowed is not None:
-        stuck = policy.action_head.leaves_no_choice(allowed)
+        stuck = policy.action_head.allows_no_action(allowed)
         metrics["rollout/empty_action_masks"] = (stuck & mask).sum()
     trajectory, nonfinite = _mask_nonfinite_rows(trajectory)
     space, mask = policy.observation_space, trajectory.mask

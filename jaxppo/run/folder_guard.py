@@ -13,7 +13,6 @@ from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes, program_bytes
 from jaxppo._store.declarations import Entry
 from jaxppo._store.folder import RunFolder
-from jaxppo._store.migrations import upgraded
 from jaxppo._utils import files
 from jaxppo._utils.messages import TrainingWarning
 from jaxppo.run.logs import gap, read_history
@@ -32,10 +31,10 @@ class FolderGuard(contextlib.ExitStack):
     Of several processes the first holds the lock, and its `run_dir` counts.
     """
 
-    def __init__(self, config: RunSettings) -> None:
+    def __init__(self, config: RunSettings, declared: Mapping[str, Entry]) -> None:
         super().__init__()
         self._named = RunFolder(config.run_dir) if config.run_dir else None
-        found = processes.by_first(lambda: self._lock_existing(config))
+        found = processes.by_first(lambda: self._lock_existing(config, declared))
         self.existing = RunFolder(found) if found else None
 
     @functools.cached_property
@@ -63,14 +62,14 @@ class FolderGuard(contextlib.ExitStack):
         if disk.total and not self.existing and disk.free < _CHECKPOINTS_AT_ONCE * size:
             warnings.warn(message, TrainingWarning, stacklevel=2)
 
-    def _lock_existing(self, config: RunSettings) -> str | None:
+    def _lock_existing(self, config: RunSettings, declared: Mapping[str, Entry]) -> str | None:
         if not self._named:
             files.check_writable(RunFolder("runs").path)
             return None
-        check_usable(self._named, config)
+        check_usable(self._named, config, declared=declared)
         if not self._named.record.exists():
             return None
-        if _is_outdated_pretraining(self._named, config):
+        if _is_outdated_pretraining(self._named, config, declared):
             with self._named.locked():
                 _set_aside_pretraining(self._named)
             return None
@@ -85,14 +84,20 @@ class FolderGuard(contextlib.ExitStack):
         return str(folder.path)
 
 
-def check_usable(folder: RunFolder, config: RunSettings, kept: Collection[str] = ()) -> None:
+def check_usable(
+    folder: RunFolder,
+    config: RunSettings,
+    kept: Collection[str] = (),
+    declared: Mapping[str, Entry] | None = None,
+) -> None:
     """Refuses a folder in which training would destroy something, or could not be saved.
 
     A resume may change coefficients, except those in `kept`.
     """
     if folder.record.exists():
-        if not _is_outdated_pretraining(folder, config):
-            _check_resumable(folder, config, kept)
+        declared = declared_in(config) if declared is None else declared
+        if not _is_outdated_pretraining(folder, config, declared):
+            _check_resumable(folder, config, declared, kept)
     elif folder.holds_a_sweep():
         raise FileExistsError(
             f"{folder.path} holds a sweep. Resume it with sweep, name the folder of one of its "
@@ -113,9 +118,9 @@ def check_same_task(
     folder: RunFolder, config: RunSettings, task: Task, declared: Mapping[str, Entry]
 ) -> dict[str, str]:
     """Also compares what only shows once the task is open. Returns the changes that it takes."""
-    record = upgraded(folder.read())
+    record = folder.read()
     found = compare(record, config, declared)
-    refused = changed_content(record["agent"], stored_agent(task)) | found.refused
+    refused = changed_content(record["agent"], stored_agent(task), declared) | found.refused
     if max(folder.latest.iterations(), default=0) >= task.iterations:
         refused |= found.coefficients  # Or the old result would pass for the new values'.
     _refuse(folder, config, refused)
@@ -145,17 +150,19 @@ def warn_of_a_gap(folder: RunFolder, iteration: int) -> None:
         warnings.warn(message, TrainingWarning, stacklevel=2)
 
 
-def _is_outdated_pretraining(folder: RunFolder, config: RunSettings) -> bool:
+def _is_outdated_pretraining(
+    folder: RunFolder, config: RunSettings, declared: Mapping[str, Entry]
+) -> bool:
     """Whether a run with other settings ended before its first iteration, perhaps by a fault."""
     began = folder.metrics.exists() or folder.latest.folder.exists()
-    if began or not folder.stage.record.exists():
+    if began or not folder.pretraining.record.exists():
         return False
-    found = compare(upgraded(folder.read()), config, declared_in(config))
+    found = compare(folder.read(), config, declared)
     return bool(found.refused or found.coefficients)
 
 
 def _set_aside_pretraining(folder: RunFolder) -> None:
-    for path in (folder.stage.path, folder.imitation.folder.parent, folder.record):
+    for path in (folder.pretraining.path, folder.pretrained.folder.parent, folder.record):
         if path.exists():
             files.set_aside(path, warn=False)
     warnings.warn(
@@ -166,21 +173,19 @@ def _set_aside_pretraining(folder: RunFolder) -> None:
     )
 
 
-def _check_resumable(folder: RunFolder, config: RunSettings, kept: Collection[str]) -> None:
-    record = upgraded(folder.read())
-    refused = compare(record, config, declared_in(config), kept).refused
+def _check_resumable(
+    folder: RunFolder, config: RunSettings, declared: Mapping[str, Entry], kept: Collection[str]
+) -> None:
+    record = folder.read()
+    refused = compare(record, config, declared, kept).refused
     if "type" in refused:
         raise ValueError(
             f"{folder.path} holds a run with other settings: {listed(refused)}. Choose another "
             "run_dir."
         )
     _refuse(folder, config, refused)
-    was_alone = record["config"].get("total_steps") == 0
-    if was_alone != (getattr(config, "total_steps", None) == 0):
-        raise ValueError(
-            f"{folder.path} holds a run {'of imitation alone' if was_alone else 'with PPO'}, and "
-            f"total_steps cannot change {'from' if was_alone else 'to'} 0. Restore it {_WAYS_OUT}"
-        )
+    if conflict := config._conflict_with(record["config"]):
+        raise ValueError(f"{folder.path} holds {conflict}. Restore it {_WAYS_OUT}")
     if saved := folder.latest.iterations():
         read_history(folder.metrics, saved[-1])
     elif _has_saved(folder, record, config):

@@ -43,8 +43,8 @@ class Pretrainer:
     def train(self, weights: Weights) -> Weights:
         """Returns the weights after it, on the host. It resumes, and is never done twice."""
         main, mesh = self._place.existing, self._starter.task.mesh
-        if main and processes.by_first(main.imitation.iterations):
-            checkpoint = main.imitation.at(processes.by_first(main.imitation.newest))
+        if main and processes.by_first(main.pretrained.iterations):
+            checkpoint = main.pretrained.at(processes.by_first(main.pretrained.newest))
             self.outcome = checkpoint.notes()
             return sharding.to_host(checkpoint.restore("weights", self._starter.input_shapes[0]))
         with contextlib.ExitStack() as resources:
@@ -57,9 +57,9 @@ class Pretrainer:
         compact = self._pool_size > 1
         folder = self._place.open(self._starter.task)
         self.outcome, lines = processes.by_first(
-            lambda: self._hooks.summary(run.task, read_history(folder.stage.metrics))
+            lambda: self._hooks.summary(run.task, read_history(folder.pretraining.metrics))
         )
-        folder.imitation.save(0, {"weights": placed(weights, mesh)}, self.outcome, compact)
+        folder.pretrained.save(0, {"weights": placed(weights, mesh)}, self.outcome, compact)
         self._display.say(lines)
         return weights
 
@@ -67,7 +67,7 @@ class Pretrainer:
         config, main = self._config, self._place.existing
         existing = None
         if path := main.path if main else config.run_dir:
-            folder = RunFolder(path).stage
+            folder = RunFolder(path).pretraining
             processes.by_first(lambda: check_usable(folder, config))
             existing = folder if main and processes.by_first(folder.record.exists) else None
         key = jax.random.key(np.uint32(config.seed))
@@ -96,6 +96,6 @@ class Pretrainer:
         return new
 
     def _make_folder(self) -> RunFolder:
-        folder = self._place.open(self._starter.task).stage
+        folder = self._place.open(self._starter.task).pretraining
         processes.by_first(lambda: folder.path.mkdir(exist_ok=True))
         return folder

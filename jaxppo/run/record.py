@@ -34,9 +34,11 @@ class Record:
             changes=changes + [self.changes] * bool(self.changes and self.changes not in changes),
             checkpointed=bool(folder.latest.iterations()),
         )
-        if folder.stage.is_outdated():
-            folder.stage.write(
-                agent=folder.stage.read()["agent"], **self._private(), salt=self._entries["salt"]
+        if folder.pretraining.is_outdated():
+            folder.pretraining.write(
+                agent=folder.pretraining.read()["agent"],
+                **self._private(),
+                salt=self._entries["salt"],
             )
 
     def note_checkpoint(self) -> None:

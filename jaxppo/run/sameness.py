@@ -18,7 +18,7 @@ from jaxppo._config.description import (
 from jaxppo._config.overrides import is_within
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes, sharding
-from jaxppo._store import declarations
+from jaxppo._store import declarations, migrations
 from jaxppo._store.declarations import Entry, Keywords
 from jaxppo._store.digests import salted
 from jaxppo._utils.messages import printable
@@ -86,9 +86,7 @@ def compare(
         # An entry that only one side has follows from another's change, or from a new release.
         elif name in record["declared"] and name not in changing:
             old = record["declared"][name]
-            same = [entry.value, declarations.UNREADABLE]
-            same += [entry.formerly] * (entry.formerly is not None and not record["salt"])
-            if old not in salted(same, record["salt"]):
+            if not migrations.is_same_entry(record, name, entry):
                 if path := next((x for x in free if is_within(name, x)), None):
                     found.coefficients.setdefault(path, change(name, old, entry.value))
                 elif not any(is_within(name, x) for x in found.refused):
@@ -122,7 +120,9 @@ def check_same_everywhere(config: RunSettings) -> None:
                 raise ValueError(f"This process's config is not process 0's: {listed(changed)}.")
 
 
-def changed_content(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+def changed_content(
+    stored: Mapping[str, Any], now: Mapping[str, Any], declared: Mapping[str, Entry]
+) -> dict[str, str]:
     """Takes two records of an agent, which tell what only shows once the env or data is open."""
     # A config may only name its data, so a task stores `digests` of what it read.
     found = {
@@ -130,7 +130,9 @@ def changed_content(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[s
         for name, digest in stored.get("digests", {}).items()
         if now.get("digests", {}).get(name) != digest
     }
-    if (old := stored.get("replaced", {})) != (new := now.get("replaced", {})):
+    old, new = stored.get("replaced", {}), now.get("replaced", {})
+    internal = {path for path, entry in declared.items() if entry.is_internal}
+    if old != new | {name: old[name] for name in old if f"task.{name}" in internal}:
         found["task"] = (
             f"its task had other parts: those replaced were {old or 'none'}, "
             f"and are now {new or 'none'}"

@@ -71,7 +71,7 @@ def open_run(
     """
     record = Record(config)
     check_loggers(config)
-    guard = resources.enter_context(FolderGuard(config))
+    guard = resources.enter_context(FolderGuard(config, record.declared))
     place, existing = LazyFolder(record, guard.existing, lambda: guard.folder), guard.existing
     resources.callback(place.close)  # After the envs have closed.
     if starter is None:

@@ -8,7 +8,6 @@ from typing import Any
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
 from jaxppo._store.folder import RunFolder
-from jaxppo._store.migrations import upgraded
 from jaxppo._utils.messages import TrainingWarning
 from jaxppo.run.sameness import changed_spaces, compare, declared_in
 from jaxppo.task import Task, Weights
@@ -45,7 +44,7 @@ def _read_alike(
 
 def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
     meaning = task.hooks.storage.transfer.meaning
-    changed = compare(upgraded(record), config, declared_in(config)).refused
+    changed = compare(record, config, declared_in(config)).refused
     lines = [x for path, x in changed.items() if path.partition(".")[0] in meaning]
     if "action_space" in record["agent"]:
         before = {k: x for k, x in record["agent"].items() if k in ("action_space", "roster")}

@@ -4,7 +4,7 @@ import pytest
 from probes import first_rollout, tiny
 
 import jaxppo
-from jaxppo._python_envs import Tally
+from jaxppo._python_envs import EpisodeTracker
 from jaxppo.envs import open_env
 from jaxppo.networks import GRU, MLP
 
@@ -69,7 +69,7 @@ def test_a_game_is_played_through_all_its_lives_and_scored_unclipped():
 
     with open_env(pool(episodic_life=True, reward_clip=True), 1) as ours:
         ours.reset([0])
-        tally, games, lives, clipped = Tally(1), [], 0, 0
+        tally, games, lives, clipped = EpisodeTracker(1), [], 0, 0
         while not games:
             _, outcome = ours.step(np.ones(1, int))
             games = tally.add(outcome)

@@ -6,7 +6,7 @@ from tiny_tokenizers import make_tokenizer
 from tokenizers import AddedToken
 
 from jaxppo.lm.conversations import ConversationEnv
-from jaxppo.lm.data import Prompts, TokenizationSettings, Tokenizer, TurnMarker, chats
+from jaxppo.lm.data import LossMasker, Prompts, TokenizationSettings, Tokenizer, chats
 
 END = "<|end|>"
 CALLS = "{% for c in m.tool_calls or [] %}({{ c.function.name }} ARGUMENTS){% endfor %}"
@@ -40,10 +40,10 @@ def folder(tmp_path_factory):
     return folder
 
 
-def rows(folder, answer, text=PLAIN, prompt=None, reading=None, room=99_999, **options):
+def rows(folder, answer, text=PLAIN, prompt=None, tokenization=None, room=99_999, **options):
     """Each row's text, with what is trained on in brackets."""
-    tokenizer = Tokenizer(folder, reading=reading, chat_template=text)
-    marker = TurnMarker(tokenizer, room)
+    tokenizer = Tokenizer(folder, tokenization=tokenization, chat_template=text)
+    marker = LossMasker(tokenizer, room)
     if not isinstance(answer, str):
         prompt, answer = chats.Chat(prompt or ()), list(map(chats.checked_message, answer))
     turns = marker.turns(prompt, answer, **options)
@@ -93,8 +93,8 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(folder, asked, answere
 
 def test_a_stored_run_reads_as_it_did(folder):
     chat = [user("q"), assistant("a") | {"loss": 0, "thinking": "hm"}]
-    assert rows(folder, chat, reading=FIRST_EDITION) == ["u:q$a:⟦a$⟧"]
-    assert rows(folder, "b</s>\n", prompt="a", reading=FIRST_EDITION) == ["a⟦b</s>\n</s>⟧"]
+    assert rows(folder, chat, tokenization=FIRST_EDITION) == ["u:q$a:⟦a$⟧"]
+    assert rows(folder, "b</s>\n", prompt="a", tokenization=FIRST_EDITION) == ["a⟦b</s>\n</s>⟧"]
 
 
 @pytest.mark.parametrize("key", chats.REASONING_KEYS)
@@ -215,7 +215,7 @@ SYSTEM = {"role": "system", "content": "be"}
 
 
 @pytest.mark.parametrize(
-    ("prompt", "first", "reading", "expected"),
+    ("prompt", "first", "tokenization", "expected"),
     [
         ([SYSTEM, user("play. ")], "go", None, [SYSTEM, user("play. go")]),
         ("play. ", "go", None, [user("play. go")]),
@@ -225,6 +225,8 @@ SYSTEM = {"role": "system", "content": "be"}
         ([SYSTEM, user("play")], "go", FIRST_EDITION, [user("go")]),
     ],
 )
-def test_an_envs_first_text_is_appended_to_the_prompt(folder, prompt, first, reading, expected):
-    env = ConversationEnv(Tokenizer(folder, reading=reading), object, (), 2, 1)
+def test_an_envs_first_text_is_appended_to_the_prompt(
+    folder, prompt, first, tokenization, expected
+):
+    env = ConversationEnv(Tokenizer(folder, tokenization=tokenization), object, (), 2, 1)
     assert env.first_messages(Prompts([prompt], {}), 0, first) == expected

@@ -359,7 +359,7 @@ def test_an_agent_holds_no_code_and_says_what_it_lacks(agent):
         ({"tools": [divide, divide]}, "Two tools are named"),
         ({"tools": [divide], "max_turns": 1}, "never read a tool's answer"),
         ({"tool_timeout": 1}, "there are no tools"),
-        ({"reward": {"env": length}}, "what the env pays"),
+        ({"reward": {"env": length}}, "the env's reward"),
         ({"stop_tokens": (), "ignore_eos": True}, "ends a turn"),
     ],
 )

@@ -142,7 +142,7 @@ def test_an_outage_hides_no_adapter_and_no_template_for_tools(hub, folder):
     chat = [{"role": "user", "content": "a"}]
     with pytest.raises(ConnectionError, match="did not list the templates"):
         tools = [{"type": "function", "function": {"name": "f"}}]
-        Tokenizer("org/policy", reading=TokenizationSettings({"tools": tools})).encode_prompt(
+        Tokenizer("org/policy", tokenization=TokenizationSettings({"tools": tools})).encode_prompt(
             chat, 9
         )
     hub.failures["adapter_config.json"] = 503
@@ -160,9 +160,9 @@ def test_a_chosen_template_replaces_the_models_own_for_tools_too(hub, folder):
     base = model_files.snapshot("org/policy")
     run = TrainedRun(Path("run"), 1, {"agent": {"chat_template": "stored"}})
     trained = model_files.Snapshot("run", run.folder, base=base, run=run)
-    chat, reading = [{"role": "user", "content": "a"}], TokenizationSettings({"tools": []})
-    assert Tokenizer(base, reading=reading, chat_template="given").render(chat) == "given"
-    assert Tokenizer(trained, reading=reading).render(chat) == "stored"
+    chat, tokenization = [{"role": "user", "content": "a"}], TokenizationSettings({"tools": []})
+    assert Tokenizer(base, tokenization=tokenization, chat_template="given").render(chat) == "given"
+    assert Tokenizer(trained, tokenization=tokenization).render(chat) == "stored"
 
 
 def test_wrong_names_and_revisions_are_named(hub, folder):

@@ -23,7 +23,7 @@ from jaxppo._devices import sharding
 from jaxppo.lm.data import TokenizationSettings, Tokenizer
 from jaxppo.lm.models import head, read_architecture, token_rows
 from jaxppo.lm.models.generation import generate
-from jaxppo.lm.stages.report import Report, passing_metrics
+from jaxppo.lm.stages.report import Report, pass_rate_metrics
 
 ROWS = [{"prompt": "a", "completion": "b"}] * 4
 
@@ -164,11 +164,11 @@ def report_of(**parts):
 )
 def test_each_reward_that_passes_or_fails_has_its_pass_rate(right, rate):
     report = report_of(form=[0.5, 0.5, 0, 0.5], right=right, tone=[0.1, 0.2, 0.3, 0.6])
-    logged = passing_metrics(report)
+    logged = pass_rate_metrics(report)
     assert (logged["eval/pass_at_1/form"], logged["eval/pass_at_1/right"]) == (0.75, rate)
     for shown in ("form: pass@1 0.750", f"right: pass@1 {rate:.3f}", "tone: mean 0.300"):
         assert shown in logged["eval/passing"] and shown in str(report)
 
 
 def test_partial_credit_alone_is_no_pass():
-    assert not passing_metrics(report_of(score=[0, 0.1, 0.1, 0]))
+    assert not pass_rate_metrics(report_of(score=[0, 0.1, 0.1, 0]))

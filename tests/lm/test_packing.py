@@ -139,7 +139,7 @@ def assert_equals_padded(policy, base, batches, path, shards=None):
             }
             return (values * weights).sum(), found
 
-        return policy.gradient_in_parts(variables, rows, loss)
+        return policy.micro_batched_gradient(variables, rows, loss)
 
     placed = variables
     if shards:

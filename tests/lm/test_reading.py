@@ -97,7 +97,7 @@ def test_a_fixed_date_changes_nothing_else_that_a_template_writes(tmp_path):
     folder = written(tmp_path, "byte-level", {"default": template, "tool_use": "\n" + template})
     for arguments, start in [({}, ""), ({"tools": TOOLS}, "\n")]:
         tokenizer = Tokenizer(
-            folder, reading=TokenizationSettings(arguments, datetime.date(2001, 2, 3))
+            folder, tokenization=TokenizationSettings(arguments, datetime.date(2001, 2, 3))
         )
         assert tokenizer.render(CHAT) == start + "Saturday, 3 February 100% %Y01"
 

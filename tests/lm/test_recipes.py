@@ -14,7 +14,7 @@ from jaxppo._config.ppo_settings import make_learner
 from jaxppo.lm.models import Completions
 from jaxppo.lm.stages.collector import RLHFCollectorState, completions_to_trajectory
 from jaxppo.lm.stages.settings import learner_fields
-from jaxppo.lm.stages.shaping import Shaping
+from jaxppo.lm.stages.shaping import RewardShaping
 from jaxppo.types import Evaluation, Variables
 
 MASK = np.array([[1, 1, 0, 0], [1, 0, 1, 1]], bool)
@@ -27,7 +27,7 @@ class Given:
 
 
 def rollout(scores, mask=MASK, finished=None, groups=None, **shaping):
-    zeros, rows, shaping = np.zeros(mask.shape, "f"), len(mask), Shaping(**shaping)
+    zeros, rows, shaping = np.zeros(mask.shape, "f"), len(mask), RewardShaping(**shaping)
     done = Completions(
         zeros.astype("i"), mask, np.array(finished or [True] * rows), zeros, None, zeros
     )
@@ -126,7 +126,7 @@ def test_an_unfinished_row_counts_in_the_mean_and_an_unscored_one_does_not():
 
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_gae_passes_over_masked_slots(monkeypatch, on_cpu):
-    monkeypatch.setattr(advantages._platform, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(advantages.backend, "on_cpu", lambda: on_cpu)
     random = np.random.default_rng(0)
     steps, mask = random.normal(size=(3, 37)), random.random(37) < 0.6
     ends = (random.random((2, 37)) < 0.1) & mask

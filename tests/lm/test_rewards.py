@@ -175,7 +175,7 @@ def test_a_pair_gives_an_encoder_its_token_types(tmp_path):
     )
     assert abs(score - padded.logits_of_one_text(*arrays)) > 1e-3
     assert Scorer(RewardModel(folder))(["the film"], ["was good"]).total == score
-    earlier = Scorer(RewardModel(folder), reading=TokenizationSettings(edition=1))
+    earlier = Scorer(RewardModel(folder), tokenization=TokenizationSettings(edition=1))
     assert earlier(["the film"], ["was good"]).total != score
 
 

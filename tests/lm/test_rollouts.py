@@ -203,7 +203,10 @@ def test_a_reward_model_reads_text_and_its_truncations_are_logged(model, tmp_pat
     assert metrics["episode/reward/two"] == 2
     assert metrics["episode/reward/tone"] == pytest.approx(metrics["episode/return"] - 1, abs=1e-6)
     assert metrics["episode/truncated_reward_inputs"] == metrics["episode/truncated_prompts"] == 4
-    assert "1 of those used are too long, and keep their last 8" in task.support.overview["prompts"]
+    assert (
+        "1 of those used are too long, and keep their last 8"
+        in task.hooks.reporting.overview["prompts"]
+    )
 
 
 def test_grpo_has_its_kl_in_the_loss_and_rloo_in_the_reward(model):

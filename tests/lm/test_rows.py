@@ -184,7 +184,7 @@ def test_a_run_of_the_first_edition_reads_what_it_did(model):
     rows.append({"system": "be", "messages": OPENAI[:1]})
     assert load_prompts(rows, edition=1).prompts == ["a", chat, OPENAI[:1]]
     rows = [{"prompt": "a", "input": "b", "response": "b", "answer": "c", "label": 0}]
-    encode = lm.data.for_language_model(lm.data.TurnMarker(t := Tokenizer(model), 99), t)
+    encode = lm.data.for_language_model(lm.data.LossMasker(t := Tokenizer(model), 99), t)
     examples = load_examples(rows, "data", encode, pairs=False, columns={}, edition=1)
     assert t.spell(examples.tokens) == "ab" + STOP
 
@@ -356,7 +356,7 @@ def test_a_rising_loss_gets_a_warning(model, losses, warned):
     config, said = tiny_stage("sft", model), []
     with config.build() as task:
         (check,) = health.checks(task, config, lambda _, message: said.append(message))
-        assert task.support.checks is health.checks
+        assert task.hooks.reporting.checks is health.checks
     for iteration, loss in enumerate(losses, 1):
         check(iteration, {"loss/total": jax.numpy.float32(loss)})
     assert [f"to {losses[-1]} in" in x and "learning_rate" in x for x in said] == [True] * warned

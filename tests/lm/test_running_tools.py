@@ -17,7 +17,7 @@ import pytest
 from talking import STOP, TEMPLATE, divide, talking_config, write_talker
 
 import jaxppo
-from jaxppo.lm.conversations.calls import Call, Reply, call_reader
+from jaxppo.lm.conversations.calls import Call, Reply, make_call_parser
 from jaxppo.lm.conversations.conversation import Conversation
 from jaxppo.lm.conversations.time_limit import TimedOut, run_within
 from jaxppo.lm.conversations.tools import Toolbox
@@ -50,7 +50,7 @@ def test_a_tool_can_use_a_connection_that_the_users_thread_made(tmp_path, databa
 def answers(tmp_path, tool, count=1):
     """What that many conversations read, which call the tool at once."""
     box = Toolbox.of([tool], 60)
-    form = call_reader(Tokenizer(write_talker(tmp_path)), list(box.schemas.values()))
+    form = make_call_parser(Tokenizer(write_talker(tmp_path)), list(box.schemas.values()))
     reply, futures = Reply(f'<c>{{"name": "{tool.__name__}"}}</c>', [], []), []
     with contextlib.ExitStack() as closing:
         for conversation in (Conversation(None, form) for _ in range(count)):
@@ -265,7 +265,7 @@ def test_a_response_template_reads_calls_that_are_no_json(tmp_path):
     }
     fields = {"tool_calls": calls, "content": {"close": STOP, "content": "text"}}
     tokenizer.pretrained.response_template = {"start_anchor": "a:", "fields": fields}
-    reader = call_reader(tokenizer, list(Toolbox.of([divide], 1).schemas.values()))
+    reader = make_call_parser(tokenizer, list(Toolbox.of([divide], 1).schemas.values()))
     ids = tokenizer.ids_of([f"so<c>divide:a=6;b=3;</c>{STOP}", f"u:go{STOP}a:"])
     assert reader.message(Reply("", *ids)) == (
         {"content": "so"},

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from jaxppo import advantages, lm
 from jaxppo.lm.models.sampler import Completions
 from jaxppo.lm.stages.collector import RLHFCollectorState, completions_to_trajectory
-from jaxppo.lm.stages.shaping import Shaping
+from jaxppo.lm.stages.shaping import RewardShaping
 
 
 def trajectory(shaping, lengths, scores, finished=True, groups=0, log_prob=-1.0, value=0.0):
@@ -24,19 +24,19 @@ def trajectory(shaping, lengths, scores, finished=True, groups=0, log_prob=-1.0,
 
 
 def test_the_score_lands_on_the_stop_token():
-    _, rows = trajectory(Shaping(), [3], [1])
+    _, rows = trajectory(RewardShaping(), [3], [1])
     assert rows.reward.tolist() == [[0, 0, 1, 0, 0]]
     assert rows.mask.tolist() == [[1, 1, 1, 0, 0]]
 
 
 @pytest.mark.parametrize(("estimator", "kl"), [("k1", 1), ("k2", 0.5), ("k3", np.exp(-1))])
 def test_each_token_is_penalised_for_its_kl(estimator, kl):
-    _, rows = trajectory(Shaping(kl_coef=0.1, kl_estimator=estimator), [3], [1])
+    _, rows = trajectory(RewardShaping(kl_coef=0.1, kl_estimator=estimator), [3], [1])
     assert_allclose(rows.reward, [[-0.1 * kl, -0.1 * kl, 1 - 0.1 * kl, 0, 0]], rtol=1e-6)
 
 
 def test_an_unfinished_completion_is_scored_as_it_stands_less_the_penalty():
-    shaping, values = Shaping(unfinished_penalty=0.25), [1, 2, 3, 4, 5]
+    shaping, values = RewardShaping(unfinished_penalty=0.25), [1, 2, 3, 4, 5]
     _, rows = trajectory(shaping, [5, 5], [1, 1], finished=[False, True], value=values)
     assert rows.mask.all()
     advantage, target = advantages.gae_targets(1.0, 1.0)(rows)
@@ -56,12 +56,12 @@ def test_an_unfinished_completion_is_scored_as_it_stands_less_the_penalty():
     ],
 )
 def test_scores_are_centred_scaled_and_clipped(settings, raw, expected):
-    _, rows = trajectory(Shaping(**settings), [1, 1], raw)
+    _, rows = trajectory(RewardShaping(**settings), [1, 1], raw)
     assert_allclose(rows.reward[:, 0], expected, rtol=1e-5)
 
 
 def test_the_scores_statistics_run_on():
-    shaping, finished = Shaping(center_scores=True), np.ones(2, bool)
+    shaping, finished = RewardShaping(center_scores=True), np.ones(2, bool)
     scores = jax.jit(shaping.scores)
     state, _ = scores(shaping.init(), np.float32([0, 2]), finished)
     assert_allclose(scores(state, np.float32([4, 6]), finished)[1], [1, 3])
@@ -69,7 +69,7 @@ def test_the_scores_statistics_run_on():
 
 @pytest.mark.parametrize(("log_prob", "factor"), [(0.0, 1.02), (-0.9, 1.01), (-2.0, 0.98)])
 def test_the_coefficient_moves_towards_the_target_after_the_rollout(log_prob, factor):
-    shaping = Shaping(kl_coef=0.1, adaptive_kl_target=4.0, adaptive_kl_horizon=20)
+    shaping = RewardShaping(kl_coef=0.1, adaptive_kl_target=4.0, adaptive_kl_horizon=20)
     state, rows = trajectory(shaping, [4, 4], [0, 0], log_prob=log_prob)
     assert state.shaping.kl_coef == pytest.approx(0.1 * factor)
     assert rows.reward[0, 0] == pytest.approx(-0.1 * (log_prob + 2))
@@ -77,7 +77,7 @@ def test_the_coefficient_moves_towards_the_target_after_the_rollout(log_prob, fa
 
 def test_grpo_and_rloo_compare_within_a_group():
     lengths, groups = [1, 2, 3, 4, 5, 1], [0, 0, 0, 1, 1, 1]
-    _, rows = trajectory(Shaping(), lengths, [1, 2, 6, 700.1, 700.1, 700.1], groups=groups)
+    _, rows = trajectory(RewardShaping(), lengths, [1, 2, 6, 700.1, 700.1, 700.1], groups=groups)
     grpo, rloo = (jax.jit(f)(rows)[0] for f in (lm.grpo_advantage, lm.rloo_advantage))
     assert_allclose(grpo, np.array([-2, -1, 3, 0, 0, 0])[:, None] / 7**0.5 * rows.mask, rtol=1e-4)
     assert_allclose(rloo, np.array([-3, -1.5, 4.5, 0, 0, 0])[:, None] * rows.mask, rtol=1e-6)

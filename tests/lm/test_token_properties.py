@@ -90,7 +90,7 @@ def test_the_configs_and_the_rows_arguments_reach_policy_and_reward_model(case):
         config, own, tools = rng.choice(choices), rng.choice(choices), rng.choice([None, TOOLS])
         row = {"messages": chat, "chat_template_kwargs": own, "tools": tools}
         (prompt,) = load_prompts([row]).prompts
-        ours = Tokenizer(case.folder, reading=TokenizationSettings(config))
+        ours = Tokenizer(case.folder, tokenization=TokenizationSettings(config))
         options = config | own | {"tools": tools, "return_dict": False}
         expected = case.theirs.apply_chat_template(chat, add_generation_prompt=True, **options)
         assert ours.encode_prompt(prompt, ROOM).ids == expected
@@ -170,7 +170,7 @@ def test_a_long_text_has_the_same_end_as_if_it_were_tokenised_whole(case):
 
 
 def test_runs_that_stored_no_tokenization_settings_get_all_that_a_tokenizer_adds(case):
-    old = Tokenizer(case.folder, reading=TokenizationSettings.from_record({}))
+    old = Tokenizer(case.folder, tokenization=TokenizationSettings.from_record({}))
     for rng in draws(10):
         text, chat, limit = "<s>" + random_text(rng), random_chat(rng), rng.choice([5, ROOM])
         expected = case.theirs.encode(text, truncation=True, max_length=limit)

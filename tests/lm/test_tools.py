@@ -11,7 +11,7 @@ import pytest
 from talking import TEMPLATE, divide, write_talker
 from tiny_models import CHAT_TEMPLATE
 
-from jaxppo.lm.conversations.calls import Call, JsonCallParser, call_reader
+from jaxppo.lm.conversations.calls import Call, JsonCallParser, make_call_parser
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import Tokenizer
 
@@ -54,12 +54,12 @@ def test_a_malformed_call_is_told_the_form(body):
 
 def test_the_form_comes_from_the_template_and_one_without_tools_is_refused(tmp_path):
     folder, schemas = write_talker(tmp_path), list(Toolbox.of([divide], 1).schemas.values())
-    assert call_reader(Tokenizer(folder), schemas) == TAGGED
+    assert make_call_parser(Tokenizer(folder), schemas) == TAGGED
     with pytest.raises(ValueError, match="has no tools"):
-        call_reader(Tokenizer(folder, chat_template=CHAT_TEMPLATE), schemas)
+        make_call_parser(Tokenizer(folder, chat_template=CHAT_TEMPLATE), schemas)
     other = TEMPLATE.replace("call.function | tojson", "call.function.name")
     with pytest.raises(ValueError, match="as a JSON object"):
-        call_reader(Tokenizer(folder, chat_template=other), schemas)
+        make_call_parser(Tokenizer(folder, chat_template=other), schemas)
 
 
 def act(

@@ -12,9 +12,9 @@ from parity.generated_chats import WORD, random_row, schema, tokenizer_for
 from trl import chat_template_utils as trl_templates
 from trl.data_utils import _tokenize, common_prefix_length
 
-from jaxppo.lm.conversations.calls import Call, Reply, ResponseParser, call_id, call_reader
-from jaxppo.lm.conversations.gaps import Gaps
-from jaxppo.lm.data import Tokenizer, TurnMarker, chats, for_language_model, load_examples
+from jaxppo.lm.conversations.calls import Call, Reply, ResponseParser, call_id, make_call_parser
+from jaxppo.lm.conversations.observations import ObservationEncoder
+from jaxppo.lm.data import LossMasker, Tokenizer, chats, for_language_model, load_examples
 
 PATHS = sorted(trl_templates._CHAT_TEMPLATES_DIR.glob("*.jinja"))
 ROWS = 4
@@ -36,7 +36,7 @@ def opened(path, folder):
 
 def loaded(tokenizer, row, pairs=False):
     """Each sequence's tokens and trained spans."""
-    encode = for_language_model(TurnMarker(tokenizer, ROOM), tokenizer)
+    encode = for_language_model(LossMasker(tokenizer, ROOM), tokenizer)
     examples = load_examples([row], "data", encode, pairs=pairs, columns={})
     sequences = map(examples.sequence, range(len(examples) * examples.sides))
     return [(ids.tolist(), spans(trained)) for ids, trained in sequences]
@@ -183,7 +183,7 @@ def test_tokens_and_trained_spans_equal_trls(path, tmp_path):
 def exchange():
     call = Call("w1x", {"city": "w2x", "days": 3})
     return call, [
-        {"role": "assistant", "content": "", "tool_calls": [call.as_part_of_a_message(0)]},
+        {"role": "assistant", "content": "", "tool_calls": [call.as_tool_call(0)]},
         {"role": "tool", "name": "w1x", "tool_call_id": call_id(0), "content": "w3x"},
     ]
 
@@ -207,13 +207,13 @@ def check_a_tool_loop(theirs, ours):
     start = common_prefix_length(prompt, whole)
     ids = answer_of(theirs, whole, start)[start:]
     parsed = trl_templates.parse_response(theirs, ids, prompt[:start], tools)
-    reader = call_reader(ours, tools)
+    reader = make_call_parser(ours, tools)
     assert isinstance(reader, ResponseParser)
     said, calls = reader.message(Reply("", ids, prompt[:start]))
     assert calls == [Call(**x["function"]) for x in parsed["tool_calls"]] == [call]
     assert said["content"] == parsed["content"].removesuffix(theirs.eos_token) or not words(said)
 
-    gap = Gaps(ours, True).between(
+    gap = ObservationEncoder(ours, True).between(
         chats.Chat([USER], {"tools": tools}), ids[-1], [result], ROOM, calling
     )
     after = trl_ids(theirs, [USER, calling, result], tools, add_generation_prompt=True)

@@ -49,7 +49,7 @@ def trained(config):
         params = disturbed(variables.params)
         weights = Weights(params, None, None)
         whole = task.policy.actor(Variables(params, frozen=variables.frozen))
-        return task.support.make_agent(weights), task.policy.model, whole
+        return task.hooks.make_agent(weights), task.policy.model, whole
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -16,13 +16,13 @@ from talking import divide, talking_config, write_talker
 from trl import rewards
 
 from jaxppo import lm
-from jaxppo.lm.conversations.calls import Call, call_reader
-from jaxppo.lm.conversations.gaps import Gaps
+from jaxppo.lm.conversations.calls import Call, make_call_parser
+from jaxppo.lm.conversations.observations import ObservationEncoder
 from jaxppo.lm.conversations.tools import Toolbox
 from jaxppo.lm.data import Tokenizer, chats
 from jaxppo.lm.models import TopKTopP
 from jaxppo.lm.models.export import checkpoint_tensors
-from jaxppo.lm.rewards import Notes, Scorer
+from jaxppo.lm.rewards import RewardLog, Scorer
 
 GRPO = {"algorithm": "grpo", "tools": [divide], "max_turns": 3, "kl_coef": 0.1}
 
@@ -145,7 +145,7 @@ def test_advantages_equal_trls_with_unscored_and_unfinished_rows(rollout, scalin
 def test_trls_own_rewards_run_unchanged(function):
     texts = [r"<think>so</think> \boxed{\frac{1}{2}}", r"\boxed{3}", "<think>a</think> no"]
     ids, solution = [[1, 2, 1, 2, 1], [3], [4] * 7], ["$0.5$", "$4$", ""]
-    notes, prompts = Notes(3), [[{"role": "user", "content": "?"}]] * 3
+    notes, prompts = RewardLog(3), [[{"role": "user", "content": "?"}]] * 3
     optional = {"completion_ids": ids, "trainer_state": None}
     optional |= {"log_metric": notes.log_metric, "log_extra": notes.log_extra}
     ours = Scorer(lm.from_trl(function), ["solution"])(
@@ -164,13 +164,13 @@ def test_a_real_template_reads_back_its_call_and_frames_the_answer(rollout, name
     template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text("utf-8")
     tokenizer = Tokenizer(rollout[-1], chat_template="{% set bos_token = '' %}" + template)
     schemas = list(Toolbox.of([divide], 1).schemas.values())
-    form, call = call_reader(tokenizer, schemas), Call("divide", {"a": 6, "b": 3})
+    form, call = make_call_parser(tokenizer, schemas), Call("divide", {"a": 6, "b": 3})
     chat = chats.Chat([{"role": "user", "content": "six by three"}], {"tools": schemas})
-    said = {"role": "assistant", "tool_calls": [call.as_part_of_a_message(0)]}
+    said = {"role": "assistant", "tool_calls": [call.as_tool_call(0)]}
     answer = {"role": "tool", "name": "divide", "tool_call_id": "call00000", "content": "2"}
     whole, gaps = (
         tokenizer.render(chats.Chat([*chat, said, answer], chat.arguments)),
-        Gaps(tokenizer),
+        ObservationEncoder(tokenizer),
     )
     gap = gaps._rendered(chat, said, 0, [answer])
     assert whole.endswith(gap)

@@ -15,7 +15,7 @@ from tiny_models import CHAT_TEMPLATE, load, write_model
 
 import jaxppo
 from jaxppo import lm
-from jaxppo.lm.data import Tokenizer, TurnMarker, for_language_model, load_examples
+from jaxppo.lm.data import LossMasker, Tokenizer, for_language_model, load_examples
 from jaxppo.lm.models.export import checkpoint_tensors
 
 COMPLETIONS = [{"prompt": x["prompt"], "completion": x["rejected"]} for x in PAIRS]
@@ -167,7 +167,7 @@ def test_real_templates_train_on_the_answers_and_nothing_of_the_others(name):
         user("Ask"),
         assistant("Last"),
     ]
-    marker = TurnMarker(tokenizer, 999)
+    marker = LossMasker(tokenizer, 999)
     examples = load_examples(
         [chat], "data", for_language_model(marker, tokenizer), pairs=False, columns={}
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.imitation.demonstrations import Demonstrations, checked
-from jaxppo._python_envs import Actor, PythonEnvs, View, spaces, transitions
+from jaxppo._python_envs import Actor, PolicyInput, PythonEnvs, spaces, transitions
 from jaxppo.envs import Env
 from jaxppo.masked import zero_out
 from jaxppo.rollout import SteppedJaxEnvs, env_seeds
@@ -75,7 +75,7 @@ def _needs_two_arguments(function: Any) -> bool:
 def _actor(expert: Any, envs: PythonEnvs) -> Actor:
     sees_env = _needs_two_arguments(expert)
 
-    def act(view: View, memory: Tree, restart: np.ndarray) -> tuple[Tree, Tree]:
+    def act(view: PolicyInput, memory: Tree, restart: np.ndarray) -> tuple[Tree, Tree]:
         observation, mask = view
         if isinstance(expert, Agent):
             action, after = expert.step(observation, memory, action_mask=mask, restart=restart)
@@ -85,7 +85,11 @@ def _actor(expert: Any, envs: PythonEnvs) -> Actor:
         else:
             rows = range(envs.count)
             singles = (jax.tree.map(lambda x, i=i: x[i].copy(), observation) for i in rows)
-            action = envs.show_to(expert, list(singles)) if sees_env else list(map(expert, singles))
+            action = (
+                envs.call_with_envs(expert, list(singles))
+                if sees_env
+                else list(map(expert, singles))
+            )
         return _checked_actions(envs, action), memory
 
     return act

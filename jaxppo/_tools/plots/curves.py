@@ -14,7 +14,6 @@ from jaxppo._env_task import Config
 from jaxppo._store.folder import RunFolder
 from jaxppo._tools.sweeps import SweepFolder, caption, label, weights_of, without_seed
 from jaxppo._utils.files import local_path
-from jaxppo.networks import CNN, MLP
 from jaxppo.run import read_history
 
 History = Mapping[str, np.ndarray]
@@ -23,13 +22,6 @@ _MAX_FIELDS = _MAX_FOLDERS = 3  # In a name in the legend.
 _FREE_ON_RESUME = {f.name for f in dataclasses.fields(Config) if f.metadata["free_on_resume"]}
 # These do not change what a run learns. The budget does, if rates are annealed.
 _IGNORED = _FREE_ON_RESUME - {"total_steps", "agent_groups"} | {"seed"}
-# By type, the fields that a run's record leaves out while they have their default.
-_UNSTORED_DEFAULTS = {
-    kind.__name__: {
-        f.name: f.default for f in dataclasses.fields(kind) if f.metadata.get("stored_if_set")
-    }
-    for kind in (MLP, CNN)
-}
 
 
 class _LoggedRun(NamedTuple):
@@ -213,5 +205,5 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
             kind = value.get("callable") or value.get("type")
             fields[path] = str(kind).strip("<>") if kind else label(value)
             inner = {key: x for key, x in value.items() if key not in ("callable", "type")}
-            fields |= _flatten(_UNSTORED_DEFAULTS.get(str(kind), {}) | inner, f"{path}.")
+            fields |= _flatten(inner, f"{path}.")
     return fields

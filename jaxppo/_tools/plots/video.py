@@ -21,8 +21,8 @@ from jaxppo._env_task import (
     grouping_of,
     score_on_host,
 )
-from jaxppo._python_envs import AgentGrouping, PythonEnvs, View, make_registered
-from jaxppo._tools.plots.film import Film
+from jaxppo._python_envs import AgentGrouping, PolicyInput, PythonEnvs, make_registered
+from jaxppo._tools.plots.video_writer import VideoWriter
 from jaxppo._utils.messages import require
 from jaxppo.envs import BUILT_IN, EnvLike, env_name, open_env
 from jaxppo.networks import image_axes
@@ -52,7 +52,10 @@ def record_video(
     name, or a JAX env's `render(state)`. Without either, the image observations are recorded.
     The other arguments are those of `evaluate`.
     """
-    settings, writer = EvaluationSettings(episodes, seed, deterministic, max_steps), Film(path)
+    settings, writer = (
+        EvaluationSettings(episodes, seed, deterministic, max_steps),
+        VideoWriter(path),
+    )
     if not isinstance(agent, Agent):
         raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
     with _open_renderer(env, env_kwargs, grouping_of(agent)) as renderer:
@@ -66,7 +69,7 @@ def record_video(
 @dataclasses.dataclass(frozen=True)
 class _Renderer:
     envs: PythonEnvs
-    frame: Callable[[View], np.ndarray]
+    frame: Callable[[PolicyInput], np.ndarray]
     fps: float = _DEFAULT_FPS
 
 
@@ -78,7 +81,7 @@ def _open_renderer(
         kwargs = {_GYMNASIUM_ARGUMENTS.get(name, name): x for name, x in kwargs.items()}
     with open_env(_renderable(env, kwargs), 1, kwargs=kwargs, grouping=grouping) as opened:
         envs: Any = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
-        if envs.count > envs.seats:
+        if envs.count > envs.num_agents:
             raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
         first: Any = getattr(opened, "first", None)
         if getattr(first, "render_mode", None) == "rgb_array":

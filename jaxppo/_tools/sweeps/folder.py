@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo._store.folder import RunFolder
-from jaxppo._store.migrations import upgraded
 from jaxppo._tools.sweeps.damage import damage_of
 from jaxppo._tools.sweeps.grid import Point
 from jaxppo._utils import files
@@ -151,7 +150,7 @@ def _labels_among(
     earlier: Mapping[str, Path], points: Sequence[Point], path: str
 ) -> dict[str, str]:
     """Maps each label of one field to that of an earlier member with its value, or to a new one."""
-    records = {text: upgraded(RunFolder(member).read()) for text, member in earlier.items()}
+    records = {text: RunFolder(member).read() for text, member in earlier.items()}
     configs = {p.labels[path]: p.config for p in points if path in p.unnamed}
     found = {}
     for text, config in configs.items():

@@ -13,9 +13,8 @@ from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo._tools.sweeps.grid import Grid, Point, caption, expand
 from jaxppo._tools.sweeps.results import Member, SweepResult
 from jaxppo._utils.messages import printable_errors
-from jaxppo.method import declared_by
 from jaxppo.run import Display, read_history, train
-from jaxppo.task import Task
+from jaxppo.task import Task, optionals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +92,11 @@ def _can_vmap(config: Settings) -> bool:
 def _checked_for(task: Task, points: list[Point]) -> list[Point]:
     """Refuses a grid that a built task cannot take: all but seeds, `init_from` and coefficients."""
     for point in points:
-        free = {"init_from", *["seed"] * task.support.any_seed}
-        free |= lockstep.swept_coefficients(point).keys() & declared_by(task.learner).keys()
+        free = {"init_from", *["seed"] * task.hooks.any_seed}
+        free |= (
+            lockstep.swept_coefficients(point).keys()
+            & optionals(task.learner).all_coefficients.keys()
+        )
         for path in point.labels.keys() - free:
             raise ValueError(
                 f"{path}={point.labels[path]} needs another task than this one. A sweep of a task "
@@ -162,6 +164,6 @@ def _member(point: Point, task: Task | None) -> Member:
         history=history,
         final_return=notes.get("recent_return"),
         _labels=point.labels,
-        _policy=task.support.replaced.get("policy") if task else None,
+        _policy=task.hooks.replaced.get("policy") if task else None,
         _absolute_dir=folder.path.absolute(),
     )

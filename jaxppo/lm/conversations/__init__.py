@@ -1,13 +1,13 @@
 """Completions of many turns, between which an env or a tool answers."""
 
 from jaxppo.lm.conversations.conversation import TextEnv
-from jaxppo.lm.conversations.conversation_env import ConversationEnv, placeholders
-from jaxppo.lm.conversations.rollout import Exchanges, converse
+from jaxppo.lm.conversations.conversation_env import ConversationEnv, placeholder_prompts
+from jaxppo.lm.conversations.rollout import Transcripts, sample_conversations
 
 __all__ = [
     "ConversationEnv",
-    "Exchanges",
     "TextEnv",
-    "converse",
-    "placeholders",
+    "Transcripts",
+    "placeholder_prompts",
+    "sample_conversations",
 ]

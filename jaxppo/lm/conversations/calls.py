@@ -22,7 +22,7 @@ class Call(NamedTuple):
     problem: str | None = None
     """Why it cannot be parsed, if it is malformed."""
 
-    def as_part_of_a_message(self, number: int) -> dict[str, Any]:
+    def as_tool_call(self, number: int) -> dict[str, Any]:
         function = {"name": self.name, "arguments": dict(self.arguments)}
         return {"type": "function", "id": call_id(number), "function": function}
 
@@ -39,7 +39,7 @@ class Reply(NamedTuple):
     """All tokens that the model had read."""
 
 
-def call_reader(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallParser":
+def make_call_parser(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallParser":
     """Returns a parser of the model's tool calls, or raises ValueError if it can make none."""
     chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
     prompt = tokenizer.render(chat)
@@ -59,10 +59,12 @@ class ResponseParser(NamedTuple):
     def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "ResponseParser | None":
         """Returns None unless it parses what the chat template, perhaps a user's, writes."""
         pretrained = tokenizer.pretrained
-        if tokenizer.reading.edition == 1 or not getattr(pretrained, "response_template", None):
+        if tokenizer.tokenization.edition == 1 or not getattr(
+            pretrained, "response_template", None
+        ):
             return None
         call = Call(_PROBE, {"a": "b"})
-        message = {"role": "assistant", "tool_calls": [call.as_part_of_a_message(0)]}
+        message = {"role": "assistant", "tool_calls": [call.as_tool_call(0)]}
         prompt, calling = tokenizer.render(chat), tokenizer.render(chat, [message])
         start = common_length(*(ids := tokenizer.ids_of([prompt, calling])))
         text = tokenizer.spell(ids[1][start:])
@@ -106,7 +108,7 @@ class JsonCallParser(NamedTuple):
     def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "JsonCallParser":
         """Has the template write a call, and takes the tags and the keys from that."""
         prompt = tokenizer.render(chat)
-        call = Call(_PROBE, {"a": "b"}).as_part_of_a_message(0)
+        call = Call(_PROBE, {"a": "b"}).as_tool_call(0)
         calling = tokenizer.render(chat, [{"role": "assistant", "tool_calls": [call]}])
         plain = tokenizer.render(chat, [{"role": "assistant", "content": _PROBE}])
         before, found, _ = calling[(start := common_length(plain, calling)) :].partition(_PROBE)

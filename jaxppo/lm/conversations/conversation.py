@@ -78,7 +78,7 @@ class Conversation:
             )
         first, self._calls = self._calls, self._calls + len(calls)
         if not any(call.problem for call in calls):
-            parts = [call.as_part_of_a_message(n) for n, call in enumerate(calls, first)]
+            parts = [call.as_tool_call(n) for n, call in enumerate(calls, first)]
             message |= parsed | {"tool_calls": parts}
         if is_last:
             return functions.awaited(StepResult(message, []))

@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jaxppo.lm.conversations.calls import call_reader
+from jaxppo.lm.conversations.calls import make_call_parser
 from jaxppo.lm.conversations.conversation import Conversation, TextEnv
 from jaxppo.lm.conversations.tools import Tool, Toolbox
 from jaxppo.lm.data import ROWS, Prompt, Prompts, Tokenizer, chats
@@ -16,7 +16,7 @@ from jaxppo.lm.data import ROWS, Prompt, Prompts, Tokenizer, chats
 _CLOSE_TIMEOUT = 5.0
 
 
-def placeholders(count: Any, origin: str) -> Prompts | None:
+def placeholder_prompts(count: Any, origin: str) -> Prompts | None:
     """Returns `count` empty prompts for an env to fill in, or None if it is not a number."""
     if not isinstance(count, numbers.Integral) or isinstance(count, bool):
         return None
@@ -38,10 +38,10 @@ class ConversationEnv:
     ) -> None:
         self._tokenizer, self._make_env, self.max_turns = tokenizer, env, max_turns
         self._tools = Toolbox.of(tools, tool_timeout) if tools else None
-        self.form = self._tools and call_reader(tokenizer, list(self._tools.schemas.values()))
+        self.form = self._tools and make_call_parser(tokenizer, list(self._tools.schemas.values()))
 
     @property
-    def pays(self) -> bool:
+    def gives_reward(self) -> bool:
         return self._make_env is not None
 
     @contextlib.contextmanager
@@ -74,7 +74,7 @@ class ConversationEnv:
         """Returns the row's prompt with the env's `first` observation and the tools' schemas."""
         row = rows.prompts[number]
         prompt = row if first is None else first
-        if row and first is not None and self._tokenizer.reading.edition > 1:
+        if row and first is not None and self._tokenizer.tokenization.edition > 1:
             prompt = _with_first_observation(row, first)
         if not prompt:
             raise ValueError(

@@ -15,7 +15,7 @@ from jaxppo._utils.messages import TrainingWarning
 from jaxppo.lm.conversations.calls import Reply, ResponseParser
 from jaxppo.lm.conversations.conversation import COUNTS, Conversation, StepResult
 from jaxppo.lm.conversations.conversation_env import ConversationEnv
-from jaxppo.lm.conversations.gaps import Gaps
+from jaxppo.lm.conversations.observations import ObservationEncoder
 from jaxppo.lm.data import Prompt, Prompts, chats
 from jaxppo.lm.models import (
     Completions,
@@ -32,7 +32,7 @@ from jaxppo.types import Array, Variables
 _MAX_GRACE_SECONDS = 5.0
 
 
-class Exchanges(NamedTuple):
+class Transcripts(NamedTuple):
     """The conversations' messages and counts. Each list and array has one entry for each row."""
 
     prompts: list[Prompt]
@@ -42,7 +42,7 @@ class Exchanges(NamedTuple):
     counts: dict[str, np.ndarray]
 
 
-def converse(
+def sample_conversations(
     sampler: Sampler,
     env: ConversationEnv,
     variables: Variables,
@@ -51,7 +51,7 @@ def converse(
     *,
     scored: bool = True,
     with_reference: bool = True,
-) -> tuple[Samples, Exchanges]:
+) -> tuple[Samples, Transcripts]:
     """Samples a conversation for each row, like `Sampler`. A row's text is its last reply."""
     devices = sampler.mesh.size if sampler.mesh else 1
     size = -(-sampler.batch_size // devices) * devices
@@ -76,7 +76,7 @@ def converse(
     done, counts = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(rows)], *batches)
     encoded, context = sampler.encode(prompts)
     samples = Samples(context, done, texts, encoded.truncated, done.mask.sum() / computed)
-    return samples, Exchanges(prompts, messages, {name: counts[name] for name in COUNTS})
+    return samples, Transcripts(prompts, messages, {name: counts[name] for name in COUNTS})
 
 
 def _seed(entropy: list[int], group: int) -> int:
@@ -96,7 +96,9 @@ class _Batch:
         closing: contextlib.ExitStack,
     ) -> None:
         self._sampler, self._env = sampler, env
-        self._observations = Gaps(sampler.tokenizer, isinstance(env.form, ResponseParser))
+        self._observations = ObservationEncoder(
+            sampler.tokenizer, isinstance(env.form, ResponseParser)
+        )
         self._is_shared = sampler.mesh is not None and processes.count() > 1
         own = processes.own_share(len(rows)) if self._is_shared else slice(None)
         numbers = range(len(rows))[own]
@@ -152,7 +154,7 @@ class _Batch:
         """Returns how many rows may share one prefill of their prompt."""
         sampler = self._sampler
         each = size // (sampler.mesh.size if sampler.mesh else 1)
-        shared = slots.Layout.of(each, each, sampler.group_size).seats
+        shared = slots.Layout.of(each, each, sampler.group_size).group_size
         firsts = np.arange(len(self.prompts)) // shared * shared
         if all((x == x[firsts]).all() for x in self._context.values()):
             return shared

@@ -13,9 +13,9 @@ from jaxppo.lm.data.examples import (
     load_examples,
 )
 from jaxppo.lm.data.prompts import (
-    COUNT,
+    MAX_COUNT,
+    MAX_LORA_RANK,
     MAX_TOKENS_PER_ROLLOUT,
-    RANK,
     ROWS,
     TOKENS,
     Prompts,
@@ -25,25 +25,25 @@ from jaxppo.lm.data.prompts import (
 from jaxppo.lm.data.sources import is_pattern, names_files
 from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import TokenBatch, Tokenizer, bucket, pad
-from jaxppo.lm.data.turns import TurnMarker
+from jaxppo.lm.data.turns import LossMasker
 
 __all__ = [
     "COLUMNS",
-    "COUNT",
     "DATA",
     "KNOWN_COLUMNS",
+    "MAX_COUNT",
+    "MAX_LORA_RANK",
     "MAX_TOKENS_PER_ROLLOUT",
-    "RANK",
     "ROWS",
     "TOKENS",
     "Examples",
     "Input",
+    "LossMasker",
     "Prompt",
     "Prompts",
     "TokenBatch",
     "TokenizationSettings",
     "Tokenizer",
-    "TurnMarker",
     "arithmetic",
     "bucket",
     "chats",

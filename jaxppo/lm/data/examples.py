@@ -22,7 +22,7 @@ from jaxppo.lm.data.row_parts import Example
 from jaxppo.lm.data.sources import Source, open_source
 from jaxppo.lm.data.tables import ReadOptions, column_key
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.data.turns import MaskedTokens, Turn, TurnMarker, check_reply
+from jaxppo.lm.data.turns import LossMasker, MaskedTokens, Turn, check_reply
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 19
 _EMPTY, _EQUAL, _NO_ROOM = "empty", "with equal answers", "with no room for an answer"
@@ -178,7 +178,7 @@ def _read_examples(
             yield place, example
 
 
-def for_language_model(marker: TurnMarker, tokenizer: Tokenizer) -> Encoder:
+def for_language_model(marker: LossMasker, tokenizer: Tokenizer) -> Encoder:
     """Returns an encoder that puts the loss on the answers' tokens."""
 
     def tokenised(
@@ -215,7 +215,7 @@ def end_of_turn_tokens(tokenizer: Tokenizer) -> set[int]:
     """Returns the tokens at which a model with a template stops, once fine-tuned on chats."""
     asked, answer = ({"role": role, "content": "a"} for role in ("user", "assistant"))
     try:
-        encode = for_language_model(marker := TurnMarker(tokenizer, TOKENS), tokenizer)
+        encode = for_language_model(marker := LossMasker(tokenizer, TOKENS), tokenizer)
         list(encode([("", Example("", chats.Chat([asked]), ([answer],)))]))
     except ValueError:  # A template that cannot write a chat is refused when a row is one.
         return set()
@@ -230,7 +230,7 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
             if any("tool_calls" in chats.for_template(message) for message in reply):
                 raise ValueError("an answer calls a tool, so the model needs a chat_template.")
             key = next(filter(None, map(chats.reasoning_key, reply)), None)
-            if key and tokenizer.reading.edition > 1:
+            if key and tokenizer.tokenization.edition > 1:
                 raise ValueError(f"an answer has {key!r}, so the model needs a chat_template.")
             return
         text = tokenizer.render(prompt, reply)
@@ -245,7 +245,7 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
                     check(example.prompt, answer)
                 inputs = [encode_one(example.prompt, answer) for answer in example.answers]
             # A long text keeps its end, but a chat is never truncated: its score is masked.
-            is_chat = not isinstance(example.prompt, str) and tokenizer.reading.edition > 1
+            is_chat = not isinstance(example.prompt, str) and tokenizer.tokenization.edition > 1
             mark = bytes([not (is_chat and any(x.truncated for x in inputs))])
             yield [
                 [MaskedTokens([*x.ids, 0], bytes(len(x.ids)) + mark, x.truncated)] for x in inputs

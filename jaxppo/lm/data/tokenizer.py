@@ -54,11 +54,14 @@ class Tokenizer:
         self,
         source: model_files.Source,
         vocab_size: int | None = None,
-        reading: TokenizationSettings | None = None,
+        tokenization: TokenizationSettings | None = None,
         chat_template: Any = None,
     ):
         """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
-        self.source, self.reading = model_files.snapshot(source), reading or TokenizationSettings()
+        self.source, self.tokenization = (
+            model_files.snapshot(source),
+            tokenization or TokenizationSettings(),
+        )
         self.pretrained: Any = load_pretrained(self.source)
         self.pretrained.chat_template = chat_template or self.pretrained.chat_template
         self._is_template_given = bool(chat_template)
@@ -66,7 +69,7 @@ class Tokenizer:
         """A model that is a run goes on with those that it was trained with."""
         for run in (layer.run for layer in reversed(self.source.layers) if layer.run):
             self.template_arguments |= stored_tokenization(run.stored)["chat_template_kwargs"]
-        self.template_arguments |= self.reading.template_arguments
+        self.template_arguments |= self.tokenization.template_arguments
         self._templates: dict[str, ChatTemplate] = {}
         self._decoding = decoding = Decoding(self.pretrained)
         self.spell, self.is_control_token = decoding.spell, decoding.is_control_token
@@ -128,7 +131,7 @@ class Tokenizer:
         text = self._texts([prompt], max_length)
         # After a closing token the model would begin a new text, and not go on with this one.
         return self._fit(
-            text if self.reading.legacy else text._replace(closing=[]), max_length, prompt
+            text if self.tokenization.legacy else text._replace(closing=[]), max_length, prompt
         )
 
     def encode_scored(
@@ -155,7 +158,7 @@ class Tokenizer:
     def _texts(self, texts: Sequence[str], max_length: int) -> Tokenized:
         """Adds the tokenizer's opening and closing, unless the text spells them out itself."""
         opening, body, closing, shortened = tokenize_text(self.pretrained, texts, max_length)
-        if not self.reading.legacy:
+        if not self.tokenization.legacy:
             opening = self._take_opening(body, opening) or opening
             if closing and [x.id for x in body[-len(closing) :]] == [x.id for x in closing]:
                 del body[-len(closing) :]
@@ -168,7 +171,7 @@ class Tokenizer:
         )
         if self.hides_control_tokens:
             body = list(map(Token, self.render(chat, reply, tokenize=True)))
-        opening = [] if self.reading.legacy else self._take_opening(body, usual)
+        opening = [] if self.tokenization.legacy else self._take_opening(body, usual)
         return Tokenized(opening, body, [], shortened)
 
     def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
@@ -180,9 +183,9 @@ class Tokenizer:
         """Applies the template to a chat and a reply. None adds the generation prompt."""
         template, arguments = self._template_for(chat)
         messages = [*chat, *(reply or ())]
-        if self.reading.edition > 1:
+        if self.tokenization.edition > 1:
             messages = list(map(template.prepared, messages))
-        elif not self.reading.legacy:
+        elif not self.tokenization.legacy:
             messages = list(map(first_edition.for_template, messages))
         try:
             return template.apply(
@@ -204,7 +207,7 @@ class Tokenizer:
 
         `keys_of` is an answer that is to follow.
         """
-        if self.reading.edition == 1:
+        if self.tokenization.edition == 1:
             return
         template, arguments = self._template_for(chat)
         arguments["add_generation_prompt"] = reply is None
@@ -226,14 +229,14 @@ class Tokenizer:
                 "plain text, an instruction-tuned model, or SFTConfig(chat_template=...)."
             )
         given = {**self.template_arguments, **chats.arguments_of(chat)}
-        arguments = {} if self.reading.legacy else given
-        if self.reading.edition > 1 and not arguments.get("tools"):
+        arguments = {} if self.tokenization.legacy else given
+        if self.tokenization.edition > 1 and not arguments.get("tools"):
             arguments.pop("tools", None)  # Llama's would announce the tools of an empty list.
         if "tools" in arguments and not self._is_template_given:
             check_tool_template(self.source, self.pretrained)
         text = self.pretrained.get_chat_template(tools=arguments.get("tools"))
         if text not in self._templates:
-            self._templates[text] = ChatTemplate(self.pretrained, text, self.reading.date)
+            self._templates[text] = ChatTemplate(self.pretrained, text, self.tokenization.date)
         return self._templates[text], arguments
 
     def _fit(
@@ -277,7 +280,8 @@ class Tokenizer:
     def hides_control_tokens(self) -> bool:
         """Whether a special token that a message spells out is read as plain text."""
         return (
-            getattr(self.pretrained, "sanitize_control_tokens", False) and not self.reading.legacy
+            getattr(self.pretrained, "sanitize_control_tokens", False)
+            and not self.tokenization.legacy
         )
 
     def decode(
@@ -300,7 +304,7 @@ class Tokenizer:
 
     def decode_after(self, tail: list[int], ids: list[int], stop_tokens: Collection[int]) -> str:
         """Decodes one row. `tail` holds the token before it, if there is one."""
-        if self.reading.legacy:
+        if self.tokenization.legacy:
             return self._decoding.after(tail, ids, skip_special_tokens=True)
         is_silent = ids and ids[-1] in stop_tokens and self.is_control_token(ids[-1])
         return self._decoding.continuation(tail, ids[:-1] if is_silent else ids)

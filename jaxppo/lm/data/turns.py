@@ -49,7 +49,7 @@ def check_reply(tokenizer: Tokenizer, reply: list[Message], written: str) -> Non
 
 
 def _first_unwritten(tokenizer: Tokenizer, reply: list[Message], written: str) -> str | None:
-    if tokenizer.reading.edition > 1:
+    if tokenizer.tokenization.edition > 1:
         reply = [message for message in reply if message["role"] == "assistant"]
         for message in reply:
             key = chats.reasoning_key(message)
@@ -58,14 +58,14 @@ def _first_unwritten(tokenizer: Tokenizer, reply: list[Message], written: str) -
     return chats.first_unwritten(reply, written)
 
 
-class TurnMarker:
+class LossMasker:
     """Computes loss masks: call `turns`, tokenise many texts at once, and then call `marked`."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self._tokenizer, self._max_length = tokenizer, max_length
         self._is_control = functools.cache(tokenizer.is_control_token)
         self._is_space = functools.cache(lambda token: not tokenizer.spell([token]).strip())
-        self._is_current = tokenizer.reading.edition > 1
+        self._is_current = tokenizer.tokenization.edition > 1
         self._is_trained = chats.is_trained if self._is_current else first_edition.is_trained
         self._max_characters = _CHARACTERS_PER_TOKEN * max_length
         self._own_stops = set(tokenizer.stop_tokens())

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._store.stack import Stack
-from jaxppo.lm.data import RANK
+from jaxppo.lm.data import MAX_LORA_RANK
 from jaxppo.lm.models import token_rows
 from jaxppo.lm.models.architecture import Architecture, Params
 from jaxppo.lm.models.weights import tensor_shapes, tensors
@@ -21,7 +21,7 @@ TARGETS = ("query", "key", "value", "output", "gate", "up", "down")
 class LoRA(Checked):
     """Trains W + (alpha / rank) up @ down in place of each targeted matrix W, which is frozen."""
 
-    rank: int = setting(16, "The adapters' rank.", POSITIVE, most=RANK)
+    rank: int = setting(16, "The adapters' rank.", POSITIVE, most=MAX_LORA_RANK)
     _: dataclasses.KW_ONLY
     alpha: float = setting(32.0, "The adapters are scaled by alpha / rank.", POSITIVE)
     targets: tuple[str, ...] = setting(

@@ -77,7 +77,7 @@ class LanguagePolicy:
         """Scores a batch. Its gradient recomputes each micro-batch, to stay within the budget."""
         return _evaluate(self, variables.params, variables.frozen, _rows(batch))
 
-    def gradient_in_parts(
+    def micro_batched_gradient(
         self, variables: Variables, batch: Trajectory, loss: MicroBatchLoss
     ) -> tuple[Tree, Metrics]:
         """Sums the gradient and metrics of `loss(evaluation, mask)` over the micro-batches."""

@@ -118,7 +118,7 @@ class Sampler:
 
     def may_truncate(self, prompt: Prompt) -> bool:
         """Returns whether a prompt that is too long may be truncated on the left."""
-        return isinstance(prompt, str) or self.tokenizer.reading.edition == 1
+        return isinstance(prompt, str) or self.tokenizer.tokenization.edition == 1
 
     def queue(self, context: dict[str, np.ndarray], start: int, size: int) -> tuple[Context, Array]:
         """Returns `size` of the prompts, and their numbers. Those past the last are empty."""

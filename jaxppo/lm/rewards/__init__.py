@@ -1,6 +1,6 @@
 """Scoring completions, with reward models and with functions."""
 
-from jaxppo.lm.rewards.functions import Notes, as_json_data, name_of
+from jaxppo.lm.rewards.functions import RewardLog, as_json_data, name_of
 from jaxppo.lm.rewards.reward_model import (
     LoadedRewardModel,
     RewardModel,
@@ -13,8 +13,8 @@ from jaxppo.lm.rewards.trl import from_trl
 
 __all__ = [
     "LoadedRewardModel",
-    "Notes",
     "Reward",
+    "RewardLog",
     "RewardModel",
     "RewardScores",
     "Scorer",

@@ -99,7 +99,7 @@ def _binding_error(signature: inspect.Signature, call: Call) -> str | None:
     return None
 
 
-class Notes:
+class RewardLog:
     """What reward functions log besides their scores, as JSON data for processes to exchange."""
 
     def __init__(self, rows: int) -> None:

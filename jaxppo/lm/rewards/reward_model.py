@@ -92,7 +92,7 @@ class LoadedRewardModel:
         self,
         reward: RewardModel,
         mesh: Mesh | None = None,
-        reading: TokenizationSettings | None = None,
+        tokenization: TokenizationSettings | None = None,
         *,
         source: model_files.Snapshot | None = None,
         chat_template: Any = None,
@@ -100,17 +100,17 @@ class LoadedRewardModel:
     ):
         """`source` is a model to train, `by_adapters` or whole. It gets a head with one score."""
         self._reward, self._mesh, to_train = reward, mesh, source is not None
-        reading = reading or TokenizationSettings()
-        source = source or reading.open(reward.model, reward.revision)
+        tokenization = tokenization or TokenizationSettings()
+        source = source or tokenization.open(reward.model, reward.revision)
         self.model = read_architecture(
             source, head="score", compute_dtype=reward.dtype, one_score=to_train
         )
         self._label = _label_index(reward, self.model.labels)
-        self.tokenizer = Tokenizer(source, self.model.vocab_size, reading, chat_template)
+        self.tokenizer = Tokenizer(source, self.model.vocab_size, tokenization, chat_template)
         if reward.append_eos and self.tokenizer.pretrained.eos_token_id is None:
             raise ValueError(f"RewardModel.append_eos is True, but '{source}' has no EOS token.")
         config = read_config(source, "score", to_train)
-        keeps_pad = by_adapters and reading.edition > 1
+        keeps_pad = by_adapters and tokenization.edition > 1
         self.config_changes = self._changes_by_training(config, keeps_pad) if to_train else {}
         settings = config.to_dict() | self.config_changes
         room = min(self.model.max_length, self.tokenizer.pretrained.model_max_length)
@@ -122,7 +122,7 @@ class LoadedRewardModel:
             )
         self._eos_after_text = settings.get(_EOS_AFTER_TEXT, False)
         is_cross_encoder = any(hasattr(config, name) for name in _CROSS_ENCODER_KEYS)
-        if is_cross_encoder and _EOS_AFTER_TEXT not in settings and reading.edition > 1:
+        if is_cross_encoder and _EOS_AFTER_TEXT not in settings and tokenization.edition > 1:
             self._reward = dataclasses.replace(reward, text_pair=True)
         self._pad_token = settings.get("pad_token_id")
         self._labels_are_independent = (
@@ -267,10 +267,12 @@ def critic_architecture(
 
 
 def load_critic(
-    reward: RewardModel, load: Loader = load_params, reading: TokenizationSettings | None = None
+    reward: RewardModel,
+    load: Loader = load_params,
+    tokenization: TokenizationSettings | None = None,
 ) -> tuple[Params, jax.Array]:
     """Loads the trunk, and a head [width] that maps a hidden state to the label's logit."""
-    source = (reading or TokenizationSettings()).open(reward.model, reward.revision)
+    source = (tokenization or TokenizationSettings()).open(reward.model, reward.revision)
     model = read_architecture(source, head="score")
     params = load(source, model)
     return params, params.pop("score")["kernel"][_label_index(reward, model.labels)]

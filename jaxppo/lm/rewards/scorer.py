@@ -85,7 +85,7 @@ class Scorer:
         reward: a reward model, a function, or a dict or a list of those, each perhaps `Weighted`.
         columns: the names of the prompts' columns. A function gets those that it asks for.
         mesh: this process's devices, over which reward models are split.
-        reading: the run's settings, which reward models share with the policy.
+        tokenization: the run's settings, which reward models share with the policy.
     """
 
     def __init__(
@@ -93,13 +93,13 @@ class Scorer:
         reward: Reward,
         columns: Collection[str] = (),
         mesh: Mesh | None = None,
-        reading: TokenizationSettings | None = None,
+        tokenization: TokenizationSettings | None = None,
     ):
         self._parts, self._columns = reward_parts(reward), list(columns)
         self._calls = self._plan_calls(columns, "prompts")
         models = (part.reward for part in self._parts.values())
         self.models = {
-            model: LoadedRewardModel(model, mesh, reading)
+            model: LoadedRewardModel(model, mesh, tokenization)
             for model in dict.fromkeys(model for model in models if isinstance(model, RewardModel))
         }
 

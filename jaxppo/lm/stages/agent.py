@@ -31,11 +31,11 @@ from jaxppo.lm.rewards import Reward, Scorer
 from jaxppo.lm.stages.prompt_checks import without_long_chats
 from jaxppo.lm.stages.report import Report
 from jaxppo.lm.stages.rollouts import sample, sample_and_score
-from jaxppo.lm.stages.sampling import Sampling, TurnSettings, partner_of, rows_of
+from jaxppo.lm.stages.sampling import Sampling, TurnSettings, make_conversation_env, rows_of
 from jaxppo.types import Array, Variables
 
 
-class Origin(NamedTuple):
+class RunOrigin(NamedTuple):
     """What an agent keeps of its run, besides the sampler."""
 
     digests: Mapping[str, str]
@@ -66,7 +66,7 @@ class LanguageAgent:
     def __init__(
         self,
         sampler: Sampler,
-        origin: Origin,
+        origin: RunOrigin,
         actor: Params,
         base: Params | None = None,
         *,
@@ -77,7 +77,7 @@ class LanguageAgent:
         # A copy, because training goes on to overwrite its own arrays; but not the base's.
         self._actor, self._base = for_one_process(actor, copy), for_one_process(base, False)
 
-    def _identity(self) -> Any:
+    def _compared_weights(self) -> Any:
         """What a resume compares, if a config holds this agent."""
         return self._origin.identity(self._actor)
 
@@ -137,7 +137,7 @@ class LanguageAgent:
         rows = self._rows(turns, given, self._origin.prompt_column, keep_rows=True)
         sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
-        env = partner_of(turns, sampler)
+        env = make_conversation_env(turns, sampler)
         samples, _ = sample(sampler, env, variables, rows, _key(sampling), scored=False)
         if truncated := samples.truncated.sum():
             limit = sampler.max_prompt_tokens
@@ -177,10 +177,10 @@ class LanguageAgent:
         rows.check_repeats("samples", sampling.samples)
         limit = self._sampler.max_prompt_tokens
         sampler = self._sampler_for(sampling, rows.repeat(sampling.samples), limit)
-        tokenization = sampler.tokenizer.reading
-        scorer = None if reward is None else Scorer(reward, rows.columns, reading=tokenization)
+        tokenization = sampler.tokenizer.tokenization
+        scorer = None if reward is None else Scorer(reward, rows.columns, tokenization=tokenization)
         variables = Variables(self.params, frozen={"reference": self._base or self.reference._base})
-        conversation_env, key = partner_of(turns, sampler), _key(sampling)
+        conversation_env, key = make_conversation_env(turns, sampler), _key(sampling)
         rows = without_long_chats(sampler, conversation_env, rows).repeat(sampling.samples)
         return sample_and_score(sampler, scorer, variables, rows, key, env=conversation_env).report
 
@@ -214,7 +214,7 @@ class LanguageAgent:
     def _rows(self, turns: TurnSettings, given: Any, column: str | None, **options: Any) -> Prompts:
         """Loads prompts, by the rules of the run if that was trained on prompts."""
         if "prompts" in self._origin.digests:
-            options["edition"] = self._sampler.tokenizer.reading.edition
+            options["edition"] = self._sampler.tokenizer.tokenization.edition
         return rows_of(turns, given, column, in_turns=bool(turns.env or turns.tools), **options)
 
     def _turns(self, **given: Any) -> TurnSettings:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxppo._backends import compiler
+from jaxppo._backends import compiler, transformer_tuning
 from jaxppo._config.fields import refuse_unused
 from jaxppo._config.ppo_settings import check_split, make_learner, ppo_plan
 from jaxppo._devices import programs, sharding
@@ -37,16 +37,22 @@ from jaxppo.lm.models import (
 from jaxppo.lm.rewards import RewardModel, Scorer, critic_architecture, load_critic
 from jaxppo.lm.stages import footprint, health, mixing, pass_memory
 from jaxppo.lm.stages import stored as _stored
-from jaxppo.lm.stages.agent import LanguageAgent, Origin
+from jaxppo.lm.stages.agent import LanguageAgent, RunOrigin
 from jaxppo.lm.stages.collector import RLHFCollector, for_sampling
-from jaxppo.lm.stages.commits import Commits, Pins
-from jaxppo.lm.stages.evaluation import evaluation_seed, sample_and_score
-from jaxppo.lm.stages.model_settings import adam_epsilon_for, dtype_for, reading_for
-from jaxppo.lm.stages.overview import Survey, overview, survey, warn_of_unread_arguments
-from jaxppo.lm.stages.report import passing_metrics
-from jaxppo.lm.stages.sampling import partner_of, rows_of
-from jaxppo.lm.stages.settings import RLHFSettings, learner_fields, may_read_reference, parts_of
-from jaxppo.lm.stages.shaping import Shaping
+from jaxppo.lm.stages.commits import Commits, PinnedRevisions
+from jaxppo.lm.stages.model_settings import adam_epsilon_for, dtype_for, tokenization_for
+from jaxppo.lm.stages.overview import overview
+from jaxppo.lm.stages.prompt_checks import PromptStats, check_prompts, warn_of_unread_arguments
+from jaxppo.lm.stages.report import pass_rate_metrics
+from jaxppo.lm.stages.rollouts import evaluation_seed, sample_and_score
+from jaxppo.lm.stages.sampling import make_conversation_env, rows_of
+from jaxppo.lm.stages.settings import (
+    RLHFSettings,
+    learner_fields,
+    may_read_reference,
+    reward_parts_of,
+)
+from jaxppo.lm.stages.shaping import RewardShaping
 from jaxppo.lm.stages.trained_tokens import TRANSFER, with_trained_tokens
 from jaxppo.task import (
     Compilation,
@@ -67,7 +73,7 @@ class _Data(NamedTuple):
 
     prompts: Prompts
     held_out: Prompts | None
-    surveys: list[Survey]
+    stats: list[PromptStats]
     """Of `prompts`, and of `held_out` if there are any."""
     jobs: list[footprint.Job]
     """A rollout's sizes, and an evaluation's."""
@@ -80,18 +86,18 @@ def build_task(
 
     `resumed` is what the run has stored, if it began earlier.
     """
-    given, mesh, reading = config, _checked_mesh(config), reading_for(config, resumed)
+    given, mesh, tokenization = config, _checked_mesh(config), tokenization_for(config, resumed)
     refuse_quoted_flags({} if resumed else config.chat_template_kwargs)
-    prompts, held_out = _read_prompts(config, reading)
+    prompts, held_out = _read_prompts(config, tokenization)
     config, commits = _pin(config, (resumed or {}).get("commits", {}))
-    sampler = _sampler(config, reading, mesh, resumed)
-    partner, scorer = partner_of(config, sampler), None
+    sampler = _sampler(config, tokenization, mesh, resumed)
+    env, scorer = make_conversation_env(config, sampler), None
     if config.reward is not None:
-        scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), reading)
+        scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), tokenization)
     eval_scorer = scorer and held_out and scorer.for_columns(held_out.columns, "eval_prompts")
-    data = _surveyed(config, sampler, scorer, partner, prompts, held_out)
-    sampler = _sized(config, sampler, data.surveys[0].length, mesh.size)
-    collector = _collector(config, sampler, scorer, partner, data, mesh)
+    data = _checked_data(config, sampler, scorer, env, prompts, held_out)
+    sampler = _sized(config, sampler, data.stats[0].length, mesh.size)
+    collector = _collector(config, sampler, scorer, env, data, mesh)
     epsilon, model = adam_epsilon_for(resumed), sampler.policy.model
     kept = {"adam_epsilon": epsilon, "trained_tokens": model.trained_tokens or None}
     record = functools.cache(
@@ -99,7 +105,9 @@ def build_task(
             _stored.record(config, sampler, scorer, prompts, collector.supervised, commits) | kept
         )
     )
-    pinned = () if resumed else ("commits", "dtype", "stop_tokens", *kept, *reading.to_record())
+    pinned = (
+        () if resumed else ("commits", "dtype", "stop_tokens", *kept, *tokenization.to_record())
+    )
     evaluate = data.held_out and functools.partial(
         _evaluate, config, sampler, eval_scorer or None, collector, data.held_out
     )
@@ -138,9 +146,9 @@ def _checked_mesh(config: RLHFSettings) -> Mesh:
 
 
 def _read_prompts(
-    config: RLHFSettings, reading: TokenizationSettings
+    config: RLHFSettings, tokenization: TokenizationSettings
 ) -> tuple[Prompts, Prompts | None]:
-    rules: dict[str, Any] = {"legacy": reading.legacy, "edition": reading.edition}
+    rules: dict[str, Any] = {"legacy": tokenization.legacy, "edition": tokenization.edition}
     rules["in_turns"] = bool(config.env or config.tools)
     given_prompts, column = 1 if config.prompts is None else config.prompts, config.prompt_column
     prompts, held_out = rows_of(config, given_prompts, column, **rules), None
@@ -152,13 +160,13 @@ def _read_prompts(
 
 def _sampler(
     config: RLHFSettings,
-    reading: TokenizationSettings,
+    tokenization: TokenizationSettings,
     mesh: Mesh,
     resumed: Mapping[str, Any] | None,
 ) -> Sampler:
-    source = reading.open(config.model, config.revision)
+    source = tokenization.open(config.model, config.revision)
     model = read_architecture(source, compute_dtype=dtype_for(config, resumed), remat=config.remat)
-    tokenizer = Tokenizer(source, model.vocab_size, reading)
+    tokenizer = Tokenizer(source, model.vocab_size, tokenization)
     model = with_trained_tokens(model, config.lora, tokenizer, resumed)
     policy = _policy(config, model, tokenizer)
     sampler = Sampler(
@@ -177,31 +185,33 @@ def _sampler(
     return sampler
 
 
-def _surveyed(
+def _checked_data(
     config: RLHFSettings,
     sampler: Sampler,
     scorer: Scorer | None,
-    partner: ConversationEnv | None,
+    env: ConversationEnv | None,
     prompts: Prompts,
     held_out: Prompts | None,
 ) -> _Data:
     """Encodes only the prompts that the run will draw, so that a short run starts quickly."""
-    judges = list(scorer.models.values()) if scorer else []
-    tokenizers = [sampler.tokenizer, *(judge.tokenizer for judge in judges)]
-    warn_of_unread_arguments(tokenizers, list(filter(None, [prompts, held_out])), bool(partner))
+    reward_models = list(scorer.models.values()) if scorer else []
+    tokenizers = [sampler.tokenizer, *(loaded.tokenizer for loaded in reward_models)]
+    warn_of_unread_arguments(tokenizers, list(filter(None, [prompts, held_out])), bool(env))
     draws = config.iterations * (1 + config.redraws) * config.batch_size // config.group_size
     order = stream_indices(config.seed, 0, len(prompts), len(prompts))
-    surveys = [survey(sampler, judges, partner, prompts, order, draws, "prompts")]
-    jobs = [footprint.Job(config.batch_size, config.group_size, surveys[0].length)]
+    stats = [check_prompts(sampler, reward_models, env, prompts, order, draws, "prompts")]
+    jobs = [footprint.Job(config.batch_size, config.group_size, stats[0].length)]
     if held_out:
         order = np.arange(len(held_out))
-        surveys.append(survey(sampler, judges, partner, held_out, order, None, "eval_prompts"))
-        held_out, samples = held_out.take(surveys[1].kept), config.eval_samples
-        jobs.append(footprint.Job(len(held_out) * samples, samples, surveys[1].length))
-    for judge in judges:
+        stats.append(
+            check_prompts(sampler, reward_models, env, held_out, order, None, "eval_prompts")
+        )
+        held_out, samples = held_out.take(stats[1].kept), config.eval_samples
+        jobs.append(footprint.Job(len(held_out) * samples, samples, stats[1].length))
+    for loaded in reward_models:
         # Its own tokenizer is taken to be about as terse as the policy's.
-        judge.expect(config.batch_size, max(x.length for x in surveys) + config.max_new_tokens)
-    return _Data(prompts, held_out, surveys, jobs)
+        loaded.expect(config.batch_size, max(x.length for x in stats) + config.max_new_tokens)
+    return _Data(prompts, held_out, stats, jobs)
 
 
 def _sized(config: RLHFSettings, sampler: Sampler, prompt_tokens: int, devices: int) -> Sampler:
@@ -218,7 +228,7 @@ def _collector(
     config: RLHFSettings,
     sampler: Sampler,
     scorer: Scorer | None,
-    partner: ConversationEnv | None,
+    env: ConversationEnv | None,
     data: _Data,
     mesh: Mesh,
 ) -> RLHFCollector:
@@ -230,13 +240,13 @@ def _collector(
         sampler=dataclasses.replace(
             sampler,
             group_size=config.group_size,
-            prompt_columns=data.surveys[0].length,
+            prompt_columns=data.stats[0].length,
             rescores=gradient_steps > 1 or bool(config.methods),
         ),
         scorer=scorer,
         shaping=_shaping(config),
         prompts=data.prompts,
-        left_out=data.surveys[0].left_out,
+        left_out=data.stats[0].left_out,
         prompts_per_batch=config.batch_size // config.group_size,
         group_size=config.group_size,
         seed=config.seed,
@@ -244,7 +254,7 @@ def _collector(
         iterations=config.iterations,
         always_reference=may_read_reference(config),
         supervised=mixed,
-        partner=partner,
+        env=env,
         redraws=config.redraws,
         saves_completions=config.save_completions,
         gradient_steps=gradient_steps,
@@ -262,18 +272,18 @@ def _hooks(
     base: dict[str, Tree] = {}  # What adapters sit on, once it has been read.
 
     def read_variables(_: LanguagePolicy, key: Array) -> Variables:
-        for judge in collector.judges:
-            jax.block_until_ready(judge.params)  # A faulty file should not wait for a rollout.
+        for loaded in collector.reward_models:
+            jax.block_until_ready(loaded.params)  # A faulty file should not wait for a rollout.
         variables = sampler.policy.init(key, functools.partial(load_params, mesh=collector.mesh))
         base.update(variables.frozen["reference"] if config.lora else {})
         return variables
 
     def make_agent(weights: Weights) -> LanguageAgent:
         stored = storage.record()
-        origin = Origin(stored["digests"], config.prompt_column, stored.get("turns"))
+        origin = RunOrigin(stored["digests"], config.prompt_column, stored.get("turns"))
         return LanguageAgent(sampler, origin, weights.params["actor"], base or None)
 
-    lines = overview(config, sampler, collector.partner, *data.surveys)
+    lines = overview(config, sampler, collector.env, *data.stats)
     return TaskHooks(
         reporting=Reporting(
             lines | mixing.overview(collector.supervised, sampler.tokenizer),
@@ -293,7 +303,7 @@ def _hooks(
             rollout_fields="batch_size",
             model="model",
             fewer_trained="train adapters with lora=lm.LoRA()",
-            smaller_frozen=pass_memory.smaller_numbers(sampler.policy),
+            smaller_frozen=pass_memory.dtype_advice(sampler.policy),
             exact=True,
         ),
         make_agent=make_agent,
@@ -318,21 +328,23 @@ def _evaluate(
     rows = held_out.repeat(config.eval_samples)
     scored = sample_and_score(
         *(_for_evaluation(config, sampler), scorer, variables, rows, key),
-        partner=collector.partner,
+        env=collector.env,
         progress=collector.progress,
     )
-    return scored.metrics("eval", config.save_completions) | passing_metrics(scored.report)
+    return scored.metrics("eval", config.save_completions) | pass_rate_metrics(scored.report)
 
 
 def _for_evaluation(config: RLHFSettings, sampler: Sampler) -> Sampler:
-    policy, cut = sampler.policy, TopKTopP(config.eval_top_k, config.eval_top_p)
+    policy, logit_filter = sampler.policy, TopKTopP(config.eval_top_k, config.eval_top_p)
     if config.eval_temperature is not None:
         policy = dataclasses.replace(policy, temperature=config.eval_temperature)
-    return dataclasses.replace(sampler, policy=policy, group_size=config.eval_samples, cut=cut)
+    return dataclasses.replace(
+        sampler, policy=policy, group_size=config.eval_samples, logit_filter=logit_filter
+    )
 
 
 def _pin(config: RLHFSettings, stored: Commits) -> tuple[RLHFSettings, Commits]:
-    pins, parts = Pins(stored), parts_of(config)
+    pins, parts = PinnedRevisions(stored), reward_parts_of(config)
     config = pins.pinned("model", config)
     for name, part in parts.items():
         if isinstance(part.reward, RewardModel):
@@ -352,13 +364,13 @@ def _budget(config: RLHFSettings, model: Architecture, prompt_tokens: int, devic
         return min(rows // config.micro_batches * length, most)
     # Shuffling breaks groups up, unless a device's whole rollout is one minibatch.
     groups = -(-rows // config.group_size) if config.minibatches == 1 else rows
-    return packing.even_budget(most, [groups * (prompt_tokens - 1) + rows * own], length)
+    return transformer_tuning.even_budget(most, [groups * (prompt_tokens - 1) + rows * own], length)
 
 
 def _shapes(collector: RLHFCollector, jobs: list[footprint.Job]) -> Shapes:
     sampler, mesh = collector.sampler, collector.mesh
-    judges = [judge.shapes for judge in collector.judges]
-    others = {"reward models": sharding.bytes_per_device(judges, sharding.local_mesh(mesh))}
+    reward_models = [loaded.shapes for loaded in collector.reward_models]
+    others = {"reward models": sharding.bytes_per_device(reward_models, sharding.local_mesh(mesh))}
     variables = jax.eval_shape(lambda: sampler.policy.init(jax.random.key(0), blank_params))
     trajectory = collector.trajectory_shapes(jobs[0].prompt_tokens)
     return Shapes(variables, trajectory, others, footprint.cache_bytes(sampler, jobs))
@@ -372,7 +384,7 @@ def _policy(config: RLHFSettings, model: Architecture, tokenizer: Tokenizer) -> 
         return policy
     if isinstance(config.critic, RewardModel):
         trunk = critic_architecture(config.critic, tokenizer, model)
-        load = functools.partial(load_critic, config.critic, reading=tokenizer.reading)
+        load = functools.partial(load_critic, config.critic, tokenization=tokenizer.tokenization)
         return dataclasses.replace(policy, critic=trunk, load_critic=load)
     trunk = dataclasses.replace(model, head="none", tied_head=False)
     return dataclasses.replace(policy, critic=trunk if config.critic == "separate" else "shared")
@@ -382,7 +394,7 @@ def _stop_tokens(
     config: RLHFSettings, tokenizer: Tokenizer, resumed: Mapping[str, Any] | None
 ) -> tuple[int, ...]:
     now = tokenizer.stop_tokens(config.stop_tokens, own=not config.ignore_eos)
-    if tokenizer.reading.edition > 1 and not config.ignore_eos:
+    if tokenizer.tokenization.edition > 1 and not config.ignore_eos:
         now = tuple(sorted({*now, *end_of_turn_tokens(tokenizer)}))
     kept = tuple(resumed["stop_tokens"]) if resumed else now
     if kept != now:
@@ -406,11 +418,11 @@ def _prompt_limit(
     return config.max_prompt_tokens or min(room, (resumed or {}).get("max_prompt_tokens", room))
 
 
-def _shaping(config: RLHFSettings) -> Shaping:
+def _shaping(config: RLHFSettings) -> RewardShaping:
     own: dict[str, Any] = {
         "kl_coef": 0.0 if callable(config.kl_coef) else config.kl_coef,
         "kl_in_reward": config.algorithm != "grpo",
         "kl_estimator": config.kl_estimator or "k1",
     }
-    names = {field.name for field in dataclasses.fields(Shaping)} - own.keys()
-    return Shaping(**own, **{name: getattr(config, name) for name in names})
+    names = {field.name for field in dataclasses.fields(RewardShaping)} - own.keys()
+    return RewardShaping(**own, **{name: getattr(config, name) for name in names})

@@ -17,7 +17,7 @@ from jaxppo.lm.rewards import LoadedRewardModel, Scorer
 from jaxppo.lm.stages import mixing
 from jaxppo.lm.stages.report import Report
 from jaxppo.lm.stages.rollouts import ScoredSamples, joined, sample_and_score
-from jaxppo.lm.stages.shaping import Shaping, ShapingState, last_token, next_values
+from jaxppo.lm.stages.shaping import RewardShaping, ShapingState, last_token, next_values
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 
@@ -43,7 +43,7 @@ AnyState = RLHFCollectorState | DynamicSamplingState
 class RLHFCollector:
     sampler: Sampler
     scorer: Scorer | None
-    shaping: Shaping
+    shaping: RewardShaping
     prompts: Prompts
     left_out: frozenset[int] = frozenset()
     """The prompts that are too long, of those that the run could draw."""
@@ -200,7 +200,7 @@ def _spread(report: Report) -> Metrics:
 
 @functools.partial(jax.jit, static_argnums=0)
 def completions_to_trajectory(
-    shaping: Shaping,
+    shaping: RewardShaping,
     state: AnyState,
     context: Context,
     done: Completions,

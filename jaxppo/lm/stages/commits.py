@@ -28,7 +28,7 @@ def stored_commit(
     return revision
 
 
-class Pins:
+class PinnedRevisions:
     """Gives each model a fixed revision, the same in every process, and keeps their record."""
 
     def __init__(self, stored: Commits) -> None:

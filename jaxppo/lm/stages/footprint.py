@@ -43,7 +43,7 @@ def needs(
     sampler, mesh = collector.sampler, collector.mesh
     policy, new, shards = sampler.policy, sampler.max_new_tokens, mesh.shape[sharding.MODEL]
     trained = sharding.bytes_per_device(shapes.variables.params, mesh)
-    advice = functools.partial(pass_memory.smaller_parts, policy, fields=_LENGTHS)
+    advice = functools.partial(pass_memory.micro_batch_advice, policy, fields=_LENGTHS)
 
     def scoring(job: Job) -> Need:
         length = job.prompt_tokens + new - 1
@@ -108,7 +108,7 @@ def _generation(sampler: Sampler, job: Job, shards: int, trained: int) -> Need:
         most = max(prefilling, held + prompts, held + prefill.copy + max(step, tail))
     scratch = pass_memory.adapters(policy, trained) + most - held
     advice = f"lower generation_batch_size (now {sampler.batch_size}), {_LENGTHS}"
-    if smaller := pass_memory.smaller_numbers(policy):
+    if smaller := pass_memory.dtype_advice(policy):
         advice += f", or {smaller}"
     return Need(held, pass_memory.with_gaps(scratch), advice)
 

@@ -22,7 +22,7 @@ from jaxppo.lm.models import (
     read_architecture,
     resolve_dtype,
 )
-from jaxppo.lm.stages.agent import LanguageAgent, Origin
+from jaxppo.lm.stages.agent import LanguageAgent, RunOrigin
 from jaxppo.lm.stages.commits import stored_commit
 from jaxppo.lm.stages.configs import STAGES
 from jaxppo.lm.stages.reward_agent import RewardAgent, trainable_reward_model
@@ -39,7 +39,7 @@ def load_agent(
     """Rebuilds a run's agent. `read` gives the weights, given their shapes."""
     config, stored = run["config"], run["agent"]
     source, tokenization = _starting_model(stored, model), TokenizationSettings.from_record(stored)
-    origin = Origin(stored["digests"], config.get("prompt_column"), stored.get("turns"))
+    origin = RunOrigin(stored["digests"], config.get("prompt_column"), stored.get("turns"))
     lora, template = _stored_lora(config), stored.get("chat_template")
     dtype = _loaded_dtype(config, stored)
     if stored["kind"] == "reward":
@@ -49,7 +49,7 @@ def load_agent(
         weights = _weights(scoring, reward_model.tokenizer, origin, read)
         return RewardAgent(reward_model, scoring, origin, *weights, copy=False)
     architecture = read_architecture(source, compute_dtype=dtype)
-    tokens = tuple(stored.get("trained_tokens") or ())
+    tokens = tuple(stored["trained_tokens"] or ())
     architecture = dataclasses.replace(architecture, trained_tokens=tokens)
     sampling = stored.get("sampling") or config  # RLHF has them among its fields.
     policy = LanguagePolicy(
@@ -91,12 +91,12 @@ def score_run(run: Mapping[str, Any], data: Any, params: Tree | None, model: str
         devices=1,
         **{name: x for name, x in fields.items() if name not in code},
     )
-    kept = {name: stored.get(name) for name in ("reading", "trained_tokens")}
+    kept = {name: stored[name] for name in ("reading", "trained_tokens")}
     with stage._open(kept | {"dtype": _loaded_dtype(config, stored)}) as task:
         variables = task.new_variables(jax.random.key(0))
         params = variables.params if params is None else params
         placed = jax.device_put(params, sharding.replicated(task.mesh))
-        return task.support.evaluate(Weights(placed, None, None), variables.frozen)  # type: ignore[arg-type]
+        return task.hooks.evaluator.evaluate(Weights(placed, None, None), variables.frozen)  # type: ignore[arg-type]
 
 
 def _starting_model(
@@ -120,7 +120,7 @@ def _stored_lora(config: Mapping[str, Any]) -> LoRA | None:
 
 
 def _weights(
-    policy: LanguagePolicy, tokenizer: Tokenizer, origin: Origin, read: Callable[..., Any]
+    policy: LanguagePolicy, tokenizer: Tokenizer, origin: RunOrigin, read: Callable[..., Any]
 ) -> tuple[Params, Params | None]:
     """Reads the trained weights, and any base that they adapt."""
     source, base = policy.source, None
@@ -142,4 +142,4 @@ def _weights(
 def _loaded_dtype(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
     """Chooses the type to load in. An "auto" run from a GPU gets float32 on a CPU."""
     on_cpu = resolve_dtype(config["dtype"]) == "float32"
-    return "float32" if on_cpu else stored.get("dtype", config["dtype"])
+    return "float32" if on_cpu else stored["dtype"]

@@ -6,8 +6,8 @@ from typing import Any
 from jaxppo import masked
 from jaxppo.lm.data import (
     Examples,
+    LossMasker,
     Tokenizer,
-    TurnMarker,
     for_language_model,
     load_examples,
     stream_indices,
@@ -28,9 +28,9 @@ class Likelihood:
 
 
 def load(given: Any, tokenizer: Tokenizer, max_length: int) -> Examples:
-    encode = for_language_model(TurnMarker(tokenizer, max_length), tokenizer)
+    encode = for_language_model(LossMasker(tokenizer, max_length), tokenizer)
     limit = "max_prompt_tokens + max_new_tokens"
-    edition = tokenizer.reading.edition
+    edition = tokenizer.tokenization.edition
     return load_examples(
         given, "supervised_data", encode, pairs=False, columns=None, limit=limit, edition=edition
     )

@@ -109,7 +109,9 @@ class ModelSettings(Checked):
             ) from None
 
 
-def reading_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> TokenizationSettings:
+def tokenization_for(
+    config: ModelSettings, resumed: Mapping[str, Any] | None
+) -> TokenizationSettings:
     """Returns a new or a resumed run's tokenization settings, with one date for all processes."""
     tokenization = (
         TokenizationSettings.from_record(resumed)
@@ -133,4 +135,4 @@ def dtype_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> str:
 
 def adam_epsilon_for(resumed: Mapping[str, Any] | None) -> float:
     """Returns Adam's epsilon. Control's 1e-5 would shorten a language model's steps."""
-    return resumed.get("adam_epsilon", 1e-5) if resumed else 1e-8
+    return resumed["adam_epsilon"] if resumed else 1e-8

@@ -19,7 +19,7 @@ def overview(
     per_batch = config.batch_size // config.group_size
     draws = config.iterations * per_batch
     passes = np.format_float_positional(draws / prompts.rows, 4, fractional=False, trim="-")
-    legacy = ", read as by the jaxppo that began this run" * sampler.tokenizer.reading.legacy
+    legacy = ", read as by the jaxppo that began this run" * sampler.tokenizer.tokenization.legacy
     lines = {
         "model": model_line(config, sampler.policy.model, sampler.tokenizer.source),
         "prompts": f"{prompts.rows:,}, in {passes} passes{prompts.notes}",
@@ -36,7 +36,7 @@ def overview(
     if config.prompts is None:
         lines["prompts"] = f"from the env{prompts.notes}"
     if env:
-        others = ["an env"] * env.pays + [f"the tool {x.__name__}" for x in config.tools]
+        others = ["an env"] * env.gives_reward + [f"the tool {x.__name__}" for x in config.tools]
         lines["turns"] = f"up to {config.max_turns}, with {' and '.join(others)}"
         lines["a call"] = repr(env.form.example) if env.form else ""
     if held_out:

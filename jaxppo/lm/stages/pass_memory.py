@@ -205,17 +205,17 @@ def with_gaps(size: int) -> int:
     return int(_WITH_GAPS * size)
 
 
-def smaller_parts(policy: LanguagePolicy, length: int, fields: str, *, backwards: bool) -> str:
+def micro_batch_advice(policy: LanguagePolicy, length: int, fields: str, *, backwards: bool) -> str:
     """Advises how to shrink a micro-batch, which holds a whole row. `fields` set its `length`."""
     budget = packing.token_budget(policy.budget)
     ways = [f"lower micro_batch_tokens (a micro-batch has {budget:,})"]
     if policy.together * length >= budget:
         ways = [f"lower {fields} (a row of {length + 1:,} tokens is computed at once)"]
     ways += ["set remat=True"] * (backwards and not policy.model.remat)
-    return " or ".join([*ways, *filter(None, [smaller_numbers(policy)])])
+    return " or ".join([*ways, *filter(None, [dtype_advice(policy)])])
 
 
-def smaller_numbers(policy: LanguagePolicy) -> str | None:
+def dtype_advice(policy: LanguagePolicy) -> str | None:
     return 'set dtype="bfloat16"' if policy.model.compute_dtype == "float32" else None
 
 

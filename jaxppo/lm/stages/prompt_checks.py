@@ -99,10 +99,10 @@ def check_prompts(
     usable = _short_enough(sampler, env, prompts, order, too_long)
     for number, prompt, encoded in itertools.islice(usable, most):
         kept.append(number)
-        if encoded and not (env and env.pays):
+        if encoded and not (env and env.gives_reward):
             note(number, prompt, encoded)
     _warn_of_long_chats(sampler, origin, len(too_long), len(kept))
-    if env and env.pays:
+    if env and env.gives_reward:
         tried = prompts.take(np.resize(np.sort(kept), _ENVS_TRIED))
         with env.open(tried, range(_ENVS_TRIED)) as (_, first_messages):
             sampler.encode(first_messages)
@@ -142,10 +142,10 @@ def warn_of_unread_arguments(
 ) -> None:
     """Warns of arguments that a chat template would silently ignore, such as a misspelt one."""
     policy = tokenizers[0]
-    if policy.reading.legacy:
+    if policy.tokenization.legacy:
         return
     chats = [x for rows in prompts for x in rows.prompts if not isinstance(x, str)]
-    given = [policy.reading.template_arguments, *map(_chats.arguments_of, chats)]
+    given = [policy.tokenization.template_arguments, *map(_chats.arguments_of, chats)]
     names, columns = set().union(*given), {name for rows in prompts for name in rows.columns}
     if not (chats or (in_turns and policy.has_chat_template)):
         if names or columns & {"chat_template_kwargs", "enable_thinking", "reasoning_effort"}:

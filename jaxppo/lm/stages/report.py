@@ -149,7 +149,7 @@ def metrics_of(report: Report, prefix: str) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def passing_metrics(report: Report) -> Metrics:
+def pass_rate_metrics(report: Report) -> Metrics:
     metrics: Metrics = {"eval/passing": text} if (text := _pass_rates_text(report)) else {}
     for part, threshold in _pass_thresholds(report).items():
         powers = (1 << n for n in range(report.samples.bit_length()))

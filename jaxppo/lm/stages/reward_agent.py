@@ -19,7 +19,7 @@ from jaxppo.lm.models import (
     save_pretrained,
 )
 from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
-from jaxppo.lm.stages.agent import Origin, for_one_process
+from jaxppo.lm.stages.agent import RunOrigin, for_one_process
 from jaxppo.types import Variables
 
 
@@ -33,7 +33,7 @@ def trainable_reward_model(
     """Opens a reward model with these `settings`, and makes the policy that trains it."""
     loaded = LoadedRewardModel(
         RewardModel(source, **settings),
-        reading=tokenization,
+        tokenization=tokenization,
         source=source,
         chat_template=template,
         by_adapters=bool(lora),
@@ -48,7 +48,7 @@ class RewardAgent:
         self,
         reward_model: LoadedRewardModel,
         policy: LanguagePolicy,
-        origin: Origin,
+        origin: RunOrigin,
         trained: Params,
         base: Params | None = None,
         *,
@@ -59,7 +59,7 @@ class RewardAgent:
         variables = Variables(self.params, frozen={"reference": self._base})
         self._reward_model = reward_model.with_params(policy.actor(variables))
 
-    def _identity(self) -> Any:
+    def _compared_weights(self) -> Any:
         """What a resume compares, if a config holds this agent."""
         return self._origin.identity(self._trained)
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from jaxppo._devices import processes
-from jaxppo.lm.conversations import ConversationEnv, Exchanges, converse
+from jaxppo.lm.conversations import ConversationEnv, Transcripts, sample_conversations
 from jaxppo.lm.data import Prompt, Prompts
 from jaxppo.lm.models import Sampler, Samples
-from jaxppo.lm.rewards import Notes, RewardScores, Scorer
+from jaxppo.lm.rewards import RewardLog, RewardScores, Scorer
 from jaxppo.lm.stages.report import Report, as_lines, metrics_of
 from jaxppo.types import Array, Metrics, Variables
 
@@ -44,10 +44,10 @@ def sample(
     rows: Prompts,
     key: Array,
     **options: bool,
-) -> tuple[Samples, Exchanges | None]:
+) -> tuple[Samples, Transcripts | None]:
     """Samples one reply to each prompt, or with an env or tools a whole conversation."""
     if env:
-        return converse(sampler, env, variables, rows, key, **options)
+        return sample_conversations(sampler, env, variables, rows, key, **options)
     return sampler(variables, rows.prompts, key, **options), None
 
 
@@ -67,7 +67,7 @@ def sample_and_score(
     if exchanges:
         prompts = list(map(_as_given, rows.prompts, exchanges.prompts))
         rows = dataclasses.replace(rows, prompts=prompts)
-    scores, notes = None, Notes(len(rows))
+    scores, notes = None, RewardLog(len(rows))
     if scorer:
         tokens = zip(np.asarray(done.tokens), np.asarray(done.written), strict=True)
         each: dict[str, Any] = {"completion_ids": [ids[kept].tolist() for ids, kept in tokens]}
@@ -77,7 +77,7 @@ def sample_and_score(
         score = functools.partial(_score, scorer, rows, samples.texts, each, state)
         shared = sampler.mesh and processes.count() > 1
         scores, notes = _score_across_processes(score, len(rows)) if shared else score(slice(None))
-    if env and env.pays:
+    if env and env.gives_reward:
         scores = _with_env_reward(scores, np.asarray(done.env_reward).sum(axis=1))
     reference = np.asarray(done.reference_log_prob) if with_reference else np.float32("nan")
     report = Report(
@@ -139,9 +139,9 @@ def _score(
     each: Mapping[str, Sequence[Any]],
     state: Any,
     share: slice,
-) -> tuple[RewardScores, Notes]:
+) -> tuple[RewardScores, RewardLog]:
     rows = rows.take(range(len(rows))[share])
-    notes = Notes(len(rows))
+    notes = RewardLog(len(rows))
     optional: dict[str, Any] = {name: values[share] for name, values in each.items()}
     optional |= {
         "trainer_state": state,
@@ -151,9 +151,9 @@ def _score(
     return scorer(rows.prompts, texts[share], rows.columns, optional), notes
 
 
-def _score_across_processes(score: Any, rows: int) -> tuple[RewardScores, Notes]:
+def _score_across_processes(score: Any, rows: int) -> tuple[RewardScores, RewardLog]:
     """Makes each process score its own completions, and gives every score to all."""
-    own, share, notes = processes.own_share(rows), None, Notes(0)
+    own, share, notes = processes.own_share(rows), None, RewardLog(0)
     with processes.sharing_failures():
         if range(rows)[own]:
             scores, noted = score(own)

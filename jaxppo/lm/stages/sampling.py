@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, Limit, setting
 from jaxppo._config.importing import import_named
-from jaxppo.lm.conversations import ConversationEnv, placeholders
+from jaxppo.lm.conversations import ConversationEnv, placeholder_prompts
 from jaxppo.lm.data import ROWS, TOKENS, Prompts, arithmetic, chats, load_prompts
 from jaxppo.lm.models import Sampler
 from jaxppo.lm.rewards import name_of
@@ -94,7 +94,7 @@ class TurnSettings(Checked):
             raise ValueError("max_turns is 1, so the model could never read a tool's answer.")
 
 
-def partner_of(turns: TurnSettings, sampler: Sampler) -> ConversationEnv | None:
+def make_conversation_env(turns: TurnSettings, sampler: Sampler) -> ConversationEnv | None:
     if turns.env is None and not turns.tools:
         return None
     if not sampler.can_stop:
@@ -107,7 +107,7 @@ def partner_of(turns: TurnSettings, sampler: Sampler) -> ConversationEnv | None:
 def rows_of(
     turns: TurnSettings, given: Any, column: str | None, origin: str = "prompts", **options: Any
 ) -> Prompts:
-    counted = None if turns.env is None else placeholders(given, origin)
+    counted = None if turns.env is None else placeholder_prompts(given, origin)
     return counted or load_prompts(given, column, origin, **options)
 
 

@@ -9,7 +9,7 @@ from jaxppo import losses
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, refuse_unused, setting, with_default
 from jaxppo._config.ppo_settings import PPOSettings, check_split
 from jaxppo._config.settings import Settings
-from jaxppo.lm.data import COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
+from jaxppo.lm.data import MAX_COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
 from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts, reward_to_table
 from jaxppo.lm.stages import groups, mixing, recipes, sampling
 from jaxppo.lm.stages.agent import LanguageAgent
@@ -58,7 +58,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
     )
 
     iterations: int = setting(
-        100, "The budget, in rollouts.", POSITIVE, most=COUNT, free_on_resume=True
+        100, "The budget, in rollouts.", POSITIVE, most=MAX_COUNT, free_on_resume=True
     )
     batch_size: int = setting(
         32, "Completions in each rollout, over all devices.", POSITIVE, most=ROWS
@@ -231,7 +231,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         missing = [name for name in ("prompts", "reward") if getattr(self, name) is None]
         if missing and self.env is None:
             raise TypeError(f"RLHFConfig needs {' and '.join(missing)}, or else an env.")
-        if ENV_PART in parts_of(self) and self.env is not None:
+        if ENV_PART in reward_parts_of(self) and self.env is not None:
             raise ValueError(f"reward has a part {ENV_PART!r}, the name of the env's reward.")
         if self.tools and "tools" in self.chat_template_kwargs:
             raise ValueError("tools writes its own schemas; take them out of chat_template_kwargs.")
@@ -293,7 +293,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         if self.algorithm != "ppo" and "value" not in self.loss_terms:
             del terms["value"]
         if surrogate := _surrogate(self):
-            terms["policy"] = losses.Term(surrogate)
+            terms["policy"] = losses.Term(surrogate, per_step=True)
         if "policy" not in self.loss_terms:
             terms["policy"] = recipes.averaged(terms["policy"], self.average)
         if self.algorithm == "grpo":
@@ -304,7 +304,7 @@ class RLHFSettings(Settings[LanguageAgent], PPOSettings, ModelSettings, sampling
         return terms
 
 
-def parts_of(config: RLHFSettings) -> dict[str, Weighted]:
+def reward_parts_of(config: RLHFSettings) -> dict[str, Weighted]:
     return {} if config.reward is None else reward_parts(config.reward)
 
 

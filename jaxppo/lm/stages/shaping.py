@@ -20,7 +20,7 @@ class ShapingState(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Shaping:
+class RewardShaping:
     """Turns scores into token rewards. The methods are pure; `RLHFConfig` explains the fields."""
 
     kl_coef: float = 0.0

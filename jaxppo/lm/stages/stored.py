@@ -10,7 +10,7 @@ from jaxppo.lm.models import digests as _digests
 from jaxppo.lm.rewards import LoadedRewardModel, RewardModel, Scorer, reward_to_table
 from jaxppo.lm.stages.commits import Commits
 from jaxppo.lm.stages.sampling import turns_record
-from jaxppo.lm.stages.settings import RLHFSettings, parts_of
+from jaxppo.lm.stages.settings import RLHFSettings, reward_parts_of
 
 
 def record(
@@ -24,12 +24,14 @@ def record(
     tokenizer, models = sampler.tokenizer, scorer.models if scorer else {}
     by_role = {
         f"reward.{name}": models[part.reward]
-        for name, part in parts_of(config).items()
+        for name, part in reward_parts_of(config).items()
         if isinstance(part.reward, RewardModel)
     }
     if isinstance(config.critic, RewardModel):
         known = models.get(config.critic)
-        by_role["critic"] = known or LoadedRewardModel(config.critic, reading=tokenizer.reading)
+        by_role["critic"] = known or LoadedRewardModel(
+            config.critic, tokenization=tokenizer.tokenization
+        )
     digests = _digests.of_model("model", sampler.policy.model, tokenizer)
     for role, loaded in by_role.items():
         digests |= _digests.of_model(role, loaded.model, loaded.tokenizer)
@@ -40,7 +42,7 @@ def record(
         "model": tokenizer.source.name,
         "commits": commits,
         "dtype": sampler.policy.model.compute_dtype,
-        **tokenizer.reading.to_record(),
+        **tokenizer.tokenization.to_record(),
         "stop_tokens": sampler.stop_tokens,
         "max_prompt_tokens": sampler.max_prompt_tokens,
         "reward": None if config.reward is None else reward_to_table(config.reward),

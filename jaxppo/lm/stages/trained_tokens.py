@@ -17,7 +17,7 @@ def with_trained_tokens(
 ) -> Architecture:
     """Sets the tokens whose rows LoRA trains. A run with a `stored` record keeps its own."""
     if stored:
-        return dataclasses.replace(model, trained_tokens=tuple(stored.get("trained_tokens") or ()))
+        return dataclasses.replace(model, trained_tokens=tuple(stored["trained_tokens"] or ()))
     if lora and lora.added_tokens:
         return dataclasses.replace(model, trained_tokens=token_rows.added_tokens(tokenizer, model))
     return model
@@ -31,7 +31,7 @@ def _adopt(
     if not (rows := actor.pop(token_rows.ROWS, None)):
         return read(like), None
     if theirs:
-        if theirs != list(task.support.stored()["trained_tokens"]):
+        if theirs != list(task.hooks.storage.record()["trained_tokens"]):
             raise ValueError(
                 "init_from's run trained the rows of other added tokens than this model has. Give "
                 "that run as the model instead."

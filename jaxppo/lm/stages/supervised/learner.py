@@ -40,7 +40,7 @@ class SupervisedLearner(Replaceable):
 
     def gradient(self, variables: Variables, rows: Trajectory) -> tuple[Tree, Metrics]:
         """That of `loss`, with one forward pass less."""
-        gradient, metrics = self.policy.gradient_in_parts(
+        gradient, metrics = self.policy.micro_batched_gradient(
             variables, rows, lambda now, mask: self._share(rows, variables.coefficients, now, mask)
         )
         return gradient, metrics | self.policy.cost_metrics(variables, rows)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxppo.lm.data import (
+    LossMasker,
     TokenizationSettings,
     Tokenizer,
-    TurnMarker,
     for_language_model,
     for_reward_model,
 )
@@ -20,7 +20,7 @@ from jaxppo.lm.models import (
     Sampler,
     read_architecture,
 )
-from jaxppo.lm.stages.agent import LanguageAgent, Origin
+from jaxppo.lm.stages.agent import LanguageAgent, RunOrigin
 from jaxppo.lm.stages.reward_agent import RewardAgent, trainable_reward_model
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
 from jaxppo.lm.stages.trained_tokens import with_trained_tokens
@@ -38,7 +38,7 @@ class StageSetup(NamedTuple):
     """The most tokens that `encode` gives for a row."""
     stored: Callable[[], Mapping[str, Any]]
     """What `load` needs besides the usual. It is known once the data have been read."""
-    agent: Callable[[Origin, Params, Params | None], Any]
+    agent: Callable[[RunOrigin, Params, Params | None], Any]
 
 
 def language_setup(
@@ -52,7 +52,7 @@ def language_setup(
     model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
     tokenizer = Tokenizer(source, model.vocab_size, tokenization, template)
     model = with_trained_tokens(model, config.lora, tokenizer, resumed)
-    marker = TurnMarker(tokenizer, max_length := _max_length(config, model, tokenization))
+    marker = LossMasker(tokenizer, max_length := _max_length(config, model, tokenization))
     new_tokens = min(_NEW_TOKENS, model.max_length // 2)
     sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED}
     policy = LanguagePolicy(
@@ -67,7 +67,7 @@ def language_setup(
         stops = tuple(sorted(marker.stop_tokens))
         return {"max_prompt_tokens": model.max_length - new_tokens, "stop_tokens": stops}
 
-    def agent(origin: Origin, trained: Params, base: Params | None) -> LanguageAgent:
+    def agent(origin: RunOrigin, trained: Params, base: Params | None) -> LanguageAgent:
         sampler = Sampler(policy=policy, tokenizer=tokenizer, **sampling, **limits())  # type: ignore[arg-type]
         return LanguageAgent(sampler, origin, trained, base)
 

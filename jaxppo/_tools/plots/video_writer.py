@@ -27,7 +27,7 @@ _ENCODINGS = {
 }
 
 
-class Film:
+class VideoWriter:
     """Pipes frames to ffmpeg. imageio's writer would fork, which JAX's threads do not allow."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -12,7 +12,7 @@ _PLACEHOLDER, _SPLIT = "\ue000\ue001", "\ue002"
 _ANCHOR = "a"
 
 
-class Gaps:
+class ObservationEncoder:
     def __init__(self, tokenizer: Tokenizer, follows_calls: bool = False) -> None:
         """With `follows_calls`, a tool's result is rendered after a call, and not after text."""
         self._follows_calls = follows_calls
@@ -60,7 +60,7 @@ class Gaps:
             return self._after(chat, plain, messages)
         # Some templates write a result only after its call. A malformed call has none to show.
         calls = reply.get("tool_calls") or [
-            Call(x.get("name") or "unknown").as_part_of_a_message(0) | {"id": x["tool_call_id"]}
+            Call(x.get("name") or "unknown").as_tool_call(0) | {"id": x["tool_call_id"]}
             for x in messages
         ]
         try:
