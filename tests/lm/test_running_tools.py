@@ -75,6 +75,18 @@ def test_a_tool_that_catches_the_refusal_gets_its_connection(tmp_path, database)
     assert answers(tmp_path, ask, 2) == ["7", "7"]
 
 
+def test_a_tool_that_holds_a_connection_has_each_side_effect_once(tmp_path, database):
+    sent, cursor = [], database.cursor()
+
+    def ask():
+        """Asks."""
+        sent.append("mail")
+        return cursor.execute("select 7").fetchone()[0]
+
+    assert answers(tmp_path, ask, 3) == ["7"] * 3
+    assert sent == ["mail"] * 3
+
+
 def test_a_call_ends_at_its_first_use_of_another_threads_connection(tmp_path, database):
     class Hidden:
         cursor = database.cursor()
@@ -93,12 +105,13 @@ def test_a_call_ends_at_its_first_use_of_another_threads_connection(tmp_path, da
 
 
 def test_a_refused_call_is_repeated_and_its_tool_stays_in_the_callers_thread(database):
-    execute = functools.partial(database.execute)  # No profile hook sees what C code calls.
+    class Hidden:
+        execute = staticmethod(functools.partial(database.execute))  # No profile hook sees it.
 
     def ask():
         """Asks."""
         try:
-            return execute("select 7").fetchone()[0]
+            return Hidden.execute("select 7").fetchone()[0]
         except sqlite3.Error as error:
             raise RuntimeError from error
 

@@ -1,7 +1,10 @@
 """Tracks a tool's SQLite connection, which may be tied to a thread or need interrupting."""
 
 import contextlib
+import gc
+import inspect
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +17,7 @@ except ImportError:  # Python may be built without it.
 
 # A profile hook slows Python down, so it leaves a call that runs this long without SQLite.
 _MAX_EVENTS = 50_000
+_DEPTH, _WIDTH = 5, 200
 
 
 class WrongThread(BaseException):
@@ -56,6 +60,25 @@ class TrackedCall:
                 self._connection = owner.connection if issubclass(kind, sqlite3.Cursor) else owner
                 if self._check_thread and _refuses_this_thread(self._connection):
                     raise WrongThread
+
+
+def holds_another_threads(function: Any) -> bool:
+    """Looks for such a connection before the call, so that no side effect has to be repeated."""
+    level = [function]
+    for _ in range(_DEPTH if sqlite3 else 0):
+        if any(_refuses_this_thread(x) for x in level if issubclass(type(x), sqlite3.Connection)):
+            return True
+        level = list({id(x): x for owner in level for x in _held_by(owner)}.values())[:_WIDTH]
+    return False
+
+
+def _held_by(value: Any) -> list[Any]:
+    if issubclass(type(value), types.FunctionType):
+        with contextlib.suppress(ValueError):  # A cell is empty.
+            held = inspect.getclosurevars(value)
+            return [*held.nonlocals.values(), *held.globals.values(), value.__defaults__]
+    is_code = issubclass(type(value), types.ModuleType | types.FunctionType | type)
+    return [] if is_code else gc.get_referents(value)[: _WIDTH // 4]
 
 
 def may_be_wrong_thread(error: BaseException) -> bool:

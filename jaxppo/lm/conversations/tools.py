@@ -107,7 +107,7 @@ class Toolbox(NamedTuple):
             return _error(problem, "malformed_calls")
         function = self.functions[call.name]
         may_move = not (here or inspect.iscoroutinefunction(function))
-        if may_move and call.name in self.in_caller:
+        if may_move and (call.name in self.in_caller or sqlite.holds_another_threads(function)):
             return None
         try:
             given = functools.partial(function, **_with_enum_members(function, call.arguments))
