@@ -112,8 +112,9 @@ class Learner:
         """
         context = self._context()
         held = named_coefficients.first(context.declared, variables.coefficients)
-        variables = variables.replace(coefficients=context.replace(held=held).coefficients)
-        params, states = start_methods(self.methods, variables, example, key)
+        params, states = start_methods(
+            self.methods, context.replace(held=held), variables.params, example, key
+        )
         variables = variables.replace(params=params | variables.params)
         state = LearnerState.first(variables, self.optimizer, rows)
         return state.replace(coefficients=held, methods=states)

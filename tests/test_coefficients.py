@@ -11,8 +11,8 @@ import pytest
 from probes import assert_same_run, box, first_rollout, tiny
 
 import jaxppo
+from jaxppo._update.kl_control import adaptive_rate
 from jaxppo.envs import Step
-from jaxppo.learner import _adapted_rate
 from jaxppo.losses import Term
 from jaxppo.run import compilation
 
@@ -196,7 +196,7 @@ def test_a_steered_rate_waits_for_the_critic_and_is_not_raised_to_its_floor():
     history = jaxppo.train(tiny(desired_kl=0.01, critic_warmup=2)).history
     rates = history["update/critic_learning_rate"]
     np.testing.assert_allclose(rates, [3e-4, 3e-4, 3e-4, 3e-4 * 1.5**3], rtol=1e-6)
-    assert _adapted_rate(1e-6, kl=1.0, desired=0.01) == pytest.approx(1e-6)
+    assert adaptive_rate(1e-6, kl=1.0, desired_kl=0.01) == pytest.approx(1e-6)
 
 
 def test_a_steered_rate_survives_a_resume_and_suits_a_preset():

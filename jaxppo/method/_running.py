@@ -13,11 +13,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo._update import objective
+from jaxppo._update.state import StepContext
 from jaxppo._utils.functions import alternatives
 from jaxppo._utils.messages import TrainingWarning, shown
 from jaxppo.losses import Term
 from jaxppo.method._interface import READS, Iteration, Method, like
-from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
+from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _HOOKS = ("after_rollout", "before_update", "after_update")
 _TARGETS = {"advantage", "value_target"}
@@ -73,7 +74,8 @@ def heads_of(methods: Mapping[str, Method], own: Mapping[str, Any]) -> dict[str,
 
 def start_methods(
     methods: Mapping[str, Method],
-    variables: Variables,
+    context: StepContext,
+    policy: Mapping[str, Tree],
     example: Trajectory | None,
     key: Array | None,
 ) -> tuple[dict[str, Tree], dict[str, Tree]]:
@@ -82,12 +84,11 @@ def start_methods(
         return {}, {}
     if example is None or key is None:
         raise ValueError("A learner with methods needs init(..., example=, key=).")
-    zeros = jax.tree.map(jnp.zeros_like, example)
+    zeros, policy = jax.tree.map(jnp.zeros_like, example), _of_the_policy(policy, methods)
     params, states, batch = {}, {}, objective.as_batch(zeros, zeros.reward, zeros.reward)
     for index, (name, method) in enumerate(methods.items()):
         params_key, state_key = jax.random.split(jax.random.fold_in(key, index))
-        policy = _of_the_policy(variables.params, methods)
-        bound = functools.partial(bind, name, method, variables.coefficients, policy_params=policy)
+        bound = functools.partial(bind, name, method, context.coefficients, policy_params=policy)
         own = _as_arrays(bound().init_params(params_key, batch))
         for dtype in {x.dtype for x in jax.tree.leaves(own)} - {jnp.dtype(jnp.float32)}:
             raise ValueError(
