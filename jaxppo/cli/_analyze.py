@@ -7,7 +7,7 @@ from typing import Any
 
 import jaxppo
 from jaxppo._config.fields import Limit, setting
-from jaxppo.cli._flags import parse, subject
+from jaxppo.cli._flags import parse, subjects
 from jaxppo.dialogue import (
     OVERRIDABLE_FIELDS,
     SAMPLES,
@@ -43,10 +43,9 @@ class _AnalyzeFlags(AnalysisSettings):
 
 
 def run(arguments: list[str]) -> None:
-    first, rest = subject(arguments, "a dialogue run's folder")
-    others = list(itertools.takewhile(lambda argument: not argument.startswith("-"), rest))
+    folders, rest = subjects(arguments, "a dialogue run's folder")
     description = "Scores dialogue runs on the test goals, and compares them if there are several."
-    flags = parse(_AnalyzeFlags(), rest[len(others) :], "jaxppo analyze DIR [DIR ...]", description)
+    flags = parse(_AnalyzeFlags(), rest, "jaxppo analyze DIR [DIR ...]", description)
     if not flags.checkpoint:
         raise ValueError(f"--checkpoint needs at least one of {', '.join(_CHECKPOINTS)}.")
 
@@ -55,7 +54,7 @@ def run(arguments: list[str]) -> None:
         policies["rule that asks again"] = RulePolicy(asks_again=True)
     if flags.rule:
         policies["rule policy"] = RulePolicy()
-    for folder, checkpoint in itertools.product([first, *others], flags.checkpoint):
+    for folder, checkpoint in itertools.product(folders, flags.checkpoint):
         name = folder if len(flags.checkpoint) == 1 else f"{folder}:{checkpoint}"
         policies[name] = jaxppo.load(folder, checkpoint)
     changes = {n: getattr(flags, n) for n in OVERRIDABLE_FIELDS if getattr(flags, n) is not None}

@@ -49,20 +49,12 @@ def run(arguments: list[str]) -> None:
     run_dir, rest = subject(arguments, "a run's folder")
     folder = RunFolder(run_dir)
     record = folder.read() if folder.record.is_file() else {}
-    kind = record and record["agent"]["kind"]
-    prompted = any(argument.partition("=")[0] == "--prompts" for argument in rest)
-    if kind == "rlhf" or (kind in ("sft", "dpo") and prompted):
+    if record and record["agent"]["kind"] in ("rlhf", "sft", "reward", "dpo"):
         from jaxppo.cli import _eval_language
 
-        return _eval_language.run(run_dir, rest)
-    if kind in ("sft", "reward", "dpo"):
-        from jaxppo.cli import _eval_supervised
-
-        return _eval_supervised.run(run_dir, rest)
+        return _eval_language.run(run_dir, record, rest)
     rest = _with_video_path(rest, folder.path / "video.mp4")
     flags = parse(_EvalFlags(), rest, "jaxppo eval DIR", "Scores a run's agent.")
-    if folder.holds_a_sweep() and not record:
-        raise ValueError(f"{run_dir} is a sweep. Name one of the members' folders inside it.")
     agent = jaxppo.load(run_dir, flags.checkpoint)
     assert isinstance(agent, jaxppo.Agent)
     env = flags.env or _stored_env(record["config"]["env"])

@@ -1,4 +1,4 @@
-"""`jaxppo eval` for a language model that generates."""
+"""`jaxppo eval` for a language model: its completions' rewards, or its loss on held-out data."""
 
 import dataclasses
 import json
@@ -6,9 +6,8 @@ import sys
 from typing import Any, Literal
 
 import jaxppo
-from jaxppo._config.fields import setting, with_default
+from jaxppo._config.fields import Checked, setting, with_default
 from jaxppo._store.digests import holds_digest
-from jaxppo._store.folder import RunFolder
 from jaxppo.cli._flags import parse
 from jaxppo.cli._sources import find_config
 from jaxppo.lm import (
@@ -22,30 +21,71 @@ from jaxppo.lm import (
     held_out_files,
     is_pattern,
     reward_from_table,
+    score_run,
 )
 
 
 @dataclasses.dataclass(frozen=True)
-class _EvalFlags(Sampling):
+class _RunFlags(Checked):
+    checkpoint: Literal["latest", "best", "reference"] | int = setting(
+        "latest", "Which weights to score. The reference is the model before training."
+    )
+    model: str | None = setting(None, "Where the run's starting model is, if it has moved.")
+    json: bool = setting(False, "Print JSON, with any completions.")
+
+
+@dataclasses.dataclass(frozen=True)
+class _GenerationFlags(_RunFlags, Sampling):
     seed: int | None = with_default(Sampling, "seed", 0)
     prompts: str | None = setting(None, "A prompt file. None: the run's eval_prompts.")
     prompt_column: str | None = setting(None, "None: as the row's layout has it.")
     reward: RewardModel | None = setting(None, "None: the run's reward.")
     config: str | None = setting(None, "A TOML file, whose reward, env and tools are imported.")
-    checkpoint: Literal["latest", "best", "reference"] | int = setting(
-        "latest", "Which weights to score. The reference is the model before training."
+
+
+@dataclasses.dataclass(frozen=True)
+class _LossFlags(_RunFlags):
+    data: str | None = setting(None, "A file or a pattern. None: the run's eval_data.")
+
+
+def run(run_dir: str, record: dict[str, Any], arguments: list[str]) -> None:
+    kind = record["agent"]["kind"]
+    prompted = any(argument.partition("=")[0] == "--prompts" for argument in arguments)
+    generates = kind == "rlhf" or (kind != "reward" and prompted)
+    (_score_completions if generates else _score_data)(run_dir, record, arguments)
+
+
+def _score_data(run_dir: str, record: dict[str, Any], arguments: list[str]) -> None:
+    description = "Gives the loss on held-out data. With --prompts, a language model generates."
+    flags = parse(_LossFlags(), arguments, "jaxppo eval DIR", description)
+    # A short list is stored whole.
+    data = (
+        flags.data or held_out_files(record["agent"]["eval_data"]) or record["config"]["eval_data"]
     )
-    model: str | None = setting(None, "Where the run's starting model is, if it has moved.")
-    json: bool = setting(False, "Print JSON, with every completion.")
+    if not isinstance(data, str | list):
+        raise ValueError("The run stored no held-out data, so name a file with --data.")
+    params = None
+    if flags.checkpoint != "reference":
+        params = jaxppo.load(run_dir, flags.checkpoint, model=flags.model).params
+    scores = {
+        n.removeprefix("eval/"): x for n, x in score_run(record, data, params, flags.model).items()
+    }
+    if flags.json:
+        print(json.dumps(scores))
+        return
+    count, unit = scores.pop("count"), "pairs" if "accuracy" in scores else "tokens"
+    print(
+        ", ".join(f"{n} {scores[n]:.4g}" for n in sorted(scores, key=lambda n: n != "loss"))
+        + f", over {count:,.0f} {unit}"
+    )
 
 
-def run(run_dir: str, arguments: list[str]) -> None:
-    record = RunFolder(run_dir).read()
+def _score_completions(run_dir: str, record: dict[str, Any], arguments: list[str]) -> None:
     config, stored = record["config"], record["agent"]
     mix: Any = stored.get("reward") and reward_from_table(stored["reward"])
     lone = mix["score"] if mix and list(mix) == ["score"] else None
     # With no flags, this repeats the run's own evaluation.
-    own = _EvalFlags(
+    own = _GenerationFlags(
         seed=evaluation_seed(config["seed"]),
         samples=config.get("eval_samples", 1),
         temperature=config.get("eval_temperature"),

@@ -3,13 +3,14 @@
 import ast
 import contextlib
 import dataclasses
+import itertools
 import json
 import re
 import tomllib
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import tyro
 
@@ -29,9 +30,6 @@ from jaxppo.networks import from_table
 # Whole numbers may be typed as 1e6; the field's own check refuses 1.5.
 _FLAG_TYPES = {int: int | float, types.NoneType: None}
 _METAVARS = {int: "INT", float: "FLOAT", str: "TEXT", types.NoneType: "None"}
-# An optional part has two entries among the flags: `--lora None`, and those like `--lora.rank`.
-_PART = "_fields"
-_UNCHANGED = "unchanged"
 # What people type most, in the order of the help.
 _FIRST = (
     *("env", "env_kwargs", "model", "data", "prompts", "reward", "total_steps", "iterations"),
@@ -39,17 +37,32 @@ _FIRST = (
 )
 
 
+class _Flag(NamedTuple):
+    annotation: Any
+    default: Any
+    """`MISSING` if the present value cannot be typed, as a list of prompts cannot."""
+
+
 def parse(base: Any, arguments: Sequence[str], program: str, description: str = "") -> Any:
     """Returns the dataclass `base`, changed by the flags."""
-    tables, arguments = _tables(base, arguments)
+    changes, arguments = _tables(base, arguments)
     base, arguments = _with_chosen_networks(base, arguments)
-    flags = _flags_class(base, description)
-    known = set(_names(flags()))
-    arguments = list(_with_plain_switches(arguments, known))
-    _refuse_unknown(arguments, known, base)
-    parsed = tyro.cli(flags, args=list(arguments), prog=program)
-    typed = {_path(argument) for argument in arguments if argument.startswith("--")}
-    return changed(base, _changes(base, flags(), parsed, typed) | tables)
+    flags = dict(_flags_of(base))
+    arguments, typed = _checked(arguments, flags, base)
+    annotations = {path: flag.annotation for path, flag in flags.items()}
+    parsed = tyro.cli(
+        typing.TypedDict("Flags", annotations, total=False),  # type: ignore[operator]
+        default={path: x for path, (_, x) in flags.items() if x is not dataclasses.MISSING},
+        args=arguments,
+        prog=program,
+        description=description,
+    )
+    for name in {path.partition(".")[0] for path in typed if "." in path}:
+        if name in typed:
+            raise ValueError(f"--{name} is {parsed[name]}, so leave out the --{name}.* flags.")
+        changes[name] = part_to_change(base.__dataclass_fields__[name], getattr(base, name))
+    # A flag that repeats a preset's value makes it the user's, so it counts as a change too.
+    return changed(base, changes | {path: parsed[path] for path in typed})
 
 
 def typed_value(word: str) -> Any:
@@ -125,72 +138,45 @@ def _with_chosen_networks(base: Any, arguments: Sequence[str]) -> tuple[Any, Seq
     return base, rest
 
 
-def _flags_class(base: Any, description: str = "") -> Any:
-    fields: list[Any] = []
+def _flags_of(base: Any, prefix: str = "") -> Iterator[tuple[str, _Flag]]:
+    """Yields the flags of a dataclass and of its parts, by dotted path."""
     if (name := type(base).__name__) in NETWORKS:
         text = tyro.conf.arg(help="The kind of network. Add --help after it for its own flags.")
-        fields.append(
-            ("type", Annotated[Literal[tuple(NETWORKS)], text], dataclasses.field(default=name))
-        )
+        yield f"{prefix}type", _Flag(Annotated[Literal[tuple(NETWORKS)], text], name)
     for field in sorted(dataclasses.fields(base), key=_place):
-        value = getattr(base, field.name)
         if not field.init or field.name.startswith("_"):
             continue
-        part = optional_part(field)
+        path, value, part = prefix + field.name, getattr(base, field.name), optional_part(field)
+        options = typable_options(field)
         if part and all(map(typable_options, dataclasses.fields(part))):
-            fields += _part_flags(field, value, part)
+            if options:  # Such as `--lora None`, beside `--lora.rank`.
+                yield path, _flag(field, options, value)
+            yield from _flags_of(part_to_change(field, value), f"{path}.")
         elif has_fields(value):
-            nested = _flags_class(value)
-            fields.append((field.name, nested, dataclasses.field(default=nested())))
-        elif field.type == Mapping[str, Any]:
-            flag = f"--{field.name.replace('_', '-')}"
-            text = tyro.conf.arg(
-                help=f"{_help(field)} Or set one: {flag}.NAME VALUE.", metavar="JSON"
-            )
-            shown = (
-                "..."
-                if value and field.metadata.get("private")
-                else json.dumps(value, default=repr)
-            )
-            fields.append((field.name, Annotated[str, text], dataclasses.field(default=shown)))
-        elif isinstance(value, list) and str in typable_options(field):  # As of prompt files.
-            fields.append(
-                (field.name, _flag_type(field, ""), dataclasses.field(default=_UNCHANGED))
-            )
-        elif kind := _flag_type(field, value):
-            fields.append((field.name, kind, dataclasses.field(default=value)))
-    namespace = {"__doc__": description or " "}
-    return dataclasses.make_dataclass("Flags", fields, frozen=True, namespace=namespace)
+            yield from _flags_of(value, f"{path}.")
+        elif field.type == Mapping[str, Any] and not prefix:
+            advice = f"{_help(field)} Or set one: {_spelled(path)}.NAME VALUE."
+            is_hidden = value and field.metadata.get("private")
+            shown = "..." if is_hidden else json.dumps(value, default=repr)
+            yield path, _Flag(Annotated[str, tyro.conf.arg(help=advice, metavar="JSON")], shown)
+        elif set(options) - {types.NoneType}:
+            yield path, _flag(field, options, value)
 
 
 def _place(field: dataclasses.Field) -> int:
     return _FIRST.index(field.name) if field.name in _FIRST else len(_FIRST)
 
 
-def _part_flags(field: dataclasses.Field, value: Any, part: Any) -> list[tuple]:
-    nested = _flags_class(part_to_change(field, value))
-    named = Annotated[nested, tyro.conf.arg(name=field.name)]  # type: ignore[valid-type]
-    flags: list[tuple] = [(field.name + _PART, named, dataclasses.field(default=nested()))]
-    if options := typable_options(field):
-        if isinstance(value, part):
-            options, value = [*options, Literal["unchanged"]], _UNCHANGED
-        flags.append((field.name, _annotated(field, options), dataclasses.field(default=value)))
-    return flags
-
-
-def _flag_type(field: dataclasses.Field, value: Any) -> Any:
-    options = typable_options(field)
-    plain = value is None or isinstance(value, bool | int | float | str | tuple)
-    if not plain or set(options) <= {types.NoneType}:
-        return None
-    return _annotated(field, options)
-
-
-def _annotated(field: dataclasses.Field, options: list[Any]) -> Any:
+def _flag(field: dataclasses.Field, options: list[Any], value: Any) -> _Flag:
     words = [_METAVARS.get(x) or _choices(x) for x in options]
-    metavar = "|".join(words) if all(words) else None
+    is_plain = value is None or isinstance(value, int | float | str | tuple)
+    text = tyro.conf.arg(
+        help=_help(field),
+        metavar="|".join(words) if all(words) else None,
+        help_behavior_hint=None if is_plain else "(default: unchanged)",
+    )
     kind = typing.Union[tuple(_FLAG_TYPES.get(x, x) for x in options)]  # type: ignore[valid-type]  # noqa: UP007
-    return Annotated[kind, tyro.conf.arg(help=_help(field), metavar=metavar)]
+    return _Flag(Annotated[kind, text], value if is_plain else dataclasses.MISSING)
 
 
 def _choices(option: Any) -> str:
@@ -202,66 +188,32 @@ def _help(field: dataclasses.Field) -> str:
     return field.metadata.get("help", "").partition(" In Python")[0]
 
 
-def _names(flags: Any, prefix: str = "") -> Iterator[str]:
-    for name, value in vars(flags).items():
-        name = name.removesuffix(_PART).replace("_", "-")
-        if dataclasses.is_dataclass(value):
-            yield from _names(value, f"{prefix}{name}.")
-        else:
-            yield f"--{prefix}{name}"
-            if isinstance(value, bool):
-                yield f"--{prefix}no-{name}"
+def _spelled(path: str, negated: bool = False) -> str:
+    owner, dot, name = path.replace("_", "-").rpartition(".")
+    return f"--{owner}{dot}{'no-' * negated}{name}"
 
 
-def _with_plain_switches(arguments: Sequence[str], known: set[str]) -> Iterator[str]:
-    """Takes `--quiet=False` and `--quiet true`, as W&B's agents and Hydra's users spell them."""
-    words = list(arguments)
-    while words:
-        flag, equals, value = (word := words.pop(0)).partition("=")
-        owner, dot, name = flag.removeprefix("--").replace("_", "-").rpartition(".")
-        opposite = f"--{owner}{dot}no-{name}"
-        value = value if equals else next(iter(words), "")
-        if flag.startswith("--") and opposite in known and value.lower() in ("true", "false"):
-            words = words if equals else words[1:]
-            word = flag if value.lower() == "true" else opposite
-        yield word
-
-
-def _refuse_unknown(arguments: Sequence[str], known: set[str], base: Any) -> None:
-    for argument in arguments:
-        flag = argument.partition("=")[0].replace("_", "-")
-        if flag.startswith("--") and flag not in {*known, "--help"}:
-            if isinstance(base, Checked):
-                base._explain_names([_path(flag)])
-            raise ValueError(f"There is no flag {flag}. {suggest(flag, known)}")
-
-
-def _path(flag: str) -> str:
-    return flag.partition("=")[0].removeprefix("--").replace("-", "_")
-
-
-def _changes(base: Any, defaults: Any, parsed: Any, typed: set[str]) -> dict[str, Any]:
-    """Returns the typed flags' values by dotted path, also those that change nothing."""
-    changes: dict[str, Any] = {}
-    for flag, value in vars(parsed).items():
-        name, default = flag.removesuffix(_PART), getattr(defaults, flag)
-        if name not in base.__dataclass_fields__:  # A network's type, which has been applied.
+def _checked(
+    arguments: Sequence[str], flags: Mapping[str, _Flag], base: Any
+) -> tuple[list[str], list[str]]:
+    """Refuses unknown flags. Returns the arguments as tyro takes them, and the paths they set."""
+    switches = [path for path, flag in flags.items() if isinstance(flag.default, bool)]
+    known = {_spelled(x): x for x in flags} | {_spelled(x, negated=True): x for x in switches}
+    words, typed = list(arguments), []
+    for index, word in enumerate(words):
+        name, equals, value = word.partition("=")
+        if not name.startswith("--") or name == "--help":
             continue
-        field, old = base.__dataclass_fields__[name], getattr(base, name)
-        if has_fields(value):
-            inside = {path.partition(".")[2] for path in typed if path.startswith(f"{name}.")}
-            if inside:
-                changes[name] = part = part_to_change(field, old)
-                inner = _changes(part, default, value, inside)
-                changes |= {f"{name}.{path}": x for path, x in inner.items()}
-        elif name in changes:
-            if value != default:
-                raise ValueError(f"--{name} is {value}, so leave out the --{name}.* flags.")
-        elif typed & {name, f"no_{name}"}:
-            if field.type == Mapping[str, Any]:  # A part's.
-                value = old | _json_object(name, value)
-            changes[name] = old if value == default == _UNCHANGED else value
-    return changes
+        if (flag := name.replace("_", "-")) not in known:
+            if isinstance(base, Checked):
+                base._explain_names([flag.removeprefix("--").replace("-", "_")])
+            raise ValueError(f"There is no flag {flag}. {suggest(flag, known)}")
+        typed.append(path := known[flag])
+        # W&B's agents and Hydra's users write `--quiet=False` and `--quiet true`.
+        value = (value if equals else "".join(words[index + 1 : index + 2])).lower()
+        if path in switches and flag == _spelled(path) and value in ("true", "false"):
+            words[index : index + (1 if equals else 2)] = [_spelled(path, value == "false")]
+    return words, typed
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:
@@ -281,3 +233,10 @@ def subject(arguments: list[str], wanted: str) -> tuple[str, list[str]]:
     if any(argument in ("-h", "--help") for argument in arguments):
         return "", ["--help"]
     raise ValueError(f"The first argument must be {wanted}.")
+
+
+def subjects(arguments: list[str], wanted: str) -> tuple[list[str], list[str]]:
+    """Splits off all arguments before the first flag. There must be one, as for `subject`."""
+    first, rest = subject(arguments, wanted)
+    others = list(itertools.takewhile(lambda argument: not argument.startswith("-"), rest))
+    return [first, *others], rest[len(others) :]
