@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import gymnasium
 import pytest
 from probes import tiny
 
@@ -111,13 +112,33 @@ def test_from_dict_makes_every_config_and_part():
     assert (auto.epochs, auto.network) == (10, networks.MLP((8,), "silu", layer_norm=True))
 
 
+def test_from_dict_reads_what_yaml_and_toml_can_only_give_as_text():
+    table = {"learning_rate": "1e-4", "total_steps": "1e6", "loss_terms": {"entropy": "None"}}
+    assert Config.from_dict(ENV | table | {"preset": "None", "stage": None}) == Config(
+        **ENV, learning_rate=1e-4, total_steps=1_000_000, loss_terms={"entropy": None}
+    )
+    table = {"prompts": ["a"], "reward": len, "env": "None", "tools": [abs, "math:sqrt"]}
+    config = lm.RLHFConfig.from_dict(MODEL | table)
+    assert (config.env, config.tools) == (None, (abs, math.sqrt))
+
+
+def test_from_dict_leaves_an_envs_own_containers_as_they_are():
+    given = {
+        "queue": collections.deque([1], 3),
+        "counts": collections.defaultdict(int),
+        "space": gymnasium.spaces.Dict({"a": gymnasium.spaces.Discrete(2)}),
+    }
+    kept = Config.from_dict(ENV | {"env_kwargs": given}).env_kwargs
+    assert all(kept[name] is given[name] for name in given)
+
+
 def test_a_dotted_key_keeps_the_rest_of_a_dict():
     given = {"a.b": (1, 2), "c": {"d": 1}}
     config = Config.from_dict(ENV | {"env_kwargs.c.e": 2, "env_kwargs": given})
     assert config.env_kwargs == {"a.b": (1, 2), "c": {"d": 1, "e": 2}}
     assert given["c"] == {"d": 1}
-    config = Config.from_dict({"preset": "convlab", "loss_terms.floor.weight": 2})
-    assert config.loss_terms["floor"].weight == 2
+    for table in ({"loss_terms.floor.weight": 2}, {"loss_terms": {"floor": {"weight": 2}}}):
+        assert Config.from_dict({"preset": "convlab"} | table).loss_terms["floor"].weight == 2
 
 
 @pytest.mark.parametrize(
@@ -128,7 +149,10 @@ def test_a_dotted_key_keeps_the_rest_of_a_dict():
         (Config, ENV | {"netwrk.size": 1}, "no field 'netwrk'. Did you mean 'network'"),
         (Config, ENV | {"network.hiden": [1]}, "network: MLP has no field 'hiden'"),
         (Config, ENV | {"network": {"hidden": [0]}}, r"network: hidden is \[0\]"),
-        (Config, ENV | {"network": "GRU", "network.size": 1}, "network.size is set, but network"),
+        (Config, ENV | {"imitation": None, "imitation.steps": 1}, "steps is set, but imitation"),
+        (Config, {"preset": "CartPole-v1"}, 'Set preset = "auto"'),
+        (Config, {"preset": presets.cartpole}, "preset is a Config, but"),
+        (Config, ENV | {"gamma": "high"}, "gamma is 'high'"),
         (Config, ENV | {"num-envs": 4, "num_envs": 4}, "num_envs is set twice"),
         (Config, ENV | {"imitation.expert": "no code"}, "imitation: expert: 'no code' names no"),
         (Config, ENV | {1: 2}, "no field '1'"),

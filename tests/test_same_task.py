@@ -24,7 +24,7 @@ from probes import Counter, tiny
 import jaxppo
 from jaxppo import lm, losses, networks
 from jaxppo._config.description import describe
-from jaxppo._store.digests import salted
+from jaxppo._store.digests import Digest, salted
 from jaxppo._store.folder import RunFolder
 from jaxppo._store.migrations import upgraded
 from jaxppo.run.sameness import compare, declared_in
@@ -309,21 +309,20 @@ def test_an_older_run_resumes_with_arguments_that_it_stored_another_way():
     config = tiny(env=partial(make, b"a"), env_kwargs=kwargs)
     stored = describe(config) | {"env_kwargs": {"rate": 0.10000000149011612, "status": 200}}
     details = {"env.length": {"digest": hashlib.sha256(b"b'a'").hexdigest()[:6]}}
-    agent = {"inexact_env_kwargs": list(kwargs)}
+    agent = {"kind": "control", "inexact_env_kwargs": list(kwargs)}
     record = upgraded({"config": stored, "agent": agent, "details": details})
     assert not compare(record, config, declared_in(config)).refused
     other = config.replace(env_kwargs=kwargs | {"rate": np.float32(0.2)})
     assert list(compare(record, other, declared_in(other)).refused) == ["env_kwargs.rate"]
 
 
-def test_jaxppos_private_names_may_change_and_no_others():
+def test_only_a_listed_renaming_is_taken():
     def with_term(function):
         return tiny(loss_terms={"extra": losses.Term(function)})
 
     private = with_term(jaxppo.presets.convlab.loss_terms["floor"].function)
-    assert found(private, private, ("_below_floor", "_older")) == ({}, {}, {})
+    assert found(private, private, ("_below_floor", "_older")).refused
     terms = {name: with_term(x.function) for name, x in losses.ppo_terms().items()}
-    assert found(terms["entropy"], terms["entropy"], ("entropy", "older")) == ({}, {}, {})
     assert refusals(terms["value"], terms["entropy"])
     assert refusals(with_term(score), private)
     for before, now in [
@@ -331,10 +330,14 @@ def test_jaxppos_private_names_may_change_and_no_others():
         (losses.k1, losses.k3),
         (lm.arithmetic.exact_answer, lm.example_tasks.one_short_sentence),
         (Plain, RunFolder),
+        (Digest, RunFolder),
     ]:
         assert "env.layout was" in refusals(*(tiny(env=partial(make, 3, x)) for x in (before, now)))
-    held = tiny(env=partial(make, 3, RunFolder("a")))
-    assert found(held, held, ("RunFolder", "Older")) == ({}, {}, {})
+    new, old = (
+        tiny(env=partial(make, 3, type(name, (), {}))) for name in ("SupervisedLearner", "Fitter")
+    )
+    assert not refusals(old, new)
+    assert refusals(new, old)
 
 
 def test_a_field_can_declare_that_it_is_not_stored():

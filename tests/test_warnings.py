@@ -101,7 +101,7 @@ def test_usual_schedules_pass(fields):
 
 def test_a_schedule_that_cannot_be_traced_is_refused_by_field():
     for schedule in (lambda x: 1e-3 if x > 0.5 else 1e-4, math.cos, lambda: 1e-3):
-        with pytest.raises(ValueError, match="learning_rate must be a function from the gradient"):
+        with pytest.raises(ValueError, match="learning_rate must be a number, or a function"):
             said(learning_rate=schedule)
 
 

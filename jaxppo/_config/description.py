@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import os
-import types
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,9 @@ import jax
 import numpy as np
 import optax
 
-from jaxppo._config.fields import default_of, is_private
+from jaxppo._config.fields import default_of
 from jaxppo._config.run_settings import RunSettings
-from jaxppo._store import declarations, migrations
+from jaxppo._store import declarations
 from jaxppo._store.digests import Digest, holds_digest, salted
 from jaxppo._store.sources import is_exported
 from jaxppo._utils.files import is_url
@@ -79,7 +78,10 @@ def is_built_in(value: Any) -> bool:
 
 def is_passed_on(owner: Any, field: dataclasses.Field) -> bool:
     """Returns whether a field goes to a user's code or env, as those of their own classes do."""
-    return is_private(owner, field) if _is_setting(field) else not is_built_in(owner)
+    if not _is_setting(field):
+        return not is_built_in(owner)
+    private = field.metadata["private"]
+    return private(owner, getattr(owner, field.name)) if callable(private) else private
 
 
 def _is_setting(field: dataclasses.Field) -> bool:
@@ -140,10 +142,6 @@ class _Comparison:
     def _same(self, path: str, stored: Any, value: Any) -> bool:
         if path in self.without or stored == describe(value):
             return True
-        while isinstance(value, functools.partial):
-            value = value.func
-        if isinstance(value, types.FunctionType):
-            return migrations.is_renamed_function(stored, value)
         if is_url(stored) and isinstance(value, str):
             # A run may have taken a URL for a local path, which can now be named only another way.
             return Path(stored).absolute() == Path(value).absolute()

@@ -57,11 +57,6 @@ def setting(
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def is_private(owner: Any, field: dataclasses.Field) -> bool:
-    private = field.metadata.get("private", False)
-    return private(owner, getattr(owner, field.name)) if callable(private) else private
-
-
 def with_default(base: Any, name: str, default: Any) -> Any:
     """Declares again a field that `base` has, with another default."""
     return dataclasses.field(default=default, metadata=base.__dataclass_fields__[name].metadata)

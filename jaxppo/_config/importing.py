@@ -20,7 +20,12 @@ def import_from_here(module: str) -> Any:
 
 
 def import_named(text: Any) -> Callable[..., Any]:
-    """Imports the function or class `module:name`, also from the working directory."""
+    """Imports the function or class `module:name`, also from the working directory.
+
+    Code that is given as itself is returned, so that a list may hold both.
+    """
+    if callable(text):
+        return text
     found = _NAME.fullmatch(text.strip()) if isinstance(text, str) else None
     if not found or found[1].endswith(".py"):
         raise ValueError(

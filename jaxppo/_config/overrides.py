@@ -1,9 +1,10 @@
 """Changes the nested fields of a config. Grids, flags and tables all come down to `changed`."""
 
 import collections
+import contextlib
 import dataclasses
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxppo._config.fields import Checked, check_names, default_of
@@ -11,14 +12,7 @@ from jaxppo._utils.functions import alternatives
 from jaxppo._utils.messages import shown, suggest
 
 
-def _replace(base: Any, /, **fields: Any) -> Any:
-    # Only its own method can tell a config that the user chose the very value that a preset has.
-    if isinstance(base, Checked):
-        return base.replace(**fields)
-    return dataclasses.replace(base, **fields)
-
-
-def changed(base: Any, changes: Mapping[str, Any], replace: Callable[..., Any] = _replace) -> Any:
+def changed(base: Any, changes: Mapping[str, Any]) -> Any:
     """Returns a copy with changes by dotted path, which leads through dataclasses and mappings.
 
     They are applied all at once, as one may be valid only with another.
@@ -34,8 +28,10 @@ def changed(base: Any, changes: Mapping[str, Any], replace: Callable[..., Any] =
         else:
             fields[name] = value
     for name, inner in nested.items():
-        fields[name] = changed(fields.get(name, _part(base, name)), inner, replace)
-    return {**base, **fields} if isinstance(base, Mapping) else replace(base, **fields)
+        fields[name] = changed(fields.get(name, _part(base, name)), inner)
+    if isinstance(base, Checked):  # Only its own method remembers what a preset chose.
+        return base.replace(**fields)
+    return {**base, **fields} if isinstance(base, Mapping) else dataclasses.replace(base, **fields)
 
 
 def _takes_any_name(base: Any, name: str) -> bool:
@@ -63,6 +59,8 @@ def changed_by_table(base: Any, table: Mapping[str, Any]) -> Any:
         name, *keys = str(path).split(".")
         old = getattr(base, name := name.replace("-", "_"), None)
         outer = values.get(name, old if isinstance(old, Mapping) else {})
+        if isinstance(outer, str):  # Such as a network's type.
+            outer = read_value(base, name, outer)
         if not (isinstance(outer, Mapping) or has_fields(outer)):
             raise ValueError(f"{path} is set, but {name} is set to a value that has no fields.")
         values[name] = with_entry(outer, keys, table[path])
@@ -88,21 +86,30 @@ def with_entry(table: Any, keys: Sequence[str], value: Any) -> Any:
 
 def read_value(owner: Any, name: str, value: Any) -> Any:
     """Returns what plain data, as TOML has it, stands for in one of `owner`'s fields."""
-    old = _part(owner, name)
-    if isinstance(owner, Mapping):
-        return _read_part(old, value)
-    field = owner.__dataclass_fields__[name]
+    if isinstance(owner, Mapping):  # A grid may add an argument to an env's.
+        return read_part(owner.get(name), value)
+    old, field = _part(owner, name), owner.__dataclass_fields__[name]
     items = value if isinstance(value, list) else [value]
     if not any(isinstance(x, str | int | float | list | dict) for x in items):
         return value  # None, or objects that Python has made already.
+    options = alternatives(field.type)
+    if is_null(value) and (types.NoneType in options or field.default is None):
+        return None
     if read := field.metadata.get("read"):
         return read(value, old)
-    if isinstance(value, str) and value in ("None", "none"):  # TOML has no null.
-        return None if types.NoneType in alternatives(field.type) else value
-    return _read_part(part_to_change(field, old), value)
+    if isinstance(value, str) and str not in options and (int in options or float in options):
+        with contextlib.suppress(ValueError):  # To YAML 1.1, and so to W&B, 1e-4 is a text.
+            return float(value)
+    return read_part(part_to_change(field, old), value)
 
 
-def _read_part(old: Any, value: Any) -> Any:
+def is_null(value: Any) -> bool:
+    """Returns whether it is the text that stands for None, which TOML lacks."""
+    return isinstance(value, str) and value in ("None", "none")
+
+
+def read_part(old: Any, value: Any) -> Any:
+    """Applies a table to a dataclass. Any other value replaces it."""
     return changed_by_table(old, value) if isinstance(value, dict) and has_fields(old) else value
 
 

@@ -20,6 +20,7 @@ from jaxppo._config.fields import (
     setting,
 )
 from jaxppo._config.importing import import_named
+from jaxppo._config.overrides import is_null, read_part
 from jaxppo._update import named_coefficients
 from jaxppo._utils.messages import shown
 from jaxppo.learner import Learner
@@ -37,6 +38,12 @@ _OF_THE_LEARNER = (
     *("learning_rate", "critic_learning_rate", "desired_kl", "max_grad_norm", "target_kl"),
     *("gamma", "gae_lambda", "clip"),
 )
+
+
+def _read_terms(table: Any, old: Mapping[str, Any]) -> Any:
+    if not isinstance(table, dict):
+        return table
+    return {name: None if is_null(x) else read_part(old.get(name), x) for name, x in table.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -89,7 +96,7 @@ class PPOSettings(Checked):
     advantage: AdvantageFunction | None = setting(
         None,
         "A function from a trajectory to advantages and value targets. None: GAE.",
-        read=lambda name, old: None if name in ("None", "none") else import_named(name),
+        read=lambda name, old: import_named(name),
     )
     normalize_advantages: bool = setting(True, "Give each rollout's advantages mean 0 and std 1.")
     clip: float | Schedule = setting(
@@ -108,7 +115,9 @@ class PPOSettings(Checked):
     )
     entropy_coef: float | Schedule = setting(0.0, "The weight of the entropy bonus.", NON_NEGATIVE)
     loss_terms: Mapping[str, losses.Term | None] = setting(
-        {}, "Terms to add, or to replace by name: policy, value, entropy. None removes one."
+        {},
+        "Terms to add, or to replace by name: policy, value, entropy. None removes one.",
+        read=_read_terms,
     )
     methods: Mapping[str, Method] = setting(
         {}, "Methods to add to PPO, by name. Their hooks run in this order."

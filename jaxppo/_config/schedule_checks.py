@@ -1,6 +1,7 @@
 """Reads a run's schedules before it starts, for values with which it cannot learn."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -44,27 +45,19 @@ def schedule_warnings(config: Any, planned: int) -> Iterator[str]:
         given = getattr(config, field, None)
         if given is None or isinstance(given, float):
             continue
-        try:
-            steps, rates = _sample(_Same(given), planned)
-        except TypeError as error:  # JAX's errors for `if` and `float` on a traced value too.
-            raise ValueError(
-                f"{field} must be a function from the gradient step's number, a JAX array, to one "
-                "rate, as optax's schedules are. Use jnp.where for `if`, and jax.numpy for math. "
-                f"{counts}, {_NOT_PROGRESS.format(anneal=anneal)} It raised: "
-                f"{str(error).splitlines()[0]}"
-            ) from error
+        advice = f"{counts}, {_NOT_PROGRESS.format(anneal=anneal)}"
+        steps, during, late = _read(field, given, planned, advice)
         subject = "the size of optimizer's steps" if field == "optimizer" else field
-        during, late = np.split(rates, [-len(_LATE)])
         climbs = late.max() > max(1, 10 * during[-1]) and during[-1] > during[0]
         soars = field != "optimizer" and during.max() > max(_HUGE_FOR_ADAM, 10 * during[0])
         if climbs or soars:
             yield (
                 f"{subject} grows without bound: from {during[0]:.3g} to {during.max():.3g} in "
-                f"this run. {counts}, {_NOT_PROGRESS.format(anneal=anneal)}"
+                f"this run. {advice}"
             )
         elif (negative := np.flatnonzero(during < -1e-6 * abs(during[0]))).size:
             yield (
-                f"{subject} is {rates[negative[0]]:.3g} at gradient step {steps[negative[0]]:,}, "
+                f"{subject} is {during[negative[0]]:.3g} at gradient step {steps[negative[0]]:,}, "
                 f"and a negative rate climbs the loss. {counts}; keep it at 0 or above."
             )
         elif field != "optimizer" and planned > 2 and not during[len(during) // 4 :].any():
@@ -72,17 +65,25 @@ def schedule_warnings(config: Any, planned: int) -> Iterator[str]:
             yield f"{subject} is 0 from gradient step {first:,} on, so little is learned. {counts}."
 
 
+def _read(name: str, given: Any, planned: int, advice: str) -> tuple[np.ndarray, ...]:
+    """Returns some steps, a schedule's values at those in the run, and its values far beyond."""
+    try:
+        steps, values = _sample(_Same(id(given), given), planned)
+    except TypeError as error:  # JAX's errors for `if` and `float` on a traced value too.
+        raise ValueError(
+            f"{name} must be a number, or a function from the gradient step's number, a JAX "
+            "array, to one number, as optax's schedules are. Use jnp.where for `if`, and "
+            f"jax.numpy for math. {advice} It raised: {str(error).splitlines()[0]}"
+        ) from error
+    return steps, *np.split(values, [-len(_LATE)])
+
+
+@dataclasses.dataclass(frozen=True)
 class _Same:
     """Equal only for the very same object, which need not be hashable."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+    identity: int
+    value: Any = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=32)  # A sweep's members share their schedule.
@@ -107,15 +108,7 @@ def _coefficient_warnings(config: Any, planned: int) -> Iterator[str]:
     for name, schedule in config.coefficients.items():
         if not callable(schedule) or name in _RATES:
             continue
-        try:
-            steps, values = _sample(_Same(schedule), planned)
-        except TypeError as error:
-            raise ValueError(
-                f"{name} must be a number, or a function from the gradient step's number, a JAX "
-                "array, to one number, as optax's schedules are. Use jnp.where for `if`, and "
-                f"jax.numpy for math. It raised: {str(error).splitlines()[0]}"
-            ) from error
-        during, late = np.split(values, [-len(_LATE)])
+        steps, during, late = _read(name, schedule, planned, f"{counts}.")
         field = config.__dataclass_fields__.get(name)
         limit = field.metadata["limit"] if field else None
         for step, value in zip(steps, during, strict=False):

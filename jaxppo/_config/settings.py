@@ -22,7 +22,7 @@ class Settings(RunSettings, Generic[AgentType]):
         The key `preset` names a preset to start from, in place of the defaults.
         """
         # Presets are configs themselves, and so cannot be imported before this class exists.
-        return importlib.import_module("jaxppo.presets._tables").config_from(nested, cls)
+        return importlib.import_module("jaxppo._tools.from_dict").config_from(nested, cls)
 
     def build(self) -> contextlib.AbstractContextManager[Task[AgentType]]:
         """Opens the task, and what it needs, such as envs, for as long as the context lasts.

@@ -28,7 +28,7 @@ from jaxppo._store import gym_envs
 from jaxppo._store.digests import Digest
 from jaxppo._store.digests import Keywords as Keywords
 from jaxppo._store.gym_envs import Parts
-from jaxppo._store.sources import is_in_package, is_installed, is_public_name, source_of
+from jaxppo._store.sources import is_in_package, is_installed, source_of
 
 _MOST_DEPTH, _MOST_LISTED = 40, 32
 _MOST_VISITS = {True: 200_000, False: 5_000}  # For what is declared, and for the rest.
@@ -47,8 +47,6 @@ class Entry(NamedTuple):
     """False for what code only has within its reach, such as a global, which may be anything."""
     unsalted_value: Any = None
     """The value as formats 1 and 2 may have stored it, if that was another way."""
-    is_internal: bool = False
-    """Whether the value is a name from inside jaxppo, which any release may change."""
 
 
 @runtime_checkable
@@ -128,9 +126,9 @@ class _Walk:
             yield path, Entry(self._digest(value, declared, parents), declared)
             return
         if name:
-            yield path, Entry(_kind(value), declared, is_internal=_is_internal(value))
+            yield path, Entry(_kind(value), declared)
         elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            yield f"{path}.function", Entry(_kind(value), declared, is_internal=_is_internal(value))
+            yield f"{path}.function", Entry(_kind(value), declared)
         if isinstance(value, types.FunctionType) and _is_users(value):
             source = source_of(value)
             if source and self._texts is not None:
@@ -206,18 +204,6 @@ def _kind(value: Any) -> str:
     return "list" if isinstance(value, list | tuple) else type(value).__name__
 
 
-def _is_internal(value: Any) -> bool:
-    """Returns whether `_kind` names code of jaxppo's that is no part of its API."""
-    while isinstance(value, functools.partial):
-        value = value.func
-    if isinstance(value, types.FunctionType):
-        module = value.__globals__.get("__name__")
-    else:
-        value = value.unwrapped if isinstance(value, gymnasium.Env) else value
-        module = (value if isinstance(value, type) else type(value)).__module__
-    return is_in_package(module) and not is_public_name(_kind(value))
-
-
 def _is_bulk(value: Any) -> bool:
     """Returns whether it gets one digest, and no entry for each part."""
     if isinstance(value, _SEQUENCES):
@@ -278,7 +264,7 @@ def _parts(value: Any) -> Parts:
     elif isinstance(value, type):
         yield from _members(value)
     elif isinstance(value, gymnasium.Env | gymnasium.vector.VectorEnv):
-        yield from gym_envs.reward_parts_of(value, _attributes)
+        yield from gym_envs.parts_of(value, _attributes)
     elif not isinstance(value, types.ModuleType):
         yield from _attributes(value)
 

@@ -24,6 +24,33 @@ _MOST_NEIGHBOURS = 1000
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 
 
+class DamagedRecord(ValueError):
+    """A `run.json` or `sweep.json` cannot be read."""
+
+
+class NewerRecord(ValueError):
+    """A later release wrote it."""
+
+
+@contextlib.contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedRecord(f"{path} is damaged: {error!r:.200}") from None
+
+
+def read_record(path: Path, newest_version: int) -> dict[str, Any]:
+    with reporting_damage(path):
+        record = json.loads(path.read_text(encoding="utf-8-sig"))
+        if (version := record["format_version"]) <= newest_version:
+            return record
+    raise NewerRecord(
+        f"{path.parent} has format version {version}, and this jaxppo reads up to "
+        f"{newest_version}. Upgrade jaxppo."
+    )
+
+
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "run_dir")
@@ -63,7 +90,7 @@ class RunFolder:
     def read(self) -> dict[str, Any]:
         """Returns `run.json` in the newest format, whichever it was written in."""
         record = self._read_as_written()
-        with self._reporting_damage():
+        with reporting_damage(self.record):
             return migrations.upgraded(record)
 
     def _read_as_written(self) -> dict[str, Any]:
@@ -72,27 +99,13 @@ class RunFolder:
             if self.holds_a_sweep():
                 reason = "it is a sweep, so name the folder of one of its members"
             raise FileNotFoundError(f"{self.path} is not a jaxppo run: {reason}.")
-        with self._reporting_damage():
-            record = json.loads(self.record.read_text(encoding="utf-8-sig"))
-            version = record["format_version"]
-            too_new = version > FORMAT_VERSION
+        record = read_record(self.record, FORMAT_VERSION)
+        with reporting_damage(self.record):
             record["config"]["type"], record["agent"]["kind"]
             record.get("details", {}).keys(), set(record.get("changing", ()))
             if "salt" in record:
                 record["salt"].encode(), record["declared"].keys(), [*record.get("changes", ())]
-        if too_new:
-            raise ValueError(
-                f"{self.path} has format version {version}, and this jaxppo reads up to "
-                f"{FORMAT_VERSION}. Upgrade jaxppo."
-            )
         return record
-
-    @contextlib.contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{self.record} is damaged: {error!r:.200}") from None
 
     def write(self, config: Mapping[str, Any], agent: Mapping[str, Any], **entries: Any) -> None:
         """Writes `run.json` in the newest format, and keeps any entries that a user has added."""
@@ -121,11 +134,7 @@ class RunFolder:
 
     def holds_a_sweep(self) -> bool:
         """Returns whether its sweep.json is jaxppo's. Other tools use that name too."""
-        try:
-            record = json.loads((self.path / "sweep.json").read_bytes())
-            return {"format_version", "members"} <= record.keys()
-        except (OSError, ValueError, AttributeError, RecursionError):
-            return False
+        return {"format_version", "members"} <= files.json_keys(self.path / "sweep.json")
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         files.make_folder(self.path)

@@ -19,7 +19,7 @@ _PASSIVE_WRAPPERS = (
 )
 
 
-def reward_parts_of(env: Any, attributes: Callable[[Any, bool], Parts]) -> Parts:
+def parts_of(env: Any, attributes: Callable[[Any, bool], Parts]) -> Parts:
     """Yields the wrappers from the outside in, then the env. `attributes` reads any object."""
     names: list[str] = []
     while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):

@@ -2,21 +2,25 @@
 
 To give older records an entry that they lack, write a function that sets it in place, and add it to
 `_FILL_DEFAULTS`. It gets records of every format and kind, and must keep an entry that exists.
+If you rename a class or function whose name a run may have stored, add it to `_RENAMED`.
 """
 
-import inspect
-import re
-import types
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxppo._store import declarations
 from jaxppo._store.digests import Digest, salted
-from jaxppo._store.sources import is_in_package, is_public_name
 
 OBSOLETE_ENTRIES = ("details", "failed")
 """A resume drops these from the file."""
+
+# A run stores the names of the parts that `task.replace` put in, and of what those hold.
+_RENAMED = {
+    "Cloner": "BehaviorCloningLearner",
+    "Feed": "SupervisedCollector",
+    "Fitter": "SupervisedLearner",
+    "Shaping": "RewardShaping",
+}
 
 
 def upgraded(record: dict[str, Any]) -> dict[str, Any]:
@@ -64,34 +68,19 @@ def env_kwargs_of(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_same_entry(record: Mapping[str, Any], name: str, entry: declarations.Entry) -> bool:
     """Returns whether a record's declared entry agrees with today's, whichever release wrote it."""
-    stored, salt = record["declared"], record["salt"]
-    if entry.is_internal and isinstance(stored[name], str):
-        # Any name will do, unless it was that of a user's code, whose source is stored beside it.
-        owner = name.removesuffix(".function")
-        if not any(
-            f"{x}.{part}" in stored for x in (name, owner) for part in ("source", "methods")
-        ):
-            return True
+    stored, salt = record["declared"][name], record["salt"]
     same = [entry.value, declarations.UNREADABLE]
     if not salt and entry.unsalted_value is not None:
         same.append(entry.unsalted_value)
-    return stored[name] in salted(same, salt)
+    return stored in salted(same, salt) or is_same_name(stored, entry.value)
 
 
-def is_renamed_function(stored: Any, function: types.FunctionType) -> bool:
-    """Returns whether a stored config may hold one of jaxppo's private functions by an old name.
+def is_same_name(stored: Any, name: Any) -> bool:
+    """Returns whether a stored name is this one, or the one that it had in an older release.
 
-    A name that is public, or that the function's module still defines, is another function's.
+    Records are not rewritten for this, because a user's class may still have the old name.
     """
-    is_closure = "<locals>" in function.__qualname__
-    is_private = is_closure or not is_public_name(function.__name__)
-    if not (is_private and is_in_package(function.__globals__.get("__name__"))):
-        return False
-    match stored:
-        case {"callable": str(old)} if not is_public_name(old):
-            source = Path(inspect.getfile(function)).read_text(encoding="utf-8")
-            return not re.search(rf"\bdef {re.escape(old)}\(", source)
-    return False
+    return isinstance(stored, str) and name in (stored, _RENAMED.get(stored, stored))
 
 
 def _digest_texts(record: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,28 +37,22 @@ def is_in_package(module: str | None) -> bool:
     return _file_of(module).startswith(_PACKAGE)
 
 
-def is_exported(kind: type) -> bool:
-    """Returns whether one of jaxppo's public modules lists this very class in its `__all__`."""
-    homes = _public_modules_with(kind.__name__)
-    return any(getattr(home, kind.__name__) is kind for home in homes)
+def is_exported(kind: type, module: Any = jaxppo) -> bool:
+    """Returns whether one of jaxppo's public modules lists this very class in its `__all__`.
 
-
-def is_public_name(name: str) -> bool:
-    """Returns whether one of jaxppo's public modules offers something under this name."""
-    return any(_public_modules_with(name))
-
-
-def _public_modules_with(name: str, module: Any = jaxppo) -> Iterator[Any]:
-    """Searches the modules that have been imported, so that an env worker loads no JAX."""
+    It searches the modules that have been imported, so that an env worker loads no JAX.
+    """
     members, prefix = dict(vars(module)), f"{module.__name__}."
     listed = members.get("__all__") or [x for x in members if not x.startswith("_")]
-    if name in listed:
-        yield module
+    if kind.__name__ in listed and getattr(module, kind.__name__) is kind:
+        return True
     for alias, inner in members.items():
         path = inner.__name__ if isinstance(inner, types.ModuleType) else ""
         # A module from deeper down, such as `lm.arithmetic`, was put here for users.
-        if path.startswith(prefix) and (alias in listed or path != prefix + alias):
-            yield from _public_modules_with(name, inner)
+        is_public = path.startswith(prefix) and (alias in listed or path != prefix + alias)
+        if is_public and is_exported(kind, inner):
+            return True
+    return False
 
 
 def _file_of(module: str | None) -> str:

@@ -108,6 +108,14 @@ def write_json(path: Path, content: Any) -> None:
     replace(path, json.dumps(content, indent=2).encode() + b"\n")
 
 
+def json_keys(path: Path) -> set[str]:
+    """Returns the keys of the object in a JSON file, or none if the file is anything else."""
+    try:
+        return set(json.loads(path.read_bytes()).keys())
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return set()
+
+
 def other_names(path: Path, word: str = "") -> Iterator[Path]:
     """Yields numbered names: for `a.png` and the word "kept", `a.kept-1.png` and so on."""
     stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)

@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxppo._config.settings import Settings
 from jaxppo._env_task import Config
+from jaxppo._tools.from_dict import AUTO_INPUTS, BLANK, config_from
 from jaxppo._utils.files import MAX_DEPTH, TOO_DEEP, is_too_deep, local_path
 from jaxppo.cli._flags import only, parse
 from jaxppo.envs import names_an_env
-from jaxppo.presets._tables import AUTO_INPUTS, BLANK, config_from
 
 SOURCE, WANTED = "ENV|PRESET|FILE.toml", "an env's name, a preset or a TOML file; see --help"
 _MAX_FILE_BYTES = 1 << 20

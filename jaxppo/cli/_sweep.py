@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxppo._config.overrides import read_value, value_at
+from jaxppo._config.overrides import is_null, read_value, value_at
 from jaxppo._config.settings import Settings
 from jaxppo._tools.sweeps import sweep
 from jaxppo._utils.messages import printable
@@ -95,8 +95,7 @@ def _values(name: str, text: str) -> Iterator[Any]:
 def _converted(config: Settings, path: str, values: Iterable[Any]) -> Iterator[Any]:
     """Gives "none", tables and module:function the meaning that they have in a TOML file."""
     for value in values:
-        is_special = isinstance(value, str) and (value in ("None", "none") or ":" in value)
-        if isinstance(value, dict) or is_special:
+        if isinstance(value, dict) or is_null(value) or (isinstance(value, str) and ":" in value):
             parent, _, name = path.rpartition(".")
             owner = value_at(config, parent) if parent else config
             value = read_value(owner, name, value)

@@ -9,10 +9,10 @@ import jaxppo
 from jaxppo._backends import backend
 from jaxppo._config.fields import chosen_by_preset
 from jaxppo._config.settings import Settings
+from jaxppo._tools.from_dict import PRESETS
 from jaxppo.cli._flags import parse, subject
 from jaxppo.cli._sources import SOURCE, WANTED, find_config, with_auto_inputs
 from jaxppo.envs import names_an_env
-from jaxppo.presets._tables import PRESETS
 
 _DESCRIPTION = f"""Trains from a preset or a TOML file, or on an env with settings that suit it:
 

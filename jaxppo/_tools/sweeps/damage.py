@@ -1,10 +1,8 @@
 """Finds members that can no longer resume, and moves them out of their sweep's way."""
 
-import contextlib
-import json
 import warnings
 
-from jaxppo._store.folder import FORMAT_VERSION, RunFolder
+from jaxppo._store.folder import NewerRecord, RunFolder
 from jaxppo._utils import files
 from jaxppo._utils.messages import TrainingWarning, printable
 from jaxppo.run import read_history
@@ -20,8 +18,10 @@ def damage_of(member: RunFolder) -> str | None:
         record = member.read()
         if saved:
             read_history(member.metrics, saved[-1])
+    except NewerRecord:
+        return None
     except ValueError as error:
-        return None if _is_of_a_later_release(member) else str(error).removesuffix(".")
+        return str(error).removesuffix(".")
     if not saved and record.get("checkpointed"):
         return f"The checkpoints in {member.latest.folder} are gone"
     return member.latest.damage()
@@ -41,9 +41,3 @@ def set_aside_if_damaged(member: RunFolder) -> None:
             TrainingWarning,
             stacklevel=4,
         )
-
-
-def _is_of_a_later_release(member: RunFolder) -> bool:
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        return bool(json.loads(member.record.read_bytes())["format_version"] > FORMAT_VERSION)
-    return False

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import warnings
@@ -10,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxppo._store.folder import RunFolder
+from jaxppo._store.folder import DamagedRecord, RunFolder, read_record, reporting_damage
 from jaxppo._tools.sweeps.damage import damage_of
 from jaxppo._tools.sweeps.grid import Point
 from jaxppo._utils import files
@@ -19,10 +18,7 @@ from jaxppo._utils.messages import TrainingWarning, printable
 from jaxppo.run import check_usable, has_same_value
 
 _FORMAT_VERSION = 1
-
-
-class _DamagedRecord(ValueError):
-    """`sweep.json` cannot be read."""
+_SUMMARY_KEYS = {"format_version", "metric", "confidence", "rows"}
 
 
 class SweepFolder:
@@ -33,19 +29,12 @@ class SweepFolder:
 
     def members(self) -> dict[Path, dict[str, str]]:
         """Returns each member's folder, which may not exist yet, and its labels."""
-        try:
-            record = self._read()
-            if (version := record["format_version"]) <= _FORMAT_VERSION:
-                return {
-                    self.path / Path(name).name: {p: str(text) for p, text in labels.items()}
-                    for name, labels in record["members"].items()
-                }
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise _DamagedRecord(f"{self.record} is damaged: {error!r:.200}") from None
-        raise ValueError(
-            f"{self.path} has format version {version}, and this jaxppo reads up to "
-            f"{_FORMAT_VERSION}. Upgrade jaxppo."
-        )
+        record = read_record(self.record, _FORMAT_VERSION)
+        with reporting_damage(self.record):
+            return {
+                self.path / Path(name).name: {p: str(text) for p, text in labels.items()}
+                for name, labels in record["members"].items()
+            }
 
     def matched(self, points: Sequence[Point]) -> list[Point]:
         """Gives an unnamed value the label that it had here, wherever it now stands in the grid."""
@@ -85,7 +74,7 @@ class SweepFolder:
                     raise
 
     def write_summary(self, content: dict[str, Any]) -> None:
-        if os.path.lexists(self.summary) and not self._holds_own_summary():
+        if os.path.lexists(self.summary) and files.json_keys(self.summary) != _SUMMARY_KEYS:
             files.set_aside(self.summary)
         files.write_json(self.summary, {"format_version": _FORMAT_VERSION} | content)
 
@@ -95,11 +84,13 @@ class SweepFolder:
         with RunFolder(self.path).locked():
             self._set_aside_damaged_record()
             is_new = not self.record.exists()
-            record = {"format_version": _FORMAT_VERSION, "members": {}} if is_new else self._read()
+            record = {} if is_new else read_record(self.record, _FORMAT_VERSION)
             earlier = {} if is_new else self.members()
             members = {path.name: labels for path, labels in earlier.items() if path.exists()}
             members |= {point.name: point.labels for point in points}
-            files.write_json(self.record, record | {"members": members})
+            files.write_json(
+                self.record, {"format_version": _FORMAT_VERSION, **record, "members": members}
+            )
             try:
                 yield
             finally:
@@ -110,7 +101,7 @@ class SweepFolder:
         """Returns the members on record. The grid stands in for a damaged record of this sweep."""
         try:
             return self.members()
-        except _DamagedRecord:
+        except DamagedRecord:
             members = {self.path / point.name: point.labels for point in points}
             if not any(map(_is_readable, members)):  # The file may be another tool's.
                 raise
@@ -120,23 +111,13 @@ class SweepFolder:
         try:
             if self.record.exists():
                 self.members()
-        except _DamagedRecord as error:
+        except DamagedRecord as error:
             kept = files.set_aside(self.record, warn=False)
             message = (
                 f"{error}. It is kept as {kept.name}, and a new one lists this grid's members. "
                 "To list those of an earlier grid too, sweep over that again."
             )
             warnings.warn(printable(message), TrainingWarning, stacklevel=6)
-
-    def _read(self) -> Any:
-        return json.loads(self.record.read_text(encoding="utf-8-sig"))
-
-    def _holds_own_summary(self) -> bool:
-        try:
-            keys = json.loads(self.summary.read_bytes()).keys()
-        except (OSError, ValueError, AttributeError, RecursionError):
-            return False
-        return keys == {"format_version", "metric", "confidence", "rows"}
 
 
 def _is_readable(member: Path) -> bool:

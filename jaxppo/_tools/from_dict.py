@@ -1,5 +1,6 @@
 """Makes a config from a nested dict. `from_dict` and the command line's TOML files share this."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, MutableSequence
@@ -9,7 +10,7 @@ import gymnasium
 
 from jaxppo import presets
 from jaxppo._config.fields import check_names
-from jaxppo._config.overrides import changed_by_table, unchecked
+from jaxppo._config.overrides import changed_by_table, is_null, unchecked
 from jaxppo._config.settings import Settings
 from jaxppo._env_task import Config
 from jaxppo._utils.files import MAX_DEPTH, TOO_DEEP
@@ -23,6 +24,8 @@ AUTO_INPUTS = (
 """Patterns for the fields that `presets.auto` needs before it can choose the others."""
 BLANK = Config(env="", minibatches=1)
 _RLHF_KEYS = {"model", "prompts", "reward", "tools", "max_turns"}
+# An env's arguments may be containers that are more than their items.
+_NO_TABLES = (bytearray, collections.deque, gymnasium.Space)
 
 
 def config_from(
@@ -38,20 +41,22 @@ def config_from(
     if not hasattr(nested, "keys"):  # W&B's config is no Mapping.
         raise TypeError(f"from_dict takes a dict of fields, and got {shown(nested)}.")
     table = {str(key): x for key, x in _as_builtins(dict(nested)).items()}
-    if (preset := table.pop("preset", None)) is None:
+    if (preset := table.pop("preset", None)) is None or is_null(preset):
         key, base = "stage", _defaults(table, kind)
-    elif preset == "auto":
-        key, base = "preset", _auto(table, with_flags)
     else:
-        key, base = "preset", preset_named(str(preset))
+        key, base = "preset", _auto(table, with_flags) if preset == "auto" else _preset(preset)
     if kind and not isinstance(base, kind):
         found = type(base).__name__
         raise ValueError(f"{key} names a {found}, not a {kind.__name__}. Use {found}.from_dict.")
     return changed_by_table(base, table)
 
 
-def preset_named(name: str) -> Settings:
+def _preset(name: Any) -> Settings:
     """Returns a preset by its name, which may have - for _."""
+    if not isinstance(name, str):
+        raise ValueError(f"preset is {shown(name)}, but must be a name, such as 'cartpole'.")
+    if name in gymnasium.registry:
+        raise ValueError(f'{name!r} is an env. Set preset = "auto" and env = "{name}".')
     if name.replace("_", "-") in PRESETS:
         return getattr(presets, name.replace("-", "_"))
     advice = suggest(name, [*PRESETS, *gymnasium.registry])
@@ -63,7 +68,9 @@ def preset_named(name: str) -> Settings:
 
 def _as_builtins(value: Any, depth: int = 0) -> Any:
     """Copies containers such as Hydra's into dicts and lists, which resolves interpolations."""
-    if not isinstance(value, Mapping | MutableSequence) or isinstance(value, bytearray):
+    if not isinstance(value, Mapping | MutableSequence) or isinstance(value, _NO_TABLES):
+        return value
+    if isinstance(value, dict | list) and type(value) not in (dict, list):  # A defaultdict, say.
         return value
     if depth >= MAX_DEPTH:
         raise ValueError(TOO_DEEP)
@@ -80,16 +87,18 @@ def _auto(table: dict[str, Any], with_flags: Callable[[Config], Config]) -> Conf
     config = with_flags(changed_by_table(BLANK, inputs))
     fields = {name: x for name, x in vars(config).items() if x != getattr(BLANK, name)}
     if "env" not in fields:
-        raise ValueError("auto needs an env. Give the env's name alone: jaxppo train Hopper-v5.")
+        raise ValueError(
+            "auto needs an env. Set env, or give its name alone: jaxppo train Hopper-v5."
+        )
     return presets.auto(**fields)
 
 
 def _defaults(table: dict[str, Any], kind: Any) -> Any:
     """Returns an unchecked config, once it is sure that the table has the required fields."""
+    stage = table.pop("stage", None)
     names = dict.fromkeys(key.partition(".")[0].replace("-", "_") for key in table)
-    if "stage" in names or (not kind and "data" in names and "env" not in names):
-        kind = _class_of_stage(table.pop("stage", None))
-        names.pop("stage", None)
+    if stage is not None or (not kind and "data" in names and "env" not in names):
+        kind = _class_of_stage(stage)
     elif not kind:
         kind = _class_of_stage("rlhf") if names.keys() & _RLHF_KEYS else Config
     check_names(kind, names)
