@@ -1,6 +1,5 @@
 """The public policy: its extra heads, its subclasses, and what a rollout keeps of it."""
 
-import copy
 
 import jax
 import jax.numpy as jnp
@@ -90,34 +89,11 @@ def test_one_override_changes_acting_and_learning():
     assert policy.act(variables, np.float32([[0], [1]]))[0].tolist() == [1, 0]
 
 
-def test_only_policies_that_must_act_alike_are_equal():
-    policy, follower = policy_for(Counter()), policy_for(Counter(), Follower)
-    assert len({policy, policy_for(Counter(), **policy.settings)}) == 1
-    others = follower, policy_for(Counter(), Follower), policy_for(Counter(), heads=HEADS)
-    assert len({policy, follower, *others}) == 4
-
-
-def test_a_subclass_that_declares_it_is_compared_by_value():
-    class Declared(Follower, compare_by_value=True):
-        pass
-
-    class Other(ActorCritic, compare_by_value=True):
-        pass
-
-    class Undeclared(Declared):
-        pass
-
-    policy = policy_for(Counter(), Declared)
-    assert len({policy, policy_for(Counter(), Declared), copy.deepcopy(policy)}) == 1
-    others = [policy_for(Counter(), kind) for kind in (ActorCritic, Other, Undeclared, Undeclared)]
-    assert len({policy, policy_for(Counter(), Declared, heads=HEADS), *others}) == 6
-
-
 def test_a_loaded_policy_has_the_runs_settings_and_heads():
     result = jaxppo.train(tiny(env=Counter(), heads=HEADS, total_steps=32))
     policy = jaxppo.load(result.run_dir).policy
     assert policy.settings["heads"] == HEADS
-    assert policy == result.agent.policy
+    assert policy.settings == result.agent.policy.settings
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,31 @@ def test_a_second_train_and_evaluate_compile_nothing(env, network):
         assert names
 
 
+class Shifted(networks.ActorCritic):
+    shift = 0
+
+    def to_env(self, action):
+        return action * 0 + self.shift
+
+
+def test_a_new_agent_compiles_only_if_it_acts_otherwise():
+    result = jaxppo.train(tiny(env="CartPole-v1", network=Own()))
+    like, observation = result.agent.policy, np.zeros(4, np.float32)
+
+    def loaded(shift):
+        policy = Shifted(like.observation_space, like.action_space, **like.settings)
+        policy.shift = shift
+        return jaxppo.load(result.run_dir, policy=policy)
+
+    first, same, other = map(loaded, (0, 0, 1))
+    expected = first.act(observation), first.value(observation)
+    with compilations() as names:
+        assert (same.act(observation), same.value(observation)) == expected
+        assert other.value(observation) == expected[1]
+    assert names == []
+    assert (other.act(observation), first.act(observation)) == (1, 0)
+
+
 @pytest.mark.parametrize("kind", ["rlhf", "dpo"])
 def test_a_second_run_of_a_language_model_compiles_nothing(kind, tmp_path):
     model = write_model(tmp_path / "model", "gpt2", n_layer=1)

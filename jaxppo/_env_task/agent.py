@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 import gymnasium
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import sharding
+from jaxppo._devices import programs, sharding
 from jaxppo._python_envs import EnvFault, ObservationValidator, naming, shown, spaces, stack_masks
 from jaxppo._utils.messages import Once
 from jaxppo.networks import ActorCritic, blank, keys_for_acting
@@ -58,6 +58,7 @@ class Agent:
         # A copy, because training goes on to overwrite its own arrays.
         self._weights = jax.device_put(sharding.to_host(weights))
         self._random = np.random.default_rng()
+        self._compiled_for: dict[Hashable, ActorCritic] = {}
         blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
         self._memory_structure: Any = jax.tree.structure(blank_memory)
 
@@ -188,9 +189,7 @@ class Agent:
     def value(self, observation: Any, memory: Tree = None) -> Any:
         """Returns the critic's estimate of the discounted return, in the env's own reward units."""
         observation, rows, single = self._as_batch(observation)
-        value = np.array(
-            _value(self._policy, self._weights, observation, self._memory(memory, rows))
-        )
+        value = np.array(self._run(_value, observation, self._memory(memory, rows)))
         return value[0] if single else value
 
     def _policy_inputs(self, observation: Any, mask: Any) -> tuple[Any, Any]:
@@ -216,7 +215,23 @@ class Agent:
     ) -> tuple[Tree, Tree]:
         """Acts on validated observations: greedily, unless `random` is given."""
         bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
-        return _act(self._policy, self._weights, observation, memory, mask, bits)
+        return self._run(_act, observation, memory, mask, bits)
+
+    def _run(self, function: Any, *inputs: Tree) -> Any:
+        """Calls `_act` or `_value` with the first policy that lowered to the same program.
+
+        `jit` knows a policy by its identity, and would compile again for each loaded agent.
+        A `programs.Shared` would not, but takes longer to call.
+        """
+        leaves, structure = jax.tree.flatten(inputs)
+        call = function, structure, *[(x.shape, x.dtype) for x in leaves]
+        if call not in self._compiled_for:
+            traced = function.trace(self._policy, self._weights, *inputs)
+            digest = programs.digest_of(traced, traced.lower())
+            types = traced.in_tree, traced.out_tree, *traced.jaxpr.in_avals
+            key = digest and (digest, function, types, programs.trace_context())
+            self._compiled_for[call] = programs.cached(key, lambda: self._policy)
+        return function(self._compiled_for[call], self._weights, *inputs)
 
     def _memory(self, memory: Tree, rows: int, restart: Any = None) -> Tree:
         """Checks a user's recurrent state, and clears the rows that start an episode."""

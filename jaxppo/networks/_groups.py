@@ -50,7 +50,7 @@ class GroupDistribution(Joint):
         return _select_by_group(self.group, self.map(lambda p, q: p.kl(q), other.parts))
 
 
-class GroupPolicy(ActorCritic, compare_by_value=True):
+class GroupPolicy(ActorCritic):
     """Runs every group's network on every row, as minibatches mix them, and keeps the row's own."""
 
     def __init__(self, agent_spec: MultiAgentSpec, members: Sequence[ActorCritic]) -> None:
@@ -62,11 +62,6 @@ class GroupPolicy(ActorCritic, compare_by_value=True):
         self.observes_mask = any(member.observes_mask for member in members)
         self._settings = min(members, key=lambda x: len(unused_options(x.action_space)))._settings
         self.action_head = make_head(self.action_space, 0.0, False, False)  # For its masks.
-
-    @functools.cached_property
-    def _equality_key(self) -> object:
-        key = type(self), self.members, self._heads, tuple(self._view_keys)
-        return key if self._compare_by_value else object()
 
     def _make_trunks(self) -> dict[str, Any]:
         return {}

@@ -7,7 +7,7 @@ import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,12 @@ from gymnasium import spaces
 from jaxppo import masked
 from jaxppo._backends import backend, control_flow
 from jaxppo._backends.dense import dense
-from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported, to_json
+from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _agent_heads, _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._settings import Head, PolicySettings, refuse_unused_options
-from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
+from jaxppo.networks._specs import MLP, Network, Recurrent
 from jaxppo.networks._trunks import Trunk
 from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
 
@@ -47,16 +47,7 @@ class ActorCritic:
     `Config` explains the arguments. Without `huge_bounds`, no bound of an action counts if it is a
     million or more. To change what the policy does, in acting and in learning alike, override
     `read_out`. Compiled programs keep what they saw of a policy, so do not change one in place.
-
-    Equal policies share their agents' compiled programs. A subclass whose spaces and settings
-    decide all that it computes can say so: `class Mine(ActorCritic, compare_by_value=True)`.
     """
-
-    _compare_by_value: ClassVar[bool] = True
-
-    def __init_subclass__(cls, compare_by_value: bool = False, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._compare_by_value = compare_by_value  # Not inherited: new code may read anything.
 
     def __init__(
         self,
@@ -111,31 +102,12 @@ class ActorCritic:
         """The keyword arguments that build this policy again, or a subclass like it."""
         return vars(self._settings) | {"heads": dict(self._settings.heads)}
 
-    def __hash__(self) -> int:
-        return hash(self._equality_key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ActorCritic) and self._equality_key == other._equality_key
-
     def __getstate__(self) -> dict[str, Any]:
-        # Trunks hold closures, and a copy of a user's code may go on to differ from the original.
-        return {
-            name: x for name, x in vars(self).items() if name not in ("_trunks", "_equality_key")
-        }
+        return {name: x for name, x in vars(self).items() if name != "_trunks"}  # Closures.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._trunks = self._make_trunks()
-
-    @functools.cached_property
-    def _equality_key(self) -> object:
-        """What `==` compares. A Flax module may read anything, so its policy equals only itself."""
-        network = self._settings.network
-        encoder = network.encoder if isinstance(network, Recurrent) else network
-        if not (self._compare_by_value and isinstance(encoder, MLP | CNN)):
-            return object()
-        described = to_json(self.observation_space), to_json(self.action_space), self._settings
-        return type(self), repr(described)
 
     def init(self, key: Array) -> Variables:
         """Returns new `params`, under "actor" and "critic", and empty observation statistics."""

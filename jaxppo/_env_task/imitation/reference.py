@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxppo import masked
+from jaxppo._devices import programs
 from jaxppo.networks import MASK_KEY, ActorCritic
 from jaxppo.types import Array, Collector, Metrics, Trajectory, Tree, Variables
 
@@ -29,6 +31,11 @@ class WithReference:
     def traceable(self) -> bool:
         return self.inner.traceable
 
+    @functools.cached_property
+    def _score(self) -> Callable[..., tuple[Tree, Array]]:
+        jit: Any = jax.jit if self.traceable else programs.Shared
+        return jit(functools.partial(_score, self.policy))
+
     def init(self, variables: Variables, key: Array) -> ReferenceState:
         reference = jax.tree.map(jnp.copy, Variables(variables.params, variables.stats))
         return ReferenceState(
@@ -39,12 +46,11 @@ class WithReference:
         self, variables: Variables, state: ReferenceState, key: Array
     ) -> tuple[ReferenceState, Trajectory, Metrics]:
         inner, rows, metrics = self.inner.collect(variables, state.inner, key)
-        memory, log_prob = _score(self.policy, state.reference, state.memory, rows)
+        memory, log_prob = self._score(state.reference, state.memory, rows)
         rows = rows.replace(extras=rows.extras | {"reference_log_prob": log_prob})
         return ReferenceState(inner, state.reference, memory), rows, metrics
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _score(
     policy: ActorCritic, reference: Variables, memory: Tree, rows: Trajectory
 ) -> tuple[Tree, Array]:
