@@ -1,6 +1,5 @@
 """The public policy: its extra heads, its subclasses, and what a rollout keeps of it."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -19,6 +19,7 @@ from jaxppo._env_task.imitation import expert
 from jaxppo._env_task.imitation.cloning import cloning_loss
 from jaxppo.envs import Step, open_env
 from jaxppo.losses import Term
+from jaxppo.rollout import SteppedJaxEnvs
 from jaxppo.run.bookkeeping import Run
 
 QUICK = {"epochs": 20, "batch_size": 32, "learning_rate": 0.03}
@@ -231,6 +232,6 @@ def test_an_expert_may_see_its_own_env(workers):
 
 def test_an_expert_may_see_a_jax_envs_state():
     shown = expert.record(
-        lambda _, state: int(state[0] > 0), expert.on_host(Sign()), 32, jax.random.key(0)
+        lambda _, state: int(state[0] > 0), SteppedJaxEnvs(Sign(), 16), 32, jax.random.key(0)
     )
     np.testing.assert_array_equal(shown.action, shown.observation[:, 0] > 0)

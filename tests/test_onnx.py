@@ -169,6 +169,15 @@ def test_the_inputs_are_all_that_a_users_policy_reads(kind, network, keys, memor
         np.testing.assert_allclose(action, expected, 1e-4, 1e-4)
 
 
+def test_a_restart_clears_its_own_row_of_a_memory_of_any_shape():
+    agent = agent_for(spaces.Dict(x=box(3)), spaces.Discrete(2), kind=Remembers)
+    seen = {"x": np.ones((2, 3), "f4")}
+    memory = agent.step(seen)[1]
+    cleared = [x.at[0].set(False) for x in memory]
+    restarted = agent.step(seen, memory, restart=[True, False])
+    jax.tree.map(np.testing.assert_array_equal, restarted, agent.step(seen, cleared))
+
+
 def test_an_agent_that_acts_on_the_global_state_is_refused():
     with tiny(env=Opposites, agent_groups="spaces", central_critic=True).build() as task:
         plain = task.policy

@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxppo._devices import programs, sharding
-from jaxppo._python_envs import EnvFault, ObservationValidator, naming, shown, spaces, stack_masks
+from jaxppo._python_envs import (
+    EnvFault,
+    ObservationValidator,
+    PythonEnvs,
+    naming,
+    shown,
+    spaces,
+    stack_masks,
+)
 from jaxppo._utils.messages import Once
 from jaxppo.networks import ActorCritic, blank, keys_for_acting
 from jaxppo.task import Weights
@@ -245,7 +253,7 @@ class Agent:
             return memory
         if np.size(restart) != rows:
             raise ValueError(f"There are {rows} observations, but restart has {np.size(restart)}.")
-        return jax.tree.map(lambda x: np.where(np.reshape(restart, (rows, 1)), 0, x), memory)
+        return jax.tree.map(lambda x: _where_rows(restart, np.zeros((), x.dtype), x), memory)
 
     def _as_batch(
         self, observation: Any, optional: Iterable[str] = (), pure: bool = False
@@ -299,6 +307,17 @@ def acting_inputs(agent: Agent) -> tuple[gymnasium.Space, bool]:
         optional = agent._optional_keys
         space = gymnasium.spaces.Dict([(k, x) for k, x in space.items() if k not in optional])
     return space, agent._masked
+
+
+def keep_inactive_memory(envs: PythonEnvs, before: Tree, after: Tree) -> Tree:
+    """Restores the memory of a team's inactive agents, which have acted on blank rows."""
+    if not (envs.agent_spec and np.any(envs.resetting)):
+        return after
+    return jax.tree.map(functools.partial(_where_rows, envs.resetting), before, after)
+
+
+def _where_rows(chosen: Any, yes: Any, no: Any) -> np.ndarray:
+    return np.where(np.reshape(chosen, (-1, *[1] * (no.ndim - 1))), yes, no)
 
 
 def _first(leaf: gymnasium.Space, actions: np.ndarray) -> Any:

@@ -109,10 +109,12 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
     own_rows = config._rows // processes.count()
     with contextlib.ExitStack() as resources:
         once = Once()
-        env = resources.enter_context(_open_env(config, own_rows, once, stored))
+        roster = stored.get("roster") if stored else None
+        before = MultiAgentSpec.from_json(roster) if roster else None
+        env = resources.enter_context(_open_env(config, own_rows, once, before))
         _check_env(config, env, own_rows)
-        if stored and (agent_spec := agent_spec_of(env)) and "roster" in stored:
-            _check_same_groups(MultiAgentSpec.from_json(stored["roster"]), agent_spec)
+        if before and (agent_spec := agent_spec_of(env)):
+            _check_same_groups(before, agent_spec)
         if stored and not stored.get("restarts") and restarts(env):  # It began without them.
             env = with_attributes(env, {"restart": None})
         opened = _OpenEnv(
@@ -166,12 +168,7 @@ class _OpenEnv:
     def around(self, policy: ActorCritic) -> tuple[Collector, TaskHooks[Agent]]:
         config, env = self.config, self.env
         _check_fits(policy, env)
-        count, rows, time, agent_spec = (
-            config._rows,
-            self.rows,
-            config.rollout_steps,
-            agent_spec_of(env),
-        )
+        count, rows, time = config._rows, self.rows, config.rollout_steps
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
             PythonCollector(
@@ -196,7 +193,7 @@ class _OpenEnv:
             own = weights._replace(
                 params={name: weights.params[name] for name in variables().params}
             )
-            if agent_spec:
+            if agent_spec := agent_spec_of(env):
                 return Team(policy, own, agent_spec)
             return Agent(policy, own, env if inner.traceable else None, self._is_masked())
 
@@ -270,9 +267,8 @@ class _OpenEnv:
         env, kwargs = config.eval_env, dict[str, Any]()
         if env is None:
             env, kwargs = config.env, dict(config.env_kwargs)
-        grouping = (
-            agent_spec.grouping if (agent_spec := agent_spec_of(self.env)) else AgentGrouping()
-        )
+        agent_spec = agent_spec_of(self.env)
+        grouping = agent_spec.grouping if agent_spec else AgentGrouping()
         evaluator = open_evaluator(policy, env, settings, self.once, kwargs, grouping)
         score = self.resources.enter_context(evaluator)
         return lambda weights, _: _metrics_of(score(make_agent(weights)))
@@ -293,10 +289,8 @@ def _settings_line(config: EnvSettings) -> str:
     return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
 
 
-def _open_env(config: EnvSettings, count: int, once: Once, stored: Mapping[str, Any] | None) -> Any:
-    legacy = bool(
-        stored and "roster" in stored and MultiAgentSpec.from_json(stored["roster"]).legacy
-    )
+def _open_env(config: EnvSettings, count: int, once: Once, before: MultiAgentSpec | None) -> Any:
+    legacy = bool(before and before.legacy)
     return open_env(
         config.env,
         count,
@@ -357,17 +351,8 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     make: Any = functools.partial(ActorCritic, env.observation_space, space)
     if agent_spec := agent_spec_of(env):
         make = functools.partial(policy_for, agent_spec)
-    return make(
-        network=config.network,
-        shared_trunk=config.shared_trunk,
-        normalize_observations=config.normalize_observations,
-        initial_log_std=used.initial_log_std,
-        state_dependent_std=used.state_dependent_std,
-        squash_actions=used.squash_actions,
-        critic_only_keys=config.critic_only_keys,
-        heads=config._heads,
-        huge_bounds=huge_bounds,
-    )
+    fields = {name: getattr(used, name) for name in stored.POLICY_FIELDS}
+    return make(network=config.network, heads=config._heads, huge_bounds=huge_bounds, **fields)
 
 
 def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
@@ -376,11 +361,8 @@ def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
             f"policy is a {type(policy).__name__}, but an env needs a networks.ActorCritic. Derive "
             "from that, and override read_out."
         )
-    if (
-        (agent_spec := agent_spec_of(env))
-        and agent_spec.head_of
-        and not isinstance(policy, GroupPolicy)
-    ):
+    agent_spec = agent_spec_of(env)
+    if agent_spec and agent_spec.head_of and not isinstance(policy, GroupPolicy):
         raise ValueError(
             "policy would serve all agents, but each has output layers of its own. If they are to "
             "act alike, set agent_groups='spaces'."

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
-from jaxppo import masked
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._devices import programs
-from jaxppo._env_task.agent import Agent
+from jaxppo._env_task.agent import Agent, keep_inactive_memory
 from jaxppo._env_task.team import grouping_of
 from jaxppo._python_envs import (
     Actor,
@@ -281,17 +280,15 @@ def score_on_host(
     episodes: list[Episode] = []
     finished: list[bool] = []
     for first in range(0, all_rows, envs.count):
-        rows, tally = (
-            range(0, min(envs.count, all_rows - first), envs.num_agents),
-            EpisodeTracker(envs.count),
-        )
+        rows = range(0, min(envs.count, all_rows - first), envs.num_agents)
+        tracker = EpisodeTracker(envs.count)
         played = transitions(envs, act, agent.action_space, seeds[first : first + envs.count])
         ended: dict[int, Episode] = {}
         for _, transition in zip(range(settings.max_steps), played, strict=False):
-            ended = {x.row: x for x in tally.add(transition.outcome) if x.row in rows} | ended
+            ended = {x.row: x for x in tracker.add(transition.outcome) if x.row in rows} | ended
             if len(ended) == len(rows):
                 break
-        truncated = {row: Episode(row, *tally.so_far(row, envs.num_agents), {}) for row in rows}
+        truncated = {row: Episode(row, *tracker.so_far(row, envs.num_agents), {}) for row in rows}
         episodes += (truncated | ended).values()
         finished += [row in ended for row in rows]
     _, returns, lengths, infos = zip(*episodes, strict=True)
@@ -320,15 +317,8 @@ def _actor(
             )
         if watch:
             watch(view)
-        if memory is None:
-            memory = policy.blank_memory(envs.count)
-        elif ended.any():
-            memory = masked.zero_out(memory, jnp.asarray(~ended))
+        memory = agent._memory(memory, envs.count, ended if ended.any() else None)
         action, after = agent._act_on_batch(observation, memory, view.action_mask, random)
-        if envs.agent_spec and np.any(absent := envs.resetting):  # They keep their memory.
-            after = jax.tree.map(
-                functools.partial(jnp.where, np.reshape(absent, (-1, 1))), memory, after
-            )
-        return action, after
+        return action, keep_inactive_memory(envs, memory, after)
 
     return act

@@ -25,8 +25,8 @@ from jaxppo.networks import (
 from jaxppo.task import Weights
 from jaxppo.types import Tree
 
-# The fields of a stored config that are arguments of `ActorCritic` as they stand.
-_POLICY_FIELDS = (
+# The fields of a config that are arguments of `ActorCritic` as they stand.
+POLICY_FIELDS = (
     "shared_trunk",
     "normalize_observations",
     "initial_log_std",
@@ -91,7 +91,7 @@ def _stored_policy(
     run: Mapping[str, Any], network: Network | None, agent_spec: MultiAgentSpec | None
 ) -> ActorCritic:
     config, stored = run["config"], run["agent"]
-    fields = {name: config[name] for name in _POLICY_FIELDS}
+    fields = {name: config[name] for name in POLICY_FIELDS}
     fields["network"] = _network(config["network"], network, run["salt"])
     fields["heads"] = {k: Head(x["shape"], x["on"]) for k, x in stored.get("heads", {}).items()}
     fields["huge_bounds"] = stored.get("huge_bounds", False)

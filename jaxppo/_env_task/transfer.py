@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxppo._devices import layout
 from jaxppo._update.outliers import clip_rewards
@@ -47,28 +48,16 @@ def _with_own_heads(
     if ours == theirs:
         return read(like)
     shared = {name for name in ours if theirs.get(name) == ours[name]}
-
-    def with_heads(params: Tree, role: str, heads: Mapping[str, Tree]) -> Tree:
-        rest = {name: part for name, part in params[role].items() if name != "heads"}
-        return rest | ({"heads": dict(heads)} if heads else {})
-
-    def heads_in(params: Tree, role: str) -> dict[str, Tree]:
-        return params[role].get("heads", {})
-
+    flat = functools.partial(flatten_dict, keep_empty_nodes=True)
     wanted = {
-        role: with_heads(
-            like.params, role, {n: x for n, x in heads_in(like.params, role).items() if n in shared}
-        )
-        for role in like.params
+        path: x
+        for path, x in flat(like.params).items()
+        if path[1:2] != ("heads",) or path[2] in shared
     }
     others = [f"params.{x['on']}.heads.{name}" for name, x in theirs.items() if name not in shared]
-    weights = read(like._replace(params=wanted), tuple(others))
+    weights = read(like._replace(params=unflatten_dict(wanted)), tuple(others))
     new = task.new_variables(jax.random.key(task.config.seed)).params
-    params = {
-        role: with_heads(weights.params, role, heads_in(new, role) | heads_in(weights.params, role))
-        for role in new
-    }
-    return weights._replace(params=params)
+    return weights._replace(params=unflatten_dict(flat(new) | flat(weights.params)))
 
 
 def _empty_like(moments: Moments) -> Moments:

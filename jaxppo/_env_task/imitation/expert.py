@@ -6,20 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._env_task.agent import Agent
+from jaxppo._env_task.agent import Agent, keep_inactive_memory
 from jaxppo._env_task.imitation.demonstrations import Demonstrations, checked
 from jaxppo._python_envs import Actor, PolicyInput, PythonEnvs, spaces, transitions
-from jaxppo.envs import Env
-from jaxppo.masked import zero_out
-from jaxppo.rollout import SteppedJaxEnvs, env_seeds
+from jaxppo.rollout import env_seeds
 from jaxppo.types import Array, Tree
-
-# Few enough that each plays whole episodes, whatever num_envs is.
-_COMPILED_ROWS = 16
-
-
-def on_host(env: Env | PythonEnvs) -> PythonEnvs:
-    return env if isinstance(env, PythonEnvs) else SteppedJaxEnvs(env, _COMPILED_ROWS)
 
 
 def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrations:
@@ -39,15 +30,6 @@ def record(expert: Any, envs: PythonEnvs, steps: int, key: Array) -> Demonstrati
     ends_before = np.cumsum(data.ended) - data.ended.ravel()
     ended = np.diff(ends_before[kept.ravel()], append=data.ended.sum()) > 0
     return jax.tree.map(lambda x: x[kept], data)._replace(ended=ended)
-
-
-def _keep_inactive_memory(envs: PythonEnvs, before: Tree, restart: Any, after: Tree) -> Tree:
-    """Restores the memory of inactive agents, which the expert advanced on their blank rows."""
-    if not envs.agent_spec or after is None:
-        return after
-    kept = jax.tree.map(np.zeros_like, after) if before is None else zero_out(before, ~restart)
-    absent = np.reshape(envs.resetting, (-1, 1))
-    return jax.tree.map(lambda x, y: np.where(absent, x, y), kept, after)
 
 
 def _checked_actions(envs: PythonEnvs, given: Any) -> Tree:
@@ -78,8 +60,9 @@ def _actor(expert: Any, envs: PythonEnvs) -> Actor:
     def act(view: PolicyInput, memory: Tree, restart: np.ndarray) -> tuple[Tree, Tree]:
         observation, mask = view
         if isinstance(expert, Agent):
-            action, after = expert.step(observation, memory, action_mask=mask, restart=restart)
-            memory = _keep_inactive_memory(envs, memory, restart, after)
+            memory = expert._memory(memory, envs.count, restart)
+            action, after = expert.step(observation, memory, action_mask=mask)
+            memory = keep_inactive_memory(envs, memory, after)
         elif hasattr(expert, "act"):
             action = expert.act(observation, **({} if mask is None else {"action_mask": mask}))
         else:

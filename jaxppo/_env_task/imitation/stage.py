@@ -22,10 +22,12 @@ from jaxppo._env_task.imitation.settings import Imitation
 from jaxppo._python_envs import PythonEnvs
 from jaxppo.envs import Env
 from jaxppo.networks import ActorCritic
+from jaxppo.rollout import SteppedJaxEnvs
 from jaxppo.task import Evaluator, Need, Pretraining, Reporting, Shapes, Task, TaskHooks, plan_of
 from jaxppo.types import Array, Metrics, Trajectory, Variables
 
 _SALT = np.uint32(0x5EED5EED)
+_EXPERT_ENVS = 16  # Few enough that each plays whole episodes, whatever num_envs is.
 
 
 class Demonstrated:
@@ -54,7 +56,8 @@ class Imitator:
         hooks: TaskHooks[Agent],
     ) -> None:
         self._config, self._settings, self._policy = config, settings, policy
-        self._envs, self._support = expert.on_host(env), hooks
+        self._envs = env if isinstance(env, PythonEnvs) else SteppedJaxEnvs(env, _EXPERT_ENVS)
+        self._hooks = hooks
         # Arrays are checked at once; a user's code is called only if the run turns out to need it.
         self._given = None
         if settings.observations is not None:
@@ -74,7 +77,7 @@ class Imitator:
         # Every device does all the work, so that the result does not depend on how many there are.
         mesh = sharding.make_mesh(1 if processes.count() == 1 else None)
         rows = jax.device_put(jax.device_get(rows), sharding.replicated(mesh))
-        hooks, steps = self._support, len(shown.ended)
+        hooks, steps = self._hooks, len(shown.ended)
         own = dataclasses.replace(
             hooks,
             reporting=Reporting(
@@ -134,7 +137,7 @@ class Imitator:
 
     def _shapes(self, rows: Trajectory, task: Task) -> Shapes:
         data = jax.eval_shape(lambda x: x, rows)
-        variables = self._support.footprint.shapes(task).variables.replace(frozen=data)
+        variables = self._hooks.footprint.shapes(task).variables.replace(frozen=data)
         return Shapes(variables, data.replace(**dict.fromkeys(vars(data))), {})
 
 

@@ -1,11 +1,10 @@
 """`record_video`: records an agent's episodes."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -21,7 +20,7 @@ from jaxppo._env_task import (
     grouping_of,
     score_on_host,
 )
-from jaxppo._python_envs import AgentGrouping, PolicyInput, PythonEnvs, make_registered
+from jaxppo._python_envs import PolicyInput, PythonEnvs, make_registered
 from jaxppo._tools.plots.video_writer import VideoWriter
 from jaxppo._utils.messages import require
 from jaxppo.envs import BUILT_IN, EnvLike, env_name, open_env
@@ -52,53 +51,38 @@ def record_video(
     name, or a JAX env's `render(state)`. Without either, the image observations are recorded.
     The other arguments are those of `evaluate`.
     """
-    settings, writer = (
-        EvaluationSettings(episodes, seed, deterministic, max_steps),
-        VideoWriter(path),
-    )
+    settings = EvaluationSettings(episodes, seed, deterministic, max_steps)
+    writer = VideoWriter(path)
     if not isinstance(agent, Agent):
         raise TypeError(f"A video needs the agent of an env, not a {type(agent).__name__}.")
-    with _open_renderer(env, env_kwargs, grouping_of(agent)) as renderer:
-        check_same_spaces(agent.policy, renderer.envs)
-        with writer.recording(renderer.fps):
-            return score_on_host(
-                renderer.envs, settings, agent, lambda x: writer.add(renderer.frame(x))
-            )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Renderer:
-    envs: PythonEnvs
-    frame: Callable[[PolicyInput], np.ndarray]
-    fps: float = _DEFAULT_FPS
-
-
-@contextlib.contextmanager
-def _open_renderer(
-    env: EnvLike, kwargs: Mapping[str, Any], grouping: AgentGrouping
-) -> Iterator[_Renderer]:
+    kwargs, grouping = env_kwargs, grouping_of(agent)
     if isinstance(env, str) and env in BUILT_IN and env in gymnasium.registry:
         kwargs = {_GYMNASIUM_ARGUMENTS.get(name, name): x for name, x in kwargs.items()}
     with open_env(_renderable(env, kwargs), 1, kwargs=kwargs, grouping=grouping) as opened:
-        envs: Any = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
+        envs = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
         if envs.count > envs.num_agents:
             raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
-        first: Any = getattr(opened, "first", None)
-        if getattr(first, "render_mode", None) == "rgb_array":
-            fps = first.metadata.get("render_fps") or _DEFAULT_FPS
-            yield _Renderer(envs, lambda _: _render(first), fps)
-        elif envs is not opened and (draw := getattr(opened, "render", None)):
-            yield _Renderer(envs, lambda _: draw(jax.tree.map(lambda x: x[0], envs.state)))
-        elif isinstance(space := envs.observation_space, gymnasium.spaces.Box) and image_axes(
-            space
-        ):
-            yield _Renderer(envs, lambda view: _as_picture(space, view.observation[0]))
-        else:
-            raise ValueError(
-                f"{env_name(env)} draws no pictures, and its observations are not images. Name a "
-                'Gymnasium env with the same spaces, make yours with render_mode="rgb_array", or '
-                "give a JAX env a method render(state)."
-            )
+        frame, fps = _renderer(env, opened, envs)
+        check_same_spaces(agent.policy, envs)
+        with writer.recording(fps or _DEFAULT_FPS):
+            return score_on_host(envs, settings, agent, lambda view: writer.add(frame(view)))
+
+
+def _renderer(env: EnvLike, opened: Any, envs: Any) -> tuple[Callable[[PolicyInput], Any], Any]:
+    """Returns a function that draws the current step, and the env's frame rate if it has one."""
+    first: Any = getattr(opened, "first", None)
+    if getattr(first, "render_mode", None) == "rgb_array":
+        return lambda _: _render(first), first.metadata.get("render_fps")
+    if envs is not opened and (draw := getattr(opened, "render", None)):
+        return lambda _: draw(jax.tree.map(lambda x: x[0], envs.state)), None
+    space = envs.observation_space
+    if isinstance(space, gymnasium.spaces.Box) and image_axes(space):
+        return lambda view: _as_picture(space, view.observation[0]), None
+    raise ValueError(
+        f"{env_name(env)} draws no pictures, and its observations are not images. Name a "
+        'Gymnasium env with the same spaces, make yours with render_mode="rgb_array", or '
+        "give a JAX env a method render(state)."
+    )
 
 
 def _renderable(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
