@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 import gymnasium
@@ -11,8 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxppo._devices import sharding
-from jaxppo._python_envs import EnvFault, ObservationValidator, naming, shown, spaces, stack_masks
+from jaxppo._devices import programs, sharding
+from jaxppo._python_envs import (
+    EnvFault,
+    ObservationValidator,
+    PythonEnvs,
+    naming,
+    shown,
+    spaces,
+    stack_masks,
+)
 from jaxppo._utils.messages import Once
 from jaxppo.networks import ActorCritic, blank, keys_for_acting
 from jaxppo.task import Weights
@@ -58,6 +66,7 @@ class Agent:
         # A copy, because training goes on to overwrite its own arrays.
         self._weights = jax.device_put(sharding.to_host(weights))
         self._random = np.random.default_rng()
+        self._compiled_for: dict[Hashable, ActorCritic] = {}
         blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
         self._memory_structure: Any = jax.tree.structure(blank_memory)
 
@@ -188,9 +197,7 @@ class Agent:
     def value(self, observation: Any, memory: Tree = None) -> Any:
         """Returns the critic's estimate of the discounted return, in the env's own reward units."""
         observation, rows, single = self._as_batch(observation)
-        value = np.array(
-            _value(self._policy, self._weights, observation, self._memory(memory, rows))
-        )
+        value = np.array(self._run(_value, observation, self._memory(memory, rows)))
         return value[0] if single else value
 
     def _policy_inputs(self, observation: Any, mask: Any) -> tuple[Any, Any]:
@@ -216,7 +223,23 @@ class Agent:
     ) -> tuple[Tree, Tree]:
         """Acts on validated observations: greedily, unless `random` is given."""
         bits = None if random is None else random.integers(2**32, size=2, dtype=np.uint32)
-        return _act(self._policy, self._weights, observation, memory, mask, bits)
+        return self._run(_act, observation, memory, mask, bits)
+
+    def _run(self, function: Any, *inputs: Tree) -> Any:
+        """Calls `_act` or `_value` with the first policy that lowered to the same program.
+
+        `jit` knows a policy by its identity, and would compile again for each loaded agent.
+        A `programs.Shared` would not, but takes longer to call.
+        """
+        leaves, structure = jax.tree.flatten(inputs)
+        call = function, structure, *[(x.shape, x.dtype) for x in leaves]
+        if call not in self._compiled_for:
+            traced = function.trace(self._policy, self._weights, *inputs)
+            digest = programs.digest_of(traced, traced.lower())
+            types = traced.in_tree, traced.out_tree, *traced.jaxpr.in_avals
+            key = digest and (digest, function, types, programs.trace_context())
+            self._compiled_for[call] = programs.cached(key, lambda: self._policy)
+        return function(self._compiled_for[call], self._weights, *inputs)
 
     def _memory(self, memory: Tree, rows: int, restart: Any = None) -> Tree:
         """Checks a user's recurrent state, and clears the rows that start an episode."""
@@ -230,7 +253,7 @@ class Agent:
             return memory
         if np.size(restart) != rows:
             raise ValueError(f"There are {rows} observations, but restart has {np.size(restart)}.")
-        return jax.tree.map(lambda x: np.where(np.reshape(restart, (rows, 1)), 0, x), memory)
+        return jax.tree.map(lambda x: _where_rows(restart, np.zeros((), x.dtype), x), memory)
 
     def _as_batch(
         self, observation: Any, optional: Iterable[str] = (), pure: bool = False
@@ -284,6 +307,17 @@ def acting_inputs(agent: Agent) -> tuple[gymnasium.Space, bool]:
         optional = agent._optional_keys
         space = gymnasium.spaces.Dict([(k, x) for k, x in space.items() if k not in optional])
     return space, agent._masked
+
+
+def keep_inactive_memory(envs: PythonEnvs, before: Tree, after: Tree) -> Tree:
+    """Restores the memory of a team's inactive agents, which have acted on blank rows."""
+    if not (envs.agent_spec and np.any(envs.resetting)):
+        return after
+    return jax.tree.map(functools.partial(_where_rows, envs.resetting), before, after)
+
+
+def _where_rows(chosen: Any, yes: Any, no: Any) -> np.ndarray:
+    return np.where(np.reshape(chosen, (-1, *[1] * (no.ndim - 1))), yes, no)
 
 
 def _first(leaf: gymnasium.Space, actions: np.ndarray) -> Any:
