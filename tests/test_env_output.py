@@ -123,7 +123,7 @@ def test_two_values_that_the_network_would_see_alike_are_refused():
 
 
 def test_a_vector_env_that_cannot_cast_is_explained():
-    with pytest.raises(ValueError, match="Gives, an observation does not have its space's dtype"):
+    with pytest.raises(TypeError, match="could not be cast: .* give its space's dtype"):
         play(SyncVectorEnv([functools.partial(Gives, BYTES, [0.2, 0.8])] * 2))
 
 
@@ -222,7 +222,7 @@ class NoInfo(HostCounter):
 FOUR = with_step(lambda x, reward, done, _, info: (x, reward, done, info))
 OLD_WAYS = {
     "step returned 4 values.*Split the old Gym API's done": FOUR,
-    r"reset does not take seed.*def reset\(self, \*, seed=None": NoSeed,
+    r"take seed and options.*def reset\(self, \*, seed=None": NoSeed,
     r"reset must return \(observation, info\)": NoInfo,
 }
 
@@ -234,7 +234,7 @@ def test_an_env_for_the_old_gym_is_told_what_to_change(message, way):
         return gymnasium.wrappers.TimeLimit(OLD_WAYS[message](), 9)
 
     env = {"plain": OLD_WAYS[message], "vector": SyncVectorEnv([wrapped] * 2)}.get(way, wrapped)
-    with pytest.raises(ValueError, match=f"In the env .*{message}"):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         play(env, workers=way == "workers")
 
 
@@ -245,17 +245,17 @@ def test_an_old_gym_env_in_an_async_vector_env_is_told_too():
     env.close(terminate=True)
 
 
-def test_an_envs_own_error_is_not_blamed_on_the_old_gym():
-    class Converts(gymnasium.Wrapper):
-        def step(self, action):
-            x, reward, done, info = self.env.step(action)
-            return x, reward, done, False, info
+@pytest.mark.parametrize("in_vector", [False, True])
+def test_a_step_that_fails_is_not_repeated_and_keeps_its_error(in_vector):
+    steps = []
 
-    def fail(_):
-        raise ValueError("not enough values to unpack (expected 5, got 4)")
+    def make():
+        counted = with_step(lambda *results: steps.append(results) or results)
+        return gymnasium.wrappers.TransformReward(counted(), lambda _: int("none"))
 
-    with pytest.raises(ValueError, match=r"^not enough values"):
-        play(lambda: gymnasium.wrappers.TransformReward(Converts(FOUR()), fail))
+    with pytest.raises(ValueError, match=r"^invalid literal"):
+        play(SyncVectorEnv([make] * 2) if in_vector else make)
+    assert len(steps) == 1
 
 
 @pytest.mark.parametrize(

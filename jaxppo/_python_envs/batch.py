@@ -147,7 +147,7 @@ class EnvList(ListedEnvs):
         self._has_stepped = False
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
-        results = [_first_reset(env, seed) for env, seed in zip(self._sub_envs, seeds, strict=True)]
+        results = [api_checks.reset(x, seed) for x, seed in zip(self._sub_envs, seeds, strict=True)]
         observations, infos = zip(*results, strict=True)
         view = PolicyInput(spaces.stack(self.observation_space, observations), self._masks(infos))
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
@@ -184,12 +184,12 @@ class EnvList(ListedEnvs):
         for env, action in zip(self._sub_envs, actions, strict=True):
             try:
                 results.append(result := env.step(action))
-            except api_checks.UNPACKING_ERRORS as error:
-                if not self._has_stepped:
-                    api_checks.diagnose(error, env, action)
+            except ValueError as error:
+                if not self._has_stepped and isinstance(env, gymnasium.Wrapper):
+                    api_checks.add_hint(error, api_checks.STEP_HINT)
                 raise
             if self._info_reader:  # At once, because envs may all write into one dict.
-                numbers.append(self._info_reader.of_one(_columns([result])[4][0]))
+                numbers.append(self._info_reader.of_one(api_checks.check_step(result)[4]))
         self._has_stepped = True
         return results, numbers
 
@@ -221,15 +221,6 @@ def _checked(env: Any) -> gymnasium.Env:
         if getattr(env, name, None) is None:
             raise ValueError(f"The env {name_of(env)} has no {name}. Set it in __init__.")
     return env
-
-
-def _first_reset(env: gymnasium.Env, seed: int) -> tuple[Any, Any]:
-    try:
-        result = env.reset(seed=seed)
-    except api_checks.UNPACKING_ERRORS as error:
-        api_checks.diagnose(error, env)
-        raise
-    return api_checks.check_reset(result)
 
 
 def _columns(results: list[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """A user's Gymnasium vector env, under any of the three auto-reset modes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from jaxppo._python_envs.episodes import EpisodeEnd, Outcome, episode_counter_of
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.infos import Columns, InfoReader, columns, row_of
 from jaxppo._python_envs.readers import DICT_MASK, read_ends, read_rewards, stack_masks
+
+_CAST_HINT = "If an observation could not be cast: use a Box of float32, or give its space's dtype."
 
 
 class VectorEnvs(PythonEnvs):
@@ -39,11 +41,10 @@ class VectorEnvs(PythonEnvs):
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
         self.resetting, self._unconfirmed = np.zeros(self.count, bool), {}
         try:
-            result = self._env.reset(seed=seeds[0])
-        except api_checks.UNPACKING_ERRORS as error:
-            self._diagnose(error, None)
+            observation, info = api_checks.reset(self._env, seeds[0], (list, tuple))
+        except TypeError as error:
+            api_checks.add_hint(error, _CAST_HINT)
             raise
-        observation, info = api_checks.check_reset(result, (list, tuple))
         view = PolicyInput(spaces.as_arrays(self.observation_space, observation), self._masks(info))
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observation)
         return view
@@ -51,8 +52,11 @@ class VectorEnvs(PythonEnvs):
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         try:
             space, results = self.observation_space, self._env.step(actions)
-        except api_checks.UNPACKING_ERRORS as error:
-            self._diagnose(error, spaces.take(self.action_space, actions, 0))
+        except (TypeError, ValueError) as error:
+            if isinstance(error, TypeError):
+                api_checks.add_hint(error, _CAST_HINT)
+            elif not self._has_stepped:
+                api_checks.add_hint(error, api_checks.STEP_HINT)
             raise
         self._has_stepped = True
         observation, reward, terminated, truncated, info = api_checks.check_step(results)
@@ -101,37 +105,16 @@ class VectorEnvs(PythonEnvs):
         attributes.check_call(name)
         return list(self._caller(name)(name, *args, **kwargs))
 
-    @contextlib.contextmanager
-    def _first_sub_env(self) -> Iterator[Any]:
-        """Gives the first sub-env, a new one if those live in other processes, or else None."""
-        makers = getattr(self._env.unwrapped, "env_fns", None)
-        if self._sub_envs or not makers:
-            yield self._sub_envs[0] if self._sub_envs else None
-        else:
-            with contextlib.closing(makers[0]()) as env:
-                yield env
-
-    def _diagnose(self, error: Exception, action: Any) -> None:
-        """Looks for the cause of an error in a `reset`, or in a `step` with this first action."""
-        if self._has_stepped:
-            if isinstance(error, TypeError):
-                error.add_note(f"If an observation could not be cast: {api_checks.USE_SPACE_DTYPE}")
-            return
-        with self._first_sub_env() as env:
-            if env is not None:
-                if action is not None and not self._sub_envs:
-                    env.reset(seed=0)
-                api_checks.diagnose(error, env, action, in_vector=True)
-
     def _caller(self, name: str) -> Any:
         """Returns `call` if all sub-envs have `name`: an error would end an async env's process."""
         if self._call is None:
             raise self._out_of_reach(name)
         if self._inner_envs_have(name):
             return self._call
-        with self._first_sub_env() as env:
-            if env is not None:
-                raise attributes.missing(env, name)
+        # Its processes cannot list their envs' names, but a new env can.
+        for make in getattr(self._env.unwrapped, "env_fns", ())[:1]:
+            with contextlib.closing(make()) as sample:
+                raise attributes.missing(sample, name)
         raise AttributeError(f"Not every env of {self.name} has {name!r}.")
 
     def _inner_envs_have(self, attribute: str) -> bool:

@@ -1,6 +1,7 @@
 """Turns whatever a user gave as `env` into a JAX env or a batch of Python envs."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -165,8 +166,15 @@ def _steps_itself(env: Any) -> bool:
     """Says whether an object keeps its own state as a Gymnasium env does, without being one."""
     if callable(env) or _envpool.is_pool(env) or isinstance(env, PythonEnvs | VectorEnv):
         return False
-    step: Any = getattr(env, "step", None)
-    return api_checks.accepts(step, "action") and not api_checks.accepts(step, "state", "action")
+    try:
+        step = inspect.signature(env.step)
+        step.bind("action")
+    except (AttributeError, TypeError, ValueError):
+        return False
+    with contextlib.suppress(TypeError):
+        step.bind("state", "action")
+        return False
+    return True
 
 
 def _adapted(env: Any) -> Any:

@@ -1,9 +1,7 @@
 """The collector for envs that Python steps."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -48,14 +46,12 @@ def check_choice(policy: ActorCritic, envs: PythonEnvs, view: PolicyInput) -> No
     try:
         policy.check_choice(*view, envs.resetting)
     except ValueError:
-        rows: Any = ()
-        with contextlib.suppress(ValueError):  # A malformed mask has no row to name.
-            if envs.agent_spec and (mask := policy.action_mask(*view)) is not None:
-                stuck = policy.action_head.allows_no_action(mask)
-                rows = np.flatnonzero(stuck & np.logical_not(envs.resetting))
-        if not (envs.agent_spec and len(rows)):
+        if not envs.agent_spec or (mask := policy.action_mask(*view)) is None:
             raise
-        agent = envs.agent_spec.agents[rows[0] % envs.num_agents]
+        stuck = policy.action_head.allows_no_action(mask) & np.logical_not(envs.resetting)
+        if not stuck.any():
+            raise
+        agent = envs.agent_spec.agents[stuck.argmax() % envs.num_agents]
         clause = (
             f"the action mask of {agent!r} allows no action. Allow at least one, such as an action "
             "that does nothing."
@@ -66,32 +62,30 @@ def check_choice(policy: ActorCritic, envs: PythonEnvs, view: PolicyInput) -> No
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _PackedVariables:
-    """Variables with their scalar coefficients in one array: each argument slows every step."""
+    """Variables as a short, flat list: each array and container of a `jit` call slows it."""
 
-    rest: Variables
-    values: np.ndarray
+    arrays: list[Array]
+    scalars: np.ndarray
+    structure: Any = dataclasses.field(metadata={"static": True})
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    """Those of the coefficients in `scalars`."""
 
     @classmethod
     def of(cls, variables: Variables) -> "_PackedVariables":
         others = dict(variables.coefficients)
         names = tuple(name for name, x in others.items() if _is_float_scalar(x))
-        values = np.array(jax.device_get([others.pop(name) for name in names]), np.float32)
-        return cls(variables.replace(coefficients=others), values, names)
+        scalars = np.array([float(others.pop(name)) for name in names], np.float32)
+        arrays, structure = jax.tree.flatten(variables.replace(coefficients=others))
+        return cls(arrays, scalars, structure, names)
 
-    def unpacked(self) -> Variables:
-        scalars = dict(zip(self.names, self.values, strict=True))
-        return self.rest.replace(coefficients={**self.rest.coefficients, **scalars})
+    def choose(self, policy: ActorCritic, *inputs: Any) -> Any:
+        variables = self.structure.unflatten(self.arrays)
+        named = variables.coefficients | dict(zip(self.names, self.scalars, strict=True))
+        return choose(policy, variables.replace(coefficients=named), *inputs)
 
 
 def _is_float_scalar(x: Any) -> bool:
     return getattr(x, "shape", None) == () and x.dtype == np.float32
-
-
-def _unpacking(
-    function: Callable[..., Any], policy: ActorCritic, packed: _PackedVariables, *args: Any
-) -> Any:
-    return function(policy, packed.unpacked(), *args)
 
 
 class PythonCollector:
@@ -119,11 +113,10 @@ class PythonCollector:
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
         options = compiler.for_many_calls(params, envs.count * time)
         jit = functools.partial(programs.Shared, compiler_options=options)
-        noise = functools.partial(draw_noise, time=time, rows=self._rows)
-        self._noise = jit(functools.partial(_unpacking, noise, policy))
-        self._to_trajectory = jit(functools.partial(_unpacking, _assemble, policy))
+        self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
+        self._to_trajectory = jit(functools.partial(_assemble, policy))
         options = compiler.for_many_calls(params, envs.count)
-        self._choose = quick_call(functools.partial(_unpacking, choose, policy), options)
+        self._choose = quick_call(lambda packed, *inputs: packed.choose(policy, *inputs), options)
 
     def restart(self) -> None:
         """Makes the next `collect` reset the envs, as a new collector's does."""
@@ -140,11 +133,11 @@ class PythonCollector:
         self, variables: Variables, state: None, key: Array
     ) -> tuple[None, Trajectory, Metrics]:
         """Steps the envs, and returns no state, the rollout and its metrics."""
-        first_memory, packed = self._memory, _PackedVariables.of(variables)
+        first_memory = self._memory
         # One device acts: a batch this small is not worth sending to several at every step.
-        local, key = sharding.local_copy((packed.rest, key))
+        local = sharding.local_copy((variables, key))
         with processes.sharing_failures(), self._envs.stepping():
-            stacked, infos, episodes = self._play(dataclasses.replace(packed, rest=local), key)
+            stacked, infos, episodes = self._play(*local)
         (views, choices, outcomes), first_memory = sharding.join_rows(
             (stacked, first_memory), self._mesh
         )
@@ -159,7 +152,7 @@ class PythonCollector:
             extras=choices,
         )
         trajectory, metrics = self._to_trajectory(
-            packed, steps, outcomes.mask, first_memory, views.action_mask
+            variables, steps, outcomes.mask, first_memory, views.action_mask
         )
         info = self._gatherer.info(infos, stacked[2].mask)
         trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
@@ -186,18 +179,18 @@ class PythonCollector:
             self._envs.stagger(lengths.repeat(agents)[own].tolist())
         return view
 
-    def _play(self, local: _PackedVariables, key: Array) -> Any:
+    def _play(self, local: Variables, key: Array) -> Any:
         """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
         envs, own = self._envs, processes.own_share(self._rows)
         view = self._view or self._start(key, own)
         envs.gather_info(self._gatherer.start_rollout())
-        records, infos, episodes = [], [], []
+        records, infos, episodes, packed = [], [], [], _PackedVariables.of(local)
         draws, structure = jax.tree.flatten(self._noise(local, key))
         for parts in zip(*(np.asarray(x)[:, own] for x in draws), strict=True):
             noise = structure.unflatten(parts)  # type: ignore[attr-defined]
             check_choice(self._policy, envs, view)
             action, choice = self._choose(
-                local, view.observation, self._memory, noise, view.action_mask
+                packed, view.observation, self._memory, noise, view.action_mask
             )
             after, outcome = envs.step(as_actions(envs.action_space, action))
             episodes += self._episodes.add(outcome)
