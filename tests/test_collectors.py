@@ -81,8 +81,8 @@ def test_a_policy_may_read_coefficients_while_it_acts_in_python_envs():
         key = jax.random.key(0)
         collect, variables = plain.replace(policy=policy).collector.collect, policy.init(key)
         for sign, action in ((1.0, 1), (-1.0, 0)):
-            named = {"other": np.float32(3), "lean": np.float32([0, 99]), "sign": np.float32(sign)}
-            rows = collect(variables.replace(coefficients=jax.device_put(named)), None, key)[1]
+            named = {"other": np.float32(3), "lean": np.float32([0, 99]), "sign": sign}
+            rows = collect(variables.replace(coefficients=named), None, key)[1]
             assert (rows.action == action).all()
 
 

@@ -123,7 +123,7 @@ def test_two_values_that_the_network_would_see_alike_are_refused():
 
 
 def test_a_vector_env_that_cannot_cast_is_explained():
-    with pytest.raises(TypeError, match="could not be cast: .* give its space's dtype"):
+    with pytest.raises(TypeError, match=r"could not be cast: .* give its space's dtype"):
         play(SyncVectorEnv([functools.partial(Gives, BYTES, [0.2, 0.8])] * 2))
 
 

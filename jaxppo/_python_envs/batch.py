@@ -64,8 +64,8 @@ class PythonEnvs(abc.ABC):
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         """Steps every env with a batch of actions, as `spaces.as_actions` gives them."""
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Closes the envs that jaxppo has made. A user's vector env or pool stays open."""
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context that speeds up many steps with none of the user's code between them."""
@@ -83,25 +83,33 @@ class PythonEnvs(abc.ABC):
         self, function: Callable[[Any, Any], Any], values: Sequence[Any]
     ) -> list[Any]:
         """Returns `function(value, env)` for each row, called in the process of its env."""
-        if self.agent_spec:
+        if self.agent_spec or not self._sub_envs:
             raise self._out_of_reach("the expert's env")
-        return list(map(function, values, self._separate_envs("the expert's env")))
+        return list(map(function, values, self._sub_envs))
 
     def get(self, name: str) -> list[Any]:
         """Returns each env's attribute, from the outermost wrapper that has it."""
-        return attributes.get_in(self._separate_envs(name), name)
+        return [env.get_wrapper_attr(name) for env in self._envs_with(name)]
 
     def set(self, name: str, value: Any) -> None:
         """Gives an attribute that exists the same value in every env."""
-        attributes.set_in(self._separate_envs(name), name, value)
+        for env in self._envs_with(name):
+            env.set_wrapper_attr(name, attributes.own_copy(value))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls each env's method with the same arguments, and returns the results."""
-        return attributes.call_in(self._separate_envs(name), name, *args, **kwargs)
+        attributes.check_call(name)
+        methods = self.get(name)
+        if not all(map(callable, methods)):
+            raise TypeError(f"The env's {name!r} is not a method. Read it with get({name!r}).")
+        return [x(*attributes.own_copy(args), **attributes.own_copy(kwargs)) for x in methods]
 
-    def _separate_envs(self, wanted: str) -> Sequence[Any]:
+    def _envs_with(self, name: str) -> Sequence[Any]:
         if not self._sub_envs:
-            raise self._out_of_reach(wanted)
+            raise self._out_of_reach(name)
+        for env in self._sub_envs:
+            if not env.has_wrapper_attr(name):
+                raise attributes.missing(env, name)
         return self._sub_envs
 
     def _out_of_reach(self, name: str) -> TypeError:

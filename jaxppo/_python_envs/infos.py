@@ -27,10 +27,10 @@ def numbers(info: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, fl
             yield f"{prefix}{name}", float(value)
 
 
-def columns(infos: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
-    """Returns each name's value in each info, or NaN where one lacks it."""
+def columns(infos: Sequence[Mapping[str, Any]], missing: Any = np.nan) -> dict[str, np.ndarray]:
+    """Stacks each name's values in the infos, with `missing` where one lacks it."""
     names = dict.fromkeys(name for info in infos for name in info)
-    return {name: np.array([info.get(name, np.nan) for info in infos]) for name in names}
+    return {name: np.array([info.get(name, missing) for info in infos]) for name in names}
 
 
 def joined(parts: Sequence[Columns], sizes: Sequence[int]) -> Columns:

@@ -1,6 +1,6 @@
 """Reads the rewards, episode ends and action masks of a batch of Python envs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,14 @@ DICT_MASK = (
 
 
 def read_rewards(rewards: Any, count: int) -> np.ndarray:
-    try:
-        given = np.array(rewards)
-        if given.dtype.kind in "biuf" and given.shape == (count,):
-            return given.astype(np.float32)
-    except (TypeError, ValueError, RuntimeError):  # Scalars beside arrays, or another library's.
-        pass
-    _check_count("reward", rewards, count)
-    return np.array([_number(reward) for reward in rewards], np.float32)
+    return _read("reward", rewards, count, "biuf", _number).astype(np.float32)
 
 
 def read_ends(terminated: Any, truncated: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
-    return _flags("terminated", terminated, count), _flags("truncated", truncated, count)
+    return (
+        _read("terminated", terminated, count, "b", _flag),
+        _read("truncated", truncated, count, "b", _flag),
+    )
 
 
 def stack_masks(masks: Sequence[Any]) -> np.ndarray:
@@ -60,22 +56,27 @@ def _flat_mask(mask: Any) -> np.ndarray:
     return np.concatenate(mask, axis=None) if ragged else np.ravel(mask)
 
 
-def _number(reward: Any) -> float:
+def _read(
+    name: str, values: Any, count: int, kinds: str, read_one: Callable[[str, Any], Any]
+) -> np.ndarray:
+    """Returns a value for each env: all at once if NumPy finds one of these `kinds` of dtype."""
+    try:
+        given = np.array(values)
+        if given.dtype.kind in kinds and given.shape == (count,):
+            return given
+    except (TypeError, ValueError, RuntimeError):  # Scalars beside arrays, or another library's.
+        pass
+    is_sized = hasattr(values, "__len__") and getattr(values, "shape", None) != ()
+    if not is_sized or len(values) != count:
+        raise EnvFault(f"{name} is {shown(values)}, but needs an entry for each of {count} envs.")
+    return np.array([read_one(name, x) for x in values])
+
+
+def _number(name: str, reward: Any) -> float:
     try:
         return float(reward if isinstance(reward, int | np.number) else np.squeeze(reward))
     except (TypeError, ValueError, OverflowError):
-        raise EnvFault(f"the reward is {shown(reward)}, but must be one number.") from None
-
-
-def _flags(name: str, flags: Any, count: int) -> np.ndarray:
-    try:
-        given = np.array(flags)
-        if given.dtype == bool and given.shape == (count,):
-            return given
-    except ValueError:  # Scalars beside arrays.
-        pass
-    _check_count(name, flags, count)
-    return np.array([_flag(name, flag) for flag in flags], bool)
+        raise EnvFault(f"the {name} is {shown(reward)}, but must be one number.") from None
 
 
 def _flag(name: str, flag: Any) -> bool:
@@ -86,9 +87,3 @@ def _flag(name: str, flag: Any) -> bool:
             "reward, terminated, truncated and info, in that order."
         )
     return bool(given.item())
-
-
-def _check_count(name: str, values: Any, count: int) -> None:
-    is_sized = hasattr(values, "__len__") and getattr(values, "shape", None) != ()
-    if not is_sized or len(values) != count:
-        raise EnvFault(f"{name} is {shown(values)}, but needs an entry for each of {count} envs.")

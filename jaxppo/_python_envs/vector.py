@@ -85,9 +85,6 @@ class VectorEnvs(PythonEnvs):
         )
         return PolicyInput(shown, action_mask), outcome
 
-    def close(self) -> None:
-        """Does nothing, because the env is the user's to close."""
-
     # Not the vector env's get_attr, which calls what it finds, or set_attr, which deals out a list.
     def get(self, name: str) -> list[Any]:
         if self._sub_envs:

@@ -57,9 +57,9 @@ def waiter(pipe: Any) -> Callable[[], None]:
     return stay_awake
 
 
-def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[PolicyInput, Sequence[str]]:
+def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[PolicyInput, Sequence[str], Any]:
     seed_globals(seeds)
-    return envs.reset(seeds), envs.unknown_keys
+    return envs.reset(seeds), envs.unknown_keys, envs.resetting
 
 
 def step(envs: PythonEnvs, actions: Sequence[np.ndarray]) -> tuple[list[np.ndarray], tuple]:
@@ -99,7 +99,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
                 arrays, rest = step(envs, [x.copy() for x in mailbox.take(argument)])
                 send(replies, (mailbox.put(arrays), rest))
             elif method == "reset":
-                send(replies, (*reset(envs, argument), envs.resetting))
+                send(replies, reset(envs, argument))
             else:
                 send(replies, _call_method(envs, argument))
             stay_awake()

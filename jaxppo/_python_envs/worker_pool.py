@@ -108,10 +108,8 @@ class WorkerPool(PythonEnvs):
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
         shares = [list(seeds[rows]) for rows in self._rows]
-        replies = self._ask(
-            [("reset", x) for x in shares],
-            lambda: (*worker.reset(self._own, shares[-1]), self._own.resetting),
-        )
+        requests = [("reset", x) for x in shares]
+        replies = self._ask(requests, lambda: worker.reset(self._own, shares[-1]))
         views, unknown_keys, absent = zip(*replies, strict=True)
         if len({view.action_mask is None for view in views}) > 1:
             raise EnvFault(MISSING_MASK)

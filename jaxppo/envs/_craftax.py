@@ -19,11 +19,7 @@ _NAMES = [f"Craftax{x}-{y}-v1" for x in ("", "-Classic") for y in ("Symbolic", "
 @dataclasses.dataclass(frozen=True)
 class Craftax:
     env: Any
-    params: Any = None
-
-    def __post_init__(self) -> None:
-        if self.params is None:
-            object.__setattr__(self, "params", self.env.default_params)
+    params: Any
 
     @functools.cached_property
     def observation_space(self) -> gymnasium.Space:

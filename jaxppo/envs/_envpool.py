@@ -57,9 +57,6 @@ class Pool(PythonEnvs):
         reward = np.array(reward, np.float32)
         return PolicyInput(shown, None), Outcome(true_next, reward, *ends, acted, endings, numbers)
 
-    def close(self) -> None:
-        """Does nothing, because the pool is the user's to close."""
-
     def _ending(self, info: dict[str, Any], row: int) -> EpisodeEnd:
         ending = EpisodeEnd.of({name: x for name, x in info.items() if name not in _BOOKKEEPING})
         if "lives" not in info:

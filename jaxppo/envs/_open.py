@@ -79,49 +79,39 @@ def open_env(
     source = by_name(env, count, kwargs) if isinstance(env, str) else with_kwargs(env, kwargs)
     check_env(source)
     with contextlib.ExitStack() as resources:
-        source, opened = _adapted(source), None
+        source, asks_for_workers = _adapted(source), workers not in (0, "auto")
         if isinstance(source, type) or not isinstance(source, _READY):
-            made = [] if workers not in (0, "auto") else [source()]
+            made = [] if asks_for_workers else [source()]
             if made and not is_one_env(made[0]) and _is_ready(made[0]):
                 source = _adapted(made[0])
                 if isinstance(source, VectorEnv):
                     resources.callback(source.close)
             else:
                 _check_count(count)
-                opened = _copies(source, made, count, workers, grouping, steps)
-        elif workers not in (0, "auto"):
+                if workers == "auto":
+                    with contextlib.closing(local_envs(source, 1, grouping, made.pop())) as probe:
+                        workers = worker_count.measured(source, probe, count, steps)
+                if workers:
+                    source = worker_pool.WorkerPool(source, count, workers, grouping)
+                else:
+                    source = local_envs(source, count, grouping, *made)
+        elif asks_for_workers:
             raise ValueError(
                 f"workers is {workers}, but {env_name(env)} does not run in workers. They are for "
                 "a Gymnasium env given by function or by name, such as 'gymnasium:CartPole-v1'."
             )
         if isinstance(source, _envpool.NamedPool):
             _check_count(count)
-        if isinstance(source, PythonEnvs | VectorEnv):
-            opened = VectorEnvs(source) if isinstance(source, VectorEnv) else source
-        if opened is None:
-            if isinstance(source, _jaxmarl.JaxMARL):
-                source = _jaxmarl.JaxMARL(source.env, grouping)
+        elif isinstance(source, VectorEnv):
+            source = VectorEnvs(source)
+        elif isinstance(source, _jaxmarl.JaxMARL):
+            source = _jaxmarl.JaxMARL(source.env, grouping)
+        if isinstance(source, PythonEnvs):
+            resources.callback(source.close)
+            yield CheckedEnvs(source, env if isinstance(env, str) else source.name, once or Once())
+        else:
             spaces.check_supported(source.observation_space, source.action_space)
             yield source
-        else:
-            resources.callback(opened.close)
-            yield CheckedEnvs(opened, env if isinstance(env, str) else opened.name, once or Once())
-
-
-def _copies(
-    make: Callable[[], Any],
-    made: list[Any],
-    count: int,
-    workers: Any,
-    grouping: AgentGrouping,
-    steps: int,
-) -> PythonEnvs:
-    if workers == "auto":
-        with contextlib.closing(local_envs(make, 1, grouping, made.pop())) as probe:
-            workers = worker_count.measured(make, probe, count, steps)
-    if workers:
-        return worker_pool.WorkerPool(make, count, workers, grouping)
-    return local_envs(make, count, grouping, *made)
 
 
 def _check_count(count: int) -> None:
@@ -188,7 +178,7 @@ def _adapted(env: Any) -> Any:
     ):
         return env
     if _craftax.is_craftax(env):
-        return _craftax.Craftax(env)
+        return _craftax.Craftax(env, env.default_params)
     if _jaxmarl.is_jaxmarl(env):
         return _jaxmarl.JaxMARL(env)
     if _pgx.is_pgx(env):

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._python_envs import Columns, Outcome, PolicyInput
+from jaxppo._python_envs import Columns, Outcome, PolicyInput, columns
 from jaxppo.rollout._trajectories import Choice
 from jaxppo.types import Tree
 
@@ -66,10 +66,7 @@ class AbsentAgents:
         bootstrapped = is_last & waited.any(1, keepdims=True) & outcomes.mask & ~outcomes.terminated
         outcomes = outcomes._replace(truncated=outcomes.truncated | bootstrapped)
         missing = np.full(len(rows), np.nan)
-        tables = {
-            name: np.array([info.get(name, missing) for info in infos])[order.T, rows]
-            for name in dict.fromkeys(name for info in infos for name in info)
-        }
+        tables = {name: x[order.T, rows] for name, x in columns(infos, missing).items()}
         infos = [{name: x[time] for name, x in tables.items()} for time in range(len(infos))]
         return (views, choices, outcomes), infos
 

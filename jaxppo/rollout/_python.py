@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -73,7 +74,7 @@ class _PackedVariables:
     @classmethod
     def of(cls, variables: Variables) -> "_PackedVariables":
         others = dict(variables.coefficients)
-        names = tuple(name for name, x in others.items() if _is_float_scalar(x))
+        names = tuple(name for name, x in others.items() if x.shape == () and x.dtype == np.float32)
         scalars = np.array([float(others.pop(name)) for name in names], np.float32)
         arrays, structure = jax.tree.flatten(variables.replace(coefficients=others))
         return cls(arrays, scalars, structure, names)
@@ -82,10 +83,6 @@ class _PackedVariables:
         variables = self.structure.unflatten(self.arrays)
         named = variables.coefficients | dict(zip(self.names, self.scalars, strict=True))
         return choose(policy, variables.replace(coefficients=named), *inputs)
-
-
-def _is_float_scalar(x: Any) -> bool:
-    return getattr(x, "shape", None) == () and x.dtype == np.float32
 
 
 class PythonCollector:
@@ -133,7 +130,8 @@ class PythonCollector:
         self, variables: Variables, state: None, key: Array
     ) -> tuple[None, Trajectory, Metrics]:
         """Steps the envs, and returns no state, the rollout and its metrics."""
-        first_memory = self._memory
+        first_memory, named = self._memory, variables.coefficients.items()
+        variables = variables.replace(coefficients={k: jnp.asarray(x) for k, x in named})
         # One device acts: a batch this small is not worth sending to several at every step.
         local = sharding.local_copy((variables, key))
         with processes.sharing_failures(), self._envs.stepping():

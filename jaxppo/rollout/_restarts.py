@@ -9,7 +9,7 @@ into a small reset pool, which takes none. An env's own `restart` is computed fo
 import dataclasses
 import functools
 import math
-from typing import Protocol
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -25,49 +25,45 @@ _BYTES_FOR_POOL = 1 << 30
 _TURNS_TO_RESET_ALL = 8
 
 
-class Restart(Protocol):
-    def __call__(self, envs: Tree, ended: Array, step: Array, earlier_ends: Array) -> Tree:
-        """Returns `envs` with a new state and observation in the rows that `ended`."""
-
-
 def is_small(envs: Tree) -> bool:
     numbers = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(envs))
     return numbers <= _MOST_NUMBERS_OF_SMALL_ENV
 
 
-def restarter(env: Env, envs: Tree, keys: Array, pool_size: int | None) -> Restart:
-    """Chooses how to reset. `keys` is `[time, rows]`. A row may end only `pool_size` times."""
-    if restarts(env):
-        return functools.partial(_by_the_env, env, keys)
-    draw = jax.vmap(functools.partial(reset_batch, env))
-    if is_small(envs):
-        return functools.partial(_from_this_step, draw(keys))
-    if pool_size:
-        return functools.partial(_from_pool, draw(keys[:pool_size]))
-    return functools.partial(_on_demand, env, keys)
+def restarter(env: Env, start: Tree, keys: Array, pool_size: int | None) -> Callable[..., Tree]:
+    """Returns a function that gives a new state and observation to the envs that have ended.
+
+    `keys` is `[time, rows]`. A row may end only `pool_size` times.
+    """
+    own, small = restarts(env), is_small(start)
+    draw, drawn = jax.vmap(functools.partial(reset_batch, env)), None
+    if not own and (small or pool_size):
+        drawn = draw(keys if small else keys[:pool_size])
+
+    def restart(envs: Tree, ended: Array, step: Array, earlier_ends: Array) -> Tree:
+        if own:
+            return _by_the_env(env, envs, ended, keys[step])
+        if small:
+            take = functools.partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
+            chosen = jax.tree.map(take, drawn)
+        elif pool_size:
+            place = earlier_ends, jnp.arange(len(ended))
+            chosen = jax.tree.map(lambda x: x.at[place].get(mode="clip"), drawn)
+        else:
+            return _on_demand(env, keys, envs, ended, earlier_ends)
+        return jax.vmap(control_flow.select)(ended, chosen, envs)
+
+    return restart
 
 
-def _by_the_env(env: Env, keys: Array, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
-    restart = functools.partial(restart_batch, env, envs, ended, keys[step])
+def _by_the_env(env: Env, envs: Tree, ended: Array, keys: Array) -> Tree:
+    restart = functools.partial(restart_batch, env, envs, ended, keys)
     if backend.branches_on_host():
         return restart()
     return jax.lax.cond(ended.any(), restart, lambda: envs)
 
 
-def _from_this_step(starts: Tree, envs: Tree, ended: Array, step: Array, _: Array) -> Tree:
-    take = functools.partial(jax.lax.dynamic_index_in_dim, index=step, keepdims=False)
-    return jax.vmap(control_flow.select)(ended, jax.tree.map(take, starts), envs)
-
-
-def _from_pool(starts: Tree, envs: Tree, ended: Array, _: Array, earlier_ends: Array) -> Tree:
-    place = earlier_ends, jnp.arange(len(ended))
-    chosen = jax.tree.map(lambda x: x.at[place].get(mode="clip"), starts)
-    return jax.vmap(control_flow.select)(ended, chosen, envs)
-
-
-def _on_demand(
-    env: Env, keys: Array, envs: Tree, ended: Array, _: Array, earlier_ends: Array
-) -> Tree:
+def _on_demand(env: Env, keys: Array, envs: Tree, ended: Array, earlier_ends: Array) -> Tree:
     count = len(ended)
 
     def reset_some(carry: tuple[Tree, Array]) -> tuple[Tree, Array]:

@@ -64,9 +64,6 @@ class SteppedJaxEnvs(PythonEnvs):
             for row, value in enumerate(values)
         ]
 
-    def close(self) -> None:
-        """Does nothing, because a JAX env holds no resources."""
-
     def _view(self) -> PolicyInput:
         return PolicyInput(self._axis.to_rows(jax.device_get(self._envs.observation)), None)
 
