@@ -64,8 +64,8 @@ class PythonEnvs(abc.ABC):
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         """Steps every env with a batch of actions, as `spaces.as_actions` gives them."""
 
-    @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Closes the envs that jaxppo has made. A user's vector env or pool stays open."""
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context that speeds up many steps with none of the user's code between them."""
@@ -83,25 +83,33 @@ class PythonEnvs(abc.ABC):
         self, function: Callable[[Any, Any], Any], values: Sequence[Any]
     ) -> list[Any]:
         """Returns `function(value, env)` for each row, called in the process of its env."""
-        if self.agent_spec:
+        if self.agent_spec or not self._sub_envs:
             raise self._out_of_reach("the expert's env")
-        return list(map(function, values, self._separate_envs("the expert's env")))
+        return list(map(function, values, self._sub_envs))
 
     def get(self, name: str) -> list[Any]:
         """Returns each env's attribute, from the outermost wrapper that has it."""
-        return attributes.get_in(self._separate_envs(name), name)
+        return [env.get_wrapper_attr(name) for env in self._envs_with(name)]
 
     def set(self, name: str, value: Any) -> None:
         """Gives an attribute that exists the same value in every env."""
-        attributes.set_in(self._separate_envs(name), name, value)
+        for env in self._envs_with(name):
+            env.set_wrapper_attr(name, attributes.own_copy(value))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls each env's method with the same arguments, and returns the results."""
-        return attributes.call_in(self._separate_envs(name), name, *args, **kwargs)
+        attributes.check_call(name)
+        methods = self.get(name)
+        if not all(map(callable, methods)):
+            raise TypeError(f"The env's {name!r} is not a method. Read it with get({name!r}).")
+        return [x(*attributes.own_copy(args), **attributes.own_copy(kwargs)) for x in methods]
 
-    def _separate_envs(self, wanted: str) -> Sequence[Any]:
+    def _envs_with(self, name: str) -> Sequence[Any]:
         if not self._sub_envs:
-            raise self._out_of_reach(wanted)
+            raise self._out_of_reach(name)
+        for env in self._sub_envs:
+            if not env.has_wrapper_attr(name):
+                raise attributes.missing(env, name)
         return self._sub_envs
 
     def _out_of_reach(self, name: str) -> TypeError:
@@ -147,7 +155,7 @@ class EnvList(ListedEnvs):
         self._has_stepped = False
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
-        results = [_first_reset(env, seed) for env, seed in zip(self._sub_envs, seeds, strict=True)]
+        results = [api_checks.reset(x, seed) for x, seed in zip(self._sub_envs, seeds, strict=True)]
         observations, infos = zip(*results, strict=True)
         view = PolicyInput(spaces.stack(self.observation_space, observations), self._masks(infos))
         self.unknown_keys = spaces.unknown_keys(self.observation_space, observations[0])
@@ -184,12 +192,12 @@ class EnvList(ListedEnvs):
         for env, action in zip(self._sub_envs, actions, strict=True):
             try:
                 results.append(result := env.step(action))
-            except api_checks.UNPACKING_ERRORS as error:
-                if not self._has_stepped:
-                    api_checks.diagnose(error, env, action)
+            except ValueError as error:
+                if not self._has_stepped and isinstance(env, gymnasium.Wrapper):
+                    api_checks.add_hint(error, api_checks.STEP_HINT)
                 raise
             if self._info_reader:  # At once, because envs may all write into one dict.
-                numbers.append(self._info_reader.of_one(_columns([result])[4][0]))
+                numbers.append(self._info_reader.of_one(api_checks.check_step(result)[4]))
         self._has_stepped = True
         return results, numbers
 
@@ -221,15 +229,6 @@ def _checked(env: Any) -> gymnasium.Env:
         if getattr(env, name, None) is None:
             raise ValueError(f"The env {name_of(env)} has no {name}. Set it in __init__.")
     return env
-
-
-def _first_reset(env: gymnasium.Env, seed: int) -> tuple[Any, Any]:
-    try:
-        result = env.reset(seed=seed)
-    except api_checks.UNPACKING_ERRORS as error:
-        api_checks.diagnose(error, env)
-        raise
-    return api_checks.check_reset(result)
 
 
 def _columns(results: list[Any]) -> list[Any]:
