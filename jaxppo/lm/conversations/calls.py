@@ -10,6 +10,7 @@ _END_OF_THOUGHT = "</think>"
 _HERMES = "<tool_call>", "</tool_call>"
 _LLAMA_TAG = "<|python_tag|>"
 _PROBE = "probe_of_the_form"
+_CALLING = chats.calling(_PROBE, {"a": "b"})
 _ADVICE = (
     "Use a model that is made for tools, fine-tune one with SFTConfig(chat_template=...), or read "
     "the replies in an env."
@@ -41,7 +42,7 @@ class Reply(NamedTuple):
 
 def make_call_parser(tokenizer: Tokenizer, schemas: Sequence[Mapping[str, Any]]) -> "CallParser":
     """Returns a parser of the model's tool calls, or raises ValueError if it can make none."""
-    chat = chats.Chat([{"role": "user", "content": "a"}], {"tools": list(schemas)})
+    chat = chats.Chat([chats.user("a")], {"tools": list(schemas)})
     prompt = tokenizer.render(chat)
     if not all(schema["function"]["name"] in prompt for schema in schemas):
         raise ValueError(f"The chat template of '{tokenizer.source}' has no tools. {_ADVICE}")
@@ -59,13 +60,10 @@ class ResponseParser(NamedTuple):
     def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "ResponseParser | None":
         """Returns None unless it parses what the chat template, perhaps a user's, writes."""
         pretrained = tokenizer.pretrained
-        if tokenizer.tokenization.edition == 1 or not getattr(
-            pretrained, "response_template", None
-        ):
+        template = getattr(pretrained, "response_template", None)
+        if not template or tokenizer.tokenization.edition == 1:
             return None
-        call = Call(_PROBE, {"a": "b"})
-        message = {"role": "assistant", "tool_calls": [call.as_tool_call(0)]}
-        prompt, calling = tokenizer.render(chat), tokenizer.render(chat, [message])
+        prompt, calling = tokenizer.render(chat), tokenizer.render(chat, [_CALLING])
         start = common_length(*(ids := tokenizer.ids_of([prompt, calling])))
         text = tokenizer.spell(ids[1][start:])
         written = text.rpartition(_END_OF_THOUGHT)[2].replace(_PROBE, "...")
@@ -74,7 +72,7 @@ class ResponseParser(NamedTuple):
             written = written.replace(tokenizer.spell([stop]), "")
         parser = cls(pretrained, chat.arguments["tools"], written.strip())
         found = parser.message(Reply(text, ids[1][start:], ids[1][:start]))[1]
-        return parser if found == [call] else None
+        return parser if found == [Call(_PROBE, {"a": "b"})] else None
 
     def message(self, reply: Reply) -> tuple[chats.Message, list[Call]]:
         """Returns the reply's message without its calls, and the calls."""
@@ -107,10 +105,8 @@ class JsonCallParser(NamedTuple):
     @classmethod
     def of(cls, tokenizer: Tokenizer, chat: chats.Chat) -> "JsonCallParser":
         """Has the template write a call, and takes the tags and the keys from that."""
-        prompt = tokenizer.render(chat)
-        call = Call(_PROBE, {"a": "b"}).as_tool_call(0)
-        calling = tokenizer.render(chat, [{"role": "assistant", "tool_calls": [call]}])
-        plain = tokenizer.render(chat, [{"role": "assistant", "content": _PROBE}])
+        prompt, calling = tokenizer.render(chat), tokenizer.render(chat, [_CALLING])
+        plain = tokenizer.render(chat, [chats.assistant(_PROBE)])
         before, found, _ = calling[(start := common_length(plain, calling)) :].partition(_PROBE)
         if not found and _HERMES[0] in prompt:  # It asks for that form, and leaves calls as text.
             return cls(*_HERMES, "arguments")

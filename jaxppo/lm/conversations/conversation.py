@@ -68,14 +68,10 @@ class Conversation:
 
         If a tool needs the caller's thread, it gives a function to call there for the `StepResult`.
         """
-        message: chats.Message = {"role": "assistant", "content": reply.text}
+        message = chats.assistant(reply.text)
         parsed, calls = self._reader.message(reply) if self._reader else ({}, [])
         if not calls:
-            return self._worker.submit(
-                lambda: (
-                    StepResult(message, [], done=True) if self._env is None else self._step(message)
-                )
-            )
+            return self._worker.submit(lambda: self._step(message))
         first, self._calls = self._calls, self._calls + len(calls)
         if not any(call.problem for call in calls):
             parts = [call.as_tool_call(n) for n, call in enumerate(calls, first)]
@@ -123,12 +119,13 @@ class Conversation:
         return finish if len(done) < len(calls) else finish()
 
     def _step(self, message: chats.Message) -> StepResult:
-        assert self._env is not None
+        if self._env is None:
+            return StepResult(message, [], done=True)
         with _noting(f"step, for the reply {message['content']!r:.200}"):
             result = functions.awaited(self._env.step(message["content"])).result()
             if not (isinstance(result, tuple | list) and len(result) == 3):
                 raise ValueError(f"step returned {result!r:.200}; return (answer, reward, done).")
-            answer, reward, done = result[0], *(_plain(x) for x in result[1:])
+            reward, done = (x.tolist() if hasattr(x, "tolist") else x for x in result[1:])
             if not (isinstance(reward, numbers.Real) and abs(float(reward)) <= _FLOAT32_MAX):
                 raise ValueError(f"step returned the reward {reward!r:.100}; give a finite number.")
             if not isinstance(done, bool):
@@ -136,9 +133,9 @@ class Conversation:
                     f"step returned {done!r:.100} for done; return (answer, reward, done), with "
                     "True or False last."
                 )
-            messages = [] if done else _checked(answer, "step")
+            messages = [] if done else _checked(result[0], "step")
         if isinstance(messages, str):
-            messages = [{"role": "user", "content": messages}]
+            messages = [chats.user(messages)]
         messages = [x | {"content": chats.text_of(x)} for x in messages]
         return StepResult(message, messages, float(reward), done)
 
@@ -157,10 +154,6 @@ def _checked(given: Any, method: str) -> str | list[chats.Message]:
     if messages[-1]["role"] == "assistant":
         raise ValueError(f"{method} gave messages that end with the assistant's, whose turn it is.")
     return messages
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ class ConversationEnv:
             prompt = getattr(prompt, "plain", None) or prompt
             if isinstance(prompt, str):
                 return prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [chats.user(prompt)] if isinstance(prompt, str) else prompt
         chat = chats.Chat(messages, chats.arguments_of(row))
         if isinstance(row, str):  # Only a chat has taken its arguments from the columns already.
             chats.add_arguments(chat, _columns_of(rows, number))
@@ -105,7 +105,7 @@ def _with_first_observation(row: Prompt, first: Prompt) -> Prompt:
         instructions = [] if _is_system(first[0]) else itertools.takewhile(_is_system, row)
         return [*instructions, *first]
     if _is_system(last := row[-1]):
-        chat = chats.Chat([*row, {"role": "user", "content": first}])
+        chat = chats.Chat([*row, chats.user(first)])
     else:
         chat = chats.Chat([*row[:-1], last | {"content": chats.text_of(last) + first}])
     chat.plain = (plain := getattr(row, "plain", None)) and plain + first

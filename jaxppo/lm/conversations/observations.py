@@ -17,7 +17,7 @@ class ObservationEncoder:
         """With `follows_calls`, a tool's result is rendered after a call, and not after text."""
         self._follows_calls = follows_calls
         self._tokenizer, self._ends = tokenizer, set(tokenizer.stop_tokens())
-        texts = [text for text in tokenizer.special_texts if len(text) > 1]
+        texts = [text for text in tokenizer.decoding.special_texts if len(text) > 1]
         self._special = re.compile("|".join(map(re.escape, texts)) or "(?!)")
         self._anchor = tokenizer.ids_of([_ANCHOR])[0]
 
@@ -36,14 +36,11 @@ class ObservationEncoder:
         if sum(len(x.get("content") or "") for x in messages) > _CHARACTERS_PER_TOKEN * room:
             return None
         safe = [x | {"content": self._escaped(x.get("content") or "")} for x in messages]
-        text = (
-            chats.as_text(safe)
-            if isinstance(prompt, str)
-            else self._rendered(prompt, reply, last, safe)
-        )
-        ids = [token for piece in text.split(_SPLIT) for token in self._encode_continuation(piece)]
-        if not isinstance(prompt, str):
-            ids = self._without_closing(ids, last)
+        if isinstance(prompt, str):
+            ids = self._encode(chats.as_text(safe))
+        else:
+            text = self._rendered(chats.Chat(prompt), reply, last, safe)
+            ids = self._without_closing(self._encode(text), last)
         self._tokenizer.check_known(ids, f"The answer {messages!r:.200}")
         return ids if len(ids) <= room else None
 
@@ -52,12 +49,10 @@ class ObservationEncoder:
         return self._special.sub(lambda found: found[0][0] + _SPLIT + found[0][1:], text)
 
     def _rendered(
-        self, prompt: Prompt, reply: chats.Message, last: int, messages: list[chats.Message]
+        self, chat: chats.Chat, reply: chats.Message, last: int, messages: list[chats.Message]
     ) -> str:
-        chat = chats.Chat(prompt, chats.arguments_of(prompt))
-        plain = {"role": "assistant", "content": _PLACEHOLDER}
         if not (self._follows_calls and all("tool_call_id" in x for x in messages)):
-            return self._after(chat, plain, messages)
+            return self._after(chat, chats.assistant(_PLACEHOLDER), messages)
         # Some templates write a result only after its call. A malformed call has none to show.
         calls = reply.get("tool_calls") or [
             Call(x.get("name") or "unknown").as_tool_call(0) | {"id": x["tool_call_id"]}
@@ -88,17 +83,16 @@ class ObservationEncoder:
         whole = chats.Chat([*chat, reply, *messages], chat.arguments)
         _, found, text = self._tokenizer.render(whole).partition(_PLACEHOLDER)
         if lost := chats.first_unwritten(messages, text) if found else "earlier replies":
-            raise ValueError(
-                f"The chat template of '{self._tokenizer.source}' leaves out {lost}, so the "
-                "model would not read its answer."
-            )
+            raise self._tokenizer.leaves_out(lost)
         return text
 
-    def _encode_continuation(self, text: str) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         """Encodes as in the middle of a text. At the start, SentencePiece would add a space."""
-        joined, alone = self._tokenizer.ids_of([_ANCHOR + text, text])
-        start = len(self._anchor)
-        return joined[start:] if joined[:start] == self._anchor else alone
+        ids, start = [], len(self._anchor)
+        for piece in text.split(_SPLIT):
+            joined, alone = self._tokenizer.ids_of([_ANCHOR + piece, piece])
+            ids += joined[start:] if joined[:start] == self._anchor else alone
+        return ids
 
     def _without_closing(self, ids: list[int], last: int) -> list[int]:
         """Drops the template's end-of-turn token if the model has written one itself."""

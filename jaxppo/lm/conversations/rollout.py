@@ -56,10 +56,7 @@ def sample_conversations(
     devices = sampler.mesh.size if sampler.mesh else 1
     size = -(-sampler.batch_size // devices) * devices
     entropy = sharding.to_host(jax.random.key_data(key)).tolist()
-    batches, computed = [], 0
-    prompts: list[Prompt] = []
-    messages: list[list[chats.Message]] = []
-    texts: list[str] = []
+    arrays, transcribed, computed = [], list[Any](), 0
     for first in range(0, len(rows), size):
         numbers = range(first, min(first + size, len(rows)))
         seeds = [_seed(entropy, row // sampler.group_size) for row in numbers]
@@ -68,12 +65,11 @@ def sample_conversations(
             done, decoded = batch.run(variables, first, key)
         if scored:
             done = sampler.score(variables, batch.queue, done, with_reference)
-        batches.append((sharding.to_host(done), batch.counts))
-        prompts += batch.prompts
-        messages += batch.messages
-        texts += batch.texts
+        arrays.append((sharding.to_host(done), batch.counts))
+        transcribed += zip(batch.prompts, batch.messages, batch.texts, strict=True)
         computed += decoded
-    done, counts = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(rows)], *batches)
+    done, counts = jax.tree.map(lambda *xs: np.concatenate(xs)[: len(rows)], *arrays)
+    prompts, messages, texts = map(list, zip(*transcribed, strict=True))
     encoded, context = sampler.encode(prompts)
     samples = Samples(context, done, texts, encoded.truncated, done.mask.sum() / computed)
     return samples, Transcripts(prompts, messages, {name: counts[name] for name in COUNTS})

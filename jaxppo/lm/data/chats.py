@@ -49,13 +49,28 @@ _RESERVED = (
 
 
 class Chat(list[dict[str, Any]]):
-    """Messages, which carry their row's arguments for the chat template."""
+    """Messages, which carry their row's arguments for the chat template. A copy keeps them."""
 
     def __init__(self, messages: Iterable[Any] = (), arguments: Mapping[str, Any] | None = None):
         super().__init__(messages)
-        self.arguments = dict(arguments or {})
+        self.arguments = dict(arguments or arguments_of(messages))
         self.plain: str | None = getattr(messages, "plain", None)
         """Its layout's own text for it, which a model without a template reads."""
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def calling(name: str, arguments: Any) -> Message:
+    """Returns an answer that only calls a tool, with which to try a template."""
+    function = {"name": name, "arguments": arguments}
+    call = {"type": "function", "id": "call00000", "function": function}
+    return {"role": "assistant", "tool_calls": [call]}
 
 
 def arguments_of(prompt: object) -> Mapping[str, Any]:

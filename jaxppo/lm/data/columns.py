@@ -1,7 +1,7 @@
 """Maps a row's columns, which data sets and trainers name in many ways, to standard fields."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxppo.lm.data import chats
@@ -76,7 +76,7 @@ class Row:
         if not isinstance(row, Mapping):
             row = {"text" if isinstance(row, str) else "messages": row}
         keys = _keys(tuple(row))
-        self.all, self.unread = list(keys), set(keys)
+        self.all = list(keys)
         self.named = {x: column_key(theirs) for x, theirs in (columns or {}).items() if theirs}
         self.adds_unnamed = adds_unnamed or not self.named
         if missing := [x for x in self.named.values() if x not in keys]:
@@ -103,7 +103,7 @@ class Row:
                 self._names[_FIELD_OF[name]] = self._filled[_FIELD_OF[name]][0]
             elif value is not None:
                 self._names.setdefault(_FIELD_OF[name], name)
-        self._read: set[str] = set()
+        self.read: set[str] = set()
 
     def __contains__(self, field: str) -> bool:
         return field in self._names
@@ -115,10 +115,10 @@ class Row:
         return [name for field in fields for name in self._filled.get(field, ())]
 
     def unused(self, *fields: str) -> list[str]:
-        return [name for name in self.filled(*fields) if name not in self._read]
+        return [name for name in self.filled(*fields) if name not in self.read]
 
     def was_read(self, field: str) -> bool:
-        return self.name(field) in self._read
+        return self.name(field) in self.read
 
     def name(self, field: str) -> str:
         return self._names.get(field, field)
@@ -129,7 +129,7 @@ class Row:
     def take(self, field: str) -> Any:
         if (name := self._names.get(field)) is None:
             return None
-        self.mark_read([name])
+        self.read.add(name)
         return self.values[name]
 
     def text(self, field: str) -> str:
@@ -140,11 +140,6 @@ class Row:
             raise UnusedColumn(self.name(field), problem)
         return value or ""
 
-    def mark_read(self, names: Iterable[str]) -> None:
-        for name in names:
-            self._read.add(name)
-            self.unread.discard(self.sources[name])
-
     def ignore(self, field: str) -> None:
         """Treats the row from here on as if it had none of the field's columns."""
         self._names.pop(field, None)
@@ -152,9 +147,11 @@ class Row:
             del self.values[name]
 
     def mark_unread(self, field: str) -> None:
-        if field in self:
-            self._read.discard(name := self.name(field))
-            self.unread.add(self.sources[name])
+        self.read.discard(self.name(field))
+
+    def unread(self) -> set[str]:
+        """Returns the row's own names of the columns that were not read."""
+        return set(self.all) - {self.sources[name] for name in self.read}
 
 
 def is_blank(value: Any) -> bool:

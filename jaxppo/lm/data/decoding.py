@@ -60,6 +60,7 @@ class Decoding:
         is_tag = _CLOSING_TAG.fullmatch(self.spell([token]))
         return token == self._pretrained.eos_token_id or (token in self._special and not is_tag)
 
+    @functools.cached_property
     def special_texts(self) -> list[str]:
         return [self.spell([token]) for token in self._special]
 

@@ -77,14 +77,6 @@ def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return bisect.bisect(ends, False, key=lambda end: first[:end] != second[:end])
 
 
-def take_start(body: list[Token], ids: Sequence[int | None]) -> list[Token]:
-    """Moves `ids` out of the body, if it starts with them."""
-    if [token.id for token in body[: len(ids)]] != list(ids):
-        return []
-    start, body[: len(ids)] = body[: len(ids)], []
-    return [token._replace(is_special=True) for token in start]
-
-
 def truncate(tokens: Sequence[Token], max_length: int, shortened: bool) -> Input:
     """Drops the first tokens that are not special, until the rest fit.
 

@@ -22,7 +22,7 @@ from jaxppo.lm.data.row_parts import Example
 from jaxppo.lm.data.sources import Source, open_source
 from jaxppo.lm.data.tables import ReadOptions, column_key
 from jaxppo.lm.data.tokenizer import Tokenizer
-from jaxppo.lm.data.turns import LossMasker, MaskedTokens, Turn, check_reply
+from jaxppo.lm.data.turns import LossMasker, MaskedTokens, Turn
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 512, 1 << 19
 _EMPTY, _EQUAL, _NO_ROOM = "empty", "with equal answers", "with no room for an answer"
@@ -171,7 +171,7 @@ def _read_examples(
         with _naming(place, lambda error: _advice(error, columns is not None, pairs)):
             row = Row(given, named)
             example = read_row(row, "pair" if pairs else "answer", checked=not is_first_edition)
-        unread.update(() if is_first_edition else row.unread)
+        unread.update(() if is_first_edition else row.unread())
         if _is_empty(example):
             left_out[_EMPTY] += 1
         else:
@@ -213,10 +213,9 @@ def for_language_model(marker: LossMasker, tokenizer: Tokenizer) -> Encoder:
 
 def end_of_turn_tokens(tokenizer: Tokenizer) -> set[int]:
     """Returns the tokens at which a model with a template stops, once fine-tuned on chats."""
-    asked, answer = ({"role": role, "content": "a"} for role in ("user", "assistant"))
     try:
         encode = for_language_model(marker := LossMasker(tokenizer, TOKENS), tokenizer)
-        list(encode([("", Example("", chats.Chat([asked]), ([answer],)))]))
+        list(encode([("", Example("", chats.Chat([chats.user("a")]), ([chats.assistant("a")],)))]))
     except ValueError:  # A template that cannot write a chat is refused when a row is one.
         return set()
     return marker.stop_tokens
@@ -235,7 +234,7 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
             return
         text = tokenizer.render(prompt, reply)
         start = common_length(text, tokenizer.render(prompt, []))
-        check_reply(tokenizer, reply, text[start:])
+        tokenizer.check_reply(reply, text[start:])
         tokenizer.check_written(prompt, reply)
 
     def encode(chunk: Placed) -> Iterator[list[list[MaskedTokens]]]:
@@ -257,17 +256,13 @@ def for_reward_model(encode_one: Callable[[Any, Any], Input], tokenizer: Tokeniz
 def _is_empty(example: Example) -> bool:
     """Returns whether there is nothing to learn. One side of a pair may well be empty."""
 
-    def is_silent(part: Any) -> bool:
+    def says(part: Any, role: str | None = None) -> bool:
         if isinstance(part, str):
-            return not part.strip()
-        return all(map(chats.is_silent, part))
+            return bool(part.strip())
+        return any(not chats.is_silent(x) for x in part if role in (None, x["role"]))
 
-    replies = [
-        answer if isinstance(answer, str) else [x for x in answer if x["role"] == "assistant"]
-        for answer in example.answers
-    ]
-    needs_prompt = example.layout not in WITHOUT_PROMPT
-    return all(map(is_silent, replies)) or (needs_prompt and is_silent(example.prompt))
+    is_asked = example.layout in WITHOUT_PROMPT or says(example.prompt)
+    return not (is_asked and any(says(answer, "assistant") for answer in example.answers))
 
 
 def _advice(error: ValueError, has_columns: bool, pairs: bool) -> str:

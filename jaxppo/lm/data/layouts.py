@@ -1,6 +1,5 @@
 """The one reader of rows: it finds a row's layout, and from that its prompt and answers."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from jaxppo.lm.data import chats, column_checks, pairs
@@ -46,7 +45,7 @@ def read_row(
         column_checks.refuse_quoted_flags(chats.arguments_of(example.prompt))
         if wanted != "prompt" or isinstance(example.prompt, Chat):
             column_checks.refuse_unread_tools(row)
-        if isinstance(example.prompt, Chat) and example.prompt[-1:] == [parts.user("")]:
+        if isinstance(example.prompt, Chat) and example.prompt[-1:] == [chats.user("")]:
             return example._replace(prompt=Chat())  # A system message alone asks nothing.
         _check_unread_columns(row, example, wanted)
     if wanted == "prompt" and example.layout in WITHOUT_PROMPT and example.answers:
@@ -89,10 +88,6 @@ def plain_prompt(row: dict[Any, Any]) -> tuple[Prompt, str] | None:
     return str(prompt), key
 
 
-def is_verl(row: Mapping[Any, Any]) -> bool:
-    return isinstance(reward := row.get("reward_model"), Mapping) and "ground_truth" in reward
-
-
 def _ignore_sources_of_prompt(row: Row) -> None:
     """Ignores the columns that a `prompt` for RLHF was made of. They stay for the reward."""
     if not (row.filled("prompt") and row.filled("messages", "instruction", "input")):
@@ -131,7 +126,7 @@ def _single(row: Row, wanted: Wanted, checked: bool = True) -> Example:
     has_prompt = chat or row.filled("prompt", "instruction")
     if pairs.has_pair(row) and not (has_prompt and row.filled("completion")):
         layout, prompt, answers, _ = pairs.read_pair(row, chat, answered and checked)
-        row.unread.add(row.sources[row.name("rejected")])
+        row.mark_unread("rejected")
         return Example(f"the chosen of {layout}" if answered else layout, prompt, answers[:1])
     # Beside half of another layout, `text` is more likely a label or an input than all there is.
     if answered and "text" in row and not row.filled("prompt", "completion", "instruction"):
@@ -176,7 +171,7 @@ def _pair(row: Row, checked: bool) -> Example:
 def _as_chat(example: Example) -> Example:
     if not example.prompt:
         return example
-    chat = parts.make_example(example.layout, [parts.user(str(example.prompt))], [*example.answers])
+    chat = parts.make_example(example.layout, [chats.user(str(example.prompt))], [*example.answers])
     return chat._replace(margin=example.margin)
 
 
@@ -196,8 +191,6 @@ def _split_last_answer(example: Example, row: Row) -> Example:
 
 def _tools(row: Row) -> list[Any] | None:
     """Returns the row's tools, or None unless they are schemas."""
-    if "tools" not in row:
-        return None
     if not isinstance(tools := chats.parse_json(row.peek("tools")), list | tuple):
         return None
     if not chats.are_tools(tools := [chats.parse_json(tool) for tool in tools]):
@@ -210,9 +203,8 @@ def _add_arguments(chat: Chat, row: Row) -> None:
     """Gives the chat its row's arguments for the template."""
     if (tools := _tools(row)) is not None:
         row.take("tools")
-    row.mark_read(switches := row.filled("switches"))
-    for name, value in ((x, row.values[x]) for x in switches):
-        chat.arguments[name] = _FLAGS.get(column_key(value), value)
+    row.read.update(switches := row.filled("switches"))
+    chat.arguments |= {x: _FLAGS.get(column_key(row.values[x]), row.values[x]) for x in switches}
     given = row.take("chat_template_kwargs")
     chats.add_arguments(chat, {"tools": tools, "chat_template_kwargs": given})
 

@@ -112,5 +112,5 @@ def _hh(row: Row, chosen: str, rejected: str) -> Example:
     chat = parts.with_system(row, prompt)
     opening = chat[0]["content"] if len(chat) > len(prompt) else ""
     chat.plain = opening + chosen[:end]
-    answers = tuple([parts.assistant(x[end:].strip())] for x in (chosen, rejected))
+    answers = tuple([chats.assistant(x[end:].strip())] for x in (chosen, rejected))
     return Example("HH", chat, answers)

@@ -14,8 +14,8 @@ from jaxppo.lm.data import chats, first_edition
 from jaxppo.lm.data.chats import Prompt
 from jaxppo.lm.data.column_checks import MAX_END_MARK_LENGTH
 from jaxppo.lm.data.columns import ALIASES, LEADING_COLUMNS, Row, UnclearColumns, UnusedColumn
-from jaxppo.lm.data.layouts import WITHOUT_PROMPT, is_verl, plain_prompt, read_row
-from jaxppo.lm.data.sources import Source, open_source
+from jaxppo.lm.data.layouts import WITHOUT_PROMPT, plain_prompt, read_row
+from jaxppo.lm.data.sources import open_source
 from jaxppo.lm.data.tables import ReadOptions, column_key
 
 # Limits on sizes. They are far above any real run's, and catch a typing error at once.
@@ -102,26 +102,14 @@ def load_prompts(
     exact = () if is_first else (*headers, *ALIASES["system"], *ALIASES["input"])
     options = ReadOptions(headers, exact, is_first, legacy)
     opened = open_source(source, origin, options, lists_files=not (keep_rows or legacy))
-    loaded = _collect(opened, column, options, keep_rows, in_turns)
-    if column is None and not is_first and (answer := _answer_in_text(loaded)):
-        raise ValueError(
-            f"{opened.name}: the prompts, from the column 'text', end with the column {answer!r}, "
-            "so the model would read the answer. Name the right column with prompt_column."
-        )
-    return loaded
-
-
-def _collect(
-    source: Source, column: str | None, options: ReadOptions, keep_rows: bool, in_turns: bool
-) -> Prompts:
     prompts: list[Prompt] = []
     columns: dict[str, list[Any]] = {}
     layouts: dict[str | None, None] = {}
     found: dict[str | None, None] = {}
     skipped = 0
-    for place, row in source.rows:
+    for place, row in opened.rows:
         try:
-            own = row if options.first_edition else source.restored(row)
+            own = row if is_first else opened.restored(row)
             prompt, key, layout, is_answered = _read(own, column, options, in_turns)
             if keep_rows and not prompt:
                 raise ValueError("the prompt is empty; give the model some text.")
@@ -140,10 +128,11 @@ def _collect(
         if not prompt:
             skipped += 1
             continue
-        if is_verl(fields) and key:
+        verl = fields.get("reward_model")
+        if key and isinstance(verl, Mapping) and "ground_truth" in verl:
             layout = "verl"
-            if not options.legacy:
-                fields.setdefault("ground_truth", fields["reward_model"]["ground_truth"])
+            if not legacy:
+                fields.setdefault("ground_truth", verl["ground_truth"])
         found[name and str(name)] = layouts[layout] = None
         for name, value in fields.items():
             values = columns.setdefault(name, [])
@@ -151,10 +140,16 @@ def _collect(
             values.append(value)
         prompts.append(prompt)
     if not prompts:
-        raise ValueError(f"{source.name} holds no prompt ({skipped} empty); give at least one.")
+        raise ValueError(f"{opened.name} holds no prompt ({skipped} empty); give at least one.")
     for values in columns.values():
         values += [None] * (len(prompts) - len(values))
-    return Prompts(prompts, columns, skipped, *(tuple(filter(None, x)) for x in (found, layouts)))
+    loaded = Prompts(prompts, columns, skipped, *(tuple(filter(None, x)) for x in (found, layouts)))
+    if column is None and not is_first and (answer := _answer_in_text(loaded)):
+        raise ValueError(
+            f"{opened.name}: the prompts, from the column 'text', end with the column {answer!r}, "
+            "so the model would read the answer. Name the right column with prompt_column."
+        )
+    return loaded
 
 
 class _Found(NamedTuple):

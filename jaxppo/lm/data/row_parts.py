@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxppo.lm.data import chats, column_checks
-from jaxppo.lm.data.chats import Chat, Message, Prompt
+from jaxppo.lm.data.chats import Chat, Message, Prompt, assistant, user
 from jaxppo.lm.data.columns import ALIASES, Row, UnclearColumns, UnusedColumn
 from jaxppo.lm.data.tables import column_key
 
@@ -32,8 +32,7 @@ def make_example(layout: str, prompt: Answer, answers: list[Answer]) -> Example:
     """Joins a prompt and its answers. If one of them is messages, all become messages."""
     if all(isinstance(part, str) for part in (prompt, *answers)):
         return Example(layout, prompt, tuple(answers))
-    if not isinstance(prompt, Chat):
-        prompt = Chat([user(prompt)] if isinstance(prompt, str) else prompt)
+    prompt = Chat([user(prompt)] if isinstance(prompt, str) else prompt)
     if ends_with_answer(prompt):
         raise ValueError("the prompt ends with the assistant's answer; end it before that message.")
     replies = [[assistant(x)] if isinstance(x, str) else x for x in answers]
@@ -149,14 +148,12 @@ def chat_layout(row: Row) -> str:
 
 def with_system(row: Row, messages: list[Message]) -> Chat:
     system = row.text("system") if _is_read(row, "system") else ""
-    arguments = chats.arguments_of(messages)
-    if not system.strip():
-        return Chat(messages, arguments)
-    if not messages or messages[0]["role"] != "system":
-        return Chat([{"role": "system", "content": system}, *messages], arguments)
-    if chats.as_text(messages[:1]).strip() != system.strip():
+    chat = Chat(messages)
+    if system.strip() and not (chat and chat[0]["role"] == "system"):
+        return Chat([{"role": "system", "content": system}, *chat], chat.arguments)
+    if system.strip() not in ("", chats.as_text(chat[:1]).strip()):
         raise UnusedColumn(row.name("system"), "differs from the chat's own system message.")
-    return Chat(messages, arguments)
+    return chat
 
 
 def is_chat(value: Any) -> bool:
@@ -223,11 +220,3 @@ def _from_sharegpt(message: Any) -> Any:
         wrapped = [{"type": "function", "function": x} for x in listed]
         return others | {"role": "assistant", "tool_calls": wrapped}
     return others | {"role": SHAREGPT_ROLES[speaker], "content": content}
-
-
-def user(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
-def assistant(text: str) -> Message:
-    return {"role": "assistant", "content": text}

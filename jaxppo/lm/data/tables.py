@@ -1,6 +1,5 @@
 """Rows from .csv and .tsv files, whether a program wrote them or a person typed them."""
 
-import contextlib
 import csv
 import itertools
 import re
@@ -75,8 +74,7 @@ def is_table(file: TextIO, columns: Sequence[str]) -> bool:
 
 def table_rows(file: TextIO, delimiters: str, options: ReadOptions) -> Rows:
     """Yields each row with its line. All cells stay text."""
-    prompt_columns = options.columns
-    delimiter, (_, header, raw), records = _find_header(file, delimiters, prompt_columns)
+    delimiter, (_, header, raw), records = _find_header(file, delimiters, options.columns)
     is_spaced_out = f"{delimiter} " in raw[0] or f" {delimiter}" in raw[0]
     keys = list(map(column_key, header))
     keeps = [len(header) > 1 and (options.exact is None or key in options.exact) for key in keys]
@@ -100,7 +98,7 @@ def table_rows(file: TextIO, delimiters: str, options: ReadOptions) -> Rows:
             if len(header) == 1 and not raw[0].lstrip().startswith('"'):
                 cells = [raw[0].strip()]  # With one column, a last comma divides nothing.
             warning = _merged_rows(record, header, delimiter)
-            lost = _lost_text(record, header, delimiter, prompt_columns)
+            lost = _lost_text(record, header, delimiter, options.columns)
             if lost and not options.first_edition:
                 raise MalformedLine(line, lost)
             if warning and warning not in warned:
@@ -112,8 +110,7 @@ def table_rows(file: TextIO, delimiters: str, options: ReadOptions) -> Rows:
 def _with_spaces(record: _Record, delimiter: str) -> list[str]:
     """Returns the cells with their spaces, but for those that end a line or precede a quote."""
     lines = [*record.raw[:-1], record.raw[-1].rstrip(" \r\n")]
-    with _any_cell_size():
-        exact = next(csv.reader(lines, delimiter=delimiter))
+    exact = _next_cells(csv.reader(lines, delimiter=delimiter)) or []
     return exact if [cell.strip() for cell in exact] == record.cells else record.cells
 
 
@@ -126,11 +123,10 @@ def _without_padding(keys: list[str], cells: list[str], first_edition: bool) -> 
     return [" " * (i >= first and x[:1] == " ") + x.strip() for i, x in enumerate(cells)]
 
 
-@contextlib.contextmanager
-def _any_cell_size() -> Iterator[None]:
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
     usual_limit = csv.field_size_limit(_MAX_CELL_LENGTH)
     try:
-        yield
+        return next(reader, None)
     finally:
         csv.field_size_limit(usual_limit)  # It is the whole process's.
 
@@ -207,19 +203,16 @@ def _records(file: TextIO, delimiter: str) -> Iterator[_Record]:
             yield text
 
     reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line = reader.line_num + 1
-        try:
-            with _any_cell_size():
-                cells = next(reader, None)
-        except csv.Error as error:
-            problem = str(error).replace("\t", "\\t")
-            raise MalformedLine(
-                line,
-                f"{problem}. A cell that starts with a double quote must end with one, with the "
-                "quotes inside it doubled; a .jsonl file takes any text.",
-            ) from None
-        if cells is None:
-            return
-        yield _Record(line, [cell.strip() for cell in cells], raw.copy())
-        raw.clear()
+    line = 1
+    try:
+        while (cells := _next_cells(reader)) is not None:
+            yield _Record(line, [cell.strip() for cell in cells], raw.copy())
+            line += len(raw)
+            raw.clear()
+    except csv.Error as error:
+        problem = str(error).replace("\t", "\\t")
+        raise MalformedLine(
+            line,
+            f"{problem}. A cell that starts with a double quote must end with one, with the "
+            "quotes inside it doubled; a .jsonl file takes any text.",
+        ) from None

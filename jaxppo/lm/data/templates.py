@@ -22,7 +22,6 @@ _FIXED_CLOCK = (
     "{{ text.value }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
 _PROBE = "probe_of_the_template"
-_QUESTION = {"role": "user", "content": "a"}
 _MAX_OUTLINES = 1024
 
 
@@ -62,8 +61,9 @@ class ChatTemplate:
                 ready.pop(key, None)
         if named := chats.reasoning_key(ready):
             ready = dict.fromkeys(chats.REASONING_KEYS, ready[named]) | ready
-        if not isinstance(ready["content"], str) and not self._writes_data(ready["content"]):
-            ready["content"] = chats.text_of(ready)
+        if not isinstance(data := ready["content"], str):
+            kind = dict if isinstance(data, dict) else list if isinstance(data, list) else int
+            ready["content"] = data if kind in self._kinds_of_results else chats.text_of(ready)
         if given:
             ready["tool_calls"] = list(map(self._prepared_call, given, ready["tool_calls"]))
             if not ready["content"] and self._omits_content(message.get("content") is None):
@@ -133,7 +133,9 @@ class ChatTemplate:
         """Whether it writes arguments that are JSON text as it should, and whether objects."""
         text = json.dumps(arguments := {_PROBE: "b"})
         for content in ({"content": ""}, {}):
-            of_text, of_object = (self._probed(_calling(x) | content) for x in (text, arguments))
+            of_text, of_object = (
+                self._probed(chats.calling("f", x) | content) for x in (text, arguments)
+            )
             if _PROBE in of_object:
                 return of_text == of_object, True
             if text in of_text:
@@ -148,16 +150,15 @@ class ChatTemplate:
     @functools.cached_property
     def _writes_a_call_by_content(self) -> tuple[bool, bool]:
         arguments = {_PROBE: "b"}
-        calling = _calling(arguments if self._argument_forms[1] else json.dumps(arguments))
+        calling = chats.calling(
+            "f", arguments if self._argument_forms[1] else json.dumps(arguments)
+        )
         return _PROBE in self._probed(calling), _PROBE in self._probed(calling | {"content": ""})
-
-    def _writes_data(self, result: Any) -> bool:
-        kind = dict if isinstance(result, dict) else list if isinstance(result, list) else int
-        return kind in self._kinds_of_results
 
     @functools.cached_property
     def _kinds_of_results(self) -> list[type]:
-        calling, number = self.prepared(_calling({"a": "b"})), "8675309"
+        """The kinds of a tool's result that it writes whole. `int` stands for any scalar."""
+        calling, number = self.prepared(chats.calling("f", {"a": "b"})), "8675309"
         results = {"a": number}, [number, {"a": number}], int(number)
         answer = {"role": "tool", "name": "f", "tool_call_id": "call00000"}
         return [
@@ -169,7 +170,7 @@ class ChatTemplate:
     @functools.cached_property
     def _needs_parts(self) -> bool:
         """Whether it reads only a list of parts, as some vision models' templates do."""
-        plain = {"role": "user", "content": _PROBE}
+        plain = chats.user(_PROBE)
         return _PROBE not in self._try_apply([plain]) and _PROBE in self._try_apply(
             [self._in_parts(plain)]
         )
@@ -179,19 +180,13 @@ class ChatTemplate:
         return message | {"content": [{"type": "text", "text": chats.text_of(message)}]}
 
     def _probed(self, *messages: Message) -> str:
-        return self._try_apply([_QUESTION, *messages])
+        return self._try_apply([chats.user("a"), *messages])
 
     def _try_apply(self, messages: Sequence[Message], **arguments: Any) -> str:
         try:
             return self.apply(messages, **arguments)
         except Exception:  # A template is a program, and may raise anything.
             return ""
-
-
-def _calling(arguments: Any) -> Message:
-    function = {"name": "f", "arguments": arguments}
-    call = {"type": "function", "id": "call00000", "function": function}
-    return {"role": "assistant", "tool_calls": [call]}
 
 
 def _outlined(message: Message, label: Callable[[str], str]) -> Message:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxppo.lm.data import chats, first_edition
 from jaxppo.lm.data.chats import Message, Prompt
 from jaxppo.lm.data.decoding import Decoding
-from jaxppo.lm.data.encoding import Input, Token, Tokenized, take_start, tokenize_text, truncate
+from jaxppo.lm.data.encoding import Input, Token, Tokenized, tokenize_text, truncate
 from jaxppo.lm.data.templates import ChatTemplate, with_defaults
 from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.hub import (
@@ -58,10 +58,8 @@ class Tokenizer:
         chat_template: Any = None,
     ):
         """`vocab_size` is the model's. JAX would clamp a token beyond it without a word."""
-        self.source, self.tokenization = (
-            model_files.snapshot(source),
-            tokenization or TokenizationSettings(),
-        )
+        self.source = model_files.snapshot(source)
+        self.tokenization = tokenization or TokenizationSettings()
         self.pretrained: Any = load_pretrained(self.source)
         self.pretrained.chat_template = chat_template or self.pretrained.chat_template
         self._is_template_given = bool(chat_template)
@@ -71,7 +69,7 @@ class Tokenizer:
             self.template_arguments |= stored_tokenization(run.stored)["chat_template_kwargs"]
         self.template_arguments |= self.tokenization.template_arguments
         self._templates: dict[str, ChatTemplate] = {}
-        self._decoding = decoding = Decoding(self.pretrained)
+        self.decoding = decoding = Decoding(self.pretrained)
         self.spell, self.is_control_token = decoding.spell, decoding.is_control_token
         self._vocab_size = vocab_size or len(self.pretrained)
 
@@ -106,7 +104,7 @@ class Tokenizer:
         """Encodes as in the middle of a text: at the start, SentencePiece adds a space."""
         ids = self.pretrained.encode(text, add_special_tokens=False, verbose=False)
         for token in [*ids[-1:], self.pretrained.convert_tokens_to_ids(text)]:
-            if token is not None and self._decoding.continuation([], [token]) == text:
+            if token is not None and self.decoding.continuation([], [token]) == text:
                 return [token]
         return ids
 
@@ -141,8 +139,7 @@ class Tokenizer:
 
         The completion is text, or after a chat it may be messages.
         """
-        is_text = isinstance(completion, str)
-        reply = [{"role": "assistant", "content": completion}] if is_text else completion
+        reply = [chats.assistant(completion)] if isinstance(completion, str) else completion
         if isinstance(prompt, str):
             text = self._texts([prompt, completion] if pair else [prompt + completion], max_length)
         elif self.has_chat_template and not pair:
@@ -175,7 +172,11 @@ class Tokenizer:
         return Tokenized(opening, body, [], shortened)
 
     def _take_opening(self, body: list[Token], usual: list[Token]) -> list[Token]:
-        return take_start(body, [token.id for token in usual] or [self.pretrained.bos_token_id])
+        """Moves the usual opening, or else a BOS, out of a body that starts with it."""
+        ids = [token.id for token in usual] or [self.pretrained.bos_token_id]
+        if [token.id for token in body[: len(ids)]] != ids:
+            return []
+        return [body.pop(0)._replace(is_special=True) for _ in ids]
 
     def render(
         self, chat: Sequence[Any], reply: list[Message] | None = None, tokenize: bool = False
@@ -213,6 +214,17 @@ class Tokenizer:
         arguments["add_generation_prompt"] = reply is None
         lost = keys_of and template.unknown_in(keys_of)
         if lost := lost or template.first_left_out([*chat, *(reply or ())], arguments):
+            raise self.leaves_out(lost)
+
+    def check_reply(self, reply: list[Message], written: str) -> None:
+        """Refuses the template if `written`, its text for the reply, leaves out part of that."""
+        if self.tokenization.edition > 1:
+            reply = [message for message in reply if message["role"] == "assistant"]
+            for message in reply:
+                key = chats.reasoning_key(message)
+                if key and not chats.is_within(str(message[key]), written):
+                    raise self.leaves_out(f"an answer's {key!r}")
+        if lost := chats.first_unwritten(reply, written):
             raise self.leaves_out(lost)
 
     def leaves_out(self, what: str) -> ValueError:
@@ -305,15 +317,11 @@ class Tokenizer:
     def decode_after(self, tail: list[int], ids: list[int], stop_tokens: Collection[int]) -> str:
         """Decodes one row. `tail` holds the token before it, if there is one."""
         if self.tokenization.legacy:
-            return self._decoding.after(tail, ids, skip_special_tokens=True)
+            return self.decoding.after(tail, ids, skip_special_tokens=True)
         is_silent = ids and ids[-1] in stop_tokens and self.is_control_token(ids[-1])
-        return self._decoding.continuation(tail, ids[:-1] if is_silent else ids)
+        return self.decoding.continuation(tail, ids[:-1] if is_silent else ids)
 
     @functools.cached_property
     def spellings(self) -> list[bytes]:
         """The bytes of each token that the model has."""
-        return self._decoding.spellings(self._vocab_size)
-
-    @functools.cached_property
-    def special_texts(self) -> list[str]:
-        return self._decoding.special_texts()
+        return self.decoding.spellings(self._vocab_size)

@@ -22,7 +22,7 @@ _EXTRA_CHARACTERS = 16  # An answer may begin as the opening that it replaces do
 _PLACEHOLDER = "\ue000"
 _FEW_TURNS = 4
 _OVERLAP = 64  # Of a text's end, enough to tokenise what follows as the whole text would.
-_QUESTION = Chat([{"role": "user", "content": "a"}])
+_QUESTION = Chat([chats.user("a")])
 _THINK, _END_THINK = "<think>", "</think>"
 
 
@@ -40,22 +40,6 @@ class MaskedTokens(NamedTuple):
     ids: list[int]
     trained: bytes
     truncated: bool
-
-
-def check_reply(tokenizer: Tokenizer, reply: list[Message], written: str) -> None:
-    """Refuses a template if `written`, its text for the reply, leaves out part of that."""
-    if lost := _first_unwritten(tokenizer, reply, written):
-        raise tokenizer.leaves_out(lost)
-
-
-def _first_unwritten(tokenizer: Tokenizer, reply: list[Message], written: str) -> str | None:
-    if tokenizer.tokenization.edition > 1:
-        reply = [message for message in reply if message["role"] == "assistant"]
-        for message in reply:
-            key = chats.reasoning_key(message)
-            if key and not chats.is_within(str(message[key]), written):
-                return f"an answer's {key!r}"
-    return chats.first_unwritten(reply, written)
 
 
 class LossMasker:
@@ -163,7 +147,7 @@ class LossMasker:
                 end = next((n + 1 for n in range(start, last) if whole[n] in ends), 0)
             if not end or start < len(trained):
                 return None
-            check_reply(self._tokenizer, [answer], self._tokenizer.spell(whole[start:end]))
+            self._tokenizer.check_reply([answer], self._tokenizer.spell(whole[start:end]))
             self.stop_tokens.add(ids[-1])
             trained = trained.ljust(start, b"\0").ljust(end, b"\1")
         return [turns[-1]._replace(earlier=bytes(trained))]
@@ -188,22 +172,20 @@ class LossMasker:
         # If only the answer's opening differs, the finished chat is right. But a template may also
         # move things, as Mistral's does the system message, and then the answer is grafted on.
         if start < len(before) and start < (opened := common_length(before, render(chat, []))):
-            head = render(chat, [{"role": "assistant", "content": _PLACEHOLDER}])
+            head = render(chat, [chats.assistant(_PLACEHOLDER)])
             head = after[: common_length(head.rpartition(_PLACEHOLDER)[0], after)]
-            if (
-                self._is_current
-                and (opening := before[opened:])
-                and opening in head[-_OVERLAP * 2 :]
-            ):
+            opening = before[opened:]
+            if self._is_current and opening and opening in head[-_OVERLAP * 2 :]:
                 head = head[: head.rindex(opening) + len(opening)]
             answer = after[len(head if before[-1].isspace() else head.rstrip()) :]
             start, after = len(before), before + answer
         self._tokenizer.check_written(chat, keys_of=message)
-        written = after[max(start - _EXTRA_CHARACTERS, 0) :]
-        if lost := _first_unwritten(self._tokenizer, [message], written):
-            written = self._with_reasoning(chat, before, message) if self._is_current else ""
-            if _first_unwritten(self._tokenizer, [message], written):
-                raise self._tokenizer.leaves_out(lost)
+        try:
+            self._tokenizer.check_reply([message], after[max(start - _EXTRA_CHARACTERS, 0) :])
+        except ValueError:
+            if not (written := self._with_reasoning(chat, before, message)):
+                raise
+            self._tokenizer.check_reply([message], written)
             return self._turn(before, before + written, True)
         if self._tokenizer.hides_control_tokens:
             each = (render(chat, reply, tokenize=True) for reply in (None, [message]))
@@ -266,7 +248,7 @@ class LossMasker:
         """The generation prompt that some templates add after every chat, even unasked."""
         tokenizer = self._tokenizer
         try:
-            text = tokenizer.render(_QUESTION, [{"role": "assistant", "content": _PLACEHOLDER}])
+            text = tokenizer.render(_QUESTION, [chats.assistant(_PLACEHOLDER)])
         except ValueError:
             return ""
         closing = text.rpartition(_PLACEHOLDER)[2]
@@ -279,7 +261,7 @@ class LossMasker:
         if not (self._is_current and self._tokenizer.has_chat_template):
             return None
         try:
-            turn = self._chat_turn(_QUESTION, {"role": "assistant", "content": "b"})
+            turn = self._chat_turn(_QUESTION, chats.assistant("b"))
             return self._tokens(turn)[1][-1]
         except ValueError:  # Plain text needs no template that works.
             return None

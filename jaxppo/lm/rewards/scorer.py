@@ -1,12 +1,11 @@
 """Scoring completions with reward models, Python functions, or a weighted mix of them."""
 
-import contextlib
 import copy
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxppo._utils import functions
 from jaxppo._utils.messages import shown
-from jaxppo.lm.data import Prompt, TokenizationSettings
+from jaxppo.lm.data import Prompt, TokenizationSettings, chats
 from jaxppo.lm.rewards.functions import Call, name_of, plan_call
 from jaxppo.lm.rewards.reward_model import LoadedRewardModel, RewardModel
 from jaxppo.lm.rewards.trl import TrlReward
@@ -129,7 +128,7 @@ class Scorer:
         """Scores a batch. `optional` has `OPTIONAL_INPUTS`, and any `first_messages`."""
         conversations = (optional or {}).get("completion_messages")
         values = {
-            "completion_messages": [[{"role": "assistant", "content": x}] for x in completions],
+            "completion_messages": [[chats.assistant(x)] for x in completions],
             **(optional or {}),
             **(columns or {}),
             "prompts": prompts,
@@ -147,14 +146,16 @@ class Scorer:
                     scores, was_truncated = model.score(*read)
                     truncated |= was_truncated
                 else:
-                    with _trl_hint(part.reward):
-                        inputs = functools.partial(_own_copy, values)
-                        scores = self._calls[name](part.reward, inputs)
+                    scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
                 running[name] = functions.awaited(scores)
             for name, part in self._parts.items():
-                with _trl_hint(part.reward):
-                    scores = running[name].result()
+                scores = running[name].result()
                 parts[name] = _checked(_title(name, part.reward), scores, prompts, completions)
+        except TypeError as error:  # As from indexing text, where TRL gives a chat's messages.
+            is_plain = not isinstance(part.reward, RewardModel | TrlReward)
+            if is_plain and not all(isinstance(prompt, str) for prompt in prompts):
+                error.add_note("Completions are text. For TRL's messages, use lm.from_trl(f).")
+            raise
         finally:
             for future in running.values():
                 future.cancel()
@@ -163,17 +164,6 @@ class Scorer:
             total += np.float32(part.weight) * np.nan_to_num(parts[name])
         total[np.isnan(list(parts.values())).all(axis=0)] = np.nan
         return RewardScores(total, parts, truncated)
-
-
-@contextlib.contextmanager
-def _trl_hint(function: Any) -> Iterator[None]:
-    """Adds a note to a TypeError, which is what indexing text as if it were messages raises."""
-    try:
-        yield
-    except TypeError as error:
-        if not isinstance(function, TrlReward):
-            error.add_note("Completions are text. For TRL's messages, use lm.from_trl(function).")
-        raise
 
 
 def _title(name: str, reward: RewardModel | RewardFunction) -> str:
