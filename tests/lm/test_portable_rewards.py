@@ -68,6 +68,9 @@ def test_from_trl_gives_messages_after_a_chat_and_all_by_name():
 def test_a_function_that_wants_messages_is_pointed_to_from_trl():
     with pytest.raises(TypeError, match="from_trl"):
         Scorer(lambda completions: [x[0]["content"] for x in completions])([CHAT], ["x"])
+    with pytest.raises(TypeError) as raised:  # After a text, TRL gives text too.
+        Scorer(lambda completions: [x + 1 for x in completions])(["a"], ["x"])
+    assert not hasattr(raised.value, "__notes__")
 
 
 @pytest.fixture

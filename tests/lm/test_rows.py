@@ -297,6 +297,7 @@ def test_nothing_is_truncated_while_the_model_has_room(tmp_path):
                 assert (task.collector.examples.cut, task.collector.length) == (0, padded)
     stored = {
         "dtype": "float32",
+        "trained_tokens": None,
         "reading": lm.data.TokenizationSettings(edition=1).to_record()["reading"],
     }
     with (
