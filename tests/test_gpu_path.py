@@ -157,10 +157,10 @@ def test_members_on_one_device_share_the_room_for_spares(monkeypatch):
     assert spares.grown(4, 10) is None
 
 
-def test_a_dry_run_on_a_cpu_counts_a_gpus_spares():
+def test_a_dry_run_on_a_cpu_counts_a_gpus_reset_pool():
     on_gpu, on_cpu = on_both(jaxppo.dry_run, tiny(env=Bulky()))
     assert on_cpu == on_gpu
-    assert on_cpu["spare starts of episodes"] > 0
+    assert on_cpu["reset pool"] > 0
 
 
 def test_staggered_episodes_draw_the_same_spare_starts():

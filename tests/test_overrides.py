@@ -86,6 +86,7 @@ GRU = networks.GRU(5, networks.MLP((3, 4)))
     [
         {"network": {"type": "GRU", "size": 5, "encoder": {"hidden": [3, 4]}}},
         {"network.size": 5, "network.encoder.hidden": [3, 4], "network.type": "GRU"},
+        {"network": "gru", "network.size": 5, "network.encoder.hidden": [3, 4]},
         {"network.encoder": {"hidden": (3, 4)}, "network": {"type": "GRU", "size": 5}},
         {"network": GRU.replace(size=9), "network.size": 5, "advantage": None, "preset": None},
         {
@@ -120,6 +121,12 @@ def test_from_dict_reads_what_yaml_and_toml_can_only_give_as_text():
     table = {"prompts": ["a"], "reward": len, "env": "None", "tools": [abs, "math:sqrt"]}
     config = lm.RLHFConfig.from_dict(MODEL | table)
     assert (config.env, config.tools) == (None, (abs, math.sqrt))
+
+
+def test_from_dict_takes_rewards_as_objects_beside_names():
+    mix = {"a": len, "b": lm.Weighted(abs, 2), "c": lm.RewardModel("r")}
+    table = MODEL | {"prompts": ["a"], "reward": mix | {"d": "math:sqrt"}}
+    assert lm.RLHFConfig.from_dict(table).reward == mix | {"d": math.sqrt}
 
 
 def test_from_dict_leaves_an_envs_own_containers_as_they_are():

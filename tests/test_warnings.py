@@ -27,7 +27,7 @@ def said(rows=(), iterations=100, first=1, checks=of_envs.checks, **fields):
     config = jaxppo.Config(env="Pendulum-v1", **fields)
     if checks is of_language.checks:
         config = tiny_rlhf("model")
-    hooks = types.SimpleNamespace(checks=checks, replaced={})
+    hooks = types.SimpleNamespace(reporting=types.SimpleNamespace(checks=checks), replaced={})
     learner = types.SimpleNamespace(methods={})
     task = types.SimpleNamespace(iterations=iterations, hooks=hooks, learner=learner)
     with warnings.catch_warnings(record=True, action="always") as seen:

@@ -157,11 +157,12 @@ class RunFolder:
         which = str(which)
         if which == "imitation" and self.read()["config"].get("total_steps") == 0:
             which = "latest"  # That run is imitation alone.
-        if not getattr(self, which).iterations():
+        chosen = {"latest": self.latest, "best": self.best, "imitation": self.pretrained}[which]
+        if not chosen.iterations():
             if which == "latest" and self.best.iterations():
                 raise FileNotFoundError(f"{self.path} has no latest checkpoint, only 'best'.")
             raise FileNotFoundError(f"{self.path} has no {which} checkpoint yet.")
-        return getattr(self, which)
+        return chosen
 
 
 @functools.cache

@@ -1,5 +1,6 @@
-"""What the learner logs besides its losses. None of it has a gradient that is used."""
+"""What the learner logs besides its losses."""
 
+import functools
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -47,3 +48,13 @@ def of_coefficients(
     names = {"actor": "update/learning_rate", "critic": "update/critic_learning_rate"}
     metrics |= {name: rates[group] for group, name in names.items() if group in rates}
     return {name: jnp.float32(x).reshape(()) for name, x in metrics.items()}
+
+
+def names_under(prefix: str, metrics: Metrics) -> tuple[str, ...]:
+    """Finds a family of metrics, quickly: a small run logs hundreds of iterations a second."""
+    return _starting_with(prefix, tuple(metrics))
+
+
+@functools.lru_cache(64)
+def _starting_with(prefix: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if name.startswith(prefix))

@@ -54,7 +54,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         expected = isinstance(error, ValueError | TypeError | OSError | ImportError | RuntimeError)
         message = error if expected else f"{error!r}. JAXPPO_TRACEBACK=1 shows where."
-        print(f"error: {printable(message)}", file=sys.stderr)
+        # A note of several lines is a worker's traceback.
+        advice = [note for note in getattr(error, "__notes__", ()) if "\n" not in note]
+        print("error:", *map(printable, [message, *advice]), file=sys.stderr)
         return 1
     return 0
 

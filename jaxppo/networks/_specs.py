@@ -97,12 +97,13 @@ BUILT_IN = {network.__name__: network for network in (MLP, CNN, GRU, LSTM)}
 
 def from_table(table: Any, base: Any = MLP()) -> Network:
     """Builds a network from `{"type": name, **fields}`. With no type, the fields change `base`."""
+    table = {"type": table} if isinstance(table, str) else table
     if not isinstance(table, dict):
         return table
     fields = dict(table)
     name = fields.pop("type", None)
     if name is not None:
-        if name not in BUILT_IN:
+        if (name := str(name).upper()) not in BUILT_IN:
             raise ValueError(f"The network type {name!r} is not known. {suggest(name, BUILT_IN)}")
         base = BUILT_IN[name]()
     return changed_by_table(base, fields)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxppo._backends import backend
 from jaxppo._python_envs import EnvFault, ObservationValidator, Range, naming, spaces
 from jaxppo._update import outliers as _outliers
-from jaxppo._update.metrics import names_under
+from jaxppo._update.diagnostics import names_under
 from jaxppo.networks import normalizer
 from jaxppo.types import Array, Metrics, Tree
 

@@ -120,7 +120,7 @@ def check_same_task(
     """Also compares what only shows once the task is open. Returns the changes that it takes."""
     record = folder.read()
     found = compare(record, config, declared)
-    refused = changed_content(record["agent"], stored_agent(task), declared) | found.refused
+    refused = changed_content(record["agent"], stored_agent(task)) | found.refused
     if max(folder.latest.iterations(), default=0) >= task.iterations:
         refused |= found.coefficients  # Or the old result would pass for the new values'.
     _refuse(folder, config, refused)

@@ -4,7 +4,7 @@ import math
 
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._update.metrics import names_under
+from jaxppo._update.diagnostics import names_under
 from jaxppo._utils.messages import Once
 from jaxppo.task import Task
 from jaxppo.types import Metrics

@@ -120,9 +120,7 @@ def check_same_everywhere(config: RunSettings) -> None:
                 raise ValueError(f"This process's config is not process 0's: {listed(changed)}.")
 
 
-def changed_content(
-    stored: Mapping[str, Any], now: Mapping[str, Any], declared: Mapping[str, Entry]
-) -> dict[str, str]:
+def changed_content(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Takes two records of an agent, which tell what only shows once the env or data is open."""
     # A config may only name its data, so a task stores `digests` of what it read.
     found = {
@@ -131,8 +129,7 @@ def changed_content(
         if now.get("digests", {}).get(name) != digest
     }
     old, new = stored.get("replaced", {}), now.get("replaced", {})
-    internal = {path for path, entry in declared.items() if entry.is_internal}
-    if old != new | {name: old[name] for name in old if f"task.{name}" in internal}:
+    if old.keys() != new.keys() or not all(migrations.is_same_name(old[x], new[x]) for x in old):
         found["task"] = (
             f"its task had other parts: those replaced were {old or 'none'}, "
             f"and are now {new or 'none'}"

@@ -20,7 +20,7 @@ ARRAYS = ("observations", "actions", "action_masks", "episode_ends")
 
 
 def _import_function(value: Any, _: Any) -> Any:
-    return None if value in ("None", "none") else import_named(value)
+    return import_named(value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -46,7 +46,14 @@ def _built_in(name: Any) -> Callable[..., Any]:
     return _BUILT_IN_REWARDS[name]
 
 
-def _built_in_or_imported(name: Any) -> Callable[..., Any]:
+def _is_made(part: Any) -> bool:
+    """Returns whether it is a reward already, as a part that `from_dict` gets may be."""
+    return callable(part) or isinstance(part, RewardModel | Weighted)
+
+
+def _built_in_or_imported(name: Any) -> Any:
+    if _is_made(name):
+        return name
     return import_named(name) if ":" in str(name) else _built_in(name)
 
 
@@ -62,7 +69,8 @@ def _is_a_mix(table: Mapping[str, Any]) -> bool:
     if not texts or texts.keys() & {"model", "function"}:
         return bool(table) and not texts
     changes_a_model = table.keys() <= {field.name for field in dataclasses.fields(RewardModel)}
-    names_code = all(":" in str(x) or str(x) in _BUILT_IN_REWARDS for x in texts.values())
+    names = [x for x in texts.values() if not _is_made(x)]
+    names_code = all(":" in str(x) or str(x) in _BUILT_IN_REWARDS for x in names)
     return names_code and not changes_a_model
 
 
