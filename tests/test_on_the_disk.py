@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 from pathlib import Path
+from unittest import mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -84,7 +85,7 @@ def test_exports_and_weights_in_use_are_synced(run, monkeypatch):
     checkpoint, disk = Checkpoints(run.run_dir / "checkpoints/latest", 2).at(4), Disk(monkeypatch)
     jaxppo.export_onnx(run.agent, "policy.onnx")
     checkpoint.link_weights(Path("used/4"))
-    export.write(Path("out"), lambda x: (x / "a.json").write_text("1"), "w.st", {"w": np.ones(2)})
+    export.write(Path("out"), mock.Mock(), {"a.json": 1}, "w.st", {"w": np.ones(2)})
     disk.check()
     assert disk.placed == ["policy.onnx", "used", "w.st", "a.json"]
 

@@ -184,12 +184,6 @@ def test_samples_follow_the_softmax_across_blocks():
         assert (tokens == token).mean() == pytest.approx(chance, abs=0.012)
 
 
-@pytest.mark.parametrize(("name", "value"), [("temperature", -1.0), ("max_new_tokens", 0)])
-def test_bad_settings_are_named(counter, name, value):
-    with pytest.raises(ValueError, match=f"{name} is {value}"):
-        generate(*counter, *pad([[1]], 1, left=True), KEY, **{"max_new_tokens": 1, name: value})
-
-
 SHARDED = """
 import sys, jax, numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P

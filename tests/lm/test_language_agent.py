@@ -70,6 +70,7 @@ def test_generate_takes_one_prompt_or_many(run):
         ("a", 0): "max_new_tokens is 0",
         ("a", 128): "128 positions",
         ("a", 1, -1): "temperature is -1",
+        ("a", 1, float("inf")): "temperature is inf",
     }.items():
         with pytest.raises(ValueError, match=message):
             agent.generate(*arguments)

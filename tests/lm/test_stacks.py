@@ -18,8 +18,8 @@ import jaxppo
 from jaxppo import lm
 from jaxppo._backends import backend
 from jaxppo._store.checkpoint import Checkpoint
-from jaxppo.lm.models import blank_params, sampler
-from jaxppo.lm.models.weights import tensors
+from jaxppo.lm.models import sampler
+from jaxppo.lm.models.weights import blank_params, tensors
 
 # An optimiser has its own rate, so the config must leave this one at its default.
 UNSET = lm.SFTConfig.learning_rate

@@ -25,14 +25,7 @@ from jaxppo.lm.models.sampler import (
     take_turn,
 )
 from jaxppo.lm.models.token_sampling import TopKTopP
-from jaxppo.lm.models.weights import (
-    Loader,
-    blank_params,
-    by_layer,
-    load_params,
-    parameter_shapes,
-    read_params,
-)
+from jaxppo.lm.models.weights import Loader, by_layer, load_params, parameter_shapes, read_params
 
 __all__ = [
     "FAMILIES",
@@ -48,7 +41,6 @@ __all__ = [
     "Samples",
     "ScorePolicy",
     "TopKTopP",
-    "blank_params",
     "by_layer",
     "cache",
     "classify",

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,13 +71,7 @@ def save_pretrained(
         generation.pop("_from_model_config", None)  # config.json would override the stop tokens.
         generation["eos_token_id"] = list(stop_tokens or tokenizer.stop_tokens()) or None
         settings["generation_config.json"] = generation
-
-    def write_settings(draft: Path) -> None:
-        pretrained.save_pretrained(draft)
-        for name, content in settings.items():
-            _files.write_json(draft / name, content)
-
-    return write(path, write_settings, _WEIGHTS, checkpoint_tensors(model, params, dtype))
+    return write(path, pretrained, settings, _WEIGHTS, checkpoint_tensors(model, params, dtype))
 
 
 def may_end_a_text(tokenizer: Tokenizer, token: int | None) -> bool:
@@ -129,14 +123,17 @@ def checked_folder(
 
 def write(
     folder: Path,
-    write_settings: Callable[[Path], None],
+    tokenizer: Any,
+    settings: Mapping[str, Any],
     weights: str,
     tensors: dict[str, np.ndarray],
     notes: Mapping[str, str] | None = None,
 ) -> Path:
-    """Puts the small files, and `tensors` as the file `weights`, in place of an earlier export."""
+    """Replaces an earlier export by a tokenizer, JSON files, and `tensors` as file `weights`."""
     with _files.scratch_in(folder) as scratch, _files.plainly_named(scratch) as draft:
-        write_settings(draft)
+        tokenizer.save_pretrained(draft)
+        for name, content in settings.items():
+            _files.write_json(draft / name, content)
         files = [path for path in sorted(draft.rglob("*")) if path.is_file()]
         new = {path.relative_to(draft).as_posix(): _digest(path) for path in files}
         outdated, edited = _classify_files(folder, weights, new)

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._utils import files
 from jaxppo.lm.data import Tokenizer
 from jaxppo.lm.hub import model_files, peft
 from jaxppo.lm.models import export, token_rows, weight_files
@@ -126,15 +125,13 @@ def save_adapter(
     folder: str | os.PathLike[str],
     tokenizer: Tokenizer,
     model: Architecture,
-    lora: LoRA | None,
+    lora: LoRA,
     trained: Params,
     *,
     stop_tokens: Sequence[int] = (),
     config_changes: Mapping[str, Any] | None = None,
 ) -> Path:
     """Writes the run's adapters, joined with any that its model had, and the tokenizer."""
-    if not lora:
-        raise ValueError("This model has no adapter: all its weights were trained. Export those.")
     path = export.checked_folder(folder, tokenizer.source, peft.WEIGHTS)
     changes = _AdapterStack(model)
     changes.add_trained(tensors(trained), lora.alpha / lora.rank, model.trained_tokens)
@@ -155,16 +152,12 @@ def save_adapter(
         "revision": base.commit,
         **layout,
     }
-
-    def write_settings(draft: Path) -> None:
-        pretrained.save_pretrained(draft)
-        files.write_json(draft / peft.CONFIG, config)
-        if stop_tokens:
-            files.write_json(draft / "generation_config.json", {"eos_token_id": list(stop_tokens)})
-
+    settings: dict[str, Any] = {peft.CONFIG: config}
+    if stop_tokens:
+        settings["generation_config.json"] = {"eos_token_id": list(stop_tokens)}
     named = {f"base_model.model.{x}": np.ascontiguousarray(written[x], "f") for x in written}
     notes = {peft.CONFIG_CHANGES: json.dumps(config_changes)}
-    return export.write(path, write_settings, peft.WEIGHTS, named, notes)
+    return export.write(path, pretrained, settings, peft.WEIGHTS, named, notes)
 
 
 def _tables(

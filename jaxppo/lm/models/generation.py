@@ -43,14 +43,6 @@ class DecodingSettings:
     budget: int | None = None
     """Tokens in a micro-batch of the prefill, on each device."""
 
-    def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise ValueError(f"max_new_tokens is {self.max_new_tokens}; it must be at least 1.")
-        if not 0 <= self.temperature < float("inf"):
-            raise ValueError(
-                f"temperature is {self.temperature}; use 0 (greedy) or a positive number."
-            )
-
 
 class Generation(NamedTuple):
     """Completions, padded on the right with zeros."""

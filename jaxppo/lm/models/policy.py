@@ -16,7 +16,7 @@ from jaxppo.lm.models.classifier import class_logits
 from jaxppo.lm.models.completions import LabeledMicroBatch, PackedRows, Rows
 from jaxppo.lm.models.layers import CAST
 from jaxppo.lm.models.lora import LoRA, attach, init_adapters
-from jaxppo.lm.models.weights import Loader, load_params, map_matrices
+from jaxppo.lm.models.weights import Loader, blank_params, load_params, map_matrices
 from jaxppo.types import Array, Evaluation, Metrics, Trajectory, Tree, Variables
 
 MicroBatchLoss = Callable[[Evaluation, Array], tuple[Array, Metrics]]
@@ -72,6 +72,10 @@ class LanguagePolicy:
             if self.lora and self.load_critic:
                 frozen["critic"] = trunk
         return Variables(params, frozen=frozen)
+
+    def shapes(self) -> Variables:
+        """Returns the shapes of what `init` does, and reads no file."""
+        return jax.eval_shape(lambda: self.init(jax.random.key(0), blank_params))
 
     def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
         """Scores a batch. Its gradient recomputes each micro-batch, to stay within the budget."""

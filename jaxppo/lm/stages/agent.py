@@ -14,7 +14,7 @@ import jax
 from jaxppo._devices import sharding
 from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.conversations import TextEnv
-from jaxppo.lm.data import Prompt, Prompts, bucket
+from jaxppo.lm.data import Prompt, Prompts, Tokenizer, bucket
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import (
     LanguagePolicy,
@@ -40,27 +40,70 @@ class RunOrigin(NamedTuple):
 
     digests: Mapping[str, str]
     """Among them, those of the model that training started from."""
-    prompt_column: str | None
+    prompt_column: str | None = None
     turns: Mapping[str, Any] | None = None
     """The limits of its conversations, and the names of its env and tools."""
-
-    def identity(self, trained: Params) -> Any:
-        return {"model": self.digests, **dict(enumerate(jax.tree.leaves(trained)))}
 
     def check(self, source: model_files.Source) -> None:
         advice = "Name the original with load(..., model=...) or --model."
         digests.check_same_weights(self.digests, source, advice)
 
-    def for_export(self, policy: LanguagePolicy, trained: Params, base: Params | None) -> Params:
-        """Returns the weights to export, from the files' own, which a frozen copy may round."""
-        if base and policy.model.frozen_dtype:
-            self.check(policy.source)
+
+class TrainedModel:
+    """A run's weights, and how to export them."""
+
+    _export_options: Mapping[str, Any]
+
+    def __init__(
+        self,
+        policy: LanguagePolicy,
+        tokenizer: Tokenizer,
+        origin: RunOrigin,
+        trained: Params,
+        base: Params | None,
+        copy: bool,
+    ) -> None:
+        self._policy, self._tokenizer, self._origin = policy, tokenizer, origin
+        # A copy, because training goes on to overwrite its own arrays; but not the base's.
+        self._actor, self._base = _for_one_process(trained, copy), _for_one_process(base, False)
+
+    def _compared_weights(self) -> Any:
+        """What a resume compares, if a config holds this agent."""
+        return {"model": self._origin.digests, **dict(enumerate(jax.tree.leaves(self._actor)))}
+
+    @property
+    def params(self) -> dict[str, Params]:
+        """The trained parameters, under `"actor"`: the whole model's, or LoRA's and any head."""
+        return {"actor": self._actor}
+
+    @printable_errors()
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
+    ) -> Path:
+        """Writes a folder that transformers opens, with LoRA merged, and returns its path."""
+        policy, base = self._policy, self._base
+        if base and policy.model.frozen_dtype:  # A frozen copy may have rounded the files' weights.
+            self._origin.check(policy.source)
             base = read_params(policy.source, policy.model, None)
-        own = trained if policy.lora else base or trained  # A reference is its own base.
-        return policy.actor(Variables({"actor": own}, frozen={"reference": base}))
+        own = self._actor if policy.lora else base or self._actor  # A reference is its own base.
+        params = policy.actor(Variables({"actor": own}, frozen={"reference": base}))
+        inputs = self._tokenizer, policy.model, params
+        return save_pretrained(folder, *inputs, dtype=dtype, **self._export_options)
+
+    @printable_errors()
+    def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the LoRA adapters and any head as a folder for PEFT, and returns its path."""
+        policy = self._policy
+        if not policy.lora:
+            raise ValueError(
+                "This model has no adapter: all its weights were trained. Export those."
+            )
+        self._origin.check(policy.source)
+        inputs = self._tokenizer, policy.model, policy.lora, self._actor
+        return save_adapter(folder, *inputs, **self._export_options)
 
 
-class LanguageAgent:
+class LanguageAgent(TrainedModel):
     """Completes prompts. It comes from `train` or `load`."""
 
     def __init__(
@@ -72,25 +115,16 @@ class LanguageAgent:
         *,
         copy: bool = True,
     ) -> None:
-        self._origin, policy = origin, dataclasses.replace(sampler.policy, critic=None)
+        policy = dataclasses.replace(sampler.policy, critic=None)
+        super().__init__(policy, sampler.tokenizer, origin, actor, base, copy)
         self._sampler = dataclasses.replace(sampler, policy=policy, mesh=None)
-        # A copy, because training goes on to overwrite its own arrays; but not the base's.
-        self._actor, self._base = for_one_process(actor, copy), for_one_process(base, False)
-
-    def _compared_weights(self) -> Any:
-        """What a resume compares, if a config holds this agent."""
-        return self._origin.identity(self._actor)
-
-    @property
-    def params(self) -> dict[str, Params]:
-        """The trained parameters, under `"actor"`: the whole model's, or the LoRA adapters."""
-        return {"actor": self._actor}
+        self._export_options = {"stop_tokens": sampler.stop_tokens}
 
     @functools.cached_property
     @printable_errors()
     def reference(self) -> "LanguageAgent":
         """The model that training started from, to compare with."""
-        policy = self._sampler.policy
+        policy = self._policy
         if not self._base:
             self._origin.check(policy.source)
         base = self._base or load_params(
@@ -130,12 +164,12 @@ class LanguageAgent:
         """
         sampling = Sampling(max_new_tokens, temperature, seed, 1, top_k, top_p, stop_strings)  # type: ignore[arg-type]
         turns = self._turns(tools=tools, max_turns=max_turns, tool_timeout=tool_timeout)
-        single = is_one_prompt(prompts)
+        single = _is_one_prompt(prompts)
         if isinstance(prompts, list | tuple) and not prompts:
             return []
         given: Any = [prompts] if single else prompts
         rows = self._rows(turns, given, self._origin.prompt_column, keep_rows=True)
-        sampler = self._sampler_for(sampling, rows, self._sampler.policy.model.max_length)
+        sampler = self._sampler_for(sampling, rows, self._policy.model.max_length)
         variables = Variables(self.params, frozen={"reference": self._base})
         env = make_conversation_env(turns, sampler)
         samples, _ = sample(sampler, env, variables, rows, _key(sampling), scored=False)
@@ -184,37 +218,10 @@ class LanguageAgent:
         rows = without_long_chats(sampler, conversation_env, rows).repeat(sampling.samples)
         return sample_and_score(sampler, scorer, variables, rows, key, env=conversation_env).report
 
-    @printable_errors()
-    def save_pretrained(
-        self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
-    ) -> Path:
-        """Writes a folder that transformers opens, with LoRA merged, and returns its path."""
-        policy, stops = self._sampler.policy, self._sampler.stop_tokens
-        params = self._origin.for_export(policy, self._actor, self._base)
-        tokenizer = self._sampler.tokenizer
-        return save_pretrained(
-            folder, tokenizer, policy.model, params, stop_tokens=stops, dtype=dtype
-        )
-
-    @printable_errors()
-    def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes the LoRA adapters alone, as a folder that PEFT opens, and returns its path."""
-        sampler, policy = self._sampler, self._sampler.policy
-        if policy.lora:
-            self._origin.check(policy.source)
-        return save_adapter(
-            folder,
-            sampler.tokenizer,
-            policy.model,
-            policy.lora,
-            self._actor,
-            stop_tokens=sampler.stop_tokens,
-        )
-
     def _rows(self, turns: TurnSettings, given: Any, column: str | None, **options: Any) -> Prompts:
         """Loads prompts, by the rules of the run if that was trained on prompts."""
         if "prompts" in self._origin.digests:
-            options["edition"] = self._sampler.tokenizer.tokenization.edition
+            options["edition"] = self._tokenizer.tokenization.edition
         return rows_of(turns, given, column, in_turns=bool(turns.env or turns.tools), **options)
 
     def _turns(self, **given: Any) -> TurnSettings:
@@ -231,7 +238,7 @@ class LanguageAgent:
         return TurnSettings(**limits | {name: x for name, x in given.items() if x is not None})
 
     def _sampler_for(self, sampling: Sampling, rows: Prompts, max_prompt_tokens: int) -> Sampler:
-        usual, policy = self._sampler, self._sampler.policy
+        usual, policy = self._sampler, self._policy
         new_tokens = sampling.max_new_tokens or usual.max_new_tokens
         if new_tokens >= policy.model.max_length:
             raise ValueError(
@@ -253,7 +260,28 @@ class LanguageAgent:
         )
 
 
-def for_one_process(params: Any, copy: bool) -> Any:
+def recorded_agent(
+    policy: LanguagePolicy,
+    tokenizer: Tokenizer,
+    record: Mapping[str, Any],
+    *weights: Any,
+    copy: bool = True,
+) -> LanguageAgent:
+    """Makes an agent that samples as a run's record says."""
+    sampling = record.get("sampling", record)  # RLHF has them among its fields.
+    sampler = Sampler(
+        policy=dataclasses.replace(policy, temperature=sampling["temperature"]),
+        tokenizer=tokenizer,
+        max_prompt_tokens=record["max_prompt_tokens"],
+        max_new_tokens=sampling["max_new_tokens"],
+        stop_tokens=tuple(record["stop_tokens"]),
+        batch_size=sampling.get("generation_batch_size") or sampling["batch_size"],
+    ).stopping_at(sampling.get("stop_strings", ()))
+    origin = RunOrigin(record["digests"], record.get("prompt_column"), record.get("turns"))
+    return LanguageAgent(sampler, origin, *weights, copy=copy)
+
+
+def _for_one_process(params: Any, copy: bool) -> Any:
     """Brings weights to this process. Split ones stay off a single device, which may be small."""
     leaves = jax.tree.leaves(params)
     if all(x.is_fully_replicated for x in leaves):
@@ -263,7 +291,7 @@ def for_one_process(params: Any, copy: bool) -> Any:
     return jax.block_until_ready(jax.device_put(params, may_alias=not copy))
 
 
-def is_one_prompt(prompts: Any) -> bool:
+def _is_one_prompt(prompts: Any) -> bool:
     first = prompts[0] if isinstance(prompts, list | tuple) and prompts else None
     return isinstance(prompts, str | Mapping) or (
         isinstance(first, Mapping) and {"role", "content"} <= first.keys()

@@ -25,18 +25,8 @@ class RLHFCollectorState(NamedTuple):
     batches: Array
     """One for each iteration, which is all that the stream of prompts has to remember."""
     shaping: ShapingState
-
-
-class DynamicSamplingState(NamedTuple):
-    """The state with dynamic sampling. Runs without it have no `redrawn` in their checkpoints."""
-
-    batches: Array
-    shaping: ShapingState
-    redrawn: Array
-    """The batches that were drawn besides."""
-
-
-AnyState = RLHFCollectorState | DynamicSamplingState
+    redrawn: Array | None = None
+    """The batches that dynamic sampling drew besides. None without it, so checkpoints have none."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,13 +59,13 @@ class RLHFCollector:
     def reward_models(self) -> list[LoadedRewardModel]:
         return list(self.scorer.models.values()) if self.scorer else []
 
-    def init(self, variables: Variables, key: Array) -> AnyState:
-        state = RLHFCollectorState(jnp.zeros((), jnp.int32), self.shaping.init())
-        return DynamicSamplingState(*state, jnp.zeros((), jnp.int32)) if self.redraws else state
+    def init(self, variables: Variables, key: Array) -> RLHFCollectorState:
+        redrawn = jnp.zeros((), jnp.int32) if self.redraws else None
+        return RLHFCollectorState(jnp.zeros((), jnp.int32), self.shaping.init(), redrawn)
 
     def collect(
-        self, variables: Variables, state: AnyState, key: Array
-    ) -> tuple[AnyState, Trajectory, Metrics]:
+        self, variables: Variables, state: RLHFCollectorState, key: Array
+    ) -> tuple[RLHFCollectorState, Trajectory, Metrics]:
         if "kl_coef" in variables.coefficients:
             shaping = state.shaping._replace(kl_coef=variables.coefficients["kl_coef"])
             state = state._replace(shaping=shaping)
@@ -83,7 +73,7 @@ class RLHFCollector:
         iteration, count = int(state.batches), self.prompts_per_batch
         needed = self.always_reference or bool(state.shaping.kl_coef)
         with_reference = needed or iteration in (0, self.iterations - 1)
-        earlier = iteration + (int(state.redrawn) if isinstance(state, DynamicSamplingState) else 0)
+        earlier = iteration + int(state.redrawn or 0)
         batches: list[ScoredSamples] = []
         while len(batches) <= self.redraws and _groups_with_spread(batches) < count:
             own_key = jax.random.fold_in(key, ROWS + len(batches)) if batches else key
@@ -116,7 +106,7 @@ class RLHFCollector:
         }
         if self.redraws or self.shaping.drop_unfinished or not trained.all():
             metrics["rollout/left_out"] = int((~trained).sum())
-        if isinstance(after, DynamicSamplingState):
+        if after.redrawn is not None:
             metrics["rollout/redraws"] = len(batches) - 1
             after = after._replace(redrawn=after.redrawn + len(batches) - 1)
         trajectory = self._completed(trajectory, iteration)
@@ -201,13 +191,13 @@ def _spread(report: Report) -> Metrics:
 @functools.partial(jax.jit, static_argnums=0)
 def completions_to_trajectory(
     shaping: RewardShaping,
-    state: AnyState,
+    state: RLHFCollectorState,
     context: Context,
     done: Completions,
     scores: Array,
     kl: Array,
     groups: Array,
-) -> tuple[AnyState, Trajectory]:
+) -> tuple[RLHFCollectorState, Trajectory]:
     """Makes a trajectory of completions. `scores`, `kl` and `groups` are `[rows]`.
 
     A row whose score is NaN has none, and is not trained on.

@@ -15,10 +15,19 @@ from jaxppo.lm.stages.preference_losses import bradley_terry_loss, dpo_loss
 from jaxppo.lm.stages.reward_agent import RewardAgent
 from jaxppo.lm.stages.settings import RLHFSettings
 from jaxppo.lm.stages.supervised import build as supervised
-from jaxppo.lm.stages.supervised import objectives, setup
+from jaxppo.lm.stages.supervised.objectives import NextToken, RankedLikelihoods, RankedScores
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings
-from jaxppo.task import AgentType, Task
+from jaxppo.lm.stages.supervised.setup import language_setup, reward_setup
+from jaxppo.task import Task
 from jaxppo.types import Array, Schedule
+
+_Opened = contextlib.AbstractContextManager[Task]
+
+
+@contextlib.contextmanager
+def _opened(build: Callable[..., Task], *arguments: Any) -> Iterator[Task]:
+    with printable_errors(), compiler.trimming_after_compilation():
+        yield build(*arguments)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,35 +37,22 @@ class RLHFConfig(RLHFSettings):
     docs/reference/fields.md lists the fields.
     """
 
-    @contextlib.contextmanager
-    def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[LanguageAgent]]:
-        with printable_errors(), compiler.trimming_after_compilation():
-            yield build_task(self, stored)
+    def _open(self, stored: Mapping[str, Any] | None) -> _Opened:
+        return _opened(build_task, self, stored)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Stage(SupervisedSettings[AgentType]):
-    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
-        raise NotImplementedError
-
-    @contextlib.contextmanager
-    def _open(self, stored: Mapping[str, Any] | None) -> Iterator[Task[AgentType]]:
-        with printable_errors(), compiler.trimming_after_compilation():
-            yield supervised.build_task(self, stored, *self._recipe())
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SFTConfig(_Stage[LanguageAgent]):
+class SFTConfig(SupervisedSettings[LanguageAgent]):
     """Supervised fine-tuning on texts, on completions, or on the assistant's turns in chats."""
 
     _kind = "sft"
 
-    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
-        return functools.partial(setup.language_setup, pairs=False), objectives.NextToken()
+    def _open(self, stored: Mapping[str, Any] | None) -> _Opened:
+        return _opened(supervised.build_task, self, stored, language_setup, NextToken())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RewardConfig(_Stage[RewardAgent]):
+class RewardConfig(SupervisedSettings[RewardAgent]):
     """Trains a decoder or an encoder, with a score head, to rank chosen answers above rejected."""
 
     margin: float | Schedule = setting(
@@ -68,12 +64,12 @@ class RewardConfig(_Stage[RewardAgent]):
 
     _kind, _coefficient_fields = "reward", ("margin",)
 
-    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
-        return setup.reward_setup, objectives.RankedScores(self.loss)
+    def _open(self, stored: Mapping[str, Any] | None) -> _Opened:
+        return _opened(supervised.build_task, self, stored, reward_setup, RankedScores(self.loss))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DPOConfig(_Stage[LanguageAgent]):
+class DPOConfig(SupervisedSettings[LanguageAgent]):
     """Direct preference optimisation, with `model` as the start and as the reference."""
 
     learning_rate: float | Schedule = with_default(SupervisedSettings, "learning_rate", 1e-6)
@@ -84,9 +80,9 @@ class DPOConfig(_Stage[LanguageAgent]):
 
     _kind, _coefficient_fields = "dpo", ("beta",)
 
-    def _recipe(self) -> tuple[Callable[..., setup.StageSetup], objectives.Objective]:
-        language = functools.partial(setup.language_setup, pairs=True)
-        return language, objectives.RankedLikelihoods(self.loss)
+    def _open(self, stored: Mapping[str, Any] | None) -> _Opened:
+        setup = functools.partial(language_setup, pairs=True)
+        return _opened(supervised.build_task, self, stored, setup, RankedLikelihoods(self.loss))
 
 
 STAGES: dict[str, Any] = {"sft": SFTConfig, "reward": RewardConfig, "dpo": DPOConfig}

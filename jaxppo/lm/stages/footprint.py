@@ -1,7 +1,6 @@
 """What an RLHF run's generation, scoring and update hold on a GPU."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +11,9 @@ from jaxppo._devices import sharding
 from jaxppo.lm.models import Architecture, Sampler, cache, slots
 from jaxppo.lm.stages import pass_memory
 from jaxppo.lm.stages.collector import RLHFCollector
+from jaxppo.lm.stages.prompt_checks import PromptStats
 from jaxppo.lm.stages.settings import RLHFSettings
-from jaxppo.task import Need, Shapes
+from jaxppo.task import Footprint, Need, Shapes
 
 _LENGTHS = "max_prompt_tokens or max_new_tokens"
 
@@ -32,39 +32,52 @@ class Job(NamedTuple):
         return slots.Layout.of(rows // devices, sampler.batch_size // devices, self.group_size)
 
 
-def cache_bytes(sampler: Sampler, jobs: Sequence[Job]) -> int:
-    return max(_cache(sampler, job) for job in jobs)
+def of(
+    config: RLHFSettings,
+    collector: RLHFCollector,
+    prompts: PromptStats,
+    held_out: PromptStats | None = None,
+) -> Footprint:
+    jobs = [Job(config.batch_size, config.group_size, prompts.length)]
+    if held_out:
+        jobs.append(Job(held_out.rows * config.eval_samples, config.eval_samples, held_out.length))
+    return pass_memory.language_footprint(
+        collector.sampler.policy,
+        shapes=lambda _: _shapes(collector, jobs),
+        needs=lambda _, shapes: _needs(collector, jobs, config.minibatches, shapes),
+        rollout_fields="batch_size",
+    )
 
 
-def needs(
-    config: RLHFSettings, collector: RLHFCollector, jobs: Sequence[Job], shapes: Shapes
+def _shapes(collector: RLHFCollector, jobs: Sequence[Job]) -> Shapes:
+    sampler, mesh = collector.sampler, sharding.local_mesh(collector.mesh)
+    reward_models = [loaded.shapes for loaded in collector.reward_models]
+    others = {"reward models": sharding.bytes_per_device(reward_models, mesh)}
+    trajectory = collector.trajectory_shapes(jobs[0].prompt_tokens)
+    return Shapes(
+        sampler.policy.shapes(), trajectory, others, max(_cache(sampler, x) for x in jobs)
+    )
+
+
+def _needs(
+    collector: RLHFCollector, jobs: Sequence[Job], minibatches: int, shapes: Shapes
 ) -> dict[str, Need]:
     """Estimates each phase's memory. The first job is a rollout, and any other an evaluation."""
-    sampler, mesh = collector.sampler, collector.mesh
-    policy, new, shards = sampler.policy, sampler.max_new_tokens, mesh.shape[sharding.MODEL]
-    trained = sharding.bytes_per_device(shapes.variables.params, mesh)
-    advice = functools.partial(pass_memory.micro_batch_advice, policy, fields=_LENGTHS)
+    sampler, mesh, new = collector.sampler, collector.mesh, collector.sampler.max_new_tokens
+    memory = pass_memory.PolicyMemory(sampler.policy, mesh, shapes, _LENGTHS)
 
     def scoring(job: Job) -> Need:
         length = job.prompt_tokens + new - 1
-        passes = pass_memory.packed_passes(policy, job.layout(sampler).rows, length, new, shards)
-        if not sampler.scores_again:  # Only the reference is read, so the actor is not cast.
-            passes[0] = dataclasses.replace(passes[0], trained=False)
-        return pass_memory.scoring(policy, passes, trained, advice(length, backwards=False))
+        return memory.scoring(job.layout(sampler).rows, length, new, sampler.scores_again)
 
-    def update(length: int, scored: int) -> Need:
-        rows = config.batch_size // (mesh.size * config.minibatches)
-        passes = pass_memory.packed_passes(policy, rows, length, scored, shards)
-        ways = advice(length, backwards=True)
-        return pass_memory.update(policy, passes, trained, mesh.size, ways)
-
-    learning = update(jobs[0].prompt_tokens + new - 1, new)
-    if (supervised := collector.supervised) is not None:
-        learning = max(learning, update(supervised.longest, supervised.longest), key=_size)
+    rows = jobs[0].rows // (mesh.size * minibatches)
+    learning = memory.update(rows, jobs[0].prompt_tokens + new - 1, new)
+    if (mixed := collector.supervised) is not None:
+        learning = max(learning, memory.update(rows, mixed.longest, mixed.longest), key=_size)
         # Its gradient lies beside the other terms'.
-        learning = learning._replace(scratch=learning.scratch + trained)
+        learning = learning._replace(scratch=learning.scratch + memory.trained)
     phases = {
-        "generation": max((_generation(sampler, x, shards, trained) for x in jobs), key=_size),
+        "generation": max((_generation(sampler, x, memory) for x in jobs), key=_size),
         "scoring": max(map(scoring, jobs), key=_size),
         "the update": learning,
     }
@@ -89,10 +102,9 @@ def _column(model: Architecture) -> int:
     return 2 * model.kv_heads * model.head_size * jnp.dtype(model.compute_dtype).itemsize
 
 
-def _generation(sampler: Sampler, job: Job, shards: int, trained: int) -> Need:
+def _generation(sampler: Sampler, job: Job, memory: pass_memory.PolicyMemory) -> Need:
     layout, held = job.layout(sampler), _cache(sampler, job)
-    policy = dataclasses.replace(sampler.policy, shortest=0)
-    prefill = pass_memory.packed_passes(policy, layout.prompts, job.prompt_tokens, 0, shards)[0]
+    prefill = memory.passes(layout.prompts, job.prompt_tokens, 0)[0]
     model = prefill.model
     # All prompts' keys and values before they go to their slots, and a micro-batch's.
     token = model.layers * _column(model)
@@ -106,11 +118,10 @@ def _generation(sampler: Sampler, job: Job, shards: int, trained: int) -> Need:
         most = prefill.copy + held + max(prefilling, step, tail)
     else:  # The cache is made after the prompts are read, and the weights' copy after that.
         most = max(prefilling, held + prompts, held + prefill.copy + max(step, tail))
-    scratch = pass_memory.adapters(policy, trained) + most - held
     advice = f"lower generation_batch_size (now {sampler.batch_size}), {_LENGTHS}"
-    if smaller := pass_memory.dtype_advice(policy):
+    if smaller := pass_memory.dtype_advice(sampler.policy):
         advice += f", or {smaller}"
-    return Need(held, pass_memory.with_gaps(scratch), advice)
+    return Need(held, pass_memory.with_gaps(memory.adapters + most - held), advice)
 
 
 def _reward_pass(model: Architecture, rows: int, length: int, mesh: Mesh) -> int:

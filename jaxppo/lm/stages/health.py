@@ -1,5 +1,6 @@
 """Signs of trouble in an RLHF run."""
 
+import functools
 from typing import Any
 
 from jaxppo._config.ppo_health import ppo_check
@@ -41,34 +42,30 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
                 "to have a fixed length, set ignore_eos=True.",
             )
 
-    def check_left_out(iteration: int, metrics: Metrics) -> None:
-        if unscored := metrics.get("episode/unscored"):
-            warn(
-                "unscored",
-                f"In iteration {iteration}, every part of the reward gave None for {unscored} "
-                "completions. Those are not trained on; episode/unscored counts them.",
-            )
-        if (
-            "rollout/left_out" in metrics
-            and metrics["rollout/left_out"] == metrics["episode/count"]
-        ):
-            warn(
-                "all left out",
-                f"Iteration {iteration} left out all its completions, as unfinished or without a "
-                "score, and so learned nothing. Look at max_new_tokens, max_turns and the reward.",
-            )
-        faults = {
-            x: metrics.get(f"episode/{x}_calls", 0) for x in ("malformed", "failed", "timed_out")
-        }
-        if sum(faults.values()) == metrics.get("episode/tool_calls", 0) > 0:
-            warn(
-                "all calls failed",
-                f"No tool call of iteration {iteration} succeeded: {faults}. The model read the "
-                "errors; to read them too, set save_completions.",
-            )
-
     for_initial_kl = "Sampling and learning should agree, so please report this."
     if config.dtype != "float32":
         for_initial_kl = "Sampling and learning may round differently; try dtype='float32'."
     of_ppo = ppo_check(config, task.iterations, warn, for_initial_kl)
-    return [of_ppo, check_scores, check_lengths, check_left_out]
+    return [of_ppo, check_scores, check_lengths, functools.partial(_check_left_out, warn)]
+
+
+def _check_left_out(warn: Warn, iteration: int, metrics: Metrics) -> None:
+    if unscored := metrics.get("episode/unscored"):
+        warn(
+            "unscored",
+            f"In iteration {iteration}, every part of the reward gave None for {unscored} "
+            "completions. Those are not trained on; episode/unscored counts them.",
+        )
+    if "rollout/left_out" in metrics and metrics["rollout/left_out"] == metrics["episode/count"]:
+        warn(
+            "all left out",
+            f"Iteration {iteration} left out all its completions, as unfinished or without a "
+            "score, and so learned nothing. Look at max_new_tokens, max_turns and the reward.",
+        )
+    faults = {x: metrics.get(f"episode/{x}_calls", 0) for x in ("malformed", "failed", "timed_out")}
+    if sum(faults.values()) == metrics.get("episode/tool_calls", 0) > 0:
+        warn(
+            "all calls failed",
+            f"No tool call of iteration {iteration} succeeded: {faults}. The model read the "
+            "errors; to read them too, set save_completions.",
+        )

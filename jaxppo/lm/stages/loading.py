@@ -1,6 +1,5 @@
 """Rebuilds the agent of any stage from its `run.json`, or evaluates a supervised run."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,21 +10,11 @@ from jaxppo._devices import sharding
 from jaxppo._utils.messages import printable, printable_errors
 from jaxppo.lm.data import TokenizationSettings, Tokenizer
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.models import (
-    LanguagePolicy,
-    LoRA,
-    Params,
-    Sampler,
-    blank_params,
-    digests,
-    load_params,
-    read_architecture,
-    resolve_dtype,
-)
-from jaxppo.lm.stages.agent import LanguageAgent, RunOrigin
-from jaxppo.lm.stages.commits import stored_commit
+from jaxppo.lm.models import LanguagePolicy, LoRA, Params, digests, load_params, resolve_dtype
+from jaxppo.lm.stages.agent import LanguageAgent, RunOrigin, recorded_agent
 from jaxppo.lm.stages.configs import STAGES
 from jaxppo.lm.stages.reward_agent import RewardAgent, trainable_reward_model
+from jaxppo.lm.stages.start import open_language_model, stored_commit
 from jaxppo.task import Weights
 from jaxppo.types import Metrics, Tree
 
@@ -37,35 +26,19 @@ def load_agent(
     run: Mapping[str, Any], read: Callable[..., Any], model: model_files.Source | None = None
 ) -> LanguageAgent | RewardAgent:
     """Rebuilds a run's agent. `read` gives the weights, given their shapes."""
-    config, stored = run["config"], run["agent"]
-    source, tokenization = _starting_model(stored, model), TokenizationSettings.from_record(stored)
-    origin = RunOrigin(stored["digests"], config.get("prompt_column"), stored.get("turns"))
-    lora, template = _stored_lora(config), stored.get("chat_template")
-    dtype = _loaded_dtype(config, stored)
-    if stored["kind"] == "reward":
-        reward_model, scoring = trainable_reward_model(
-            source, tokenization, template, lora, max_length=stored["max_length"], dtype=dtype
+    record = run["config"] | run["agent"]
+    source, tokenization = _starting_model(record, model), TokenizationSettings.from_record(record)
+    opened = source, tokenization, run["agent"].get("chat_template"), _stored_lora(record)
+    dtype = _loaded_dtype(run)
+    if record["kind"] == "reward":
+        loaded, scoring = trainable_reward_model(
+            *opened, max_length=record["max_length"], dtype=dtype
         )
-        weights = _weights(scoring, reward_model.tokenizer, origin, read)
-        return RewardAgent(reward_model, scoring, origin, *weights, copy=False)
-    architecture = read_architecture(source, compute_dtype=dtype)
-    tokens = tuple(stored["trained_tokens"] or ())
-    architecture = dataclasses.replace(architecture, trained_tokens=tokens)
-    sampling = stored.get("sampling") or config  # RLHF has them among its fields.
-    policy = LanguagePolicy(
-        model=architecture, temperature=sampling["temperature"], lora=lora, source=source
-    )
-    sampler = Sampler(
-        policy=policy,
-        tokenizer=Tokenizer(source, architecture.vocab_size, tokenization, template),
-        max_prompt_tokens=stored["max_prompt_tokens"],
-        max_new_tokens=sampling["max_new_tokens"],
-        stop_tokens=tuple(stored["stop_tokens"]),
-        batch_size=sampling.get("generation_batch_size") or sampling["batch_size"],
-    ).stopping_at(sampling.get("stop_strings", ()))
-    return LanguageAgent(
-        sampler, origin, *_weights(policy, sampler.tokenizer, origin, read), copy=False
-    )
+        weights = _weights(scoring, loaded.tokenizer, record, read)
+        return RewardAgent(loaded, scoring, record, *weights, copy=False)
+    policy, tokenizer = open_language_model(*opened, record, compute_dtype=dtype)
+    weights = _weights(policy, tokenizer, record, read)
+    return recorded_agent(policy, tokenizer, record, *weights, copy=False)
 
 
 def score_run(run: Mapping[str, Any], data: Any, params: Tree | None, model: str | None) -> Metrics:
@@ -92,7 +65,7 @@ def score_run(run: Mapping[str, Any], data: Any, params: Tree | None, model: str
         **{name: x for name, x in fields.items() if name not in code},
     )
     kept = {name: stored[name] for name in ("reading", "trained_tokens")}
-    with stage._open(kept | {"dtype": _loaded_dtype(config, stored)}) as task:
+    with stage._open(kept | {"dtype": _loaded_dtype(run)}) as task:
         variables = task.new_variables(jax.random.key(0))
         params = variables.params if params is None else params
         placed = jax.device_put(params, sharding.replicated(task.mesh))
@@ -102,9 +75,9 @@ def score_run(run: Mapping[str, Any], data: Any, params: Tree | None, model: str
 def _starting_model(
     stored: Mapping[str, Any], moved: model_files.Source | None
 ) -> model_files.Snapshot:
-    name, commits = moved or stored["model"], stored.get("commits", {})
+    name = moved or stored["model"]
     try:
-        revision = stored_commit(commits, "model", name, None)
+        revision = stored_commit(stored, "model", name, None)
         source = TokenizationSettings.from_record(stored).open(name, revision)
         model_files.require_file(source.root, "config.json")
     except FileNotFoundError as error:
@@ -120,14 +93,17 @@ def _stored_lora(config: Mapping[str, Any]) -> LoRA | None:
 
 
 def _weights(
-    policy: LanguagePolicy, tokenizer: Tokenizer, origin: RunOrigin, read: Callable[..., Any]
+    policy: LanguagePolicy,
+    tokenizer: Tokenizer,
+    record: Mapping[str, Any],
+    read: Callable[..., Any],
 ) -> tuple[Params, Params | None]:
     """Reads the trained weights, and any base that they adapt."""
     source, base = policy.source, None
     if policy.lora:
-        origin.check(source)
+        RunOrigin(record["digests"]).check(source)
         base = load_params(source, policy.model, dtype=policy.model.frozen_dtype)
-    known = origin.digests.get("model's tokenizer")
+    known = record["digests"].get("model's tokenizer")
     if known and known != digests.of_tokenizer(tokenizer):
         warnings.warn(
             f"The tokenizer or chat template of '{printable(source)}' has changed since the run "
@@ -135,11 +111,11 @@ def _weights(
             "load(..., model=...) or --model.",
             stacklevel=2,
         )
-    shapes = jax.eval_shape(lambda: policy.init(jax.random.key(0), blank_params).params)
+    shapes = policy.shapes().params
     return read({"params": shapes}, ("params.critic", "return_moments"))["params"]["actor"], base
 
 
-def _loaded_dtype(config: Mapping[str, Any], stored: Mapping[str, Any]) -> Any:
+def _loaded_dtype(run: Mapping[str, Any]) -> Any:
     """Chooses the type to load in. An "auto" run from a GPU gets float32 on a CPU."""
-    on_cpu = resolve_dtype(config["dtype"]) == "float32"
-    return "float32" if on_cpu else stored["dtype"]
+    on_cpu = resolve_dtype(run["config"]["dtype"]) == "float32"
+    return "float32" if on_cpu else run["agent"]["dtype"]

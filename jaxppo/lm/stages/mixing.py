@@ -12,7 +12,7 @@ from jaxppo.lm.data import (
     load_examples,
     stream_indices,
 )
-from jaxppo.lm.stages import batches, plan_lines
+from jaxppo.lm.stages import batches
 from jaxppo.types import Array, Batch, Evaluation, Trajectory
 
 
@@ -44,12 +44,3 @@ def attached(rollout: Trajectory, examples: Examples | None, seed: int, batch: i
     drawn = stream_indices(seed + 2**32, batch * rows, rows, len(examples)).tolist()
     arrays = batches.arrays_of(examples, drawn, rows, examples.longest)
     return rollout.replace(context=rollout.context | {"supervised": arrays})
-
-
-def overview(examples: Examples | None, tokenizer: Tokenizer) -> dict[str, str]:
-    if examples is None:
-        return {}
-    return {
-        "mixed in": f"{plan_lines.size_line(examples)} ({plan_lines.layout_line(examples)})",
-        "such as": plan_lines.marked_line(examples, 0, tokenizer),
-    }

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from jaxppo._config.fields import POSITIVE, Checked, setting
-from jaxppo._devices import processes
-from jaxppo.lm.data import TOKENS, TokenizationSettings, chats
-from jaxppo.lm.models import LoRA, resolve_dtype
+from jaxppo.lm.data import TOKENS, chats
+from jaxppo.lm.models import LoRA
 
 # What TRL calls our fields, for the error of someone who tries those names.
 _TRL_NAMES = {
@@ -64,7 +63,7 @@ class ModelSettings(Checked):
         "auto",
         "Of the matrix products and the frozen weights. Trained weights stay float32. auto: "
         "bfloat16 on a GPU or TPU and float32 on a CPU, but a resumed run keeps its own.",
-        free_on_resume=True,  # `dtype_for` compares it.
+        free_on_resume=True,  # `StageStart` compares it.
     )
     micro_batch_tokens: int | None = setting(
         None,
@@ -107,32 +106,3 @@ class ModelSettings(Checked):
                 f"chat_template_kwargs is stored with the run, and so must be JSON data: {error}. "
                 "Give a date as text, and a tool as transformers.utils.get_json_schema(function)."
             ) from None
-
-
-def tokenization_for(
-    config: ModelSettings, resumed: Mapping[str, Any] | None
-) -> TokenizationSettings:
-    """Returns a new or a resumed run's tokenization settings, with one date for all processes."""
-    tokenization = (
-        TokenizationSettings.from_record(resumed)
-        if resumed
-        else TokenizationSettings(config.chat_template_kwargs)
-    )
-    return TokenizationSettings.from_record(processes.gather(tokenization.to_record())[0])
-
-
-def dtype_for(config: ModelSettings, resumed: Mapping[str, Any] | None) -> str:
-    """Returns the type of the products. A resumed run keeps its own."""
-    if not resumed:
-        return resolve_dtype(config.dtype)
-    if config.dtype not in ("auto", own := resumed["dtype"]):
-        raise ValueError(
-            f"dtype is {config.dtype!r}, but the run that resumes has {own!r}. Restore that to "
-            "resume, or choose another run_dir; init_from carries the weights over."
-        )
-    return own
-
-
-def adam_epsilon_for(resumed: Mapping[str, Any] | None) -> float:
-    """Returns Adam's epsilon. Control's 1e-5 would shorten a language model's steps."""
-    return resumed["adam_epsilon"] if resumed else 1e-8

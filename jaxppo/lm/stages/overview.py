@@ -2,21 +2,19 @@
 
 import numpy as np
 
-from jaxppo.lm.conversations import ConversationEnv
-from jaxppo.lm.models import Sampler
-from jaxppo.lm.stages.plan_lines import model_line
+from jaxppo.lm.stages.collector import RLHFCollector
+from jaxppo.lm.stages.plan_lines import layout_line, marked_line, model_line, size_line
 from jaxppo.lm.stages.prompt_checks import PromptStats
 from jaxppo.lm.stages.settings import RLHFSettings
 
 
 def overview(
     config: RLHFSettings,
-    sampler: Sampler,
-    env: ConversationEnv | None,
+    collector: RLHFCollector,
     prompts: PromptStats,
     held_out: PromptStats | None = None,
 ) -> dict[str, str]:
-    per_batch = config.batch_size // config.group_size
+    sampler, env, per_batch = collector.sampler, collector.env, collector.prompts_per_batch
     draws = config.iterations * per_batch
     passes = np.format_float_positional(draws / prompts.rows, 4, fractional=False, trim="-")
     legacy = ", read as by the jaxppo that began this run" * sampler.tokenizer.tokenization.legacy
@@ -43,4 +41,7 @@ def overview(
         other = held_out.columns not in ("", prompts.columns)
         columns = f", from the column {held_out.columns}" * other
         lines["held out"] = f"{held_out.rows:,} prompts{columns}{held_out.notes}"
+    if (mixed := collector.supervised) is not None:
+        lines["mixed in"] = f"{size_line(mixed)} ({layout_line(mixed)})"
+        lines["such as"] = marked_line(mixed, 0, sampler.tokenizer)
     return {label: text for label, text in lines.items() if text}

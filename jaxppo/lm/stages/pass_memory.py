@@ -6,15 +6,17 @@ it carries along, and the larger of one layer and one block.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 from jaxppo._backends import attention, backend, transformer_tuning
 from jaxppo._backends.bucketed_attention import BucketShapes, bucket_shapes
+from jaxppo._devices import sharding
 from jaxppo.lm.models import Architecture, LanguagePolicy, head, packing, parameter_shapes
-from jaxppo.task import Need
+from jaxppo.task import Footprint, Need, Shapes
 
 FLOAT = 4
 # For the small arrays, and the gaps that XLA leaves between large ones.
@@ -166,53 +168,71 @@ class Pass:
         return self.head + 2 * self.stream + early + gradient + most
 
 
-def packed_passes(
-    policy: LanguagePolicy, rows: int, length: int, scored: int, shards: int
-) -> list[Pass]:
-    """Returns each trunk's pass over a device's rows, of up to `scored` scored tokens each."""
-    slots = packing.capacity_for(rows, length, policy.budget, policy.together)
-    buckets: BucketShapes = ((1, slots),)
-    if not backend.on_cpu():
-        buckets = bucket_shapes(rows, length, slots, policy.shortest, policy.together)
-    sizes = slots, buckets, shards, min(slots, rows * scored)
-    trunks = [x for x in (policy.model, policy.critic) if isinstance(x, Architecture)]
-    return [Pass(x, *sizes, not policy.lora, slots >= rows * length) for x in trunks]
+class PolicyMemory:
+    """Estimates a policy's passes over a device's `rows`, of `length` tokens with some `scored`."""
+
+    def __init__(self, policy: LanguagePolicy, mesh: Mesh, shapes: Shapes, fields: str) -> None:
+        """`fields` names those that set a row's length."""
+        self._policy, self._mesh, self._fields = policy, mesh, fields
+        self.trained = sharding.bytes_per_device(shapes.variables.params, mesh)
+        # LoRA's copies for joined matrices, which are padded with zeros.
+        self.adapters = 2 * self.trained * bool(policy.lora)
+
+    def passes(self, rows: int, length: int, scored: int) -> list[Pass]:
+        """Returns each trunk's pass. A prefill scores nothing, and has no shortest row."""
+        policy = self._policy
+        slots = packing.capacity_for(rows, length, policy.budget, policy.together)
+        buckets: BucketShapes = ((1, slots),)
+        if not backend.on_cpu():
+            shortest = policy.shortest if scored else 0
+            buckets = bucket_shapes(rows, length, slots, shortest, policy.together)
+        sizes = slots, buckets, self._mesh.shape[sharding.MODEL], min(slots, rows * scored)
+        trunks = [x for x in (policy.model, policy.critic) if isinstance(x, Architecture)]
+        return [Pass(x, *sizes, not policy.lora, slots >= rows * length) for x in trunks]
+
+    def scoring(self, rows: int, length: int, scored: int, reads_actor: bool = True) -> Need:
+        """Estimates one pass at a time, with the actor's hidden states kept for the critic."""
+        passes = self.passes(rows, length, scored)
+        if not reads_actor:  # The reference needs no cast.
+            passes[0] = dataclasses.replace(passes[0], trained=False)
+        carried = self.adapters + sum(x.casts for x in passes) + passes[0].stream
+        most = max(max(x.forward, x.head) for x in passes)
+        return Need(0, with_gaps(carried + most), self._advice(length, backwards=False))
+
+    def update(self, rows: int, length: int, scored: int) -> Need:
+        """Estimates a gradient. Several micro-batches add to a sum, on one device in place."""
+        passes, gradient = self.passes(rows, length, scored), self.trained
+        total = gradient * (not passes[0].is_one_micro_batch)
+        own = gradient * (not total or bool(self._policy.lora) or self._mesh.size > 1)
+        carried = self.adapters + total + sum(x.casts + x.kept for x in passes)
+        most = max(max(x.head_backward, own + max(x.layer_backward, x.lookup)) for x in passes)
+        advice = self._advice(length, backwards=True)
+        return Need(gradient, with_gaps(carried + most - gradient), advice)
+
+    def _advice(self, length: int, *, backwards: bool) -> str:
+        """Advises how to shrink a micro-batch, which holds a whole row."""
+        policy, budget = self._policy, packing.token_budget(self._policy.budget)
+        ways = [f"lower micro_batch_tokens (a micro-batch has {budget:,})"]
+        if policy.together * length >= budget:
+            ways = [f"lower {self._fields} (a row of {length + 1:,} tokens is computed at once)"]
+        ways += ["set remat=True"] * (backwards and not policy.model.remat)
+        return " or ".join([*ways, *filter(None, [dtype_advice(policy)])])
 
 
-def adapters(policy: LanguagePolicy, trained: int) -> int:
-    """Returns the bytes of LoRA's copies for joined matrices, which are padded with zeros."""
-    return 2 * trained * bool(policy.lora)
-
-
-def scoring(policy: LanguagePolicy, passes: Sequence[Pass], trained: int, advice: str) -> Need:
-    """Estimates one pass at a time, with the actor's hidden states kept for the critic."""
-    carried = adapters(policy, trained) + sum(x.casts for x in passes) + passes[0].stream
-    return Need(0, with_gaps(carried + max(max(x.forward, x.head) for x in passes)), advice)
-
-
-def update(
-    policy: LanguagePolicy, passes: Sequence[Pass], gradient: int, devices: int, advice: str
-) -> Need:
-    """Estimates a gradient. Several micro-batches add to a sum, on one device in place."""
-    total = gradient * (not passes[0].is_one_micro_batch)
-    own = gradient * (not total or bool(policy.lora) or devices > 1)
-    carried = adapters(policy, gradient) + total + sum(x.casts + x.kept for x in passes)
-    most = max(max(x.head_backward, own + max(x.layer_backward, x.lookup)) for x in passes)
-    return Need(gradient, with_gaps(carried + most - gradient), advice)
+def language_footprint(policy: LanguagePolicy, **own: Any) -> Footprint:
+    """Completes a stage's `own` fields with the advice that suits every stage."""
+    return Footprint(
+        traced=False,
+        model="model",
+        fewer_trained="train adapters with lora=lm.LoRA()",
+        smaller_frozen=dtype_advice(policy),
+        exact=True,
+        **own,
+    )
 
 
 def with_gaps(size: int) -> int:
     return int(_WITH_GAPS * size)
-
-
-def micro_batch_advice(policy: LanguagePolicy, length: int, fields: str, *, backwards: bool) -> str:
-    """Advises how to shrink a micro-batch, which holds a whole row. `fields` set its `length`."""
-    budget = packing.token_budget(policy.budget)
-    ways = [f"lower micro_batch_tokens (a micro-batch has {budget:,})"]
-    if policy.together * length >= budget:
-        ways = [f"lower {fields} (a row of {length + 1:,} tokens is computed at once)"]
-    ways += ["set remat=True"] * (backwards and not policy.model.remat)
-    return " or ".join([*ways, *filter(None, [dtype_advice(policy)])])
 
 
 def dtype_advice(policy: LanguagePolicy) -> str | None:

@@ -1,25 +1,16 @@
 """A trained reward model, for use outside training."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.data import Prompt, TokenizationSettings, load_prompts
 from jaxppo.lm.hub import model_files
-from jaxppo.lm.models import (
-    LanguagePolicy,
-    LoRA,
-    Params,
-    ScorePolicy,
-    save_adapter,
-    save_pretrained,
-)
+from jaxppo.lm.models import LanguagePolicy, LoRA, Params, ScorePolicy
 from jaxppo.lm.rewards import LoadedRewardModel, RewardModel
-from jaxppo.lm.stages.agent import RunOrigin, for_one_process
+from jaxppo.lm.stages.agent import RunOrigin, TrainedModel
 from jaxppo.types import Variables
 
 
@@ -41,32 +32,24 @@ def trainable_reward_model(
     return loaded, ScorePolicy(model=loaded.model, temperature=1.0, lora=lora, source=source)
 
 
-class RewardAgent:
+class RewardAgent(TrainedModel):
     """Scores completions. It comes from `train` or `load`."""
 
     def __init__(
         self,
         reward_model: LoadedRewardModel,
         policy: LanguagePolicy,
-        origin: RunOrigin,
+        record: Mapping[str, Any],
         trained: Params,
         base: Params | None = None,
         *,
         copy: bool = True,
     ) -> None:
-        self._policy, self._origin = policy, origin
-        self._trained, self._base = for_one_process(trained, copy), for_one_process(base, False)
+        origin = RunOrigin(record["digests"])
+        super().__init__(policy, reward_model.tokenizer, origin, trained, base, copy)
+        self._export_options = {"config_changes": reward_model.config_changes}
         variables = Variables(self.params, frozen={"reference": self._base})
         self._reward_model = reward_model.with_params(policy.actor(variables))
-
-    def _compared_weights(self) -> Any:
-        """What a resume compares, if a config holds this agent."""
-        return self._origin.identity(self._trained)
-
-    @property
-    def params(self) -> dict[str, Params]:
-        """The trained parameters, under `"actor"`: the whole model's, or adapters and the head."""
-        return {"actor": self._trained}
 
     @printable_errors()
     def score(
@@ -84,22 +67,3 @@ class RewardAgent:
             return np.zeros(0)
         scores = self._reward_model.score(load_prompts(given, keep_rows=True).prompts, texts)[0]
         return float(scores[0]) if single else scores
-
-    @printable_errors()
-    def save_pretrained(
-        self, folder: str | os.PathLike[str], dtype: Literal["float32", "bfloat16"] = "float32"
-    ) -> Path:
-        """Writes a sequence classifier for transformers, with LoRA merged, and returns its path."""
-        loaded = self._reward_model
-        params = self._origin.for_export(self._policy, self._trained, self._base)
-        inputs = loaded.tokenizer, loaded.model, params
-        return save_pretrained(folder, *inputs, dtype=dtype, config_changes=loaded.config_changes)
-
-    @printable_errors()
-    def save_adapter(self, folder: str | os.PathLike[str]) -> Path:
-        """Writes the LoRA adapters and the head, as a folder that PEFT opens."""
-        loaded = self._reward_model
-        if self._policy.lora:
-            self._origin.check(self._policy.source)
-        inputs = loaded.tokenizer, loaded.model, self._policy.lora, self._trained
-        return save_adapter(folder, *inputs, config_changes=loaded.config_changes)

@@ -10,6 +10,7 @@ from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, refuse_unused, setting
 from jaxppo._config.ppo_settings import PPOSettings, check_split
 from jaxppo._config.settings import Settings
 from jaxppo.lm.data import MAX_COUNT, MAX_TOKENS_PER_ROLLOUT, ROWS, TOKENS
+from jaxppo.lm.models import by_layer
 from jaxppo.lm.rewards import RewardModel, Weighted, read_reward, reward_parts, reward_to_table
 from jaxppo.lm.stages import groups, mixing, recipes, sampling
 from jaxppo.lm.stages.agent import LanguageAgent
@@ -323,11 +324,13 @@ def may_read_reference(config: RLHFSettings) -> bool:
 
 
 def learner_fields(config: RLHFSettings) -> dict[str, Any]:
-    """Returns the learner's fields that follow from the algorithm."""
+    """Returns the learner's fields that differ from those for control."""
     normalize, surrogate = config.normalize_advantages, _surrogate(config)
     usually = config.algorithm in ("ppo", "reinforce++")
     return {
         "advantage": config.advantage or _ADVANTAGES.get(config.algorithm),
         "normalize_advantages": usually if normalize is None else normalize,
         "is_clipped": surrogate and surrogate.is_clipped,
+        "micro_batches": 1,  # The policy's budget takes them in.
+        **({"optimizer": by_layer(config.optimizer)} if config.optimizer else {}),
     }

@@ -4,24 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxppo.lm.data import DATA, Examples, Prompts, names_files
-from jaxppo.lm.models import Sampler
-from jaxppo.lm.models import digests as _digests
-from jaxppo.lm.rewards import LoadedRewardModel, RewardModel, Scorer, reward_to_table
-from jaxppo.lm.stages.commits import Commits
+from jaxppo.lm.data import DATA, names_files
+from jaxppo.lm.models import digests
+from jaxppo.lm.rewards import LoadedRewardModel, RewardModel, reward_to_table
+from jaxppo.lm.stages.collector import RLHFCollector
 from jaxppo.lm.stages.sampling import turns_record
 from jaxppo.lm.stages.settings import RLHFSettings, reward_parts_of
+from jaxppo.lm.stages.start import StageStart
 
 
-def record(
-    config: RLHFSettings,
-    sampler: Sampler,
-    scorer: Scorer | None,
-    prompts: Prompts,
-    supervised: Examples | None,
-    commits: Commits,
-) -> dict[str, Any]:
-    tokenizer, models = sampler.tokenizer, scorer.models if scorer else {}
+def record(config: RLHFSettings, start: StageStart, collector: RLHFCollector) -> dict[str, Any]:
+    sampler, models = collector.sampler, collector.scorer.models if collector.scorer else {}
     by_role = {
         f"reward.{name}": models[part.reward]
         for name, part in reward_parts_of(config).items()
@@ -29,26 +22,21 @@ def record(
     }
     if isinstance(config.critic, RewardModel):
         known = models.get(config.critic)
-        by_role["critic"] = known or LoadedRewardModel(
-            config.critic, tokenization=tokenizer.tokenization
-        )
-    digests = _digests.of_model("model", sampler.policy.model, tokenizer)
+        by_role["critic"] = known or LoadedRewardModel(config.critic, None, start.tokenization)
+    shared = start.record(sampler.policy, sampler.tokenizer)
     for role, loaded in by_role.items():
-        digests |= _digests.of_model(role, loaded.model, loaded.tokenizer)
-    if supervised is not None:
-        digests["supervised_data"] = supervised.fingerprint
+        shared["digests"] |= digests.of_model(role, loaded.model, loaded.tokenizer)
+    if collector.supervised is not None:
+        shared["digests"]["supervised_data"] = collector.supervised.fingerprint
+    shared["digests"]["prompts"] = collector.prompts.fingerprint
     return {
         "kind": "rlhf",
-        "model": tokenizer.source.name,
-        "commits": commits,
-        "dtype": sampler.policy.model.compute_dtype,
-        **tokenizer.tokenization.to_record(),
+        **shared,
         "stop_tokens": sampler.stop_tokens,
         "max_prompt_tokens": sampler.max_prompt_tokens,
         "reward": None if config.reward is None else reward_to_table(config.reward),
         **turns_record(config),
         "eval_prompts": file_names(config.eval_prompts),
-        "digests": digests | {"prompts": prompts.fingerprint},
     }
 
 

@@ -1,7 +1,6 @@
 """Turns a supervised stage's config into the task that the runner runs."""
 
 import dataclasses
-import functools
 import statistics
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,23 +10,14 @@ import jax
 import numpy as np
 import optax
 
-from jaxppo._backends import compiler, transformer_tuning
-from jaxppo._devices import sharding
+from jaxppo._backends import transformer_tuning
 from jaxppo._update import named_coefficients
-from jaxppo.lm.data import (
-    MAX_COUNT,
-    Examples,
-    chats,
-    load_examples,
-    refuse_quoted_flags,
-    stream_indices,
-)
+from jaxppo.lm.data import MAX_COUNT, Examples, chats, load_examples, stream_indices
 from jaxppo.lm.hub import read_chat_template
-from jaxppo.lm.models import LanguagePolicy, blank_params, by_layer, digests, load_params, packing
-from jaxppo.lm.stages import batches, pass_memory, plan_lines
-from jaxppo.lm.stages.agent import RunOrigin
-from jaxppo.lm.stages.commits import PinnedRevisions
-from jaxppo.lm.stages.model_settings import dtype_for, tokenization_for
+from jaxppo.lm.models import LanguagePolicy, by_layer, packing
+from jaxppo.lm.stages import batches, plan_lines
+from jaxppo.lm.stages.pass_memory import PolicyMemory, language_footprint
+from jaxppo.lm.stages.start import StageStart
 from jaxppo.lm.stages.stored import file_names
 from jaxppo.lm.stages.supervised import health
 from jaxppo.lm.stages.supervised.collector import SupervisedCollector
@@ -35,110 +25,93 @@ from jaxppo.lm.stages.supervised.learner import SupervisedLearner
 from jaxppo.lm.stages.supervised.objectives import Objective, RankedLikelihoods
 from jaxppo.lm.stages.supervised.settings import SupervisedSettings, iterations_for
 from jaxppo.lm.stages.supervised.setup import StageSetup
-from jaxppo.lm.stages.trained_tokens import TRANSFER
-from jaxppo.task import (
-    Compilation,
-    Evaluator,
-    Footprint,
-    Need,
-    Reporting,
-    Shapes,
-    Storage,
-    Task,
-    TaskHooks,
-    Weights,
-)
-from jaxppo.types import Array, Metrics, Tree, Variables
+from jaxppo.task import Evaluator, Need, Reporting, Shapes, Task, Weights
+from jaxppo.types import Metrics, Tree, Variables
 
 _ROUNDED = 128
+_SHOWN = ("eval/length", "eval/loss", "eval/accuracy")
 _QUANTILES = [statistics.NormalDist().inv_cdf((n + 0.5) / 32) for n in range(32)]
 
 
 def build_task(
     config: SupervisedSettings,
     resumed: Mapping[str, Any] | None,
-    make_setup: Callable[..., StageSetup],
+    make_setup: Callable[[StageStart, Any], StageSetup],
     objective: Objective,
 ) -> Task:
     """Reads and checks all the data. The weights are read only when the run starts."""
-    mesh = sharding.make_mesh(config.devices, config.model_shards)
-    sharding.check_rows("batch_size", config.batch_size, mesh)
-    tokenization, pins = (
-        tokenization_for(config, resumed),
-        PinnedRevisions((resumed or {}).get("commits", {})),
-    )
-    refuse_quoted_flags({} if resumed else config.chat_template_kwargs)
-    source = tokenization.open(config.model, pins.pinned("model", config).revision)
+    start = StageStart(config, resumed)
     template = config.chat_template and read_chat_template(str(config.chat_template))
-    typed = config.replace(dtype=dtype_for(config, resumed))
-    setup = make_setup(typed, source, tokenization, template, resumed)
-    policy, tokenizer = setup.policy, setup.tokenizer
-
-    def collector_of(field: str, least: int = 0) -> SupervisedCollector:
-        given, pairs = getattr(config, field), policy.together == 2
-        examples = load_examples(
-            given,
-            field,
-            setup.encode,
-            pairs=pairs,
-            columns=config.columns,
-            edition=tokenization.edition,
-        )
-        own = objective
-        if (
-            isinstance(own, RankedLikelihoods)
-            and examples.margins.any()
-            and tokenization.edition > 1
-        ):
-            own = own.for_margins()
-        length = max(batches.padded_length(examples, setup.longest), least)
-        return SupervisedCollector(
-            examples=examples,
-            policy=_fitted(policy, examples, config.batch_size // mesh.size),
-            objective=own,
-            batch_size=config.batch_size,
-            length=length,
-            seed=config.seed,
-            mesh=mesh,
-        )
-
-    collector = collector_of("data")
-    held_out = None if config.eval_data is None else collector_of("eval_data", collector.length)
+    setup = make_setup(start, template)
+    collector, held_out = _collector(start, setup, objective, "data"), None
+    if config.eval_data is not None:
+        held_out = _collector(start, setup, objective, "eval_data", collector.length)
     _warn_of_unread_settings(config, setup, collector)
     iterations = iterations_for(config.passes, collector.batches_per_pass)
     if iterations > MAX_COUNT:
         raise ValueError(
             f"The run would take {iterations:,} gradient steps; the limit is {MAX_COUNT:,}."
         )
-    base: dict[str, Tree] = {}
 
-    def read_variables(_: LanguagePolicy, key: Array) -> Variables:
-        variables = policy.init(key, functools.partial(load_params, mesh=mesh))
-        base.update(variables.frozen["reference"] if config.lora else {})
-        return variables
-
-    @functools.cache
-    def stored() -> dict[str, Any]:
-        data = {"data": collector.examples.fingerprint}
+    def record() -> dict[str, Any]:
+        shared = start.record(setup.policy, setup.tokenizer)
+        shared["digests"]["data"] = collector.examples.fingerprint
         return {
             "kind": config._kind,
-            "model": source.name,
-            "commits": pins.commits,
-            "dtype": policy.model.compute_dtype,
-            **tokenization.to_record(),
+            **shared,
             **setup.stored(),
             "chat_template": template,
-            "trained_tokens": policy.model.trained_tokens or None,
             "batches_per_pass": collector.batches_per_pass,
             "eval_data": file_names(config.eval_data),
-            "digests": digests.of_model("model", policy.model, tokenizer) | data,
         }
 
-    def make_agent(weights: Weights) -> Any:
-        return setup.agent(
-            RunOrigin(stored()["digests"], None), weights.params["actor"], base or None
-        )
+    learner: Any = SupervisedLearner(
+        policy=collector.policy,
+        objective=collector.objective,
+        optimizer=by_layer(config.optimizer) if config.optimizer else optax.adam(1.0),
+        coefficients=config.coefficients,
+        anneal_over=iterations if config.anneal_learning_rate else None,
+        shards=start.mesh.size,
+    )
+    return Task(
+        config=config,
+        learner=learner,
+        collector=collector,
+        mesh=start.mesh,
+        rows=config.batch_size,
+        iterations=iterations,
+        steps_per_iteration=config.batch_size * setup.policy.together * collector.length,
+        hooks=start.hooks(record, setup.agent, **_hooks(config, setup, collector, held_out)),
+    )
 
+
+def _collector(
+    start: StageStart, setup: StageSetup, objective: Objective, field: str, least_length: int = 0
+) -> SupervisedCollector:
+    config, edition, pairs = start.config, start.tokenization.edition, setup.policy.together == 2
+    given = getattr(config, field)
+    examples = load_examples(
+        given, field, setup.encode, pairs=pairs, columns=config.columns, edition=edition
+    )
+    if isinstance(objective, RankedLikelihoods) and examples.margins.any() and edition > 1:
+        objective = objective.for_margins()
+    return SupervisedCollector(
+        examples=examples,
+        policy=_fitted(setup.policy, examples, config.batch_size // start.mesh.size),
+        objective=objective,
+        batch_size=config.batch_size,
+        length=max(batches.padded_length(examples, setup.longest), least_length),
+        seed=config.seed,
+        mesh=start.mesh,
+    )
+
+
+def _hooks(
+    config: SupervisedSettings,
+    setup: StageSetup,
+    collector: SupervisedCollector,
+    held_out: SupervisedCollector | None,
+) -> dict[str, Any]:
     def evaluate(weights: Weights, frozen: Tree) -> Metrics:
         """With the first coefficients, so that a run's evaluations can be compared."""
         assert held_out
@@ -146,64 +119,40 @@ def build_task(
         values = jax.tree.map(np.float32, jax.device_get(first))
         return held_out.evaluate(Variables(weights.params, None, frozen, values))
 
-    hooks = TaskHooks(
-        reporting=Reporting(
+    return {
+        "reporting": Reporting(
             overview=_overview(config, setup, collector, held_out),
             plan=lambda task: _plan(collector, task.iterations),
             progress={"loss": "loss/total"},
             checks=health.checks,
         ),
-        storage=Storage(
-            record=stored,
-            transfer=TRANSFER,
-            pinned=()
-            if resumed
-            else ("commits", "dtype", "trained_tokens", *tokenization.to_record()),
+        "evaluator": Evaluator(
+            evaluate if held_out else None, "eval/loss", lower_is_better=True, shown=_SHOWN
         ),
-        evaluator=Evaluator(
-            evaluate if held_out else None,
-            "eval/loss",
-            lower_is_better=True,
-            shown=("eval/length", "eval/loss", "eval/accuracy"),
-        ),
-        compilation=Compilation(lambda *_: compiler.for_large_model()),
-        with_optimizer=by_layer,
-        footprint=Footprint(
-            shapes=lambda _: _shapes(collector),
+        "footprint": language_footprint(
+            collector.policy,
+            shapes=lambda _: Shapes(collector.policy.shapes(), collector.trajectory_shapes(), {}),
             needs=lambda _, shapes: _needs(collector, held_out or collector, shapes),
-            traced=False,
             rollout_fields="batch_size or max_length",
-            model="model",
-            fewer_trained="train adapters with lora=lm.LoRA()",
-            smaller_frozen=pass_memory.dtype_advice(policy),
-            exact=True,
         ),
-        read_variables=read_variables,
-        make_agent=make_agent,
-        any_seed=False,
+    }
+
+
+def _needs(
+    data: SupervisedCollector, held_out: SupervisedCollector, shapes: Shapes
+) -> dict[str, Need]:
+    rows = data.batch_size * data.policy.together // data.mesh.size
+    scoring, learning = (
+        PolicyMemory(x.policy, x.mesh, shapes, "max_length") for x in (held_out, data)
     )
-    learner: Any = SupervisedLearner(
-        policy=collector.policy,
-        objective=collector.objective,
-        optimizer=by_layer(config.optimizer) if config.optimizer else optax.adam(1.0),
-        coefficients=config.coefficients,
-        anneal_over=iterations if config.anneal_learning_rate else None,
-        shards=mesh.size,
-    )
-    return Task(
-        config=config,
-        learner=learner,
-        collector=collector,
-        mesh=mesh,
-        rows=config.batch_size,
-        iterations=iterations,
-        steps_per_iteration=config.batch_size * policy.together * collector.length,
-        hooks=hooks,
-    )
+    return {
+        "scoring": scoring.scoring(rows, held_out.length - 1, held_out.length - 1),
+        "the update": learning.update(rows, data.length - 1, data.length - 1),
+    }
 
 
 def _fitted(policy: LanguagePolicy, examples: Examples, size: int) -> LanguagePolicy:
-    """With parts that suit a device's batches of `size` examples."""
+    """Gives the policy micro-batches that suit a device's batches of `size` examples."""
     rows = np.diff(examples.ends)
     lengths = rows.reshape(-1, examples.sides).sum(axis=1)
     # A batch is drawn without replacement, so its spread shrinks as it nears all of the data.
@@ -268,32 +217,3 @@ def _plan(collector: SupervisedCollector, iterations: int) -> str:
         f"{steps:,} steps, {drawn / size:.4g} pass{'es' * (drawn != size)}, {iterations:,} "
         f"iterations of one gradient step on up to {collector.batch_size} {unit}"
     )
-
-
-def _shapes(collector: SupervisedCollector) -> Shapes:
-    variables = jax.eval_shape(lambda: collector.policy.init(jax.random.key(0), blank_params))
-    return Shapes(variables, collector.trajectory_shapes(), {})
-
-
-def _needs(
-    collector: SupervisedCollector, held_out: SupervisedCollector, shapes: Shapes
-) -> dict[str, Need]:
-    policy, mesh = collector.policy, collector.mesh
-    rows, shards = collector.batch_size * policy.together // mesh.size, mesh.shape[sharding.MODEL]
-    trained = sharding.bytes_per_device(shapes.variables.params, mesh)
-
-    def passes(own: SupervisedCollector, backwards: bool) -> tuple[list[pass_memory.Pass], str]:
-        length = own.length - 1
-        advice = pass_memory.micro_batch_advice(
-            own.policy, length, "max_length", backwards=backwards
-        )
-        return pass_memory.packed_passes(own.policy, rows, length, length, shards), advice
-
-    (tokenization, for_reading), (learning, for_learning) = (
-        passes(held_out, False),
-        passes(collector, True),
-    )
-    return {
-        "scoring": pass_memory.scoring(policy, tokenization, trained, for_reading),
-        "the update": pass_memory.update(policy, learning, trained, mesh.size, for_learning),
-    }

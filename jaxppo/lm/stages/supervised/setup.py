@@ -5,25 +5,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxppo.lm.data import (
-    LossMasker,
-    TokenizationSettings,
-    Tokenizer,
-    for_language_model,
-    for_reward_model,
-)
-from jaxppo.lm.hub import model_files
-from jaxppo.lm.models import (
-    Architecture,
-    LanguagePolicy,
-    Params,
-    Sampler,
-    read_architecture,
-)
-from jaxppo.lm.stages.agent import LanguageAgent, RunOrigin
+from jaxppo.lm.data import LossMasker, Tokenizer, for_language_model, for_reward_model
+from jaxppo.lm.models import Architecture, LanguagePolicy, Params, read_architecture
+from jaxppo.lm.stages.agent import recorded_agent
 from jaxppo.lm.stages.reward_agent import RewardAgent, trainable_reward_model
-from jaxppo.lm.stages.supervised.settings import SupervisedSettings
-from jaxppo.lm.stages.trained_tokens import with_trained_tokens
+from jaxppo.lm.stages.start import StageStart
 
 _FIRST_EDITION_LENGTH, _NEW_TOKENS, _ROWS_GENERATED = 1024, 256, 32
 # An encoder's attention is computed between all the slots of a micro-batch.
@@ -38,60 +24,35 @@ class StageSetup(NamedTuple):
     """The most tokens that `encode` gives for a row."""
     stored: Callable[[], Mapping[str, Any]]
     """What `load` needs besides the usual. It is known once the data have been read."""
-    agent: Callable[[RunOrigin, Params, Params | None], Any]
+    agent: Callable[[Mapping[str, Any], Params, Params | None], Any]
+    """Takes the run's record, the trained weights and any base."""
 
 
-def language_setup(
-    config: SupervisedSettings,
-    source: model_files.Snapshot,
-    tokenization: TokenizationSettings,
-    template: Any,
-    resumed: Mapping[str, Any] | None,
-    pairs: bool,
-) -> StageSetup:
-    model = read_architecture(source, compute_dtype=config.dtype, remat=config.remat)
-    tokenizer = Tokenizer(source, model.vocab_size, tokenization, template)
-    model = with_trained_tokens(model, config.lora, tokenizer, resumed)
-    marker = LossMasker(tokenizer, max_length := _max_length(config, model, tokenization))
-    new_tokens = min(_NEW_TOKENS, model.max_length // 2)
-    sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED}
-    policy = LanguagePolicy(
-        model=model,
-        temperature=1.0,
-        lora=config.lora,
-        source=source,
-        budget=config.micro_batch_tokens,
-    )
-
-    def limits() -> dict[str, Any]:
-        stops = tuple(sorted(marker.stop_tokens))
-        return {"max_prompt_tokens": model.max_length - new_tokens, "stop_tokens": stops}
-
-    def agent(origin: RunOrigin, trained: Params, base: Params | None) -> LanguageAgent:
-        sampler = Sampler(policy=policy, tokenizer=tokenizer, **sampling, **limits())  # type: ignore[arg-type]
-        return LanguageAgent(sampler, origin, trained, base)
-
+def language_setup(start: StageStart, template: Any, pairs: bool = False) -> StageSetup:
+    policy, tokenizer = start.language_model(template)
+    policy = dataclasses.replace(policy, budget=start.config.micro_batch_tokens)
+    masker = LossMasker(tokenizer, max_length := _max_length(start, policy.model))
+    new_tokens = min(_NEW_TOKENS, policy.model.max_length // 2)
+    sampling = {"max_new_tokens": new_tokens, "batch_size": _ROWS_GENERATED, "temperature": 1.0}
     return StageSetup(
         policy=dataclasses.replace(policy, together=1 + pairs, keeps_reference=pairs),
         tokenizer=tokenizer,
-        encode=for_language_model(marker, tokenizer),
+        encode=for_language_model(masker, tokenizer),
         longest=max_length,
-        stored=lambda: limits() | {"sampling": sampling | {"temperature": policy.temperature}},
-        agent=agent,
+        stored=lambda: {
+            "max_prompt_tokens": policy.model.max_length - new_tokens,
+            "stop_tokens": tuple(sorted(masker.stop_tokens)),
+            "sampling": sampling,
+        },
+        agent=functools.partial(recorded_agent, policy, tokenizer),
     )
 
 
-def reward_setup(
-    config: SupervisedSettings,
-    source: model_files.Snapshot,
-    tokenization: TokenizationSettings,
-    template: Any,
-    resumed: Mapping[str, Any] | None,
-) -> StageSetup:
-    model = read_architecture(source, head="score", one_score=True)
-    max_length = _max_length(config, model, tokenization)
+def reward_setup(start: StageStart, template: Any) -> StageSetup:
+    config, source = start.config, start.source
+    max_length = _max_length(start, read_architecture(source, head="score", one_score=True))
     reward_model, policy = trainable_reward_model(
-        source, tokenization, template, config.lora, max_length=max_length, dtype=config.dtype
+        source, start.tokenization, template, config.lora, max_length=max_length, dtype=start.dtype
     )
     policy = dataclasses.replace(
         policy,
@@ -111,13 +72,12 @@ def reward_setup(
     )
 
 
-def _max_length(
-    config: SupervisedSettings, model: Architecture, tokenization: TokenizationSettings
-) -> int:
+def _max_length(start: StageStart, model: Architecture) -> int:
+    config = start.config
     if (config.max_length or 0) > model.max_length:
         raise ValueError(
             f"max_length is {config.max_length}, but '{config.model}' has only {model.max_length} "
             "positions."
         )
-    usual = _FIRST_EDITION_LENGTH if tokenization.edition == 1 else model.max_length
+    usual = _FIRST_EDITION_LENGTH if start.tokenization.edition == 1 else model.max_length
     return config.max_length or min(usual, model.max_length)
