@@ -13,20 +13,3 @@ from jaxppo._env_task.imitation import Imitation
 from jaxppo._env_task.settings import check_devices
 from jaxppo._env_task.stored import load_agent
 from jaxppo._env_task.team import Team, grouping_of
-
-__all__ = [
-    "Agent",
-    "Config",
-    "EvaluationSettings",
-    "Imitation",
-    "Scores",
-    "Team",
-    "acting_inputs",
-    "check_devices",
-    "check_same_spaces",
-    "evaluate",
-    "grouping_of",
-    "load_agent",
-    "score_on_host",
-    "training_env",
-]

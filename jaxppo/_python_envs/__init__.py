@@ -1,52 +1,35 @@
 """Envs that Python steps. Worker processes import this package, so it must not import JAX."""
 
-from jaxppo._python_envs import api_checks as api_checks
-from jaxppo._python_envs import faults as faults
-from jaxppo._python_envs import spaces as spaces
-from jaxppo._python_envs import worker_count as worker_count
-from jaxppo._python_envs import worker_pool as worker_pool
-from jaxppo._python_envs.batch import Actor as Actor
-from jaxppo._python_envs.batch import PolicyInput as PolicyInput
-from jaxppo._python_envs.batch import PythonEnvs as PythonEnvs
-from jaxppo._python_envs.batch import transitions as transitions
-from jaxppo._python_envs.checked import CheckedEnvs as CheckedEnvs
-from jaxppo._python_envs.episodes import Episode as Episode
-from jaxppo._python_envs.episodes import EpisodeEnd as EpisodeEnd
-from jaxppo._python_envs.episodes import EpisodeTracker as EpisodeTracker
-from jaxppo._python_envs.episodes import Outcome as Outcome
-from jaxppo._python_envs.faults import EnvFault as EnvFault
-from jaxppo._python_envs.faults import naming as naming
-from jaxppo._python_envs.faults import shown as shown
-from jaxppo._python_envs.generators import OwnGenerators as OwnGenerators
-from jaxppo._python_envs.generators import seed_globals as seed_globals
-from jaxppo._python_envs.infos import MOST_NAMES as MOST_NAMES
-from jaxppo._python_envs.infos import Columns as Columns
-from jaxppo._python_envs.infos import columns as columns
-from jaxppo._python_envs.infos import row_of as row_of
-from jaxppo._python_envs.making import is_one_env as is_one_env
-from jaxppo._python_envs.making import local_envs as local_envs
-from jaxppo._python_envs.making import make_registered as make_registered
-from jaxppo._python_envs.making import require_packages as require_packages
-from jaxppo._python_envs.minigrid import MiniGrid as MiniGrid
-from jaxppo._python_envs.multi_agent import AGENT_KEY as AGENT_KEY
-from jaxppo._python_envs.multi_agent import GROUP_KEY as GROUP_KEY
-from jaxppo._python_envs.multi_agent import OWN_KEY as OWN_KEY
-from jaxppo._python_envs.multi_agent import STATE_KEY as STATE_KEY
-from jaxppo._python_envs.multi_agent import AgentGrouping as AgentGrouping
-from jaxppo._python_envs.multi_agent import Group as Group
-from jaxppo._python_envs.multi_agent import MultiAgentSpec as MultiAgentSpec
-from jaxppo._python_envs.multi_agent import group_for as group_for
-from jaxppo._python_envs.readers import DICT_MASK as DICT_MASK
-from jaxppo._python_envs.readers import stack_masks as stack_masks
-from jaxppo._python_envs.spaces import MASK_KEY as MASK_KEY
-from jaxppo._python_envs.spaces import as_actions as as_actions
-from jaxppo._python_envs.spaces import check_supported as check_supported
-from jaxppo._python_envs.spaces import is_nested as is_nested
-from jaxppo._python_envs.spaces import leaves as leaves
-from jaxppo._python_envs.spaces import like as like
-from jaxppo._python_envs.spaces import map_leaves as map_leaves
-from jaxppo._python_envs.spaces import storage_dtype as storage_dtype
-from jaxppo._python_envs.spaces import to_json as to_json
-from jaxppo._python_envs.validator import ObservationValidator as ObservationValidator
-from jaxppo._python_envs.validator import Range as Range
-from jaxppo._python_envs.vector import VectorEnvs as VectorEnvs
+from jaxppo._python_envs import api_checks, faults, spaces, worker_count, worker_pool
+from jaxppo._python_envs.batch import Actor, PolicyInput, PythonEnvs, transitions
+from jaxppo._python_envs.checked import CheckedEnvs
+from jaxppo._python_envs.episodes import Episode, EpisodeEnd, EpisodeTracker, Outcome
+from jaxppo._python_envs.faults import EnvFault, naming, shown
+from jaxppo._python_envs.generators import OwnGenerators, seed_globals
+from jaxppo._python_envs.infos import MOST_NAMES, Columns, columns, row_of
+from jaxppo._python_envs.making import is_one_env, local_envs, make_registered, require_packages
+from jaxppo._python_envs.minigrid import MiniGrid
+from jaxppo._python_envs.multi_agent import (
+    AGENT_KEY,
+    GROUP_KEY,
+    OWN_KEY,
+    STATE_KEY,
+    AgentGrouping,
+    Group,
+    MultiAgentSpec,
+    group_for,
+)
+from jaxppo._python_envs.readers import DICT_MASK, stack_masks
+from jaxppo._python_envs.spaces import (
+    MASK_KEY,
+    as_actions,
+    check_supported,
+    is_nested,
+    leaves,
+    like,
+    map_leaves,
+    storage_dtype,
+    to_json,
+)
+from jaxppo._python_envs.validator import ObservationValidator, Range
+from jaxppo._python_envs.vector import VectorEnvs

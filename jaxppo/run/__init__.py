@@ -1,5 +1,6 @@
 """The runner. All of it is private; `jaxppo` exports what users need."""
 
+from jaxppo.run import compilation
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import check_same_task, check_usable, warn_of_a_gap
@@ -13,26 +14,3 @@ from jaxppo.run.sameness import declared_in, has_same_value
 from jaxppo.run.signals import DeferredSignals
 from jaxppo.run.start import Starter
 from jaxppo.run.training import open_run, train, train_with
-
-__all__ = [
-    "DeferredSignals",
-    "Display",
-    "Diverged",
-    "Progress",
-    "Result",
-    "Run",
-    "Starter",
-    "check_same_task",
-    "check_usable",
-    "compilation",
-    "declared_in",
-    "dry_run",
-    "has_same_value",
-    "open_run",
-    "plan",
-    "read_history",
-    "run_to_the_end",
-    "train",
-    "train_with",
-    "warn_of_a_gap",
-]

@@ -3,5 +3,3 @@
 from jaxppo._env_task.imitation.reference import WithReference
 from jaxppo._env_task.imitation.settings import Imitation
 from jaxppo._env_task.imitation.stage import Imitator
-
-__all__ = ["Imitation", "Imitator", "WithReference"]

@@ -1,5 +1,3 @@
 """Writes an agent as an ONNX graph."""
 
 from jaxppo._tools.onnx.export import export_onnx
-
-__all__ = ["export_onnx"]

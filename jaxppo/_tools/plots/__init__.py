@@ -2,5 +2,3 @@
 
 from jaxppo._tools.plots.figures import PlotOptions, plot
 from jaxppo._tools.plots.video import record_video
-
-__all__ = ["PlotOptions", "plot", "record_video"]

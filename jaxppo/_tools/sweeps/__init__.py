@@ -5,17 +5,3 @@ from jaxppo._tools.sweeps.grid import caption, label
 from jaxppo._tools.sweeps.launch import sweep
 from jaxppo._tools.sweeps.results import Member, SummaryRow, SweepResult, without_seed
 from jaxppo._tools.sweeps.statistics import iqm_and_interval, mean_and_margin, weights_of
-
-__all__ = [
-    "Member",
-    "SummaryRow",
-    "SweepFolder",
-    "SweepResult",
-    "caption",
-    "iqm_and_interval",
-    "label",
-    "mean_and_margin",
-    "sweep",
-    "weights_of",
-    "without_seed",
-]

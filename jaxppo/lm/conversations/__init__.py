@@ -3,11 +3,3 @@
 from jaxppo.lm.conversations.conversation import TextEnv
 from jaxppo.lm.conversations.conversation_env import ConversationEnv, placeholder_prompts
 from jaxppo.lm.conversations.rollout import Transcripts, sample_conversations
-
-__all__ = [
-    "ConversationEnv",
-    "TextEnv",
-    "Transcripts",
-    "placeholder_prompts",
-    "sample_conversations",
-]

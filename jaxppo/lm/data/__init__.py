@@ -1,5 +1,6 @@
 """Prompts, chats and pairs, from files to tokens and back, and the presets' examples."""
 
+from jaxppo.lm.data import arithmetic, chats, example_tasks, support_replies
 from jaxppo.lm.data.chats import Prompt
 from jaxppo.lm.data.column_checks import refuse_quoted_flags
 from jaxppo.lm.data.columns import COLUMNS, KNOWN_COLUMNS
@@ -26,39 +27,3 @@ from jaxppo.lm.data.sources import is_pattern, names_files
 from jaxppo.lm.data.tokenization_settings import TokenizationSettings
 from jaxppo.lm.data.tokenizer import TokenBatch, Tokenizer, bucket, pad
 from jaxppo.lm.data.turns import LossMasker
-
-__all__ = [
-    "COLUMNS",
-    "DATA",
-    "KNOWN_COLUMNS",
-    "MAX_COUNT",
-    "MAX_LORA_RANK",
-    "MAX_TOKENS_PER_ROLLOUT",
-    "ROWS",
-    "TOKENS",
-    "Examples",
-    "Input",
-    "LossMasker",
-    "Prompt",
-    "Prompts",
-    "TokenBatch",
-    "TokenizationSettings",
-    "Tokenizer",
-    "arithmetic",
-    "bucket",
-    "chats",
-    "common_length",
-    "end_of_turn_tokens",
-    "example_tasks",
-    "for_language_model",
-    "for_reward_model",
-    "is_pattern",
-    "load_examples",
-    "load_prompts",
-    "names_files",
-    "one_short_sentence",
-    "pad",
-    "refuse_quoted_flags",
-    "stream_indices",
-    "support_replies",
-]

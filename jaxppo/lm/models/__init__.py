@@ -1,5 +1,6 @@
 """Transformers: their layers, weights, adapters, sampling and export."""
 
+from jaxppo.lm.models import cache, digests, head, packing, slots, token_rows
 from jaxppo.lm.models.architecture import (
     Architecture,
     Params,
@@ -26,41 +27,3 @@ from jaxppo.lm.models.sampler import (
 )
 from jaxppo.lm.models.token_sampling import TopKTopP
 from jaxppo.lm.models.weights import Loader, by_layer, load_params, parameter_shapes, read_params
-
-__all__ = [
-    "FAMILIES",
-    "Architecture",
-    "Completions",
-    "Context",
-    "Generation",
-    "LanguagePolicy",
-    "LoRA",
-    "Loader",
-    "Params",
-    "Sampler",
-    "Samples",
-    "ScorePolicy",
-    "TopKTopP",
-    "by_layer",
-    "cache",
-    "classify",
-    "digests",
-    "empty_batch",
-    "head",
-    "jitted",
-    "load_params",
-    "own_params",
-    "pack_texts",
-    "packing",
-    "parameter_shapes",
-    "read_architecture",
-    "read_config",
-    "read_params",
-    "resolve_dtype",
-    "save_adapter",
-    "save_pretrained",
-    "show",
-    "slots",
-    "take_turn",
-    "token_rows",
-]

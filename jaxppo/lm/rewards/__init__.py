@@ -10,22 +10,3 @@ from jaxppo.lm.rewards.reward_model import (
 from jaxppo.lm.rewards.scorer import Reward, RewardScores, Scorer, Weighted, reward_parts
 from jaxppo.lm.rewards.tables import read_reward, reward_from_table, reward_to_table
 from jaxppo.lm.rewards.trl import from_trl
-
-__all__ = [
-    "LoadedRewardModel",
-    "Reward",
-    "RewardLog",
-    "RewardModel",
-    "RewardScores",
-    "Scorer",
-    "Weighted",
-    "as_json_data",
-    "critic_architecture",
-    "from_trl",
-    "load_critic",
-    "name_of",
-    "read_reward",
-    "reward_from_table",
-    "reward_parts",
-    "reward_to_table",
-]
