@@ -85,7 +85,8 @@ def test_exports_and_weights_in_use_are_synced(run, monkeypatch):
     checkpoint, disk = Checkpoints(run.run_dir / "checkpoints/latest", 2).at(4), Disk(monkeypatch)
     jaxppo.export_onnx(run.agent, "policy.onnx")
     checkpoint.link_weights(Path("used/4"))
-    export.write(Path("out"), mock.Mock(), {"a.json": 1}, "w.st", {"w": np.ones(2)})
+    tokenizer = mock.Mock(save_pretrained=lambda x: (x / "a.json").write_text("1"))
+    export.write(Path("out"), tokenizer, {}, "w.st", {"w": np.ones(2)})
     disk.check()
     assert disk.placed == ["policy.onnx", "used", "w.st", "a.json"]
 

@@ -57,8 +57,9 @@ def build_task(given: RLHFSettings, resumed: Mapping[str, Any] | None) -> Task[L
     sharding.check_rows("generation_batch_size", given.generation_batch_size or 0, mesh)
     check_split(given, given.batch_size, "completions (batch_size)", mesh.size)
     prompts, held_out = _read_prompts(given, tokenization)
+    policy, tokenizer = start.language_model()
     config = _with_pinned_rewards(given, start)
-    sampler = _sampler(config, start)
+    sampler = _sampler(config, start, policy, tokenizer)
     env, scorer = make_conversation_env(config, sampler), None
     if config.reward is not None:
         scorer = Scorer(config.reward, prompts.columns, sharding.local_mesh(mesh), tokenization)
@@ -130,8 +131,9 @@ def _with_pinned_rewards(config: RLHFSettings, start: StageStart) -> RLHFSetting
     return config.replace(reward=parts or None, critic=pinned("critic", config.critic))
 
 
-def _sampler(config: RLHFSettings, start: StageStart) -> Sampler:
-    policy, tokenizer = start.language_model()
+def _sampler(
+    config: RLHFSettings, start: StageStart, policy: LanguagePolicy, tokenizer: Tokenizer
+) -> Sampler:
     critic = _critic(config, policy.model, tokenizer) if config.algorithm == "ppo" else {}
     policy = dataclasses.replace(policy, temperature=config.temperature, **critic)
     sampler = Sampler(
