@@ -15,7 +15,7 @@ from jaxppo._backends import backend, control_flow
 from jaxppo._devices import sharding
 from jaxppo._update import diagnostics, kl_control, named_coefficients, objective
 from jaxppo._update.reward_scaling import scale_rewards
-from jaxppo._update.state import LearnerState, StepContext
+from jaxppo._update.state import LearnerState, StepContext, context_in, copy_with, requiring_context
 from jaxppo.advantages import gae_targets
 from jaxppo.descent import Descent, GradientStep, Move, accumulated_gradient
 from jaxppo.method import Method, coefficients_of, run_hook, start_methods, with_their_terms
@@ -131,7 +131,7 @@ class Learner:
             state, rollout, outlier = scale_rewards(state, rollout, discount, self.axis_name)
             metrics["clamp/reward"] = outlier
         gamma, gae_lambda = map(self._context(state).value_of, (self.gamma, self.gae_lambda))
-        batch = dataclasses.replace(self, gamma=gamma, gae_lambda=gae_lambda).prepare(rollout)
+        batch = copy_with(self, gamma=gamma, gae_lambda=gae_lambda).prepare(rollout)
         metrics |= diagnostics.of_values(batch)
         state, batch, logged = hook("before_update", state=state, batch=batch)
         metrics |= logged | diagnostics.of_targets(batch) | self._logged_settings(state)
@@ -182,7 +182,7 @@ class Learner:
         first = self._context(state).replace(terms=terms)
         if terms is not None:
             settings = {"target_kl": None, "desired_kl": None} | settings
-        phase = dataclasses.replace(self, **settings) if settings else self
+        phase = copy_with(self, **settings)
         steered = [str(phase.learning_rate)] if phase.desired_kl is not None else []
         if not set(steered) <= state.coefficients.keys():
             raise ValueError("desired_kl needs learning_rate to be the name of a coefficient.")
@@ -246,7 +246,8 @@ class Learner:
         per_step = self.per_step and all(term.per_step for term in terms.values())
 
         def loss(params: Tree, rows: Batch, at: StepContext = context) -> tuple[Array, Metrics]:
-            return self.loss(variables.replace(params=params, context=at), rows, size.steps)
+            with requiring_context(self):
+                return self.loss(variables.replace(params=params, context=at), rows, size.steps)
 
         def of_evaluated(now: Evaluation, mask: Array) -> tuple[Array, Metrics]:
             evaluated = context.replace(terms=terms, evaluation=now)
@@ -273,7 +274,8 @@ class Learner:
         If `batch` is a micro-batch, `count` is the number of steps in the whole minibatch, so that
         the micro-batches' results add up to the whole's.
         """
-        batch, context = objective.without_padding(batch), variables.context or self._context()
+        batch = objective.without_padding(batch)
+        context = context_in(variables, self) or self._context()
         context = context.replace(held={**context.held, **variables.coefficients})
         variables = variables.replace(coefficients=context.coefficients, context=None)
         now = context.evaluation or self.policy.evaluate(variables, batch)

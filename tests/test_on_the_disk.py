@@ -22,6 +22,7 @@ from jaxppo._utils import files
 from jaxppo.lm.models import export
 from jaxppo.run.best import Best
 from jaxppo.run.journal import RunCounters
+from jaxppo.task import Evaluator
 
 SEEDS = {"seed": [0, 1, 2]}
 
@@ -174,7 +175,7 @@ def test_lost_checksums_do_not_hide_lost_arrays(part, run):
 
 def test_a_damaged_best_falls_back_to_the_one_before():
     checkpoints = RunFolder("run").best
-    best = Best(checkpoints, compact=True)
+    best = Best(checkpoints, True, Evaluator(None))
     for iteration, score in enumerate([1.0, 2.0, 0.0, 3.0, 2.5], 1):
         best.offer({"w": jnp.full(1, score)}, RunCounters(iteration), "eval/return", score)
     assert checkpoints.iterations() == [2, 4]

@@ -227,7 +227,7 @@ def make_learner(
 def ppo_plan(task: Task) -> str:
     """Counts the work of a task whose learner may have been replaced."""
     learner = task.learner
-    work = plan_of(task, getattr(learner, "epochs", 1), getattr(learner, "minibatches", 1))
+    work = plan_of(task, getattr(learner, "epochs", None), getattr(learner, "minibatches", 1))
     return work + " (fewer with KL early stopping)" * (
         getattr(learner, "target_kl", None) is not None
     )

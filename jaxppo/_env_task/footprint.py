@@ -1,21 +1,15 @@
 """Estimates the peak memory of a policy's rollout and update from their traced programs."""
 
-import dataclasses
 from typing import Any
 
 import jax
 
 from jaxppo._backends import backend
 from jaxppo._devices import program_bytes, sharding
+from jaxppo.learner import Learner
 from jaxppo.losses import Term
 from jaxppo.task import Need, Shapes, Task
 from jaxppo.types import Trajectory, Variables
-
-_MINIMAL_LOSS: dict[str, Any] = {
-    "terms": {"all": Term(lambda now, batch: now.log_prob + now.entropy + now.value)},
-    "advantage": lambda rows: (rows.reward, rows.value),
-    "methods": {},
-}
 
 
 def needs(task: Task, shapes: Shapes) -> dict[str, Need]:
@@ -31,10 +25,12 @@ def needs(task: Task, shapes: Shapes) -> dict[str, Need]:
 
 def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> int:
     """Returns one device's peak bytes while it computes the gradient of a micro-batch."""
-    # The run's own terms and advantage are light, and may read extras that only a rollout has.
-    learner, mesh = dataclasses.replace(task.learner, **_MINIMAL_LOSS), task.mesh
-    batch = jax.eval_shape(learner.prepare, trajectory)
-    splits = learner.minibatches * learner.micro_batches * mesh.size
+    # A stand-in: the run's own loss is light, and may read extras that only a rollout has.
+    terms = {"all": Term(lambda now, batch: now.log_prob + now.entropy + now.value)}
+    learner = Learner(policy=task.policy, terms=terms, optimizer=task.learner.optimizer)
+    batch, mesh = jax.eval_shape(learner.prepare, trajectory), task.mesh
+    micro_batches = getattr(task.learner, "micro_batches", 1)
+    splits = getattr(task.learner, "minibatches", 1) * micro_batches * mesh.size
 
     def micro_batch(x: Any) -> jax.ShapeDtypeStruct:
         shape = x.shape
@@ -52,9 +48,8 @@ def _gradient_bytes(task: Task, variables: Variables, trajectory: Trajectory) ->
             else program_bytes.array_bytes(x)
         )
 
-    unsplit = dataclasses.replace(learner, micro_batches=1)
-    program = jax.make_jaxpr(unsplit.gradient)(variables, jax.tree.map(micro_batch, batch)).jaxpr
-    running_sum = sum(map(size, jax.tree.leaves(variables.params))) * (learner.micro_batches > 1)
+    program = jax.make_jaxpr(learner.gradient)(variables, jax.tree.map(micro_batch, batch)).jaxpr
+    running_sum = sum(map(size, jax.tree.leaves(variables.params))) * (micro_batches > 1)
     # A shard's gathered weights, and their gradient before it is split.
     gathered = 2 * max(map(program_bytes.array_bytes, weights)) * (mesh.shape[sharding.MODEL] > 1)
     return program_bytes.program_bytes(program, size) + running_sum + gathered

@@ -18,7 +18,7 @@ import math
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium
@@ -59,10 +59,13 @@ class HasWeights(Protocol):
 _Entries = Iterator[tuple[str, Entry]]
 
 
-def entries_of(path: str, value: Any) -> dict[str, Entry]:
-    """Flattens a function, an object or data into entries with dotted names."""
+def entries_of(path: str, value: Any, without: Iterable[Any] = ()) -> dict[str, Entry]:
+    """Flattens a function, an object or data into entries with dotted names.
+
+    It does not look into the objects in `without`.
+    """
     found: dict[str, Entry] = {}
-    for name, entry in _Walk().entries("", path, value, True):
+    for name, entry in _Walk(without=without).entries("", path, value, True):
         if name in found and name.endswith(".source"):  # An argument may have that name too.
             found[f"{name}_code"] = found[name]
         found[name] = entry
@@ -101,8 +104,10 @@ def compared_fields(value: Any) -> dict[str, dataclasses.Field]:
 
 
 class _Walk:
-    def __init__(self, texts: set[str] | None = None, in_bulk: bool = False) -> None:
-        self._texts, self._in_bulk = texts, in_bulk
+    def __init__(
+        self, texts: set[str] | None = None, in_bulk: bool = False, without: Iterable[Any] = ()
+    ) -> None:
+        self._texts, self._in_bulk, self._without = texts, in_bulk, set(map(id, without))
         self._visits = collections.Counter[bool]()
         self._reached: dict[int, Any] = {}
 
@@ -129,6 +134,8 @@ class _Walk:
             yield path, Entry(_kind(value), declared)
         elif isinstance(value, types.FunctionType | types.BuiltinFunctionType):
             yield f"{path}.function", Entry(_kind(value), declared)
+        if id(value) in self._without:
+            return
         if isinstance(value, types.FunctionType) and _is_users(value):
             source = source_of(value)
             if source and self._texts is not None:

@@ -1,8 +1,11 @@
 """What one update hands to the next, and what one gradient step knows of the run."""
 
+import contextlib
+import contextvars
+import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Self, TypeVar
 
 import jax.numpy as jnp
 import optax
@@ -12,6 +15,9 @@ from jaxppo._update import named_coefficients
 from jaxppo._update.objective import Size
 from jaxppo.losses import Term
 from jaxppo.types import Array, Evaluation, Replaceable, Scalar, Tree, Variables, pytree
+
+_Learner = TypeVar("_Learner")
+_in_a_step = contextvars.ContextVar[Any]("in_a_step", default=None)
 
 
 @pytree
@@ -83,3 +89,33 @@ class StepContext(Replaceable):
     def value_of(self, coefficient: Any) -> Scalar:
         """Returns the value of a number, a schedule or a named coefficient."""
         return named_coefficients.value_of(coefficient, self.declared, self.held, self.step)
+
+
+@contextlib.contextmanager
+def requiring_context(learner: Any) -> Iterator[None]:
+    """Makes it an error for a subclass's `loss` to lose the context, and score as at step 0."""
+    token = _in_a_step.set(learner)
+    try:
+        yield
+    finally:
+        _in_a_step.reset(token)
+
+
+def context_in(variables: Variables, learner: Any) -> StepContext | None:
+    """Returns None only outside the learner's gradient steps."""
+    if variables.context is None and _in_a_step.get() is learner:
+        raise ValueError(
+            f"{type(learner).__name__}.loss passed on new Variables, which lack the gradient "
+            "step's coefficients and terms. Change those that it gets, with variables.replace."
+        )
+    return variables.context
+
+
+def copy_with(learner: _Learner, **fields: Any) -> _Learner:
+    """As `dataclasses.replace`, but it keeps what a subclass's own `__init__` has set."""
+    copied = copy.copy(learner)
+    for name, value in fields.items():
+        if not hasattr(learner, name):
+            raise TypeError(f"A {type(learner).__name__} has no field {name!r}.")
+        object.__setattr__(copied, name, value)
+    return copied

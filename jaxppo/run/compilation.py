@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxppo._backends import backend, compiler
 from jaxppo._devices import layout, program_bytes, programs, sharding
+from jaxppo._update.state import copy_with
 from jaxppo.task import ResetPoolSize, Task, TrainState, has_field, optionals
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
@@ -224,7 +226,7 @@ def iterations_per_call(seconds_each: float) -> int:
 
 
 def _with_learner(task: Task, **fields: Any) -> Task:
-    return dataclasses.replace(task, learner=dataclasses.replace(task.learner, **fields))
+    return dataclasses.replace(task, learner=copy_with(task.learner, **fields))
 
 
 def _copy(state: TrainState) -> TrainState:
@@ -235,6 +237,8 @@ def _learn(
     task: Task, state: TrainState, trajectory: Trajectory, frozen: Tree
 ) -> tuple[TrainState, Metrics]:
     state, metrics = task.learn(state.replace(frozen=frozen), trajectory)
+    if "update/weight_norm" not in metrics:  # No run saves weights that are not finite.
+        metrics = metrics | {"update/weight_norm": optax.tree.norm(state.params)}
     return state.replace(frozen=None), metrics
 
 

@@ -42,9 +42,10 @@ class Health:
 
     def _check_finite(self, iteration: int, metrics: Metrics) -> None:
         if not math.isfinite(metrics.get("update/weight_norm", 0)):
+            checked = f"{_PREFIX}gradient" in metrics
             raise Diverged(
-                f"In iteration {iteration} the weights stopped being finite, and were not saved. "
-                f"The gradients were finite, so look at {self._rate_field}."
+                f"In iteration {iteration} the weights stopped being finite, and were not saved."
+                + f" The gradients were finite, so look at {self._rate_field}." * checked
             )
         cause = first_cause(iteration, metrics)
         if cause:

@@ -55,13 +55,14 @@ def declared_in(config: RunSettings) -> dict[str, Entry]:
 def declared_by_task(task: Task) -> dict[str, Entry]:
     """Of the open env, and of the parts that were put in after the config had built the task."""
     found, parts = dict(task.hooks.storage.declared), dict(task.hooks.replaced)
-    if dataclasses.is_dataclass(learner := parts.pop("learner", None)):
+    if dataclasses.is_dataclass(learner := parts.get("learner")):
         fields = declarations.compared_fields(learner).keys() - _FOLLOW_THE_CONFIG - {"policy"}
+        parts["learner"] = type(learner)  # First, so that a field's value replaces its default.
         parts |= {f"learner.{name}": getattr(learner, name) for name in sorted(fields)}
-        parts["learner"] = type(learner)
     for name, part in parts.items():
         named = Keywords(part) if isinstance(part, Mapping) else part
-        found |= declarations.entries_of(f"task.{name}", named)
+        # The config is compared by itself, and knows which of its fields may change.
+        found |= declarations.entries_of(f"task.{name}", named, without=task.hooks.built)
     return found
 
 

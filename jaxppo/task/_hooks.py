@@ -185,13 +185,13 @@ class TaskHooks(Generic[AgentType]):
     """Gives the collector and the hooks for another policy."""
     replaced: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The parts that `Task.replace` has swapped in, by field."""
+    built: tuple[Any, ...] = ()
+    """The config's own parts, which those may wrap."""
 
 
-def plan_of(task: Any, epochs: int, minibatches: int) -> str:
+def plan_of(task: Any, epochs: int | None, minibatches: int) -> str:
     """Counts a task's work, for a learner that takes so many of each in an iteration."""
-    iterations, epochs = task.iterations, task.iterations * epochs
-    return (
-        f"{counted(iterations * task.steps_per_iteration, 'step')}, "
-        f"{counted(iterations, 'iteration')}, {counted(epochs, 'epoch')}, "
-        f"{counted(epochs * minibatches, 'gradient step')}"
-    )
+    work = {"step": task.steps_per_iteration, "iteration": 1}
+    if epochs:
+        work |= {"epoch": epochs, "gradient step": epochs * minibatches}
+    return ", ".join(counted(task.iterations * each, unit) for unit, each in work.items())

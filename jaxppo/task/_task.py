@@ -188,13 +188,21 @@ class Task(Generic[AgentType]):
         collector, hooks = self.collector, self.hooks
         if policy is not self.policy:
             collector, hooks = self._with_policy(policy, "collector" in changes)
-            learner = dataclasses.replace(learner, policy=policy)
+            if learner.policy is not policy:
+                if not has_field(learner, "policy"):
+                    raise ValueError(
+                        "Your learner would go on training the old policy. Replace the policy "
+                        "first, and then make the learner for that task's policy."
+                    )
+                learner = dataclasses.replace(learner, policy=policy)
             changes["policy"] = policy
         if learner.optimizer is not self.learner.optimizer and has_field(learner, "optimizer"):
             fitted = hooks.with_optimizer(learner.optimizer)
             if fitted is not learner.optimizer:
                 learner = dataclasses.replace(learner, optimizer=fitted)
         replaced = {name: changes[name] for name in _PARTS if name in changes}
+        built = [getattr(self, name) for name in _PARTS if name not in self.hooks.replaced]
+        hooks = dataclasses.replace(hooks, built=(*self.hooks.built, *built))
         return dataclasses.replace(
             self,
             config=self.config.replace(**fields) if fields else self.config,
