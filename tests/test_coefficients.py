@@ -98,7 +98,8 @@ def test_every_coefficient_in_the_state_moves_the_weights():
         assert set(state.coefficients) == {*VALUES, "loss_terms.size.weight"}
         usual = task.iterate(state)[0].params
         for name, value in state.coefficients.items():
-            other = 1e-9 if name == "target_kl" else 3 if name == "dual_clip" else value / 50
+            # A tighter value_clip would clip the same steps.
+            other = {"target_kl": 1e-9, "dual_clip": 3, "value_clip": 3}.get(name, value / 50)
             after = task.iterate(state.with_coefficients({name: other}))[0].params
             assert optax.tree.norm(optax.tree.sub(after, usual)) > 0, name
 

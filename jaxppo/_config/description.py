@@ -142,6 +142,8 @@ class _Comparison:
     def _same(self, path: str, stored: Any, value: Any) -> bool:
         if path in self.without or stored == describe(value):
             return True
+        if isinstance(value, functools.partial):  # Its arguments are compared as declarations.
+            return self._same(path, stored, value.func)
         if is_url(stored) and isinstance(value, str):
             # A run may have taken a URL for a local path, which can now be named only another way.
             return Path(stored).absolute() == Path(value).absolute()
