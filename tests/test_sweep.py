@@ -191,7 +191,10 @@ class OtherKind(Settings):
     def _open(self, stored):
         with tiny(env=lambda: HostCounter(self.length), total_steps=64).build() as task:
             yield dataclasses.replace(
-                task, hooks=dataclasses.replace(task.hooks, checks=lambda *_: [])
+                task,
+                hooks=dataclasses.replace(
+                    task.hooks, reporting=task.hooks.reporting._replace(checks=lambda *_: [])
+                ),
             )
 
 
