@@ -74,6 +74,21 @@ def test_an_error_in_this_processs_share_reads_as_a_workers(fault, message):
         play(make, 1)
 
 
+def test_the_pool_opens_before_its_workers_have_started(tmp_path):
+    def make(main=os.getpid()):  # noqa: B008
+        while os.getpid() != main and not (tmp_path / "open").exists():
+            time.sleep(0.01)
+        env = HostCounter()
+        env.observation_space = spaces.Box(0, 1, (10**5,))  # More than a pipe holds.
+        env.table = None
+        return env
+
+    with open_env(make, 2, 1) as envs:
+        (tmp_path / "open").touch()
+        envs.set("table", bytes(10**6))
+        assert [len(x) for x in envs.get("table")] == [10**6] * 2
+
+
 def test_this_processs_share_has_global_generators_of_its_own():
     def draws(seed):
         random.seed(seed)
@@ -108,7 +123,8 @@ def test_a_mailbox_follows_changes_of_type_and_size():
         (5e-6, 8, 10**6, 8, 0),  # The step costs less than the exchange.
         (1e-2, 8, 10**4, 8, 7),
         (1e-2, 8, 10**4, 6, 3),  # Five workers would leave some process with two envs too.
-        (1e-2, 8, 5, 8, 0),  # The run is over before they have started.
+        (1e-3, 8, 5, 8, 0),  # The run is too short to pay for their start.
+        (4e-5, 16, 2560, 2, 1),  # 40,000 steps of MuJoCo are not.
         (1e-2, 8, 10**4, 1, 0),
     ],
 )

@@ -27,7 +27,7 @@ from jaxppo._python_envs.mailbox import Mailbox
 from jaxppo._python_envs.making import local_envs
 
 _SECONDS_AWAKE = 0.005
-SHARED_ATTRIBUTES = (
+_SHARED_ATTRIBUTES = (
     "observation_space",
     "action_space",
     "name",
@@ -55,6 +55,10 @@ def waiter(pipe: Any) -> Callable[[], None]:
             os.sched_yield()
 
     return stay_awake
+
+
+def attributes(envs: PythonEnvs) -> dict[str, Any]:
+    return {name: getattr(envs, name) for name in _SHARED_ATTRIBUTES}
 
 
 def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[PolicyInput, Sequence[str], Any]:
@@ -90,7 +94,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     make, mailbox, stay_awake = pickle.loads(pickled_make), Mailbox(file), waiter(requests)
     seed_globals(entropy)
     with contextlib.closing(local_envs(make, count, grouping)) as envs:
-        send(replies, {name: getattr(envs, name) for name in SHARED_ATTRIBUTES})
+        send(replies, attributes(envs))
         while requests.peek(1):  # type: ignore[attr-defined]
             method, argument = pickle.load(requests)
             if method == "close":

@@ -20,7 +20,8 @@ from jaxppo._python_envs.generators import OwnGenerators
 _MOST_STEPS, _MOST_SECONDS = 200, 0.2
 # As timed with one worker on an EPYC. A list's own work at each step is not shared out.
 _SECONDS_OF_A_LIST, _SECONDS_OF_A_POOL, _SECONDS_PER_WORKER = 10e-6, 50e-6, 25e-6
-_SECONDS_TO_START = 1.0
+# Workers start while the run compiles, and slow that a little.
+_SECONDS_TO_START = 0.1
 
 
 def cores() -> int:

@@ -46,8 +46,19 @@ class _Worker:
             start_new_session=True,
         )
         self._stay_awake = worker.waiter(self.process.stdout)
+        self._attributes: dict[str, Any] | None = None
+
+    def attributes(self) -> dict[str, Any]:
+        """Waits until the worker has made its envs, and returns what describes them."""
+        if self._attributes is None:
+            self._attributes = self.receive()
+        return self._attributes
 
     def send(self, request: Any) -> None:
+        self.attributes()  # Or both sides could fill their pipes, and wait for each other.
+        self.write(request)
+
+    def write(self, request: Any) -> None:
         with contextlib.suppress(BrokenPipeError):  # `receive` says why.
             worker.send(self.process.stdin, request)
 
@@ -84,18 +95,21 @@ class WorkerPool(PythonEnvs):
         self._generators, self._workers = OwnGenerators(), list[_Worker]()
         self._reaping = contextlib.ExitStack()
 
-        def make_own() -> None:
+        def make_own() -> dict[str, Any]:
             seed_globals([seed, firsts[-2]])
             self._own = local_envs(make, sizes[-1], grouping)
+            return worker.attributes(self._own)
 
         try:
             self._workers.extend(_Worker() for _ in range(workers))
             self._reaping.enter_context(reaper.watching([x.process.pid for x in self._workers]))
-            requests = [
-                (pickled_make, size, grouping, [seed, first], x.mailbox.file)
-                for x, size, first in zip(self._workers, sizes, firsts, strict=False)
-            ]
-            vars(self).update(self._ask(requests, make_own)[0])
+            for x, size, first in zip(self._workers, sizes, firsts, strict=False):
+                x.write((pickled_make, size, grouping, [seed, first], x.mailbox.file))
+            # With envs of its own to describe, this process compiles while the workers start.
+            if self._has_own_share:
+                vars(self).update(self._do_own(make_own, _Worker.attributes))
+            else:
+                vars(self).update(self._workers[0].attributes())
         except BaseException:
             self.close()
             raise
@@ -139,7 +153,7 @@ class WorkerPool(PythonEnvs):
             for x in workers:
                 stack.callback(x.process.wait)
                 stack.callback(x.process.kill)
-                x.send(("close", None))  # A fork of this process may hold the pipe open.
+                x.write(("close", None))  # A fork of this process may hold the pipe open.
                 with contextlib.suppress(BrokenPipeError):
                     x.process.stdin.close()
                 x.process.stdout.close()
@@ -224,16 +238,17 @@ class WorkerPool(PythonEnvs):
         """Returns each share's reply. `own` does this process's share while the workers work."""
         for x, request in zip(self._workers, requests, strict=False):
             x.send(request)
-        if not self._has_own_share:
-            return [x.receive() for x in self._workers]
+        last = [self._do_own(own, _Worker.receive)] if self._has_own_share else []
+        return [x.receive() for x in self._workers] + last
+
+    def _do_own(self, own: Callable[[], Any], wait: Callable[[_Worker], Any]) -> Any:
         try:
             with self._generators:
-                reply = own()
+                return own()
         except (Exception, SystemExit) as error:
             for x in self._workers:
-                x.receive()
+                wait(x)
             raise worker.failure(error) from None
-        return [*(x.receive() for x in self._workers), reply]
 
 
 def _joined(shares: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
