@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, Self
 
 from jaxppo._config.run_settings import RunSettings
-from jaxppo._devices import processes
+from jaxppo._devices import compilation_cache, processes
 from jaxppo._store.folder import RunFolder
 from jaxppo.task import AgentType, Task
 
@@ -54,6 +54,7 @@ class _Unopened(contextlib.AbstractContextManager[Any]):
     def __init__(self, context: contextlib.AbstractContextManager[Any]) -> None:
         self._context = context
 
+    @compilation_cache.enabled()
     def __enter__(self) -> Any:
         return self._context.__enter__()
 

@@ -17,6 +17,7 @@ import jax
 import numpy as np
 from jax.interpreters import partial_eval
 
+from jaxppo._devices import compilation_cache
 from jaxppo.types import Tree
 
 _MOST_CACHED = 64
@@ -71,7 +72,8 @@ class Shared:
             lowered = traced.lower()
         digest = digest_of(traced, lowered)
         key = digest and (digest, self._options, kinds[1], trace_context())
-        return lambda: _Program(cached(key, lowered.compile), lowered.out_tree)
+        compile_or_load = compilation_cache.enabled()(lowered.compile)  # In any thread.
+        return lambda: _Program(cached(key, compile_or_load), lowered.out_tree)
 
 
 def digest_of(traced: jax.stages.Traced, lowered: jax.stages.Lowered) -> Hashable | None:

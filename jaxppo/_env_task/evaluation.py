@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._devices import programs
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task.agent import Agent, keep_inactive_memory
 from jaxppo._env_task.team import grouping_of
 from jaxppo._python_envs import (
@@ -85,6 +86,7 @@ class EvaluationSettings(Checked):
     max_steps: int = setting(100_000, "Cut an episode short after this many steps.", POSITIVE)
 
 
+@entry_point()
 def evaluate(
     agent: Agent,
     env: EnvLike,

@@ -9,6 +9,7 @@ from jaxppo._python_envs import faults, spaces
 from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.validator import ObservationValidator, place
+from jaxppo._utils.cache_scope import uncached
 from jaxppo._utils.messages import Once
 
 _STEPS_TO_JUDGE_PRECISION = 16
@@ -25,18 +26,19 @@ class CheckedEnvs(PythonEnvs):
         self.first, self.agent_spec = getattr(envs, "first", None), envs.agent_spec
         self.validator = ObservationValidator(envs.observation_space, name, once)
         self._early: list[Any] | None = []
+        self._reset, self._step = uncached(envs.reset), uncached(envs.step)
         vars(self).update({method: getattr(envs, method) for method in _FORWARDED})
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
         with faults.naming(self.name):
-            view = self._envs.reset(seeds)
+            view = self._reset(seeds)
             self.validator.unknown(self._envs.unknown_keys)
             self.masked = view.action_mask is not None
             return self._validate(view)
 
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         try:
-            given, outcome = self._envs.step(actions)
+            given, outcome = self._step(actions)
             view = self._validate(given)
             # An episode's last observation is often a placeholder, and the policy never acts on it.
             last = view.observation

@@ -4,6 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any, overload
 
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task import Agent
 from jaxppo._store.folder import RunFolder
 from jaxppo._utils.messages import printable_errors
@@ -22,6 +23,7 @@ _LOADERS = {
 
 
 @overload
+@entry_point()
 def load(run_dir: _Path, checkpoint: str | int = ..., *, network: Network) -> Agent: ...
 @overload
 def load(run_dir: _Path, checkpoint: str | int = ..., *, policy: ActorCritic) -> Agent: ...

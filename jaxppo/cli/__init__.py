@@ -6,8 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxppo._utils.messages import printable, suggest
@@ -44,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = _load(name)
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            command.run(rest)
+            command(rest)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
@@ -71,24 +70,16 @@ def _output_is_closed() -> bool:
     return False
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> Callable[[list[str]], None]:
     """Imports a command with garbage collection off, which would slow that by a sixth."""
     gc.disable()
     try:
-        _use_compilation_cache()
-        return importlib.import_module(f"jaxppo.cli._{name}")
+        from jaxppo._devices import compilation_cache  # It imports JAX, which --help does without.
+
+        return compilation_cache.enabled()(importlib.import_module(f"jaxppo.cli._{name}").run)
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _use_compilation_cache() -> None:
-    import jax
-
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxppo"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxppo._config.fields import Checked, Limit, setting
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task import Agent, training_env
 from jaxppo.dialogue._acts import all_acts
 from jaxppo.dialogue._domains import as_domain
@@ -28,6 +29,7 @@ class AnalysisSettings(Checked):
     )
 
 
+@entry_point()
 def analyze(
     policy: Any,
     simulator: Simulator | None = None,
@@ -48,6 +50,7 @@ def analyze(
     return compare({"policy": policy}, simulator, deterministic=deterministic, seed=seed)["policy"]
 
 
+@entry_point()
 def compare(
     policies: Mapping[str, Any],
     simulator: Simulator | None = None,

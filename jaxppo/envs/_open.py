@@ -21,6 +21,7 @@ from jaxppo._python_envs import (
     worker_count,
     worker_pool,
 )
+from jaxppo._utils.cache_scope import uncached
 from jaxppo._utils.messages import Once, shown
 from jaxppo.envs import _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx
 from jaxppo.envs._names import BUILT_IN, by_name, with_kwargs
@@ -81,7 +82,7 @@ def open_env(
     with contextlib.ExitStack() as resources:
         source, asks_for_workers = _adapted(source), workers not in (0, "auto")
         if isinstance(source, type) or not isinstance(source, _READY):
-            made = [] if asks_for_workers else [source()]
+            made = [] if asks_for_workers else [uncached(source)()]
             if made and not is_one_env(made[0]) and _is_ready(made[0]):
                 source = _adapted(made[0])
                 if isinstance(source, VectorEnv):
@@ -90,11 +91,11 @@ def open_env(
                 _check_count(count)
                 if workers == "auto":
                     with contextlib.closing(local_envs(source, 1, grouping, made.pop())) as probe:
-                        workers = worker_count.measured(source, probe, count, steps)
+                        workers = uncached(worker_count.measured)(source, probe, count, steps)
                 if workers:
                     source = worker_pool.WorkerPool(source, count, workers, grouping)
                 else:
-                    source = local_envs(source, count, grouping, *made)
+                    source = uncached(local_envs)(source, count, grouping, *made)
         elif asks_for_workers:
             raise ValueError(
                 f"workers is {workers}, but {env_name(env)} does not run in workers. They are for "

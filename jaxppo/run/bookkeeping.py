@@ -11,6 +11,7 @@ import jax
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
 from jaxppo._utils import files
+from jaxppo._utils.cache_scope import uncached
 from jaxppo.run.best import TRAINED, Best
 from jaxppo.run.display import Display
 from jaxppo.run.health import Diverged, Health
@@ -248,7 +249,7 @@ class Run:
         )
         try:
             with processes.sharing_failures(), self._abandonable(signals):
-                return any([callback(progress) for callback in self._callbacks])  # noqa: C419
+                return any([uncached(call)(progress) for call in self._callbacks])  # noqa: C419
         finally:
             access.is_open = False
             self.state = self._changes.applied(self.state)

@@ -14,8 +14,8 @@ import jax
 from jaxppo._backends import backend
 from jaxppo._config.settings import Settings
 from jaxppo._devices import program_bytes, sharding
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._store.folder import RunFolder
-from jaxppo._utils.messages import printable_errors
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import check_usable
 from jaxppo.task import Need, Shapes, Task, optionals
@@ -59,7 +59,7 @@ class Estimate(NamedTuple):
         return {name: size for name, size in parts.items() if size}
 
 
-@printable_errors()
+@entry_point()
 def dry_run(config: Settings | Task) -> dict[str, int]:
     """Prints the plan, and returns an estimate of the bytes that each GPU needs, by purpose.
 

@@ -7,7 +7,7 @@ from typing import Any
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._config.settings import Settings
 from jaxppo._devices import processes
-from jaxppo._utils.messages import printable_errors
+from jaxppo._devices.entry_point import entry_point
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import FolderGuard, check_built_for, check_same_task, warn_of_a_gap
@@ -23,7 +23,7 @@ from jaxppo.run.start import Starter, begin, resume
 from jaxppo.task import AgentType, Task
 
 
-@printable_errors()
+@entry_point()
 def train(config: Settings[AgentType] | Task[AgentType]) -> Result[AgentType]:
     """Trains from a config, or from a task that one has built.
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxppo._env_task.agent import Agent, keep_inactive_memory
 from jaxppo._env_task.imitation.demonstrations import Demonstrations, checked
 from jaxppo._python_envs import Actor, PolicyInput, PythonEnvs, spaces, transitions
+from jaxppo._utils.cache_scope import uncached
 from jaxppo.rollout import env_seeds
 from jaxppo.types import Array, Tree
 
@@ -75,4 +76,4 @@ def _actor(expert: Any, envs: PythonEnvs) -> Actor:
             )
         return _checked_actions(envs, action), memory
 
-    return act
+    return act if isinstance(expert, Agent) else uncached(act)

@@ -12,6 +12,7 @@ import gymnasium
 import jax
 import numpy as np
 
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task import (
     Agent,
     EvaluationSettings,
@@ -34,6 +35,7 @@ _PLANE_COLOURS = np.array(
 )
 
 
+@entry_point()
 def record_video(
     agent: Agent,
     env: EnvLike,

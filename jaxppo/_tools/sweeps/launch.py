@@ -5,6 +5,7 @@ import dataclasses
 from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._config.settings import Settings
 from jaxppo._devices import processes, sharding
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task import Config, check_devices
 from jaxppo._store.folder import RunFolder
 from jaxppo._tools.sweeps import lockstep
@@ -12,7 +13,6 @@ from jaxppo._tools.sweeps.damage import set_aside_if_damaged
 from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo._tools.sweeps.grid import Grid, Point, caption, expand
 from jaxppo._tools.sweeps.results import Member, SweepResult
-from jaxppo._utils.messages import printable_errors
 from jaxppo.run import Display, read_history, train
 from jaxppo.task import Task, optionals
 
@@ -24,7 +24,7 @@ class Chunking(Checked):
     )
 
 
-@printable_errors()
+@entry_point()
 def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None) -> SweepResult:
     """Trains `config` with each combination of the grid's values. The same call resumes.
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from jaxppo._utils.cache_scope import uncached
 from jaxppo._utils.functions import alternatives
 from jaxppo._utils.messages import Once, printable
 from jaxppo.lm.conversations import sqlite
@@ -111,7 +112,7 @@ class Toolbox(NamedTuple):
             return None
         try:
             given = functools.partial(function, **_with_enum_members(function, call.arguments))
-            result = run_within(self.seconds, given, here=here, closed=closed)
+            result = uncached(run_within)(self.seconds, given, here=here, closed=closed)
             if here and call.name in self.refused:
                 self.in_caller.add(call.name)
             return ToolResult(_encodable(result if isinstance(result, str) else _as_json(result)))

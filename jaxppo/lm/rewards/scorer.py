@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._utils import functions
+from jaxppo._utils.cache_scope import uncached
 from jaxppo._utils.messages import shown
 from jaxppo.lm.data import Prompt, TokenizationSettings, chats
 from jaxppo.lm.rewards.functions import Call, name_of, plan_call
@@ -146,7 +147,8 @@ class Scorer:
                     scores, was_truncated = model.score(*read)
                     truncated |= was_truncated
                 else:
-                    scores = self._calls[name](part.reward, functools.partial(_own_copy, values))
+                    call = uncached(self._calls[name])
+                    scores = call(part.reward, functools.partial(_own_copy, values))
                 running[name] = functions.awaited(scores)
             for name, part in self._parts.items():
                 scores = running[name].result()

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 
 from jaxppo._devices import sharding
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._utils.messages import printable_errors
 from jaxppo.lm.conversations import TextEnv
 from jaxppo.lm.data import Prompt, Prompts, Tokenizer, bucket
@@ -133,7 +134,7 @@ class LanguageAgent(TrainedModel):
         sampler = dataclasses.replace(self._sampler, policy=dataclasses.replace(policy, lora=None))
         return LanguageAgent(sampler, self._origin, base, base, copy=False)
 
-    @printable_errors()
+    @entry_point()
     def generate(
         self,
         prompts: Prompt | Mapping[str, Any] | Sequence[Any],
@@ -180,7 +181,7 @@ class LanguageAgent(TrainedModel):
             )
         return samples.texts[0] if single else samples.texts
 
-    @printable_errors()
+    @entry_point()
     def evaluate(
         self,
         prompts: str | os.PathLike[str] | Sequence[Any] | int,

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from jaxppo._devices import sharding
-from jaxppo._utils.messages import printable, printable_errors
+from jaxppo._devices.entry_point import entry_point
+from jaxppo._utils.messages import printable
 from jaxppo.lm.data import TokenizationSettings, Tokenizer
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import LanguagePolicy, LoRA, Params, digests, load_params, resolve_dtype
@@ -21,7 +22,7 @@ from jaxppo.types import Metrics, Tree
 _EVALUATION_FIELDS = ("columns", "max_length", "batch_size", "micro_batch_tokens", "margin", "beta")
 
 
-@printable_errors()
+@entry_point()
 def load_agent(
     run: Mapping[str, Any], read: Callable[..., Any], model: model_files.Source | None = None
 ) -> LanguageAgent | RewardAgent:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxppo._utils.messages import printable_errors
+from jaxppo._devices.entry_point import entry_point
 from jaxppo.lm.data import Prompt, TokenizationSettings, load_prompts
 from jaxppo.lm.hub import model_files
 from jaxppo.lm.models import LanguagePolicy, LoRA, Params, ScorePolicy
@@ -51,7 +51,7 @@ class RewardAgent(TrainedModel):
         variables = Variables(self.params, frozen={"reference": self._base})
         self._reward_model = reward_model.with_params(policy.actor(variables))
 
-    @printable_errors()
+    @entry_point()
     def score(
         self, prompts: Prompt | Mapping[str, Any] | Sequence[Any], completions: str | Sequence[str]
     ) -> Any:
