@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import envs, lm, losses, networks
+from jaxppo._backends import backend
 from jaxppo._devices.programs import Shared
 
 
@@ -118,6 +120,56 @@ def test_what_a_users_code_reads_may_change_between_runs(monkeypatch):
         assert result.history["rollout/reward_mean"][-1] == wage
         scores = jaxppo.evaluate(result.agent, env, 2)
         assert scores.mean_return == wage * scores.mean_length
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_run_traces_its_env_once(platform):
+    calls = []
+
+    class Large(envs.CartPole):
+        def reset(self, key):
+            calls.append("reset")
+            state, observation = super().reset(key)
+            return (state, jnp.zeros(100)), observation
+
+        def step(self, state, action, key):
+            calls.append("step")
+            step = super().step(state[0], action, key)
+            return step._replace(state=(step.state, state[1]))
+
+    with backend.assume(platform):
+        jaxppo.train(tiny(env=Large, eval_every=2, stagger_steps=3))
+    assert calls == ["reset", "step"]
+
+
+class Physics(NamedTuple):
+    obs: jax.Array
+    reward: float = 0.0
+    done: float = 0.0
+
+
+@pytest.mark.filterwarnings("ignore:Up to iteration")
+def test_each_run_traces_a_brax_env_once_and_as_it_is_then():
+    calls = []
+
+    class Pays:
+        action_size, wage = 1, 0.0
+
+        def reset(self, key):
+            calls.append("reset")
+            return Physics(jnp.zeros(1))
+
+        def step(self, state, action):
+            calls.append("step")
+            return Physics(state.obs, self.wage)
+
+    env = envs.Brax(Pays(), episode_length=3)
+    for env.env.wage in (1.0, 2.0):
+        calls.clear()
+        history = jaxppo.train(tiny(env=env, eval_every=4)).history
+        assert history["rollout/reward_mean"][-1] == env.env.wage
+        assert history["eval/return"][-1] == 3 * env.env.wage
+        assert calls == ["reset", "step"]
 
 
 def test_two_terms_that_differ_only_in_the_name_that_they_read():

@@ -19,8 +19,8 @@ _GZIP = 16 + zlib.MAX_WBITS
 def default_path() -> Path | None:
     """Returns `$XDG_CACHE_HOME/jaxppo` or `~/.cache/jaxppo`, or None if there is no home."""
     with contextlib.suppress(RuntimeError, OSError):
-        if (root := Path(os.environ.get("XDG_CACHE_HOME", "")).expanduser()).is_absolute():
-            return root / "jaxppo"
+        if root := os.environ.get("XDG_CACHE_HOME"):
+            return Path(root).expanduser().absolute() / "jaxppo"
         if Path.home().is_absolute() and Path.home().is_dir():
             return Path.home() / ".cache" / "jaxppo"
     return None

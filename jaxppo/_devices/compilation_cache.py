@@ -33,16 +33,16 @@ def enabled() -> Iterator[None]:
     """Caches what this thread compiles, except within `cache_scope.uncached`. Also a decorator."""
     if compiler.compile_or_get_cached is _compile_with_jax:
         compiler.compile_or_get_cached = _compile_or_load  # type: ignore[assignment]
-    before, scope.is_cached = scope.is_cached, True
+    before, scope.uses_disk = scope.uses_disk, True
     try:
         yield
     finally:
-        scope.is_cached = before
+        scope.uses_disk = before
 
 
 def _compile_or_load(*arguments: Any, **keywords: Any) -> Any:
     compile_anew = functools.partial(_compile_with_jax, *arguments, **keywords)
-    if not (scope.is_cached and (folder := _folder())):
+    if not (scope.uses_disk and (folder := _folder())):
         return compile_anew()
     # Whatever fails in the cache, compiling gives the same program.
     key = None

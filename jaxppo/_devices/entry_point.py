@@ -4,11 +4,19 @@ import contextlib
 from collections.abc import Iterator
 
 from jaxppo._devices import compilation_cache
+from jaxppo._utils.cache_scope import scope
 from jaxppo._utils.messages import printable_errors
 
 
 @contextlib.contextmanager
 def entry_point() -> Iterator[None]:
-    """One decorator for both, because warnings count the frames up to the user's call."""
-    with printable_errors(), compilation_cache.enabled():
-        yield
+    """Opens the caches' scope, and makes errors printable.
+
+    It is one decorator, because warnings count the frames up to the user's call.
+    """
+    before, scope.memo = scope.memo, {}
+    try:
+        with printable_errors(), compilation_cache.enabled():
+            yield
+    finally:
+        scope.memo = before

@@ -25,5 +25,7 @@ def current() -> Layout:
     return _current.value
 
 
-def tracing(mesh: Mesh, reset_pool: int | None = None) -> contextlib.AbstractContextManager[None]:
+def tracing(
+    mesh: Mesh | None, reset_pool: int | None = None
+) -> contextlib.AbstractContextManager[None]:
     return _current(Layout(mesh, reset_pool))

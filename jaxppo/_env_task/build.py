@@ -269,7 +269,8 @@ class _OpenEnv:
             env, kwargs = config.env, dict(config.env_kwargs)
         agent_spec = agent_spec_of(self.env)
         grouping = agent_spec.grouping if agent_spec else AgentGrouping()
-        evaluator = open_evaluator(policy, env, settings, self.once, kwargs, grouping)
+        made = None if config.eval_env is not None or isinstance(self.env, PythonEnvs) else self.env
+        evaluator = open_evaluator(policy, env, settings, self.once, kwargs, grouping, made)
         score = self.resources.enter_context(evaluator)
         return lambda weights, _: _metrics_of(score(make_agent(weights)))
 

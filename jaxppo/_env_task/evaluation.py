@@ -41,6 +41,7 @@ from jaxppo.envs import (
     open_env,
     reset_batch,
     step_batch,
+    traced,
     validator_for,
 )
 from jaxppo.networks import EMPTY_MASK_MESSAGE, ActorCritic
@@ -122,10 +123,15 @@ def open_evaluator(
     once: Once,
     kwargs: Mapping[str, Any],
     grouping: AgentGrouping,
+    made: Env | None = None,
 ) -> Iterator[Callable[[Agent], Scores]]:
-    """Yields a function that scores agents of one policy, and compiles only once."""
+    """Yields a function that scores agents of one policy, and compiles only once.
+
+    `made` is the JAX env that `env` has given already. Using it saves tracing another.
+    """
     count = min(settings.episodes, _HOST_ROWS)
-    with open_env(env, count, once=once, kwargs=kwargs, grouping=grouping) as opened:
+    opening = open_env(env, count, once=once, kwargs=kwargs, grouping=grouping)
+    with opening if made is None else contextlib.nullcontext(made) as opened:
         check_same_spaces(policy, opened)
         validator = validator_for(env, opened, once)
         _check_same_bounds(policy, opened, validator)
@@ -226,7 +232,7 @@ def _play(
     chunk: Array,
 ) -> _Totals:
     """Plays one episode in each of a batch of envs."""
-    rows = min(settings.episodes, _COMPILED_ROWS)
+    env, rows = traced(env), min(settings.episodes, _COMPILED_ROWS)
     reset_key, key = jax.random.split(jax.random.fold_in(key, chunk))
     state, observation = reset_batch(env, jax.random.split(reset_key, rows))
     observation_checks.check_layout(validator, observation)

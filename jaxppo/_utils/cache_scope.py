@@ -1,31 +1,44 @@
-"""Says whether this thread runs jaxppo's code, whose programs go to the compilation cache.
+"""What this thread may cache, which it does only while it runs one of jaxppo's public functions.
 
-It is apart from `_devices/compilation_cache.py` so that code without JAX can call a user's.
+It needs no JAX, so that the code which steps Python envs can leave the scope.
 """
 
 import threading
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
 class _Scope(threading.local):
-    is_cached = False
+    uses_disk = False
+    """Whether compiled programs go to the compilation cache."""
+    memo: dict[Any, Any] | None = None
+    """Lasts for one call of `train`, `evaluate` or the like."""
 
 
 scope = _Scope()
 
 
+def once_per_call(make: Callable[[Any], _Result], source: Any) -> _Result | None:
+    """Returns `make(source)`, made once in this call for that very object. None outside a call."""
+    if scope.memo is None:
+        return None
+    if (key := (make, id(source))) not in scope.memo:
+        scope.memo[key] = make(source), source  # Held, so that no other object takes its id.
+    return scope.memo[key][0]
+
+
 def uncached(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Wraps a user's Python function, so that what it compiles for itself is left to JAX."""
+    """Wraps a user's Python function, so that what it traces and compiles is left to JAX."""
 
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
-        before, scope.is_cached = scope.is_cached, False
+        before = scope.uses_disk, scope.memo
         try:
+            scope.uses_disk, scope.memo = False, None
             return function(*arguments, **keywords)
         finally:
-            scope.is_cached = before
+            scope.uses_disk, scope.memo = before
 
     return call

@@ -1,8 +1,10 @@
 """MuJoCo Playground's envs, and any other in Brax's style."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, NamedTuple, cast
@@ -13,9 +15,12 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxppo._config.fields import POSITIVE, Checked, setting
+from jaxppo._devices import programs
 from jaxppo._python_envs import like
+from jaxppo._utils.cache_scope import once_per_call
 from jaxppo._utils.messages import require, shown, suggest
 from jaxppo.envs._protocol import THIS_STEP, Step, scalars_in, warp_data_in
+from jaxppo.envs._traced import TracedOnce
 from jaxppo.types import Array, Tree
 
 _DEFAULT_EPISODE_LENGTH = 1000  # As in Brax.
@@ -24,6 +29,9 @@ _DEFAULT_EPISODE_LENGTH = 1000  # As in Brax.
 _REPLACED = ("AutoResetWrapper", "BraxAutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 # What Playground's auto-reset carries from one episode's `info` to the next.
 _PRESERVED, _DONE_COUNT = "AutoResetWrapper_preserve_info", "AutoResetWrapper_done_count"
+_MOST_NAMED = 4
+_named: dict[Any, "Brax"] = {}
+"""The envs that were last asked for by name, with their traces, the latest last."""
 
 
 class BraxState(NamedTuple):
@@ -69,7 +77,7 @@ class Brax(Checked):
 
     @functools.cached_property
     def observation_space(self) -> spaces.Space:
-        return like(self._shapes.obs)
+        return like(self._physics.shapes.obs)
 
     @functools.cached_property
     def action_space(self) -> spaces.Space:
@@ -77,21 +85,21 @@ class Brax(Checked):
 
     def reset(self, key: Array) -> tuple[BraxState, Tree]:
         # These envs are written for keys of the older kind, a pair of numbers.
-        inner = self._reset(jax.random.bits(key, (2,), jnp.uint32))
-        inner = jax.tree.map(_as_type, inner, self._shapes)
+        inner = self._physics.reset(jax.random.bits(key, (2,), jnp.uint32))
+        inner = jax.tree.map(_as_type, inner, self._physics.shapes)
         totals = {name: jnp.zeros((), jnp.float32) for name in _scalar_metrics(inner)}
         return BraxState(inner, jnp.zeros((), jnp.int32), totals), inner.obs
 
     @functools.cached_property
     def restart(self) -> Callable[[BraxState, Array], tuple[BraxState, Tree]] | None:
         """The env's `restart`: None unless it keeps a curriculum in `info` or runs under Warp."""
-        warp_data = warp_data_in(self._shapes)
+        warp_data = warp_data_in(self._physics.shapes)
         if warp_data and not hasattr(warp_data[0], "where"):
             raise ValueError(
                 "This mujoco-mjx lacks Data.where, which resets an env under Warp. Upgrade it, or "
                 'load the env with config_overrides={"impl": "jax"}.'
             )
-        info = getattr(self._shapes, "info", None) or {}
+        info = getattr(self._physics.shapes, "info", None) or {}
         # A reset pool, or a reset of a few rows, needs every array to have rows. Warp's do not.
         return self._restart if warp_data or _PRESERVED in info or _DONE_COUNT in info else None
 
@@ -106,7 +114,8 @@ class Brax(Checked):
 
     def step(self, state: BraxState, action: Array, key: Array) -> Step:
         def substep(state: BraxState, _: None) -> tuple[BraxState, Tree]:
-            inner = jax.tree.map(_as_type, self._step(state.inner, action), self._shapes)
+            physics = self._physics
+            inner = jax.tree.map(_as_type, physics.step(state.inner, action), physics.shapes)
             metrics = _scalar_metrics(inner)
             totals = jax.tree.map(jnp.add, state.totals, metrics)
             gains = inner.reward, metrics
@@ -121,21 +130,38 @@ class Brax(Checked):
         out_of_time = state.time >= cast(int, self.episode_length)
         return Step(state, state.inner.obs, reward, done.any(), out_of_time, info)
 
-    # Under jit the physics is traced once, and a step that edits its state's dicts edits copies.
-    @functools.cached_property
-    def _reset(self) -> Any:
-        return jax.jit(_precise(self.env.reset))
+    @property
+    def _physics(self) -> "_Physics":
+        """A user's env may read anything, so each run traces it anew. A name declares all."""
+        own = self._own_physics
+        if own.env is not self.env:  # It is a copy, with other attributes.
+            own = vars(self)["_own_physics"] = _Physics(self.env)
+        return own if own.is_named else once_per_call(_Physics, self.env) or own
 
     @functools.cached_property
-    def _step(self) -> Any:
-        return jax.jit(_precise(self.env.step))
+    def _own_physics(self) -> "_Physics":
+        return _Physics(self.env)
+
+
+class _Physics:
+    """An env's functions under `jit`, where a step that edits its state's dicts edits copies."""
+
+    is_named = False
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        # Not inlined, so JAX keeps their batched forms, and lowers each once in a program.
+        self.reset = TracedOnce(_precise(env.reset), inline=False)
+        self.step = TracedOnce(_precise(env.step), inline=False)
 
     @functools.cached_property
-    def _shapes(self) -> Any:
+    def shapes(self) -> Any:
         """The state's types after a step: a reset may write 0 where a float belongs."""
-        start = jax.eval_shape(self._reset, jax.ShapeDtypeStruct((2,), jnp.uint32))
+        start = self.reset.eval_shape(jax.ShapeDtypeStruct((2,), jnp.uint32))
+        # A rollout's floats are never weakly typed, and this trace is to serve it too.
+        start = jax.tree.map(_as_strong_float, start)
         action = jax.ShapeDtypeStruct((self.env.action_size,), jnp.float32)
-        return jax.eval_shape(self._step, start, action)
+        return self.step.eval_shape(start, action)
 
 
 def is_brax(env: Any) -> bool:
@@ -154,6 +180,19 @@ def by_name(name: str, _: int, /, **overrides: Any) -> Brax:
     registry = require("mujoco_playground", "playground").registry
     if name not in registry.ALL_ENVS:
         raise ValueError(f"Playground has no env {name!r}. {suggest(name, registry.ALL_ENVS)}")
+    try:
+        declared = json.dumps(overrides, sort_keys=True)
+    except TypeError:  # Objects and arrays may change unseen.
+        return _load(registry, name, overrides)
+    key = name, declared, programs.trace_context()
+    _named[key] = env = _named.pop(key, None) or _load(registry, name, copy.deepcopy(overrides))
+    env._own_physics.is_named = True
+    if len(_named) > _MOST_NAMED:
+        del _named[next(iter(_named))]
+    return env
+
+
+def _load(registry: Any, name: str, overrides: dict[str, Any]) -> Brax:
     # Playground's default, Warp, is built for NVIDIA GPUs. MJX's own physics runs anywhere.
     return Brax(registry.load(name, config_overrides={"impl": "jax"} | overrides))
 
@@ -176,6 +215,10 @@ def _wrapper_names(env: Any) -> Iterator[str]:
 
 def _as_type(x: Array, old: Any) -> Array:
     return x if x.dtype == old.dtype else x.astype(old.dtype)
+
+
+def _as_strong_float(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def _scalar_metrics(inner: Any) -> dict[str, Array]:

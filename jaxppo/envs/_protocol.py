@@ -59,7 +59,7 @@ def reset_batch(env: Env, keys: Array) -> tuple[Tree, Tree]:
     """Resets one env for each key."""
 
     def reset(key: Array) -> tuple[Tree, Tree]:
-        return _as_pair(env, "reset", env.reset(key))
+        return as_pair(env, "reset", env.reset(key))
 
     # Python numbers become arrays of a fixed type, which a loop's carry needs.
     return jax.tree.map(lambda x: jnp.asarray(x, x.dtype), jax.vmap(reset)(keys))
@@ -74,7 +74,7 @@ def restart_batch(env: Any, envs: Tree, ended: Array, keys: Array) -> tuple[Tree
     """Returns the states and observations `envs`, with the env's `restart` of those that ended."""
 
     def restart(old: Tree, has_ended: Array, key: Array) -> Tree:
-        result = _as_pair(env, "restart", env.restart(old[0], key))
+        result = as_pair(env, "restart", env.restart(old[0], key))
 
         def select(x: Any, new: Any) -> Any:
             return x.where(has_ended, new) if is_warp_data(x) else jnp.where(has_ended, new, x)
@@ -84,7 +84,7 @@ def restart_batch(env: Any, envs: Tree, ended: Array, keys: Array) -> tuple[Tree
     return typed_like(jax.vmap(restart)(envs, ended, keys), envs, "restart")
 
 
-def _as_pair(env: Any, method: str, result: Any) -> tuple[Tree, Tree]:
+def as_pair(env: Any, method: str, result: Any) -> tuple[Tree, Tree]:
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise ValueError(f"{type(env).__name__}.{method} must return (state, observation).")
     return result[0], result[1]

@@ -13,7 +13,7 @@ from jaxppo._python_envs import ObservationValidator
 from jaxppo._update.named_coefficients import OF_ENV
 from jaxppo._utils.messages import Once
 from jaxppo.advantages import running_returns
-from jaxppo.envs import Env, logged_info, trajectory_info, warp_data_in, with_attributes
+from jaxppo.envs import Env, logged_info, traced, trajectory_info, warp_data_in, with_attributes
 from jaxppo.networks import ActorCritic
 from jaxppo.rollout import observation_checks
 from jaxppo.rollout._agent_axis import AgentAxis
@@ -54,7 +54,7 @@ class JaxCollector:
 
     def init(self, variables: Variables, key: Array) -> JaxCollectorState:
         tally = jnp.zeros((self.rows, 2), jnp.float32)
-        envs, axis = reset(self.env, key, self.rows), AgentAxis.of(self.env)
+        envs, axis = reset(traced(self.env), key, self.rows), AgentAxis.of(self.env)
         if self.stagger_steps:
             left = jnp.asarray(first_lengths(self.stagger_steps, self.rows), jnp.int32)
             envs = envs._replace(state=(envs.state, left))
@@ -116,7 +116,7 @@ class JaxCollector:
 
         named, axis = variables.coefficients.items(), AgentAxis.of(self.env)
         changes = {name.removeprefix(OF_ENV): x for name, x in named if name.startswith(OF_ENV)}
-        env: Any = with_attributes(self.env, changes)
+        env: Any = with_attributes(self.env, changes) if changes else traced(self.env)
         env = Staggered(env) if self.stagger_steps else env
         return scan_with_memory(env, act, state.envs, state.memory, noise, keys, pool_size)
 

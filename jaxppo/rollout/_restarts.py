@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo._backends import backend, control_flow
-from jaxppo.envs import Env, reset_batch, restart_batch, restarts
+from jaxppo.envs import Env, reset_batch, restart_batch, restarts, traced
 from jaxppo.types import Array, Tree
 
 _MOST_NUMBERS_OF_SMALL_ENV = 64
@@ -94,6 +94,7 @@ class ResetPool:
     @classmethod
     def first(cls, env: Env, rows: int, time: int) -> "ResetPool | None":
         """Returns the first pool for one device's rows, or None if none is needed or fits."""
+        env = traced(env)
         envs = jax.eval_shape(lambda: reset_batch(env, jax.random.split(jax.random.key(0), rows)))
         if is_small(envs) or restarts(env):
             return None

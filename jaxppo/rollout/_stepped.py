@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxppo._devices import programs
 from jaxppo._python_envs import EpisodeEnd, EpisodeTracker, Outcome, PolicyInput, PythonEnvs
-from jaxppo.envs import Env, agent_spec_of, logged_info, reset_batch
+from jaxppo.envs import Env, agent_spec_of, logged_info, reset_batch, traced
 from jaxppo.rollout._agent_axis import AgentAxis
 from jaxppo.rollout._scan import Envs, Steps, scan_with_memory, split_keys
 from jaxppo.types import Array, Tree
@@ -27,7 +27,7 @@ class SteppedJaxEnvs(PythonEnvs):
         self.agent_spec, self._axis, self._env_count = agent_spec_of(env), AgentAxis.of(env), count
         self.count = count * self.num_agents
         self.observation_space, self.action_space = env.observation_space, env.action_space
-        self._reset = programs.Shared(functools.partial(reset_batch, env))
+        self._reset = programs.Shared(functools.partial(_reset, env))
         self._step = programs.Shared(functools.partial(_step, env, count))
 
     @property
@@ -72,13 +72,17 @@ def _is_key(x: Array) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def _reset(env: Env, keys: Array) -> Tree:
+    return reset_batch(traced(env), keys)
+
+
 def _step(env: Env, count: int, envs: Envs, key: Array, action: Tree) -> Tree:
     key, used = jax.random.split(key)
     if count == 1:
         keys = jnp.stack([used, jax.random.fold_in(used, 1)]).reshape(1, 1, 2)
     else:
         _, keys = split_keys(used, 1, count)
-    axis = AgentAxis.of(env)
+    axis, env = AgentAxis.of(env), traced(env)
     action = axis.to_envs(action)
     envs, _, steps = scan_with_memory(env, lambda *_: (action, None, None), envs, None, None, keys)
     rows: Steps = axis.rows_of(steps)

@@ -1,5 +1,7 @@
 """Only Playground's DeepMind Control tasks are used: the others download their robots."""
 
+from unittest import mock
+
 import brax.envs
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import pytest
 from brax.envs.base import State, Wrapper
 from mujoco import mjx
 from mujoco_playground import registry, wrapper
+from mujoco_playground._src.dm_control_suite.cartpole import Balance
 from probes import first_rollout, tiny
 
 import jaxppo
@@ -137,3 +140,15 @@ def test_warps_data_is_reset_without_touching_the_contacts_of_all_envs():
 def test_a_mistyped_name_gets_the_nearest():
     with pytest.raises(ValueError, match="Did you mean 'CartpoleBalance'"):
         jaxppo.train(tiny(env="playground:Cartpole-Balance"))
+
+
+def test_a_name_with_equal_kwargs_is_traced_once_for_all_runs():
+    def trace(**kwargs):
+        config = tiny(env="playground:CartpoleBalance", env_kwargs=kwargs)
+        with mock.patch.object(Balance, "step", autospec=True, side_effect=Balance.step) as step:
+            jaxppo.dry_run(config)
+        with config.build() as task:
+            return step.call_count, task.collector.env.episode_length
+
+    counts = [trace(episode_length=length) for length in (7, 7, 8, 7)]
+    assert counts == [(1, 7), (0, 7), (1, 8), (0, 7)]
