@@ -4,7 +4,6 @@ python -m benchmarks.overheads
 """
 
 import dataclasses
-import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from unittest import mock
 import jaxppo
 from benchmarks import results, sides
 from benchmarks.peers.ours import control
+from benchmarks.start import own_cache
 from benchmarks.tables import table
 from benchmarks.workloads import WORKLOADS
 from jaxppo.run.bookkeeping import Run
@@ -26,7 +26,7 @@ ITERATIONS = 30_000
 def seconds_to_first_iteration(folder):
     """A run names its folder as soon as that iteration is over."""
     command = [sys.executable, "-m", "jaxppo", "train", "cartpole"]
-    environment = os.environ | {"PYTHONPATH": str(sides.ROOT), "XDG_CACHE_HOME": folder}
+    environment = own_cache(folder) | {"PYTHONPATH": str(sides.ROOT)}
     start = time.perf_counter()
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
         seen = {line.partition(b" ")[0]: time.perf_counter() for line in process.stdout}

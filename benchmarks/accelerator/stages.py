@@ -11,11 +11,7 @@ _OFFLINE = {
 }
 _UNCACHED = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 # No compiler finds what an earlier run left: a relative path is in the stage's own folder.
-_CACHED = {
-    "JAX_ENABLE_COMPILATION_CACHE": "true",
-    "JAX_COMPILATION_CACHE_DIR": "compiled",
-    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-}
+_CACHED = {"JAX_ENABLE_COMPILATION_CACHE": "true", "XDG_CACHE_HOME": "compiled"}
 _TIMED = _UNCACHED | {"TORCHINDUCTOR_CACHE_DIR": "compiled"}
 _CHECKED = _UNCACHED | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # Checks share the card.
 _QUICK_TO_COMPILE = [
