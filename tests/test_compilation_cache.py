@@ -150,6 +150,21 @@ def test_a_damaged_entry_is_replaced(folder, damage):
     assert [compiles(), compiles()] == [True, False]
 
 
+@pytest.mark.four_cpus
+def test_a_stored_program_runs_on_its_devices_and_calls_its_own_callback(folder):
+    mesh = jax.sharding.Mesh(jax.devices()[::-1], "x")
+    ones = jax.device_put(np.ones(8, np.float32), jax.NamedSharding(mesh, jax.P("x")))
+
+    def run(factor):
+        def program(x):
+            return jax.pure_callback(lambda total: factor * total, np.float32(0), x.sum())
+
+        with counting() as xla, compilation_cache.enabled():
+            return jax.jit(program)(ones).item(), xla.called
+
+    assert [run(2), run(3)] == [(16, True), (24, False)]
+
+
 def test_an_entry_that_xla_refuses_is_replaced(folder):
     compiles()
     (entry,) = folder.iterdir()
