@@ -78,6 +78,9 @@ def _key(
     """JAX's key holds the program, its options, XLA's flags and version, and the devices' kind."""
     if options.executable_build_options.debug_options.xla_dump_to:  # Only a compilation dumps.
         return None
+    # JAX 0.10.1 prints false alarms of a wrong CPU for each program that it loads.
+    if backend.platform == "cpu" and jax.__version_info__ < (0, 10, 2):
+        return None
     # A CPU's program refers to its callbacks by position, and gets them anew when it is loaded.
     if callbacks and backend.platform != "cpu":
         return None
