@@ -32,7 +32,7 @@ _folder_at = functools.cache(CacheFolder)
 def enabled() -> Iterator[None]:
     """Caches what this thread compiles, except within `cache_scope.uncached`. Also a decorator."""
     if compiler.compile_or_get_cached is _compile_with_jax:
-        compiler.compile_or_get_cached = _compile_or_load  # type: ignore[assignment]
+        compiler.compile_or_get_cached = _compile_or_load
     before, scope.uses_disk = scope.uses_disk, True
     try:
         yield

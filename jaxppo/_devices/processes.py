@@ -29,7 +29,7 @@ def connect(coordinator: str | None, count: int | None, index: int | None) -> No
     if coordinator is not None and not jax.distributed.is_initialized():
         _initialize(coordinator, count, index)
         _start_roll_call()
-    has_own_cache = jax.config.jax_compilation_cache_dir
+    has_own_cache = jax.config.values["jax_compilation_cache_dir"]
     if has_own_cache and jax.distributed.is_initialized() and jax.default_backend() == "cpu":
         # In JAX 0.12.1, CPU processes hang in a collective of a program that came from the cache.
         jax.config.update("jax_enable_compilation_cache", False)

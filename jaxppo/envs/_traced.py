@@ -35,7 +35,7 @@ class TracedOnce:
             return self._function(*arguments)
         jaxpr, shapes = self._trace(*jax.tree.map(_without_mesh, arguments))
         results = jaxpr_as_fun(jaxpr)(*jax.tree.leaves(arguments))
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _without_mesh(x: Any) -> jax.ShapeDtypeStruct:

@@ -147,7 +147,7 @@ class Scorer:
                     scores, was_truncated = model.score(*read)
                     truncated |= was_truncated
                 else:
-                    call = uncached(self._calls[name])
+                    call = uncached(self._calls[name].__call__)
                     scores = call(part.reward, functools.partial(_own_copy, values))
                 running[name] = functions.awaited(scores)
             for name, part in self._parts.items():
