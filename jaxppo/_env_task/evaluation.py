@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._devices import programs
+from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task.agent import Agent, keep_inactive_memory
 from jaxppo._env_task.team import grouping_of
 from jaxppo._python_envs import (
@@ -40,6 +41,7 @@ from jaxppo.envs import (
     open_env,
     reset_batch,
     step_batch,
+    traced,
     validator_for,
 )
 from jaxppo.networks import EMPTY_MASK_MESSAGE, ActorCritic
@@ -85,6 +87,7 @@ class EvaluationSettings(Checked):
     max_steps: int = setting(100_000, "Cut an episode short after this many steps.", POSITIVE)
 
 
+@entry_point()
 def evaluate(
     agent: Agent,
     env: EnvLike,
@@ -120,10 +123,15 @@ def open_evaluator(
     once: Once,
     kwargs: Mapping[str, Any],
     grouping: AgentGrouping,
+    made: Env | None = None,
 ) -> Iterator[Callable[[Agent], Scores]]:
-    """Yields a function that scores agents of one policy, and compiles only once."""
+    """Yields a function that scores agents of one policy, and compiles only once.
+
+    `made` is the JAX env that `env` has given already. Using it saves tracing another.
+    """
     count = min(settings.episodes, _HOST_ROWS)
-    with open_env(env, count, once=once, kwargs=kwargs, grouping=grouping) as opened:
+    opening = open_env(env, count, once=once, kwargs=kwargs, grouping=grouping)
+    with opening if made is None else contextlib.nullcontext(made) as opened:
         check_same_spaces(policy, opened)
         validator = validator_for(env, opened, once)
         _check_same_bounds(policy, opened, validator)
@@ -224,7 +232,7 @@ def _play(
     chunk: Array,
 ) -> _Totals:
     """Plays one episode in each of a batch of envs."""
-    rows = min(settings.episodes, _COMPILED_ROWS)
+    env, rows = traced(env), min(settings.episodes, _COMPILED_ROWS)
     reset_key, key = jax.random.split(jax.random.fold_in(key, chunk))
     state, observation = reset_batch(env, jax.random.split(reset_key, rows))
     observation_checks.check_layout(validator, observation)
