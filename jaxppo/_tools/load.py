@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, overload
 from jaxppo._devices.entry_point import entry_point
 from jaxppo._env_task import Agent
 from jaxppo._store.folder import RunFolder
-from jaxppo._utils.messages import printable_errors
 from jaxppo.networks import ActorCritic, Network
 from jaxppo.types import Tree
 
@@ -23,7 +22,6 @@ _LOADERS = {
 
 
 @overload
-@entry_point()
 def load(run_dir: _Path, checkpoint: str | int = ..., *, network: Network) -> Agent: ...
 @overload
 def load(run_dir: _Path, checkpoint: str | int = ..., *, policy: ActorCritic) -> Agent: ...
@@ -40,7 +38,7 @@ def load(
     policy: ActorCritic | None = ...,
     model: _Path | None = ...,
 ) -> "Agent | LanguageAgent | RewardAgent": ...
-@printable_errors()
+@entry_point()
 def load(
     run_dir: _Path,
     checkpoint: str | int = "latest",
