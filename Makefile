@@ -81,7 +81,7 @@ benchmark: .venv/.benchmark
 
 # Installs nothing if PYTHON or the venv has the dependencies: a GPU's image may have no network.
 .PHONY: accelerator
-OWN := $(if $(wildcard /dev/nvidia[0-9]* /dev/dxg),.venv-gpu/.installed,.venv/.core)
+OWN := $(if $(wildcard /dev/nvidia[0-9]* /dev/dxg),.venv-accelerator/.installed,.venv/.core)
 if-ready = $(shell $(1) -m benchmarks.accelerator.needs && echo $(1))
 ifneq ($(filter accelerator,$(MAKECMDGOALS)),)
 READY := $(or $(call if-ready,$(PYTHON)),$(foreach p,$(wildcard $(dir $(OWN))bin/python),$(call if-ready,$(p))))
@@ -118,6 +118,12 @@ $(BIN)/python:
 .venv-gpu/.installed: pyproject.toml | $(TOOLS)
 	$(PYTHON) -m venv $(@D)
 	$(INSTALL) -e ".[test,cuda]"
+	touch $@
+
+# The peers stay out of the tests' venv. A later gymnax would hold JAX back.
+.venv-accelerator/.installed: pyproject.toml | $(TOOLS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) -e ".[atari,cuda,mujoco]" torch==2.13.0 stable-baselines3 trl rejax gymnax==0.0.9
 	touch $@
 
 .venv-parity/.installed: pyproject.toml | $(TOOLS)

@@ -16,6 +16,7 @@ from safetensors import safe_open
 from benchmarks.accelerator import __main__ as command
 from benchmarks.accelerator import findings, kernels, limits, machine, models, needs, sizes, stages
 from benchmarks.accelerator.runner import Stage, time_limit
+from benchmarks.accelerator.targets import TARGETS
 
 STAND_INS = """
 import fcntl, json, os, subprocess, sys, threading, time
@@ -50,6 +51,24 @@ def raises_and_cannot_exit():
 def compiles():
     exec(compile("time.sleep(60)", "site-packages/jax/_src/compiler.py", "exec"))
 
+def takes_a_turn(diary, name, compiling, timing="0.1"):
+    def note(event):
+        with open(diary, "a") as file: print(event, name, file=file)
+    note("starts")
+    time.sleep(float(compiling))
+    note("compiled")
+    findings.wait_for_turn()
+    note("begins")
+    time.sleep(float(timing))
+    note("ends")
+    timed(1)
+
+def lasts(each, whole): findings.timing([i * float(each) for i in range(8)], float(whole), 100)
+def caches():
+    folder = os.environ["XDG_CACHE_HOME"]
+    findings.check("cold", not os.path.exists(folder), folder)
+    os.mkdir(folder)
+
 def reads(report):
     found = [stage["status"] for stage in json.load(open(report))["stages"]]
     findings.check("so far", True, ", ".join(found))
@@ -67,7 +86,7 @@ def run(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ".")
     monkeypatch.setattr(stages, "DEVICES", stage("devices"))
     monkeypatch.setattr(machine, "has_card", lambda _: False)
-    monkeypatch.setattr(machine, "checks_at_once", lambda _: 1)
+    monkeypatch.setattr(machine, "stages_at_once", lambda _: 1)
 
     def run(listed, *flags):
         monkeypatch.setattr(stages, "stages", lambda _: listed)
@@ -129,7 +148,7 @@ def test_the_report_says_who_is_ahead_and_only_jaxppo_can_fail(run):
         9,
         16,
     ]
-    assert "left out (not installed: absent-package)" in text
+    assert "left out (needs `pip install absent-package`)" in text
     assert "| unfit | two | not run | it needs two cards |" in text
 
 
@@ -139,6 +158,70 @@ def test_on_a_card_a_timing_has_its_share_of_the_limit_and_its_kernels(run, monk
     # At 3 GFLOP a token the card could do 1,000 a second.
     assert re.search(r"\| jaxppo \|  \| 200 \| (19|20)\.\d% \| 8 \| 9\.0 \|", text)
     assert "| `gemm` | 1,200 | 40.0% |" in text
+
+
+def test_stages_compile_side_by_side_and_are_timed_one_by_one(run, monkeypatch):
+    monkeypatch.setattr(machine, "stages_at_once", lambda _: 3)
+    diary = Path("diary").absolute()
+
+    def turn(name, *seconds, limit=20):
+        times = {"seconds": limit, "turn_seconds": limit}
+        return stage("takes_a_turn", diary, name, *seconds, workload="work", side=name, **times)
+
+    # The limit of b is 2 s, which its wait for a must not use up. Its turn then hangs.
+    listed = [turn("a", 2.5), turn("b", 0, 60, limit=0.5), turn("c", 0), turn("d", 0)]
+    _, found, text = run(listed)
+    events = diary.read_text().splitlines()
+    assert sorted(events[:5]) == ["compiled b", "compiled c", "starts a", "starts b", "starts c"]
+    assert events[5:] == [
+        *("compiled a", "begins a", "ends a", "begins b", "begins c", "ends c"),
+        *("starts d", "compiled d", "begins d", "ends d"),
+    ]
+    assert [found[name]["status"] for name in "abcd"] == ["done", "timed out", "done", "done"]
+    assert "| a |  | 100 |  | 8 |  |  |  |  |" in text  # A shared start is not reported.
+
+
+def test_the_report_says_which_targets_are_met(run, monkeypatch):
+    monkeypatch.setattr(stages, "DEVICES", stage("card"))
+    seconds = {
+        "seeds, jaxppo": (1, 10),
+        "seeds, PyTorch with torch.compile": (2.5, 20),
+        "seeds, PyTorch": (3, 8),
+        "halfcheetah, jaxppo": (2, 1),
+        "halfcheetah, jaxppo with the card switched off": (1, 1),
+        "pong, jaxppo": (1, 1),
+    }
+    listed = [
+        dataclasses.replace(
+            real, function="stand_ins:lasts", arguments=tuple(map(str, seconds[real.name]))
+        )
+        for real in stages.stages("gpu")
+        if real.name in seconds
+    ]
+    code, _, text = run([dataclasses.replace(x, packages=()) for x in listed])
+    targets = json.loads(Path("out/report.json").read_text())["targets"]
+    assert [(x["workload"], x["measured"], x["outcome"]) for x in targets] == [
+        ("seeds", "2.50 and 3.00", "met"),
+        ("seeds", "2.00 and 0.80", "missed"),
+        ("halfcheetah", "0.50", "missed"),
+        ("pong", "no timing of ALE alone", "not measured"),
+    ]
+    assert (code, "over the whole run | 2.00 and 0.80 | missed |" in text) == (0, True)
+
+
+def test_every_target_has_its_stages():
+    listed = {(stage.workload, stage.label): stage for stage in stages.stages("gpu")}
+    for target in TARGETS:
+        sides = [listed[target.workload, label] for label in (target.side, *target.others)]
+        assert not target.whole or all(side.runs_alone for side in sides)
+    off = listed["halfcheetah", f"jaxppo {stages.CARD_OFF}"].variables
+    assert (off["JAX_PLATFORMS"], off["ACCELERATOR_PLATFORM"]) == ("cpu", "gpu")
+
+
+def test_no_stage_finds_the_cache_of_the_user_or_of_another_stage(run, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd()))
+    code, *_ = run([stage("caches"), stage("caches")])
+    assert code == 0
 
 
 def test_a_card_that_jax_cannot_see_stops_the_command_unless_the_cpu_is_asked_for(run, monkeypatch):
@@ -157,17 +240,26 @@ def test_a_check_for_which_no_time_is_left_is_not_a_pass(run):
 
 @pytest.mark.parametrize(("left", "limit"), [(500, 120), (200, 100), (120, 60), (45, 45), (29, 0)])
 def test_a_stage_may_take_only_the_time_that_later_ones_do_not_need(left, limit):
-    later = [stage("a", seconds=80), stage("b", seconds=80, workload="w")]
-    assert time_limit(stage("now", seconds=60), later, left, together=4) == limit
+    assert time_limit(stage("now", seconds=60), 60, kept=100, left=left) == limit
 
 
-def test_with_16_cores_every_stage_is_sure_of_its_time():
-    listed = stages.stages("gpu")
+@pytest.mark.parametrize(
+    ("words", "minutes"),
+    [
+        ("", command._MINUTES),
+        ("wide-large wide-large-bf16 seeds", 9.5),
+        ("gru mingru pong halfcheetah gym-cartpole", 9.5),
+    ],
+)
+def test_with_16_cores_every_stage_is_sure_of_its_time(words, minutes):
+    listed = stages.selected(stages.stages("gpu"), words.split())
+    at_once = machine.stages_at_once({"cards": [], "platform": "gpu", "cores": 16})
     checks = [stage.seconds for stage in listed if not stage.workload]
-    at_once = machine.checks_at_once({"cards": [], "platform": "gpu", "cores": 16})
+    shared = [stage.seconds for stage in listed if stage.turn_seconds]
     waves = sum(sorted(checks, reverse=True)[::at_once])
-    timings = sum(stage.seconds for stage in listed if stage.workload)
-    assert stages.DEVICES.seconds + waves + timings < 60 * command.parse([]).minutes
+    waves += sum(max(shared[i : i + at_once]) for i in range(0, len(shared), at_once))
+    alone = sum(stage.seconds if stage.runs_alone else stage.turn_seconds for stage in listed)
+    assert stages.DEVICES.seconds + waves + alone < 60 * minutes - command._SECONDS_TO_END
 
 
 def test_words_and_sides_select_stages():

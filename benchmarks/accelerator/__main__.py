@@ -53,8 +53,9 @@ def parse(arguments):
 
 
 def planned(stage, minutes, **variables):
-    seconds, variables = stage.seconds * max(minutes / _MINUTES, 1), stage.variables | variables
-    return runner.Result(dataclasses.replace(stage, seconds=seconds, variables=variables))
+    stretch = max(minutes / _MINUTES, 1)
+    times = {name: getattr(stage, name) * stretch for name in ("seconds", "turn_seconds")}
+    return runner.Result(dataclasses.replace(stage, **times, variables=stage.variables | variables))
 
 
 def main(arguments=None):
@@ -82,7 +83,7 @@ def main(arguments=None):
         with tempfile.TemporaryDirectory(prefix="jaxppo-models-") as folder:
             results += [planned(x, flags.minutes, ACCELERATOR_MODELS=folder) for x in chosen]
             after_each(devices)
-            runner.run(results[1:], deadline, machine.checks_at_once(facts), after_each)
+            runner.run(results[1:], deadline, machine.stages_at_once(facts), after_each)
     print(f"\n{write()}\nThe report is in {flags.output}.")
     return int(any(result.is_fault for result in results))
 

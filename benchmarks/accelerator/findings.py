@@ -7,17 +7,34 @@ import pkgutil
 import signal
 import statistics
 import sys
+import time
 import traceback
 from pathlib import Path
 
 FILE = "findings.jsonl"
 SHOW_STACKS = signal.SIGUSR1
 """What a stage is sent when its time is up."""
+TAKES_TURNS = "ACCELERATOR_TAKES_TURNS"
+READY = "ready"
+"""The file by which a stage asks for its turn. The runner answers by closing the stage's input."""
 
 
 def on_card():
     """Whether to use the sizes for a card."""
     return os.environ.get("ACCELERATOR_PLATFORM", "cpu") != "cpu"
+
+
+def takes_turns():
+    return bool(os.environ.get(TAKES_TURNS))
+
+
+def wait_for_turn():
+    """Waits until the stage has the machine to itself, and returns the seconds that this took."""
+    start = time.perf_counter()
+    if takes_turns():
+        Path(READY).touch()
+        sys.stdin.read()
+    return time.perf_counter() - start
 
 
 def record(kind, **fields):
@@ -52,24 +69,31 @@ def timing(ends, whole, steps, last_return=None, note=""):
         last_return: the mean return in the last iteration, which shows that the sides learn alike.
     """
     ends = [float(end) for end in ends]
-    warm = min(max(len(ends) // 4, 2), len(ends) - 1)
-    if isinstance(steps, list):
-        rates = (float(steps[i]) / (ends[i] - ends[i - 1]) for i in range(warm, len(ends)))
-        speed, total = statistics.median(rates), float(sum(steps))
-    else:
-        speed, total = steps * (len(ends) - warm) / (ends[-1] - ends[warm - 1]), steps * len(ends)
+    speed = steady_speed(ends, steps)
+    total = float(sum(steps)) if isinstance(steps, list) else steps * len(ends)
+    start = {
+        "first_seconds": ends[0],
+        "fixed_seconds": whole - total / speed,
+        "whole_seconds": whole,
+    }
     record(
         "timing",
         steps_per_second=speed,
         iterations=len(ends),
         steps=total,
-        first_seconds=ends[0],
-        fixed_seconds=whole - total / speed,
-        whole_seconds=whole,
+        **(dict.fromkeys(start) if takes_turns() else start),  # Its start was shared with others.
         ends=[round(end, 4) for end in ends],
         last_return=None if last_return is None else float(last_return),
         note=note,
     )
+
+
+def steady_speed(ends, steps):
+    warm = min(max(len(ends) // 4, 2), len(ends) - 1)
+    if isinstance(steps, list):
+        rates = (float(steps[i]) / (ends[i] - ends[i - 1]) for i in range(warm, len(ends)))
+        return statistics.median(rates)
+    return steps * (len(ends) - warm) / (ends[-1] - ends[warm - 1])
 
 
 def _run_stage(function, *arguments):

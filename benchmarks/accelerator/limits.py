@@ -12,7 +12,12 @@ _ADAM_BYTES = 28  # It reads a gradient, and reads and writes a weight and two m
 
 
 def steps_per_second(work, flops, bandwidth):
-    """`flops` are those of bfloat16 products in a second, and `bandwidth` is bytes in a second."""
+    """`flops` are those of bfloat16 products in a second, and `bandwidth` is bytes in a second.
+
+    Returns None for an env that the host steps, whose limit is not the card's.
+    """
+    if isinstance(work, sizes.Training) and work.prefix:
+        return None
     phases = {sizes.GRPO: _grpo, sizes.SFT: _sft}.get(type(work), _control)(work)
     seconds = sum(max(operations / flops, moved / bandwidth) for operations, moved in phases)
     return work.steps / seconds
@@ -25,10 +30,13 @@ def _control(work):
     """For one seed: more of them change no step's cost."""
     inputs, outputs = 4, 2 + 1  # CartPole's, for the actor and the critic.
     trunk = sum(a * b for a, b in itertools.pairwise((inputs, *work.hidden)))
-    weights = 2 * trunk + work.hidden[-1] * outputs
+    features = work.hidden[-1]
+    if size := work.memory and work.memory_size:
+        trunk += {"GRU": 3 * (features + size), "MinGRU": 2 * features}[work.memory] * size
+    weights = 2 * trunk + (size or features) * outputs
     passes = 1 + 3 * work.epochs
-    # Doubled, because TF32 products run at half of bfloat16's rate.
-    yield 2 * (2 * weights * passes * work.steps), 0
+    # TF32 products run at half of bfloat16's rate.
+    yield (1 if work.dtype == "bfloat16" else 2) * (2 * weights * passes * work.steps), 0
 
 
 def _sft(work):

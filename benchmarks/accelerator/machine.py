@@ -12,7 +12,8 @@ from benchmarks.accelerator.needs import ROOT, installed
 
 _PACKAGES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers", "crc32c"),
-    *("torch", "trl", "liger-kernel", "stable-baselines3", "rejax"),
+    *("torch", "trl", "liger-kernel", "stable-baselines3", "rejax", "gymnax"),
+    *("gymnasium", "mujoco", "ale-py"),
 )
 
 
@@ -93,8 +94,10 @@ def has_card(machine):
     return bool(machine["cards"] or list(Path("/dev").glob("nvidia[0-9]*")))
 
 
-def checks_at_once(machine):
-    """Checks spend their time compiling, each on one or two cores."""
+def stages_at_once(machine):
+    """Stages spend their time compiling: for a card on one or two cores, and for a CPU on one."""
+    if machine["platform"] == "cpu":
+        return machine["cores"]
     exclusive = any(card.get("compute_mode") != "Default" for card in machine["cards"])
     if exclusive or machine["platform"] == "tpu":
         return 1

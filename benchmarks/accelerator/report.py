@@ -3,14 +3,14 @@
 import json
 import time
 
-from benchmarks.accelerator import limits, sizes
+from benchmarks.accelerator import limits, sizes, targets
 from benchmarks.tables import number, table
 
 _SHOWN_LINES = 20
 # The gravest first, so that a slow compiler cannot bury a crash.
 _WITH_OUTPUT = ("crashed", "failed", "timed out", "timed out while compiling")
 _TIMING_HEADER = (
-    *("Side", "RewardLog", "Steps/s", "Of the limit", "Iterations"),
+    *("Side", "Notes", "Steps/s", "Of the limit", "Iterations"),
     *("First iteration ends, s", "Start and end, s", "Whole, s", "Return"),
 )
 
@@ -23,8 +23,9 @@ def write(folder, machine, results, seconds):
         "seconds": round(seconds, 1),
         "machine": machine,
         "verdicts": {name: _verdict(sides) for name, sides in _by_workload(results).items()},
+        "targets": list(targets.measured(_timings(results))),
         "stages": [
-            {name: getattr(result.stage, name) for name in ("name", "workload", "side")}
+            {name: getattr(result.stage, name) for name in ("name", "workload", "side", "variant")}
             | {name: getattr(result, name) for name in ("status", "reason", "seconds", "findings")}
             for result in results
         ],
@@ -60,6 +61,10 @@ def _sections(record, results):
         else "**Passed.**" + " No card was used, and the sizes were small." * (not on_card)
     )
     yield _setting(record)
+    if on_card and record["targets"]:
+        yield "## Targets"
+        rows = [target.values() for target in record["targets"]]
+        yield table(["Workload", "Target", "Measured", "Outcome"], rows, labels=4)
     for result in gravest_first:
         if result.status in _WITH_OUTPUT and result.output.strip():
             yield f"## {result.stage.name}: {result.status}"
@@ -140,24 +145,27 @@ def _timing(result):
     return next((found for found in result.findings if found["kind"] == "timing"), None)
 
 
+def _timings(results):
+    return {(r.stage.workload, r.stage.label): _timing(r) for r in results if r.stage.workload}
+
+
 def _timing_row(result, limit):
     if not (timing := _timing(result)):
-        return result.stage.side, status(result), *[""] * (len(_TIMING_HEADER) - 2)
+        return result.stage.label, status(result), *[""] * (len(_TIMING_HEADER) - 2)
+    seconds = (timing[f"{name}_seconds"] for name in ("first", "fixed", "whole"))
     return (
-        result.stage.side,
+        result.stage.label,
         timing["note"] if result.status == "done" else status(result),
         number(timing["steps_per_second"]),
         f"{timing['steps_per_second'] / limit:.1%}" if limit else "",
         timing["iterations"],
-        f"{timing['first_seconds']:.1f}",
-        f"{timing['fixed_seconds']:.1f}",
-        f"{timing['whole_seconds']:.1f}",
+        *("" if x is None else f"{x:.1f}" for x in seconds),
         "" if timing["last_return"] is None else number(timing["last_return"]),
     )
 
 
 def _verdict(results):
-    speeds = {r.stage.side: _timing(r)["steps_per_second"] for r in results if _timing(r)}
+    speeds = {r.stage.label: _timing(r)["steps_per_second"] for r in results if _timing(r)}
     ours = speeds.pop("jaxppo", None)
     if not ours or not speeds:
         return f"Nobody is ahead: {'no peer was' if ours else 'jaxppo was not'} timed."

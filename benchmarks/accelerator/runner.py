@@ -38,9 +38,24 @@ class Stage:
     packages: tuple[str, ...] = ()
     """Without these it is left out."""
     workload: str | None = None
-    """What it times. A timed stage runs alone, and others run side by side."""
+    """What it times. Checks have none, and run side by side."""
     side: str = "jaxppo"
     """Whose code it runs. Only jaxppo's own stages can fail the command."""
+    variant: str = ""
+    """What sets it apart from another stage of the same side and workload."""
+    turn_seconds: float = 0
+    """With these, it spends `seconds` on compiling beside others, and calls `wait_for_turn`.
+
+    A timed stage without them runs alone throughout, so that its start is timed too.
+    """
+
+    @property
+    def label(self):
+        return f"{self.side} {self.variant}".strip()
+
+    @property
+    def runs_alone(self):
+        return bool(self.workload) and not self.turn_seconds
 
 
 @dataclasses.dataclass
@@ -62,40 +77,53 @@ def run(results, deadline, together=1, after_each=lambda result: None):
     """Fills in the results, in order. `deadline` is a `time.monotonic()`."""
     for result in results:
         if absent := [name for name in result.stage.packages if not installed(name)]:
-            result.status, result.reason = "left out", f"not installed: {', '.join(absent)}"
+            result.status, result.reason = "left out", f"needs `pip install {' '.join(absent)}`"
             after_each(result)
     waiting = [result for result in results if result.status == "not started"]
-    running = []
+    running, taking_turns = [], False
+
+    def limit_for(stage, seconds):
+        kept = sum(process.result.stage.turn_seconds for process in running)
+        kept += sum(_share(result.stage, together) for result in waiting)
+        return time_limit(stage, seconds, kept, deadline - time.monotonic())
+
     try:
         while waiting or running:
-            while waiting and _has_room(waiting[0], running, together):
+            while waiting and not taking_turns and _has_room(waiting[0], running, together):
                 result = waiting.pop(0)
-                later = [other.stage for other in waiting]
-                if limit := time_limit(result.stage, later, deadline - time.monotonic(), together):
+                if limit := limit_for(result.stage, result.stage.seconds):
                     running.append(_Process(result, limit))
                 else:
                     result.status = "no time left"
                     after_each(result)
+            if running and all(process.is_ready() for process in running):
+                stage, taking_turns = running[0].result.stage, True
+                running[0].give_turn(limit_for(stage, stage.turn_seconds))
             for process in [process for process in running if process.is_over()]:
                 running.remove(process)
                 after_each(process.finish())
+            taking_turns &= bool(running)
             time.sleep(0.05)
     finally:
         for process in running:
             after_each(process.finish())
 
 
-def time_limit(stage, later, left, together):
+def time_limit(stage, seconds, kept, left):
     """Keeps back what the later stages need, so that one that hangs takes only the slack."""
-    if left < stage.seconds / 2:
+    if left < seconds / 2:
         return 0
-    kept = sum(s.seconds / (1 if s.workload else together) for s in later)
-    return min(left, max(stage.seconds, min(left - kept, _MOST_OVERRUN * stage.seconds)))
+    most = _MOST_OVERRUN * (stage.seconds + stage.turn_seconds)
+    return min(left, max(seconds, min(left - kept, most)))
+
+
+def _share(stage, together):
+    return stage.seconds / (1 if stage.runs_alone else together) + stage.turn_seconds
 
 
 def _has_room(result, running, together):
     stages = [result.stage, *(process.result.stage for process in running)]
-    return len(stages) <= (1 if any(stage.workload for stage in stages) else together)
+    return len(stages) <= (1 if any(stage.runs_alone for stage in stages) else together)
 
 
 class _Process:
@@ -105,23 +133,42 @@ class _Process:
         stage, inherited = result.stage, os.environ.get("PYTHONPATH", "").split(os.pathsep)
         paths = [ROOT, *(Path(path).absolute() for path in inherited if path)]
         command = [sys.executable, "-um", findings.__name__, stage.function]
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+            "XDG_CACHE_HOME": str(self._folder / "cache"),  # So that every start is cold.
+            findings.TAKES_TURNS: "1" * bool(stage.turn_seconds),
+        }
         with (self._folder / "output.txt").open("wb") as output:
             self._process = subprocess.Popen(
                 [*command, *stage.arguments],
                 cwd=self._folder,
-                env=os.environ | stage.variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
-                stdin=subprocess.DEVNULL,
+                env=os.environ | stage.variables | variables,
+                stdin=subprocess.PIPE if stage.turn_seconds else subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
 
+    def is_ready(self):
+        """Whether it waits for its turn. Its clock stands still meanwhile."""
+        if ready := (self._folder / findings.READY).exists():
+            self.result.seconds = self.result.seconds or time.monotonic() - self._start
+            self._start = time.monotonic()
+        return ready
+
+    def give_turn(self, limit):
+        (self._folder / findings.READY).unlink()
+        self._limit = limit
+        self._process.stdin.close()
+
     def is_over(self):
-        return self._process.poll() is not None or time.monotonic() - self._start > self._limit
+        if self._process.poll() is not None:
+            return True
+        return not self.is_ready() and time.monotonic() - self._start > self._limit
 
     def finish(self):
-        result, code = self.result, self._process.poll()
-        result.seconds = time.monotonic() - self._start
+        result, code, spent = self.result, self._process.poll(), time.monotonic() - self._start
+        result.seconds += spent
         if code is None:
             self._process.send_signal(findings.SHOW_STACKS)
             time.sleep(_SECONDS_TO_SHOW_STACKS)
@@ -131,19 +178,23 @@ class _Process:
         # A process that is stuck in the driver may never end.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
+        if self._process.stdin:
+            self._process.stdin.close()
         result.output = (self._folder / "output.txt").read_text("utf-8", "replace")
         with contextlib.suppress(FileNotFoundError):
             whole_lines = (self._folder / findings.FILE).read_bytes().split(b"\n")[:-1]
             result.findings = [json.loads(line) for line in whole_lines]
         shutil.rmtree(self._folder, ignore_errors=True)
-        result.status, result.reason = self._verdict(code)
+        result.status, result.reason = self._verdict(code, spent)
         return result
 
-    def _verdict(self, code):
+    def _verdict(self, code, spent):
         found = self.result.findings
         if errors := [x["detail"] for x in found if x["kind"] == "error"]:
             return "crashed", errors[0]
-        if code is None and self.result.seconds <= self._limit:
+        if not self._limit:
+            return "no time left", ""
+        if code is None and spent <= self._limit:
             return "failed", "stopped"
         if code is None:
             compiling = " while compiling" * bool(_COMPILER_FRAME.search(self.result.output))

@@ -7,8 +7,21 @@ from benchmarks.workloads import LARGE_WORKLOADS, Control
 
 
 @dataclasses.dataclass(frozen=True)
-class Seeds(Control):
+class Training(Control):
     members: int = 1
+    dtype: str = "float32"
+    """Of the products. Weights and losses are float32."""
+    memory: str | None = None
+    """GRU or MinGRU, after the hidden layers."""
+    prefix: str = ""
+    """Of an env that the host steps: `gymnasium:` or `atari:`."""
+
+    memory_size = 128
+
+    @property
+    def is_atari(self):
+        """Then DQN's convolutions come before the hidden layers, and the trunk is shared."""
+        return self.prefix == "atari:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,10 +143,19 @@ class SFT:
 
 _7B = Shape(28, 3584, 18_944, 28, 4, 152_064, tied=False)
 _TINY = Shape(1, 32, 64, 4, 2, 512)
-_ON_CARD = {
-    # Ten iterations would be over too soon to time.
-    "wide-large": dataclasses.replace(LARGE_WORKLOADS["wide-large"], iterations=200),
-    "seeds": Seeds("CartPole-v1", envs=16, iterations=20, members=2048),
+# Ten iterations would be over too soon to time.
+_WIDE = Training(**vars(LARGE_WORKLOADS["wide-large"]) | {"iterations": 200})
+_CONTROL = {
+    "wide-large": _WIDE,
+    "wide-large-bf16": dataclasses.replace(_WIDE, dtype="bfloat16"),
+    "seeds": Training("CartPole-v1", envs=16, iterations=20, members=2048),
+    "gru": Training("CartPole-v1", envs=1024, iterations=40, hidden=(64,), memory="GRU"),
+    "mingru": Training("CartPole-v1", envs=1024, iterations=100, hidden=(64,), memory="MinGRU"),
+    "pong": Training("Pong", envs=64, iterations=12, hidden=(512,), prefix="atari:"),
+    "halfcheetah": Training("HalfCheetah-v5", envs=64, iterations=24, prefix="gymnasium:"),
+    "gym-cartpole": Training("CartPole-v1", envs=8, iterations=32, prefix="gymnasium:"),
+}
+_ON_CARD = _CONTROL | {
     "grpo": GRPO(Shape(), 8, 8, 128, 128, new_tokens=128, peer_batch_tokens=16_384),
     "sft-ragged": SFT(Shape(), 32, 512, 2048, peer_micro_batches=4),
     "grpo-ragged": GRPO(
@@ -142,8 +164,12 @@ _ON_CARD = {
     "grpo-7b": GRPO(_7B, 8, 8, 60, 200, new_tokens=256, peer_batch_tokens=4096, lora_rank=16),
 }
 _ON_CPU = {
-    "wide-large": dataclasses.replace(_ON_CARD["wide-large"], envs=8, iterations=8),
-    "seeds": Seeds("CartPole-v1", envs=4, iterations=8, members=4),
+    **{
+        name: dataclasses.replace(
+            work, envs=4, rollout_steps=16, epochs=1, iterations=8, members=min(work.members, 4)
+        )
+        for name, work in _CONTROL.items()
+    },
     "grpo": GRPO(_TINY, 2, 4, 8, 8, new_tokens=8, peer_batch_tokens=64),
     "sft-ragged": SFT(_TINY, 4, 8, 32, peer_micro_batches=2),
     "grpo-ragged": GRPO(_TINY, 2, 4, 5, 8, new_tokens=8, peer_batch_tokens=64, stop_tokens=128),
@@ -183,11 +209,14 @@ def caption(work):
                 f"{_model(work.shape)}; {work.rows} rows of {work.shortest} to {work.longest:,} "
                 "tokens, the last three quarters trained. A step is a token."
             )
-        case Control():
-            seeds = f"{work.members:,} seeds of " if isinstance(work, Seeds) else ""
+        case Training():
+            seeds = f"{work.members:,} seeds of " * (work.members > 1)
+            trunk = "one trunk with DQN's convolutions and " * work.is_atari
+            memory = f" and a {work.memory} of {work.memory_size}" * bool(work.memory)
             return (
-                f"{seeds}{work.env}, {work.envs:,} envs x {work.rollout_steps} steps, hidden "
-                f"layers {work.hidden}, {work.epochs} x {work.minibatches} gradient steps."
+                f"{seeds}{work.prefix}{work.env}, {work.envs:,} envs x {work.rollout_steps} steps, "
+                f"{trunk}hidden layers of {' x '.join(map(str, work.hidden))}{memory}, "
+                f"{work.dtype}, {work.epochs} x {work.minibatches} gradient steps."
             )
     return ""
 

@@ -17,12 +17,17 @@ _CACHED = {
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
 }
 _TIMED = _UNCACHED | {"TORCHINDUCTOR_CACHE_DIR": "compiled"}
-_CHECKED = _UNCACHED | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # Checks share the card.
+_SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_CHECKED = _UNCACHED | _SHARING
+_WITHOUT_CARD = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 _QUICK_TO_COMPILE = [
     "--xla_backend_optimization_level=0",
     "--xla_llvm_disable_expensive_passes=true",
     "--xla_cpu_parallel_codegen_split_count=1",
 ]
+
+COMPILED = "PyTorch with torch.compile"
+CARD_OFF = "with the card switched off"
 
 DEVICES = Stage("devices", f"{__package__}.machine:ask_jax", 30, variables=_CHECKED)
 """It runs before all others, which depend on the platform that it finds."""
@@ -32,37 +37,58 @@ def stages(platform):
     on_cpu = platform == "cpu"
     # Without stored bytecode, each stage would spend seconds on compiling its imports again.
     common = _OFFLINE | {"ACCELERATOR_PLATFORM": platform, "PYTHONDONTWRITEBYTECODE": ""}
-    common |= {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} if on_cpu else {}
+    # A CPU's stages have a core each, and are too small to time.
+    common |= _WITHOUT_CARD | {"OMP_NUM_THREADS": "1"} if on_cpu else {}
+    common_flags = [os.environ.get("XLA_FLAGS", ""), *_QUICK_TO_COMPILE * on_cpu]
     first_card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     one_device = {"JAX_NUM_CPU_DEVICES": "1", "CUDA_VISIBLE_DEVICES": first_card} | common
 
     def check(name, function, seconds, exact=False, cache=False, devices=one_device):
-        flags = [os.environ.get("XLA_FLAGS", "")]
-        flags += _QUICK_TO_COMPILE * on_cpu
-        flags += ["--xla_gpu_deterministic_ops=true"] * exact
+        flags = common_flags + ["--xla_gpu_deterministic_ops=true"] * exact
         # Tuning takes every core for a minute. The timings have it, and so does the cache.
         flags += ["--xla_gpu_autotune_level=0"] * (not cache)
         variables = devices | _CHECKED | (_CACHED if cache else {})
         variables |= {"XLA_FLAGS": " ".join(flags).strip()}
         return Stage(name, f"{__package__}.{function}", seconds, variables=variables)
 
-    def timed(workload, side, function, seconds, *packages, options=()):
+    def timed(workload, side, function, seconds, *packages, options=(), turn=0, variant=""):
+        variables = one_device | _TIMED | {"XLA_FLAGS": " ".join(common_flags).strip()}
+        variables |= (_SHARING if turn else {}) | (_WITHOUT_CARD if variant == CARD_OFF else {})
         return Stage(
-            name=f"{workload}, {side}",
+            name=f"{workload}, {side} {variant}".strip(),
             function=f"{__package__}.{function}",
             seconds=seconds,
             arguments=(workload, *options),
-            variables=one_device | _TIMED,
+            variables=variables,
             packages=packages,
             workload=workload,
             side=side,
+            variant=variant,
+            turn_seconds=turn,
         )
 
-    def pytorch(workload, function, seconds, seconds_to_compile):
-        side, longer = "PyTorch with torch.compile", seconds + seconds_to_compile
-        compiled = timed(workload, side, function, longer, "torch", options=["compile"])
+    def pytorch(workload, function, seconds, seconds_to_compile, turn=0):
+        longer = seconds + seconds_to_compile
+        compiled = timed(
+            workload, COMPILED, function, longer, "torch", options=["compile"], turn=turn
+        )
+        plain = timed(workload, "PyTorch", function, seconds, "torch", turn=turn)
         # On a CPU, torch.compile needs a C++ compiler and minutes.
-        return [compiled] * (not on_cpu) + [timed(workload, "PyTorch", function, seconds, "torch")]
+        return [compiled] * (not on_cpu) + [plain]
+
+    def control(workload, seconds, *packages, **settings):
+        return timed(workload, "jaxppo", "time_jaxppo:control", seconds, *packages, **settings)
+
+    def sb3(workload, turn, *packages):
+        packages = "torch", "stable-baselines3", *packages
+        return timed(workload, "Stable-Baselines3", "other_peers:sb3", 25, *packages, turn=turn)
+
+    def gymnasium(workload, turn, *packages):
+        return [
+            control(workload, 35, *packages, turn=turn),
+            *[control(workload, 35, *packages, turn=turn, variant=CARD_OFF)] * (not on_cpu),
+            sb3(workload, 2 * turn, *packages),
+        ]
 
     def grpo(name, **settings):
         return check(f"GRPO with {name}", "check_language:grpo", 130, **settings)
@@ -97,16 +123,25 @@ def stages(platform):
         *pytorch("grpo-ragged", "torch_grpo:main", 60, 60),
         timed("grpo-7b", "jaxppo", "time_jaxppo:grpo", 140),
         *pytorch("grpo-7b", "torch_grpo:main", 60, 60),
-        timed("wide-large", "jaxppo", "time_jaxppo:control", 45),
-        *pytorch("wide-large", "torch_ppo:main", 25, 15),
-        timed("wide-large", "rejax", "other_peers:rejax", 60, "rejax"),
-        timed("seeds", "jaxppo", "time_jaxppo:seeds", 90),
-        *pytorch("seeds", "torch_ppo:main", 20, 20),
-        timed("seeds", "rejax", "other_peers:rejax", 60, "rejax"),
-        timed(
-            "wide-large", "Stable-Baselines3", "other_peers:sb3", 80, "torch", "stable-baselines3"
-        ),
         timed("grpo", "TRL", "trl_peers:grpo", 60, "torch", "trl"),
+        control("wide-large", 40),
+        *pytorch("wide-large", "torch_ppo:main", 25, 10),
+        control("wide-large-bf16", 35),
+        *pytorch("wide-large-bf16", "torch_ppo:main", 20, 10),
+        timed("seeds", "jaxppo", "time_jaxppo:seeds", 50),
+        *pytorch("seeds", "torch_ppo:main", 15, 10),
+        # The rest take turns. Those that compile for longest come first, to do so together.
+        timed("wide-large", "rejax", "other_peers:rejax", 60, "rejax", turn=12),
+        timed("seeds", "rejax", "other_peers:rejax", 60, "rejax", turn=6),
+        control("gru", 60, turn=8),
+        *pytorch("gru", "torch_recurrent:main", 35, 25, turn=6),
+        control("mingru", 60, turn=6),
+        *pytorch("mingru", "torch_recurrent:main", 35, 25, turn=4),
+        control("pong", 60, "ale-py", turn=13),
+        timed("pong", "ALE alone", "other_peers:ale", 10, "ale-py", turn=7),
+        *gymnasium("halfcheetah", 9, "mujoco", "imageio"),
+        *gymnasium("gym-cartpole", 4),
+        sb3("wide-large", 30),
     ]
 
 

@@ -17,25 +17,46 @@ import numpy as np
 
 from benchmarks.accelerator import expect, findings, kernels, models, sizes
 from benchmarks.peers import ours
-from jaxppo import sweep, train
+from jaxppo import networks, sweep, train
 from jaxppo._tools.sweeps.lockstep import _Pool
 from jaxppo._tools.sweeps.stack import Stack
 from jaxppo.run.bookkeeping import Run
 from jaxppo.run.journal import Journal
 
 
+def control_config(work):
+    config = ours.control(work, work.prefix).replace(devices=1, quiet=True)
+    if work.dtype != "float32":
+        config = config.replace(dtype=work.dtype)
+    if work.memory:
+        return config.replace(
+            network=getattr(networks, work.memory)(work.memory_size, config.network)
+        )
+    if work.is_atari:
+        return config.replace(network=networks.CNN(work.hidden), shared_trunk=True)
+    return config.replace(workers="auto") if work.prefix else config
+
+
 def control(workload):
     work = sizes.of(workload)
-    config = ours.control(work).replace(devices=1, quiet=True)
+    config = control_config(work)
+    if findings.takes_turns():
+        # The process keeps the programs. Workers would take the cores of those that compile.
+        train(config.replace(total_steps=2 * work.steps, workers=0, run_dir="warm-up"))
+        findings.wait_for_turn()
     start = _clock()
     with _spans(Journal, "_count") as logs:
         result = train(config)
     whole, history = time.perf_counter() - start, result.history
     ends = history["time/seconds"] - history["time/seconds"][0] + logs[0].begin - start
-    findings.timing(ends, whole, work.steps, history["episode/return"][-1])
-    expect.trained(result)
-    with kernels.recorded():
-        train(config.replace(total_steps=min(work.iterations, 20) * work.steps, run_dir="traced"))
+    returns = history.get("episode/return", [np.nan])  # An episode may outlast the run.
+    findings.timing(ends, whole, work.steps, None if np.isnan(returns[-1]) else returns[-1])
+    expect.trained(result, dtype=work.dtype)
+    if not work.prefix:
+        # A recurrent iteration has thousands of kernels.
+        iterations = min(work.iterations, 2 if work.memory else 20)
+        with kernels.recorded():
+            train(config.replace(total_steps=iterations * work.steps, run_dir="traced"))
 
 
 def seeds(workload):

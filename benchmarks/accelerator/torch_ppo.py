@@ -14,16 +14,21 @@ from benchmarks.accelerator import sizes, torch_tools
 
 
 def main(workload, option=None):
+    time_ppo(PPO, workload, option)
+
+
+def time_ppo(kind, workload, option):
     work, device = sizes.of(workload), torch_tools.open_device()
-    members, start = getattr(work, "members", 1), time.perf_counter()
-    ppo = PPO(work, members, device, torch_tools.compiler(option))
+    members, start = work.members, time.perf_counter()
+    ppo = kind(work, members, device, torch_tools.compiler(option))
     iterate = torch_tools.replayed(ppo.iterate, device)
 
     def iterate_and_report():
         iterate()
         return ppo.mean_return.item(), members * work.steps
 
-    torch_tools.time_iterations(iterate_and_report, work.iterations, start, device)
+    note = "autocast, " * (work.dtype != "float32")
+    torch_tools.time_iterations(iterate_and_report, work.iterations, start, device, note)
 
 
 def cartpole(state, action):
@@ -50,11 +55,21 @@ def network(members, widths, last_gain, device):
     return layers
 
 
-def apply(layers, x):
-    for kernel, bias in layers[:-1]:
-        x = torch.baddbmm(bias, x, kernel).tanh()
-    kernel, bias = layers[-1]
+def dense(x, kernel, bias):
+    if torch.compiler.is_compiling():  # It fuses a separate bias with what follows.
+        product = x @ kernel
+        return product + bias.to(product.dtype)
+    if len(kernel) == 1:  # cuBLAS adds the bias within the product, but not for a batch.
+        return torch.addmm(bias.flatten(), x.squeeze(0), kernel.squeeze(0))[None]
     return torch.baddbmm(bias, x, kernel)
+
+
+def apply(layers, x, dtype):
+    """Takes the products in `dtype`, and returns float32."""
+    with torch.autocast(x.device.type, torch.bfloat16, dtype != torch.float32, cache_enabled=False):
+        for layer in layers[:-1]:
+            x = dense(x, *layer).tanh()
+        return dense(x, *layers[-1]).float()
 
 
 def log_prob_of(lean, action):
@@ -62,13 +77,12 @@ def log_prob_of(lean, action):
     return torch.nn.functional.logsigmoid(torch.where(action, lean, -lean))
 
 
-def lean_of(actor, observation):
-    logits = apply(actor, observation)
+def lean_of(logits):
     return logits[..., 1] - logits[..., 0]
 
 
-def env_step(actor, state, age):
-    lean = lean_of(actor, state)
+def act(lean, state, age):
+    """Draws the actions, steps the envs, and resets those that end."""
     action = torch.rand_like(lean) < lean.sigmoid()
     moved, fell = cartpole(state, action)
     age = age + 1
@@ -77,25 +91,28 @@ def env_step(actor, state, age):
     return state, age * ~ended, action, lean, ended, age * ended
 
 
-def loss(actor, critic, batch):
+def env_step(actor, state, age, dtype):
+    return act(lean_of(apply(actor, state, dtype)), state, age)
+
+
+def clipped_loss(lean, value, batch):
     """The sum of each seed's own loss."""
-    observation, (action, old_log_prob, advantage, target) = (
-        batch[..., :4],
-        batch[..., 4:].unbind(-1),
-    )
-    ratio = (log_prob_of(lean_of(actor, observation), action > 0) - old_log_prob).exp()
+    action, old_log_prob, advantage, target = batch[..., 4:8].unbind(-1)
+    ratio = (log_prob_of(lean, action > 0) - old_log_prob).exp()
     gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-    error = apply(critic, observation)[..., 0] - target
-    return (0.5 * error**2 - gain).mean(1).sum()
+    return (0.5 * (value - target) ** 2 - gain).mean(1).sum()
+
+
+def loss(actor, critic, batch, dtype):
+    logits, value = (apply(layers, batch[..., :4], dtype) for layers in (actor, critic))
+    return clipped_loss(lean_of(logits), value[..., 0], batch)
 
 
 class PPO:
     def __init__(self, work, members, device, compiler):
         torch.manual_seed(work.seed)
-        self.work, self.env_step, self.loss = work, compiler(env_step), compiler(loss)
-        self.actor = network(members, (4, *work.hidden, 2), 0.01, device)
-        self.critic = network(members, (4, *work.hidden, 1), 1.0, device)
-        self.params = [x for layer in self.actor + self.critic for x in layer]
+        self.work, self.dtype = work, getattr(torch, work.dtype)
+        self.params = self.make_networks(members, device, compiler)
         self.optimizer = torch.optim.Adam(
             self.params, work.learning_rate, eps=1e-5, fused=True, capturable=device.type == "cuda"
         )
@@ -103,28 +120,41 @@ class PPO:
         self.age = torch.zeros(members, work.envs, device=device)
         self.mean_return = torch.zeros((), device=device)
 
+    def make_networks(self, members, device, compiler):
+        """Returns their parameters."""
+        self.env_step, self.loss, self.apply = map(compiler, (env_step, loss, apply))
+        self.actor = network(members, (4, *self.work.hidden, 2), 0.01, device)
+        self.critic = network(members, (4, *self.work.hidden, 1), 1.0, device)
+        return [x for layer in self.actor + self.critic for x in layer]
+
     def iterate(self):
         batch = self.collect()
         for _ in range(self.work.epochs):
             order = torch.rand(batch.shape[:2], device=batch.device).argsort(1)
             for rows in order.chunk(self.work.minibatches, 1):
-                self.descend(batch.gather(1, rows[..., None].expand(-1, -1, batch.shape[2])))
+                minibatch = batch.gather(1, rows[..., None].expand(-1, -1, batch.shape[2]))
+                self.descend(self.loss(self.actor, self.critic, minibatch, self.dtype))
 
     @torch.no_grad()
     def collect(self):
-        """Returns `[seeds, steps, 8]`: the observation, and the four numbers that `loss` reads."""
-        work, states, age, steps = self.work, [self.state], self.age, []
-        for _ in range(work.rollout_steps):
-            state, age, *step = self.env_step(self.actor, states[-1], age)
+        actor = [[x.to(self.dtype) for x in layer] for layer in self.actor]  # Not at each step.
+        states, age, steps = [self.state], self.age, []
+        for _ in range(self.work.rollout_steps):
+            state, age, *step = self.env_step(actor, states[-1], age, self.dtype)
             states.append(state)
             steps.append(step)
         states = torch.stack(states, 1)
+        value = self.apply(self.critic, states.flatten(1, 2), self.dtype).view(states.shape[:3])
+        return self.end_rollout(states, age, steps, value).flatten(1, 2)
+
+    def end_rollout(self, states, age, steps, value):
+        """Returns `[seeds, time, envs, 8]`: the observation, and four numbers for the loss."""
+        work, state = self.work, states[:, -1]
         action, lean, ended, returns = (torch.stack(x, 1) for x in zip(*steps, strict=True))
         self.state.copy_(state)
         self.age.copy_(age)
         self.mean_return.copy_((returns.sum((1, 2)) / ended.sum((1, 2))).nanmean())
 
-        value = apply(self.critic, states.flatten(1, 2)).view(states.shape[:3])
         discount = work.gamma * ~ended
         advantage = 1 + discount * value[:, 1:] - value[:, :-1]
         for t in reversed(range(work.rollout_steps - 1)):
@@ -137,13 +167,16 @@ class PPO:
             (advantage - mean) / (std + 1e-8),
             target,
         )
-        return torch.cat([states[:, :-1], torch.stack(numbers, -1)], -1).flatten(1, 2)
+        return torch.cat([states[:, :-1], torch.stack(numbers, -1)], -1)
 
-    def descend(self, minibatch):
+    def descend(self, loss):
         self.optimizer.zero_grad()
-        self.loss(self.actor, self.critic, minibatch).backward()
+        loss.backward()
+        self.clip_gradients()
+        self.optimizer.step()
+
+    def clip_gradients(self):
         norms = [torch.linalg.vector_norm(x.grad, dim=(1, 2)) for x in self.params]
         scale = (0.5 / torch.linalg.vector_norm(torch.stack(norms), dim=0)).clamp(max=1)
         for x in self.params:
             x.grad.mul_(scale[:, None, None])
-        self.optimizer.step()

@@ -55,14 +55,16 @@ def replayed(function, device):
     return call
 
 
-def time_iterations(iterate, count, start, device):
+def time_iterations(iterate, count, start, device, note=""):
     """`iterate` returns its mean return, and the steps that it took."""
     ends, steps = [], []
-    for _ in range(count):
+    for index in range(count):
+        if index == CALLS_TO_CAPTURE:
+            start += findings.wait_for_turn()
         last_return, taken = iterate()
         if device.type == "cuda":
             torch.cuda.synchronize()
         ends.append(time.perf_counter() - start)
         steps.append(taken)
-    note = "CUDA graphs, no logs" if device.type == "cuda" else "no logs"
+    note += "CUDA graphs, no logs" if device.type == "cuda" else "no logs"
     findings.timing(ends, ends[-1], steps, last_return, note)

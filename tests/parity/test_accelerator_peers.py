@@ -14,6 +14,7 @@ from benchmarks.accelerator import (
     sizes,
     torch_grpo,
     torch_ppo,
+    torch_recurrent,
     torch_sampler,
     torch_tools,
 )
@@ -39,12 +40,66 @@ def test_cartpole_moves_and_falls_as_gymnasiums():
         assert ended == fell
 
 
-def test_each_seed_of_a_batch_learns_cartpole():
-    work = dataclasses.replace(sizes.of("seeds"), envs=16, learning_rate=1e-3)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_each_seed_of_a_batch_learns_cartpole(dtype):
+    work = sizes.Training("CartPole-v1", 16, 12, learning_rate=1e-3, dtype=dtype)
     ppo = torch_ppo.PPO(work, 2, CPU, as_it_is)
-    for _ in range(12):
+    for _ in range(work.iterations):
         ppo.iterate()
     assert (ppo.age.mean(1) > 50).all()  # A random policy's episodes are about 13 steps old.
+
+
+@pytest.mark.parametrize("memory", ["GRU", "MinGRU"])
+def test_a_recurrent_peer_learns_from_the_policy_that_acted(memory):
+    work = sizes.Training(
+        "CartPole-v1", 32, 12, 32, epochs=2, minibatches=2, learning_rate=3e-3, memory=memory
+    )
+    ppo = torch_recurrent.RecurrentPPO(work, 1, CPU, as_it_is)
+    for _ in range(work.iterations):
+        ppo.iterate()
+    assert ppo.age.mean() > 30
+    before = ppo.memory.clone()
+    batch, keep = ppo.collect()
+    lean, _ = ppo.heads(ppo.unroll(batch, before, keep).flatten(1, 2))
+    action, log_prob = batch.flatten(1, 2)[..., 4:6].unbind(-1)
+    assert not keep.all()
+    torch.testing.assert_close(torch_ppo.log_prob_of(lean, action > 0), log_prob)
+
+
+def plain_gru(x, memory, kernel):
+    eye = torch.eye(x.shape[-1], dtype=x.dtype)
+    return torch.stack([torch.gru_cell(x[i], memory[i], eye, kernel[i].T) for i in range(2)])
+
+
+def plain_min_gru(x, memory):
+    gate, candidate = x.chunk(2, -1)
+    return (1 - gate.sigmoid()) * memory + gate.sigmoid() * candidate
+
+
+@pytest.mark.parametrize("steps", [5, 128])
+@pytest.mark.parametrize(
+    ("cell", "step"), [(torch_recurrent.GRU, plain_gru), (torch_recurrent.MinGRU, plain_min_gru)]
+)
+def test_a_memory_has_the_outputs_and_gradients_of_a_plain_loop(cell, step, steps):
+    torch.manual_seed(0)
+    inputs, first, kernel, weights = (
+        torch.randn(2, *shape, dtype=torch.float64)
+        for shape in [(steps, 3, cell.gates * 4), (3, 4), (4, 12), (steps, 3, 4)]
+    )
+    keep = (torch.rand(1, steps, 3, 1) > 0.1).double()
+    learned = [inputs.requires_grad_(), *[kernel.requires_grad_()] * (cell is torch_recurrent.GRU)]
+    memory, wanted = first, []
+    for t in range(steps):
+        wanted.append(step(inputs[:, t], memory, *learned[1:]))
+        memory = wanted[-1] * keep[:, t]
+    found, wanted = (
+        (outputs, *torch.autograd.grad(outputs, learned, weights))
+        for outputs in (
+            cell.apply(cell.parts, inputs, first, keep, *learned[1:]),
+            torch.stack(wanted, 1),
+        )
+    )
+    torch.testing.assert_close(found, wanted)
 
 
 def both_sides(workload):
