@@ -28,6 +28,7 @@ _QUICK_TO_COMPILE = [
 
 COMPILED = "PyTorch with torch.compile"
 CARD_OFF = "with the card switched off"
+ASYNC = "with async_rollouts"
 
 DEVICES = Stage("devices", f"{__package__}.machine:ask_jax", 30, variables=_CHECKED)
 """It runs before all others, which depend on the platform that it finds."""
@@ -83,9 +84,15 @@ def stages(platform):
         packages = "torch", "stable-baselines3", *packages
         return timed(workload, "Stable-Baselines3", "other_peers:sb3", 25, *packages, turn=turn)
 
+    def on_host(workload, seconds, turn, *packages):
+        return [
+            control(workload, seconds, *packages, turn=turn),
+            control(workload, seconds, *packages, turn=turn, variant=ASYNC, options=["async"]),
+        ]
+
     def gymnasium(workload, turn, *packages):
         return [
-            control(workload, 35, *packages, turn=turn),
+            *on_host(workload, 35, turn, *packages),
             *[control(workload, 35, *packages, turn=turn, variant=CARD_OFF)] * (not on_cpu),
             sb3(workload, 2 * turn, *packages),
         ]
@@ -137,7 +144,7 @@ def stages(platform):
         *pytorch("gru", "torch_recurrent:main", 35, 25, turn=6),
         control("mingru", 60, turn=6),
         *pytorch("mingru", "torch_recurrent:main", 35, 25, turn=4),
-        control("pong", 60, "ale-py", turn=13),
+        *on_host("pong", 60, 12, "ale-py"),
         timed("pong", "ALE alone", "other_peers:ale", 10, "ale-py", turn=7),
         *gymnasium("halfcheetah", 9, "mujoco", "imageio"),
         *gymnasium("gym-cartpole", 4),

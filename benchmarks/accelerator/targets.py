@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from benchmarks.accelerator.stages import CARD_OFF, COMPILED
+from benchmarks.accelerator.stages import ASYNC, CARD_OFF, COMPILED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ TARGETS = [
     *(Target(name, 2, _PYTORCH) for name in ("wide-large", "wide-large-bf16", "seeds")),
     Target("seeds", 1, _PYTORCH, whole=True),
     *(Target(name, 1, (f"jaxppo {CARD_OFF}",)) for name in ("halfcheetah", "gym-cartpole")),
-    Target("pong", 0.85, ("ALE alone",)),
+    *(Target("pong", 0.85, ("ALE alone",), side=x) for x in ("jaxppo", f"jaxppo {ASYNC}")),
 ]
 
 

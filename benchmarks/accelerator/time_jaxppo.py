@@ -7,6 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import resource
 import time
 import types
@@ -20,7 +21,7 @@ from benchmarks.peers import ours
 from jaxppo import networks, sweep, train
 from jaxppo._tools.sweeps.lockstep import _Pool
 from jaxppo._tools.sweeps.stack import Stack
-from jaxppo.run.bookkeeping import Run
+from jaxppo.run import compilation
 from jaxppo.run.journal import Journal
 
 
@@ -29,28 +30,31 @@ def control_config(work):
     if work.dtype != "float32":
         config = config.replace(dtype=work.dtype)
     if work.memory:
-        return config.replace(
-            network=getattr(networks, work.memory)(work.memory_size, config.network)
-        )
+        network = getattr(networks, work.memory)(work.memory_size, config.network)
+        return config.replace(network=network)
+    # The printed plan says where the policy acts, and with how many workers.
     if work.is_atari:
-        return config.replace(network=networks.CNN(work.hidden), shared_trunk=True)
-    return config.replace(workers="auto") if work.prefix else config
+        return config.replace(network=networks.CNN(work.hidden), shared_trunk=True, quiet=False)
+    return config.replace(workers="auto", quiet=False) if work.prefix else config
 
 
-def control(workload):
+def control(workload, option=None):
     work = sizes.of(workload)
     config = control_config(work)
+    if option == "async":
+        # The last iteration collects nothing, so one more is run, and is not timed.
+        config = config.replace(async_rollouts=True, total_steps=config.total_steps + work.steps)
     if findings.takes_turns():
         # The process keeps the programs. Workers would take the cores of those that compile.
-        train(config.replace(total_steps=2 * work.steps, workers=0, run_dir="warm-up"))
+        train(config.replace(total_steps=2 * work.steps, workers=0, quiet=True, run_dir="warm-up"))
         findings.wait_for_turn()
     start = _clock()
     with _spans(Journal, "_count") as logs:
         result = train(config)
     whole, history = time.perf_counter() - start, result.history
     ends = history["time/seconds"] - history["time/seconds"][0] + logs[0].begin - start
-    returns = history.get("episode/return", [np.nan])  # An episode may outlast the run.
-    findings.timing(ends, whole, work.steps, None if np.isnan(returns[-1]) else returns[-1])
+    last = history.get("episode/return", [np.nan])[-1]  # An episode may outlast the run.
+    findings.timing(ends[: work.iterations], whole, work.steps, None if np.isnan(last) else last)
     expect.trained(result, dtype=work.dtype)
     if not work.prefix:
         # A recurrent iteration has thousands of kernels.
@@ -66,23 +70,25 @@ def seeds(workload):
     with contextlib.suppress(ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    start = _clock()
+    start, longest = _clock(), work.iterations // 4
     with (
         _spans(_Pool, "_train_chunk") as chunks,
         _spans(Stack, "advance", keep=True) as calls,
-        _spans(Run, "_save") as saves,
+        mock.patch.object(compilation, "iterations_per_call", lambda _: longest),
     ):
         members = sweep(config, {"seed": range(work.members)})
     whole = time.perf_counter() - start
-    # From each chunk's second call on: after the first, its members make their folders.
+    # From one call to the next, with its logs. A chunk's first is slow, and its last is saved.
     steady = [
-        chunk._replace(begin=[call for call in calls if call.begin > chunk.begin][1].begin)
+        pair
         for chunk in chunks
+        for pair in itertools.pairwise([x for x in calls if chunk.begin < x.begin < chunk.end][1:])
     ]
-    seconds = _within(steady, steady) - _within(saves, steady)
-    ends = calls[0].end - start + np.arange(work.iterations) * seconds / (work.iterations - 1)
+    seconds = sum(following.begin - call.begin for call, following in steady)
+    iterations = sum(sum(call.arguments[1]) for call, _ in steady) / work.members
+    ends = calls[0].end - start + np.arange(work.iterations) * seconds / iterations
     last = np.nanmean([member.history["episode/return"][-1] for member in members])
-    logging = 1 - _within(calls, steady) / seconds
+    logging = 1 - sum(call.end - call.begin for call, _ in steady) / seconds
     note = f"{len(chunks)} x {work.members // len(chunks):,} seeds; logs take {logging:.0%}"
     findings.timing(ends, whole, work.steps * work.members, last, note)
     expect.trained(*members)
@@ -107,10 +113,6 @@ def _spans(owner, name, keep=False):
 
     with mock.patch.object(owner, name, timed):
         yield spans
-
-
-def _within(spans, windows):
-    return sum(x.end - x.begin for x in spans if any(w.begin <= x.begin < w.end for w in windows))
 
 
 class _Timed(BaseException):
