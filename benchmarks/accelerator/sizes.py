@@ -153,7 +153,7 @@ _CONTROL = {
     "mingru": Training("CartPole-v1", envs=1024, iterations=100, hidden=(64,), memory="MinGRU"),
     "pong": Training("Pong", envs=64, iterations=12, hidden=(512,), prefix="atari:"),
     "halfcheetah": Training("HalfCheetah-v5", envs=64, iterations=24, prefix="gymnasium:"),
-    "gym-cartpole": Training("CartPole-v1", envs=8, iterations=32, prefix="gymnasium:"),
+    "gym-cartpole": Training("CartPole-v1", envs=8, iterations=24, prefix="gymnasium:"),
 }
 _ON_CARD = _CONTROL | {
     "grpo": GRPO(Shape(), 8, 8, 128, 128, new_tokens=128, peer_batch_tokens=16_384),

@@ -144,10 +144,10 @@ def stages(platform):
         *pytorch("gru", "torch_recurrent:main", 35, 25, turn=6),
         control("mingru", 60, turn=6),
         *pytorch("mingru", "torch_recurrent:main", 35, 25, turn=4),
-        *on_host("pong", 60, 12, "ale-py"),
+        *on_host("pong", 60, 14, "ale-py"),
         timed("pong", "ALE alone", "other_peers:ale", 10, "ale-py", turn=7),
-        *gymnasium("halfcheetah", 9, "mujoco", "imageio"),
-        *gymnasium("gym-cartpole", 4),
+        *gymnasium("halfcheetah", 10, "mujoco", "imageio"),
+        *gymnasium("gym-cartpole", 5),
         sb3("wide-large", 30),
     ]
 

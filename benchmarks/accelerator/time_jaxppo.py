@@ -26,9 +26,7 @@ from jaxppo.run.journal import Journal
 
 
 def control_config(work):
-    config = ours.control(work, work.prefix).replace(devices=1, quiet=True)
-    if work.dtype != "float32":
-        config = config.replace(dtype=work.dtype)
+    config = ours.control(work, work.prefix).replace(dtype=work.dtype, devices=1, quiet=True)
     if work.memory:
         network = getattr(networks, work.memory)(work.memory_size, config.network)
         return config.replace(network=network)
@@ -65,7 +63,7 @@ def control(workload, option=None):
 
 def seeds(workload):
     work = sizes.of(workload)
-    config = ours.control(work).replace(devices=1, quiet=True)
+    config = control_config(work)
     # Each member that is training holds files open, and the usual soft limit is only 1,024.
     with contextlib.suppress(ValueError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
