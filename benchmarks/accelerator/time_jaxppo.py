@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import importlib
 import itertools
-import resource
 import time
 import types
 from unittest import mock
@@ -64,17 +63,13 @@ def control(workload, option=None):
 def seeds(workload):
     work = sizes.of(workload)
     config = control_config(work)
-    # Each member that is training holds files open, and the usual soft limit is only 1,024.
-    with contextlib.suppress(ValueError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     start, longest = _clock(), work.iterations // 4
     with (
         _spans(_Pool, "_train_chunk") as chunks,
         _spans(Stack, "advance", keep=True) as calls,
         mock.patch.object(compilation, "iterations_per_call", lambda _: longest),
     ):
-        members = sweep(config, {"seed": range(work.members)})
+        members = sweep(config, {"seed": range(work.members)}, folders=False)
     whole = time.perf_counter() - start
     # From one call to the next, with its logs. A chunk's first is slow, and its last is saved.
     steady = [
