@@ -120,10 +120,13 @@ $(BIN)/python:
 	$(INSTALL) -e ".[test,cuda]"
 	touch $@
 
-# The peers stay out of the tests' venv. A later gymnax would hold JAX back.
+# The peers stay out of the tests' venv. One that cannot be installed is only left out of the report.
+# A later gymnax would hold JAX back.
 .venv-accelerator/.installed: pyproject.toml | $(TOOLS)
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) -e ".[atari,cuda,mujoco]" torch==2.13.0 stable-baselines3 trl rejax gymnax==0.0.9
+	$(INSTALL) -e ".[atari,cuda,mujoco]" torch==2.13.0 stable-baselines3 trl || \
+		$(INSTALL) -e ".[cuda]"
+	-$(INSTALL) rejax gymnax==0.0.9
 	touch $@
 
 .venv-parity/.installed: pyproject.toml | $(TOOLS)
