@@ -12,7 +12,7 @@ import jaxppo
 from jaxppo._store.checkpoint import Checkpoint
 from jaxppo._store.folder import RunFolder
 from jaxppo.run import start as _start
-from jaxppo.run.journal import _parts
+from jaxppo.run.journal import parts_of
 from jaxppo.task import weights_of
 
 SMALL_CHANGE = 256  # Bytes, for keys and counters.
@@ -67,7 +67,7 @@ def test_a_run_is_restored_into_shapes(kind, held_beside, tmp_path):
     with config.build() as task:
         starter = _start.Starter(task)
         new, frozen, counts, _ = _start.begin(config, starter, {})
-        folder.latest.save(1, _parts(new), vars(counts))
+        folder.latest.save(1, parts_of(new), vars(counts))
         folder.write({"type": "Config"}, {"kind": kind})
         assert size(weights_of(new)) > 10 * SMALL_CHANGE
 

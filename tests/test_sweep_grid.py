@@ -83,7 +83,7 @@ def grid_of(monkeypatch):
     def run(*arguments):
         seen = {}
 
-        def sweep(config, grid, chunk_size):
+        def sweep(config, grid, chunk_size, folders):
             seen.update({path: list(values) for path, values in grid.items()})
 
         monkeypatch.setattr(_sweep, "sweep", sweep)
@@ -140,7 +140,7 @@ def result_of(grid, histories):
         jaxppo.Member(
             **{"values": point.values, "config": point.config, "_labels": point.labels},
             **{"steps": 0, "iterations": 0, "finished": True, "history": history},
-            **{"run_dir": Path(), "_absolute_dir": Path()},
+            **{"_run_dir": Path(), "_absolute_dir": Path()},
         )
         for point, history in zip(expand(tiny(), grid), histories, strict=True)
     ]

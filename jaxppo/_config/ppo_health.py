@@ -1,14 +1,15 @@
 """Signs of trouble in any PPO run, with advice that leaves out what the run has set already."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxppo._config import schedule_checks
 from jaxppo._config.fields import Limit
 from jaxppo._config.ppo_settings import PPOSettings
-from jaxppo.task import Check, Warn
+from jaxppo.task import Check, Columns, Screened, Warn
 from jaxppo.types import Metrics
 
 _LOW_LR_SCALE = 0.1
@@ -17,7 +18,8 @@ _MAX_INITIAL_KL = 0.01
 
 
 class Sign(NamedTuple):
-    is_present: Callable[[float], bool]
+    is_present: Callable[[Any], Any]
+    """Takes a number, or an array of them."""
     message: str
 
 
@@ -30,7 +32,12 @@ def watch(signs: Mapping[str, Sign], warn: Warn) -> Check:
                 message = sign.message.replace("{value}", f"{metrics[name]:.7g}")
                 warn(name, f"At iteration {iteration}, {message}")
 
-    return check
+    def screen(_: int, metrics: Columns) -> np.ndarray:
+        return np.any(
+            [x.is_present(metrics[name]) for name, x in signs.items() if name in metrics], 0
+        )
+
+    return Screened(check, screen)
 
 
 def ppo_check(config: PPOSettings, iterations: int, warn: Warn, for_initial_kl: str) -> Check:
@@ -49,7 +56,7 @@ def ppo_check(config: PPOSettings, iterations: int, warn: Warn, for_initial_kl: 
             f"the policy scored its own actions differently before any learning. {for_initial_kl}",
         ),
         "clamp/reward": Sign(
-            math.isfinite,
+            np.isfinite,
             "the env gave a reward of {value}, thousands of times any other. The learner cut it "
             "down, or it would have flattened all others for the rest of the run. If such rewards "
             "recur, they will count in full, and drown the rest: bring the rewards nearer in size.",
@@ -64,8 +71,8 @@ def ppo_check(config: PPOSettings, iterations: int, warn: Warn, for_initial_kl: 
     return watch(signs, warn)
 
 
-def _breaks(limit: Limit, value: float) -> bool:
-    return not limit.holds(value)
+def _breaks(limit: Limit, values: Any) -> np.ndarray:
+    return np.array([not limit.holds(x) for x in np.ravel(values)])
 
 
 def rate_field(config: PPOSettings) -> str:

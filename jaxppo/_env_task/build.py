@@ -63,6 +63,7 @@ from jaxppo.task import (
     Footprint,
     Reporting,
     ResetPoolSize,
+    Screened,
     Shapes,
     Storage,
     Task,
@@ -257,7 +258,10 @@ class _OpenEnv:
         def observations(_: int, metrics: Metrics) -> None:
             observation_checks.report(self.validator, metrics)
 
-        return [observations, *health.checks(task, config, warn)]
+        return [
+            Screened(observations, observation_checks.screen),
+            *health.checks(task, config, warn),
+        ]
 
     def _evaluator(self, policy: ActorCritic, make_agent: Callable[[Weights], Agent]) -> Any:
         config = self.config

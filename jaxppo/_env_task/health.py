@@ -3,12 +3,15 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from jaxppo._config.ppo_health import Sign, either, ppo_check, rate_field, watch
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
-from jaxppo.task import Check, Task, Warn, optionals
+from jaxppo.task import Check, Columns, Screened, Task, Warn, optionals
 from jaxppo.types import Metrics
 
 _NEAR_BOUND = 0.5
+_EMPTY_MASKS = "rollout/empty_action_masks"
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 3, 30
 
 
@@ -41,7 +44,8 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
     if optionals(task.learner).methods or task.hooks.replaced:
         for_initial_kl += " A method or a collector must not change observations or actions either."
     ppo = ppo_check(config, task.iterations, warn, for_initial_kl)
-    return [_check_masks, watch(signs, warn), ppo, check_rewards]
+    masks = Screened(_check_masks, lambda _, metrics: metrics.get(_EMPTY_MASKS, 0) != 0)
+    return [masks, watch(signs, warn), ppo, Screened(check_rewards, flat.screen)]
 
 
 class FlatEnvRewards:
@@ -56,6 +60,33 @@ class FlatEnvRewards:
         self._due, self._pretrained = min(patience, iterations), pretrained
         self._last = min(_MOST_ITERATIONS, iterations)
         self._seen: list[Metrics] = []
+        self._screened: list[Columns] = []
+
+    def screen(self, iteration: int, metrics: Columns) -> Any:
+        """Takes many runs' metrics, and is true wherever `cause` may find one."""
+        if iteration > self._last or "rollout/reward_std" not in metrics:
+            return False
+        self._screened.append(metrics)
+
+        def column(name: str) -> np.ndarray:
+            absent = np.zeros_like(metrics["rollout/reward_std"])
+            return np.array([row.get(name, absent) for row in self._screened])
+
+        def alike(name: str) -> np.ndarray:
+            values = column(name)
+            low, high = (
+                values.min(0, where=ended, initial=np.inf),
+                values.max(0, where=ended, initial=-np.inf),
+            )
+            return (ended.sum(0) > 1) & np.isclose(low, high, 1e-5, 0)
+
+        ended = column("episode/count") != 0
+        steady = (column("rollout/reward_std") == 0).all(0)
+        silent = (metrics["rollout/reward_mean"] == 0) | ~ended.any(0)
+        flat = (steady & silent) | (alike("episode/length") & (steady | alike("episode/return")))
+        return flat & (
+            iteration >= np.where(ended.sum(0) >= _FEWEST_ITERATIONS, self._due, self._last)
+        )
 
     def cause(self, iteration: int, metrics: Metrics) -> str | None:
         # A resumed run, which may have solved its task, is not judged.
@@ -83,7 +114,7 @@ class FlatEnvRewards:
 
 
 def _check_masks(iteration: int, metrics: Metrics) -> None:
-    if metrics.get("rollout/empty_action_masks"):
+    if metrics.get(_EMPTY_MASKS):
         raise ValueError(
             f"In iteration {iteration} the env gave an action mask that allows no action. "
             "Allow at least one, or end the episode."

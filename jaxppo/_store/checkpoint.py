@@ -29,13 +29,13 @@ class Checkpoint:
         self.path, self._shown = path, copy_of or path
 
     def write(self, parts: Mapping[str, Tree], notes: Mapping[str, Any], compact: bool) -> None:
-        arrays = {name: _flatten(unstacked(tree, _on_host)) for name, tree in parts.items()}
+        arrays = {name: flatten(unstacked(tree, _on_host)) for name, tree in parts.items()}
         (compact_format.save if compact else orbax_format.save)(self.path, arrays, notes)
 
     def seal(self, parts: Mapping[str, Tree]) -> None:
         """Makes sure that a reader finds every array, adds the checksums, and syncs it all."""
         for part, tree in parts.items():
-            self._check_fit(self._found(part), _flatten(unstacked(tree, stand_in)))
+            self._check_fit(self._found(part), flatten(unstacked(tree, stand_in)))
         checksums.write(self.path)
         files.sync_tree(self.path)
 
@@ -130,7 +130,7 @@ class Checkpoint:
 
         The arrays at or under the dotted names in `without` are not read.
         """
-        wanted = _flatten(jax.tree.map(_stored_form, like, is_leaf=is_stack))
+        wanted = flatten(jax.tree.map(_stored_form, like, is_leaf=is_stack))
         compact, left_out = compact_format.holds(self.path), tuple(f"{name}." for name in without)
         found = {n: x for n, x in self._found(part).items() if not f"{n}.".startswith(left_out)}
         self._check_fit(found, wanted)
@@ -146,10 +146,10 @@ class Checkpoint:
 
         def rebuild(path: Any, old: Any) -> Any:
             if is_stack(old):
-                return old.like(functools.partial(stacked, _name(path), old))
+                return old.like(functools.partial(stacked, name_of(path), old))
             if not old.size:
                 return jax.numpy.zeros(old.shape, old.dtype, device=old.sharding)
-            array = arrays[_name(path)]
+            array = arrays[name_of(path)]
             return jax.random.wrap_key_data(array, dtype=old.dtype) if is_key(old) else array
 
         return jax.tree.map_with_path(rebuild, like, is_leaf=is_stack)
@@ -189,16 +189,20 @@ def is_key(x: Any) -> bool:
     return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _flatten(tree: Tree) -> dict[str, Any]:
+def keys_as_bits(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
+
+
+def flatten(tree: Tree) -> dict[str, Any]:
     """Names each array by its path. orbax refuses empty arrays, and they hold nothing anyway."""
     return {
-        _name(path): jax.random.key_data(x) if is_key(x) else x
+        name_of(path): jax.random.key_data(x) if is_key(x) else x
         for path, x in jax.tree.leaves_with_path(tree)
         if x.size
     }
 
 
-def _name(path: Any) -> str:
+def name_of(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/").replace("/", ".")
 
 

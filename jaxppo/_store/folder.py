@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxppo import __version__
-from jaxppo._store import lock, migrations
+from jaxppo._store import lock, migrations, packs
 from jaxppo._store.checkpoints import Checkpoints
 from jaxppo._utils import files
 from jaxppo._utils.files import local_path, write_json
@@ -52,19 +52,32 @@ def read_record(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 class RunFolder:
+    """Opening a member of a sweep that is so far only in a pack makes its folder."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "run_dir")
-        self.record = self.path / "run.json"
-        self.metrics = self.path / "metrics.jsonl"
-        self.completions = self.path / "completions.jsonl"
-        self.tensorboard = self.path / "tensorboard"
-        self.latest = Checkpoints(self.path / "checkpoints" / "latest", keep=2)
-        self.best = Checkpoints(self.path / "checkpoints" / "best", keep=2)
-        self.pretrained = Checkpoints(self.path / "checkpoints" / "imitation", keep=1)
-        self.kept = Checkpoints(self.path / "checkpoints" / "kept", keep=0)
+        self._home = self.path
+        if (self.path.parent / packs.FOLDER).is_dir() and self.is_vacant(self.path):
+            # The runner writes its logs, and cannot be imported before this class exists.
+            self._home = importlib.import_module("jaxppo.run.unpacking").home_of(self)
+        self.record = self._home / "run.json"
+        self.metrics = self._home / "metrics.jsonl"
+        self.completions = self._home / "completions.jsonl"
+        self.tensorboard = self._home / "tensorboard"
+        self.latest = Checkpoints(self._home / "checkpoints" / "latest", keep=2)
+        self.best = Checkpoints(self._home / "checkpoints" / "best", keep=2)
+        self.pretrained = Checkpoints(self._home / "checkpoints" / "imitation", keep=1)
+        self.kept = Checkpoints(self._home / "checkpoints" / "kept", keep=0)
         """Weights from every `keep_every` iterations."""
-        self.used = Checkpoints(self.path / "checkpoints" / "used", keep=0)
+        self.used = Checkpoints(self._home / "checkpoints" / "used", keep=0)
         """Weights that another run has taken as its model. Nothing removes them."""
+
+    @staticmethod
+    def is_vacant(path: Path) -> bool:
+        """Returns whether no run has begun there."""
+        return not any(
+            os.path.lexists(path / x) for x in ("run.json", "metrics.jsonl", "checkpoints")
+        )
 
     @property
     def pretraining(self) -> "RunFolder":
@@ -111,15 +124,7 @@ class RunFolder:
         """Writes `run.json` in the newest format, and keeps any entries that a user has added."""
         before = self._read_as_written() if self.record.exists() else {}
         kept = {name: x for name, x in before.items() if name not in migrations.OBSOLETE_ENTRIES}
-        versions = {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES}
-        own = {
-            "format_version": FORMAT_VERSION,
-            "config": config,
-            "agent": agent,
-            **entries,
-            "versions": versions,
-        }
-        write_json(self.record, kept | own)
+        write_json(self.record, kept | stamped(config=config, agent=agent, **entries))
 
     def is_outdated(self) -> bool:
         return self.record.exists() and self._read_as_written()["format_version"] < FORMAT_VERSION
@@ -137,6 +142,9 @@ class RunFolder:
         return {"format_version", "members"} <= files.json_keys(self.path / "sweep.json")
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
+        if self._home != self.path:
+            files.check_writable(self.path)
+            raise RuntimeError(f"{self.path} is a member of a sweep that is still training.")
         files.make_folder(self.path)
         return lock.locked(self.path)
 
@@ -163,6 +171,12 @@ class RunFolder:
                 raise FileNotFoundError(f"{self.path} has no latest checkpoint, only 'best'.")
             raise FileNotFoundError(f"{self.path} has no {which} checkpoint yet.")
         return chosen
+
+
+def stamped(**entries: Any) -> dict[str, Any]:
+    """Adds the versions to a record's entries."""
+    versions = {"jaxppo": __version__} | {name: _version(name) for name in _PACKAGES}
+    return {"format_version": FORMAT_VERSION, **entries, "versions": versions}
 
 
 @functools.cache

@@ -38,6 +38,34 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Waits for the holders of `shared_if_free`, and keeps new ones out."""
+    with path.open("ab") as file:
+        if sys.platform != "win32" and _has_flock(path.parent):
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def shared_if_free(path: Path) -> Iterator[bool]:
+    """Yields False at once if `exclusive` is held. Without `flock`, the folder's own lock tells."""
+    if sys.platform == "win32" or not _has_flock(path.parent):
+        yield not (path.parent / _NAME).exists()
+        return
+    import fcntl
+
+    with path.open("a+b") as file:
+        is_free = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_free = False
+        yield is_free
+
+
 def _has_flock(folder: Path) -> bool:
     if sys.platform == "win32":
         return True  # filelock uses its equal there.

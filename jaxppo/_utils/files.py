@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import tempfile
 import threading
 import warnings
@@ -89,11 +90,18 @@ def scratch_in(folder: Path) -> Iterator[Path]:
         yield Path(scratch).absolute()
 
 
-def replace(path: Path, content: bytes) -> None:
+def remove_drafts(folder: Path) -> None:
+    """Removes what kills have left in a folder to which no one else writes."""
+    for draft in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def replace(path: Path, *content: bytes | memoryview) -> None:
     """Writes a file atomically: a reader, a kill or a power cut finds the old or the new."""
     target = path.resolve()
     with scratch_in(target.parent) as scratch:
-        (scratch / "draft").write_bytes(content)
+        with (scratch / "draft").open("wb") as draft:
+            draft.writelines(content)
         move_into_place(scratch / "draft", target)
 
 

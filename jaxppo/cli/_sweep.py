@@ -17,7 +17,9 @@ _EXAMPLE = "--grid seed=0..7 learning_rate=1e-4,1e-3"
 _DESCRIPTION = f"""Trains every combination of some values, or resumes the sweep in --run-dir.
 --grid FIELD=VALUES ... lists them: {_EXAMPLE}
 A TOML file may hold them in a [grid] table.
---chunk-size N trains at most N members at once. The other flags are those of jaxppo train."""
+--chunk-size N trains at most N members at once.
+--folders gives every member of a large sweep its folder, and --no-folders packs a small one.
+The other flags are those of jaxppo train."""
 _RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)")
 
 
@@ -26,6 +28,7 @@ def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("jaxppo sweep", add_help=False, allow_abbrev=False)
     parser.add_argument("--grid", nargs="+", action="extend", default=[])
     parser.add_argument("--chunk-size", "--chunk_size", type=int)
+    parser.add_argument("--folders", action=argparse.BooleanOptionalAction)
     own, flags = parser.parse_known_args(rest)
     base, table = find_config_and_grid(source, flags)
     config = parse(base, flags, f"jaxppo sweep {source or SOURCE}", _DESCRIPTION)
@@ -34,7 +37,7 @@ def run(arguments: list[str]) -> None:
         raise ValueError(f"There is nothing to sweep. Add a grid, as in {_EXAMPLE}.")
     grid = {path: _converted(config, path, values) for path, values in given.items()}
     try:
-        sweep(config, grid, chunk_size=own.chunk_size)
+        sweep(config, grid, chunk_size=own.chunk_size, folders=own.folders)
     except Exception as error:
         for note in getattr(error, "__notes__", ()):
             print(printable(note), file=sys.stderr)

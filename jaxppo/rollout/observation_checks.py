@@ -94,6 +94,12 @@ def report(validator: ObservationValidator, metrics: Metrics) -> None:
                 getattr(validator, method)(name, sign * float(value), index)
 
 
+def screen(_: int, metrics: dict[str, np.ndarray]) -> np.ndarray:
+    """Takes the findings out of many runs' metrics, and tells which runs have any to report."""
+    findings = {name: metrics.pop(name) for name in names_under(_PREFIX, metrics)}
+    return np.any([np.isfinite(x) for name, x in findings.items() if name.startswith(_VALUE)], 0)
+
+
 def _one_of(name: str, wrong: Array, x: Array, mask: Array) -> Metrics:
     """Gives one wrong value, or -inf if there is none, and its flat index in its observation."""
     wrong &= jnp.expand_dims(mask, range(mask.ndim, wrong.ndim))

@@ -65,7 +65,7 @@ class Run:
         """The progress line's values, by label."""
         if self.counts.unevaluated and self._evaluator.evaluate:
             self._evaluate_late()
-        self._save_at = time.monotonic() + _SECONDS_PER_CHECKPOINT
+        self._save_at = next_save(time.monotonic(), 0)
 
     @property
     def finished(self) -> bool:
@@ -73,10 +73,8 @@ class Run:
 
     def next_count(self, pace: int) -> int:
         """How many iterations, `pace` at most, can pass before the run needs its state."""
-        config, done = self._config, self.counts.iteration
-        periods = [n for n in (config.eval_every, config.checkpoint_every, self._keep_every) if n]
-        limits = self.task.iterations - done, *(n - done % n for n in periods)
-        return min(processes.gather(1 if self._callbacks else min(pace, *limits)))
+        limit = iterations_until_due(self._config, self.counts.iteration, self.task.iterations)
+        return min(processes.gather(1 if self._callbacks else min(pace, limit)))
 
     def compile(self) -> None:
         self._advances_itself = True
@@ -107,7 +105,7 @@ class Run:
                 self._evaluate_last(row, signals)
         by_clock = config.checkpoint_every is None and time.monotonic() > self._save_at
         periods = config.checkpoint_every, self._keep_every
-        due = by_clock or any(_due(self.counts.iteration, every) for every in periods)
+        due = by_clock or any(is_due(self.counts.iteration, every) for every in periods)
         # Clocks and signals differ between processes, which must all do the same.
         wishes = processes.gather([due, signals.received or 0])
         due, received = map(max, zip(*wishes, strict=True))
@@ -254,7 +252,7 @@ class Run:
             self.state = self._changes.applied(self.state)
 
     def _evaluates(self, iteration: int) -> bool:
-        due = iteration == self.task.iterations or _due(iteration, self._config.eval_every)
+        due = iteration == self.task.iterations or is_due(iteration, self._config.eval_every)
         return due and self._evaluator.evaluate is not None
 
     def _evaluate(self, weights: Weights, signals: DeferredSignals | None = None) -> Metrics:
@@ -304,7 +302,7 @@ class Run:
         self._saved = counts.iteration  # A save that fails is not tried again on the way out.
         try:
             # These go first: a kill before the latest then costs a repeat, and loses neither.
-            if _due(counts.iteration, self._keep_every):
+            if is_due(counts.iteration, self._keep_every):
                 weights, steps = {"weights": weights_of(self.state)}, {"steps": counts.steps}
                 self._place.folder().kept.save(counts.iteration, weights, steps, self.pool_size > 1)
             if not self._evaluator.evaluate:
@@ -314,8 +312,19 @@ class Run:
             self._journal.save_latest(self.state, notes)
         processes.by_first(record.note_checkpoint)
         cost = (time.monotonic() - began) * math.ceil(self.pool_size / files.JOBS_AT_ONCE)
-        self._save_at = began + max(_SECONDS_PER_CHECKPOINT, _TRAINING_PER_SAVING * cost)
+        self._save_at = next_save(began, cost)
 
 
-def _due(iteration: int, every: int | None) -> bool:
+def next_save(last: float, cost: float) -> float:
+    """Returns when the clock asks for a checkpoint, after one that took `cost` seconds."""
+    return last + max(_SECONDS_PER_CHECKPOINT, _TRAINING_PER_SAVING * cost)
+
+
+def iterations_until_due(config: RunSettings, done: int, iterations: int) -> int:
+    """Counts those before the next evaluation, checkpoint or end."""
+    periods = [n for n in (config.eval_every, config.checkpoint_every, config.keep_every) if n]
+    return min([iterations - done, *(n - done % n for n in periods)])
+
+
+def is_due(iteration: int, every: int | None) -> bool:
     return every is not None and iteration % every == 0

@@ -49,11 +49,7 @@ class Changes:
 
     def notes(self, state: TrainState) -> dict[str, Any]:
         """Holds only what differs from the start, so a later release may add coefficients."""
-        changed = {
-            name: to_json(x)
-            for name, x in jax.device_get(state.coefficients).items()
-            if name not in self.first or not np.array_equal(x, self.first[name], equal_nan=True)
-        }
+        changed = changed_coefficients(jax.device_get(state.coefficients), self.first)
         entries = {"coefficients": changed, "env_calls": processes.gather(self._env_calls)[0]}
         return {name: entry for name, entry in entries.items() if entry}
 
@@ -103,6 +99,14 @@ class Changes:
         arrays = {name: np.asarray(x) for name, x in values.items()}
         held = state.coefficients | jax.device_put(arrays, sharding.replicated(self._task.mesh))
         return state.replace(learner=state.learner.replace(coefficients=held))
+
+
+def changed_coefficients(now: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: to_json(x)
+        for name, x in now.items()
+        if name not in first or not np.array_equal(x, first[name], equal_nan=True)
+    }
 
 
 def to_json(value: Any) -> Any:

@@ -14,7 +14,7 @@ import optax
 from jaxppo._backends import backend, compiler
 from jaxppo._devices import layout, program_bytes, programs, sharding
 from jaxppo._update.state import copy_with
-from jaxppo.task import ResetPoolSize, Task, TrainState, has_field, optionals
+from jaxppo.task import Columns, ResetPoolSize, Task, TrainState, has_field, optionals
 from jaxppo.types import Array, Metrics, Trajectory, Tree
 
 _MAX_ITERATIONS_PER_CALL = 256
@@ -34,6 +34,11 @@ class Table:
     def rows(self, count: int) -> list[Metrics]:
         lists = np.asarray(self.values)[:count].tolist()
         return [dict(zip(self.names, row, strict=True)) for row in lists]
+
+    def columns(self, count: int) -> list[Columns]:
+        """As `rows`, for values that have a member axis first."""
+        rows = np.array(self.values[:, :count].transpose(1, 2, 0), np.float64, order="C")
+        return [dict(zip(self.names, row, strict=True)) for row in rows]
 
 
 class Program:

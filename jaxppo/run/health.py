@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
+
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
 from jaxppo._update.diagnostics import names_under
 from jaxppo._utils.messages import Once
-from jaxppo.task import Task
+from jaxppo.task import Columns, Screened, Task
 from jaxppo.types import Metrics
 
 _MAX_LOST_ITERATIONS = 5
@@ -39,6 +41,15 @@ class Health:
         for check in self._checks:
             check(iteration, metrics)
         self._check_finite(iteration, metrics)
+
+    def screen(self, iteration: int, metrics: Columns) -> np.ndarray:
+        """Takes many runs' metrics, and picks out those to which `check` may have to object."""
+        picked = ~np.isfinite(metrics["update/weight_norm"])
+        for check in self._checks:
+            picked |= check.screen(iteration, metrics) if isinstance(check, Screened) else True
+        for name in names_under(_PREFIX, metrics):
+            picked |= ~np.isnan(metrics[name])
+        return picked
 
     def _check_finite(self, iteration: int, metrics: Metrics) -> None:
         if not math.isfinite(metrics.get("update/weight_norm", 0)):

@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
-from jaxppo._store.checkpoint import Checkpoint
+from jaxppo._store.checkpoint import Checkpoint, flatten
 from jaxppo._store.folder import RunFolder
 from jaxppo._utils import files
 from jaxppo.run import wandb_logger
@@ -20,7 +20,7 @@ from jaxppo.task import TrainState, weights_of
 from jaxppo.types import Metrics, Tree
 
 # The recent return and length are averages over about this many episodes.
-_RECENT_EPISODES = 30
+RECENT_EPISODES = 30
 
 
 @dataclasses.dataclass
@@ -39,14 +39,23 @@ class RunCounters:
 
 def restore(checkpoint: Checkpoint, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
     """Returns the checkpoint's notes too. They, and no array, hold the coefficients."""
-    parts = {name: checkpoint.restore(name, tree) for name, tree in _parts(like).items()}
+    parts = {name: checkpoint.restore(name, tree) for name, tree in parts_of(like).items()}
+    return from_parts(parts, like), dict(checkpoint.notes())
+
+
+def from_parts(parts: dict[str, Tree], like: TrainState) -> TrainState:
     training = parts["training"]
     collector, key = training.pop("collector"), training.pop("key")
     learner = like.learner.replace(**parts["weights"]._asdict(), **training)
-    return TrainState(learner, collector, key), dict(checkpoint.notes())
+    return TrainState(learner, collector, key)
 
 
-def _parts(state: TrainState) -> dict[str, Tree]:
+def named_arrays(state: TrainState) -> dict[str, Any]:
+    """Names a state's arrays as a pack does: by their part, and their name in a checkpoint."""
+    return flatten(parts_of(state) | {"coefficients": state.coefficients})
+
+
+def parts_of(state: TrainState) -> dict[str, Tree]:
     """These names are stored. So are the field names of the NamedTuples within."""
     learner = state.learner
     return {
@@ -116,6 +125,10 @@ class Journal:
 
     def write(self) -> None:
         rows, self._unwritten = self._unwritten, []
+        self.log(rows)
+
+    def log(self, rows: list[tuple[int, Metrics]]) -> None:
+        """Takes rows with their steps so far."""
         if self._completions:
             for total, row in rows:
                 self._completions.write(total, row["iteration"], take_lines(row))
@@ -134,7 +147,7 @@ class Journal:
         row |= {"time/seconds": counts.seconds, "time/steps_per_second": steps / seconds}
         if "episode/return" in row:
             new = row.get("episode/count") or 1
-            counts.recent_episodes = min(counts.recent_episodes, _RECENT_EPISODES) + new
+            counts.recent_episodes = min(counts.recent_episodes, RECENT_EPISODES) + new
             share = new / counts.recent_episodes
             counts.recent_return = _toward(counts.recent_return, row["episode/return"], share)
             if "episode/length" in row:
@@ -147,7 +160,7 @@ class Journal:
             processes.by_first(self._sync)
         finally:
             self.folder.latest.save(
-                self.counts.iteration, _parts(state), vars(self.counts) | notes, self._compact
+                self.counts.iteration, parts_of(state), vars(self.counts) | notes, self._compact
             )
 
     def close(self) -> None:

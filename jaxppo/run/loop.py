@@ -4,15 +4,16 @@ import collections
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxppo._utils import files
 from jaxppo.run import compilation
 from jaxppo.run.bookkeeping import Run
+from jaxppo.run.packed import PackedRuns
 from jaxppo.run.signals import Abandoned, DeferredSignals
-from jaxppo.task import TrainState
-from jaxppo.types import Metrics
 
-Advance = Callable[[list[int]], Sequence[tuple[TrainState, list[Metrics]]]]
+AnyRun = Run | PackedRuns
+Advance = Callable[[list[int]], Sequence[tuple[Any, list[Any]]]]
 """Runs each run for its own number of iterations, and returns its state and their metrics."""
 
 
@@ -23,13 +24,13 @@ def run_alone(run: Run, signals: DeferredSignals) -> None:
 
 
 def run_to_the_end(
-    runs: Sequence[Run],
+    runs: Sequence[AnyRun],
     advance: Advance,
     signals: DeferredSignals,
     *,
     pace: int = 1,
     patience: float = 1.0,
-    around: Callable[[Run], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    around: Callable[[AnyRun], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     report: Callable[[float], None] = lambda seconds: None,
 ) -> int:
     """Returns the last `pace`.
@@ -41,7 +42,7 @@ def run_to_the_end(
         pace: how many iterations the first call may take.
         patience: how many times longer than a single run's a call may take.
         around: gives a context for recording one run's iterations.
-        report: gets the seconds that each iteration of the last call cost.
+        report: gets the seconds that each iteration of the last call took.
     """
     signals.hold()
     going, clock = [not run.finished for run in runs], time.monotonic()
@@ -69,6 +70,6 @@ def run_to_the_end(
                 for run, save in zip(due, saves, strict=True):
                     with around(run):
                         save.result()
-            report(seconds * max(counts) / sum(counts))
+            report(seconds)
             pace = compilation.iterations_per_call(seconds / patience)
     return pace

@@ -1,14 +1,14 @@
 """Keeps a run's `run.json` true while it trains."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxppo._config.description import describe
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
 from jaxppo._store.digests import salted
-from jaxppo._store.folder import RunFolder
+from jaxppo._store.folder import RunFolder, stamped
 from jaxppo.run.sameness import declared_in
 from jaxppo.task import Task, optionals
 
@@ -40,6 +40,18 @@ class Record:
                 **self._private(),
                 salt=self._entries["salt"],
             )
+
+    def open_in_pack(self, agent: Mapping[str, Any], salt: str) -> None:
+        """For runs without a folder, whose pack holds `in_full`."""
+        self._agent = agent
+        self._entries = {"salt": salt, "changing": [], "changes": [], "checkpointed": True}
+
+    def add_changing(self, names: Iterable[str]) -> None:
+        self._entries["changing"] = sorted({*self._entries["changing"], *names})
+
+    def in_full(self) -> dict[str, Any]:
+        self.add_changing(self._changing())
+        return stamped(**self._private(), agent=self._agent, **self._entries)
 
     def note_checkpoint(self) -> None:
         if self._folder and not self._entries["checkpointed"]:

@@ -38,7 +38,7 @@ class Starter:
         self.task, self.program = task, Program(task)
         jit = functools.partial(programs.Shared, compiler_options=compiler.for_one_call())
         self.make_key = jit(jax.random.key, out_shardings=sharding.replicated(task.mesh))
-        self.make_state = jit(functools.partial(_first_state, task), donate_argnums=0)
+        self.make_state = jit(functools.partial(first_state, task), donate_argnums=0)
         self._drawn = jit(task.new_variables)
         self.of_pretraining: Starter | None = None
         """That of the last run's pretraining, which the next may be able to use."""
@@ -62,7 +62,7 @@ class Starter:
         key = _with_shardings(
             jax.eval_shape(jax.random.key, 0), sharding.replicated(self.task.mesh)
         )
-        program = self.make_state.program_for(*self.input_shapes, key, _first_values(self.task, {}))
+        program = self.make_state.program_for(*self.input_shapes, key, first_values(self.task, {}))
         shapes = _with_shardings(program.compiled.out_info, program.compiled.output_shardings)
         return program.out_tree.unflatten(jax.tree.leaves(shapes))
 
@@ -116,7 +116,7 @@ def begin_with(
 ) -> Start:
     weights = placed(weights, starter.task.mesh)
     state = starter.make_state(
-        weights, frozen, starter.make_key(np.uint32(seed)), _first_values(starter.task, swept)
+        weights, frozen, starter.make_key(np.uint32(seed)), first_values(starter.task, swept)
     )
     return Start(state, frozen, RunCounters(), Changes(starter.task, swept))
 
@@ -125,7 +125,7 @@ def placed(weights: Weights, mesh: Mesh) -> Weights:
     return jax.device_put(weights, _places(weights, mesh))
 
 
-def _first_values(task: Task, swept: Mapping[str, Any]) -> dict[str, Any]:
+def first_values(task: Task, swept: Mapping[str, Any]) -> dict[str, Any]:
     """The coefficients are an argument, so that runs which differ in them share a program."""
     return {**named_coefficients.initial(optionals(task.learner).all_coefficients), **swept}
 
@@ -151,7 +151,7 @@ def _with_shardings(shapes: Tree, shardings: Tree) -> Tree:
     )
 
 
-def _first_state(
+def first_state(
     task: Task, weights: Weights, frozen: Tree, key: Array, swept: Mapping[str, Any]
 ) -> TrainState:
     with layout.tracing(task.mesh):

@@ -8,6 +8,7 @@ from jaxppo.task._task import Task, TrainState
 from jaxppo.task._hooks import (
     AgentType,
     Check,
+    Columns,
     Compilation,
     Envs,
     Evaluator,
@@ -16,6 +17,7 @@ from jaxppo.task._hooks import (
     Pretraining,
     Reporting,
     ResetPoolSize,
+    Screened,
     Shapes,
     Storage,
     TaskHooks,

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from jaxppo._store import declarations
 from jaxppo._utils.messages import counted
 from jaxppo.masked import Moments
@@ -13,8 +15,21 @@ AgentType = TypeVar("AgentType")
 
 Check = Callable[[int, Metrics], None]
 """Reads an iteration's number and metrics. It may warn, raise, or take out metrics meant for it."""
+Columns = dict[str, np.ndarray]
+"""Arrays whose first axis is a sweep's members, such as one iteration's metrics."""
 Warn = Callable[[str, str], None]
 """Takes a kind of warning and its message, and gives each kind once."""
+
+
+class Screened(NamedTuple):
+    """A check with a quick test for a sweep's members. One without it reads each of their rows."""
+
+    check: Check
+    screen: Callable[[int, Columns], Any]
+    """Is true for at least the runs that `check` would object to, and takes out the same metrics."""
+
+    def __call__(self, iteration: int, metrics: Metrics) -> None:
+        self.check(iteration, metrics)
 
 
 class Weights(NamedTuple):

@@ -153,7 +153,7 @@ def _differing_fields(runs: list[_LoggedRun]) -> list[str]:
 
 
 def _runs_in(path: Path) -> list[_LoggedRun]:
-    if not path.is_dir():
+    if not (RunFolder(path).record.is_file() or path.is_dir()):
         reason = "is not a folder" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {reason}; give the folder of a run or a sweep.")
     runs = list(_own_runs(path))
@@ -172,16 +172,14 @@ def _own_runs(path: Path) -> Iterator[_LoggedRun]:
     ):
         members |= sweep.members()
     for member, labels in members.items():
-        folder = RunFolder(member)
-        if folder.record.is_file() and folder.metrics.is_file() and folder.metrics.stat().st_size:
-            try:
-                config, history = folder.read()["config"], read_history(folder.metrics)
-            except ValueError as error:
-                if member == path:
-                    raise
-                message = f"The plots leave out the member {member.name}. {error}"
-                warnings.warn(message, stacklevel=2)
-                continue
+        try:
+            config, history = _logged(member, sweep)
+        except ValueError as error:
+            if member == path:
+                raise
+            warnings.warn(f"The plots leave out the member {member.name}. {error}", stacklevel=2)
+            continue
+        if history:
             fields = _flatten({n: value for n, value in config.items() if n not in _IGNORED})
             # A sweep's labels tell schedules and optimisers apart, which run.json cannot.
             swept = without_seed(labels)
@@ -190,6 +188,17 @@ def _own_runs(path: Path) -> Iterator[_LoggedRun]:
             seed, is_named = str(config.get("seed")), bool(config.get("run_dir"))
             absolute = Path(os.path.abspath(member))  # noqa: PTH100 - a link keeps its own name.
             yield _LoggedRun(absolute, fields, seed, list(swept), is_named, history)
+
+
+def _logged(member: Path, sweep: SweepFolder) -> tuple[dict[str, Any], History]:
+    """Returns a run's config and history, if it has any. A whole sweep is not unpacked for that."""
+    if member != sweep.path and RunFolder.is_vacant(member):
+        run = sweep.packs.read(member.name)
+        return (run.listing.record["config"], run.history()) if run else ({}, {})
+    folder = RunFolder(member)
+    if folder.record.is_file() and folder.metrics.is_file() and folder.metrics.stat().st_size:
+        return folder.read()["config"], read_history(folder.metrics)
+    return {}, {}
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, str]:

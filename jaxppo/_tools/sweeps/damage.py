@@ -27,7 +27,7 @@ def damage_of(member: RunFolder) -> str | None:
     return member.latest.damage()
 
 
-def set_aside_if_damaged(member: RunFolder) -> None:
+def set_aside_if_damaged(member: RunFolder, is_packed: bool) -> None:
     """Renames a damaged member's folder, so that it trains again and nothing of it is lost."""
     if not damage_of(member):
         return
@@ -35,8 +35,9 @@ def set_aside_if_damaged(member: RunFolder) -> None:
         damage = damage_of(member)
     if damage:
         kept = files.set_aside(member.path, warn=False)
+        start = "its pack" if is_packed else "the start"
         warnings.warn(
-            f"The member {member.path.name} cannot resume, so it trains again from the start. Its "
+            f"The member {member.path.name} cannot resume, so it trains again from {start}. Its "
             + printable(f"files are kept in {kept}. {damage}."),
             TrainingWarning,
             stacklevel=4,

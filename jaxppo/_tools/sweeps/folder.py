@@ -1,6 +1,7 @@
-"""A sweep's folder: `sweep.json`, `summary.json`, and an ordinary run for each member."""
+"""A sweep's folder: `sweep.json`, `summary.json`, and each member as a run or in a pack."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -9,15 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxppo._store import lock
 from jaxppo._store.folder import DamagedRecord, RunFolder, read_record, reporting_damage
+from jaxppo._store.packs import Packs
 from jaxppo._tools.sweeps.damage import damage_of
-from jaxppo._tools.sweeps.grid import Point
+from jaxppo._tools.sweeps.grid import Point, setting_of
 from jaxppo._utils import files
 from jaxppo._utils.files import local_path
 from jaxppo._utils.messages import TrainingWarning, printable
-from jaxppo.run import check_usable, has_same_value
+from jaxppo.run import check_usable, compare, declared_in, has_same_value, unpack
 
 _FORMAT_VERSION = 1
+_FORMAT_WITH_PACKS = 2
 _SUMMARY_KEYS = {"format_version", "metric", "confidence", "rows"}
 
 
@@ -26,10 +30,25 @@ class SweepFolder:
         self.path = local_path(path, "run_dir")
         self.record = self.path / "sweep.json"
         self.summary = self.path / "summary.json"
+        self.packs_members = False
+        """Whether members that have no folder train without one, where they can."""
+
+    @functools.cached_property
+    def packs(self) -> Packs:
+        return Packs(self.path)
+
+    def with_folders(self) -> set[str]:
+        """Names the members that have folders, whatever the packs hold of them."""
+        names = os.listdir(self.path) if self.path.is_dir() else []
+        return {x for x in names if not (x in self.packs and RunFolder.is_vacant(self.path / x))}
+
+    def unpack(self, points: Sequence[Point]) -> None:
+        """Needs the folder to be claimed."""
+        unpack(self.packs, (point.name for point in points))
 
     def members(self) -> dict[Path, dict[str, str]]:
         """Returns each member's folder, which may not exist yet, and its labels."""
-        record = read_record(self.record, _FORMAT_VERSION)
+        record = read_record(self.record, _FORMAT_WITH_PACKS)
         with reporting_damage(self.record):
             return {
                 self.path / Path(name).name: {p: str(text) for p, text in labels.items()}
@@ -41,11 +60,12 @@ class SweepFolder:
         unnamed = {path for point in points for path in point.unnamed}
         if not (unnamed and RunFolder(self.path).holds_a_sweep()):
             return list(points)
-        begun = {p: labels for p, labels in self._listed(points).items() if _is_readable(p)}
+        begun = {p: labels for p, labels in self._listed(points).items() if self._record_of(p)}
         renamed: dict[tuple[str, str], str] = {}
         for path in unnamed:
             earlier = {labels[path]: member for member, labels in begun.items() if path in labels}
-            renamed |= {(path, a): b for a, b in _labels_among(earlier, points, path).items()}
+            records = {text: self._record_of(member) for text, member in earlier.items()}
+            renamed |= {(path, a): b for a, b in _labels_among(records, points, path).items()}
         return [p.relabelled({x: renamed[x, p.labels[x]] for x in p.unnamed}) for p in points]
 
     def check_usable(self, points: Sequence[Point]) -> None:
@@ -65,7 +85,10 @@ class SweepFolder:
                 f"{self.path} holds a summary.json, but no sweep.json. Choose another run_dir."
             )
         files.check_writable(self.path)
+        own, unchanged = self.with_folders(), set[Any]()
         for point in points:
+            if point.name not in own and self._is_new_or_unchanged(point, unchanged):
+                continue
             member = RunFolder(self.path / point.name)
             try:
                 check_usable(member, point.config, kept=point.labels)
@@ -79,23 +102,52 @@ class SweepFolder:
         files.write_json(self.summary, {"format_version": _FORMAT_VERSION} | content)
 
     @contextlib.contextmanager
-    def claimed(self, points: Sequence[Point]) -> Iterator[None]:
+    def claimed(self, points: Sequence[Point], packs_members: bool) -> Iterator[None]:
         """Locks the folder and lists the members. A new list is removed if no member starts."""
-        with RunFolder(self.path).locked():
+        with RunFolder(self.path).locked(), contextlib.ExitStack() as locks:
+            self.packs_members = packs_members
+            self.packs.refresh()
+            if has_packs := packs_members or bool(self.packs):
+                # A folder that another process made from now on would fall behind its pack.
+                locks.enter_context(lock.exclusive(self.packs.lock))
             self._set_aside_damaged_record()
             is_new = not self.record.exists()
-            record = {} if is_new else read_record(self.record, _FORMAT_VERSION)
+            record = {} if is_new else read_record(self.record, _FORMAT_WITH_PACKS)
             earlier = {} if is_new else self.members()
-            members = {path.name: labels for path, labels in earlier.items() if path.exists()}
+            members = {
+                path.name: labels for path, labels in earlier.items() if self.has_begun(path.name)
+            }
             members |= {point.name: point.labels for point in points}
-            files.write_json(
-                self.record, {"format_version": _FORMAT_VERSION, **record, "members": members}
-            )
+            version = _FORMAT_WITH_PACKS if has_packs else _FORMAT_VERSION
+            files.write_json(self.record, record | {"format_version": version, "members": members})
             try:
                 yield
             finally:
-                if is_new and not any((self.path / name).exists() for name in members):
+                if is_new and not any(map(self.has_begun, members)):
                     self.record.unlink()
+
+    def has_begun(self, name: str) -> bool:
+        return name in self.packs or (self.path / name).exists()
+
+    def _is_new_or_unchanged(self, point: Point, unchanged: set[Any]) -> bool:
+        """For a member without a folder. `unchanged` notes what need not be compared again."""
+        if point.name not in self.packs:
+            return True
+        listing, config = self.packs.listing(point.name), point.config
+        key = id(listing.shared_record), setting_of(point), listing.seed == config.seed
+        if key not in unchanged:
+            if compare(listing.record, config, declared_in(config), point.labels).refused:
+                return False
+            unchanged.add(key)
+        return True
+
+    def _record_of(self, member: Path) -> dict[str, Any]:
+        """Returns its run.json, or nothing if that cannot be read. `check_usable` reports why."""
+        if member.name in self.packs and RunFolder.is_vacant(member):
+            return self.packs.listing(member.name).record
+        with contextlib.suppress(OSError, ValueError):
+            return RunFolder(member).read()
+        return {}
 
     def _listed(self, points: Sequence[Point]) -> dict[Path, dict[str, str]]:
         """Returns the members on record. The grid stands in for a damaged record of this sweep."""
@@ -103,7 +155,7 @@ class SweepFolder:
             return self.members()
         except DamagedRecord:
             members = {self.path / point.name: point.labels for point in points}
-            if not any(map(_is_readable, members)):  # The file may be another tool's.
+            if not any(map(self._record_of, members)):  # The file may be another tool's.
                 raise
             return members
 
@@ -120,18 +172,11 @@ class SweepFolder:
             warnings.warn(printable(message), TrainingWarning, stacklevel=6)
 
 
-def _is_readable(member: Path) -> bool:
-    """Returns whether a member's run.json can be read. `check_usable` reports why not."""
-    with contextlib.suppress(OSError, ValueError):
-        return bool(RunFolder(member).read())
-    return False
-
-
 def _labels_among(
-    earlier: Mapping[str, Path], points: Sequence[Point], path: str
+    earlier: Mapping[str, Mapping[str, Any]], points: Sequence[Point], path: str
 ) -> dict[str, str]:
     """Maps each label of one field to that of an earlier member with its value, or to a new one."""
-    records = {text: RunFolder(member).read() for text, member in earlier.items()}
+    records = dict(earlier)
     configs = {p.labels[path]: p.config for p in points if path in p.unnamed}
     found = {}
     for text, config in configs.items():

@@ -68,6 +68,11 @@ def expand(config: Settings, grid: Grid) -> list[Point]:
     return points
 
 
+def setting_of(point: Point) -> tuple[str, ...]:
+    """Members for which this is equal differ only in their seeds."""
+    return tuple(text for path, text in point.labels.items() if path != "seed")
+
+
 def caption(labels: Mapping[str, str]) -> str:
     return ", ".join(f"{path}={text}" for path, text in labels.items())
 

@@ -1,6 +1,9 @@
 """`sweep`: trains every combination of some fields' values."""
 
 import dataclasses
+from typing import Any
+
+import numpy as np
 
 from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._config.settings import Settings
@@ -16,16 +19,26 @@ from jaxppo._utils.messages import printable_errors
 from jaxppo.run import Display, read_history, train
 from jaxppo.task import Task, optionals
 
+# A folder costs the host some 30 ms, so these take no longer than compiling does.
+_MOST_WITH_FOLDERS = 128
+
 
 @dataclasses.dataclass(frozen=True)
-class Chunking(Checked):
+class SweepOptions(Checked):
     chunk_size: int | None = setting(
         None, "The most members to train at once. None: as many as fit and help.", POSITIVE
     )
+    folders: bool | None = setting(None, "Whether all members get folders. None: in a small sweep.")
 
 
 @printable_errors()
-def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None) -> SweepResult:
+def sweep(
+    config: Settings | Task,
+    grid: Grid,
+    *,
+    chunk_size: int | None = None,
+    folders: bool | None = None,
+) -> SweepResult:
     """Trains `config` with each combination of the grid's values. The same call resumes.
 
     On a JAX env, members that differ only in seeds and coefficients train as one program. All
@@ -36,6 +49,9 @@ def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None)
         grid: each field's values, as in `{"seed": range(8), "network.hidden": [[32], [64]]}`.
             A dict of values gives them names.
         chunk_size: the most members to train at once. None: as many as fit and help.
+        folders: True gives every member its folder, also in a sweep that has ended. With False,
+            members that train together are saved together, which is quicker, and each gets its
+            folder when it is first opened. None: that, for over 128 members.
     """
     task = config if isinstance(config, Task) else None
     config = task.config if task else config  # type: ignore[assignment]
@@ -43,25 +59,30 @@ def sweep(config: Settings | Task, grid: Grid, *, chunk_size: int | None = None)
         raise TypeError(f"sweep takes a config or a task, not a {type(config).__name__}.")
     if config.coordinator or processes.count() > 1:
         raise ValueError("A sweep runs in one process. Give each host a part of the grid instead.")
-    chunk_size = Chunking(chunk_size).chunk_size
+    options = SweepOptions(chunk_size, folders)
     points = expand(config, grid)
     if config.run_dir:
-        points = SweepFolder(config.run_dir).matched(points)
-        SweepFolder(config.run_dir).check_usable(points)
+        existing = SweepFolder(config.run_dir)
+        points = existing.matched(points)
+        existing.check_usable(points)
     batches = [_checked_for(task, points)] if task else _batches(points)
-    folder = SweepFolder(config.run_dir or RunFolder.new().path)
+    folder = existing if config.run_dir else SweepFolder(RunFolder.new().path)
     display = Display(len(points), config.quiet)
     trained: dict[str, Point] = {}
-    with folder.claimed(points):
+    if folders is None:
+        folders = len(points) <= _MOST_WITH_FOLDERS and not folder.packs
+    with folder.claimed(points, packs_members=not folders):
         fields = " x ".join(points[0].labels)
         display.say({"sweep": f"{len(points)} members over {fields}", "folder": folder.path})
-        for point in points:
-            set_aside_if_damaged(RunFolder(folder.path / point.name))
+        for name in sorted(folder.with_folders().intersection(p.name for p in points)):
+            set_aside_if_damaged(RunFolder(folder.path / name), name in folder.packs)
         for number, batch in enumerate(batches, 1):
             if len(batches) > 1:
                 display.say({f"{number}/{len(batches)}": caption(_common_labels(batch))})
-            trained |= {point.name: point for point in _train(batch, task, folder, chunk_size)}
-        result = SweepResult(folder.path, tuple(_member(trained[p.name], task) for p in points))
+            trained |= {p.name: p for p in _train(batch, task, folder, options.chunk_size)}
+        own = folder.with_folders()
+        members = (_member(trained[p.name], task, folder, p.name in own) for p in points)
+        result = SweepResult(folder.path, tuple(members))
         folder.write_summary(result._as_json())
     result._warn_of_unequal_training()
     display.say({"done": f"{len(points)} members, saved in {folder.path}"})
@@ -109,31 +130,34 @@ def _train(
     batch: list[Point], task: Task | None, folder: SweepFolder, chunk_size: int | None
 ) -> list[Point]:
     """Returns the members with the configs that they ran with."""
-    batch = [p._replace(config=p.config.replace(run_dir=folder.path / p.name)) for p in batch]
     devices = sharding.make_mesh(batch[0].config.devices).size
+    changes = {} if task or _divides_among_devices(batch[0].config) else {"devices": 1}
+    batch = [
+        p._replace(config=p.config.replace(run_dir=folder.path / p.name, **changes)) for p in batch
+    ]
     if task:
-        lockstep.train_members(batch, task, devices, chunk_size)
+        lockstep.train_members(batch, task, folder, devices, chunk_size)
         return batch
-    batch = [point._replace(config=_runnable_alone(point.config)) for point in batch]
     if len(batch) == 1:
+        folder.unpack(batch)
         with lockstep.outliving_divergence():
             train(batch[0].config)
         return batch
-    begun = (p.config for p in batch if RunFolder(str(p.config.run_dir)).record.exists())
+    stored = (p for p in batch if folder.has_begun(p.name))
+    begun = (p.config for p in stored if RunFolder(folder.path / p.name).record.exists())
     with next(begun, batch[0].config).build() as shared:
-        lockstep.train_members(batch, shared, devices, chunk_size)
+        lockstep.train_members(batch, shared, folder, devices, chunk_size)
     return batch
 
 
-def _runnable_alone(config: Settings) -> Settings:
-    """Sets `devices=1` if a rollout does not divide among them. A sweep spreads whole members."""
-    if not isinstance(config, Config) or config.model_shards > 1:
-        return config
-    try:
-        check_devices(config, sharding.make_mesh(config.devices))
-    except ValueError:
-        return config.replace(devices=1)
-    return config
+def _divides_among_devices(config: Settings) -> bool:
+    """If not, members get `devices=1`, so that each can run alone. A sweep spreads whole ones."""
+    if isinstance(config, Config) and config.model_shards == 1:
+        try:
+            check_devices(config, sharding.make_mesh(config.devices))
+        except ValueError:
+            return False
+    return True
 
 
 def _common_labels(batch: list[Point]) -> dict[str, str]:
@@ -143,27 +167,35 @@ def _common_labels(batch: list[Point]) -> dict[str, str]:
     }
 
 
-def _member(point: Point, task: Task | None) -> Member:
-    folder = RunFolder(str(point.config.run_dir))
-    saved = max(folder.latest.iterations(), default=0)
-    # A member that diverged at once has no folder.
-    history = read_history(folder.metrics, saved or None) if folder.record.exists() else {}
-    steps, iterations = (int(max(history.get(n, []), default=0)) for n in ("steps", "iteration"))
-    # A last checkpoint has just been written or verified, so only its notes are read again.
-    intact = saved if saved in (0, point.config.planned_iterations) else folder.latest.newest()
-    notes = folder.latest.at(intact).notes() if saved else {}
-    if saved > iterations:  # The log has lost its last rows.
-        steps, iterations = notes["steps"], notes["iteration"]
+def _member(point: Point, task: Task | None, sweep: SweepFolder, has_folder: bool) -> Member:
+    path = sweep.path / point.name
+    history: dict[str, np.ndarray] = {}  # A member that diverged at once has left nothing.
+    notes: dict[str, Any] = {}
+    if has_folder:
+        history, notes = _history_and_notes(RunFolder(path), point.config.planned_iterations)
+    elif run := sweep.packs.read(point.name):
+        history, notes = run.history(), run.counts()
     return Member(
         values=point.values,
-        steps=steps,
-        iterations=iterations,
-        finished=iterations >= point.config.planned_iterations,
-        run_dir=folder.path,
+        steps=notes.get("steps", 0),
+        iterations=notes.get("iteration", 0),
+        finished=notes.get("iteration", 0) >= point.config.planned_iterations,
         config=point.config,
         history=history,
         final_return=notes.get("recent_return"),
         _labels=point.labels,
         _policy=task.hooks.replaced.get("policy") if task else None,
-        _absolute_dir=folder.path.absolute(),
+        _run_dir=path,
+        _absolute_dir=path.absolute(),
     )
+
+
+def _history_and_notes(folder: RunFolder, planned: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    saved = max(folder.latest.iterations(), default=0)
+    history = read_history(folder.metrics, saved or None) if folder.record.exists() else {}
+    logged = {name: int(max(history.get(name, []), default=0)) for name in ("steps", "iteration")}
+    # A last checkpoint has just been written or verified, so only its notes are read again.
+    intact = saved if saved in (0, planned) else folder.latest.newest()
+    notes = folder.latest.at(intact).notes() if saved else {}
+    has_lost_rows = saved > logged["iteration"]
+    return history, notes if has_lost_rows else notes | logged

@@ -1,28 +1,38 @@
 """Trains members that share a program, a chunk at a time.
 
-Each member is the `Run` that `train` makes, so it logs, evaluates, saves and resumes as a single
-run does. Only the iterations themselves are pooled.
+A member with a folder is the `Run` that `train` makes, and only its iterations are pooled. The others
+are `PackedRuns`, which are also checked, logged and saved together. A chunk may have both kinds.
 """
 
 import collections
 import contextlib
 import dataclasses
+import functools
+import math
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxppo._config.settings import Settings
 from jaxppo._devices import sharding
 from jaxppo._store.folder import RunFolder
-from jaxppo._tools.sweeps.grid import Point, caption
-from jaxppo._tools.sweeps.stack import Inputs, Stack
+from jaxppo._tools.sweeps.folder import SweepFolder
+from jaxppo._tools.sweeps.grid import Point, caption, setting_of
+from jaxppo._tools.sweeps.stack import Inputs, Stack, most_with_folders, take, to_host
 from jaxppo._utils.messages import TrainingWarning
 from jaxppo.run import (
+    AnyRun,
     DeferredSignals,
     Display,
     Diverged,
+    PackedRuns,
+    PackMember,
+    PackStart,
+    PackStarter,
     Run,
     Starter,
     check_same_task,
@@ -30,15 +40,17 @@ from jaxppo.run import (
     open_run,
     plan,
     run_to_the_end,
+    stacked,
     train_with,
     warn_of_a_gap,
 )
 from jaxppo.task import Task
 
 _ONLY_AT_THE_START = ("seed", "init_from")
-# Between calls every member's state comes to the host, so calls are longer than a single run's.
+# Between calls the states of members with folders come to the host, so calls are longer than a single run's.
 _PATIENCE = 4
-_PATIENCE_PER_MEMBER = 1 / 64  # A call costs the host nearly half a millisecond for each.
+_PATIENCE_PER_RUN = 1 / 64  # A call costs the host nearly half a millisecond for each.
+_Chunk = dict[AnyRun, list[Point]]
 
 
 def program_of(point: Point) -> tuple[str | None, ...]:
@@ -58,7 +70,7 @@ def swept_coefficients(point: Point) -> dict[str, Any]:
 
 
 def train_members(
-    points: Sequence[Point], task: Task, devices: int, chunk_size: int | None
+    points: Sequence[Point], task: Task, folder: SweepFolder, devices: int, chunk_size: int | None
 ) -> None:
     """Trains members of one program on an open task."""
     # A callback may count on seeing one run from its start to its end.
@@ -70,24 +82,58 @@ def train_members(
     ):
         # A member lives on one device, but shuffles as its single run would on all of its own.
         alone = dataclasses.replace(task, mesh=sharding.make_mesh(1))
-        _Pool(points, alone, devices, chunk_size).train()
+        _Pool(points, alone, folder, devices, chunk_size).train()
         return
+    folder.unpack(points)
     starter = Starter(task)
     for point in points:
-        with _naming(point), outliving_divergence():
+        with _around(point):
             train_with(point.config, starter, swept_coefficients(point))
 
 
 class _Pool:
     def __init__(
-        self, points: Sequence[Point], task: Task, devices: int, limit: int | None
+        self,
+        points: Sequence[Point],
+        task: Task,
+        folder: SweepFolder,
+        devices: int,
+        limit: int | None,
     ) -> None:
         self._points, self._task, self._devices, self._limit = points, task, devices, limit
-        self._starter = Starter(task)
+        self._starter, self._packs = Starter(task), folder.packs
+        self._packer = self._packer_for(points[0].config) if folder.packs_members else None
         self._stack: Stack | None = None
-        self._done = {point.name: _done(point, task) for point in points}
+        self._packed: dict[str, PackMember] = {}
+        self._done: dict[str, int] = {}
+        own = folder.with_folders()
+        rest = [point for point in points if point.name in own or not self._keep_packed(point)]
+        folder.unpack(rest)
+        self._done |= {point.name: _done(point, task) for point in rest}
         self._display = Display(len(points) * task.iterations, points[0].config.quiet)
-        self._pace = 1
+        self._pace, self._members_going = 1, 1.0
+
+    def _packer_for(self, config: Settings) -> PackStarter | None:
+        """Returns None if the members have more to keep than a pack holds."""
+        hooks = self._task.hooks
+        if hooks.pretraining or hooks.read_variables or config.keep_every or config.wandb_project:
+            return None
+        packer = PackStarter(self._starter, self._packs)
+        return None if jax.tree.leaves(packer.shapes[1]) else packer
+
+    def _keep_packed(self, point: Point) -> bool:
+        """A member whose resume has anything to decide or to tell does that as a `Run`."""
+        if not self._packer:
+            return False
+        record = self._packer.record_for(point.config, setting_of(point))
+        member = PackMember(point.name, point.config, record, functools.partial(_around, point))
+        done = 0
+        if run := self._packs.read(point.name):
+            if not self._packer.can_resume(member, run):
+                return False
+            done = min(run.iteration, self._task.iterations) - int(run.row["counts.unevaluated"])
+        self._packed[point.name], self._done[point.name] = member, done
+        return True
 
     def train(self) -> None:
         task, members = self._task, len(self._points)
@@ -97,62 +143,116 @@ class _Pool:
         waiting = collections.deque(p for p in self._points if self._done[p.name] < task.iterations)
         if any(self._done.values()):
             self._display.say({"resumed": f"{members - len(waiting)} of {members} are finished"})
+        if waiting and self._packer:
+            self._stack = self._stack_for(Inputs(*self._packer.shapes))
         with contextlib.closing(self._display):
             while waiting:
                 with DeferredSignals() as signals, contextlib.ExitStack() as resources:
-                    self._train_chunk(*self._open(waiting, resources), signals)
+                    self._train_chunk(self._open(waiting, resources), signals)
 
-    def _open(
-        self, waiting: collections.deque[Point], resources: contextlib.ExitStack
-    ) -> tuple[Stack, dict[Run, Point]]:
+    def _open(self, waiting: collections.deque[Point], resources: contextlib.ExitStack) -> _Chunk:
         """Starts or resumes the next chunk's runs. The first of all shows how many fit."""
-        chunk: dict[Run, Point] = {}
-        inputs = []
-        while waiting and (self._stack is None or len(chunk) < self._stack.width):
-            point = waiting.popleft()
+        runs: dict[Run, list[Point]] = {}
+        packed: list[Point] = []
+        while waiting and len(runs) < most_with_folders():
+            if self._stack and len(runs) + len(packed) == self._stack.width:
+                break
+            if (point := waiting.popleft()).name in self._packed:
+                packed.append(point)
+                continue
             config, swept = point.config.replace(quiet=True), swept_coefficients(point)
             with _naming(point):
                 run = open_run(config, resources, self._starter, swept, len(self._points))
-            chunk[run] = point
-            inputs.append(Inputs(run.state, run.frozen))
-            self._stack = self._stack or self._compile(inputs[0])
+            runs[run] = [point]
+            self._stack = self._stack or self._stack_for(Inputs(run.state, run.frozen))
         assert self._stack
-        self._stack.load(inputs)
-        for run in chunk:
-            run.pool_size = len(chunk)
-        return self._stack, chunk
+        for run in runs:
+            run.pool_size = len(runs) + bool(packed)
+        chunk: _Chunk = dict(runs.items())
+        blocks = [stacked(to_host([Inputs(x.state, x.frozen) for x in runs]))] if runs else []
+        for points, start in self._starts_of(packed):
+            members = [self._packed[point.name] for point in points]
+            chunk[PackedRuns(members, self._task, start, self._packs)] = points
+            blocks.append(Inputs(start.state, start.frozen))
+        self._stack.load(blocks)
+        return chunk
 
-    def _compile(self, example: Inputs) -> Stack:
+    def _starts_of(self, points: list[Point]) -> Iterator[tuple[list[Point], PackStart]]:
+        """Groups packed members by the iteration that they have reached."""
+        saved = {point.name: run for point in points if (run := self._packs.read(point.name))}
+        groups = collections.defaultdict[int, list[Point]](list)
+        for point in points:
+            groups[saved[point.name].iteration if point.name in saved else 0].append(point)
+        for done, group in groups.items():
+            assert self._packer
+            assert self._stack
+            if done:
+                yield group, self._packer.resume([saved[point.name] for point in group])
+            else:
+                members = [self._packed[point.name] for point in group]
+                swept = list(map(swept_coefficients, group))
+                yield group, self._packer.begin(members, swept, self._stack.share)
+
+    def _stack_for(self, example: Inputs) -> Stack:
         # Sized for all members, finished or not, so that a resumed sweep rounds as it did before.
-        stack = Stack(self._task, example, len(self._points), self._devices, self._limit)
+        members, packed = len(self._points), bool(self._packer)
+        stack = Stack(self._task, example, members, self._devices, self._limit, packed)
         kind = self._task.mesh.devices.item().device_kind
         self._display.say({"devices": f"{stack.devices} x {kind}, {stack.width} members at a time"})
         return stack
 
-    def _train_chunk(self, stack: Stack, chunk: dict[Run, Point], signals: DeferredSignals) -> None:
-        @contextlib.contextmanager
-        def around(run: Run) -> Iterator[None]:
-            with _naming(chunk[run]), outliving_divergence():
-                yield
-            self._done[chunk[run].name] = run.counts.iteration
+    def _train_chunk(self, chunk: _Chunk, signals: DeferredSignals) -> None:
+        def around(run: AnyRun) -> contextlib.AbstractContextManager[None]:
+            return _around(*chunk[run]) if isinstance(run, Run) else contextlib.nullcontext()
 
+        with_folders = sum(isinstance(run, Run) for run in chunk)
         self._pace = run_to_the_end(
             list(chunk),
-            stack.advance,
+            functools.partial(self._advance, chunk),
             signals,
             pace=self._pace,
-            patience=max(_PATIENCE, _PATIENCE_PER_MEMBER * len(chunk)),
+            patience=max(_PATIENCE, _PATIENCE_PER_RUN * with_folders),
             around=around,
-            report=lambda seconds: self._show(list(chunk), seconds),
+            report=functools.partial(self._show, chunk),
         )
 
-    def _show(self, runs: list[Run], seconds_each: float) -> None:
-        done, steps = sum(self._done.values()), self._task.steps_per_iteration
-        left = (len(self._points) * self._task.iterations - done) * seconds_each
+    def _advance(self, chunk: _Chunk, counts: list[int]) -> list[tuple[Any, list[Any]]]:
+        """Gives each run, or each pack of them, its own part of the stack's results."""
+        assert self._stack
+        each = [
+            [count] if isinstance(run, Run) else (count * run.going).tolist()
+            for run, count in zip(chunk, counts, strict=True)
+        ]
+        states, table = self._stack.advance([count for own in each for count in own])
+        self._members_going = sum(map(sum, each)) / max(counts)
+        results: list[tuple[Any, list[Any]]] = []
+        first = 0
+        for (run, points), count in zip(chunk.items(), counts, strict=True):
+            if isinstance(run, Run):
+                results.append((take(states(), first), take(table, first).rows(count)))
+            else:
+                own = slice(first, first + len(points))
+                columns = take(table, own).columns(count)
+                results.append((lambda own=own: take(states(), own), columns))
+            first += len(points)
+        return results
+
+    def _show(self, chunk: _Chunk, seconds: float) -> None:
+        task, shown = self._task, collections.defaultdict[str, list[Any]](list)
+        for run, points in chunk.items():
+            reached = [run.counts.iteration] if isinstance(run, Run) else run.iterations.tolist()
+            self._done.update(zip((point.name for point in points), reached, strict=True))
+            for label, metric in task.hooks.reporting.progress.items():
+                shown[label] += (
+                    [run.shown.get(label)] if isinstance(run, Run) else run.shown(metric)
+                )
         means = {}
-        for label in self._task.hooks.reporting.progress:
-            values = [x for run in runs if (x := run.shown.get(label)) is not None]
-            means[label] = statistics.fmean(values) if values else None
+        for label, values in shown.items():
+            known = [x for x in values if x is not None and math.isfinite(x)]
+            means[label] = statistics.fmean(known) if known else None
+        done, steps = sum(self._done.values()), task.steps_per_iteration
+        seconds_each = seconds / self._members_going
+        left = (len(self._points) * task.iterations - done) * seconds_each
         self._display.show(done, done * steps, means, steps / seconds_each, left)
 
 
@@ -182,6 +282,12 @@ def outliving_divergence() -> Iterator[None]:
         yield
     except Diverged as error:
         warnings.warn(str(error), TrainingWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def _around(point: Point) -> Iterator[None]:
+    with _naming(point), outliving_divergence():
+        yield
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxppo._config.settings import Settings
+from jaxppo._store.folder import RunFolder
 from jaxppo._tools.load import load
 from jaxppo._tools.sweeps.grid import label
 from jaxppo._tools.sweeps.statistics import final_score, iqm_and_interval, mean_and_margin
@@ -30,15 +31,21 @@ class Member:
     iterations: int
     finished: bool
     """False if it diverged, or a callback stopped it."""
-    run_dir: Path
     config: Settings = dataclasses.field(repr=False)
     """`train(member.config)` resumes this member alone."""
     history: dict[str, np.ndarray] = dataclasses.field(repr=False)
     final_return: float | None = None
     """The mean over about the last 30 episodes of training. None if no episode has ended."""
     _labels: dict[str, str] = dataclasses.field(repr=False)
+    _run_dir: Path = dataclasses.field(repr=False)
     _absolute_dir: Path = dataclasses.field(repr=False)
     _policy: Any = dataclasses.field(default=None, repr=False)
+
+    @property
+    def run_dir(self) -> Path:
+        """Its folder. A member of a large sweep gets that now, if it has none yet."""
+        RunFolder(self._absolute_dir)
+        return self._run_dir
 
     @functools.cached_property
     def agent(self) -> Any:
@@ -174,9 +181,9 @@ class SweepResult:
                 "labels": without_seed(members[0]._labels),
                 **{name: plain(getattr(row, name)) for name in _FIGURES},
                 "unfinished": row.unfinished,
-                "steps": {member.run_dir.name: member.steps for member in members},
+                "steps": {member._run_dir.name: member.steps for member in members},
                 "scores": {
-                    m.run_dir.name: plain(x) for m, x in zip(members, row.scores, strict=True)
+                    m._run_dir.name: plain(x) for m, x in zip(members, row.scores, strict=True)
                 },
             }
             for members, row in zip(self._settings(), rows, strict=True)

@@ -1,0 +1,83 @@
+"""Makes the ordinary folder of a sweep's member that is so far only in a pack."""
+
+import contextlib
+import functools
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+from jaxppo._store import lock
+from jaxppo._store.folder import RunFolder
+from jaxppo._store.packs import PackedRun, Packs
+from jaxppo._utils import files
+from jaxppo.run.changes import changed_coefficients
+from jaxppo.run.journal import Journal, RunCounters, loggable
+
+
+def home_of(folder: RunFolder) -> Path:
+    """Unpacks a member, and returns where its files are.
+
+    While its sweep trains, or if nothing can be written there, they are in a temporary folder that
+    lasts as long as `folder`.
+    """
+    packs, name = Packs(folder.path.parent), folder.path.name
+    if name not in packs:
+        return folder.path
+    with contextlib.suppress(OSError), lock.shared_if_free(packs.lock) as is_free:
+        if is_free:
+            packs.refresh()
+            _unpack(packs, name)
+            return folder.path
+    if not (run := packs.read(name)):
+        return folder.path
+    scratch = Path(tempfile.mkdtemp(prefix="jaxppo-"))
+    weakref.finalize(folder, shutil.rmtree, scratch, ignore_errors=True)
+    _write(run, RunFolder(scratch / name))
+    return scratch / name
+
+
+def unpack(packs: Packs, names: Iterable[str]) -> None:
+    """Gives folders to those of some members that are packed. It is for the sweep itself."""
+    wanted = (x for x in names if x in packs and RunFolder.is_vacant(packs.sweep / x))
+    for outcome in files.with_shared_syncs([functools.partial(_unpack, packs, x) for x in wanted]):
+        outcome.result()
+
+
+def _unpack(packs: Packs, name: str) -> None:
+    if not (run := packs.read(name)):
+        return
+    target = packs.sweep / name
+    with files.scratch_in(packs.sweep) as scratch:
+        _write(run, draft := RunFolder(scratch / name))
+        files.sync_tree(draft.path)
+        try:
+            files.move_into_place(draft.path, target)
+        except OSError:
+            if not target.is_dir():
+                raise
+            # Another process has been quicker, or the folder has a user's files.
+            if RunFolder.is_vacant(target):
+                for path in sorted(draft.path.iterdir(), key=lambda x: x == draft.record):
+                    if not os.path.lexists(target / path.name):
+                        files.move_into_place(path, target / path.name)
+
+
+def _write(run: PackedRun, folder: RunFolder) -> None:
+    files.write_json(folder.record, run.listing.record)
+    with contextlib.closing(Journal(folder, RunCounters(), None, True, {})) as journal:
+        history = {name: column.tolist() for name, column in run.history().items()}
+        order = dict.fromkeys(["iteration", *history])
+        rows = (loggable({name: history[name][n] for name in order}) for n in range(run.iteration))
+        journal.log([(row.pop("steps"), row) for row in rows])
+    notes = run.counts()
+    if changed := changed_coefficients(run.arrays("coefficients."), run.arrays("first.")):
+        notes["coefficients"] = changed
+    parts = {name: run.arrays(f"{name}.") for name in ("weights", "training")}
+    folder.latest.save(run.iteration, parts, notes, compact=True)
+    if best := int(run.row["best.iteration"]):
+        score, steps = (run.row[f"best.{name}"].item() for name in ("score", "steps"))
+        notes = {"metric": run.best_metric, "score": score, "steps": steps}
+        folder.best.save(best, {"weights": run.arrays("best.weights.")}, notes, compact=True)
