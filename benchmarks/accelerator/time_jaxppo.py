@@ -7,7 +7,6 @@ import collections
 import contextlib
 import dataclasses
 import importlib
-import resource
 import time
 import types
 from unittest import mock
@@ -20,7 +19,7 @@ from benchmarks.peers import ours
 from jaxppo import sweep, train
 from jaxppo._tools.sweeps.lockstep import _Pool
 from jaxppo._tools.sweeps.stack import Stack
-from jaxppo.run.bookkeeping import Run
+from jaxppo.run import PackedRuns
 from jaxppo.run.journal import Journal
 
 
@@ -41,19 +40,15 @@ def control(workload):
 def seeds(workload):
     work = sizes.of(workload)
     config = ours.control(work).replace(devices=1, quiet=True)
-    # Each member that is training holds files open, and the usual soft limit is only 1,024.
-    with contextlib.suppress(ValueError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     start = _clock()
     with (
         _spans(_Pool, "_train_chunk") as chunks,
         _spans(Stack, "advance", keep=True) as calls,
-        _spans(Run, "_save") as saves,
+        _spans(PackedRuns, "_save") as saves,
     ):
-        members = sweep(config, {"seed": range(work.members)})
+        members = sweep(config, {"seed": range(work.members)}, folders=False)
     whole = time.perf_counter() - start
-    # From each chunk's second call on: after the first, its members make their folders.
+    # From each chunk's second call on. The first is one iteration, and loads the program.
     steady = [
         chunk._replace(begin=[call for call in calls if call.begin > chunk.begin][1].begin)
         for chunk in chunks

@@ -63,6 +63,13 @@ def scan_in_groups(
     return carry, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
 
 
+def map_each(function: Callable[..., Tree], *batches: Tree) -> Tree:
+    """`vmap`, for a function that draws weights. A CPU's batched QRs can deadlock XLA's threads."""
+    if backend.on_cpu():
+        return jax.lax.map(lambda each: function(*each), batches)
+    return jax.vmap(function)(*batches)
+
+
 def map_in_parts(function: Callable[[Tree], Tree], rows: Tree, parts: int) -> Tree:
     """Returns `function(rows)`, for one that treats each row on its own."""
     if parts == 1:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -85,18 +86,7 @@ class Checked:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             given = getattr(self, field.name)
-            try:
-                value = _conform(given, field.type)
-            except TypeError:
-                raise ValueError(
-                    f"{field.name} is {_shown(field, given)}, but must be {_wording(field.type)}."
-                ) from None
-            limit, most = field.metadata.get("limit"), field.metadata.get("most")
-            for number in value if isinstance(value, tuple) else [value]:
-                if limit and isinstance(number, int | float) and not limit.holds(number):
-                    raise ValueError(f"{field.name} is {given!r}, but must be {limit.wording}.")
-                if most and isinstance(number, int) and number > most:
-                    raise ValueError(f"{field.name} is {given!r}, but the limit is {most:,}.")
+            value = (_checked_plain if type(given) in _PLAIN else _checked)(field, given)
             object.__setattr__(self, field.name, value)
 
     def replace(self, **changes: Any) -> Self:
@@ -114,6 +104,27 @@ class Checked:
         new.__init__(**{**fields, **self._set_aside, **changes})
         del vars(new)["_being_made"]
         return new
+
+
+def _checked(field: dataclasses.Field, given: Any) -> Any:
+    try:
+        value = _conform(given, field.type)
+    except TypeError:
+        raise ValueError(
+            f"{field.name} is {_shown(field, given)}, but must be {_wording(field.type)}."
+        ) from None
+    limit, most = field.metadata.get("limit"), field.metadata.get("most")
+    for number in value if isinstance(value, tuple) else [value]:
+        if limit and isinstance(number, int | float) and not limit.holds(number):
+            raise ValueError(f"{field.name} is {given!r}, but must be {limit.wording}.")
+        if most and isinstance(number, int) and number > most:
+            raise ValueError(f"{field.name} is {given!r}, but the limit is {most:,}.")
+    return value
+
+
+# A sweep makes thousands of configs that have nearly the same values.
+_checked_plain = functools.lru_cache(4096, typed=True)(_checked)
+_PLAIN = {types.NoneType, bool, int, float}
 
 
 def check_names(kind: Any, names: Iterable[str]) -> None:

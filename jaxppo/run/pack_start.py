@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxppo._backends import compiler
+from jaxppo._backends import compiler, control_flow
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import programs
 from jaxppo._store.checkpoint import is_key, keys_as_bits, name_of
@@ -142,7 +142,7 @@ class PackStarter:
         return jax.tree.map(lambda *x: np.concatenate(x)[: len(seeds)], *jax.device_get(states))
 
     def _first_states(self, seeds: Array, coefficients: Mapping[str, Array]) -> TrainState:
-        return keys_as_bits(jax.vmap(self._one)(seeds, coefficients)[0])
+        return keys_as_bits(control_flow.map_each(self._one, seeds, coefficients)[0])
 
     def _coefficients(self, swept: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
         first = jax.device_get(start.first_values(self._task, {}))

@@ -41,7 +41,7 @@ def home_of(folder: RunFolder) -> Path:
 
 def unpack(packs: Packs, names: Iterable[str]) -> None:
     """Gives folders to those of some members that are packed. It is for the sweep itself."""
-    wanted = (x for x in names if x in packs and RunFolder.is_vacant(packs.sweep / x))
+    wanted = [x for x in names if x in packs and RunFolder.is_vacant(packs.sweep / x)]
     for outcome in files.with_shared_syncs([functools.partial(_unpack, packs, x) for x in wanted]):
         outcome.result()
 

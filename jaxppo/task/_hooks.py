@@ -26,7 +26,7 @@ class Screened(NamedTuple):
 
     check: Check
     screen: Callable[[int, Columns], Any]
-    """Is true for at least the runs that `check` would object to, and takes out the same metrics."""
+    """Is true at least where `check` would object, and takes out the same metrics."""
 
     def __call__(self, iteration: int, metrics: Metrics) -> None:
         self.check(iteration, metrics)

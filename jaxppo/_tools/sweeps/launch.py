@@ -76,6 +76,8 @@ def sweep(
         display.say({"sweep": f"{len(points)} members over {fields}", "folder": folder.path})
         for name in sorted(folder.with_folders().intersection(p.name for p in points)):
             set_aside_if_damaged(RunFolder(folder.path / name), name in folder.packs)
+        if folders:
+            folder.unpack(points)
         for number, batch in enumerate(batches, 1):
             if len(batches) > 1:
                 display.say({f"{number}/{len(batches)}": caption(_common_labels(batch))})

@@ -1,7 +1,7 @@
 """Trains members that share a program, a chunk at a time.
 
-A member with a folder is the `Run` that `train` makes, and only its iterations are pooled. The others
-are `PackedRuns`, which are also checked, logged and saved together. A chunk may have both kinds.
+A member with a folder is the `Run` that `train` makes, and only its iterations are pooled. The
+others are `PackedRuns`, which are also checked, logged and saved together. A chunk may have both.
 """
 
 import collections
@@ -47,7 +47,7 @@ from jaxppo.run import (
 from jaxppo.task import Task
 
 _ONLY_AT_THE_START = ("seed", "init_from")
-# Between calls the states of members with folders come to the host, so calls are longer than a single run's.
+# The states of members with folders come to the host after each call, so calls are longer.
 _PATIENCE = 4
 _PATIENCE_PER_RUN = 1 / 64  # A call costs the host nearly half a millisecond for each.
 _Chunk = dict[AnyRun, list[Point]]
@@ -101,15 +101,12 @@ class _Pool:
         limit: int | None,
     ) -> None:
         self._points, self._task, self._devices, self._limit = points, task, devices, limit
-        self._starter, self._packs = Starter(task), folder.packs
+        self._starter, self._folder = Starter(task), folder
         self._packer = self._packer_for(points[0].config) if folder.packs_members else None
         self._stack: Stack | None = None
         self._packed: dict[str, PackMember] = {}
-        self._done: dict[str, int] = {}
         own = folder.with_folders()
-        rest = [point for point in points if point.name in own or not self._keep_packed(point)]
-        folder.unpack(rest)
-        self._done |= {point.name: _done(point, task) for point in rest}
+        self._done = {point.name: self._progress(point, point.name in own) for point in points}
         self._display = Display(len(points) * task.iterations, points[0].config.quiet)
         self._pace, self._members_going = 1, 1.0
 
@@ -118,22 +115,28 @@ class _Pool:
         hooks = self._task.hooks
         if hooks.pretraining or hooks.read_variables or config.keep_every or config.wandb_project:
             return None
-        packer = PackStarter(self._starter, self._packs)
+        packer = PackStarter(self._starter, self._folder.packs)
         return None if jax.tree.leaves(packer.shapes[1]) else packer
 
-    def _keep_packed(self, point: Point) -> bool:
-        """A member whose resume has anything to decide or to tell does that as a `Run`."""
-        if not self._packer:
-            return False
-        record = self._packer.record_for(point.config, setting_of(point))
-        member = PackMember(point.name, point.config, record, functools.partial(_around, point))
-        done = 0
-        if run := self._packs.read(point.name):
-            if not self._packer.can_resume(member, run):
-                return False
-            done = min(run.iteration, self._task.iterations) - int(run.row["counts.unevaluated"])
-        self._packed[point.name], self._done[point.name] = member, done
-        return True
+    def _progress(self, point: Point, has_folder: bool) -> int:
+        """Returns a member's iterations so far, and notes whether it can do without a folder.
+
+        A member whose resume has anything to decide or to tell does that as a `Run`.
+        """
+        if has_folder:
+            return _done(point, self._task)
+        run, planned = self._folder.packs.read(point.name), self._task.iterations
+        done = min(run.iteration, planned) - int(run.row["counts.unevaluated"]) if run else 0
+        if self._packer:
+            record = self._packer.record_for(point.config, setting_of(point))
+            member = PackMember(point.name, point.config, record, functools.partial(_around, point))
+            if not run or self._packer.can_resume(member, run):
+                self._packed[point.name] = member
+                return done
+        if done < planned:
+            return done
+        self._folder.unpack([point])
+        return _done(point, self._task)
 
     def train(self) -> None:
         task, members = self._task, len(self._points)
@@ -160,6 +163,7 @@ class _Pool:
             if (point := waiting.popleft()).name in self._packed:
                 packed.append(point)
                 continue
+            self._folder.unpack([point])
             config, swept = point.config.replace(quiet=True), swept_coefficients(point)
             with _naming(point):
                 run = open_run(config, resources, self._starter, swept, len(self._points))
@@ -167,19 +171,21 @@ class _Pool:
             self._stack = self._stack or self._stack_for(Inputs(run.state, run.frozen))
         assert self._stack
         for run in runs:
-            run.pool_size = len(runs) + bool(packed)
+            run.pool_size = max(len(runs), 2)
         chunk: _Chunk = dict(runs.items())
         blocks = [stacked(to_host([Inputs(x.state, x.frozen) for x in runs]))] if runs else []
         for points, start in self._starts_of(packed):
             members = [self._packed[point.name] for point in points]
-            chunk[PackedRuns(members, self._task, start, self._packs)] = points
+            chunk[PackedRuns(members, self._task, start, self._folder.packs)] = points
             blocks.append(Inputs(start.state, start.frozen))
         self._stack.load(blocks)
         return chunk
 
     def _starts_of(self, points: list[Point]) -> Iterator[tuple[list[Point], PackStart]]:
         """Groups packed members by the iteration that they have reached."""
-        saved = {point.name: run for point in points if (run := self._packs.read(point.name))}
+        saved = {
+            point.name: run for point in points if (run := self._folder.packs.read(point.name))
+        }
         groups = collections.defaultdict[int, list[Point]](list)
         for point in points:
             groups[saved[point.name].iteration if point.name in saved else 0].append(point)

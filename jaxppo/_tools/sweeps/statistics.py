@@ -47,7 +47,7 @@ def _middle_half(count: int) -> slice:
 
 @functools.lru_cache(16)
 def _resampled_middles(count: int) -> np.ndarray:
-    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
+    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count), dtype=np.int32)
     return np.sort(draws, axis=1)[:, _middle_half(count)]
 
 
