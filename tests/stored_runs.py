@@ -173,12 +173,15 @@ KINDS = {
     ),
     "layer_norm": lambda n: control(n, env="Pendulum-v1", network=networks.MLP((4,), "silu", True)),
     "sweep": lambda n: control(n, env="Acrobot-v1"),
+    "packs": lambda n: control(n, env="Acrobot-v1"),
 }
 
 
 def train(kind, iterations):
     config = KINDS[kind](iterations)
-    return jaxppo.sweep(config, GRID)[1] if kind == "sweep" else jaxppo.train(config)
+    if kind in ("sweep", "packs"):
+        return jaxppo.sweep(config, GRID, folders=kind == "sweep")[1]
+    return jaxppo.train(config)
 
 
 def behaviour(agent):
@@ -210,6 +213,8 @@ def store(result, archive):
     expected = {"folder": str(result.run_dir), "behaviour": behaviour(result.agent)}
     expected["losses"] = result.history["loss/total"].tolist()
     Path("expected.json").write_text(json.dumps(expected))
+    if Path("run/packs").exists():  # Its agent has unpacked it.
+        shutil.rmtree(result.run_dir)
     # As if the run had come from another machine.
     for record in [*Path().rglob("run.json"), *Path().rglob("commit_success.txt")]:
         record.write_text(record.read_text().replace(str(Path.cwd()), "/elsewhere"))

@@ -8,7 +8,7 @@ import pytest
 from stored_runs import FOLDER, KINDS, Own, archive_for, behaviour, train
 
 import jaxppo
-from jaxppo._store.folder import FORMAT_VERSION
+from jaxppo._store.folder import FORMAT_VERSION, RunFolder
 from jaxppo.dialogue._town import town
 
 ARCHIVES = sorted(FOLDER.glob("*/*.zip"))
@@ -26,6 +26,7 @@ def test_a_stored_run_opens_and_resumes(archive):
     kind, expected = archive.stem, json.loads(Path("expected.json").read_text())
     needs = {"model": "model"} if Path("model").exists() else {}
     needs |= {"network": Own()} if kind == "recurrent" else {}
+    RunFolder(expected["folder"])  # That unpacks a sweep's member. The other resumes from its pack.
     for checkpoint in Path(expected["folder"], "checkpoints").iterdir():
         which = 1 if checkpoint.name == "kept" else checkpoint.name
         agent = jaxppo.load(expected["folder"], which, **needs)

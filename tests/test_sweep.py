@@ -251,7 +251,7 @@ def test_memory_and_open_files_bound_a_chunk(limit, value, width, monkeypatch):
 
     monkeypatch.setattr(stack.Stack, "load", stop)
     with pytest.raises(InterruptedError):
-        jaxppo.sweep(tiny(env=Counter(), run_dir="sweep"), {"seed": range(256)})
+        jaxppo.sweep(tiny(env=Counter(), run_dir="sweep"), {"seed": range(256)}, folders=True)
     assert widths == [width]
     assert not Path("sweep/sweep.json").exists()
 

@@ -241,7 +241,7 @@ class PackedRuns:
             logged = [n for n, row in enumerate(self._log) if name in row]
             if logged:
                 log[:, place, logged] = np.stack([self._log[n][name] for n in logged], axis=1)
-        log[np.isinf(log)] = np.nan
+        log[~np.isfinite(log)] = np.nan  # Also NaNs of other signs, which a resume would not keep.
         arrays |= self._tallies | {"log": log}
         members = [member for member, kept in zip(self._members, begun, strict=True) if kept]
         records = {record: record.in_full() for record in {x.record for x in members}}
