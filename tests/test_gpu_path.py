@@ -1,7 +1,6 @@
 """Runs the code that is meant for a GPU on this machine, and holds it to the CPU's code."""
 
 import dataclasses
-import shutil
 
 import jax
 import jax.numpy as jnp
@@ -87,11 +86,12 @@ def test_spares_that_do_not_fit_give_way_to_resets_on_demand(programs, monkeypat
 def test_a_sweeps_members_grow_their_spares_and_stop_on_their_own():
     config, grid = tiny(env=Bulky(), rollout_steps=11, run_dir="sweep"), {"seed": [0, 1]}
     with backend.assume("gpu"):
-        ahead, behind = jaxppo.sweep(config.replace(total_steps=88), grid).members
-        shutil.rmtree(behind.run_dir)
-        ahead, behind = jaxppo.sweep(config, grid).members
+        ahead, behind = jaxppo.sweep(config.replace(total_steps=88), grid, folders=False)
+        assert ahead.run_dir.is_dir()  # It goes on in its folder, beside a new and packed member.
+        ahead, behind = jaxppo.sweep(config, {"seed": [0, 2]})
     assert ahead.iterations == behind.iterations == 6
-    assert_same_run(ahead, jaxppo.train(config.replace(run_dir=None)))
+    for member in (ahead, behind):
+        assert_same_run(member, jaxppo.train(member.config.replace(run_dir=None)))
 
 
 def test_a_language_model_learns_the_same(tmp_path):

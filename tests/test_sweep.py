@@ -269,5 +269,10 @@ class Hollow(Counter):
 
 
 def test_a_state_with_an_empty_array_spreads_over_devices():
-    config = tiny(env=Hollow(), devices=2, checkpoint_every=2)
-    assert [x.iterations for x in jaxppo.sweep(config, {"seed": [0, 1]}).members] == [4, 4]
+    config = tiny(env=Hollow(), devices=2, desired_kl=0.01, run_dir="sweep")
+    for steps in (128, 256):
+        members = jaxppo.sweep(config.replace(total_steps=steps), {"seed": [0, 1]}, folders=False)
+    assert [x.iterations for x in members] == [4, 4]
+    # The rate that the KL has steered comes through the pack, and then through the folder.
+    longer = members[1].config.replace(total_steps=320)
+    assert_same_run(jaxppo.train(longer), jaxppo.train(longer.replace(run_dir=None)))

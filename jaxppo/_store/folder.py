@@ -57,7 +57,8 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "run_dir")
         self._home = self.path
-        if (self.path.parent / packs.FOLDER).is_dir() and self.is_vacant(self.path):
+        beside = (self.path.parent / name for name in (packs.FOLDER, "sweep.json"))
+        if all(map(os.path.exists, beside)) and self.is_vacant(self.path):
             # The runner writes its logs, and cannot be imported before this class exists.
             self._home = importlib.import_module("jaxppo.run.unpacking").home_of(self)
         self.record = self._home / "run.json"

@@ -125,10 +125,6 @@ class Journal:
 
     def write(self) -> None:
         rows, self._unwritten = self._unwritten, []
-        self.log(rows)
-
-    def log(self, rows: list[tuple[int, Metrics]]) -> None:
-        """Takes rows with their steps so far."""
         if self._completions:
             for total, row in rows:
                 self._completions.write(total, row["iteration"], take_lines(row))

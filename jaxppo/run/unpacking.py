@@ -8,13 +8,16 @@ import tempfile
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from jaxppo._store import lock
+from jaxppo._store import checksums, lock
+from jaxppo._store.checkpoint import Checkpoint
 from jaxppo._store.folder import RunFolder
 from jaxppo._store.packs import PackedRun, Packs
 from jaxppo._utils import files
 from jaxppo.run.changes import changed_coefficients
-from jaxppo.run.journal import Journal, RunCounters, loggable
+from jaxppo.run.journal import loggable
+from jaxppo.run.logs import JsonLines
 
 
 def home_of(folder: RunFolder) -> Path:
@@ -66,18 +69,36 @@ def _unpack(packs: Packs, name: str) -> None:
 
 
 def _write(run: PackedRun, folder: RunFolder) -> None:
+    """Of several processes, any may do this alone, and so it uses no `Journal`."""
     files.write_json(folder.record, run.listing.record)
-    with contextlib.closing(Journal(folder, RunCounters(), None, True, {})) as journal:
-        history = {name: column.tolist() for name, column in run.history().items()}
-        order = dict.fromkeys(["iteration", *history])
-        rows = (loggable({name: history[name][n] for name in order}) for n in range(run.iteration))
-        journal.log([(row.pop("steps"), row) for row in rows])
+    _write_logs(run, folder)
     notes = run.counts()
     if changed := changed_coefficients(run.arrays("coefficients."), run.arrays("first.")):
         notes["coefficients"] = changed
     parts = {name: run.arrays(f"{name}.") for name in ("weights", "training")}
-    folder.latest.save(run.iteration, parts, notes, compact=True)
+    _write_checkpoint(folder.latest.at(run.iteration), parts, notes)
     if best := int(run.row["best.iteration"]):
         score, steps = (run.row[f"best.{name}"].item() for name in ("score", "steps"))
         notes = {"metric": run.best_metric, "score": score, "steps": steps}
-        folder.best.save(best, {"weights": run.arrays("best.weights.")}, notes, compact=True)
+        _write_checkpoint(folder.best.at(best), {"weights": run.arrays("best.weights.")}, notes)
+
+
+def _write_logs(run: PackedRun, folder: RunFolder) -> None:
+    from jaxppo.run.tensorboard_logger import TensorBoard  # Slow, and few sweeps need it.
+
+    history = {name: column.tolist() for name, column in run.history().items()}
+    steps, history = history.pop("steps"), {"iteration": history.pop("iteration")} | history
+    with (
+        contextlib.closing(JsonLines(folder.metrics, 0, {})) as lines,
+        contextlib.closing(TensorBoard(folder.tensorboard, 0)) as events,
+    ):
+        for total, *values in zip(steps, *history.values(), strict=True):
+            row = loggable(dict(zip(history, values, strict=True)))
+            lines.log(total, row)
+            events.log(total, row)
+
+
+def _write_checkpoint(checkpoint: Checkpoint, parts: dict[str, Any], notes: dict[str, Any]) -> None:
+    checkpoint.path.parent.mkdir(parents=True)
+    checkpoint.write(parts, notes, compact=True)
+    checksums.write(checkpoint.path)
