@@ -21,7 +21,8 @@ Warn = Callable[[str, str], None]
 """Takes a kind of warning and its message, and gives each kind once."""
 
 
-class Screened(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Screened:
     """A check with a quick test for a sweep's members. One without it reads each of their rows."""
 
     check: Check
