@@ -274,5 +274,8 @@ def test_a_state_with_an_empty_array_spreads_over_devices():
         members = jaxppo.sweep(config.replace(total_steps=steps), {"seed": [0, 1]}, folders=False)
     assert [x.iterations for x in members] == [4, 4]
     # The rate that the KL has steered comes through the pack, and then through the folder.
-    longer = members[1].config.replace(total_steps=320)
-    assert_same_run(jaxppo.train(longer), jaxppo.train(longer.replace(run_dir=None)))
+    resumed, whole = (
+        jaxppo.sweep(config.replace(total_steps=320, run_dir=x), {"seed": [0, 1]}, folders=True)
+        for x in ("sweep", "whole")
+    )
+    assert_same_run(resumed[1], whole[1], tolerance=0)
