@@ -251,7 +251,7 @@ def test_memory_and_open_files_bound_a_chunk(limit, value, width, monkeypatch):
 
     monkeypatch.setattr(stack.Stack, "load", stop)
     with pytest.raises(InterruptedError):
-        jaxppo.sweep(tiny(env=Counter(), run_dir="sweep"), {"seed": range(256)})
+        jaxppo.sweep(tiny(env=Counter(), run_dir="sweep"), {"seed": range(256)}, folders=True)
     assert widths == [width]
     assert not Path("sweep/sweep.json").exists()
 
@@ -269,5 +269,13 @@ class Hollow(Counter):
 
 
 def test_a_state_with_an_empty_array_spreads_over_devices():
-    config = tiny(env=Hollow(), devices=2, checkpoint_every=2)
-    assert [x.iterations for x in jaxppo.sweep(config, {"seed": [0, 1]}).members] == [4, 4]
+    config = tiny(env=Hollow(), devices=2, desired_kl=0.01, run_dir="sweep")
+    for steps in (128, 256):
+        members = jaxppo.sweep(config.replace(total_steps=steps), {"seed": [0, 1]}, folders=False)
+    assert [x.iterations for x in members] == [4, 4]
+    # The rate that the KL has steered comes through the pack, and then through the folder.
+    resumed, whole = (
+        jaxppo.sweep(config.replace(total_steps=320, run_dir=x), {"seed": [0, 1]}, folders=True)
+        for x in ("sweep", "whole")
+    )
+    assert_same_run(resumed[1], whole[1], tolerance=0)
