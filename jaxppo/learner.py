@@ -13,7 +13,7 @@ import optax
 from jaxppo import losses, masked
 from jaxppo._backends import backend, control_flow
 from jaxppo._devices import sharding
-from jaxppo._update import diagnostics, kl_control, named_coefficients, objective
+from jaxppo._update import diagnostics, kl_control, lag, named_coefficients, objective
 from jaxppo._update.reward_scaling import scale_rewards
 from jaxppo._update.state import LearnerState, StepContext, context_in, copy_with, requiring_context
 from jaxppo.advantages import gae_targets
@@ -159,11 +159,11 @@ class Learner:
         gae = gae_targets(*map(self._context().value_of, (self.gamma, self.gae_lambda)))
         targets = (self.advantage or gae)(objective.without_padding(trajectory))
         batch = objective.as_batch(trajectory, *targets)
-        if not self.normalize_advantages:
-            return batch
-        everywhere = sharding.from_all_devices((batch.advantage, batch.mask), self.axis_name)
-        normalized = sharding.of_this_device(masked.normalize(*everywhere), self.axis_name)
-        return batch.replace(advantage=normalized)
+        if self.normalize_advantages:
+            everywhere = sharding.from_all_devices((batch.advantage, batch.mask), self.axis_name)
+            normalized = sharding.of_this_device(masked.normalize(*everywhere), self.axis_name)
+            batch = batch.replace(advantage=normalized)
+        return lag.decoupled(batch)
 
     def descend(
         self,

@@ -32,25 +32,31 @@ def for_large_model() -> dict[str, Any]:
     return _vectorized() | _on("cpu", **_OLDER_GENERATOR) | on_gpu
 
 
-def for_many_calls(params: Tree, batch: int, rollout: int | None = None) -> dict[str, Any]:
-    """For a program that applies `params` to `batch` steps at a time, of a `rollout` of so many."""
-    options = _vectorized()
+def for_many_calls(
+    params: Tree, batch: int, rollout: int | None = None, *, on_host: bool = False
+) -> dict[str, Any]:
+    """For a program that applies `params` to `batch` steps at a time, of a `rollout` of so many.
+
+    One that is `on_host` runs on the CPU, whatever JAX's default is.
+    """
+    options = _vectorized(on_host)
     size, skipped = sum(x.size for x in jax.tree.leaves(params)), []
     if batch * size < _SMALL:
         skipped.append("cpu-parallel-task-assigner")
     if rollout and max(rollout, size) <= _SHORT_SUM:
         skipped.append("tree_reduction_rewriter")
-    return options | (_on("cpu", xla_disable_hlo_passes=",".join(skipped)) if skipped else {})
+    passes = {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {}
+    return options | _on("cpu", on_host, **passes)
 
 
-def _vectorized() -> dict[str, Any]:
+def _vectorized(on_host: bool = False) -> dict[str, Any]:
     # Level 1 gives the speed of the default in three quarters of its compile time.
-    return _on("cpu", xla_backend_optimization_level=1, xla_cpu_prefer_vector_width=512)
+    return _on("cpu", on_host, xla_backend_optimization_level=1, xla_cpu_prefer_vector_width=512)
 
 
-def _on(platform: str, **options: Any) -> dict[str, Any]:
+def _on(platform: str, on_host: bool = False, /, **options: Any) -> dict[str, Any]:
     """Leaves out those that the user has set."""
-    flags, is_here = os.environ.get("XLA_FLAGS", ""), jax.default_backend() == platform
+    flags, is_here = os.environ.get("XLA_FLAGS", ""), on_host or jax.default_backend() == platform
     return {name: value for name, value in options.items() if is_here and name not in flags}
 
 

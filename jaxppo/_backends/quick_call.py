@@ -22,38 +22,54 @@ class _Bytes:
     layout: np.dtype = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
 
+    def fetch(self) -> Tree:
+        record = np.ndarray((), self.layout, np.asarray(self.data))
+        return self.structure.unflatten([record[name] for name in record.dtype.names or ()])
 
-def quick_call(function: Callable[..., Tree], options: dict[str, Any]) -> Callable[..., Tree]:
+
+def quick_call(
+    function: Callable[..., tuple[Tree, Tree]], options: dict[str, Any], *, on_cpu: bool
+) -> Callable[..., tuple[Tree, Callable[[], Tree]]]:
+    """For a `function(kept, *arguments)` that returns `kept` and results.
+
+    A call returns `kept`, which stays on the device and is updated in place, and a function that
+    waits for the results. An accelerator works on them in the meantime.
+    """
     packed: Any = None
 
-    def call(*arguments: Any) -> Tree:
+    def call(*arguments: Any) -> tuple[Tree, Callable[[], Tree]]:
         nonlocal packed
-        packed = packed or _shared(function, options, arguments)
-        result = packed(*arguments)
-        record = np.ndarray((), result.layout, np.asarray(result.data))
-        return result.structure.unflatten([record[name] for name in record.dtype.names or ()])
+        packed = packed or _shared(function, options, on_cpu, arguments)
+        kept, result = packed(*arguments)
+        if not on_cpu:
+            result.data.copy_to_host_async()
+        return kept, result.fetch
 
     return call
 
 
-def _shared(function: Callable[..., Tree], options: dict[str, Any], example: Tree) -> Any:
+def _shared(
+    function: Callable[..., Tree], options: dict[str, Any], on_cpu: bool, example: Tree
+) -> Any:
     """A `jit`, because a `programs.Shared` takes longer to call."""
     function = jax.jit(function)  # Traced once, for its text and for the program.
     traced = function.trace(*example)
     digest = programs.digest_of(traced, lowered := traced.lower())
     inputs = lowered.in_tree, *map(jax.typeof, jax.tree.leaves(example))
+    key = digest, inputs, lowered.out_tree, programs.trace_context(), on_cpu, *options.items()
+    pack = functools.partial(_pack, function, on_cpu)
     return programs.cached(
-        digest and (digest, inputs, lowered.out_tree, programs.trace_context(), *options.items()),
-        lambda: jax.jit(functools.partial(_pack, function), compiler_options=options),
+        digest and key, lambda: jax.jit(pack, donate_argnums=0, compiler_options=options)
     )
 
 
-def _pack(function: Callable[..., Tree], *arguments: Any) -> _Bytes:
-    leaves, structure = jax.tree.flatten(function(*arguments))
+def _pack(function: Callable[..., Tree], on_cpu: bool, *arguments: Any) -> tuple[Tree, _Bytes]:
+    kept, results = function(*arguments)
+    leaves, structure = jax.tree.flatten(results)
     data = jnp.concatenate([x.ravel().view(jnp.uint8) for x in leaves])
-    if jax.default_backend() == "cpu":
+    if on_cpu:
         data = _on_this_thread(data)
-    return _Bytes(data, np.dtype([("", x.dtype, x.shape) for x in leaves]), structure)
+    return kept, _Bytes(data, np.dtype([("", x.dtype, x.shape) for x in leaves]), structure)
 
 
 def _on_this_thread(data: Array) -> Array:

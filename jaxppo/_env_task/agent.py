@@ -4,7 +4,7 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import gymnasium
 import jax
@@ -69,6 +69,13 @@ class Agent:
         self._compiled_for: dict[Hashable, ActorCritic] = {}
         blank_memory = jax.eval_shape(lambda: policy.blank_memory(1))
         self._memory_structure: Any = jax.tree.structure(blank_memory)
+
+    def _on_device(self, device: jax.Device) -> Self:
+        """Returns this agent with a copy of its weights on another device."""
+        moved = object.__new__(type(self))
+        weights = jax.device_put(jax.device_get(self._weights), device)
+        vars(moved).update(vars(self), _weights=weights, _compiled_for={})
+        return moved
 
     def _compared_weights(self) -> Any:
         """Returns the weights, which a resume compares if a config holds this agent."""

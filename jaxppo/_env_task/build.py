@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxppo._backends import backend, compiler
 from jaxppo._config.fields import chosen_by_preset, refuse_unused
 from jaxppo._config.ppo_settings import make_learner, ppo_plan
-from jaxppo._devices import processes, sharding
+from jaxppo._devices import processes, program_bytes, sharding
 from jaxppo._env_task import footprint, health, stored, transfer
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.env_access import JaxEnvAccess, PythonEnvAccess
@@ -172,7 +172,13 @@ class _OpenEnv:
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
             PythonCollector(
-                env, self.validator, policy, time, self.mesh, stagger_steps=config.stagger_steps
+                env,
+                self.validator,
+                policy,
+                time,
+                self.mesh,
+                stagger_steps=config.stagger_steps,
+                lags=config.async_rollouts,
             )
             if isinstance(env, PythonEnvs)
             else JaxCollector(
@@ -202,9 +208,10 @@ class _OpenEnv:
             if not inner.traceable:
                 inner.restart()
 
-        shapes = functools.cache(functools.partial(_shapes, policy, variables, rows, time, pool))
+        lags, acting = config.async_rollouts, "" if inner.traceable else inner._describe()
+        shapes = functools.cache(lambda: _shapes(policy, variables(), rows, time, pool, lags))
         hooks = TaskHooks(
-            reporting=Reporting(self._overview(), ppo_plan, _PROGRESS, self._checks),
+            reporting=Reporting(self._overview(acting), ppo_plan, _PROGRESS, self._checks),
             storage=self._storage(policy),
             evaluator=Evaluator(self._evaluator(policy, make_agent)),
             compilation=Compilation(_compiler_options, _pool_size(pool)),
@@ -218,6 +225,7 @@ class _OpenEnv:
             make_agent=make_agent,
             envs=self._access,
             restart=restart,
+            collect_ahead=inner._collect_ahead if lags else None,
             with_policy=self.around,
         )
         if config.imitation:
@@ -225,11 +233,12 @@ class _OpenEnv:
             hooks = dataclasses.replace(hooks, pretraining=imitator.pretraining)
         return WithReference(inner, policy, rows) if has_reference else inner, hooks
 
-    def _overview(self) -> dict[str, str]:
+    def _overview(self, acting: str) -> dict[str, str]:
         config, agent_spec = self.config, agent_spec_of(self.env)
         lines = {
             "env": describe(config.env, self.env),
             "rollout": f"{counted(config._rows, 'env')} x {counted(config.rollout_steps, 'step')}",
+            "acting": acting,
             "agents": agent_spec.describe() if agent_spec else "",
             "settings": _settings_line(config),
         }
@@ -309,6 +318,12 @@ def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
         refuse_unused(config, "the env has one agent", *groups, "central_critic")
     else:
         _check_team(config, agent_spec)
+    if config.async_rollouts and not isinstance(env, PythonEnvs):
+        raise ValueError(
+            "async_rollouts is True, but would have no effect: a JAX env is compiled into one "
+            "program with the update. It is for envs that Python steps, such as "
+            "'gymnasium:CartPole-v1'."
+        )
     if isinstance(env, PythonEnvs) and env.count != count * env.num_agents:
         raise ValueError(
             f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
@@ -388,13 +403,17 @@ def _pool_size(pool: ResetPool | None) -> ResetPoolSize | None:
 
 def _shapes(
     policy: ActorCritic,
-    variables: Callable[[], Variables],
+    variables: Variables,
     rows: int,
     time: int,
     pool: ResetPool | None,
+    lags: bool,
 ) -> Shapes:
     others = {"reset pool": pool.count * pool.bytes_each} if pool else {}
-    return Shapes(variables(), trajectory_shapes(policy, variables(), rows, time), others)
+    trajectory = trajectory_shapes(policy, variables, rows, time)
+    if lags:  # The update works on a copy of the weights, the older ones and Adam's two moments.
+        others["async_rollouts"] = 5 * program_bytes.tree_bytes(variables.params)
+    return Shapes(variables, trajectory, others)
 
 
 def _check_huge_bounds(policy: ActorCritic, validator: ObservationValidator) -> None:

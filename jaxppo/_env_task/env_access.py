@@ -26,14 +26,17 @@ class PythonEnvAccess:
         self._envs, self._modified = envs, False
 
     def get(self, name: str, coefficients: Mapping[str, Any]) -> list[Any]:
+        self._envs.check_alive()
         return self._envs.get(name)
 
     def set(self, name: str, value: Any) -> Mapping[str, Any]:
+        self._envs.check_alive()
         self._envs.set(name, value)
         self._modified = True
         return {}
 
     def call(self, name: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        self._envs.check_alive()
         self._modified = True
         return self._envs.call(name, *arguments, **keywords)
 

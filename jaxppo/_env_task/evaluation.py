@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box
 
+from jaxppo._backends import backend
 from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, Checked, setting
 from jaxppo._devices import programs
 from jaxppo._env_task.agent import Agent, keep_inactive_memory
@@ -43,7 +44,13 @@ from jaxppo.envs import (
     validator_for,
 )
 from jaxppo.networks import EMPTY_MASK_MESSAGE, ActorCritic
-from jaxppo.rollout import SteppedJaxEnvs, check_choice, env_seeds, observation_checks
+from jaxppo.rollout import (
+    SteppedJaxEnvs,
+    check_choice,
+    env_seeds,
+    observation_checks,
+    placement_for,
+)
 from jaxppo.types import Array, Tree, Variables
 
 _HOST_ROWS = 16
@@ -303,6 +310,8 @@ def _actor(
 ) -> Actor:
     """Returns a form of `agent.step` that names the env in errors and skips resetting rows."""
     policy = agent.policy
+    if host := placement_for(policy, envs.count).host:
+        agent = agent._on_device(host)
     random = None if settings.deterministic else np.random.default_rng(settings.seed)
     # Observations were validated against the env's space. The agent's may have another dtype.
     validator = ObservationValidator(policy.observation_space, envs.name or None, None, strict=True)
@@ -317,8 +326,15 @@ def _actor(
             )
         if watch:
             watch(view)
-        memory = agent._memory(memory, envs.count, ended if ended.any() else None)
-        action, after = agent._act_on_batch(observation, memory, view.action_mask, random)
+        with _on_host(host) if host else contextlib.nullcontext():
+            memory = agent._memory(memory, envs.count, ended if ended.any() else None)
+            action, after = agent._act_on_batch(observation, memory, view.action_mask, random)
         return action, keep_inactive_memory(envs, memory, after)
 
     return act
+
+
+@contextlib.contextmanager
+def _on_host(host: jax.Device) -> Iterator[None]:
+    with backend.assume("cpu"), jax.default_device(host):
+        yield

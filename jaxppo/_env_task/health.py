@@ -9,6 +9,7 @@ from jaxppo.task import Check, Task, Warn, optionals
 from jaxppo.types import Metrics
 
 _NEAR_BOUND = 0.5
+_MAX_ROLLOUT_KL = 0.01  # Far above what two devices' rounding gives.
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 3, 30
 
 
@@ -35,6 +36,11 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
             lambda share: share > 0.1,
             f"log-std sits at its lower bound of {MIN_LOG_STD}, so the policy hardly explores. "
             + _for_narrow_policy(config),
+        ),
+        "policy/rollout_kl": Sign(
+            lambda kl: kl > _MAX_ROLLOUT_KL,
+            "the policy acted otherwise than the learner scores it. Look for randomness or batch "
+            "statistics in network.",
         ),
     }
     for_initial_kl = "Look for randomness or batch statistics in network."

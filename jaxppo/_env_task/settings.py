@@ -61,6 +61,10 @@ class EnvSettings(Settings[Agent], PPOSettings):
         most=4_096,
         free_on_resume=True,
     )
+    async_rollouts: bool = setting(
+        False,
+        "Step Python's envs during the update, with the policy from before it.",
+    )
     normalize_observations: bool = setting(
         True, "Standardise Box observations, except images, by running statistics."
     )
@@ -106,6 +110,8 @@ class EnvSettings(Settings[Agent], PPOSettings):
         check_heads(self._heads)
         if not self.total_steps and not self.imitation:
             raise ValueError("total_steps is 0, but must be above 0 unless imitation is set.")
+        if not self.total_steps:
+            refuse_unused(self, "total_steps is 0", "async_rollouts")
         if self.eval_env is not None:
             check_env(self.eval_env, "eval_env")
         if self.eval_every is None:

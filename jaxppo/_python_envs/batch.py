@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -47,6 +48,10 @@ class PythonEnvs(abc.ABC):
     """The parts of the first observation that the space does not have."""
     resetting: np.ndarray | bool = False
     """True for the rows whose next action is ignored: for a reset, or for an agent's absence."""
+    steps_in_background: bool = False
+    """Whether `begin_step` sets other threads to work."""
+    failure: BaseException | None = None
+    """What a step has raised, if nobody was there to hear of it. The envs are of no more use."""
     _info_reader: InfoReader | None = None
     _sub_envs: Sequence[Any] = ()
     """The envs, if they are separate objects in this process."""
@@ -63,6 +68,20 @@ class PythonEnvs(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         """Steps every env with a batch of actions, as `spaces.as_actions` gives them."""
+
+    def begin_step(self, actions: Any) -> None:  # noqa: B027
+        """Starts what the next `step` finishes, which must get the same actions."""
+
+    def halves(self) -> "list[Half] | None":
+        """Returns two batches that are reset and stepped in place of this one, if there can be.
+
+        Together they do what this one would. All else, such as `set` and `close`, is left to it.
+        """
+        return None
+
+    def check_alive(self) -> None:
+        if self.failure:
+            raise self.failure
 
     def close(self) -> None:  # noqa: B027
         """Closes the envs that jaxppo has made. A user's vector env or pool stays open."""
@@ -119,6 +138,17 @@ class PythonEnvs(abc.ABC):
         )
 
 
+class Half(NamedTuple):
+    envs: PythonEnvs
+    rows: np.ndarray
+    """Its rows' places in the whole batch."""
+
+
+def half_rows(envs: int, agents: int = 1) -> list[np.ndarray]:
+    """Returns the rows of the first and of the second half of so many envs."""
+    return np.split(np.arange(envs * agents), [envs // 2 * agents])
+
+
 class ListedEnvs(PythonEnvs):
     """Separate envs in this process."""
 
@@ -134,6 +164,17 @@ class ListedEnvs(PythonEnvs):
 
     def stagger(self, lengths: Sequence[int]) -> None:
         self._first_episodes = FirstEpisodes(lengths[:: self.num_agents])
+
+    def halves(self) -> list[Half] | None:
+        if len(self._sub_envs) < 2:
+            return None
+        halves, agents = [], self.num_agents
+        for rows in half_rows(len(self._sub_envs), agents):
+            half = copy.copy(self)
+            half._sub_envs = [self._sub_envs[row // agents] for row in rows[::agents]]
+            half.count = len(rows)
+            halves.append(Half(half, rows))
+        return halves
 
 
 class EnvList(ListedEnvs):
@@ -183,7 +224,7 @@ class EnvList(ListedEnvs):
         if ended:
             shown = spaces.stack(self.observation_space, observations)
         info = columns(numbers) if numbers else {}
-        outcome = Outcome(true_next, reward, *ends, self._acted, endings, info)
+        outcome = Outcome(true_next, reward, *ends, self._acted[: self.count], endings, info)
         return PolicyInput(shown, self._masks(infos)), outcome
 
     def _step_each(self, actions: Sequence[Any]) -> tuple[list[Any], list[dict[str, float]]]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxppo._python_envs import faults, spaces
-from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
+from jaxppo._python_envs.batch import Half, PolicyInput, PythonEnvs
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.validator import ObservationValidator, place
 from jaxppo._utils.messages import Once
@@ -14,7 +14,10 @@ from jaxppo._utils.messages import Once
 _STEPS_TO_JUDGE_PRECISION = 16
 # Below this, float32 tells apart any two numbers that differ by a thousandth.
 _COARSE = 1e4
-_FORWARDED = "stepping", "gather_info", "stagger", "call_with_envs", "get", "set", "call"
+_FORWARDED = (
+    *("stepping", "begin_step", "steps_in_background", "gather_info", "stagger"),
+    *("call_with_envs", "get", "set", "call"),
+)
 
 
 class CheckedEnvs(PythonEnvs):
@@ -25,6 +28,7 @@ class CheckedEnvs(PythonEnvs):
         self.first, self.agent_spec = getattr(envs, "first", None), envs.agent_spec
         self.validator = ObservationValidator(envs.observation_space, name, once)
         self._early: list[Any] | None = []
+        self._once, self._whole = once, self
         vars(self).update({method: getattr(envs, method) for method in _FORWARDED})
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
@@ -47,6 +51,14 @@ class CheckedEnvs(PythonEnvs):
             with faults.naming(self.name):  # Entering it at every step would cost time.
                 raise
 
+    def halves(self) -> list[Half] | None:
+        halves = []
+        for envs, rows in self._envs.halves() or ():
+            half = CheckedEnvs(envs, self.name, self._once)
+            half.validator, half._whole = self.validator, self
+            halves.append(Half(half, rows))
+        return halves or None
+
     def close(self) -> None:
         self._envs.close()
 
@@ -55,8 +67,8 @@ class CheckedEnvs(PythonEnvs):
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
         observation = self.validator.validate(view.observation, self.resetting)
-        if self.masked and not self.needs_mask:
-            self.needs_mask = _forbids_more(view.action_mask, observation)
+        if self.masked and not self._whole.needs_mask:
+            self._whole.needs_mask = _forbids_more(view.action_mask, observation)
         if self._early is not None:
             self._early.append(view.observation)
             if len(self._early) == _STEPS_TO_JUDGE_PRECISION:

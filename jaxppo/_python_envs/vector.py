@@ -51,7 +51,7 @@ class VectorEnvs(PythonEnvs):
 
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         try:
-            space, results = self.observation_space, self._env.step(actions)
+            space, results = self.observation_space, self._advance(actions)
         except (TypeError, ValueError) as error:
             if isinstance(error, TypeError):
                 api_checks.add_hint(error, _CAST_HINT)
@@ -84,6 +84,9 @@ class VectorEnvs(PythonEnvs):
             true_next, reward, terminated, truncated, acted, self._whole_episodes(endings), numbers
         )
         return PolicyInput(shown, action_mask), outcome
+
+    def _advance(self, actions: Any) -> Any:
+        return self._env.step(actions)
 
     # Not the vector env's get_attr, which calls what it finds, or set_attr, which deals out a list.
     def get(self, name: str) -> list[Any]:

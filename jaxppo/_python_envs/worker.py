@@ -57,6 +57,11 @@ def waiter(pipe: Any) -> Callable[[], None]:
     return stay_awake
 
 
+def batches_of(envs: PythonEnvs) -> list[PythonEnvs]:
+    """Returns a share and its halves. A request names one of these by its index."""
+    return [envs, *(half.envs for half in envs.halves() or ())]
+
+
 def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[PolicyInput, Sequence[str], Any]:
     seed_globals(seeds)
     return envs.reset(seeds), envs.unknown_keys, envs.resetting
@@ -91,17 +96,18 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     seed_globals(entropy)
     with contextlib.closing(local_envs(make, count, grouping)) as envs:
         send(replies, {name: getattr(envs, name) for name in SHARED_ATTRIBUTES})
+        batches = batches_of(envs)
         while requests.peek(1):  # type: ignore[attr-defined]
-            method, argument = pickle.load(requests)
+            method, batch, argument = pickle.load(requests)
             if method == "close":
                 return
             if method == "step":
-                arrays, rest = step(envs, [x.copy() for x in mailbox.take(argument)])
+                arrays, rest = step(batches[batch], [x.copy() for x in mailbox.take(argument)])
                 send(replies, (mailbox.put(arrays), rest))
             elif method == "reset":
-                send(replies, reset(envs, argument))
+                send(replies, reset(batches[batch], argument))
             else:
-                send(replies, _call_method(envs, argument))
+                send(replies, _call_method(batches[batch], argument))
             stay_awake()
 
 

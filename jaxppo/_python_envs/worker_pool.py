@@ -1,6 +1,7 @@
 """A batch of envs that is shared among worker processes, and this one if a core is free for it."""
 
 import contextlib
+import copy
 import itertools
 import os
 import pickle
@@ -13,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from jaxppo._python_envs import infos, mailbox, reaper, spaces, worker, worker_count
-from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
+from jaxppo._python_envs.batch import Half, PolicyInput, PythonEnvs, half_rows
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.generators import OwnGenerators, script_seed, seed_globals
@@ -66,6 +67,9 @@ class _Worker:
 class WorkerPool(PythonEnvs):
     """Steps envs in parallel. This process's come last, so that a worker's error comes first."""
 
+    _batch = 0
+    """Which of `worker.batches_of` each share this is."""
+
     def __init__(
         self,
         make: Callable[[], Any],
@@ -99,16 +103,14 @@ class WorkerPool(PythonEnvs):
         except BaseException:
             self.close()
             raise
-        agents = self.num_agents
-        self.count, self._sizes = count * agents, [size * agents for size in sizes]
-        self._rows = [slice(a * agents, b * agents) for a, b in itertools.pairwise(firsts)]
+        self._share_out([size * self.num_agents for size in sizes])
         self._leaf_count = len(list(spaces.leaves(self.observation_space)))
         self.description = f"{self.library}, in {workers} worker process{'es' * (workers > 1)}"
         self.description += " and this one" * self._has_own_share
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
         shares = [list(seeds[rows]) for rows in self._rows]
-        requests = [("reset", x) for x in shares]
+        requests = [("reset", self._batch, x) for x in shares]
         replies = self._ask(requests, lambda: worker.reset(self._own, shares[-1]))
         views, unknown_keys, absent = zip(*replies, strict=True)
         if len({view.action_mask is None for view in views}) > 1:
@@ -123,13 +125,32 @@ class WorkerPool(PythonEnvs):
         parts = spaces.flat(self.action_space, actions)
         shares = [[x[rows] for x in parts] for rows in self._rows]
         replies = self._ask(
-            [("step", x.mailbox.put(y)) for x, y in zip(self._workers, shares, strict=False)],
+            [
+                ("step", self._batch, x.mailbox.put(share))
+                for x, share in zip(self._workers, shares, strict=False)
+            ],
             lambda: worker.step(self._own, shares[-1]),
         )
         for index, sender in enumerate(self._workers):
             note, rest = replies[index]
             replies[index] = sender.mailbox.take(note), rest
         return self._whole_step(replies)
+
+    def halves(self) -> list[Half] | None:
+        """Each has half of every share, so that it keeps all processes busy."""
+        agents, halves = self.num_agents, []
+        if min(self._sizes) < 2 * agents:
+            return None
+        shares = [
+            [rows.start + x for x in half_rows(size // agents, agents)]
+            for rows, size in zip(self._rows, self._sizes, strict=True)
+        ]
+        for batch, parts in enumerate(zip(*shares, strict=True), 1):
+            half = copy.copy(self)
+            half._batch, half._own = batch, self._own and worker.batches_of(self._own)[batch]
+            half._share_out([len(rows) for rows in parts])
+            halves.append(Half(half, np.concatenate(parts)))
+        return halves
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
@@ -139,7 +160,7 @@ class WorkerPool(PythonEnvs):
             for x in workers:
                 stack.callback(x.process.wait)
                 stack.callback(x.process.kill)
-                x.send(("close", None))  # A fork of this process may hold the pipe open.
+                x.send(("close", 0, None))  # A fork of this process may hold the pipe open.
                 with contextlib.suppress(BrokenPipeError):
                     x.process.stdin.close()
                 x.process.stdout.close()
@@ -172,6 +193,11 @@ class WorkerPool(PythonEnvs):
         return self._call_shares(
             "call_with_envs", [(function, [values[x]]) for x in self._rows], {}
         )
+
+    def _share_out(self, sizes: list[int]) -> None:
+        """Gives each process so many rows."""
+        self.count, self._sizes = sum(sizes), sizes
+        self._rows = [slice(*x) for x in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
     def _whole_step(self, replies: Sequence[Any]) -> tuple[PolicyInput, Outcome]:
         """Joins what `worker.step` gave for each share."""
@@ -213,7 +239,7 @@ class WorkerPool(PythonEnvs):
                 return error
 
         results: list[Any] = []
-        for reply in self._ask([("call", request) for request in requests], own):
+        for reply in self._ask([("call", self._batch, request) for request in requests], own):
             result = pickle.loads(reply) if isinstance(reply, bytes) else reply
             if isinstance(result, Exception):
                 raise result

@@ -1,5 +1,6 @@
 """EnvPool's envs, which C++ threads step: Atari, MuJoCo and more."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 
 from jaxppo._python_envs import (
     EpisodeEnd,
+    Half,
     Outcome,
     PolicyInput,
     PythonEnvs,
     api_checks,
+    half_rows,
     row_of,
     spaces,
 )
@@ -35,7 +38,7 @@ class Pool(PythonEnvs):
 
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         space = self.observation_space
-        observation, reward, terminated, truncated, info = self._pool.step(actions)
+        observation, reward, terminated, truncated, info = self._advance(actions)
         shown = true_next = spaces.as_arrays(space, observation)
         if "lives" in info:
             self._game += np.stack([info["reward"], np.ones(self.count)], axis=1)
@@ -56,6 +59,9 @@ class Pool(PythonEnvs):
         ends = np.array(terminated, bool), np.array(truncated, bool)
         reward = np.array(reward, np.float32)
         return PolicyInput(shown, None), Outcome(true_next, reward, *ends, acted, endings, numbers)
+
+    def _advance(self, actions: Any) -> Any:
+        return self._pool.step(actions)
 
     def _ending(self, info: dict[str, Any], row: int) -> EpisodeEnd:
         ending = EpisodeEnd.of({name: x for name, x in info.items() if name not in _BOOKKEEPING})
@@ -83,6 +89,8 @@ class NamedPool(Pool):
     """A pool by name. It takes seeds only when it is made, so each `reset` makes a new one."""
 
     description = "EnvPool"
+    _halves: Sequence[Half] = ()
+    _is_stepping = False
 
     def __init__(self, name: str, count: int, /, **kwargs: Any) -> None:
         self._options = kwargs | {"num_envs": count}
@@ -92,11 +100,37 @@ class NamedPool(Pool):
         self._take_spec(self._envpool.make_spec(name, **self._options))
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
-        self.close()
+        self._close_pool()
         self._pool = self._envpool.make_gymnasium(self._name, **self._options | {"seed": seeds})
         return super().reset(seeds)
 
+    def begin_step(self, actions: Any) -> None:
+        self._pool.send(actions)
+        self._is_stepping = True
+
+    def halves(self) -> list[Half] | None:
+        if self.count > 1 and not self._halves:
+            self._halves = [Half(self._smaller(len(rows)), rows) for rows in half_rows(self.count)]
+        return list(self._halves) or None
+
     def close(self) -> None:
+        for half in self._halves:
+            half.envs.close()
+        self._close_pool()
+
+    def _smaller(self, count: int) -> "NamedPool":
+        half = copy.copy(self)
+        half._options = self._options | {"num_envs": count, "batch_size": count}
+        half.count, half._pool, half.steps_in_background = count, None, True
+        return half
+
+    def _advance(self, actions: Any) -> Any:
+        was_stepping, self._is_stepping = self._is_stepping, False
+        return self._pool.recv() if was_stepping else self._pool.step(actions)
+
+    def _close_pool(self) -> None:
+        if self._is_stepping:  # A rollout was cut short.
+            self._advance(None)
         if self._pool is not None:
             self._pool.close()
         self._pool = None

@@ -13,8 +13,8 @@ import gymnasium
 
 from jaxppo._config.importing import import_from_here
 from jaxppo._python_envs import make_registered, require_packages
-from jaxppo._utils.messages import require, suggest
-from jaxppo.envs import _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx
+from jaxppo._utils.messages import suggest
+from jaxppo.envs import _atari, _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx
 from jaxppo.envs._classic import Acrobot, CartPole, Pendulum
 from jaxppo.envs._recall import Recall
 
@@ -31,21 +31,9 @@ _REGISTRARS = {
     r"Fetch[A-Z]|(Ant|Point)Maze_|AdroitHand": ("gymnasium_robotics", "gymnasium-robotics"),
     r"dm_control/": ("shimmy", "shimmy[dm-control]"),
 }
-
-
-def _atari(name: str, count: int, /, **kwargs: Any) -> Callable[[], Any]:
-    """Returns a maker of ALE's own vector env, which does the usual preprocessing in C++."""
-    games = require("ale_py.roms", "atari").get_all_rom_ids()
-    spelled = {game.replace("_", ""): game for game in games}
-    if not (game := spelled.get(name.removesuffix("-v5").replace("_", "").lower())):
-        raise ValueError(f"ALE has no game {name!r}. {suggest(name, games)}")
-    vector = require("ale_py.vector_env", "atari").AtariVectorEnv
-    return functools.partial(vector, game, count, **{"reward_clipping": False} | kwargs)
-
-
 # Each takes the rest of the name, the number of envs, and `env_kwargs`.
 _ADAPTERS: dict[str, Callable[..., Any]] = {
-    "atari": _atari,
+    "atari": _atari.by_name,
     "craftax": _craftax.by_name,
     "envpool": _envpool.NamedPool,
     "gymnax": _gymnax.by_name,

@@ -1,8 +1,9 @@
 """The collector for envs that Python steps."""
 
-import dataclasses
 import functools
-from typing import Any
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +11,28 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxppo._backends import compiler
-from jaxppo._backends.quick_call import quick_call
 from jaxppo._devices import processes, programs, sharding
 from jaxppo._python_envs import (
     MOST_NAMES,
+    Columns,
+    EnvFault,
     Episode,
-    EpisodeTracker,
     ObservationValidator,
-    Outcome,
-    PolicyInput,
     PythonEnvs,
-    as_actions,
     columns,
     faults,
+    infos,
 )
 from jaxppo.networks import ActorCritic
-from jaxppo.rollout._absent_agents import AbsentAgents
+from jaxppo.rollout._actor import Actor, PackedVariables, coefficients_read, placement_for
+from jaxppo.rollout._frames import FrameStore
 from jaxppo.rollout._info import InfoGatherer
+from jaxppo.rollout._player import Player, Recording
 from jaxppo.rollout._scan import Steps
 from jaxppo.rollout._stagger import first_lengths
-from jaxppo.rollout._trajectories import choose, draw_noise, make_trajectory
-from jaxppo.types import Array, Metrics, Trajectory, Variables
+from jaxppo.rollout._trajectories import make_trajectory
+from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
-_SMALL_BYTES = 8192
 _MANY_NAMES = f"info has had over {MOST_NAMES} names, and the rest are not logged."
 
 
@@ -42,53 +42,22 @@ def env_seeds(key: Array, count: int) -> list[int]:
     return (sequence.generate_state(count) >> 2).tolist()
 
 
-def check_choice(policy: ActorCritic, envs: PythonEnvs, view: PolicyInput) -> None:
-    """Refuses a mask that allows no action in a row that acts, and names a team's agent."""
-    try:
-        policy.check_choice(*view, envs.resetting)
-    except ValueError:
-        if not envs.agent_spec or (mask := policy.action_mask(*view)) is None:
-            raise
-        stuck = policy.action_head.allows_no_action(mask) & np.logical_not(envs.resetting)
-        if not stuck.any():
-            raise
-        agent = envs.agent_spec.agents[stuck.argmax() % envs.num_agents]
-        clause = (
-            f"the action mask of {agent!r} allows no action. Allow at least one, such as an action "
-            "that does nothing."
-        )
-        raise ValueError(faults.sentence(envs.name, clause)) from None
+class BehaviorPolicy(NamedTuple):
+    """What plays the next rollout, if that lags. Checkpoints hold these names."""
 
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _PackedVariables:
-    """Variables as a short, flat list: each array and container of a `jit` call slows it."""
-
-    arrays: list[Array]
-    scalars: np.ndarray
-    structure: Any = dataclasses.field(metadata={"static": True})
-    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
-    """Those of the coefficients in `scalars`."""
-
-    @classmethod
-    def of(cls, variables: Variables) -> "_PackedVariables":
-        others = dict(variables.coefficients)
-        names = tuple(name for name, x in others.items() if x.shape == () and x.dtype == np.float32)
-        scalars = np.array([float(others.pop(name)) for name in names], np.float32)
-        arrays, structure = jax.tree.flatten(variables.replace(coefficients=others))
-        return cls(arrays, scalars, structure, names)
-
-    def choose(self, policy: ActorCritic, *inputs: Any) -> Any:
-        variables = self.structure.unflatten(self.arrays)
-        named = variables.coefficients | dict(zip(self.names, self.scalars, strict=True))
-        return choose(policy, variables.replace(coefficients=named), *inputs)
+    params: dict[str, Tree]
+    stats: Tree
+    coefficients: dict[str, Array]
+    """Only those that acting reads, so that a resumed run is free to have others."""
+    key: Array
 
 
 class PythonCollector:
     """A `Collector` for envs that Python steps. Each rollout goes on where the last one stopped.
 
-    Such an env cannot be saved, so this has no state to save: a resumed run resets its envs.
+    Such an env cannot be saved, so a resumed run resets its envs. The state is None, unless the
+    config has `async_rollouts`: a rollout is then played with the variables and the key of the call
+    before, which the state holds.
     """
 
     traceable = False
@@ -102,48 +71,135 @@ class PythonCollector:
         mesh: Mesh,
         *,
         stagger_steps: int = 0,
+        lags: bool = False,
     ) -> None:
-        self._stagger_steps = stagger_steps
+        self._stagger_steps, self._lags = stagger_steps, lags
         self._envs, self._validator, self._policy, self._mesh = envs, validator, policy, mesh
-        self.restart()
         self._rows = envs.count * processes.count()
+        self._placement = placement = placement_for(policy, envs.count)
+        self._actor = Actor(policy, placement, time, self._rows, envs.count)
+        halves = envs.halves() if placement.on_accelerator else None
+        self._groups = halves or [(envs, np.arange(envs.count))]
+        self._order = np.argsort(np.concatenate([rows for _, rows in self._groups]))
+        self._frames = None
+        # A team's steps are moved afterwards, and one of several devices has no room for all.
+        if placement.on_accelerator and not envs.agent_spec and len(mesh.local_devices) == 1:
+            self._frames = FrameStore(mesh.local_devices[0], time, self._order)
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
-        options = compiler.for_many_calls(params, envs.count * time)
-        jit = functools.partial(programs.Shared, compiler_options=options)
-        self._noise = jit(functools.partial(draw_noise, policy, time=time, rows=self._rows))
-        self._to_trajectory = jit(functools.partial(_assemble, policy))
-        options = compiler.for_many_calls(params, envs.count)
-        self._choose = quick_call(lambda packed, *inputs: packed.choose(policy, *inputs), options)
+        self._to_trajectory = programs.Shared(
+            functools.partial(_assemble, policy, lags=lags, rescore=placement.has_accelerator),
+            compiler_options=compiler.for_many_calls(params, envs.count * time),
+        )
+        self.restart()
 
     def restart(self) -> None:
         """Makes the next `collect` reset the envs, as a new collector's does."""
-        self._view: PolicyInput | None = None
-        self._memory = jax.device_get(self._policy.blank_memory(self._envs.count))
-        self._episodes, self._logged_names = EpisodeTracker(self._envs.count), set[str]()
+        self._players = [Player(envs, rows, self._policy) for envs, rows in self._groups]
+        self._logged_names = set[str]()
         self._gatherer = InfoGatherer(self._mesh, self._validator.warn)
-        self._absent = AbsentAgents(self._envs.count) if self._envs.agent_spec else None
+        self._next: tuple[Variables, Array] | None = None
+        self._ahead: list[Recording] | None = None
+        self._envs.failure = None
 
-    def init(self, variables: Variables, key: Array) -> None:
-        return None
+    def init(self, variables: Variables, key: Array) -> BehaviorPolicy | None:
+        if not self._lags:
+            return None
+        return _behavior(variables, coefficients_read(self._policy, variables), key)
 
     def collect(
-        self, variables: Variables, state: None, key: Array
-    ) -> tuple[None, Trajectory, Metrics]:
-        """Steps the envs, and returns no state, the rollout and its metrics."""
-        first_memory, named = self._memory, variables.coefficients.items()
+        self, variables: Variables, state: BehaviorPolicy | None, key: Array
+    ) -> tuple[BehaviorPolicy | None, Trajectory, Metrics]:
+        """Steps the envs, and returns the next state, the rollout and its metrics."""
+        named = variables.coefficients.items()
         variables = variables.replace(coefficients={k: jnp.asarray(x) for k, x in named})
-        # One device acts: a batch this small is not worth sending to several at every step.
-        local = sharding.local_copy((variables, key))
-        with processes.sharing_failures(), self._envs.stepping():
-            stacked, infos, episodes = self._play(*local)
-        (views, choices, outcomes), first_memory = sharding.join_rows(
-            (stacked, first_memory), self._mesh
+        acting = variables, key
+        if self._lags:
+            assert state, "With async_rollouts, collect needs the state from init or its last call."
+            held = {**variables.coefficients, **state.coefficients}
+            acting = Variables(state.params, state.stats, variables.frozen, held), state.key
+            state, self._next = _behavior(variables, state.coefficients, key), (variables, key)
+        recordings, self._ahead = self._ahead, None
+        loaded = None if recordings or self._envs.failure else self._actor.load(*acting)
+        with processes.sharing_failures():
+            self._envs.check_alive()
+            recordings = self._play(*loaded) if loaded else recordings
+        assert recordings
+        return state, *self._trajectory(variables, recordings)
+
+    def _collect_ahead(self, start_update: Callable[[], None]) -> None:
+        """Plays the next `collect`'s rollout now. An env's error is left for that call to raise."""
+        upcoming, self._next = self._next, None
+        if not upcoming:
+            raise ValueError(
+                "async_rollouts is True, but would have no effect: the collector that replaces the "
+                "task's own does not call that one's collect."
+            )
+        loaded = self._actor.load(*upcoming)  # First, or it would wait for the update.
+        start_update()
+        try:
+            self._ahead = self._play(*loaded)
+        except (Exception, SystemExit) as error:
+            self._envs.failure = error
+
+    def _describe(self) -> str:
+        """Says who acts, for a run's plan. It is empty if there was no choice."""
+        placement, notes = self._placement, []
+        if placement.host:
+            notes.append("on the host's CPU")
+        elif placement.on_accelerator:
+            groups = "two groups of envs in turn" if len(self._groups) > 1 else "all envs at once"
+            notes.append(f"on the {placement.platform.upper()}, for {groups}")
+        if self._lags:
+            when = "in turns with" if placement.on_accelerator else "during"
+            notes.append(f"{when} the update, with the weights from before it")
+        return ", ".join(notes)
+
+    def _play(self, weights: PackedVariables, key: Array, noise: Tree) -> list[Recording]:
+        """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
+        players, own = self._players, processes.own_share(self._rows)
+        noise, names = jax.tree.map(lambda x: x[:, own], noise), self._gatherer.start_rollout()
+        with self._envs.stepping():
+            if players[-1].view is None:
+                self._reset(key, own)
+            recordings, turns = [], []
+            for player in players:
+                player.envs.gather_info(names)
+                frames = self._frames and self._frames.blank(player.view.observation)
+                recordings.append(Recording(player.memory, frames))
+                turns.append(player.play(self._actor, weights, noise, recordings[-1]))
+            for _ in itertools.zip_longest(*turns):
+                pass
+        return recordings
+
+    def _reset(self, key: Array, own: slice) -> None:
+        seeds, agents = np.array(env_seeds(key, self._rows)[own]), self._envs.num_agents
+        views = [envs.reset(seeds[rows].tolist()) for envs, rows in self._groups]
+        if len({view.action_mask is None for view in views}) > 1:
+            with faults.naming(self._envs.name):
+                raise EnvFault(faults.MISSING_MASK)
+        for player, view in zip(self._players, views, strict=True):
+            if self._stagger_steps:
+                lengths = first_lengths(self._stagger_steps, self._rows // agents)
+                player.envs.stagger(lengths.repeat(agents)[own][player.rows].tolist())
+            player.view = view
+
+    def _trajectory(
+        self, variables: Variables, recordings: list[Recording]
+    ) -> tuple[Trajectory, Metrics]:
+        stacked, first_memory = self._joined([(x.steps, x.first_memory) for x in recordings])
+        mask, kept = stacked[2].mask, None
+        if self._frames:
+            frames = [vars(x).pop("frames") for x in recordings]
+            kept = self._frames.observations(frames, [end for x in recordings for end in x.ends])
+        (views, choices, outcomes), first_memory, kept = sharding.join_rows(
+            (stacked, first_memory, kept), self._mesh
         )
+        observation, next_observation = kept or (views.observation, outcomes.next_observation)
         steps = Steps(
-            observation=views.observation,
+            observation=observation,
             action=choices.action,
             reward=outcomes.reward,
-            next_observation=outcomes.next_observation,
+            next_observation=next_observation,
             terminated=outcomes.terminated,
             truncated=outcomes.truncated,
             info={},
@@ -152,12 +208,29 @@ class PythonCollector:
         trajectory, metrics = self._to_trajectory(
             variables, steps, outcomes.mask, first_memory, views.action_mask
         )
-        info = self._gatherer.info(infos, stacked[2].mask)
-        trajectory = trajectory.replace(info=info, next_observation=steps.next_observation)
-        counted = processes.gather((int((~stacked[2].mask).sum()), _sums(episodes)))
+        trajectory = trajectory.replace(
+            observation=observation,
+            next_observation=next_observation,
+            info=self._gatherer.info(self._infos(recordings), mask),
+        )
+        episodes = [episode for x in recordings for episode in x.episodes]
+        counted = processes.gather((int((~mask).sum()), _sums(episodes)))
         idle = "rollout/absent_steps" if self._envs.agent_spec else "rollout/reset_steps"
         metrics |= {idle: sum(count for count, _ in counted)}
-        return None, trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
+        return trajectory, metrics | self._episode_metrics([sums for _, sums in counted])
+
+    def _joined(self, groups: Sequence[Tree]) -> Tree:
+        """Puts the groups' rows in the order of the envs."""
+        if len(groups) == 1:
+            return groups[0]
+        return jax.tree.map(lambda *xs: np.concatenate(xs)[self._order], *groups)
+
+    def _infos(self, recordings: list[Recording]) -> Sequence[Columns]:
+        if len(recordings) == 1:
+            return recordings[0].infos
+        sizes = [len(rows) for _, rows in self._groups]
+        steps = (infos.joined(x, sizes) for x in zip(*(x.infos for x in recordings), strict=True))
+        return [{name: x[self._order] for name, x in step.items()} for step in steps]
 
     def _episode_metrics(self, sums: list[dict[str, list[float]]]) -> Metrics:
         metrics: Metrics = {"episode/return": np.nan, "episode/length": np.nan}
@@ -170,59 +243,16 @@ class PythonCollector:
                 self._validator.warn("many names", _MANY_NAMES)
         return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
-    def _start(self, key: Array, own: slice) -> PolicyInput:
-        view, agents = self._envs.reset(env_seeds(key, self._rows)[own]), self._envs.num_agents
-        if self._stagger_steps:
-            lengths = first_lengths(self._stagger_steps, self._rows // agents)
-            self._envs.stagger(lengths.repeat(agents)[own].tolist())
-        return view
 
-    def _play(self, local: Variables, key: Array) -> Any:
-        """Steps this process's envs. Seeds and noise are drawn for all, so that none are shared."""
-        envs, own = self._envs, processes.own_share(self._rows)
-        view = self._view or self._start(key, own)
-        envs.gather_info(self._gatherer.start_rollout())
-        records, infos, episodes, packed = [], [], [], _PackedVariables.of(local)
-        draws, structure = jax.tree.flatten(self._noise(local, key))
-        for parts in zip(*(np.asarray(x)[:, own] for x in draws), strict=True):
-            noise = structure.unflatten(parts)  # type: ignore[attr-defined]
-            check_choice(self._policy, envs, view)
-            action, choice = self._choose(
-                packed, view.observation, self._memory, noise, view.action_mask
-            )
-            after, outcome = envs.step(as_actions(envs.action_space, action))
-            episodes += self._episodes.add(outcome)
-            if self._absent:
-                choice, outcome, after, self._memory = self._absent.complete_steps(
-                    view, self._memory, choice, outcome, after, envs.resetting
-                )
-            elif choice.memory is not None:
-                continues = outcome.mask & ~outcome.terminated & ~outcome.truncated
-                self._memory = jax.tree.map(
-                    lambda x, keep=continues: np.where(keep[:, None], x, 0), choice.memory
-                )
-            records.append((view, choice, outcome[:5]))
-            infos.append(outcome.info)
-            view = after
-        self._view = view
-        views, choices, outcomes = jax.tree.map(_by_row, *records)
-        steps = views, choices, Outcome(*outcomes)
-        if self._absent:
-            return *self._absent.close_gaps(steps, infos), episodes
-        return steps, infos, episodes
+def _behavior(variables: Variables, coefficients: Collection[str], key: Array) -> BehaviorPolicy:
+    named = {name: jnp.asarray(variables.coefficients[name]) for name in coefficients}
+    return BehaviorPolicy(variables.params, variables.stats, named, key)
 
 
-def _assemble(*arguments: Any) -> tuple[Trajectory, Metrics]:
-    """Makes a trajectory without its next observations, which a program would copy to return."""
-    trajectory, metrics = make_trajectory(*arguments)
-    return trajectory.replace(next_observation=None), metrics
-
-
-def _by_row(*steps: np.ndarray) -> np.ndarray:
-    """Stacks as `np.stack(steps, axis=1)` does, which is slow for many small arrays."""
-    if steps[0].nbytes > _SMALL_BYTES:
-        return np.stack(steps, axis=1)
-    return np.ascontiguousarray(np.array(steps).swapaxes(0, 1))
+def _assemble(*arguments: Any, **options: Any) -> tuple[Trajectory, Metrics]:
+    """Makes a trajectory without its observations, which a program would copy to return."""
+    trajectory, metrics = make_trajectory(*arguments, **options)
+    return trajectory.replace(observation=None, next_observation=None), metrics
 
 
 def _sums(episodes: list[Episode]) -> dict[str, list[float]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxppo import distributions, masked
+from jaxppo import distributions, losses, masked
 from jaxppo._backends import backend, control_flow
 from jaxppo.networks import MASK_KEY, ActorCritic, Decision, blank
 from jaxppo.rollout import observation_checks
@@ -55,8 +55,16 @@ def make_trajectory(
     mask: Array,
     first_memory: Tree,
     action_mask: Any = None,
+    *,
+    rescore: bool = False,
+    lags: bool = False,
 ) -> tuple[Trajectory, Metrics]:
-    """Makes a trajectory and its metrics. Values cost less in one batch than at each step."""
+    """Makes a trajectory and its metrics. Values cost less in one batch than at each step.
+
+    With `rescore`, acting has rounded otherwise than the learner will, so the log-probs are
+    computed here. If the rollout `lags`, older weights than `variables` have acted. It then keeps
+    their log-probs, and those that are computed here are the proximal policy's.
+    """
     unknown = jnp.zeros(mask.shape, jnp.float32)
     trajectory = Trajectory(
         observation=steps.observation,
@@ -85,7 +93,16 @@ def make_trajectory(
     )
     extras = trajectory.extras | _extras(steps.extras.distribution, heads, next_heads)
     trajectory = trajectory.replace(value=evaluation.value, next_value=next_value, extras=extras)
-    metrics = _log_std_metrics(evaluation.extras["distribution"], mask)
+    metrics = _log_std_metrics(current := evaluation.extras["distribution"], mask)
+    if lags or rescore:
+        kl = masked.mean(losses.k3(trajectory.log_prob, evaluation.log_prob), mask)
+        metrics["policy/lag_kl" if lags else "policy/rollout_kl"] = kl
+    if lags:
+        proximal = {"proximal_log_prob": evaluation.log_prob, "proximal_distribution": current}
+        trajectory = trajectory.replace(extras=extras | proximal)
+    elif rescore:
+        extras |= {"distribution": current}
+        trajectory = trajectory.replace(log_prob=evaluation.log_prob, extras=extras)
     allowed = jax.vmap(policy.action_mask)(steps.observation, action_mask)
     if allowed is not None:
         stuck = policy.action_head.allows_no_action(allowed)

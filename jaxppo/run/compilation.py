@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -68,7 +69,7 @@ class Program:
             state, rollout, metrics = self._task.collect(state.replace(frozen=frozen))
             state = state.replace(frozen=None)
             program, copy = self._program(state, programs.Shared.program_for, rollout, frozen)
-            state, learned = program(copy(state), rollout, frozen, self._length)
+            state, learned = self._update(program, copy(state), rollout, frozen, self._length)
             learned = jax.device_get(learned)  # At once, and not with a wait for each.
             return state, [{name: _plain(x) for name, x in (metrics | learned).items()}]
         program, copy = self._program(state, programs.Shared.program_for, frozen, 1)
@@ -82,6 +83,24 @@ class Program:
         del after
         self._programs.clear()
         return self.advance(state, frozen, count)
+
+    def _update(self, program: programs.Shared, state: TrainState, *others: Tree) -> Tree:
+        """Collects the next rollout meanwhile, if the task can and the run will need it.
+
+        The envs stay in this thread, which gets the signals. The update starts in another, because
+        a CPU runs one thread's programs in their order, and so would make acting wait for it.
+        """
+        collect_ahead = self._task.hooks.collect_ahead
+        if not collect_ahead or int(state.learner.iteration) + 1 >= self._task.iterations:
+            return program(state, *others)
+        compiled, started = program.program_for(state, *others), []
+
+        def update() -> Tree:
+            return jax.block_until_ready(compiled(state, *others))
+
+        with ThreadPoolExecutor(1) as thread:
+            collect_ahead(lambda: started.append(thread.submit(update)))
+            return started[0].result()
 
     def _program(
         self, state: TrainState, trace: Callable[..., Any], *arguments: Tree
@@ -124,8 +143,12 @@ class Program:
         )
 
     def _copier(self, state: TrainState) -> Callable[[TrainState], TrainState]:
-        """A small state is copied first, so that it can still be saved if the iterations fail."""
-        if self._pool or program_bytes.tree_bytes(state) > _MAX_BYTES_TO_COPY:
+        """A small state is copied first, so that it can still be saved if the iterations fail.
+
+        So is any whose weights go on acting during the update.
+        """
+        is_large = program_bytes.tree_bytes(state) > _MAX_BYTES_TO_COPY
+        if self._pool or (is_large and not self._task.hooks.collect_ahead):
             return lambda state: state
         return programs.Shared(
             _copy,

@@ -177,6 +177,11 @@ class TaskHooks(Generic[AgentType]):
     envs: Envs | None = None
     restart: Callable[[], None] = lambda: None
     """Is called before each run, to forget any earlier one on the same open task."""
+    collect_ahead: Callable[[Callable[[], None]], None] | None = None
+    """Plays the next rollout, for the collector to return later, and calls what starts the update.
+
+    The collector's state then holds the variables of its last call, and `init` gets them all.
+    """
     any_seed: bool = True
     """Whether the task serves other seeds than its config's."""
     with_optimizer: Callable[[Any], Any] = lambda optimizer: optimizer

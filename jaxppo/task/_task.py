@@ -255,8 +255,10 @@ class Task(Generic[AgentType]):
         learner = self.learner.init(variables, self.rows, **for_methods)
         if mesh := layout.current().mesh:
             learner = _spread(learner, mesh, self.rows)
-        collector = self.collector.init(variables.replace(coefficients={}), collector_key)
-        return TrainState(learner, collector, iterations_key)
+        variables = variables.replace(coefficients={})
+        if self.hooks.collect_ahead:
+            variables = self.learner.variables(learner, variables.frozen)
+        return TrainState(learner, self.collector.init(variables, collector_key), iterations_key)
 
     def _iterate(self, state: TrainState) -> tuple[TrainState, Metrics]:
         state, trajectory, metrics = self.collect(state)
