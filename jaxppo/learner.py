@@ -136,6 +136,7 @@ class Learner:
         state, batch, logged = hook("before_update", state=state, batch=batch)
         metrics |= logged | diagnostics.of_targets(batch) | self._logged_settings(state)
 
+        batch = lag.decoupled(batch)  # Only now, so that a method's advantages are weighted too.
         state, descended = self.descend(state, batch, key, frozen)
         if self.target_kl is not None:
             stopped, kl = descended["update/braked"], descended["policy/kl"]
@@ -159,11 +160,11 @@ class Learner:
         gae = gae_targets(*map(self._context().value_of, (self.gamma, self.gae_lambda)))
         targets = (self.advantage or gae)(objective.without_padding(trajectory))
         batch = objective.as_batch(trajectory, *targets)
-        if self.normalize_advantages:
-            everywhere = sharding.from_all_devices((batch.advantage, batch.mask), self.axis_name)
-            normalized = sharding.of_this_device(masked.normalize(*everywhere), self.axis_name)
-            batch = batch.replace(advantage=normalized)
-        return lag.decoupled(batch)
+        if not self.normalize_advantages:
+            return batch
+        everywhere = sharding.from_all_devices((batch.advantage, batch.mask), self.axis_name)
+        normalized = sharding.of_this_device(masked.normalize(*everywhere), self.axis_name)
+        return batch.replace(advantage=normalized)
 
     def descend(
         self,

@@ -64,14 +64,15 @@ def test_the_older_policy_acts_and_the_current_one_gives_the_values(whole):
 
 
 def test_the_loss_is_clipped_around_the_current_policy_and_weighted_to_the_older():
-    with CONFIG.replace(normalize_advantages=False).build() as task:
-        _, rows, _ = task.collect(task.init(jax.random.key(0)))
-    rows = rows.replace(log_prob=rows.log_prob - jnp.log(jnp.array([0.5, 1, 1.5, 40])))
-    batch = task.learner.prepare(rows)
-    plain = task.learner.prepare(rows.replace(extras={}))
-    assert_trees_close(batch.advantage, plain.advantage * np.array([0.5, 1, 1.5, 2]), 1e-5)
-    assert_trees_close(batch.log_prob, rows.extras["proximal_log_prob"])
-    assert_trees_close(batch.extras["behavior_log_prob"], rows.log_prob)
+    config = CONFIG.replace(epochs=1, minibatches=1, normalize_advantages=False)
+    ones = config.replace(advantage=lambda rows: (jnp.ones(rows.mask.shape), rows.value))
+    with ones.build() as task:
+        state, rows, _ = task.collect(task.init(jax.random.key(0)))
+        rows = rows.replace(log_prob=rows.log_prob - jnp.log(jnp.array([0.5, 1, 1.5, 40])))
+        _, metrics = jax.jit(task.learn)(state, rows)
+    # The last weight is cut to 2. Clipping around the older policy would give 0.975.
+    assert metrics["loss/policy"] == pytest.approx(-(0.5 + 1 + 1.5 + 2) / 4, abs=1e-5)
+    assert metrics["policy/clip_fraction"] == 0
 
 
 def test_stops_evaluations_and_checkpoints_change_nothing(whole, monkeypatch):
@@ -156,5 +157,5 @@ def test_memory_on_two_devices_beside_the_host():
 
 
 def test_it_is_refused_where_it_cannot_apply():
-    with pytest.raises(ValueError, match="async_rollouts is True.*a JAX env is compiled"):
+    with pytest.raises(ValueError, match=r"async_rollouts is True.*a JAX env is compiled"):
         jaxppo.train(tiny(async_rollouts=True))

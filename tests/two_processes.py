@@ -51,7 +51,14 @@ def configs(**fields):
             "dpo", "model", eval_data=PAIRS, run_dir="pairs", model_shards=2, **fields
         ),
         "compiled": tiny(run_dir="compiled", eval_every=2, **fields),
-        "host": tiny(env=Seeded, run_dir="host", model_shards=2, loss_terms=terms, **fields),
+        "host": tiny(
+            env=Seeded,
+            run_dir="host",
+            model_shards=2,
+            loss_terms=terms,
+            async_rollouts=True,
+            **fields,
+        ),
         "turns": tiny_rlhf("model", env=Echo, max_new_tokens=32, run_dir="turns", **fields),
         "language": tiny_rlhf(
             "model", reward=watched, run_dir="language", model_shards=4, **fields

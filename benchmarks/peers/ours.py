@@ -76,6 +76,9 @@ def main(work, prefix="", members=None, **fields):
         Supervised: supervised,
     }
     config = configs[type(work)](work).replace(quiet=True, **fields)
+    # The last iteration of such a run collects nothing, so one more is run, and is not timed.
+    if fields.get("async_rollouts"):
+        config = config.replace(total_steps=config.total_steps + work.steps)
     packages = ["jax", *["gymnax"] * (prefix == "gymnax:")]
     start = time.time()
     if members:
@@ -85,6 +88,7 @@ def main(work, prefix="", members=None, **fields):
     # A run opens its logs as the first iteration ends. A callback would change the run's pace.
     history, first_end = result.history, (result.run_dir / "tensorboard").stat().st_mtime
     ends = history["time/seconds"] - history["time/seconds"][0] + first_end
+    ends = ends[: work.iterations]
     if isinstance(work, Supervised):
         return report(start, ends, packages, losses=history["loss/total"].tolist())
     counts = history["episode/count"]

@@ -9,8 +9,12 @@ from jaxppo.task import Check, Task, Warn, optionals
 from jaxppo.types import Metrics
 
 _NEAR_BOUND = 0.5
-_MAX_ROLLOUT_KL = 0.01  # Far above what two devices' rounding gives.
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 3, 30
+_ACTED_OTHERWISE = Sign(
+    lambda kl: kl > 0.01,  # Far above what two devices' rounding gives.
+    "the policy acted otherwise than the learner scores it. Look for randomness or batch "
+    "statistics in network.",
+)
 
 
 def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
@@ -26,6 +30,10 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
                 "sparse, shape it, or start from demonstrations.",
             )
 
+    def check_first_lag(iteration: int, metrics: Metrics) -> None:
+        if iteration == 1:  # The only rollout that the current weights have played.
+            watch({"policy/lag_kl": _ACTED_OTHERWISE}, warn)(iteration, metrics)
+
     signs = {
         "clamp/log_std_upper": Sign(
             lambda share: share > 0.1,
@@ -37,17 +45,13 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
             f"log-std sits at its lower bound of {MIN_LOG_STD}, so the policy hardly explores. "
             + _for_narrow_policy(config),
         ),
-        "policy/rollout_kl": Sign(
-            lambda kl: kl > _MAX_ROLLOUT_KL,
-            "the policy acted otherwise than the learner scores it. Look for randomness or batch "
-            "statistics in network.",
-        ),
+        "policy/rollout_kl": _ACTED_OTHERWISE,
     }
     for_initial_kl = "Look for randomness or batch statistics in network."
     if optionals(task.learner).methods or task.hooks.replaced:
         for_initial_kl += " A method or a collector must not change observations or actions either."
     ppo = ppo_check(config, task.iterations, warn, for_initial_kl)
-    return [_check_masks, watch(signs, warn), ppo, check_rewards]
+    return [_check_masks, watch(signs, warn), check_first_lag, ppo, check_rewards]
 
 
 class FlatEnvRewards:

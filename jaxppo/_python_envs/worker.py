@@ -101,14 +101,17 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             method, batch, argument = pickle.load(requests)
             if method == "close":
                 return
+            polls = True
             if method == "step":
-                arrays, rest = step(batches[batch], [x.copy() for x in mailbox.take(argument)])
+                note, polls = argument
+                arrays, rest = step(batches[batch], [x.copy() for x in mailbox.take(note)])
                 send(replies, (mailbox.put(arrays), rest))
             elif method == "reset":
                 send(replies, reset(batches[batch], argument))
             else:
                 send(replies, _call_method(batches[batch], argument))
-            stay_awake()
+            if polls:
+                stay_awake()
 
 
 def _call_method(envs: PythonEnvs, request: bytes) -> bytes:

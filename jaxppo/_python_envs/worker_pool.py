@@ -52,8 +52,9 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError):  # `receive` says why.
             worker.send(self.process.stdin, request)
 
-    def receive(self) -> Any:
-        self._stay_awake()
+    def receive(self, polls: bool) -> Any:
+        if polls:
+            self._stay_awake()
         try:
             reply = pickle.load(self.process.stdout)
         except (EOFError, pickle.UnpicklingError):
@@ -85,6 +86,7 @@ class WorkerPool(PythonEnvs):
         sizes = [len(x) for x in np.array_split(range(count), workers + self._has_own_share)]
         firsts, seed = [0, *itertools.accumulate(sizes)], script_seed()
         self._own: Any = None
+        self._may_poll: Callable[[], bool] = lambda: True
         self._generators, self._workers = OwnGenerators(), list[_Worker]()
         self._reaping = contextlib.ExitStack()
 
@@ -123,13 +125,14 @@ class WorkerPool(PythonEnvs):
 
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         parts = spaces.flat(self.action_space, actions)
-        shares = [[x[rows] for x in parts] for rows in self._rows]
+        shares, polls = [[x[rows] for x in parts] for rows in self._rows], self._may_poll()
         replies = self._ask(
             [
-                ("step", self._batch, x.mailbox.put(share))
+                ("step", self._batch, (x.mailbox.put(share), polls))
                 for x, share in zip(self._workers, shares, strict=False)
             ],
             lambda: worker.step(self._own, shares[-1]),
+            polls,
         )
         for index, sender in enumerate(self._workers):
             note, rest = replies[index]
@@ -171,6 +174,11 @@ class WorkerPool(PythonEnvs):
 
     def stepping(self) -> OwnGenerators:
         return self._generators
+
+    def leave_a_core(self, until: Callable[[], bool]) -> None:
+        """If none is spare, processes sleep while they wait: polling would hold on to theirs."""
+        if len(self._workers) + 1 >= worker_count.cores():
+            self._may_poll = until
 
     def gather_info(self, names: Collection[str] | None) -> None:
         self._call_all("gather_info", names)
@@ -246,20 +254,22 @@ class WorkerPool(PythonEnvs):
             results += result or []
         return results
 
-    def _ask(self, requests: Sequence[Any], own: Callable[[], Any]) -> list[Any]:
+    def _ask(
+        self, requests: Sequence[Any], own: Callable[[], Any], polls: bool = True
+    ) -> list[Any]:
         """Returns each share's reply. `own` does this process's share while the workers work."""
         for x, request in zip(self._workers, requests, strict=False):
             x.send(request)
         if not self._has_own_share:
-            return [x.receive() for x in self._workers]
+            return [x.receive(polls) for x in self._workers]
         try:
             with self._generators:
                 reply = own()
         except (Exception, SystemExit) as error:
             for x in self._workers:
-                x.receive()
+                x.receive(polls)
             raise worker.failure(error) from None
-        return [*(x.receive() for x in self._workers), reply]
+        return [*(x.receive(polls) for x in self._workers), reply]
 
 
 def _joined(shares: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:

@@ -36,7 +36,7 @@ class Atari(VectorEnvs):
 
 
 class _AtariHalf(VectorEnvs):
-    """ALE counts its envs' seeds up from one, so the second half goes on from the `first`."""
+    """ALE counts up its envs' seeds and ids, so the second half goes on from the `first`."""
 
     steps_in_background = True
 
@@ -60,4 +60,7 @@ class _AtariHalf(VectorEnvs):
         if not self._is_stepping:
             self.begin_step(actions)
         self._is_stepping = False
-        return self._ale.recv()
+        *results, info = self._ale.recv()
+        if self._first:
+            info["env_id"] = info["env_id"] + self._first.count
+        return *results, info

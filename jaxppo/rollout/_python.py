@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -126,7 +127,7 @@ class PythonCollector:
         assert recordings
         return state, *self._trajectory(variables, recordings)
 
-    def _collect_ahead(self, start_update: Callable[[], None]) -> None:
+    def _collect_ahead(self, start_update: Callable[[], Future[Any]]) -> Future[Any]:
         """Plays the next `collect`'s rollout now. An env's error is left for that call to raise."""
         upcoming, self._next = self._next, None
         if not upcoming:
@@ -135,11 +136,14 @@ class PythonCollector:
                 "task's own does not call that one's collect."
             )
         loaded = self._actor.load(*upcoming)  # First, or it would wait for the update.
-        start_update()
+        update = start_update()
+        if not self._placement.has_accelerator:
+            self._envs.leave_a_core(until=update.done)
         try:
             self._ahead = self._play(*loaded)
         except (Exception, SystemExit) as error:
             self._envs.failure = error
+        return update
 
     def _describe(self) -> str:
         """Says who acts, for a run's plan. It is empty if there was no choice."""

@@ -93,14 +93,13 @@ class Program:
         collect_ahead = self._task.hooks.collect_ahead
         if not collect_ahead or int(state.learner.iteration) + 1 >= self._task.iterations:
             return program(state, *others)
-        compiled, started = program.program_for(state, *others), []
+        compiled = program.program_for(state, *others)
 
         def update() -> Tree:
             return jax.block_until_ready(compiled(state, *others))
 
         with ThreadPoolExecutor(1) as thread:
-            collect_ahead(lambda: started.append(thread.submit(update)))
-            return started[0].result()
+            return collect_ahead(lambda: thread.submit(update)).result()
 
     def _program(
         self, state: TrainState, trace: Callable[..., Any], *arguments: Tree

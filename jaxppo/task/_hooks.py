@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from jaxppo._store import declarations
@@ -177,10 +178,11 @@ class TaskHooks(Generic[AgentType]):
     envs: Envs | None = None
     restart: Callable[[], None] = lambda: None
     """Is called before each run, to forget any earlier one on the same open task."""
-    collect_ahead: Callable[[Callable[[], None]], None] | None = None
-    """Plays the next rollout, for the collector to return later, and calls what starts the update.
+    collect_ahead: Callable[[Callable[[], Future[Any]]], Future[Any]] | None = None
+    """Starts the update with the function that it gets, plays the next rollout, and returns that
+    update. The collector keeps the rollout for its next call.
 
-    The collector's state then holds the variables of its last call, and `init` gets them all.
+    Its state then holds the variables of its last call, so its `init` gets them all.
     """
     any_seed: bool = True
     """Whether the task serves other seeds than its config's."""
