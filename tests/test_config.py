@@ -60,7 +60,7 @@ ELSEWHERE = {
     *("total_steps", "init_from", "devices", "workers", "run_dir", "checkpoint_every", "quiet"),
     *("eval_every", "eval_env", "eval_episodes", "callbacks", "critic_only_keys", "imitation"),
     *("model_shards", "coordinator", "num_processes", "process_id", "wandb_project"),
-    *("keep_every", "agent_groups", "central_critic", "accept_changes"),
+    *("keep_every", "agent_groups", "central_critic", "accept_changes", "async_rollouts"),
 }
 
 
