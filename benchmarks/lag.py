@@ -10,18 +10,22 @@ import jaxppo
 from benchmarks import results, scoring, sides
 from benchmarks.tables import score, table
 
-# Short, because any policy that learns at all reaches the top of the first three in the end.
-STEPS = {"cartpole": 81_920, "acrobot": 81_920, "pendulum": 163_840, "halfcheetah": 204_800}
-SEEDS = 5
+# Each preset's steps and seeds. With more steps, any run would reach the top of the first three.
+WORK = {
+    "cartpole": (81_920, 5),
+    "acrobot": (81_920, 15),
+    "pendulum": (163_840, 5),
+    "halfcheetah": (204_800, 5),
+}
 
 
 def measure(names):
     runs = {}
     for name in names:
-        preset = getattr(jaxppo.presets, name)
-        config = preset.replace(env=f"gymnasium:{preset.env}", total_steps=STEPS[name])
+        preset, (steps, seeds) = getattr(jaxppo.presets, name), WORK[name]
+        config = preset.replace(env=f"gymnasium:{preset.env}", total_steps=steps)
         runs[preset.env] = [
-            [scoring.outcome(config.replace(seed=x, async_rollouts=lags)) for x in range(SEEDS)]
+            [scoring.outcome(config.replace(seed=x, async_rollouts=lags)) for x in range(seeds)]
             for lags in (False, True)
         ]
     return {"machine": sides.machine(), "runs": runs}
@@ -34,14 +38,15 @@ def tables(record):
         return f"{score(statistics.fmean(returns))} ± {score(float(f'{error:.2g}'))}"
 
     rows = [
-        [env, f"{both[0][0]['steps']:,}"]
+        [env, f"{both[0][0]['steps']:,}", len(both[0])]
         + [mean_and_error(runs, kind) for kind in ("greedy", "training") for runs in both]
         for env, both in record["runs"].items()
     ]
-    yield table(["Env", "Steps", "Greedy", "With the lag", "In training", "With the lag"], rows)
-    yield f"Means and standard errors of {SEEDS} seeds, on {record['machine']['processor']}."
+    header = ["Env", "Steps", "Seeds", "Greedy", "With the lag", "In training", "With the lag"]
+    yield table(header, rows)
+    yield f"Means and standard errors over the seeds, on {record['machine']['processor']}."
 
 
 if __name__ == "__main__":
-    flags = results.flags_with_names(__doc__, "PRESET", STEPS)
+    flags = results.flags_with_names(__doc__, "PRESET", WORK)
     results.deliver("lag", flags, lambda: measure(flags.names), tables)

@@ -1,7 +1,14 @@
 """Envs that Python steps. Worker processes import this package, so it must not import JAX."""
 
 from jaxppo._python_envs import api_checks, faults, infos, spaces, worker_count, worker_pool
-from jaxppo._python_envs.batch import Actor, Half, PolicyInput, PythonEnvs, half_rows, transitions
+from jaxppo._python_envs.batch import (
+    Actor,
+    EnvGroup,
+    PolicyInput,
+    PythonEnvs,
+    half_rows,
+    transitions,
+)
 from jaxppo._python_envs.checked import CheckedEnvs
 from jaxppo._python_envs.episodes import Episode, EpisodeEnd, EpisodeTracker, Outcome
 from jaxppo._python_envs.faults import EnvFault, naming, shown

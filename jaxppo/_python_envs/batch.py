@@ -72,7 +72,7 @@ class PythonEnvs(abc.ABC):
     def begin_step(self, actions: Any) -> None:  # noqa: B027
         """Starts what the next `step` finishes, which must get the same actions."""
 
-    def halves(self) -> "list[Half] | None":
+    def halves(self) -> "list[EnvGroup] | None":
         """Returns two batches that are reset and stepped in place of this one, if there can be.
 
         Together they do what this one would. All else, such as `set` and `close`, is left to it.
@@ -141,7 +141,7 @@ class PythonEnvs(abc.ABC):
         )
 
 
-class Half(NamedTuple):
+class EnvGroup(NamedTuple):
     envs: PythonEnvs
     rows: np.ndarray
     """Its rows' places in the whole batch."""
@@ -168,7 +168,7 @@ class ListedEnvs(PythonEnvs):
     def stagger(self, lengths: Sequence[int]) -> None:
         self._first_episodes = FirstEpisodes(lengths[:: self.num_agents])
 
-    def halves(self) -> list[Half] | None:
+    def halves(self) -> list[EnvGroup] | None:
         if len(self._sub_envs) < 2:
             return None
         halves, agents = [], self.num_agents
@@ -176,7 +176,7 @@ class ListedEnvs(PythonEnvs):
             half = copy.copy(self)
             half._sub_envs = [self._sub_envs[row // agents] for row in rows[::agents]]
             half.count = len(rows)
-            halves.append(Half(half, rows))
+            halves.append(EnvGroup(half, rows))
         return halves
 
 

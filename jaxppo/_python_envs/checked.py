@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxppo._python_envs import faults, spaces
-from jaxppo._python_envs.batch import Half, PolicyInput, PythonEnvs
+from jaxppo._python_envs.batch import EnvGroup, PolicyInput, PythonEnvs
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.validator import ObservationValidator, place
 from jaxppo._utils.messages import Once
@@ -51,12 +51,12 @@ class CheckedEnvs(PythonEnvs):
             with faults.naming(self.name):  # Entering it at every step would cost time.
                 raise
 
-    def halves(self) -> list[Half] | None:
+    def halves(self) -> list[EnvGroup] | None:
         halves = []
         for envs, rows in self._envs.halves() or ():
             half = CheckedEnvs(envs, self.name, self._once)
             half.validator, half._whole = self.validator, self
-            halves.append(Half(half, rows))
+            halves.append(EnvGroup(half, rows))
         return halves or None
 
     def close(self) -> None:

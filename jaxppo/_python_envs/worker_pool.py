@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from jaxppo._python_envs import infos, mailbox, reaper, spaces, worker, worker_count
-from jaxppo._python_envs.batch import Half, PolicyInput, PythonEnvs, half_rows
+from jaxppo._python_envs.batch import EnvGroup, PolicyInput, PythonEnvs, half_rows
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.faults import MISSING_MASK, EnvFault
 from jaxppo._python_envs.generators import OwnGenerators, script_seed, seed_globals
@@ -139,7 +139,7 @@ class WorkerPool(PythonEnvs):
             replies[index] = sender.mailbox.take(note), rest
         return self._whole_step(replies)
 
-    def halves(self) -> list[Half] | None:
+    def halves(self) -> list[EnvGroup] | None:
         """Each has half of every share, so that it keeps all processes busy."""
         agents, halves = self.num_agents, []
         if min(self._sizes) < 2 * agents:
@@ -152,7 +152,7 @@ class WorkerPool(PythonEnvs):
             half = copy.copy(self)
             half._batch, half._own = batch, self._own and worker.batches_of(self._own)[batch]
             half._share_out([len(rows) for rows in parts])
-            halves.append(Half(half, np.concatenate(parts)))
+            halves.append(EnvGroup(half, np.concatenate(parts)))
         return halves
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxppo._python_envs import Half, PolicyInput, VectorEnvs, half_rows
+from jaxppo._python_envs import EnvGroup, PolicyInput, VectorEnvs, half_rows
 from jaxppo._utils.messages import require, suggest
 
 
@@ -20,14 +20,14 @@ def by_name(name: str, count: int, /, **kwargs: Any) -> "Atari":
 class Atari(VectorEnvs):
     def __init__(self, make: Callable[[int], Any], count: int) -> None:
         super().__init__(make(count))
-        self._make, self._halves = make, list[Half]()
+        self._make, self._halves = make, list[EnvGroup]()
 
-    def halves(self) -> list[Half] | None:
+    def halves(self) -> list[EnvGroup] | None:
         if self.count > 1 and not self._halves:
             first, second = half_rows(self.count)
             leader = _AtariHalf(self._make(len(first)))
             follower = _AtariHalf(self._make(len(second)), leader)
-            self._halves = [Half(leader, first), Half(follower, second)]
+            self._halves = [EnvGroup(leader, first), EnvGroup(follower, second)]
         return self._halves or None
 
     def close(self) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxppo._python_envs import (
+    EnvGroup,
     EpisodeEnd,
-    Half,
     Outcome,
     PolicyInput,
     PythonEnvs,
@@ -89,7 +89,7 @@ class NamedPool(Pool):
     """A pool by name. It takes seeds only when it is made, so each `reset` makes a new one."""
 
     description = "EnvPool"
-    _halves: Sequence[Half] = ()
+    _halves: Sequence[EnvGroup] = ()
     _is_stepping = False
 
     def __init__(self, name: str, count: int, /, **kwargs: Any) -> None:
@@ -108,9 +108,11 @@ class NamedPool(Pool):
         self._pool.send(actions)
         self._is_stepping = True
 
-    def halves(self) -> list[Half] | None:
+    def halves(self) -> list[EnvGroup] | None:
         if self.count > 1 and not self._halves:
-            self._halves = [Half(self._smaller(len(rows)), rows) for rows in half_rows(self.count)]
+            self._halves = [
+                EnvGroup(self._smaller(len(rows)), rows) for rows in half_rows(self.count)
+            ]
         return list(self._halves) or None
 
     def close(self) -> None:

@@ -16,8 +16,8 @@ from jaxppo.types import Array, Tree
 class Frames(NamedTuple):
     observations: Tree
     """Of one group of envs, `[rows, time, ...]`, in the types that they were sent in."""
-    count: Array
-    """How many steps are filled."""
+    filled: Array
+    """The number of steps so far."""
 
 
 class Successor(NamedTuple):
@@ -30,9 +30,9 @@ class Successor(NamedTuple):
 
 def appended(frames: Frames, observation: Tree) -> Frames:
     def write(kept: Array, new: Array) -> Array:
-        return jax.lax.dynamic_update_index_in_dim(kept, new, frames.count, 1)
+        return jax.lax.dynamic_update_index_in_dim(kept, new, frames.filled, 1)
 
-    return Frames(jax.tree.map(write, frames.observations, observation), frames.count + 1)
+    return Frames(jax.tree.map(write, frames.observations, observation), frames.filled + 1)
 
 
 class FrameStore:

@@ -17,6 +17,7 @@ from jaxppo._python_envs import (
     MOST_NAMES,
     Columns,
     EnvFault,
+    EnvGroup,
     Episode,
     ObservationValidator,
     PythonEnvs,
@@ -80,7 +81,7 @@ class PythonCollector:
         self._placement = placement = placement_for(policy, envs.count)
         self._actor = Actor(policy, placement, time, self._rows, envs.count)
         halves = envs.halves() if placement.on_accelerator else None
-        self._groups = halves or [(envs, np.arange(envs.count))]
+        self._groups = halves or [EnvGroup(envs, np.arange(envs.count))]
         self._order = np.argsort(np.concatenate([rows for _, rows in self._groups]))
         self._frames = None
         # A team's steps are moved afterwards, and one of several devices has no room for all.
@@ -168,7 +169,7 @@ class PythonCollector:
             recordings, turns = [], []
             for player in players:
                 player.envs.gather_info(names)
-                frames = self._frames and self._frames.blank(player.view.observation)
+                frames = self._frames.blank(player.view.observation) if self._frames else None
                 recordings.append(Recording(player.memory, frames))
                 turns.append(player.play(self._actor, weights, noise, recordings[-1]))
             for _ in itertools.zip_longest(*turns):
