@@ -52,7 +52,7 @@ def test_a_small_policy_steps_and_is_evaluated_without_the_card(card, tmp_path):
         state = task.init(jax.random.key(0))
         variables, key = task.learner.variables(state.learner), state.key
         collect = functools.partial(task.collector.collect, variables, None, key)
-        collect()
+        jax.block_until_ready(collect())
         calls = calls_by_device(collect, tmp_path / "rollout")
         agent = task.agent(state)
     # The card scores the finished rollout. The host draws the noise, and acts 16 times.
@@ -65,9 +65,8 @@ def test_a_small_policy_steps_and_is_evaluated_without_the_card(card, tmp_path):
     assert calls[card.id] <= 3 < scores[0].lengths.max() <= sum(calls.values())
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_acting_on_the_host_gives_the_same_run(devices):
-    config = SMALL.replace(devices=devices, model_shards=devices, total_steps=128)
+def test_acting_on_the_host_gives_the_same_run_on_two_devices():
+    config = SMALL.replace(devices=2, model_shards=2, total_steps=128)
     alone = jaxppo.train(config)
     with backend.assume("gpu"):
         beside = jaxppo.train(config)

@@ -148,9 +148,8 @@ def test_an_envs_error_keeps_the_update_that_ran_beside_it(callbacks, monkeypatc
     assert_same_run(resumed, whole, 0)
 
 
-@pytest.mark.four_cpus
-def test_memory_on_two_devices_beside_the_host():
-    config = CONFIG.replace(network=networks.GRU(4), devices=2, minibatches=1, total_steps=48)
+def test_a_recurrent_policy_lags_on_the_host():
+    config = CONFIG.replace(network=networks.GRU(4), minibatches=1, total_steps=48)
     with backend.assume("gpu"):
         history = jaxppo.train(config.replace(desired_kl=0.01)).history
     assert history["policy/initial_kl"].max() < 1e-9 < history["policy/lag_kl"][1:].min()

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh
 
-from jaxppo._devices import programs
+from jaxppo._devices import programs, sharding
 from jaxppo.types import Array, Tree
 
 
@@ -38,9 +38,10 @@ def appended(frames: Frames, observation: Tree) -> Frames:
 class FrameStore:
     """Makes the groups' `Frames`, and joins them. `order` puts their rows in the batch's order."""
 
-    def __init__(self, device: jax.Device, time: int, order: np.ndarray) -> None:
+    def __init__(self, mesh: Mesh, time: int, order: np.ndarray) -> None:
         self._rows = len(order)
-        jit = functools.partial(programs.Shared, out_shardings=SingleDeviceSharding(device))
+        here = sharding.replicated(sharding.local_mesh(mesh))
+        jit = functools.partial(programs.Shared, out_shardings=here)
         self._blank = jit(functools.partial(_blank, time))
         self._join = jit(functools.partial(_join, order))
         self._shift, self._patch = jit(_shift), jit(_patch, donate_argnums=0)

@@ -86,7 +86,7 @@ class PythonCollector:
         self._frames = None
         # A team's steps are moved afterwards, and one of several devices has no room for all.
         if placement.on_accelerator and not envs.agent_spec and len(mesh.local_devices) == 1:
-            self._frames = FrameStore(mesh.local_devices[0], time, self._order)
+            self._frames = FrameStore(mesh, time, self._order)
         params = jax.eval_shape(lambda: policy.init(jax.random.key(0)).params)
         self._to_trajectory = programs.Shared(
             functools.partial(_assemble, policy, lags=lags, rescore=placement.has_accelerator),
