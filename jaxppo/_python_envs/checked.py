@@ -28,7 +28,9 @@ class CheckedEnvs(PythonEnvs):
         self.first, self.agent_spec = getattr(envs, "first", None), envs.agent_spec
         self.validator = ObservationValidator(envs.observation_space, name, once)
         self._early: list[Any] | None = []
-        self._once, self._whole = once, self
+        self._once = once
+        self._whole: PythonEnvs | None = None
+        """The batch of which this is a half."""
         vars(self).update({method: getattr(envs, method) for method in _FORWARDED})
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
@@ -67,8 +69,8 @@ class CheckedEnvs(PythonEnvs):
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
         observation = self.validator.validate(view.observation, self.resetting)
-        if self.masked and not self._whole.needs_mask:
-            self._whole.needs_mask = _forbids_more(view.action_mask, observation)
+        if self.masked and not (whole := self._whole or self).needs_mask:
+            whole.needs_mask = _forbids_more(view.action_mask, observation)
         if self._early is not None:
             self._early.append(view.observation)
             if len(self._early) == _STEPS_TO_JUDGE_PRECISION:
