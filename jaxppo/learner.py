@@ -13,7 +13,7 @@ import optax
 from jaxppo import losses, masked
 from jaxppo._backends import backend, control_flow
 from jaxppo._devices import sharding
-from jaxppo._update import diagnostics, kl_control, named_coefficients, objective
+from jaxppo._update import diagnostics, kl_control, lag, named_coefficients, objective
 from jaxppo._update.reward_scaling import scale_rewards
 from jaxppo._update.state import LearnerState, StepContext, context_in, copy_with, requiring_context
 from jaxppo.advantages import gae_targets
@@ -136,6 +136,7 @@ class Learner:
         state, batch, logged = hook("before_update", state=state, batch=batch)
         metrics |= logged | diagnostics.of_targets(batch) | self._logged_settings(state)
 
+        batch = lag.decoupled(batch)  # Only now, so that a method's advantages are weighted too.
         state, descended = self.descend(state, batch, key, frozen)
         if self.target_kl is not None:
             stopped, kl = descended["update/braked"], descended["policy/kl"]

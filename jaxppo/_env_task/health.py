@@ -13,6 +13,11 @@ from jaxppo.types import Metrics
 _NEAR_BOUND = 0.5
 _EMPTY_MASKS = "rollout/empty_action_masks"
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 3, 30
+_ACTED_OTHERWISE = Sign(
+    lambda kl: kl > 0.01,  # Far above what two devices' rounding gives.
+    "the policy acted otherwise than the learner scores it. Look for randomness or batch "
+    "statistics in network.",
+)
 
 
 def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
@@ -28,6 +33,10 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
                 "sparse, shape it, or start from demonstrations.",
             )
 
+    def check_first_lag(iteration: int, metrics: Metrics) -> None:
+        if iteration == 1:  # The only rollout that the current weights have played.
+            watch({"policy/lag_kl": _ACTED_OTHERWISE}, warn)(iteration, metrics)
+
     signs = {
         "clamp/log_std_upper": Sign(
             lambda share: share > 0.1,
@@ -39,13 +48,15 @@ def checks(task: Task, config: Any, warn: Warn) -> list[Check]:
             f"log-std sits at its lower bound of {MIN_LOG_STD}, so the policy hardly explores. "
             + _for_narrow_policy(config),
         ),
+        "policy/rollout_kl": _ACTED_OTHERWISE,
     }
     for_initial_kl = "Look for randomness or batch statistics in network."
     if optionals(task.learner).methods or task.hooks.replaced:
         for_initial_kl += " A method or a collector must not change observations or actions either."
     ppo = ppo_check(config, task.iterations, warn, for_initial_kl)
     masks = Screened(_check_masks, lambda _, metrics: metrics.get(_EMPTY_MASKS, 0) != 0)
-    return [masks, watch(signs, warn), ppo, Screened(check_rewards, flat.screen)]
+    lag = [check_first_lag] if config.async_rollouts else []
+    return [masks, watch(signs, warn), *lag, ppo, Screened(check_rewards, flat.screen)]
 
 
 class FlatEnvRewards:

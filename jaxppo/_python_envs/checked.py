@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxppo._python_envs import faults, spaces
-from jaxppo._python_envs.batch import PolicyInput, PythonEnvs
+from jaxppo._python_envs.batch import EnvGroup, PolicyInput, PythonEnvs
 from jaxppo._python_envs.episodes import Outcome
 from jaxppo._python_envs.validator import ObservationValidator, place
 from jaxppo._utils.cache_scope import uncached
@@ -15,7 +15,10 @@ from jaxppo._utils.messages import Once
 _STEPS_TO_JUDGE_PRECISION = 16
 # Below this, float32 tells apart any two numbers that differ by a thousandth.
 _COARSE = 1e4
-_FORWARDED = "stepping", "gather_info", "stagger", "call_with_envs", "get", "set", "call"
+_FORWARDED = (
+    *("stepping", "leave_a_core", "begin_step", "steps_in_background", "gather_info"),
+    *("stagger", "call_with_envs", "get", "set", "call"),
+)
 
 
 class CheckedEnvs(PythonEnvs):
@@ -27,6 +30,9 @@ class CheckedEnvs(PythonEnvs):
         self.validator = ObservationValidator(envs.observation_space, name, once)
         self._early: list[Any] | None = []
         self._reset, self._step = uncached(envs.reset), uncached(envs.step)
+        self._once = once
+        self._whole: PythonEnvs | None = None
+        """The batch of which this is a half."""
         vars(self).update({method: getattr(envs, method) for method in _FORWARDED})
 
     def reset(self, seeds: Sequence[int]) -> PolicyInput:
@@ -49,6 +55,14 @@ class CheckedEnvs(PythonEnvs):
             with faults.naming(self.name):  # Entering it at every step would cost time.
                 raise
 
+    def halves(self) -> list[EnvGroup] | None:
+        halves = []
+        for envs, rows in self._envs.halves() or ():
+            half = CheckedEnvs(envs, self.name, self._once)
+            half.validator, half._whole = self.validator, self
+            halves.append(EnvGroup(half, rows))
+        return halves or None
+
     def close(self) -> None:
         self._envs.close()
 
@@ -57,8 +71,8 @@ class CheckedEnvs(PythonEnvs):
         if (view.action_mask is not None) != self.masked:
             raise faults.EnvFault(faults.MISSING_MASK)
         observation = self.validator.validate(view.observation, self.resetting)
-        if self.masked and not self.needs_mask:
-            self.needs_mask = _forbids_more(view.action_mask, observation)
+        if self.masked and not (whole := self._whole or self).needs_mask:
+            whole.needs_mask = _forbids_more(view.action_mask, observation)
         if self._early is not None:
             self._early.append(view.observation)
             if len(self._early) == _STEPS_TO_JUDGE_PRECISION:

@@ -61,6 +61,11 @@ def attributes(envs: PythonEnvs) -> dict[str, Any]:
     return {name: getattr(envs, name) for name in _SHARED_ATTRIBUTES}
 
 
+def batches_of(envs: PythonEnvs) -> list[PythonEnvs]:
+    """Returns a share and its halves. A request names one of these by its index."""
+    return [envs, *(half.envs for half in envs.halves() or ())]
+
+
 def reset(envs: PythonEnvs, seeds: Sequence[int]) -> tuple[PolicyInput, Sequence[str], Any]:
     seed_globals(seeds)
     return envs.reset(seeds), envs.unknown_keys, envs.resetting
@@ -95,18 +100,22 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     seed_globals(entropy)
     with contextlib.closing(local_envs(make, count, grouping)) as envs:
         send(replies, attributes(envs))
+        batches = batches_of(envs)
         while requests.peek(1):  # type: ignore[attr-defined]
-            method, argument = pickle.load(requests)
+            method, batch, argument = pickle.load(requests)
             if method == "close":
                 return
+            polls = True
             if method == "step":
-                arrays, rest = step(envs, [x.copy() for x in mailbox.take(argument)])
+                note, polls = argument
+                arrays, rest = step(batches[batch], [x.copy() for x in mailbox.take(note)])
                 send(replies, (mailbox.put(arrays), rest))
             elif method == "reset":
-                send(replies, reset(envs, argument))
+                send(replies, reset(batches[batch], argument))
             else:
-                send(replies, _call_method(envs, argument))
-            stay_awake()
+                send(replies, _call_method(batches[batch], argument))
+            if polls:
+                stay_awake()
 
 
 def _call_method(envs: PythonEnvs, request: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -193,6 +194,12 @@ class TaskHooks(Generic[AgentType]):
     envs: Envs | None = None
     restart: Callable[[], None] = lambda: None
     """Is called before each run, to forget any earlier one on the same open task."""
+    collect_ahead: Callable[[Callable[[], Future[Any]]], Future[Any]] | None = None
+    """Starts the update with the function that it gets, plays the next rollout, and returns that
+    update. The collector keeps the rollout for its next call.
+
+    Its state then holds the variables of its last call, so its `init` gets them all.
+    """
     any_seed: bool = True
     """Whether the task serves other seeds than its config's."""
     with_optimizer: Callable[[Any], Any] = lambda optimizer: optimizer
