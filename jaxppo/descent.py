@@ -108,6 +108,8 @@ class Descent:
         order = order.reshape(self.shards, planned, -1)
         pack, unpack = packing.packing_for(self.optimizer, params)
         straight = backend.straight_line((params, frozen))
+        # XLA fuses a bias into a GPU's product only if the loop carries it as an array of its own.
+        carried = pack if backend.on_cpu() else unpack
 
         differentiate = gradient or functools.partial(self.gradient, loss)
 
@@ -123,19 +125,24 @@ class Descent:
             def value(params: Tree) -> Array:
                 return _over_devices(loss(unpack(params), minibatch, step)[0], self.axis_name)
 
-            return self._step(state[0], pack(slope), metrics, value, step, move, straight)
+            old = pack(state[0])
+            (new, carry), metrics = self._step(
+                old, pack(slope), metrics, value, step, move, straight
+            )
+            return ((carried(new[0]), new[1]), carry), metrics
 
         def record(index: Array, so_far: Tree) -> tuple[Tree, Array]:
             state, metrics = one_step(so_far[0], index)
             row = jnp.stack([metrics[name] for name in names]).astype(jnp.float32)
             return (state, so_far[1].at[index].set(row)), metrics["update/braked"]
 
-        state = pack((params, optimizer_state)), carry
+        state = (carried(params), pack(optimizer_state)), carry
         names = list(one_step.eval_shape(state, jnp.zeros((), jnp.int32))[1])
         table = jnp.zeros((planned, len(names)), jnp.float32)
         (packed, carry), table = control_flow.loop(
             record, (state, table), planned, straight=straight
         )
+        packed = pack(packed)
         metrics = _summarize(names, table) | {"update/weight_norm": optax.tree.norm(packed[0])}
         params, optimizer_state = unpack(packed)
         return Outcome(params, optimizer_state, carry, metrics, _named(names, table[0]))

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 _LAUNCHES = ("copy", "custom-call", "fusion", "sort")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?[\w.-]+ = (?P<result>.*?) (?P<kind>[a-z][a-z-]*)\(")
+_INSTRUCTION = re.compile(
+    r"\s+(?:ROOT )?%?(?P<name>[\w.-]+) = (?P<result>.*?) (?P<kind>[a-z][a-z-]*)\((?P<inputs>[^)]*)"
+)
 _CALLEES = re.compile(r"(?:body|calls|to_apply|_computations?)=(\{[^}]*\}|%?[\w.-]+)")
 _TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
@@ -22,6 +24,9 @@ class Operation(NamedTuple):
     """The names of those loops."""
     fused: tuple["Operation", ...] = ()
     """What a fusion computes."""
+    name: str = ""
+    inputs: tuple[str, ...] = ()
+    """The names of the operations whose results it takes."""
 
     @property
     def times(self):
@@ -44,7 +49,8 @@ def operations(compiled):
             kind, line = instruction["kind"], instruction.string
             callees = re.findall(r"[\w.-]+", " ".join(_CALLEES.findall(line)))
             fused = tuple(visit(callees[0], loops, bodies)) if kind == "fusion" else ()
-            yield Operation(kind, line, shapes(instruction["result"]), loops, bodies, fused)
+            names = instruction["name"], tuple(re.findall(r"%([\w.-]+)", instruction["inputs"]))
+            yield Operation(kind, line, shapes(instruction["result"]), loops, bodies, fused, *names)
             if kind == "while":
                 known = _TRIPS.search(line)
                 yield from visit(callees[0], (*loops, known and int(known[1])), (*bodies, *callees))
@@ -62,6 +68,42 @@ def unfused(operations):
 
 def kernels(operations):
     return sum(x.times for x in operations if x.kind in _LAUNCHES)
+
+
+def bytes_moved(operations):
+    """What all kernels read and write, as if there were no cache, and each read an array once."""
+    return sum(x.times * moved for x, moved in bytes_by_kernel(operations))
+
+
+def bytes_by_kernel(operations):
+    sizes = {x.name: _bytes(x.shapes) for x in unfused(operations)}
+    for x in (x for x in operations if x.kind in _LAUNCHES):
+        if not x.fused:
+            is_library = x.kind == "custom-call" and x.shapes[-1][0] in ("s8", "u8")
+            results = x.shapes[:-1] if is_library else x.shapes  # The last is scratch space.
+            yield x, _bytes(results) + sum(sizes[name] for name in set(x.inputs))
+            continue
+        read = sum(_read(y.name, x.fused, sizes) for y in x.fused if y.kind == "parameter")
+        updates = [y for y in x.fused if y.kind == "dynamic-update-slice"]  # They work in place.
+        kept = sum(sizes[y.name] - sizes[y.inputs[1]] for y in updates)
+        yield x, read + max(sizes[x.name] - kept, 0)
+
+
+def _read(name, fused, sizes):
+    """How much of an array a fusion reads."""
+
+    def by(user):
+        if user.inputs[0] == name and user.kind in ("bitcast", "dynamic-slice", "gather", "slice"):
+            return _read(user.name, fused, sizes)
+        return 0 if user.inputs[0] == name and user.kind == "dynamic-update-slice" else sizes[name]
+
+    parts = [by(x) for x in fused if name in x.inputs]
+    return min(sum(parts), sizes[name]) if parts else sizes[name]
+
+
+def _bytes(arrays):
+    bits = (int(re.match(r"\D*(\d*)", kind)[1] or 8) * math.prod(shape) for kind, shape in arrays)
+    return sum(bits) // 8
 
 
 def waits(operations):

@@ -4,7 +4,6 @@ The two forms give the same result. A straight one never stops a GPU to ask the 
 go, but it saves no work, and may hold both outcomes in memory.
 """
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -45,22 +44,6 @@ def loop(
 
     start = jnp.zeros((), jnp.int32), carry, jnp.zeros((), bool)
     return jax.lax.while_loop(is_going, advance, start)[1]
-
-
-def scan_in_groups(
-    step: Callable[[Tree, Tree], tuple[Tree, Tree]], carry: Tree, inputs: Tree, most: int
-) -> tuple[Tree, Tree]:
-    """A scan whose turns each hold up to `most` steps, for code that is differentiated.
-
-    With `scan`'s own `unroll`, XLA sums the gradient over devices at every step, and not once.
-    """
-    length = len(jax.tree.leaves(inputs)[0])
-    size = max(n for n in range(1, most + 1) if length % n == 0)
-    if size == 1:
-        return jax.lax.scan(step, carry, inputs)
-    groups = jax.tree.map(lambda x: x.reshape(length // size, size, *x.shape[1:]), inputs)
-    carry, outputs = jax.lax.scan(functools.partial(jax.lax.scan, step, unroll=True), carry, groups)
-    return carry, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), outputs)
 
 
 def map_in_parts(function: Callable[[Tree], Tree], rows: Tree, parts: int) -> Tree:

@@ -4,16 +4,18 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo._backends import backend
+from jaxppo._backends.dense import rounded
 from jaxppo.types import Array
 
 
-def convolve(x: Array, kernel: Array, stride: int) -> Array:
+def convolve(x: Array, kernel: Array, stride: int, dtype: str = "float32") -> Array:
     """Convolves unpadded images, channels last, with a kernel `[height, width, inputs, outputs]`.
 
     On a CPU, XLA's gradient of a convolution inside a loop is many times slower than a product.
     """
+    x, kernel = rounded(x, dtype), rounded(kernel, dtype)
     if backend.on_cpu():
-        return _by_patches(x, kernel, stride)
+        return rounded(_by_patches(x, kernel, stride), dtype)
     strides, layout = (stride, stride), ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, strides, "VALID", dimension_numbers=layout)
 

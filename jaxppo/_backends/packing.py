@@ -22,7 +22,10 @@ class Elementwise(optax.GradientTransformation):
 
 
 class Packing(NamedTuple):
-    """Each takes any tree, and converts the dicts in it, which are parameters or their moments."""
+    """Each takes any tree, and converts the dicts in it, which are parameters or their moments.
+
+    What is already in that form stays as it is.
+    """
 
     pack: Callable[[Tree], Tree]
     unpack: Callable[[Tree], Tree]
@@ -35,7 +38,7 @@ def packing_for(optimizer: optax.GradientTransformation, params: Tree) -> Packin
     unravel = {name: ravel_pytree(group)[1] for name, group in params.items()}
     return Packing(
         _for_each_group(lambda _, group: ravel_pytree(group)[0]),
-        _for_each_group(lambda name, vector: unravel[name](vector)),
+        _for_each_group(lambda name, x: unravel[name](x) if getattr(x, "ndim", 0) == 1 else x),
     )
 
 

@@ -17,7 +17,7 @@ from jaxppo._env_task.evaluation import MAX_EPISODES
 from jaxppo._env_task.imitation import Imitation
 from jaxppo.envs import check_env
 from jaxppo.method import heads_of
-from jaxppo.networks import LOG_STD, MLP, Head, Network, Recurrent, check_heads, from_table
+from jaxppo.networks import LOG_STD, MLP, DType, Head, Network, Recurrent, check_heads, from_table
 
 _REFERENCE_WEIGHT = "imitation.kl_coef"
 _DEFAULT_ENVS = 8
@@ -70,6 +70,9 @@ class EnvSettings(Settings[Agent], PPOSettings):
 
     network: Network = setting(
         MLP(), "A built-in network, or your own Flax module.", read=from_table
+    )
+    dtype: DType = setting(
+        "float32", "The type of the trunk's products. Weights, heads and losses stay float32."
     )
     shared_trunk: bool = setting(False, "Let actor and critic share all but their last layer.")
     critic_only_keys: tuple[str, ...] = setting(

@@ -33,6 +33,7 @@ POLICY_FIELDS = (
     "state_dependent_std",
     "squash_actions",
     "critic_only_keys",
+    "dtype",
 )
 
 

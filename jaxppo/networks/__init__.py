@@ -2,7 +2,7 @@
 
 from jaxppo.networks._policy import ActorCritic, Decision
 from jaxppo.networks._settings import Head
-from jaxppo.networks._specs import CNN, GRU, LSTM, MLP
+from jaxppo.networks._specs import CNN, GRU, LSTM, MLP, MinGRU
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
@@ -15,6 +15,6 @@ from jaxppo.networks._groups import GroupPolicy, policy_for
 from jaxppo.networks._observations import blank, image_axes
 from jaxppo.networks._policy import EMPTY_MASK_MESSAGE
 from jaxppo.networks._settings import LOG_STD, check_heads, refuse_unused_options, unused_options
-from jaxppo.networks._specs import BUILT_IN, Network, Recurrent, from_table
+from jaxppo.networks._specs import BUILT_IN, DType, Network, Recurrent, from_table
 
-__all__ = ["CNN", "GRU", "LSTM", "MLP", "ActorCritic", "Decision", "Head"]
+__all__ = ["CNN", "GRU", "LSTM", "MLP", "ActorCritic", "Decision", "Head", "MinGRU"]

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxppo._backends.activations import activate
 from jaxppo._backends.convolution import convolve
 from jaxppo._backends.dense import dense
 from jaxppo.networks._orthogonal import Orthogonal
@@ -20,7 +21,7 @@ _LAYER_NORM_EPSILON = 1e-5
 
 
 class FeedForward:
-    def __init__(self, spec: MLP | CNN, example: Tree) -> None:
+    def __init__(self, spec: MLP | CNN, example: Tree, dtype: str = "float32") -> None:
         shapes = [leaf.shape[1:] for leaf in jax.tree.leaves(example)]
         images = [shape for shape in shapes if len(shape) == 3]
         if isinstance(spec, CNN) and not images:
@@ -28,7 +29,8 @@ class FeedForward:
                 "network is a CNN, but the observation holds no image. Use an MLP, or a Box of "
                 "(height, width, channels), at least 5 by 5, with bounds from 0 to 1 or 255."
             )
-        self._activation, self._has_layer_norm = getattr(jax.nn, spec.activation), spec.layer_norm
+        self._activation, self._dtype = spec.activation, dtype
+        self._normalize = _layer_norm if spec.layer_norm else None
         self._kernels: dict[str, tuple[int, ...]] = {}
         self._strides: list[dict[str, int]] = []
         size = sum(shape[0] for shape in shapes if len(shape) == 1)
@@ -47,13 +49,13 @@ class FeedForward:
         images, parts = iter(self._strides), []
         for x in jax.tree.leaves(inputs):
             for name, stride in next(images).items() if x.ndim == 4 else ():
-                convolved = convolve(x, params[f"{name}/kernel"], stride)
-                x = jax.nn.relu(convolved + params[f"{name}/bias"])
+                x = convolve(x, params[f"{name}/kernel"], stride, self._dtype)
+                x = activate(x + params[f"{name}/bias"], "relu", self._dtype)
             parts.append(x.reshape(x.shape[0], -1))
         x = jnp.concatenate(parts, axis=1)
         for name in self._layers:
-            x = dense(x, params[f"{name}/kernel"], params[f"{name}/bias"])
-            x = self._activation(_layer_norm(x) if self._has_layer_norm else x)
+            x = dense(x, params[f"{name}/kernel"], params[f"{name}/bias"], self._dtype)
+            x = activate(x, self._activation, self._dtype, self._normalize)
         return x
 
     def _add_image(self, layers: Any, shape: tuple[int, ...]) -> int:

@@ -14,16 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from jaxppo import masked
-from jaxppo._backends import backend, control_flow
 from jaxppo._backends.dense import dense
 from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _agent_heads, _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._settings import Head, PolicySettings, refuse_unused_options
-from jaxppo.networks._specs import MLP, Network, Recurrent
-from jaxppo.networks._trunks import Trunk
+from jaxppo.networks._specs import MLP, DType, Network, Recurrent
+from jaxppo.networks._trunks import Trunk, unroll
 from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
 
 EMPTY_MASK_MESSAGE = "The action mask allows no action. Allow at least one, or end the episode."
@@ -63,6 +61,7 @@ class ActorCritic:
         critic_only_keys: Sequence[str] = (),
         heads: Mapping[str, Head] = MappingProxyType({}),
         huge_bounds: bool = True,
+        dtype: DType = "float32",
     ) -> None:
         check_supported(observation_space, action_space)
         self.observation_space, self.action_space = observation_space, action_space
@@ -78,6 +77,7 @@ class ActorCritic:
             critic_only_keys=critic_only_keys,  # type: ignore[arg-type]
             heads=heads,
             huge_bounds=self.huge_bounds,
+            dtype=dtype,
         )
         refuse_unused_options(settings, action_space)
         self.action_head = make_head(
@@ -162,9 +162,8 @@ class ActorCritic:
             memory = self.blank_memory(jax.tree.leaves(inputs)[0].shape[0])
         features, next_memory = {}, {}
         for role, trunk in self._trunks.items():
-            encoded = trunk.encode(params[role], inputs[role])
-            next_memory[role], features[role] = trunk.recur(
-                params[role], memory and memory[role], encoded
+            next_memory[role], features[role] = trunk.step(
+                params[role], memory and memory[role], inputs[role]
             )
         decision = self._apply_heads(variables, features, observation, action_mask)
         return decision.replace(memory=memory and next_memory)
@@ -213,17 +212,13 @@ class ActorCritic:
 
     def evaluate(self, variables: Variables, batch: Trajectory) -> Evaluation:
         """Scores the batch's actions. `extras` has "distribution", and the extra heads."""
-        params = variables.params
         observation, action, action_mask = jax.tree.map(
             lambda x: jax.lax.collapse(x, 0, 2),
             (batch.observation, batch.action, batch.extras.get(MASK_KEY)),
         )
         inputs = self._inputs(variables.stats, observation)
-        features = {}
-        for role, trunk in self._trunks.items():
-            features[role] = trunk.encode(params[role], inputs[role])
-            if not self.independent_steps:
-                features[role] = self._unroll(role, params[role], features[role], batch)
+        continues = batch.mask & ~batch.terminated & ~batch.truncated
+        features = unroll(self._trunks, variables.params, batch.context, inputs, continues)
         decision = self._apply_heads(variables, features, observation, action_mask)
         distribution = decision.distribution
         flat = Evaluation(
@@ -245,7 +240,8 @@ class ActorCritic:
             lambda: self._inputs(self._init_stats(), _observations.blank(self.observation_space, 1))
         )
         roles = ["actor"] if self._settings.shared_trunk else ["actor", "critic"]
-        return {role: Trunk(self._settings.network, example[role]) for role in roles}
+        network, dtype = self._settings.network, self._settings.dtype
+        return {role: Trunk(network, example[role], dtype) for role in roles}
 
     def _with_kernel(self, role: str, layer: dict[str, Tree], gain: float) -> dict[str, Tree]:
         shape = len(layer["bias"]), self._trunks.get(role, self._trunks["actor"]).size
@@ -270,20 +266,6 @@ class ActorCritic:
         if privileged := self._settings.critic_only_keys:
             actor = {key: part for key, part in critic.items() if key not in privileged}
         return {"actor": actor, "critic": critic}
-
-    def _unroll(self, role: str, params: Tree, features: Array, batch: Trajectory) -> Array:
-        """Runs the recurrent cell along each row, and clears its state where episodes end."""
-
-        def step(memory: Tree, inputs: tuple[Array, Array]) -> tuple[Tree, Array]:
-            memory, output = self._trunks[role].recur(params, memory, inputs[0])
-            return masked.zero_out(memory, inputs[1]), output
-
-        continues = batch.mask & ~batch.terminated & ~batch.truncated
-        by_time = features.reshape(*batch.mask.shape, -1).swapaxes(0, 1), continues.T
-        _, outputs = control_flow.scan_in_groups(
-            step, batch.context[role], by_time, backend.unroll()
-        )
-        return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
 
     def _apply_heads(
         self, variables: Variables, features: dict[str, Array], observation: Tree, given_mask: Any

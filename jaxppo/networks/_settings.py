@@ -10,7 +10,7 @@ from jaxppo._config.fields import POSITIVE, Checked, Limit, refuse_unused, setti
 from jaxppo._python_envs import MASK_KEY, leaves
 from jaxppo._utils.messages import shown
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
-from jaxppo.networks._specs import Network
+from jaxppo.networks._specs import DType, Network
 
 LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
 _RESERVED_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
@@ -37,6 +37,7 @@ class PolicySettings(Checked):
     critic_only_keys: tuple[str, ...] = ()
     heads: Mapping[str, Head]
     huge_bounds: bool
+    dtype: DType = "float32"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -12,6 +12,7 @@ from jaxppo._config.overrides import changed_by_table
 from jaxppo._utils.messages import suggest
 
 Activation: TypeAlias = Literal["tanh", "relu", "elu", "gelu", "silu"]
+DType: TypeAlias = Literal["float32", "bfloat16"]
 _MAX_WIDTH, _MAX_DEPTH, _MAX_WEIGHTS = 1_000_000, 1_000, 1_000_000_000
 
 
@@ -90,9 +91,17 @@ class LSTM(Recurrent):
     """An encoder, then a long short-term memory that is cleared when an episode ends."""
 
 
-Network: TypeAlias = Encoder | GRU | LSTM
+@dataclasses.dataclass(frozen=True)
+class MinGRU(Recurrent):
+    """An encoder, then a GRU whose gate reads only its input, and so learns by a parallel scan.
 
-BUILT_IN = {network.__name__: network for network in (MLP, CNN, GRU, LSTM)}
+    Feng et al. 2024, arXiv:2410.01201. Its memory is cleared when an episode ends.
+    """
+
+
+Network: TypeAlias = Encoder | GRU | LSTM | MinGRU
+
+BUILT_IN = {network.__name__: network for network in (MLP, CNN, GRU, LSTM, MinGRU)}
 
 
 def from_table(table: Any, base: Any = MLP()) -> Network:
@@ -103,7 +112,8 @@ def from_table(table: Any, base: Any = MLP()) -> Network:
     fields = dict(table)
     name = fields.pop("type", None)
     if name is not None:
-        if (name := str(name).upper()) not in BUILT_IN:
+        known = {known.upper(): network for known, network in BUILT_IN.items()}
+        if (name := str(name).upper()) not in known:
             raise ValueError(f"The network type {name!r} is not known. {suggest(name, BUILT_IN)}")
-        base = BUILT_IN[name]()
+        base = known[name]()
     return changed_by_table(base, fields)

@@ -1,60 +1,83 @@
-"""Turns a network into pure functions. Flax's objects go no further than this file."""
+"""Turns a network into pure functions. A user's Flax objects go no further than this file."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 
+from jaxppo._backends import backend
+from jaxppo._backends.dense import stored, widened
 from jaxppo.networks import _orthogonal
+from jaxppo.networks._cells import cell_for
 from jaxppo.networks._feed_forward import FeedForward
-from jaxppo.networks._specs import CNN, LSTM, MLP, Network, Recurrent
+from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.types import Array, Tree
 
 
 class Trunk:
-    """Maps encoded observations to features, through a memory if the network has one."""
+    """Maps encoded observations to float32 features, through a memory if the network has one."""
 
-    def __init__(self, network: Network, example: Tree) -> None:
-        self._recurrent = network if isinstance(network, Recurrent) else None
-        encoder: Any = self._recurrent.encoder if self._recurrent else network
-        self._encoder = _split_encoder(encoder, example)
+    def __init__(self, network: Network, example: Tree, dtype: str) -> None:
+        encoder: Any = network.encoder if isinstance(network, Recurrent) else network
+        self._encoder = _split_encoder(encoder, example, dtype)
         params = jax.eval_shape(lambda: _orthogonal.as_zeros(self._encoder.init(jax.random.key(0))))
         features = jax.eval_shape(self._encoder.apply, params, example)
         if getattr(features, "ndim", None) != 2:
             raise ValueError(f"network must return one array, [batch, features], not {features}.")
-        self.size = features.shape[1]
-        if self._recurrent:
-            cell = nnx.OptimizedLSTMCell if isinstance(network, LSTM) else nnx.GRUCell
-            inputs, self.size = self.size, self._recurrent.size
-            self._cell = _split_nnx(lambda rngs: cell(inputs, self.size, rngs=rngs))
+        width = features.shape[1]
+        self.cell = cell_for(network, width, dtype) if isinstance(network, Recurrent) else None
+        self.size = self.cell.size if self.cell else width
 
     def init(self, key: Array) -> dict[str, Tree]:
         """Returns new parameters, in which `_orthogonal.draw` must still make built-in kernels."""
         params = {"encoder": self._encoder.init(key)}
-        if self._recurrent:
-            params["memory"] = self._cell.init(jax.random.fold_in(key, 1 << 16))
+        if self.cell:
+            params["memory"] = self.cell.init(jax.random.fold_in(key, 1 << 16))
         return params
 
     def blank_memory(self, rows: int) -> Tree:
-        if not self._recurrent:
-            return None
-        shape = rows, self.size
-        if isinstance(self._recurrent, LSTM):
-            return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.float32)
-        return jnp.zeros(shape, jnp.float32)
+        return self.cell.blank_memory(rows) if self.cell else None
 
     def encode(self, params: Tree, inputs: Tree) -> Array:
         """Applies the feed-forward encoder, which can take all time steps at once."""
         return self._encoder.apply(params["encoder"], inputs)
 
-    def recur(self, params: Tree, memory: Tree, features: Array) -> tuple[Tree, Array]:
-        """Takes one recurrent step, and returns the new memory and the trunk's output."""
-        if not self._recurrent:
-            return None, features
-        return self._cell.apply(params["memory"], memory, features)
+    def step(self, params: Tree, memory: Tree, inputs: Tree) -> tuple[Tree, Array]:
+        """Returns the next memory, if there is one, and the trunk's output."""
+        features = self.encode(params, inputs)
+        if not self.cell:
+            return None, widened(features)
+        return self.cell.step(params["memory"], memory, features)
+
+
+def unroll(
+    trunks: Mapping[str, Trunk], params: Tree, memory: Tree, inputs: Tree, continues: Array
+) -> dict[str, Array]:
+    """Runs each trunk along the rows, and clears its memory after a step that does not continue.
+
+    `continues` is `[rows, time]`, and inputs and outputs are `[rows * time, ...]`. The outputs and
+    all other arguments are by role.
+    """
+    features = {role: trunk.encode(params[role], inputs[role]) for role, trunk in trunks.items()}
+    cells = {role: trunk.cell for role, trunk in trunks.items() if trunk.cell}
+
+    def along_rows(role: str, params: Tree, memory: Tree, features: Array) -> Array:
+        by_time = features.reshape(*continues.shape, -1).swapaxes(0, 1)
+        outputs = cells[role].unroll(params, memory, by_time, continues.T)
+        return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
+
+    each = {role: (params[role]["memory"], memory[role], features[role]) for role in cells}
+    if len(cells) > 1 == len(set(cells.values())) and not backend.on_cpu():
+        # Equal cells share their kernels, whose number is what an accelerator waits for.
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *each.values())
+        outputs = jax.vmap(functools.partial(along_rows, next(iter(cells))))(*stacked)
+        features |= zip(cells, outputs, strict=True)
+    else:
+        features |= {role: along_rows(role, *own) for role, own in each.items()}
+    return {role: widened(x) for role, x in features.items()}
 
 
 class _PureModule(NamedTuple):
@@ -62,13 +85,29 @@ class _PureModule(NamedTuple):
     apply: Callable[..., Any]
 
 
-def _split_encoder(encoder: Any, example: Tree) -> _PureModule:
+def _split_encoder(encoder: Any, example: Tree, dtype: str) -> _PureModule:
     if isinstance(encoder, type) and issubclass(encoder, MLP | CNN | Recurrent | linen.Module):
         name = encoder.__name__
         raise ValueError(f"network is the class {name}; pass an instance, as in {name}().")
     if isinstance(encoder, MLP | CNN):
-        network = FeedForward(encoder, example)
+        network = FeedForward(encoder, example, dtype)
         return _PureModule(lambda _: network.init(), network.apply)
+    module = _split_module(encoder, example)
+    if dtype == "float32":
+        return module
+
+    def cast(x: Array) -> Array:
+        return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    def apply(params: Tree, inputs: Tree) -> Tree:
+        # Flax's layers compute in the type of their weights and inputs, unless told another.
+        features = module.apply(*jax.tree.map(cast, (params, inputs)))
+        return jax.tree.map(lambda x: stored(x, dtype), features)
+
+    return _PureModule(module.init, apply)
+
+
+def _split_module(encoder: Any, example: Tree) -> _PureModule:
     if isinstance(encoder, nnx.Module):
         return _split_nnx(lambda _: nnx.clone(encoder))
     if not isinstance(encoder, linen.Module):

@@ -1,0 +1,51 @@
+"""Activations that a GPU can fuse into the products around them.
+
+XLA fuses what follows a product only while each result has one reader. So the gradient must not
+read the activation's input, and must be a chain of factors on the cotangent.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxppo._backends import backend
+from jaxppo._backends.dense import stored, widened
+from jaxppo.types import Array
+
+# The tangent of the output, from that of the input and from the output itself.
+_BY_OUTPUT: dict[str, Callable[[Array, Array], Array]] = {
+    "tanh": lambda tangent, y: tangent * (1 - y) * (1 + y),
+    "relu": lambda tangent, y: jnp.where(y > 0, tangent, 0),
+    "elu": lambda tangent, y: tangent * (jnp.minimum(y, 0) + 1),
+}
+
+
+def activate(
+    x: Array, name: str, dtype: str, normalize: Callable[[Array], Array] | None = None
+) -> Array:
+    """Applies any `normalize` and then `jax.nn`'s function in float32, and rounds to `dtype`."""
+
+    def apply(x: Array) -> Array:
+        return getattr(jax.nn, name)(normalize(widened(x)) if normalize else widened(x))
+
+    if backend.on_cpu() and dtype == "float32":
+        return apply(x)
+    if name in _BY_OUTPUT and not normalize:
+        return _keeping_output(name, dtype, x)
+    # The gradient needs the input, and computes all else again rather than read it from memory.
+    return stored(jax.checkpoint(apply)(stored(x, dtype)), dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _keeping_output(name: str, dtype: str, x: Array) -> Array:
+    return stored(getattr(jax.nn, name)(x), dtype)
+
+
+@_keeping_output.defjvp
+def _derivative(
+    name: str, dtype: str, operands: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    y = _keeping_output(name, dtype, *operands)
+    return y, _BY_OUTPUT[name](*tangents, widened(y)).astype(y.dtype)
