@@ -1,9 +1,9 @@
-"""What XLA's GPU compiler builds for the language workloads of `make accelerator`, for an H100.
+"""What XLA's GPU compiler builds for the workloads of `make accelerator`, for an H100.
 
 It needs that compiler, which `make test-gpu-compile` installs, and no card:
 PYTHONPATH=.venv-gpu-compiler JAX_PLATFORMS=cpu python -m benchmarks.gpu_programs [PART ...]
 
-The parts are grpo, pairs and memory. Without any, all run.
+The parts are control, grpo, pairs and memory. Without any, all run.
 """
 
 import os
@@ -26,6 +26,19 @@ from language_shapes import long_fine_tuning, workload
 def processor_seconds():
     """With those of the assembler, which is a process of its own."""
     return sum(os.times()[:4])
+
+
+def control(_):
+    networks = jaxppo.networks
+    configs = {
+        f"wide-large, {x}": h100.WIDE_LARGE.replace(dtype=x) for x in ("float32", "bfloat16")
+    }
+    for kind in (networks.GRU, networks.LSTM, networks.MinGRU):
+        configs[f"{kind.__name__} of 128"] = h100.RECURRENT.replace(network=kind(128))
+    for name, config in configs.items():
+        operations = hlo.operations(h100.main_program(config, 1))
+        moved, kernels = hlo.bytes_moved(operations), hlo.kernels(operations)
+        print(f"{name}: {kernels:,} kernels and {moved / 1e9:.1f} GB an iteration", flush=True)
 
 
 def grpo(folder):
@@ -74,7 +87,7 @@ def memory(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (grpo, pairs, memory)}
+    parts = {part.__name__: part for part in (control, grpo, pairs, memory)}
     if not set(sys.argv[1:]) <= set(parts):
         sys.exit(__doc__)
     jax.config.update("jax_enable_compilation_cache", False)  # Reading it back needs a card.

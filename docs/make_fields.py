@@ -16,6 +16,7 @@ CLASSES = {
     "networks.CNN": networks.CNN,
     "networks.GRU": networks.GRU,
     "networks.LSTM": networks.LSTM,
+    "networks.MinGRU": networks.MinGRU,
     "networks.Head": networks.Head,
     "Imitation": jaxppo.Imitation,
     **{f"lm.{x.__name__}": x for x in (lm.RLHFConfig, lm.SFTConfig, lm.RewardConfig, lm.DPOConfig)},

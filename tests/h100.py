@@ -7,9 +7,21 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
+from jaxppo import Config, networks
 from jaxppo._devices import sharding
 from jaxppo._tools.sweeps import stack
 from jaxppo.run import compilation, start
+
+WIDE_LARGE = Config(
+    env="CartPole-v1",
+    num_envs=4096,
+    network=networks.MLP((256, 256)),
+    normalize_observations=False,
+    normalize_rewards=False,
+    target_kl=None,
+)
+"""The benchmarks' workload of that name."""
+RECURRENT = Config(env="CartPole-v1", num_envs=1024, network=networks.GRU(128))
 
 MEMORY = 84_942_979_072
 # NVIDIA's figures for the H100 SXM, under the names of XLA's GpuDeviceInfoProto.

@@ -50,8 +50,11 @@ def test_the_kind_and_the_device_decide():
     assert [presets.auto(x).workers for x in (compiled, stepped)] == [0, "auto"]
     with backend.assume("cpu"):
         few = presets.auto(compiled).num_envs
+        assert presets.auto(compiled).dtype == "float32"
     with backend.assume("gpu"):
         assert presets.auto(stepped).num_envs == few < presets.auto(compiled).num_envs
+        assert [presets.auto(x).dtype for x in (compiled, stepped)] == ["bfloat16", "float32"]
+        assert presets.auto(compiled, normalize_observations=False).dtype == "float32"
     assert presets.auto(stepped, devices=3).num_envs % 3 == 0
 
 

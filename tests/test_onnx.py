@@ -20,7 +20,7 @@ from jaxppo import networks
 from jaxppo._python_envs.spaces import flat, mask_size, stack
 from jaxppo.cli import main
 from jaxppo.masked import Moments
-from jaxppo.networks import CNN, GRU, LSTM, MLP
+from jaxppo.networks import CNN, GRU, LSTM, MLP, MinGRU
 from jaxppo.task import Weights
 
 WIDE = spaces.Box(np.float32([0, -5]), np.float32([100, 1]))
@@ -42,6 +42,7 @@ CASES = {
     "cnn": (IMAGE, CHOICES, {"network": CNN((6,), "silu", ((3, 3, 2), (2, 2, 1)))}),
     "gru": (MIXED, JOINT, {"network": GRU(5), "critic_only_keys": ("secret",)}),
     "lstm": (box(3), spaces.MultiBinary(4), {"network": LSTM(5), "shared_trunk": True}),
+    "mingru": (box(3), WIDE, {"network": MinGRU(5)}),
     "own": (box(3), spaces.Discrete(3), {"network": Normed()}),
     "observed mask": (
         spaces.Dict(x=box(3), action_mask=spaces.Box(0, 1, (3,), np.int8)),
@@ -89,6 +90,15 @@ def test_the_graph_acts_as_the_agent_does(case):
                 theirs = {"memory": results.pop()}
             for result, expected in zip(results, flat(action_space, action), strict=True):
                 np.testing.assert_allclose(result, expected, 1e-4, 1e-4, strict=True)
+
+
+def test_a_bfloat16_agent_is_written_in_float32():
+    settings = {"network": MinGRU(5, MLP((4,), "silu"))}
+    low = agent_for(box(3), WIDE, dtype="bfloat16", **settings)
+    jaxppo.export_onnx(low, "low.onnx")
+    jaxppo.export_onnx(agent_for(box(3), WIDE, **settings), "full.onnx")
+    assert Path("low.onnx").read_bytes() == Path("full.onnx").read_bytes()
+    assert low.policy.settings["dtype"] == "bfloat16"
 
 
 def test_the_command_exports_a_kept_checkpoint_and_keeps_other_files(capsys):

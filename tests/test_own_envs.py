@@ -71,6 +71,7 @@ def test_a_built_in_env_gives_way_to_gymnasiums_for_an_argument_that_it_lacks():
     ("flags", "fields"),
     [
         ("--network gru --network.size 5", {"network": networks.GRU(5)}),
+        ("--network MinGRU --dtype bfloat16", {"network": networks.MinGRU(), "dtype": "bfloat16"}),
         ("--network.type=MLP --network.hidden 3", {"network": networks.MLP((3,))}),
         (
             "--network.encoder CNN --network LSTM --network.encoder.hidden 7",

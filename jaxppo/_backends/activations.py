@@ -1,7 +1,7 @@
-"""Activations that a GPU can fuse into the products around them.
+"""Activations that a GPU can fuse into the product before them.
 
-XLA fuses what follows a product only while each result has one reader. So the gradient must not
-read the activation's input, and must be a chain of factors on the cotangent.
+XLA fuses the bias and the activation only if nothing else reads the sum, so the gradient must not.
+It fuses no other array of the batch's size, so the activation's gradient is a pass of its own.
 """
 
 import functools

@@ -72,9 +72,11 @@ def _derivative(
 def _gradients(dtype: str, cotangent: Array, x: Array, kernel: Array) -> tuple[Array, Array, Array]:
     (inputs, outputs), batch = kernel.shape, x.ndim - 1
     x, cotangent = rounded(x, dtype), rounded(cotangent, dtype)
-    d_x, d_bias = product(cotangent, kernel.T, dtype), widened(cotangent).sum(range(batch))
+    d_bias = jnp.sum(widened(cotangent), range(batch))
     if 1 < outputs <= _FEW_TERMS:  # On a GPU too, where it joins the activation's gradient.
         d_x = _written_out(cotangent, rounded(kernel.T, dtype))
+    else:
+        d_x = product(cotangent, kernel.T, dtype)
 
     def transposed(x: Array) -> Array:
         return jnp.moveaxis(x, -1, 0)

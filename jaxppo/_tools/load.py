@@ -53,7 +53,7 @@ def load(
         run_dir: the run's folder.
         checkpoint: "latest", "best", "imitation", or an iteration that `keep_every` has kept.
         network: only for a run with your own module, whose code is not stored: that module,
-            as the config had it. A GRU or LSTM around it is rebuilt for you.
+            as the config had it. A recurrent cell around it is rebuilt for you.
         policy: only for a task whose policy was replaced: that policy.
         model: only for a language model whose starting model has moved: its folder or hub name.
     """

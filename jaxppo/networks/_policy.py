@@ -1,5 +1,6 @@
 """The policy for every env: trunks, an action head, a value head and the observation normaliser."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -273,6 +274,14 @@ class ActorCritic:
         features = {"critic": features["actor"]} | features
         mask = self.action_mask(observation, given_mask)
         return self.read_out(variables, features, observation, mask)
+
+
+def in_float32(policy: ActorCritic) -> ActorCritic:
+    """Returns a copy that computes in float32, from the same weights."""
+    twin = copy.copy(policy)
+    twin._settings = dataclasses.replace(policy._settings, dtype="float32")
+    twin._trunks = twin._make_trunks()
+    return twin
 
 
 def _linear(layer: Tree, features: Array) -> Array:

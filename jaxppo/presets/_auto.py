@@ -52,6 +52,7 @@ _FOR_SCREENS = {
 _FOR_ACCELERATORS = {"num_envs": 512, "rollout_steps": 32, "epochs": 4, "total_steps": 9_994_240}
 _FEWEST_STEPS_IN_A_MINIBATCH = 32
 _EVER_CHOSEN = {*_FOR_ALL, *_FOR_DISCRETE, *_FOR_LARGE_BOXES, *_FOR_SCREENS, *_FOR_ACCELERATORS}
+_EVER_CHOSEN |= {"dtype"}
 
 
 def auto(
@@ -76,6 +77,9 @@ def auto(
             chosen["workers"] = "auto"
         elif not backend.on_cpu() and not isinstance(chosen["network"], CNN):
             chosen |= _FOR_ACCELERATORS
+            # Raw observations may need more digits than bfloat16 has.
+            if backend.has_bfloat16() and fields.get("normalize_observations", True):
+                chosen["dtype"] = "bfloat16"
         chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
         if isinstance(env, VectorEnv) or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
             chosen["num_envs"] = _copies(opened) * processes.count()

@@ -19,13 +19,15 @@ CONFIGS = {
     "images": jaxppo.Config(env=Glimpse(84), network=networks.CNN(), num_envs=256),
     "dialogue": presets.dialogue.replace(num_envs=1024),
 }
-MOST_KERNELS = {"control": 2_600, "recurrent": 16_000, "images": 5_500, "dialogue": 2_300}
+MOST_KERNELS = {"control": 2_600, "recurrent": 6_000, "images": 5_500, "dialogue": 2_300}
 MOST_MEGABYTES = {
     "control": {1: 400, 8: 100},
     "recurrent": {1: 100, 8: 20},
     "images": {1: 7000, 8: 1300},
     "dialogue": {1: 50, 8: 8},
 }
+# By the same counts, with plain float32 layers, and with Flax's GRU cell in a scan.
+UNFUSED_BYTES, UNHOISTED_KERNELS = 94.3e9, 52_431
 
 
 def weights_of(config):
@@ -66,6 +68,27 @@ def test_an_iteration(kind, cards):
     assert needed < MOST_MEGABYTES[kind][cards] * 1e6
     with h100.machine(cards):
         assert 0.55 < sum(jaxppo.dry_run(config).values()) / needed < 1.6
+
+
+@pytest.mark.parametrize(("dtype", "share"), [("float32", 0.8), ("bfloat16", 0.5)])
+def test_a_wide_network_fuses_bias_and_activation_into_its_products(dtype, share):
+    operations = hlo.operations(h100.main_program(h100.WIDE_LARGE.replace(dtype=dtype), 1))
+    print(hlo.bytes_moved(operations), "bytes")
+    assert hlo.bytes_moved(operations) <= share * UNFUSED_BYTES
+    kinds = ({y.kind for y in hlo.unfused(x.fused)} for x in operations)
+    with_tanh = [x for x in kinds if "tanh" in x]
+    assert with_tanh
+    assert all({"dot", "add"} <= x for x in with_tanh)
+
+
+@pytest.mark.parametrize(
+    ("network", "most"), [(networks.MinGRU(128), 4_000), (networks.GRU(128), UNHOISTED_KERNELS / 3)]
+)
+def test_a_memory_takes_few_kernels(network, most):
+    operations = hlo.operations(h100.main_program(h100.RECURRENT.replace(network=network), 1))
+    print(hlo.kernels(operations), "kernels")
+    assert not hlo.waits(operations)
+    assert hlo.kernels(operations) <= most
 
 
 @pytest.mark.parametrize("cards", [1, 8])

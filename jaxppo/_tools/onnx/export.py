@@ -1,5 +1,6 @@
 """Exports an agent's deterministic policy, from raw observations to actions, as an ONNX file."""
 
+import copy
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from jaxppo._tools.onnx.graph import OPSET, Graph
 from jaxppo._tools.onnx.memory import FlatMemory
 from jaxppo._utils import files
 from jaxppo._utils.messages import require
+from jaxppo.networks import in_float32
 from jaxppo.types import Tree
 
 _PRODUCER = "jaxppo"
@@ -29,6 +31,7 @@ def export_onnx(agent: Agent, path: str | os.PathLike[str]) -> Path:
     """Writes a graph from a batch of raw `observation` to the likeliest `action`.
 
     docs/export.md names the other inputs and outputs. It replaces only a file that it wrote.
+    The graph computes in float32, whatever the run's `dtype`.
     """
     if not isinstance(agent, Agent):
         raise TypeError(
@@ -42,6 +45,9 @@ def export_onnx(agent: Agent, path: str | os.PathLike[str]) -> Path:
                 "time: team[name], or --group NAME."
             )
         agent = agent[next(iter(agent.groups))]
+    if agent.policy.settings["dtype"] != "float32":  # Few runtimes compute in bfloat16.
+        agent = copy.copy(agent)
+        agent._policy = in_float32(agent.policy)
     path = files.local_path(path, "path")
     _check_replaceable(path)
     files.check_writable(path.parent)
