@@ -108,8 +108,8 @@ class Descent:
         order = order.reshape(self.shards, planned, -1)
         pack, unpack = packing.packing_for(self.optimizer, params)
         straight = backend.straight_line((params, frozen))
-        # XLA fuses a bias into a GPU's product only if the loop carries it as an array of its own.
-        carried = pack if backend.on_cpu() else unpack
+        batch = count // (self.minibatches * self.shards)
+        carried = pack if packing.stays_packed(params, batch) else unpack
 
         differentiate = gradient or functools.partial(self.gradient, loss)
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxppo._backends import backend
-from jaxppo._backends.dense import stored, widened
+from jaxppo._backends.dense import rounded, stored, widened, with_precision_of
 from jaxppo.types import Array
 
 # The tangent of the output, from that of the input and from the output itself.
@@ -26,16 +26,16 @@ def activate(
     x: Array, name: str, dtype: str, normalize: Callable[[Array], Array] | None = None
 ) -> Array:
     """Applies any `normalize` and then `jax.nn`'s function in float32, and rounds to `dtype`."""
-
-    def apply(x: Array) -> Array:
-        return getattr(jax.nn, name)(normalize(widened(x)) if normalize else widened(x))
-
-    if backend.on_cpu() and dtype == "float32":
-        return apply(x)
-    if name in _BY_OUTPUT and not normalize:
+    if name in _BY_OUTPUT and not normalize and not (backend.on_cpu() and dtype == "float32"):
         return _keeping_output(name, dtype, x)
-    # The gradient needs the input, and computes all else again rather than read it from memory.
-    return stored(jax.checkpoint(apply)(stored(x, dtype)), dtype)
+    # The gradient reads the input, so that is where the product ends. A norm takes in the bias too.
+    x = normalize(widened(_pinned(x, dtype))) if normalize else widened(stored(x, dtype))
+    return _pinned(getattr(jax.nn, name)(x), dtype)
+
+
+def _pinned(x: Array, dtype: str) -> Array:
+    """Rounds as surely as `stored` does, but inside a fusion. A product's fusion cannot hold it."""
+    return x if dtype == "float32" else rounded(with_precision_of(dtype, x), dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

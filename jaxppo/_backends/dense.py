@@ -34,10 +34,12 @@ def rounded(x: Array, dtype: str) -> Array:
     """Rounds to `dtype`. On a CPU the array stays float32, in which products are faster."""
     if dtype == "float32":
         return widened(x)
-    if backend.on_cpu():
-        precision = jnp.finfo(dtype)
-        return jax.lax.reduce_precision(widened(x), precision.nexp, precision.nmant)
-    return x.astype(dtype)
+    return with_precision_of(dtype, widened(x)) if backend.on_cpu() else x.astype(dtype)
+
+
+def with_precision_of(dtype: str, x: Array) -> Array:
+    precision = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(x, precision.nexp, precision.nmant)
 
 
 def stored(x: Array, dtype: str) -> Array:

@@ -11,10 +11,13 @@ import jax
 import optax
 from jax.flatten_util import ravel_pytree
 
+from jaxppo._backends import backend
 from jaxppo.types import Tree
 
 # Past this, copying the parameters costs more than the operations saved.
 _MAX_PACKED = 300_000
+# With so many multiplications in a forward pass, a GPU's passes over memory outweigh its launches.
+_BOUND_BY_MEMORY = 500_000_000
 
 
 class Elementwise(optax.GradientTransformation):
@@ -40,6 +43,16 @@ def packing_for(optimizer: optax.GradientTransformation, params: Tree) -> Packin
         _for_each_group(lambda _, group: ravel_pytree(group)[0]),
         _for_each_group(lambda name, x: unravel[name](x) if getattr(x, "ndim", 0) == 1 else x),
     )
+
+
+def stays_packed(params: Tree, batch: int) -> bool:
+    """Whether the weights are better kept as vectors between gradient steps on `batch` rows.
+
+    XLA fuses a bias into a GPU's product only if the loop carries it as an array of its own. That
+    spares a pass over each layer's outputs, and costs a kernel for each array.
+    """
+    size = sum(x.size for x in jax.tree.leaves(params))
+    return backend.on_cpu() or batch * size < _BOUND_BY_MEMORY
 
 
 def _for_each_group(convert: Callable[[str, Tree], Tree]) -> Callable[[Tree], Tree]:
