@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax.interpreters import partial_eval
 
 from jaxppo._backends import backend
 from jaxppo._devices import program_bytes, sharding
@@ -60,7 +61,8 @@ def _rollout_bytes(task: Task, variables: Variables, trajectory: Trajectory) -> 
     own = jax.tree.map(
         lambda x: x.update(shape=(len(x) // task.mesh.size, *x.shape[1:])), trajectory
     )
-    program = jax.make_jaxpr(task.learner.policy.evaluate)(variables, own).jaxpr
+    values = jax.make_jaxpr(lambda *x: task.learner.policy.evaluate(*x).value)(variables, own)
+    program, _ = partial_eval.dce_jaxpr(values.jaxpr, [True])
     return program_bytes.program_bytes(program) + sum(
         map(program_bytes.array_bytes, jax.tree.leaves(own.observation))
     )

@@ -11,7 +11,7 @@ from flax import linen, nnx
 from jaxppo._backends import backend
 from jaxppo._backends.dense import stored, widened
 from jaxppo.networks import _orthogonal
-from jaxppo.networks._cells import cell_for
+from jaxppo.networks._cells import Cell, cell_for
 from jaxppo.networks._feed_forward import FeedForward
 from jaxppo.networks._specs import CNN, MLP, Network, Recurrent
 from jaxppo.types import Array, Tree
@@ -64,20 +64,34 @@ def unroll(
     features = {role: trunk.encode(params[role], inputs[role]) for role, trunk in trunks.items()}
     cells = {role: trunk.cell for role, trunk in trunks.items() if trunk.cell}
 
-    def along_rows(role: str, params: Tree, memory: Tree, features: Array) -> Array:
-        by_time = features.reshape(*continues.shape, -1).swapaxes(0, 1)
-        outputs = cells[role].unroll(params, memory, by_time, continues.T)
-        return jax.lax.collapse(outputs.swapaxes(0, 1), 0, 2)
+    def by_time(x: Array) -> Array:
+        return x.reshape(*continues.shape, -1).swapaxes(0, 1)
 
-    each = {role: (params[role]["memory"], memory[role], features[role]) for role in cells}
-    if len(cells) > 1 == len(set(cells.values())) and not backend.on_cpu():
-        # Equal cells share their kernels, whose number is what an accelerator waits for.
-        stacked = jax.tree.map(lambda *x: jnp.stack(x), *each.values())
-        outputs = jax.vmap(functools.partial(along_rows, next(iter(cells))))(*stacked)
-        features |= zip(cells, outputs, strict=True)
-    else:
-        features |= {role: along_rows(role, *own) for role, own in each.items()}
+    each = [(params[role]["memory"], memory[role], by_time(features[role])) for role in cells]
+    outputs = _unroll_cells(tuple(cells.values()), each, continues.T)
+    for role, output in zip(cells, outputs, strict=True):
+        features[role] = jax.lax.collapse(output.swapaxes(0, 1), 0, 2)
     return {role: widened(x) for role, x in features.items()}
+
+
+def _unroll_cells(cells: tuple[Cell, ...], each: list[Tree], continues: Array) -> list[Array]:
+    """While they learn, equal cells share a loop, because an accelerator waits for its launches.
+
+    They stay apart otherwise, so that a rollout's values do not cost the actor's loop too.
+    """
+
+    def apart(each: list[Tree], continues: Array) -> list[Array]:
+        return [cell.unroll(*own, continues) for cell, own in zip(cells, each, strict=True)]
+
+    def together(each: list[Tree], continues: Array) -> list[Array]:
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *each)
+        return list(jax.vmap(cells[0].unroll, (0, 0, 0, None))(*stacked, continues))
+
+    if backend.on_cpu() or len(cells) < 2 or len(set(cells)) > 1:
+        return apart(each, continues)
+    either = jax.custom_jvp(apart)
+    either.defjvp(functools.partial(jax.jvp, together))
+    return either(each, continues)
 
 
 class _PureModule(NamedTuple):

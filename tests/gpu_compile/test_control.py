@@ -22,7 +22,7 @@ CONFIGS = {
 MOST_KERNELS = {"control": 2_600, "recurrent": 6_000, "images": 5_500, "dialogue": 2_300}
 MOST_MEGABYTES = {
     "control": {1: 400, 8: 100},
-    "recurrent": {1: 100, 8: 20},
+    "recurrent": {1: 120, 8: 20},
     "images": {1: 7000, 8: 1300},
     "dialogue": {1: 50, 8: 8},
 }
