@@ -16,7 +16,7 @@ from jaxppo.types import Array
 
 # The tangent of the output, from that of the input and from the output itself.
 _BY_OUTPUT: dict[str, Callable[[Array, Array], Array]] = {
-    "tanh": lambda tangent, y: tangent * (1 - y) * (1 + y),
+    "tanh": lambda tangent, y: tangent * (1 - y * y),
     "relu": lambda tangent, y: jnp.where(y > 0, tangent, 0),
     "elu": lambda tangent, y: tangent * (jnp.minimum(y, 0) + 1),
 }
