@@ -13,7 +13,7 @@ from tiny_models import write_model
 
 import jaxppo
 from jaxppo import losses, networks, rollout
-from jaxppo._backends import backend
+from jaxppo._backends import backend, packing
 from jaxppo._devices import layout, sharding
 from jaxppo.rollout import _restarts
 from jaxppo.run import compilation
@@ -63,7 +63,8 @@ def test_early_stopping_and_skipped_steps_leave_the_same_weights():
     assert (steps + skipped + braked < 8).any()
 
 
-def test_memory_images_and_time_limits_on_two_devices(programs):
+def test_memory_images_and_time_limits_on_two_devices(programs, monkeypatch):
+    monkeypatch.setattr(packing, "_BOUND_BY_MEMORY", 0)  # As with large minibatches.
     network = networks.LSTM(4, networks.CNN((4,)))
     # Neither a multiple of the unrolled steps nor of the episodes' length.
     config = tiny(env=Glimpse(), network=network, rollout_steps=3, total_steps=36, devices=2)

@@ -15,7 +15,7 @@ from probes import all_finite, box, first_rollout, tiny
 
 import jaxppo
 from jaxppo.envs import open_env
-from jaxppo.networks import CNN, GRU, LSTM, MLP, _actions
+from jaxppo.networks import CNN, GRU, LSTM, MLP, MinGRU, _actions
 
 PICTURE = spaces.Box(0, 255, (5, 5, 1), np.uint8)
 SMALL = MLP((8,))
@@ -24,7 +24,10 @@ PAIRS = {
     "compiled-cnn": lambda actions: (Menu(PICTURE, actions, True), CNN((8,))),
     "list-lstm": lambda actions: (host(box(3), actions, "method"), LSTM(8, SMALL)),
     "workers-nnx": lambda actions: (host(box(3), actions, "info"), Flat),
-    "next-step-lstm": lambda actions: (vector("NextStep", box(3), actions, "info"), LSTM(8, SMALL)),
+    "next-step-mingru": lambda actions: (
+        vector("NextStep", box(3), actions, "info"),
+        MinGRU(8, SMALL),
+    ),
     "same-step-linen": lambda actions: (vector("SameStep", box(3), actions, "method"), Normed()),
     "disabled-mlp": lambda actions: (vector("Disabled", box(3), actions, "info"), SMALL),
 }

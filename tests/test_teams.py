@@ -53,7 +53,7 @@ def test_workers_change_nothing_and_a_step_is_one_of_an_env():
 def test_each_group_learns_its_own_policy_with_memory_masks_and_a_central_critic(optimised, capsys):
     kwargs = {"uneven": True, "masked": True, "hidden": True}
     config = tiny(env=Opposites, env_kwargs=kwargs, central_critic=True, run_dir="run", **LEARNS)
-    config = config.replace(network=networks.GRU(8, networks.MLP((8,))), eval_every=16)
+    config = config.replace(network=networks.MinGRU(8, networks.MLP((8,))), eval_every=16)
     jaxppo.train(config.replace(total_steps=1024))
     result = jaxppo.train(config)
     assert result.history["iteration"].tolist() == list(range(1, 33))

@@ -28,7 +28,7 @@ def activate(
     """Applies any `normalize` and then `jax.nn`'s function in float32, and rounds to `dtype`."""
     if name in _BY_OUTPUT and not normalize and not (backend.on_cpu() and dtype == "float32"):
         return _keeping_output(name, dtype, x)
-    # The gradient reads the input, so that is where the product ends. A norm takes in the bias too.
+    # The gradient reads the input, so the product ends there, or before the bias if a norm follows.
     x = normalize(widened(_pinned(x, dtype))) if normalize else widened(stored(x, dtype))
     return _pinned(getattr(jax.nn, name)(x), dtype)
 
