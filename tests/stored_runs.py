@@ -172,6 +172,7 @@ KINDS = {
         keep_every=1,
     ),
     "layer_norm": lambda n: control(n, env="Pendulum-v1", network=networks.MLP((4,), "silu", True)),
+    "mingru": lambda n: control(n, env="Pendulum-v1", network=networks.MinGRU(4), dtype="bfloat16"),
     "sweep": lambda n: control(n, env="Acrobot-v1"),
 }
 
