@@ -81,11 +81,12 @@ def _unroll_cells(cells: tuple[Cell, ...], each: list[Tree], continues: Array) -
     """
 
     def apart(each: list[Tree], continues: Array) -> list[Array]:
-        return [cell.unroll(*own, continues) for cell, own in zip(cells, each, strict=True)]
+        pairs = zip(cells, each, strict=True)
+        return [cell.unroll(params, memory, x, continues) for cell, (params, memory, x) in pairs]
 
     def together(each: list[Tree], continues: Array) -> list[Array]:
-        stacked = jax.tree.map(lambda *x: jnp.stack(x), *each)
-        return list(jax.vmap(cells[0].unroll, (0, 0, 0, None))(*stacked, continues))
+        params, memory, x = jax.tree.map(lambda *x: jnp.stack(x), *each)
+        return list(jax.vmap(cells[0].unroll, (0, 0, 0, None))(params, memory, x, continues))
 
     if backend.on_cpu() or len(cells) < 2 or len(set(cells)) > 1:
         return apart(each, continues)
