@@ -10,6 +10,7 @@ from benchmarks.tables import score, table
 from jaxppo import networks, presets
 
 SEEDS, EPISODES = 5, 100
+MORE_SEEDS = {"acrobot": 15, "pendulum": 15}  # Five left a doubt.
 DTYPES = {name: {"dtype": name} for name in ("float32", "bfloat16")}
 MIN_GRU = {"network": networks.MinGRU(32, presets.recall.network.encoder)}
 
@@ -32,13 +33,14 @@ TASKS = {
 
 
 def measure(names):
-    def seeds(config):
-        return [scoring.outcome(config.replace(seed=x), EPISODES) for x in range(SEEDS)]
+    def seeds(name, config):
+        count = MORE_SEEDS.get(name, SEEDS)
+        return [scoring.outcome(config.replace(seed=x), EPISODES) for x in range(count)]
 
     runs = {}
     for name in names:
         config, variants = TASKS[name]
-        runs[name] = {side: seeds(config().replace(**x)) for side, x in variants.items()}
+        runs[name] = {side: seeds(name, config().replace(**x)) for side, x in variants.items()}
     return {"machine": sides.machine(), "runs": runs}
 
 
@@ -50,13 +52,13 @@ def tables(record):
 
     rows = [
         [
-            *(f"`{name}`", side, f"{runs[0]['steps']:,}"),
+            *(f"`{name}`", side, f"{runs[0]['steps']:,}", len(runs)),
             *(mean_and_error(runs, kind) for kind in ("greedy", "training")),
         ]
         for name, by_side in record["runs"].items()
         for side, runs in by_side.items()
     ]
-    yield table(["Task", "With", "Steps", "Greedy", "In training"], rows, labels=2)
+    yield table(["Task", "With", "Steps", "Seeds", "Greedy", "In training"], rows, labels=2)
     yield f"On {record['machine']['processor']}."
 
 
