@@ -15,6 +15,7 @@ WORK = WORKLOADS["host"]
 ENV_ALONE = Side("The env alone", "env_alone")
 SETTINGS = [
     *((OURS, {"workers": count}) for count in dict.fromkeys([0, CORES - 1, CORES, "auto"])),
+    *((OURS, {"workers": count, "async_rollouts": True}) for count in (0, "auto")),
     *(
         (SB3, {"torch_threads": threads, "subprocesses": subprocesses})
         for subprocesses in (False, True)
