@@ -25,7 +25,7 @@ from jaxppo._tools.plots.curves import find_groups
 from jaxppo._tools.sweeps import launch, stack
 from jaxppo._utils import files
 from jaxppo.cli import main
-from jaxppo.run import PackedRuns, pack_start
+from jaxppo.run import PackedRuns, pack_start, unpacking
 from jaxppo.run.health import Health
 
 CONFIG = tiny(run_dir="sweep", max_grad_norm=None, target_kl=None, checkpoint_every=1)
@@ -167,8 +167,23 @@ def test_a_member_loads_where_nothing_can_be_written(copied, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", refuse)  # Permissions would not stop root.
         agent = jaxppo.load(f"sweep/{NAME}")
+        assert len(find_groups([f"sweep/{NAME}"])) == 1
     assert contents("sweep") == before
     assert_trees_close(agent.params, jaxppo.load(f"sweep/{NAME}").params, 0)
+
+
+def test_a_resume_reads_one_member_for_the_defaults_that_all_began_with(copied, monkeypatch):
+    written, write = [], unpacking._write
+    monkeypatch.setattr(
+        unpacking, "_write", lambda x, y: [written.append(x.listing.name), write(x, y)]
+    )
+    sweep(GRID | {"seed": [9, 0, 1, 2]}, total_steps=128)
+    assert written == ["learning_rate=0.001,seed=0"]
+
+
+def test_a_member_that_begins_in_a_folder_shares_the_packs_salt(copied):
+    salt = RunFolder("sweep/learning_rate=0.02,seed=9").new_salt()
+    assert salt == RunFolder(f"sweep/{NAME}").read()["salt"]
 
 
 def test_a_member_that_is_read_while_it_trains_does_not_fall_behind(copied, ordinary, monkeypatch):

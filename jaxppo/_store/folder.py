@@ -57,8 +57,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "run_dir")
         self._home = self.path
-        beside = (self.path.parent / name for name in (packs.FOLDER, "sweep.json"))
-        if all(map(os.path.exists, beside)) and self.is_vacant(self.path):
+        if self._is_beside_packs() and self.is_vacant(self.path):
             # The runner writes its logs, and cannot be imported before this class exists.
             self._home = importlib.import_module("jaxppo.run.unpacking").home_of(self)
         self.record = self._home / "run.json"
@@ -79,6 +78,9 @@ class RunFolder:
         return not any(
             os.path.lexists(path / x) for x in ("run.json", "metrics.jsonl", "checkpoints")
         )
+
+    def _is_beside_packs(self) -> bool:
+        return all(os.path.exists(self.path.parent / x) for x in (packs.FOLDER, "sweep.json"))
 
     @property
     def pretraining(self) -> "RunFolder":
@@ -132,6 +134,8 @@ class RunFolder:
 
     def new_salt(self) -> str:
         """Returns a sibling run's salt, so that plots can tell equal settings, or a new one."""
+        if self._is_beside_packs() and (salt := packs.Packs(self.path.parent).salt()):
+            return salt
         with contextlib.suppress(OSError), os.scandir(self.path.absolute().parent) as others:
             for other in itertools.islice(others, _MOST_NEIGHBOURS):
                 with contextlib.suppress(OSError, ValueError, KeyError):

@@ -35,7 +35,7 @@ class PackStarter:
         self._one = jax.jit(functools.partial(_first_state, self._task))
         self._many = programs.Shared(self._first_states, compiler_options=compiler.for_one_call())
         self._agent = json.loads(json.dumps(stored_agent(self._task)))
-        self._salt = packs.salt() or RunFolder(packs.folder).new_salt()
+        self._salt = RunFolder(packs.folder).new_salt()
         self._records: dict[Hashable, Record] = {}
         self._same: dict[tuple[Record, int], tuple[bool, Any]] = {}
 

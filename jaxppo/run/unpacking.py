@@ -1,5 +1,6 @@
 """Makes the ordinary folder of a sweep's member that is so far only in a pack."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -19,12 +20,15 @@ from jaxppo.run.changes import changed_coefficients
 from jaxppo.run.journal import loggable
 from jaxppo.run.logs import JsonLines
 
+_copied = collections.deque[RunFolder](maxlen=16)
+"""Keeps the latest temporary copies, so that a path outlives the `RunFolder` that gave it."""
+
 
 def home_of(folder: RunFolder) -> Path:
     """Unpacks a member, and returns where its files are.
 
     While its sweep trains, or if nothing can be written there, they are in a temporary folder that
-    lasts as long as `folder`.
+    lasts at least as long as `folder`.
     """
     packs, name = Packs(folder.path.parent), folder.path.name
     if name not in packs:
@@ -38,6 +42,7 @@ def home_of(folder: RunFolder) -> Path:
         return folder.path
     scratch = Path(tempfile.mkdtemp(prefix="jaxppo-"))
     weakref.finalize(folder, shutil.rmtree, scratch, ignore_errors=True)
+    _copied.append(folder)
     _write(run, RunFolder(scratch / name))
     return scratch / name
 

@@ -60,11 +60,11 @@ class SweepFolder:
         unnamed = {path for point in points for path in point.unnamed}
         if not (unnamed and RunFolder(self.path).holds_a_sweep()):
             return list(points)
-        begun = {p: labels for p, labels in self._listed(points).items() if self._record_of(p)}
+        begun = {p: labels for p, labels in self._listed(points).items() if self.record_of(p)}
         renamed: dict[tuple[str, str], str] = {}
         for path in unnamed:
             earlier = {labels[path]: member for member, labels in begun.items() if path in labels}
-            records = {text: self._record_of(member) for text, member in earlier.items()}
+            records = {text: self.record_of(member) for text, member in earlier.items()}
             renamed |= {(path, a): b for a, b in _labels_among(records, points, path).items()}
         return [p.relabelled({x: renamed[x, p.labels[x]] for x in p.unnamed}) for p in points]
 
@@ -115,7 +115,7 @@ class SweepFolder:
             record = {} if is_new else read_record(self.record, _FORMAT_WITH_PACKS)
             earlier = {} if is_new else self.members()
             members = {
-                path.name: labels for path, labels in earlier.items() if self.has_begun(path.name)
+                path.name: labels for path, labels in earlier.items() if self._has_begun(path.name)
             }
             members |= {point.name: point.labels for point in points}
             version = _FORMAT_WITH_PACKS if has_packs else _FORMAT_VERSION
@@ -123,10 +123,18 @@ class SweepFolder:
             try:
                 yield
             finally:
-                if is_new and not any(map(self.has_begun, members)):
+                if is_new and not any(map(self._has_begun, members)):
                     self.record.unlink()
 
-    def has_begun(self, name: str) -> bool:
+    def record_of(self, member: Path) -> dict[str, Any]:
+        """Returns its run.json, or nothing if that cannot be read. `check_usable` reports why."""
+        if RunFolder.is_vacant(member):
+            return self.packs.listing(member.name).record if member.name in self.packs else {}
+        with contextlib.suppress(OSError, ValueError):
+            return RunFolder(member).read()
+        return {}
+
+    def _has_begun(self, name: str) -> bool:
         return name in self.packs or (self.path / name).exists()
 
     def _is_new_or_unchanged(self, point: Point, unchanged: set[Any]) -> bool:
@@ -141,21 +149,13 @@ class SweepFolder:
             unchanged.add(key)
         return True
 
-    def _record_of(self, member: Path) -> dict[str, Any]:
-        """Returns its run.json, or nothing if that cannot be read. `check_usable` reports why."""
-        if member.name in self.packs and RunFolder.is_vacant(member):
-            return self.packs.listing(member.name).record
-        with contextlib.suppress(OSError, ValueError):
-            return RunFolder(member).read()
-        return {}
-
     def _listed(self, points: Sequence[Point]) -> dict[Path, dict[str, str]]:
         """Returns the members on record. The grid stands in for a damaged record of this sweep."""
         try:
             return self.members()
         except DamagedRecord:
             members = {self.path / point.name: point.labels for point in points}
-            if not any(map(self._record_of, members)):  # The file may be another tool's.
+            if not any(map(self.record_of, members)):  # The file may be another tool's.
                 raise
             return members
 

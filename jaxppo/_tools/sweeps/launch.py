@@ -145,8 +145,7 @@ def _train(
         with lockstep.outliving_divergence():
             train(batch[0].config)
         return batch
-    stored = (p for p in batch if folder.has_begun(p.name))
-    begun = (p.config for p in stored if RunFolder(folder.path / p.name).record.exists())
+    begun = (p.config for p in batch if folder.record_of(folder.path / p.name))
     with next(begun, batch[0].config).build() as shared:
         lockstep.train_members(batch, shared, folder, devices, chunk_size)
     return batch
