@@ -186,6 +186,18 @@ def test_a_member_that_begins_in_a_folder_shares_the_packs_salt(copied):
     assert salt == RunFolder(f"sweep/{NAME}").read()["salt"]
 
 
+def test_a_folder_that_a_newer_copy_of_the_packs_has_overtaken_warns(copied):
+    shutil.copytree("sweep", "copy")
+    old = jaxppo.load(f"copy/{NAME}").params
+    new = sweep()[5].agent.params
+    shutil.copytree("sweep/packs", "copy/packs", dirs_exist_ok=True)
+    with pytest.warns(UserWarning, match="at iteration 2, but .* at iteration 4") as caught:
+        assert_trees_close(jaxppo.load(f"copy/{NAME}").params, old, 0)
+    assert caught[0].filename == __file__
+    shutil.rmtree(f"copy/{NAME}")
+    assert_trees_close(jaxppo.load(f"copy/{NAME}").params, new, 0)
+
+
 def test_a_member_that_is_read_while_it_trains_does_not_fall_behind(copied, ordinary, monkeypatch):
     seen, save = [], Packs.save
 

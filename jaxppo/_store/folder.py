@@ -9,6 +9,7 @@ import numbers
 import os
 import secrets
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from jaxppo._store import lock, migrations, packs
 from jaxppo._store.checkpoints import Checkpoints
 from jaxppo._utils import files
 from jaxppo._utils.files import local_path, write_json
+from jaxppo._utils.messages import TrainingWarning, printable
 
 FORMAT_VERSION = 3
 _MOST_NEIGHBOURS = 1000
@@ -80,7 +82,8 @@ class RunFolder:
         )
 
     def _is_beside_packs(self) -> bool:
-        return all(os.path.exists(self.path.parent / x) for x in (packs.FOLDER, "sweep.json"))
+        beside = (self.path.parent / name for name in (packs.FOLDER, "sweep.json"))
+        return all(map(os.path.exists, beside))
 
     @property
     def pretraining(self) -> "RunFolder":
@@ -155,6 +158,7 @@ class RunFolder:
 
     def checkpoints(self, which: str | int = "latest") -> Checkpoints:
         """Returns the checkpoints of a kind or an iteration, and raises if the run has none."""
+        self._warn_if_behind_its_pack()
         if isinstance(which, numbers.Integral) and not isinstance(which, bool):
             homes = {n: x for x in (self.best, self.latest, self.kept) for n in x.iterations()}
             if which not in homes:
@@ -176,6 +180,21 @@ class RunFolder:
                 raise FileNotFoundError(f"{self.path} has no latest checkpoint, only 'best'.")
             raise FileNotFoundError(f"{self.path} has no {which} checkpoint yet.")
         return chosen
+
+    def _warn_if_behind_its_pack(self) -> None:
+        """It is, in a copy of a running sweep that has been brought up to date since."""
+        if self._home != self.path or not self._is_beside_packs():
+            return
+        packed = None
+        with contextlib.suppress(OSError, ValueError):  # The folder does not depend on its pack.
+            packed = packs.Packs(self.path.parent, quiet=True).read(self.path.name)
+        saved = max(self.latest.iterations(), default=0)
+        if packed and packed.iteration > saved:
+            message = (
+                f"{self.path} is at iteration {saved}, but the sweep's packs hold that member at "
+                f"iteration {packed.iteration}. The folder is used. Move it away to use the pack."
+            )
+            warnings.warn(printable(message), TrainingWarning, stacklevel=5)
 
 
 def stamped(**entries: Any) -> dict[str, Any]:

@@ -84,9 +84,9 @@ class _Pack(NamedTuple):
 class Packs:
     """A sweep's packs. Only the holder of the sweep's lock may save, and anyone may read."""
 
-    def __init__(self, sweep: Path) -> None:
+    def __init__(self, sweep: Path, quiet: bool = False) -> None:
         self.sweep, self.folder, self.lock = sweep, sweep / FOLDER, sweep / ".packs.lock"
-        self._warned: set[str] = set()
+        self._quiet, self._warned = quiet, set[str]()
         self.refresh()
 
     def __contains__(self, name: str) -> bool:
@@ -197,7 +197,7 @@ class Packs:
             self._homes[name].append(number)
 
     def _warn(self, message: str) -> None:
-        if message not in self._warned:
+        if not self._quiet and message not in self._warned:
             self._warned.add(message)
             warnings.warn(printable(message), TrainingWarning, stacklevel=3)
 
