@@ -55,6 +55,8 @@ def test_the_kind_and_the_device_decide():
         assert presets.auto(stepped).num_envs == few < presets.auto(compiled).num_envs
         assert [presets.auto(x).dtype for x in (compiled, stepped)] == ["bfloat16", "float32"]
         assert presets.auto(compiled, normalize_observations=False).dtype == "float32"
+        raw = presets.auto(compiled).replace(normalize_observations=False)  # As a flag does.
+        assert [raw.dtype, raw.replace(dtype="bfloat16").dtype] == ["float32", "bfloat16"]
     assert presets.auto(stepped, devices=3).num_envs % 3 == 0
 
 

@@ -115,6 +115,8 @@ class EnvSettings(Settings[Agent], PPOSettings):
             raise ValueError("total_steps is 0, but must be above 0 unless imitation is set.")
         if not self.total_steps:
             refuse_unused(self, "total_steps is 0", "async_rollouts")
+        if not self.normalize_observations:  # Raw ones may need more digits than bfloat16 has.
+            set_aside(self, "dtype")
         if self.eval_env is not None:
             check_env(self.eval_env, "eval_env")
         if self.eval_every is None:

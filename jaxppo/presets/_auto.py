@@ -77,8 +77,7 @@ def auto(
             chosen["workers"] = "auto"
         elif not backend.on_cpu() and not isinstance(chosen["network"], CNN):
             chosen |= _FOR_ACCELERATORS
-            # Raw observations may need more digits than bfloat16 has.
-            if backend.has_bfloat16() and fields.get("normalize_observations", True):
+            if backend.has_bfloat16():
                 chosen["dtype"] = "bfloat16"
         chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
         if isinstance(env, VectorEnv) or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
