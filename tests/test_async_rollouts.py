@@ -148,11 +148,33 @@ def test_an_envs_error_keeps_the_update_that_ran_beside_it(callbacks, monkeypatc
     assert_same_run(resumed, whole, 0)
 
 
+def test_a_method_can_keep_the_batch_of_any_hook():
+    class Keeper(jaxppo.Method):
+        def init_state(self, key, batch):
+            return batch.extras
+
+        def before_update(self, iteration):
+            return iteration.replace(state=iteration.batch.extras)
+
+        after_update = before_update
+
+    with CONFIG.replace(methods={"keeper": Keeper()}).build() as task:
+        state, rows, _ = task.collect(task.init(jax.random.key(0)))
+        kept = jax.eval_shape(task.learn, state, rows)[0].methods["keeper"]
+    assert kept["behavior_log_prob"].shape == rows.log_prob.shape
+
+
 def test_a_recurrent_policy_lags_on_the_host():
     config = CONFIG.replace(network=networks.GRU(4), minibatches=1, total_steps=48)
     with backend.assume("gpu"):
         history = jaxppo.train(config.replace(desired_kl=0.01)).history
     assert history["policy/initial_kl"].max() < 1e-9 < history["policy/lag_kl"][1:].min()
+
+
+def test_a_run_cannot_turn_it_off_and_is_told_what_to_do(whole):
+    config = CONFIG.replace(run_dir=whole.run_dir, async_rollouts=False, accept_changes=True)
+    with pytest.raises(ValueError, match=r"async_rollouts=True, which cannot change.*init_from"):
+        jaxppo.train(config)
 
 
 def test_it_is_refused_where_it_cannot_apply():

@@ -95,6 +95,8 @@ class Config(EnvSettings):
         return open_task(self, stored)
 
     def _conflict_with(self, stored: Mapping[str, Any]) -> str | None:
+        if stored.get("async_rollouts", False) != self.async_rollouts:  # Its checkpoints differ.
+            return f"a run with async_rollouts={not self.async_rollouts}, which cannot change"
         if (stored.get("total_steps") == 0) == (self.total_steps == 0):
             return None
         if self.total_steps:
@@ -415,7 +417,7 @@ def _shapes(
     lags: bool,
 ) -> Shapes:
     others = {"reset pool": pool.count * pool.bytes_each} if pool else {}
-    trajectory = trajectory_shapes(policy, variables, rows, time)
+    trajectory = trajectory_shapes(policy, variables, rows, time, lags=lags)
     if lags:  # The update works on a copy of the weights, the older ones and Adam's two moments.
         others["async_rollouts"] = 5 * program_bytes.tree_bytes(variables.params)
     return Shapes(variables, trajectory, others)

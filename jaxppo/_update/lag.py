@@ -18,9 +18,8 @@ def decoupled(batch: Batch) -> Batch:
     """
     if "proximal_log_prob" not in batch.extras:
         return batch
-    extras = dict(batch.extras, behavior_log_prob=batch.log_prob)
-    log_prob = extras.pop("proximal_log_prob")
-    extras["distribution"] = extras.pop("proximal_distribution")
+    log_prob = batch.extras["proximal_log_prob"]
+    extras = dict(batch.extras, distribution=batch.extras["proximal_distribution"])
     weight = jnp.minimum(jnp.exp(losses.log_ratio(log_prob, batch.log_prob)), _MOST_WEIGHT)
     advantage = jnp.where(batch.mask, batch.advantage * weight, 0.0)
     return batch.replace(log_prob=log_prob, advantage=advantage, extras=extras)

@@ -98,8 +98,8 @@ def make_trajectory(
         kl = masked.mean(losses.k3(trajectory.log_prob, evaluation.log_prob), mask)
         metrics["policy/lag_kl" if lags else "policy/rollout_kl"] = kl
     if lags:
-        proximal = {"proximal_log_prob": evaluation.log_prob, "proximal_distribution": current}
-        trajectory = trajectory.replace(extras=extras | proximal)
+        extras |= _lag_extras(trajectory.log_prob, evaluation.log_prob, current)
+        trajectory = trajectory.replace(extras=extras)
     elif rescore:
         extras |= {"distribution": current}
         trajectory = trajectory.replace(log_prob=evaluation.log_prob, extras=extras)
@@ -115,7 +115,9 @@ def make_trajectory(
     return trajectory, metrics | nonfinite | _reward_metrics(trajectory)
 
 
-def trajectory_shapes(policy: ActorCritic, variables: Variables, rows: int, time: int) -> Any:
+def trajectory_shapes(
+    policy: ActorCritic, variables: Variables, rows: int, time: int, *, lags: bool = False
+) -> Any:
     """Returns the shapes of what `make_trajectory` gives, without the env's `info` and masks."""
 
     def blank_trajectory(variables: Variables) -> Trajectory:
@@ -124,13 +126,16 @@ def trajectory_shapes(policy: ActorCritic, variables: Variables, rows: int, time
             lambda x: jnp.broadcast_to(x, (rows, time, *x.shape)), blank(policy.observation_space)
         )
         numbers, flags = decision.value, jnp.zeros((rows, time), bool)
+        extras = _extras(decision.distribution, decision.extras, decision.extras)
+        if lags:
+            extras |= _lag_extras(numbers, numbers, decision.distribution)
         return Trajectory(
             observation,
             decision.distribution.mode(),
             *(numbers, numbers, numbers, numbers),
             *(flags, flags, flags),
             context=policy.blank_memory(rows),
-            extras=_extras(decision.distribution, decision.extras, decision.extras),
+            extras=extras,
             next_observation=observation,
         )
 
@@ -148,6 +153,16 @@ def _extras(
     acted: distributions.Distribution, heads: dict[str, Tree], next_heads: dict[str, Tree]
 ) -> dict[str, Tree]:
     return {"distribution": acted} | heads | {f"next_{name}": x for name, x in next_heads.items()}
+
+
+def _lag_extras(
+    behavior: Array, proximal: Array, distribution: distributions.Distribution
+) -> dict[str, Tree]:
+    return {
+        "behavior_log_prob": behavior,
+        "proximal_log_prob": proximal,
+        "proximal_distribution": distribution,
+    }
 
 
 def _next_estimates(
