@@ -44,6 +44,7 @@ CHANGES = {
     "normalize_observations": False,
     "normalize_rewards": False,
     "network": networks.MLP((8,), "relu"),
+    "dtype": "bfloat16",
     "shared_trunk": True,
     "initial_log_std": -1.0,
     "state_dependent_std": True,
