@@ -53,9 +53,14 @@ def shown(value: object) -> str:
         return f"[{items}]" if isinstance(value, list) else f"({items})"
     if value is None or isinstance(value, numbers.Number | str | range | os.PathLike):
         return f"{value!r:.200}"
-    if hasattr(value, "dtype") and value.dtype.kind in "biuf":
+    if holds_numbers(value):
         return f"{value!r:.200}"
     return getattr(value, "__name__", f"a {type(value).__name__}")
+
+
+def holds_numbers(value: object) -> bool:
+    """Whether it is an array of them. A config or a Flax module may have a `dtype` too."""
+    return getattr(getattr(value, "dtype", None), "kind", None) in tuple("biuf")
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,6 +12,7 @@ from jaxppo._devices import processes, sharding
 from jaxppo._store import declarations
 from jaxppo._store.digests import Digest
 from jaxppo._update import named_coefficients
+from jaxppo._utils.messages import holds_numbers
 from jaxppo.task import Task, TrainState, optionals
 
 _MOST_NUMBERS = 100_000
@@ -111,7 +112,7 @@ def changed_coefficients(now: Mapping[str, Any], first: Mapping[str, Any]) -> di
 
 def to_json(value: Any) -> Any:
     """Keeps the type of plain data. Raises TypeError for anything else, such as code."""
-    if hasattr(value, "dtype") and value.dtype.kind in "biuf" and value.size <= _MOST_NUMBERS:
+    if holds_numbers(value) and value.size <= _MOST_NUMBERS:
         array = np.asarray(value)
         # As text, because JSON has no NaN or infinity.
         items = array.astype(str) if array.dtype.kind == "f" else array
