@@ -184,6 +184,11 @@ def test_wrappers_and_their_arguments_are_compared():
     assert "Scaled.scale was 1, and is now 2" in refusals(one, two)
 
 
+def test_an_object_with_a_dtype_is_compared_like_any_other():
+    envs = [Plain(length, dtype=np.dtype("float32")) for length in (3, 4)]
+    assert "length was 3, and is now 4" in refusals(*(tiny(env=x) for x in envs))
+
+
 def test_another_optimiser_is_refused():
     assert refusals(tiny(optimizer=optax.sgd(0.1)), tiny(optimizer=optax.sgd(0.2)))
     assert refusals(tiny(optimizer=optax.adam(0.1)), tiny(optimizer=optax.lion(0.1)))

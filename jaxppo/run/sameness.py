@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxppo._config.description import (
     MOST_ITEMS,
@@ -196,7 +197,7 @@ def _code_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         parts = dict(value)
     elif type(value) in (list, tuple):
         parts = dict(enumerate(value)) if len(value) <= MOST_ITEMS else {}
-    elif not (value is None or isinstance(value, int | float | str) or hasattr(value, "dtype")):
+    elif not isinstance(value, int | float | str | np.generic | np.ndarray | jax.Array | None):
         yield path, value
     for name, part in parts.items():
         yield from _code_in(f"{path}.{name}".lstrip("."), part)
