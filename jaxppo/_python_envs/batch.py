@@ -90,9 +90,6 @@ class PythonEnvs(abc.ABC):
         """Returns a context that speeds up many steps with none of the user's code between them."""
         return contextlib.nullcontext()
 
-    def leave_a_core(self, until: Callable[[], bool]) -> None:  # noqa: B027
-        """Says that other work needs a core, and how to tell that it is done."""
-
     def gather_info(self, names: Collection[str] | None) -> None:
         """Chooses the names in `Outcome.info`, which at first are none. None: all numbers."""
         self._info_reader = InfoReader(names) if names is None or names else None

@@ -16,7 +16,7 @@ _STEPS_TO_JUDGE_PRECISION = 16
 # Below this, float32 tells apart any two numbers that differ by a thousandth.
 _COARSE = 1e4
 _FORWARDED = (
-    *("stepping", "leave_a_core", "begin_step", "steps_in_background", "gather_info"),
+    *("stepping", "begin_step", "steps_in_background", "gather_info"),
     *("stagger", "call_with_envs", "get", "set", "call"),
 )
 

@@ -105,17 +105,14 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             method, batch, argument = pickle.load(requests)
             if method == "close":
                 return
-            polls = True
             if method == "step":
-                note, polls = argument
-                arrays, rest = step(batches[batch], [x.copy() for x in mailbox.take(note)])
+                arrays, rest = step(batches[batch], [x.copy() for x in mailbox.take(argument)])
                 send(replies, (mailbox.put(arrays), rest))
             elif method == "reset":
                 send(replies, reset(batches[batch], argument))
             else:
                 send(replies, _call_method(batches[batch], argument))
-            if polls:
-                stay_awake()
+            stay_awake()
 
 
 def _call_method(envs: PythonEnvs, request: bytes) -> bytes:

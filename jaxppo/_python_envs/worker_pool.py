@@ -52,7 +52,7 @@ class _Worker:
     def attributes(self) -> dict[str, Any]:
         """Waits until the worker has made its envs, and returns what describes them."""
         if self._attributes is None:
-            self._attributes = self.receive(polls=False)
+            self._attributes = self.receive()
         return self._attributes
 
     def send(self, request: Any) -> None:
@@ -63,9 +63,8 @@ class _Worker:
         with contextlib.suppress(BrokenPipeError):  # `receive` says why.
             worker.send(self.process.stdin, request)
 
-    def receive(self, polls: bool) -> Any:
-        if polls:
-            self._stay_awake()
+    def receive(self) -> Any:
+        self._stay_awake()
         try:
             reply = pickle.load(self.process.stdout)
         except (EOFError, pickle.UnpicklingError):
@@ -97,7 +96,6 @@ class WorkerPool(PythonEnvs):
         sizes = [len(x) for x in np.array_split(range(count), workers + self._has_own_share)]
         firsts, seed = [0, *itertools.accumulate(sizes)], script_seed()
         self._own: Any = None
-        self._may_poll: Callable[[], bool] = lambda: True
         self._generators, self._workers = OwnGenerators(), list[_Worker]()
         self._reaping = contextlib.ExitStack()
 
@@ -139,14 +137,13 @@ class WorkerPool(PythonEnvs):
 
     def step(self, actions: Any) -> tuple[PolicyInput, Outcome]:
         parts = spaces.flat(self.action_space, actions)
-        shares, polls = [[x[rows] for x in parts] for rows in self._rows], self._may_poll()
+        shares = [[x[rows] for x in parts] for rows in self._rows]
         replies = self._ask(
             [
-                ("step", self._batch, (x.mailbox.put(share), polls))
+                ("step", self._batch, x.mailbox.put(share))
                 for x, share in zip(self._workers, shares, strict=False)
             ],
             lambda: worker.step(self._own, shares[-1]),
-            polls,
         )
         for index, sender in enumerate(self._workers):
             note, rest = replies[index]
@@ -188,11 +185,6 @@ class WorkerPool(PythonEnvs):
 
     def stepping(self) -> OwnGenerators:
         return self._generators
-
-    def leave_a_core(self, until: Callable[[], bool]) -> None:
-        """If none is spare, processes sleep while they wait: polling would hold on to theirs."""
-        if len(self._workers) + 1 >= worker_count.cores():
-            self._may_poll = until
 
     def gather_info(self, names: Collection[str] | None) -> None:
         self._call_all("gather_info", names)
@@ -268,14 +260,12 @@ class WorkerPool(PythonEnvs):
             results += result or []
         return results
 
-    def _ask(
-        self, requests: Sequence[Any], own: Callable[[], Any], polls: bool = True
-    ) -> list[Any]:
+    def _ask(self, requests: Sequence[Any], own: Callable[[], Any]) -> list[Any]:
         """Returns each share's reply. `own` does this process's share while the workers work."""
         for x, request in zip(self._workers, requests, strict=False):
             x.send(request)
-        last = [self._do_own(own, lambda x: x.receive(polls))] if self._has_own_share else []
-        return [x.receive(polls) for x in self._workers] + last
+        last = [self._do_own(own, _Worker.receive)] if self._has_own_share else []
+        return [x.receive() for x in self._workers] + last
 
     def _do_own(self, own: Callable[[], Any], wait: Callable[[_Worker], Any]) -> Any:
         try:

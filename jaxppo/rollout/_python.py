@@ -138,8 +138,6 @@ class PythonCollector:
             )
         loaded = self._actor.load(*upcoming)  # First, or it would wait for the update.
         update = start_update()
-        if not self._placement.has_accelerator:
-            self._envs.leave_a_core(until=update.done)
         try:
             self._ahead = self._play(*loaded)
         except (Exception, SystemExit) as error:
