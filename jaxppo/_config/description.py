@@ -93,6 +93,8 @@ def _describe_field(owner: Any, field: dataclasses.Field) -> Any:
     value = getattr(owner, field.name)
     if _is_setting(field) and field.metadata["private"] is True:  # Its keys name arguments.
         return {str(name): describe(x, private=True) for name, x in value.items()}
+    if _is_setting(field) and field.metadata["limit"] and isinstance(value, tuple):
+        return list(value)  # However many numbers there are, a loaded agent needs them.
     return describe(value, is_passed_on(owner, field))
 
 

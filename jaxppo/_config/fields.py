@@ -218,7 +218,8 @@ def _conform(value: Any, annotation: Any) -> Any:
             if isinstance(value, str) and value in arguments:
                 return value
         elif kind is tuple:
-            if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+            if is_list or (arguments[0] is float and getattr(value, "ndim", None) == 1):
                 return tuple(_conform(item, arguments[0]) for item in value)
         elif kind is Mapping:
             if isinstance(value, Mapping):

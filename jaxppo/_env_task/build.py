@@ -373,8 +373,8 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     make: Any = functools.partial(ActorCritic, env.observation_space, space)
     if agent_spec := agent_spec_of(env):
         make = functools.partial(policy_for, agent_spec)
-    fields = {name: getattr(used, name) for name in stored.POLICY_FIELDS}
-    return make(network=config.network, heads=config._heads, huge_bounds=huge_bounds, **fields)
+    fields = {name: getattr(used, name) for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)}
+    return make(heads=config._heads, huge_bounds=huge_bounds, **fields)
 
 
 def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:

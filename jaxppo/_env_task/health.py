@@ -134,7 +134,7 @@ def _check_masks(iteration: int, metrics: Metrics) -> None:
 
 def _for_wide_policy(config: Any) -> str:
     ways = []
-    if config.initial_log_std > MAX_LOG_STD - _NEAR_BOUND:
+    if np.max(config.initial_log_std) > MAX_LOG_STD - _NEAR_BOUND:
         ways.append("lower initial_log_std")
     if config.coefficients.get("entropy_coef") or config.coefficients.get(
         "loss_terms.entropy.weight"
@@ -148,7 +148,7 @@ def _for_wide_policy(config: Any) -> str:
 
 
 def _for_narrow_policy(config: Any) -> str:
-    if config.initial_log_std < MIN_LOG_STD + _NEAR_BOUND:
+    if np.min(config.initial_log_std) < MIN_LOG_STD + _NEAR_BOUND:
         return "Raise initial_log_std."
     return either([f"raise {_bonus_field(config)}", f"lower {rate_field(config)}"])
 

@@ -17,7 +17,7 @@ from jaxppo._env_task.evaluation import MAX_EPISODES
 from jaxppo._env_task.imitation import Imitation
 from jaxppo.envs import check_env
 from jaxppo.method import heads_of
-from jaxppo.networks import LOG_STD, MLP, DType, Head, Network, Recurrent, check_heads, from_table
+from jaxppo.networks import LOG_STD, MLP, DType, Head, Network, check_heads, from_table, has_memory
 
 _REFERENCE_WEIGHT = "imitation.kl_coef"
 _DEFAULT_ENVS = 8
@@ -75,6 +75,9 @@ class EnvSettings(Settings[Agent], PPOSettings):
     network: Network = setting(
         MLP(), "A built-in network, or your own Flax module.", read=from_table
     )
+    critic_network: Network | None = setting(
+        None, "The critic's network. None: one like the actor's.", read=from_table
+    )
     dtype: DType = setting(
         "float32", "The type of the trunk's products. Weights, heads and losses stay float32."
     )
@@ -92,8 +95,10 @@ class EnvSettings(Settings[Agent], PPOSettings):
         )
     )
     central_critic: bool = setting(False, "Show many agents' critics the global state, as MAPPO.")
-    initial_log_std: float = setting(
-        0.0, "The initial log-std of Box actions, whose bounds count as -1 and 1.", LOG_STD
+    initial_log_std: float | tuple[float, ...] = setting(
+        0.0,
+        "The initial log-std of Box actions, whose bounds count as -1 and 1, or one for each.",
+        LOG_STD,
     )
     state_dependent_std: bool = setting(False, "Let the network output the log-std.")
     squash_actions: bool = setting(False, "Bound Box actions by tanh, not by clipping.")
@@ -121,7 +126,10 @@ class EnvSettings(Settings[Agent], PPOSettings):
             check_env(self.eval_env, "eval_env")
         if self.eval_every is None:
             refuse_unused(self, "eval_every is None", "eval_env", "eval_episodes")
+        if self.critic_network is not None:
+            set_aside(self, "shared_trunk")
         if self.shared_trunk:
+            refuse_unused(self, "with shared_trunk there is one network", "critic_network")
             refuse_unused(
                 self, "with shared_trunk both see the same", "critic_only_keys", "central_critic"
             )
@@ -183,7 +191,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
     @property
     def _shuffled(self) -> tuple[int, str]:
         """How many items an epoch shuffles into minibatches, and what messages call them."""
-        if isinstance(self.network, Recurrent):
+        if has_memory(self):
             return self._rows, "rows (num_envs; a recurrent network learns from whole rows)"
         return self._rows * self.rollout_steps, "steps (num_envs x rollout_steps)"
 

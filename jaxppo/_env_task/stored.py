@@ -25,7 +25,8 @@ from jaxppo.networks import (
 from jaxppo.task import Weights
 from jaxppo.types import Tree
 
-# The fields of a config that are arguments of `ActorCritic` as they stand.
+NETWORK_FIELDS = ("network", "critic_network")
+# The other fields of a config that are arguments of `ActorCritic` as they stand.
 POLICY_FIELDS = (
     "shared_trunk",
     "normalize_observations",
@@ -62,6 +63,7 @@ def load_agent(
     read: Callable[..., Tree],
     network: Network | None = None,
     policy: ActorCritic | None = None,
+    critic_network: Network | None = None,
 ) -> Agent:
     """Rebuilds the agent of a `run.json`. `read` gives the weights, given their shapes."""
     config, stored = run["config"], run["agent"]
@@ -71,10 +73,13 @@ def load_agent(
             f"The run used your own policy, a {printable(own)}, and code is not stored. Pass it: "
             "jaxppo.load(run_dir, policy=...)."
         )
-    if policy is not None and (network is not None or not isinstance(policy, ActorCritic)):
+    networks = {"network": network, "critic_network": critic_network}
+    if policy is not None and not (
+        isinstance(policy, ActorCritic) and network is critic_network is None
+    ):
         raise ValueError("policy must be a networks.ActorCritic, and brings its own network.")
     agent_spec = MultiAgentSpec.from_json(stored["roster"]) if "roster" in stored else None
-    used = policy or _stored_policy(run, network, agent_spec)
+    used = policy or _stored_policy(run, networks, agent_spec)
 
     def blank_weights() -> Weights:
         variables = used.init(jax.random.key(0))
@@ -89,11 +94,11 @@ def load_agent(
 
 
 def _stored_policy(
-    run: Mapping[str, Any], network: Network | None, agent_spec: MultiAgentSpec | None
+    run: Mapping[str, Any], networks: Mapping[str, Any], agent_spec: MultiAgentSpec | None
 ) -> ActorCritic:
     config, stored = run["config"], run["agent"]
     fields = {name: config[name] for name in POLICY_FIELDS}
-    fields["network"] = _network(config["network"], network, run["salt"])
+    fields |= {name: _network(name, config[name], x, run["salt"]) for name, x in networks.items()}
     fields["heads"] = {k: Head(x["shape"], x["on"]) for k, x in stored.get("heads", {}).items()}
     fields["huge_bounds"] = stored.get("huge_bounds", False)
     if agent_spec:
@@ -104,20 +109,24 @@ def _stored_policy(
     return ActorCritic(spaces.from_json(stored["observation_space"]), action_space, **fields)
 
 
-def _network(stored: dict[str, Any], given: Any, salt: str) -> Network:
+def _network(name: str, stored: dict[str, Any] | None, given: Any, salt: str) -> Network | None:
     """Rebuilds a stored network. `given` is the user's own module, whose code is not stored."""
+    if stored is None:
+        if given is not None:
+            raise ValueError(f"{name} would have no effect: the run had none.")
+        return None
     kind = stored.get("type")
     if kind in BUILT_IN and "encoder" in stored and not isinstance(given, Recurrent):
-        return from_table(stored | {"encoder": _network(stored["encoder"], given, salt)})
+        return from_table(stored | {"encoder": _network(name, stored["encoder"], given, salt)})
     if given is None:
         if kind in BUILT_IN:
             return from_table(stored)
         raise ValueError(
             f"The run used your own network, {printable(stored.get('callable') or kind)}, and "
-            "code is not stored. Pass it: jaxppo.load(run_dir, network=...)."
+            f"code is not stored. Pass it: jaxppo.load(run_dir, {name}=...)."
         )
     # Code may have been renamed, but other settings could fit the weights and still act wrongly.
     described = salted(describe(given), salt)
     if kind and (kind in BUILT_IN or kind == described.get("type")) and described != stored:
-        raise ValueError(f"network is {described}, but the run used {stored}.")
+        raise ValueError(f"{name} is {described}, but the run used {stored}.")
     return given

@@ -102,7 +102,7 @@ def _scale_critic(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
 TRANSFER = Transfer(
     meaning=(
         *("network", "shared_trunk", "critic_only_keys", "normalize_observations"),
-        *("state_dependent_std", "squash_actions", "central_critic"),
+        *("state_dependent_std", "squash_actions", "central_critic", "critic_network"),
     ),
     adopt=_adopt,
 )

@@ -47,15 +47,16 @@ def _fill_language_model(record: dict[str, Any]) -> None:
         agent.setdefault("adam_epsilon", 1e-5)
 
 
-def _fill_control_dtype(record: dict[str, Any]) -> None:
+def _fill_control(record: dict[str, Any]) -> None:
     if record["agent"]["kind"] == "control":
         record["config"].setdefault("dtype", "float32")
+        record["config"].setdefault("critic_network", None)
 
 
 _FILL_DEFAULTS: tuple[Callable[[dict[str, Any]], None], ...] = (
     _fill_layer_norm,
     _fill_language_model,
-    _fill_control_dtype,
+    _fill_control,
 )
 
 

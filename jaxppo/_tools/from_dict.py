@@ -18,8 +18,8 @@ from jaxppo._utils.messages import shown, suggest
 
 PRESETS = [name.replace("_", "-") for name in presets.NAMES]
 AUTO_INPUTS = (
-    *("env", r"env_kwargs(\..+)?", r"network(\.type)?", "num_envs", "rollout_steps", "run_dir"),
-    *("devices", "coordinator", "num_processes", "process_id"),
+    *("env", r"env_kwargs(\..+)?", r"(critic_)?network(\.type)?", "num_envs", "rollout_steps"),
+    *("run_dir", "devices", "coordinator", "num_processes", "process_id"),
 )
 """Patterns for the fields that `presets.auto` needs before it can choose the others."""
 BLANK = Config(env="", minibatches=1)
@@ -82,8 +82,9 @@ def _as_builtins(value: Any, depth: int = 0) -> Any:
 def _auto(table: dict[str, Any], with_flags: Callable[[Config], Config]) -> Config:
     pattern = "|".join(AUTO_INPUTS)
     inputs = {key: x for key, x in table.items() if re.fullmatch(pattern, key.replace("-", "_"))}
-    if isinstance(network := inputs.get("network"), dict):  # Its other keys change auto's choice.
-        inputs["network"] = {key: x for key, x in network.items() if key == "type"}
+    for name, network in inputs.items():  # A network's other keys change auto's choice.
+        if name.endswith("network") and isinstance(network, dict):
+            inputs[name] = {key: x for key, x in network.items() if key == "type"}
     config = with_flags(changed_by_table(BLANK, inputs))
     fields = {name: x for name, x in vars(config).items() if x != getattr(BLANK, name)}
     if "env" not in fields:

@@ -16,13 +16,21 @@ if TYPE_CHECKING:
 _Path = str | os.PathLike[str]
 # For each stored kind, the package with its `load_agent`, and the arguments that this takes.
 _LOADERS = {
-    "control": ("jaxppo._env_task", ("network", "policy")),
+    "control": ("jaxppo._env_task", ("network", "critic_network", "policy")),
     **dict.fromkeys(["rlhf", "sft", "reward", "dpo"], ("jaxppo.lm", ("model",))),
 }
 
 
 @overload
-def load(run_dir: _Path, checkpoint: str | int = ..., *, network: Network) -> Agent: ...
+def load(
+    run_dir: _Path,
+    checkpoint: str | int = ...,
+    *,
+    network: Network,
+    critic_network: Network | None = ...,
+) -> Agent: ...
+@overload
+def load(run_dir: _Path, checkpoint: str | int = ..., *, critic_network: Network) -> Agent: ...
 @overload
 def load(run_dir: _Path, checkpoint: str | int = ..., *, policy: ActorCritic) -> Agent: ...
 @overload
@@ -35,6 +43,7 @@ def load(
     checkpoint: str | int = ...,
     *,
     network: Network | None = ...,
+    critic_network: Network | None = ...,
     policy: ActorCritic | None = ...,
     model: _Path | None = ...,
 ) -> "Agent | LanguageAgent | RewardAgent": ...
@@ -44,6 +53,7 @@ def load(
     checkpoint: str | int = "latest",
     *,
     network: Network | None = None,
+    critic_network: Network | None = None,
     policy: ActorCritic | None = None,
     model: _Path | None = None,
 ) -> "Agent | LanguageAgent | RewardAgent":
@@ -54,6 +64,7 @@ def load(
         checkpoint: "latest", "best", "imitation", or an iteration that `keep_every` has kept.
         network: only for a run with your own module, whose code is not stored: that module,
             as the config had it. A recurrent cell around it is rebuilt for you.
+        critic_network: the same for the critic's own.
         policy: only for a task whose policy was replaced: that policy.
         model: only for a language model whose starting model has moved: its folder or hub name.
     """
@@ -65,6 +76,7 @@ def load(
         raise ValueError(f"{folder.path} is a run of the unknown kind {kind!r}. Upgrade jaxppo.")
     module, accepted = _LOADERS[kind]
     arguments: dict[str, Any] = {"network": network, "policy": policy, "model": model}
+    arguments["critic_network"] = critic_network
     for name in arguments.keys() - accepted:
         if arguments.pop(name) is not None:
             raise ValueError(

@@ -18,6 +18,7 @@ from jaxppo._config.fields import Checked, typable_options
 from jaxppo._config.overrides import (
     changed,
     has_fields,
+    is_null,
     optional_part,
     part_to_change,
     value_at,
@@ -131,9 +132,14 @@ def _with_chosen_networks(base: Any, arguments: Sequence[str]) -> tuple[Any, Seq
     """Applies a network's type first, because that decides which other flags there are."""
     if not hasattr(base, "network"):
         return base, arguments
-    found, rest = _taken(arguments, r"(network(?:\.encoder)?)(?:\.type)?")
-    for path, name in sorted({match[1]: name for match, name in found}.items()):
-        if type(value_at(base, path)).__name__ != name.upper():
+    found, rest = _taken(arguments, r"((?:critic[-_])?network(?:\.encoder)?)(?:\.type)?")
+    chosen = {match[1].replace("-", "_"): name for match, name in found}
+    if base.critic_network is None and any(re.match(r"--critic[-_]network\.", x) for x in rest):
+        chosen.setdefault("critic_network", "MLP")
+    for path, name in sorted(chosen.items()):
+        if path == "critic_network" and is_null(name):
+            base = changed(base, {path: None})
+        elif type(value_at(base, path)).__name__.upper() != name.upper():
             base = changed(base, {path: from_table({"type": name.upper()})})
     return base, rest
 
@@ -154,6 +160,8 @@ def _flags_of(base: Any, prefix: str = "") -> Iterator[tuple[str, _Flag]]:
             yield from _flags_of(part_to_change(field, value), f"{path}.")
         elif has_fields(value):
             yield from _flags_of(value, f"{path}.")
+        elif field.metadata.get("read") is from_table and value is None:  # For the help alone.
+            yield path, _flag(field, [Literal[tuple(NETWORKS)], types.NoneType], value)
         elif field.type == Mapping[str, Any] and not prefix:
             advice = f"{_help(field)} Or set one: {_spelled(path)}.NAME VALUE."
             is_hidden = value and field.metadata.get("private")

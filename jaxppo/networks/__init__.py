@@ -14,7 +14,13 @@ from jaxppo.networks._feed_forward import DQN_SMALLEST_SIDE
 from jaxppo.networks._groups import GroupPolicy, policy_for
 from jaxppo.networks._observations import blank, image_axes
 from jaxppo.networks._policy import EMPTY_MASK_MESSAGE, in_float32
-from jaxppo.networks._settings import LOG_STD, check_heads, refuse_unused_options, unused_options
+from jaxppo.networks._settings import (
+    LOG_STD,
+    check_heads,
+    has_memory,
+    refuse_unused_options,
+    unused_options,
+)
 from jaxppo.networks._specs import BUILT_IN, DType, Network, Recurrent, from_table
 
 __all__ = ["CNN", "GRU", "LSTM", "MLP", "ActorCritic", "Decision", "Head", "MinGRU"]

@@ -6,7 +6,7 @@ A policy's own actions are flat and start at 0, and a bounded Box is [-1, 1] to 
 import abc
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ class ActionHead(abc.ABC):
     mask_size: int = 0
     log_stds: int = 0
     """How many log-stds are parameters of their own."""
+    initial_log_std: Tree = 0.0
+    """Nested as the actions are."""
 
     def init(self) -> dict[str, Tree]:
         """Returns the output layer's bias, and any other parameters."""
@@ -86,17 +88,25 @@ class HugeBounds(NamedTuple):
 
 def make_head(
     space: Any,
-    initial_log_std: float,
+    initial_log_std: float | Sequence[float],
     state_dependent_std: bool,
     squash: bool,
     huge_bounds: bool = True,
 ) -> ActionHead:
     """Builds the head for a space. Without `huge_bounds`, bounds from a million up are infinite."""
+    sizes = [math.prod(x.shape) if isinstance(x, spaces.Box) else 0 for x in leaves(space)]
+    if np.shape(initial_log_std) not in ((), (sum(sizes),)):
+        raise ValueError(
+            f"initial_log_std is a list of {np.size(initial_log_std)}, but the actions have "
+            f"{sum(sizes)} numbers in Boxes: {space}. Give one for each, or one number for all."
+        )
+    log_std: Any = np.full(sum(sizes), initial_log_std, np.float32)
+    options = state_dependent_std, squash, huge_bounds
     if is_nested(space):
-        options = initial_log_std, state_dependent_std, squash, huge_bounds
-        return _JointHead(space, [make_head(leaf, *options) for leaf in leaves(space)])
+        parts = zip(leaves(space), np.split(log_std, np.cumsum(sizes)[:-1]), strict=True)
+        return _JointHead(space, [make_head(leaf, own, *options) for leaf, own in parts])
     if isinstance(space, spaces.Box):
-        return _BoxHead(space, initial_log_std, state_dependent_std, squash, huge_bounds)
+        return _BoxHead(space, log_std, *options)
     if isinstance(space, spaces.Discrete):
         return _DiscreteHead(space)
     if isinstance(space, spaces.MultiDiscrete):
@@ -170,12 +180,12 @@ class _BoxHead(ActionHead):
     def __init__(
         self,
         space: spaces.Box,
-        initial_log_std: float,
+        initial_log_std: np.ndarray,
         state_dependent_std: bool,
         squash: bool,
         huge_bounds: bool,
     ) -> None:
-        self.space, self._initial_log_std = space, initial_log_std
+        self.space, self.initial_log_std = space, initial_log_std
         self._state_dependent_std, self._squash = state_dependent_std, squash
         self._size = math.prod(space.shape)
         self.outputs = self._size * (2 if state_dependent_std else 1)
@@ -192,7 +202,7 @@ class _BoxHead(ActionHead):
         self._radius = ((high - low) / 2).astype(np.float32)
 
     def init(self) -> dict[str, Tree]:
-        log_std = jnp.full(self._size, self._initial_log_std, jnp.float32)
+        log_std = jnp.asarray(self.initial_log_std)
         if self._state_dependent_std:
             return {"bias": jnp.concatenate([jnp.zeros_like(log_std), log_std])}
         return super().init() | {"log_std": log_std}
@@ -222,6 +232,7 @@ class _JointHead(ActionHead):
         self.outputs = sum(head.outputs for head in heads)
         self.mask_size = sum(head.mask_size for head in heads)
         self.log_stds = sum(head.log_stds for head in heads)
+        self.initial_log_std = self._map(lambda head: head.initial_log_std)
 
     def init(self) -> dict[str, Tree]:
         parts = [head.init() for head in self._heads]

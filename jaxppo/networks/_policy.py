@@ -20,8 +20,8 @@ from jaxppo._python_envs import DICT_MASK, MASK_KEY, check_supported
 from jaxppo.distributions import Distribution
 from jaxppo.networks import _agent_heads, _observations, _orthogonal
 from jaxppo.networks._actions import HugeBounds, make_head
-from jaxppo.networks._settings import Head, PolicySettings, refuse_unused_options
-from jaxppo.networks._specs import MLP, DType, Network, Recurrent
+from jaxppo.networks._settings import Head, PolicySettings, has_memory, refuse_unused_options
+from jaxppo.networks._specs import MLP, DType, Network
 from jaxppo.networks._trunks import Trunk, unroll
 from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
 
@@ -54,9 +54,10 @@ class ActorCritic:
         action_space: Any,
         *,
         network: Network = MLP(),  # noqa: B008 (it is frozen)
+        critic_network: Network | None = None,
         shared_trunk: bool = False,
         normalize_observations: bool = True,
-        initial_log_std: float = 0.0,
+        initial_log_std: float | Sequence[float] = 0.0,
         state_dependent_std: bool = False,
         squash_actions: bool = False,
         critic_only_keys: Sequence[str] = (),
@@ -70,9 +71,10 @@ class ActorCritic:
         self.huge_bounds = huge_bounds and bool(literal.any())
         self._settings = settings = PolicySettings(
             network=network,
+            critic_network=critic_network,
             shared_trunk=shared_trunk,
             normalize_observations=normalize_observations,
-            initial_log_std=initial_log_std,
+            initial_log_std=initial_log_std,  # type: ignore[arg-type]
             state_dependent_std=state_dependent_std,
             squash_actions=squash_actions,
             critic_only_keys=critic_only_keys,  # type: ignore[arg-type]
@@ -95,8 +97,8 @@ class ActorCritic:
 
     @property
     def independent_steps(self) -> bool:
-        """False if the network has a memory."""
-        return not isinstance(self._settings.network, Recurrent)
+        """False if the actor or the critic has a memory."""
+        return not has_memory(self._settings)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -240,9 +242,11 @@ class ActorCritic:
         example = jax.eval_shape(
             lambda: self._inputs(self._init_stats(), _observations.blank(self.observation_space, 1))
         )
-        roles = ["actor"] if self._settings.shared_trunk else ["actor", "critic"]
-        network, dtype = self._settings.network, self._settings.dtype
-        return {role: Trunk(network, example[role], dtype) for role in roles}
+        actor, critic = self._settings.network, self._settings.critic_network
+        networks = {"actor": actor}
+        if not self._settings.shared_trunk:
+            networks["critic"] = actor if critic is None else critic
+        return {role: Trunk(x, example[role], self._settings.dtype) for role, x in networks.items()}
 
     def _with_kernel(self, role: str, layer: dict[str, Tree], gain: float) -> dict[str, Tree]:
         shape = len(layer["bias"]), self._trunks.get(role, self._trunks["actor"]).size

@@ -10,7 +10,7 @@ from jaxppo._config.fields import POSITIVE, Checked, Limit, refuse_unused, setti
 from jaxppo._python_envs import MASK_KEY, leaves
 from jaxppo._utils.messages import shown
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
-from jaxppo.networks._specs import DType, Network
+from jaxppo.networks._specs import DType, Network, Recurrent
 
 LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
 _RESERVED_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
@@ -29,9 +29,10 @@ class PolicySettings(Checked):
     """Checks the arguments of `ActorCritic`."""
 
     network: Network
+    critic_network: Network | None
     shared_trunk: bool
     normalize_observations: bool
-    initial_log_std: float = setting(0.0, "", LOG_STD)
+    initial_log_std: float | tuple[float, ...] = setting(0.0, "", LOG_STD)
     state_dependent_std: bool = False
     squash_actions: bool = False
     critic_only_keys: tuple[str, ...] = ()
@@ -44,6 +45,12 @@ class PolicySettings(Checked):
         check_heads(self.heads)
         if self.shared_trunk:
             refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
+            refuse_unused(self, "with shared_trunk there is one network", "critic_network")
+
+
+def has_memory(settings: Any) -> bool:
+    """Returns whether the actor or the critic of a `Config` or `PolicySettings` is recurrent."""
+    return any(isinstance(x, Recurrent) for x in (settings.network, settings.critic_network))
 
 
 def unused_options(action_space: Any) -> tuple[str, ...]:

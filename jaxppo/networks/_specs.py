@@ -106,6 +106,7 @@ BUILT_IN = {network.__name__: network for network in (MLP, CNN, GRU, LSTM, MinGR
 
 def from_table(table: Any, base: Any = MLP()) -> Network:
     """Builds a network from `{"type": name, **fields}`. With no type, the fields change `base`."""
+    base = MLP() if base is None else base
     table = {"type": table} if isinstance(table, str) else table
     if not isinstance(table, dict):
         return table

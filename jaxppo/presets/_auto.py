@@ -17,7 +17,7 @@ from jaxppo._env_task import Config
 from jaxppo._python_envs import PythonEnvs, leaves
 from jaxppo._store.folder import RunFolder
 from jaxppo.envs import EnvLike, open_env
-from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, Recurrent, from_table, image_axes
+from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, from_table, has_memory, image_axes
 
 _FOR_ALL = {"total_steps": 999_424, "num_envs": 16, "anneal_learning_rate": True}
 # With layer normalisation, these policies often stopped exploring before they found a rare reward.
@@ -84,7 +84,8 @@ def auto(
             chosen["num_envs"] = _copies(opened) * processes.count()
     chosen |= {name: fields[name] for name in ("num_envs", "rollout_steps") if fields.get(name)}
     most, chosen["minibatches"] = chosen["minibatches"], 1  # One fits any rollout.
-    rollout = Config(env="", **chosen).replace(network=fields.get("network", chosen["network"]))
+    networks = {name: fields[name] for name in ("network", "critic_network") if name in fields}
+    rollout = as_preset(Config(env="", **chosen)).replace(**networks)
     chosen["minibatches"] = _fitting_minibatches(rollout, devices, most)
     preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"))))
     return preset.replace(env=env, env_kwargs=env_kwargs, **fields)
@@ -93,7 +94,7 @@ def auto(
 def _fitting_minibatches(rollout: Config, devices: int, most: int) -> int:
     """Returns the most minibatches that divide each device's rollout, and are not tiny."""
     rows, steps = rollout.num_envs or 1, rollout.rollout_steps
-    items = rows if isinstance(rollout.network, Recurrent) else rows * steps
+    items = rows if has_memory(rollout) else rows * steps
     most = min(most, rows * steps // _FEWEST_STEPS_IN_A_MINIBATCH)
     return max((n for n in range(1, most + 1) if items % (n * devices) == 0), default=1)
 

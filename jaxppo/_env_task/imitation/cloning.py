@@ -23,13 +23,14 @@ def cloning_loss(
     policy: distributions.Distribution,
     action: Tree,
     on_weight: float,
-    log_std: float,
+    log_std: Tree,
     off_target: float = 0.0,
 ) -> Any:
     """Returns a loss for each step."""
     if isinstance(policy, distributions.Joint):
-        settings = on_weight, log_std, off_target
-        parts = policy.map(lambda part, own: cloning_loss(part, own, *settings), action)
+        parts = policy.map(
+            lambda part, x, std: cloning_loss(part, x, on_weight, std, off_target), action, log_std
+        )
         return sum(jax.tree.leaves(parts))
     if isinstance(policy, distributions.Bernoulli):
         losses = -jnp.where(action, on_weight, 1.0) * policy.bit_log_probs(action)
@@ -70,7 +71,7 @@ class BehaviorCloningLearner:
             now = masked.zero_out(
                 self.policy.evaluate(Variables(params, state.stats), rows), rows.mask
             )
-            log_std = self.policy.settings["initial_log_std"]
+            log_std = self.policy.action_head.initial_log_std
             each = cloning_loss(
                 now.extras["distribution"], rows.action, self.on_weight, log_std, self.off_target
             )

@@ -52,7 +52,8 @@ class Member:
         """Loaded on first use, so that a sweep does not hold every member's weights."""
         if self._policy:
             return load(self._absolute_dir, policy=self._policy)
-        return load(self._absolute_dir, network=getattr(self.config, "network", None))
+        networks: Any = {x: getattr(self.config, x, None) for x in ("network", "critic_network")}
+        return load(self._absolute_dir, **networks)
 
 
 @dataclasses.dataclass(frozen=True)
