@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from jaxppo._tools.onnx import export_onnx as export_onnx
     from jaxppo._tools.plots import plot as plot
     from jaxppo._tools.plots import record_video as record_video
+    from jaxppo._tools.sb3 import from_sb3 as from_sb3
     from jaxppo._tools.sweeps import Member as Member
     from jaxppo._tools.sweeps import SummaryRow as SummaryRow
     from jaxppo._tools.sweeps import SweepResult as SweepResult
@@ -59,6 +60,7 @@ _HOMES = {
     "dry_run": "run",
     "evaluate": "_env_task",
     "export_onnx": "_tools.onnx",
+    "from_sb3": "_tools.sb3",
     "gae": "advantages",
     "load": "_tools.load",
     "plot": "_tools.plots",

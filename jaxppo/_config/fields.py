@@ -172,6 +172,21 @@ def as_preset(config: _Checked) -> _Checked:
     return config
 
 
+def inherit(config: Checked, values: Mapping[str, Any]) -> None:
+    """Sets, in place, those of the fields that the user has left to their defaults or to a preset.
+
+    They then count as a preset's, so that a copy can inherit others.
+    """
+    taken = {
+        name: x
+        for name, x in values.items()
+        if (now := getattr(config, name)) != x
+        and (name in config._from_preset or now == _default(config, name))
+    }
+    if taken:
+        vars(config).update(taken, _from_preset=config._from_preset.union(taken))
+
+
 def chosen_by_preset(config: Checked) -> dict[str, Any]:
     """Returns the fields that hold a preset's value, and none of the user's."""
     names = config._from_preset.difference(config._set_aside)

@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import importlib
+import os
 import pickle
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import gymnasium
@@ -51,8 +54,11 @@ def _not_traceable(method: _Method) -> _Method:
 class Agent:
     """Takes raw observations, one or a batch, and gives actions that the env accepts.
 
-    It comes from `train` or `load`, and holds the run's normalisers.
+    It comes from `train`, `load` or `from_sb3`, and holds the run's normalisers.
     """
+
+    _env_settings: Mapping[str, Any] = {"env": None}
+    """What `save` stores of the env that it trained in, as `stored.env_settings` gives it."""
 
     def __init__(
         self, policy: ActorCritic, weights: Weights, env: Any = None, masked: bool = False
@@ -86,7 +92,8 @@ class Agent:
         with contextlib.suppress(Exception):  # An agent needs no env to act.
             env = pickle.dumps(self._env)
         weights = jax.device_get(self._weights)
-        return {"policy": self._policy, "weights": weights, "env": env, "masked": self._masked}
+        state = {"policy": self._policy, "weights": weights, "env": env, "masked": self._masked}
+        return state | {"env_settings": self._env_settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         env = None
@@ -94,6 +101,7 @@ class Agent:
             env = pickle.loads(state["env"])
         # This gives a copy its own random stream, so that workers do not all sample alike.
         Agent.__init__(self, state["policy"], state["weights"], env, state["masked"])
+        self._env_settings = state.get("env_settings", self._env_settings)
 
     @property
     def policy(self) -> ActorCritic:
@@ -206,6 +214,18 @@ class Agent:
         observation, rows, single = self._as_batch(observation)
         value = np.array(self._run(_value, observation, self._memory(memory, rows)))
         return value[0] if single else value
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Stores the agent for `load`, `init_from` and the command line, and returns the folder.
+
+        It replaces nothing: a folder that holds a run or a saved agent is refused.
+        """
+        # That module knows each kind of agent, and so cannot be imported before they exist.
+        return importlib.import_module("jaxppo._env_task.saved").save(self, folder)
+
+    def _stored_entries(self) -> dict[str, Any]:
+        """Returns what a saved agent's record needs besides the policy and its spaces."""
+        return {"masked": self._masked}
 
     def _policy_inputs(self, observation: Any, mask: Any) -> tuple[Any, Any]:
         """Converts a user's observation and action mask to the form that the policy takes."""

@@ -13,6 +13,7 @@ from gymnasium.spaces import MultiBinary
 from jax.sharding import Mesh
 
 from jaxppo._backends import backend, compiler
+from jaxppo._config import description
 from jaxppo._config.fields import chosen_by_preset, refuse_unused
 from jaxppo._config.ppo_settings import make_learner, ppo_plan
 from jaxppo._devices import processes, program_bytes, sharding
@@ -42,6 +43,8 @@ from jaxppo.envs import (
     with_attributes,
 )
 from jaxppo.networks import (
+    CNN,
+    MLP,
     ActorCritic,
     GroupPolicy,
     HugeBounds,
@@ -168,6 +171,10 @@ class _OpenEnv:
         env = self.env
         return PythonEnvAccess(env) if isinstance(env, PythonEnvs) else JaxEnvAccess(env)
 
+    @functools.cached_property
+    def _env_settings(self) -> dict[str, Any]:
+        return stored.env_settings(description.describe(self.config.env), self.config.env_kwargs)
+
     def around(self, policy: ActorCritic) -> tuple[Collector, TaskHooks[Agent]]:
         config, env = self.config, self.env
         _check_fits(policy, env)
@@ -203,8 +210,11 @@ class _OpenEnv:
                 params={name: weights.params[name] for name in variables().params}
             )
             if agent_spec := agent_spec_of(env):
-                return Team(policy, own, agent_spec)
-            return Agent(policy, own, env if inner.traceable else None, self._is_masked())
+                agent: Agent = Team(policy, own, agent_spec)
+            else:
+                agent = Agent(policy, own, env if inner.traceable else None, self._is_masked())
+            agent._env_settings = self._env_settings
+            return agent
 
         def restart() -> None:
             self._access.check_unchanged()
@@ -301,6 +311,9 @@ def _settings_line(config: EnvSettings) -> str:
     """Lists those that no other line of the plan shows."""
     chosen = chosen_by_preset(config)
     chosen = {name: x for name, x in chosen.items() if name not in _NOT_LISTED and x != {}}
+    for name in stored.NETWORK_FIELDS if config.init_from else ():
+        if not isinstance(chosen.get(name), MLP | CNN):  # An agent's own module may hold texts too.
+            chosen.pop(name, None)
     text = " ".join(f"{name}={x!r}".replace(" ", "") for name, x in chosen.items())
     return "\n".join(textwrap.wrap(text, _LINE, break_long_words=False, break_on_hyphens=False))
 

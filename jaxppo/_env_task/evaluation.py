@@ -190,14 +190,19 @@ def _check_same_bounds(
 
 def check_same_spaces(policy: ActorCritic, env: Env | PythonEnvs) -> None:
     """Refuses an env whose spaces differ from the policy's in more than dtypes and Box bounds."""
+    for name in ("observation_space", "action_space"):
+        check_same_space(name, getattr(policy, name), getattr(env, name))
 
+
+def check_same_space(name: str, agents: Any, envs: Any) -> None:
     def layout(leaf: Any) -> Any:
         return leaf.shape if isinstance(leaf, Box) else spaces.to_json(leaf) | {"dtype": None}
 
-    for name in ("observation_space", "action_space"):
-        ours, theirs = getattr(policy, name), getattr(env, name)
-        if spaces.map_leaves(layout, ours) != spaces.map_leaves(layout, theirs):
-            raise ValueError(f"The agent's {name} is {ours}, but the env's is {theirs}.")
+    if spaces.map_leaves(layout, agents) != spaces.map_leaves(layout, envs):
+        pairs = zip(spaces.leaves(agents), spaces.leaves(envs), strict=False)
+        transposed = any(x.shape != y.shape == (*x.shape[1:], *x.shape[:1]) for x, y in pairs)
+        advice = " For from_sb3, load the model with its env: PPO.load(path, env)." * transposed
+        raise ValueError(f"The agent's {name} is {agents}, but the env's is {envs}.{advice}")
 
 
 def _score_compiled(

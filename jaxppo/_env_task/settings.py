@@ -1,6 +1,7 @@
 """The fields of a run on an env, and their checks."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,16 +9,28 @@ from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
 
 from jaxppo import losses
-from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, refuse_unused, set_aside, setting
+from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, inherit, refuse_unused, set_aside, setting
 from jaxppo._config.ppo_settings import PPOSettings, check_split
 from jaxppo._config.settings import Settings
 from jaxppo._devices import processes, sharding
+from jaxppo._env_task import saved
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.evaluation import MAX_EPISODES
 from jaxppo._env_task.imitation import Imitation
 from jaxppo.envs import check_env
 from jaxppo.method import heads_of
-from jaxppo.networks import LOG_STD, MLP, DType, Head, Network, check_heads, from_table, has_memory
+from jaxppo.networks import (
+    LOG_STD,
+    MLP,
+    DType,
+    Head,
+    Network,
+    check_heads,
+    from_table,
+    has_memory,
+    normalizer,
+    refuse_unused_normalization,
+)
 
 _REFERENCE_WEIGHT = "imitation.kl_coef"
 _DEFAULT_ENVS = 8
@@ -33,6 +46,10 @@ class EnvSettings(Settings[Agent], PPOSettings):
         "one, a JAX env, or a vector env.",
     )
     env_kwargs: Mapping[str, Any] = setting({}, "Arguments for making the env.", private=True)
+    init_from: str | os.PathLike[str] | Agent | None = setting(  # type: ignore[assignment]
+        None,
+        "A folder whose latest weights and normalisers start this run. In Python also an agent.",
+    )
     total_steps: int = setting(
         500_000,
         "The budget, rounded up to whole iterations. 0: imitation alone.",
@@ -67,6 +84,14 @@ class EnvSettings(Settings[Agent], PPOSettings):
     )
     normalize_observations: bool = setting(
         True, "Standardise Box observations, except images, by running statistics."
+    )
+    observation_clip: float = setting(
+        normalizer.MAX_STANDARD_DEVIATIONS,
+        "Clip standardised observations to plus or minus this.",
+        POSITIVE,
+    )
+    unnormalized_keys: tuple[str, ...] = setting(
+        (), "Keys of a Dict observation that are not standardised."
     )
     normalize_rewards: bool = setting(
         True, "Divide rewards by the running root mean square of the discounted return."
@@ -114,6 +139,8 @@ class EnvSettings(Settings[Agent], PPOSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        inherit(self, saved.inherited_fields(self.init_from))
+        refuse_unused_normalization(self)
         check_env(self.env)
         check_heads(self._heads)
         if not self.total_steps and not self.imitation:

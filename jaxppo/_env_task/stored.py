@@ -1,15 +1,16 @@
 """Describes an env's agent as JSON for `run.json`, and rebuilds the agent from that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 
 from jaxppo._config.description import describe
 from jaxppo._env_task.agent import Agent
-from jaxppo._env_task.team import Team
+from jaxppo._env_task.team import Team, stored_member
 from jaxppo._python_envs import MultiAgentSpec, spaces
 from jaxppo._store.digests import salted
+from jaxppo._store.migrations import env_kwargs_of
 from jaxppo._utils.messages import printable
 from jaxppo.masked import Moments
 from jaxppo.networks import (
@@ -30,6 +31,8 @@ NETWORK_FIELDS = ("network", "critic_network")
 POLICY_FIELDS = (
     "shared_trunk",
     "normalize_observations",
+    "observation_clip",
+    "unnormalized_keys",
     "initial_log_std",
     "state_dependent_std",
     "squash_actions",
@@ -48,14 +51,23 @@ def record(
     heads = describe(policy.settings["heads"])  # Those of methods too, which no config lists.
     entries = {"huge_bounds": policy.huge_bounds, "masked": masked, "heads": heads}
     entries["roster"] = agent_spec and agent_spec.to_json()
-    entries["inexact_env_kwargs"] = [
-        name for name, x in env_kwargs.items() if repr(describe(x, private=True)) != repr(x)
-    ]
+    entries["inexact_env_kwargs"] = _inexact(env_kwargs)
     return {
         "kind": "control",
         "observation_space": spaces.to_json(policy.observation_space),
         "action_space": spaces.to_json(policy.action_space),
     } | {name: entry for name, entry in entries.items() if entry}
+
+
+def env_settings(env: Any, kwargs: Mapping[str, Any], lost: Iterable[str] = ()) -> dict[str, Any]:
+    """Returns what a saved agent keeps of its env. Of texts, it has the arguments' names alone."""
+    inexact = sorted({*_inexact(kwargs), *lost})
+    exact = {name: x for name, x in kwargs.items() if name not in inexact}
+    return {"env": env, "env_kwargs": exact, "inexact_env_kwargs": inexact}
+
+
+def _inexact(env_kwargs: Mapping[str, Any]) -> list[str]:
+    return [name for name, x in env_kwargs.items() if repr(describe(x, private=True)) != repr(x)]
 
 
 def load_agent(
@@ -88,9 +100,15 @@ def load_agent(
     weights = read(jax.eval_shape(blank_weights))
     if config.get("normalize_rewards") is False:  # It may have kept init_from's scale.
         weights = weights._replace(return_moments=Moments.empty())
+    if "member" in stored:
+        return stored_member(used, weights, stored["member"])
     if agent_spec:
-        return Team(used, weights, agent_spec)
-    return Agent(used, weights, config.get("env"), stored.get("masked", False))
+        agent: Agent = Team(used, weights, agent_spec)
+    else:
+        agent = Agent(used, weights, config.get("env"), stored.get("masked", False))
+    lost = stored.get("inexact_env_kwargs", ())
+    agent._env_settings = env_settings(config.get("env"), env_kwargs_of(run), lost)
+    return agent
 
 
 def _stored_policy(
@@ -98,7 +116,7 @@ def _stored_policy(
 ) -> ActorCritic:
     config, stored = run["config"], run["agent"]
     fields = {name: config[name] for name in POLICY_FIELDS}
-    fields |= {name: _network(name, config[name], x, run["salt"]) for name, x in networks.items()}
+    fields |= {name: network_of(name, config[name], x, run["salt"]) for name, x in networks.items()}
     fields["heads"] = {k: Head(x["shape"], x["on"]) for k, x in stored.get("heads", {}).items()}
     fields["huge_bounds"] = stored.get("huge_bounds", False)
     if agent_spec:
@@ -109,7 +127,7 @@ def _stored_policy(
     return ActorCritic(spaces.from_json(stored["observation_space"]), action_space, **fields)
 
 
-def _network(name: str, stored: dict[str, Any] | None, given: Any, salt: str) -> Network | None:
+def network_of(name: str, stored: dict[str, Any] | None, given: Any, salt: str) -> Network | None:
     """Rebuilds a stored network. `given` is the user's own module, whose code is not stored."""
     if stored is None:
         if given is not None:
@@ -117,7 +135,7 @@ def _network(name: str, stored: dict[str, Any] | None, given: Any, salt: str) ->
         return None
     kind = stored.get("type")
     if kind in BUILT_IN and "encoder" in stored and not isinstance(given, Recurrent):
-        return from_table(stored | {"encoder": _network(name, stored["encoder"], given, salt)})
+        return from_table(stored | {"encoder": network_of(name, stored["encoder"], given, salt)})
     if given is None:
         if kind in BUILT_IN:
             return from_table(stored)

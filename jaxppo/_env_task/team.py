@@ -126,6 +126,9 @@ class Team(Agent):
             return self._shared().value(observation, memory)
         return {x: self[x].value(own, (memory or {}).get(x)) for x, own in observation.items()}
 
+    def _stored_entries(self) -> dict[str, Any]:
+        return {"roster": self._agent_spec.to_json()}
+
     def _is_by_name(self, observation: Any) -> bool:
         if not isinstance(observation, Mapping):
             return False
@@ -160,6 +163,9 @@ class _Member(Agent):
     def observation_space(self) -> Any:
         return self._group.observation_space
 
+    def _stored_entries(self) -> dict[str, Any]:
+        return {"member": {"group": self._group.name, "roster": self._agent_spec.to_json()}}
+
     def _policy_inputs(self, observation: Any, mask: Any) -> tuple[Any, Any]:
         mask = np.asarray(mask) if isinstance(mask, list) else mask
         is_view = isinstance(observation, Mapping) and not isinstance(self.observation_space, Dict)
@@ -183,6 +189,12 @@ class _Member(Agent):
         shape = np.shape(spaces.flat(space, observation)[0])
         batch = shape[: len(shape) - len(next(spaces.leaves(space)).shape)]
         return np.ones((*batch, spaces.mask_size(self.action_space)), np.int8)
+
+
+def stored_member(policy: ActorCritic, weights: Weights, stored: Mapping[str, Any]) -> Agent:
+    """Rebuilds a `team[name]` that was saved alone."""
+    spec = MultiAgentSpec.from_json(stored["roster"])
+    return _Member(policy, weights, spec, {x.name: x for x in spec.groups}[stored["group"]])
 
 
 def grouping_of(agent: Agent) -> AgentGrouping:

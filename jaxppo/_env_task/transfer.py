@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxppo._devices import layout
+from jaxppo._env_task import saved
 from jaxppo._update.outliers import clip_rewards
 from jaxppo.advantages import running_returns
 from jaxppo.masked import Moments
@@ -28,6 +29,8 @@ def _adopt(
     task: Task, record: Mapping[str, Any], read: Callable[..., Weights], like: Weights
 ) -> tuple[Weights, Any]:
     """Returns the adapted weights, and any function that must then adjust the first state."""
+    if record["config"]["type"] == saved.TYPE:
+        saved.check_fits(record, task)
     weights = _with_own_heads(task, record["agent"].get("heads", {}), read, like)
     was_scaled = bool(record["config"].get("normalize_rewards"))
     is_scaled = getattr(task.learner, "reward_discount", None) is not None
@@ -100,9 +103,5 @@ def _scale_critic(params: dict[str, Tree], factor: Array) -> dict[str, Tree]:
 
 
 TRANSFER = Transfer(
-    meaning=(
-        *("network", "shared_trunk", "critic_only_keys", "normalize_observations"),
-        *("state_dependent_std", "squash_actions", "central_critic", "critic_network"),
-    ),
-    adopt=_adopt,
+    meaning=(*saved.MEANING, "central_critic"), adopt=_adopt, contents=saved.contents
 )

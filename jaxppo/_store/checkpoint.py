@@ -131,8 +131,7 @@ class Checkpoint:
         The arrays at or under the dotted names in `without` are not read.
         """
         wanted = flatten(jax.tree.map(_stored_form, like, is_leaf=is_stack))
-        compact, left_out = compact_format.holds(self.path), tuple(f"{name}." for name in without)
-        found = {n: x for n, x in self._found(part).items() if not f"{n}.".startswith(left_out)}
+        compact, found = compact_format.holds(self.path), _without(self._found(part), without)
         self._check_fit(found, wanted)
         if compact:
             arrays = {name: compact_format.place(found[name], wanted[name]) for name in wanted}
@@ -160,20 +159,41 @@ class Checkpoint:
         )
 
     def _check_fit(self, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
-        """Refuses any other name, shape or type. orbax would cast a wrong type silently."""
-        for name in sorted(wanted.keys() | found.keys()):
-            ours, theirs = _layout(wanted.get(name)), _layout(found.get(name))
-            if ours != theirs:
-                raise ValueError(
-                    f"The checkpoint {self._shown} does not fit: {name} is {_describe(theirs)} "
-                    f"there, and {_describe(ours)} here."
-                )
+        _check_fit(f"The checkpoint {self._shown}", found, wanted)
 
     def _read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return reader(self.path, *arguments)
         except Exception as error:  # orbax reports damage under many types.
             raise OSError(f"The checkpoint {self._shown} is damaged: {cause(error)}") from error
+
+
+def copied_into(tree: Tree, shown: str, like: Tree, without: tuple[str, ...] = ()) -> Tree:
+    """Does what `Checkpoint.restore` does, for plain arrays that are in memory."""
+    found = _without(flatten(jax.device_get(tree)), without)
+    _check_fit(shown, found, flatten(like))
+
+    def place(path: Any, old: Any) -> jax.Array:
+        array = found[name_of(path)] if old.size else np.zeros(old.shape, old.dtype)
+        return compact_format.place(array, _stored_form(old))
+
+    return jax.tree.map_with_path(place, like)
+
+
+def _without(arrays: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    left_out = tuple(f"{name}." for name in names)
+    return {name: x for name, x in arrays.items() if not f"{name}.".startswith(left_out)}
+
+
+def _check_fit(shown: str, found: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    """Refuses any other name, shape or type. orbax would cast a wrong type silently."""
+    for name in sorted(wanted.keys() | found.keys()):
+        ours, theirs = _layout(wanted.get(name)), _layout(found.get(name))
+        if ours != theirs:
+            raise ValueError(
+                f"{shown} does not fit: {name} is {_describe(theirs)} there, and "
+                f"{_describe(ours)} here."
+            )
 
 
 def cause(error: Exception) -> str:

@@ -32,10 +32,12 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _fill_layer_norm(record: dict[str, Any]) -> None:
+def _fill_networks(record: dict[str, Any]) -> None:
     for table in _dicts_in(record["config"]):
         if table.get("type") in ("MLP", "CNN") and "hidden" in table:
             table.setdefault("layer_norm", False)
+            if table["type"] == "CNN":
+                table.setdefault("image_features", None)
 
 
 def _fill_language_model(record: dict[str, Any]) -> None:
@@ -51,10 +53,12 @@ def _fill_control(record: dict[str, Any]) -> None:
     if record["agent"]["kind"] == "control":
         record["config"].setdefault("dtype", "float32")
         record["config"].setdefault("critic_network", None)
+        record["config"].setdefault("observation_clip", 10.0)
+        record["config"].setdefault("unnormalized_keys", [])
 
 
 _FILL_DEFAULTS: tuple[Callable[[dict[str, Any]], None], ...] = (
-    _fill_layer_norm,
+    _fill_networks,
     _fill_language_model,
     _fill_control,
 )

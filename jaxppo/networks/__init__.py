@@ -11,13 +11,14 @@ from jaxppo.networks import normalizer
 from jaxppo.networks._actions import HugeBounds
 from jaxppo.networks._dependence import keys_for_acting, used_inputs
 from jaxppo.networks._feed_forward import DQN_SMALLEST_SIDE
-from jaxppo.networks._groups import GroupPolicy, policy_for
-from jaxppo.networks._observations import blank, image_axes
+from jaxppo.networks._groups import KEY_LISTS, GroupPolicy, policy_for
+from jaxppo.networks._observations import blank, encode, image_axes, is_normalizable
 from jaxppo.networks._policy import EMPTY_MASK_MESSAGE, in_float32
 from jaxppo.networks._settings import (
     LOG_STD,
     check_heads,
     has_memory,
+    refuse_unused_normalization,
     refuse_unused_options,
     unused_options,
 )

@@ -198,8 +198,8 @@ class _BoxHead(ActionHead):
             raise ValueError(f"squash_actions is True, which needs finite bounds, not {space}.")
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
         # With one bound, start at the allowed value nearest 0, or every sample might be clipped.
-        self._centre = np.clip((low + high) / 2, self._low, self._high).astype(np.float32)
-        self._radius = ((high - low) / 2).astype(np.float32)
+        self.centre = np.clip((low + high) / 2, self._low, self._high).astype(np.float32)
+        self.radius = ((high - low) / 2).astype(np.float32)
 
     def init(self) -> dict[str, Tree]:
         log_std = jnp.asarray(self.initial_log_std)
@@ -214,13 +214,13 @@ class _BoxHead(ActionHead):
         return kind(mean, jnp.broadcast_to(log_std, mean.shape))
 
     def to_env(self, action: Array) -> Array:
-        action = (jnp.tanh(action) if self._squash else action) * self._radius + self._centre
+        action = (jnp.tanh(action) if self._squash else action) * self.radius + self.centre
         action = jnp.clip(action, self._low, self._high).reshape(-1, *self.space.shape)
         return action if self.space.dtype.kind == "f" else jnp.round(action).astype(jnp.int32)
 
     def from_env(self, action: np.ndarray) -> np.ndarray:
-        radius = np.where(self._radius > 0, self._radius, 1)
-        unit = ((action.reshape(len(action), -1) - self._centre) / radius).astype(np.float32)
+        radius = np.where(self.radius > 0, self.radius, 1)
+        unit = ((action.reshape(len(action), -1) - self.centre) / radius).astype(np.float32)
         return np.arctanh(np.clip(unit, -0.999, 0.999)) if self._squash else unit
 
 

@@ -33,6 +33,7 @@ class FeedForward:
         self._normalize = _layer_norm if spec.layer_norm else None
         self._kernels: dict[str, tuple[int, ...]] = {}
         self._strides: list[dict[str, int]] = []
+        self._image_features = getattr(spec, "image_features", None)
         size = sum(shape[0] for shape in shapes if len(shape) == 1)
         size += sum(self._add_image(getattr(spec, "convolutions", None), s) for s in images)
         widths = itertools.pairwise((size, *spec.hidden))
@@ -46,16 +47,25 @@ class FeedForward:
         return params
 
     def apply(self, params: dict[str, Array], inputs: Tree) -> Array:
-        images, parts = iter(self._strides), []
-        for x in jax.tree.leaves(inputs):
-            for name, stride in next(images).items() if x.ndim == 4 else ():
-                x = convolve(x, params[f"{name}/kernel"], stride, self._dtype)
-                x = activate(x + params[f"{name}/bias"], "relu", self._dtype)
-            parts.append(x.reshape(x.shape[0], -1))
+        images = itertools.count()
+        parts = [
+            self._apply_to_image(params, next(images), x) if x.ndim == 4 else x
+            for x in jax.tree.leaves(inputs)
+        ]
         x = jnp.concatenate(parts, axis=1)
         for name in self._layers:
             x = dense(x, params[f"{name}/kernel"], params[f"{name}/bias"], self._dtype)
             x = activate(x, self._activation, self._dtype, self._normalize)
+        return x
+
+    def _apply_to_image(self, params: dict[str, Array], index: int, x: Array) -> Array:
+        for name, stride in self._strides[index].items():
+            x = convolve(x, params[f"{name}/kernel"], stride, self._dtype)
+            x = activate(x + params[f"{name}/bias"], "relu", self._dtype)
+        x, name = x.reshape(x.shape[0], -1), f"images/{index}/features"
+        if self._image_features:
+            x = dense(x, params[f"{name}/kernel"], params[f"{name}/bias"], self._dtype)
+            x = activate(x, "relu", self._dtype)
         return x
 
     def _add_image(self, layers: Any, shape: tuple[int, ...]) -> int:
@@ -70,8 +80,11 @@ class FeedForward:
             name = f"images/{len(self._strides)}/layers/{index}"
             self._kernels[name], strides[name] = (kernel, kernel, channels, width), stride
             sides, channels = [(side - kernel) // stride + 1 for side in sides], width
+        size = math.prod(sides) * channels
+        if self._image_features:
+            self._kernels[f"images/{len(self._strides)}/features"] = size, self._image_features
         self._strides.append(strides)
-        return math.prod(sides) * channels
+        return self._image_features or size
 
 
 def _layer_norm(x: Array) -> Array:

@@ -18,16 +18,19 @@ from jaxppo.networks._settings import unused_options
 from jaxppo.types import Array, Evaluation, Trajectory, Tree, Variables, pytree
 
 _ROLES = "actor", "critic"
+KEY_LISTS = "critic_only_keys", "unnormalized_keys"
+"""The settings of which each group gets the keys that its observations have."""
 
 
 def policy_for(agent_spec: MultiAgentSpec, **settings: Any) -> ActorCritic:
     """Builds a multi-agent policy. Each group gets the `ActorCritic` settings that apply to it."""
-    members, privileged = [], settings["critic_only_keys"]
+    members = []
     known = [x.spaces if isinstance(x, Dict) else {} for x in agent_spec.view_spaces]
-    unknown = [key for key in privileged if not any(key in keys for keys in known)]
+    anywhere = {key for keys in known for key in keys}
     for group, view, keys in zip(agent_spec.groups, agent_spec.view_spaces, known, strict=True):
         own = {k: x for k, x in settings.items() if k not in unused_options(group.action_space)}
-        own["critic_only_keys"] = tuple(key for key in privileged if key in keys or key in unknown)
+        for name in KEY_LISTS:  # A key that no group has stays, and is refused.
+            own[name] = tuple(x for x in settings.get(name, ()) if x in keys or x not in anywhere)
         if agent_spec.state_space is not None:
             own["critic_only_keys"] = (*own["critic_only_keys"], STATE_KEY)
         members.append(ActorCritic(view, group.action_space, **own))

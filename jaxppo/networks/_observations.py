@@ -1,5 +1,7 @@
 """Turns raw observations into a network's inputs: normalised, one-hot, or scaled images."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,8 +29,12 @@ def blank(space: spaces.Space, *batch: int) -> Tree:
     return map_leaves(lambda leaf: np.zeros(batch + leaf.shape, storage_dtype(leaf)), space)
 
 
-def init_stats(space: spaces.Space, normalize: bool) -> Tree:
+def init_stats(space: spaces.Space, normalize: bool, except_keys: Sequence[str] = ()) -> Tree:
     """Returns the space's structure, with `Moments` for each part that is normalised."""
+    if isinstance(space, spaces.Dict):
+        return {
+            key: init_stats(x, normalize and key not in except_keys) for key, x in space.items()
+        }
     return map_leaves(
         lambda leaf: Moments.empty(leaf.shape) if normalize and is_normalizable(leaf) else None,
         space,
@@ -41,12 +47,17 @@ def update_stats(space: spaces.Space, stats: Tree, observation: Tree, mask: Arra
     )
 
 
-def encode(space: spaces.Space, stats: Tree, observation: Tree) -> Tree:
+def encode(
+    space: spaces.Space,
+    stats: Tree,
+    observation: Tree,
+    clip: float = normalizer.MAX_STANDARD_DEVIATIONS,
+) -> Tree:
     """Makes each part float32: `[batch, n]`, or `[batch, height, width, channels]` for an image."""
-    return map_leaves(_encode_leaf, space, stats, observation)
+    return map_leaves(functools.partial(_encode_leaf, clip), space, stats, observation)
 
 
-def _encode_leaf(leaf: Any, moments: Moments | None, x: Array) -> Array:
+def _encode_leaf(clip: float, leaf: Any, moments: Moments | None, x: Array) -> Array:
     x = jnp.asarray(x)
     if x.shape[1:] != leaf.shape:
         raise ValueError(f"An observation has the shape {x.shape[1:]}, but its space is {leaf}.")
@@ -60,7 +71,7 @@ def _encode_leaf(leaf: Any, moments: Moments | None, x: Array) -> Array:
         return (x.reshape(rows, -1)[:, owners] == values).astype(jnp.float32)
     x = x.astype(jnp.float32)
     if moments is not None:
-        x = normalizer.normalize(moments, x)
+        x = normalizer.normalize(moments, x, clip)
     if isinstance(leaf, spaces.Box) and (axes := image_axes(leaf)):
         x = jnp.moveaxis(x, (axes[0] + 1, axes[1] + 1), (1, 2))
         return x.reshape(*x.shape[:3], -1) / (_pixel_scale(leaf) or 1.0)

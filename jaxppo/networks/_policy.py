@@ -23,6 +23,7 @@ from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._settings import Head, PolicySettings, has_memory, refuse_unused_options
 from jaxppo.networks._specs import MLP, DType, Network
 from jaxppo.networks._trunks import Trunk, unroll
+from jaxppo.networks.normalizer import MAX_STANDARD_DEVIATIONS
 from jaxppo.types import Array, Evaluation, Replaceable, Trajectory, Tree, Variables, pytree
 
 EMPTY_MASK_MESSAGE = "The action mask allows no action. Allow at least one, or end the episode."
@@ -57,6 +58,8 @@ class ActorCritic:
         critic_network: Network | None = None,
         shared_trunk: bool = False,
         normalize_observations: bool = True,
+        observation_clip: float = MAX_STANDARD_DEVIATIONS,
+        unnormalized_keys: Sequence[str] = (),
         initial_log_std: float | Sequence[float] = 0.0,
         state_dependent_std: bool = False,
         squash_actions: bool = False,
@@ -74,6 +77,8 @@ class ActorCritic:
             critic_network=critic_network,
             shared_trunk=shared_trunk,
             normalize_observations=normalize_observations,
+            observation_clip=observation_clip,
+            unnormalized_keys=unnormalized_keys,  # type: ignore[arg-type]
             initial_log_std=initial_log_std,  # type: ignore[arg-type]
             state_dependent_std=state_dependent_std,
             squash_actions=squash_actions,
@@ -92,6 +97,11 @@ class ActorCritic:
             raise ValueError(
                 f"critic_only_keys is {critic_only_keys}, but must name some, and not "
                 f"all, of a Dict observation's keys. This observation's keys are {keys}."
+            )
+        if not set(unnormalized_keys) <= set(keys):
+            raise ValueError(
+                f"unnormalized_keys is {unnormalized_keys}, but must name keys of a Dict "
+                f"observation. This observation's keys are {keys}."
             )
         self._trunks = self._make_trunks()
 
@@ -263,11 +273,12 @@ class ActorCritic:
         return mask.reshape(mask.shape[0], -1).astype(bool)
 
     def _init_stats(self) -> Tree:
-        normalize = self._settings.normalize_observations
-        return _observations.init_stats(self.observation_space, normalize)
+        normalize, raw = self._settings.normalize_observations, self._settings.unnormalized_keys
+        return _observations.init_stats(self.observation_space, normalize, raw)
 
     def _inputs(self, stats: Tree, observation: Tree) -> dict[str, Tree]:
-        actor = critic = _observations.encode(self.observation_space, stats, observation)
+        clip = self._settings.observation_clip
+        actor = critic = _observations.encode(self.observation_space, stats, observation, clip)
         if privileged := self._settings.critic_only_keys:
             actor = {key: part for key, part in critic.items() if key not in privileged}
         return {"actor": actor, "critic": critic}

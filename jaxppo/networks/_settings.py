@@ -11,6 +11,7 @@ from jaxppo._python_envs import MASK_KEY, leaves
 from jaxppo._utils.messages import shown
 from jaxppo.distributions import MAX_LOG_STD, MIN_LOG_STD
 from jaxppo.networks._specs import DType, Network, Recurrent
+from jaxppo.networks.normalizer import MAX_STANDARD_DEVIATIONS
 
 LOG_STD = Limit(f"from {MIN_LOG_STD} to {MAX_LOG_STD}", lambda x: MIN_LOG_STD <= x <= MAX_LOG_STD)
 _RESERVED_EXTRAS = ("distribution", MASK_KEY, "reference_log_prob")
@@ -29,9 +30,11 @@ class PolicySettings(Checked):
     """Checks the arguments of `ActorCritic`."""
 
     network: Network
-    critic_network: Network | None
+    critic_network: Network | None = None
     shared_trunk: bool
     normalize_observations: bool
+    observation_clip: float = setting(MAX_STANDARD_DEVIATIONS, "", POSITIVE)
+    unnormalized_keys: tuple[str, ...] = ()
     initial_log_std: float | tuple[float, ...] = setting(0.0, "", LOG_STD)
     state_dependent_std: bool = False
     squash_actions: bool = False
@@ -43,9 +46,17 @@ class PolicySettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_heads(self.heads)
+        refuse_unused_normalization(self)
         if self.shared_trunk:
             refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
             refuse_unused(self, "with shared_trunk there is one network", "critic_network")
+
+
+def refuse_unused_normalization(settings: Any) -> None:
+    """Refuses the normaliser's options in a `Config` or `PolicySettings` that has none."""
+    if not settings.normalize_observations:
+        reason = "normalize_observations is False"
+        refuse_unused(settings, reason, "observation_clip", "unnormalized_keys")
 
 
 def has_memory(settings: Any) -> bool:

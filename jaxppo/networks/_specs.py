@@ -46,6 +46,12 @@ class CNN(Checked):
         "of at least 36 pixels a side, else one of 16 channels, 3 by 3.",
     )
     layer_norm: bool = with_default(MLP, "layer_norm", False)
+    image_features: int | None = setting(
+        None,
+        "The width of a dense ReLU layer for each image, before the inputs are joined. None: none.",
+        POSITIVE,
+        most=_MAX_WIDTH,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

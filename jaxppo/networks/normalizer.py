@@ -6,7 +6,7 @@ from jaxppo._update import outliers
 from jaxppo.masked import Moments
 from jaxppo.types import Array
 
-_MAX_STANDARD_DEVIATIONS = 10.0
+MAX_STANDARD_DEVIATIONS = 10.0
 _OUTLIER = 100.0
 # A feature that is often far out, such as a force at contact, can still have outliers beyond that.
 _TIERS = 1.0, 1e3, 1e6
@@ -17,9 +17,8 @@ _SMALLEST_SCALE = 1e-4
 _CONSTANT = -1e-30
 
 
-def normalize(moments: Moments, x: Array) -> Array:
-    x = _with_scales(moments).standardize(x)
-    return jnp.clip(x, -_MAX_STANDARD_DEVIATIONS, _MAX_STANDARD_DEVIATIONS)
+def normalize(moments: Moments, x: Array, clip: float = MAX_STANDARD_DEVIATIONS) -> Array:
+    return jnp.clip(_with_scales(moments).standardize(x), -clip, clip)
 
 
 def remoteness(moments: Moments, x: Array, mask: Array) -> Array:

@@ -95,9 +95,9 @@ def begin(
     """`swept` holds coefficients that differ from the task's own."""
     task, finish = starter.task, None
     if config.init_from:
-        RunFolder(config.init_from).read()  # Before a large model is.
+        source = transfer.source_of(config, task)  # Before a large model is read.
         frozen = _frozen(starter, config.seed)
-        weights, finish = transfer.read(config, task, starter.input_shapes[0])
+        weights, finish = transfer.read(source, config, task, starter.input_shapes[0])
     else:
         variables = starter.new_variables(starter.make_key(np.uint32(config.seed)))
         weights, frozen = (

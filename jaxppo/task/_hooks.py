@@ -119,6 +119,8 @@ class Transfer(NamedTuple):
 
     Returns the weights, and None or a function that finishes the first state.
     """
+    contents: Callable[[Any], tuple[Mapping[str, Any], Weights]] | None = None
+    """Gives the record and the weights of an `init_from` that is an agent, and no folder."""
 
 
 class Reporting(NamedTuple):
