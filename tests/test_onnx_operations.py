@@ -40,6 +40,19 @@ def logic(x):
     return [*results, a.argmax(1), a.sum(1), jnp.where(a, b, ~b), jnp.pad(a, ((0, 0), (1, 0)))]
 
 
+def writes(i):
+    table = jnp.array(TABLE)
+    results = [table.at[i[0]].set(-1), table.at[i, i].add(1), (table > 9).at[:, i[3]].set(False)]
+    return [*results, lax.dynamic_update_slice(table, -table[:2, :3], (i[0], i[1]))]
+
+
+def complex_arithmetic(x):
+    z = lax.complex(x[..., 0], x[..., 1])
+    results = [z * z[:, ::-1], z / (z + 9), jnp.exp(1j * z), z.conj() - 1, z @ (TABLE.T + 2j)]
+    results += [jnp.where(z.real > 0, z, 1j).sum(1), jnp.concatenate(jnp.split(-z, 2, 2), 1)]
+    return [abs(z), *(part for x in results for part in (x.real, x.imag))]
+
+
 UNARY = ["abs", "ceil", "floor", "sign", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "cbrt"]
 UNARY += ["square", "tanh", "arctan", "arcsinh"]
 ACTIVATIONS = ["celu", "elu", "hard_swish", "leaky_relu", "log_sigmoid", "mish", "relu6", "selu"]
@@ -112,6 +125,9 @@ CASES = {
         WHOLE,
         jax.vmap(lambda i: lax.dynamic_slice(jnp.array(TABLE), (i[0], i[1]), (2, 3))),
     ),
+    "writes": (WHOLE, jax.vmap(writes)),
+    "fixed writes": (IMAGES, lambda x: [x.at[:, 2].set(1), x.at[:, 1:3, ::2].add(x[:, :2, :3])]),
+    "complex": (IMAGES, complex_arithmetic),
     "shapes": (
         TABLE,
         lambda x: [jnp.tile(x, (1, 2)), jnp.repeat(x, 2, 1), jnp.roll(x, 2, 1), x[:, :0, None]],

@@ -16,6 +16,7 @@ from jaxppo.networks import (
     BUILT_IN,
     ActorCritic,
     Head,
+    Memory,
     Network,
     Recurrent,
     from_table,
@@ -127,6 +128,7 @@ def _network(name: str, stored: dict[str, Any] | None, given: Any, salt: str) ->
         )
     # Code may have been renamed, but other settings could fit the weights and still act wrongly.
     described = salted(describe(given), salt)
-    if kind and (kind in BUILT_IN or kind == described.get("type")) and described != stored:
+    is_comparable = kind in (*BUILT_IN, Memory.__name__, described.get("type"))
+    if kind and is_comparable and described != stored:
         raise ValueError(f"{name} is {described}, but the run used {stored}.")
     return given

@@ -2,7 +2,7 @@
 
 from jaxppo.networks._policy import ActorCritic, Decision
 from jaxppo.networks._settings import Head
-from jaxppo.networks._specs import CNN, GRU, LSTM, MLP, MinGRU
+from jaxppo.networks._specs import CNN, GRU, LSTM, MLP, Memory, MinGRU
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
@@ -23,4 +23,4 @@ from jaxppo.networks._settings import (
 )
 from jaxppo.networks._specs import BUILT_IN, DType, Network, Recurrent, from_table
 
-__all__ = ["CNN", "GRU", "LSTM", "MLP", "ActorCritic", "Decision", "Head", "MinGRU"]
+__all__ = ["CNN", "GRU", "LSTM", "MLP", "ActorCritic", "Decision", "Head", "Memory", "MinGRU"]

@@ -88,7 +88,7 @@ class HugeBounds(NamedTuple):
 
 def make_head(
     space: Any,
-    initial_log_std: float | Sequence[float],
+    initial_log_std: float | Sequence[float] | np.ndarray,
     state_dependent_std: bool,
     squash: bool,
     huge_bounds: bool = True,
@@ -100,7 +100,7 @@ def make_head(
             f"initial_log_std is a list of {np.size(initial_log_std)}, but the actions have "
             f"{sum(sizes)} numbers in Boxes: {space}. Give one for each, or one number for all."
         )
-    log_std: Any = np.full(sum(sizes), initial_log_std, np.float32)
+    log_std = np.full(sum(sizes), initial_log_std, np.float32)
     options = state_dependent_std, squash, huge_bounds
     if is_nested(space):
         parts = zip(leaves(space), np.split(log_std, np.cumsum(sizes)[:-1]), strict=True)

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from flax import nnx
 
 from jaxppo._backends import recurrence
 from jaxppo._backends.dense import dense, product
-from jaxppo.networks._specs import GRU, LSTM, MinGRU, Recurrent
+from jaxppo.networks._specs import GRU, LSTM, MinGRU
 from jaxppo.types import Array, Tree
 
 _LONGEST_FIRST_MEMORY = 32  # In steps.
@@ -120,6 +121,6 @@ class MinGRUCell(Cell):
 _CELLS: dict[type, type[Cell]] = {GRU: GRUCell, LSTM: LSTMCell, MinGRU: MinGRUCell}
 
 
-def cell_for(network: Recurrent, inputs: int, dtype: str) -> Cell:
+def cell_for(network: Any, inputs: int, dtype: str) -> Cell:
     cell = next(cell for kind, cell in _CELLS.items() if isinstance(network, kind))
     return cell(inputs, network.size, dtype)

@@ -73,8 +73,14 @@ def _check_size(field: str, value: Any, weights: list[int]) -> None:
 Encoder: TypeAlias = MLP | CNN | linen.Module | nnx.Module | Callable[[Any, nnx.Rngs], nnx.Module]
 
 
-@dataclasses.dataclass(frozen=True)
 class Recurrent(Checked):
+    """An encoder, then a recurrent cell."""
+
+    encoder: Encoder
+
+
+@dataclasses.dataclass(frozen=True)
+class _BuiltInCell(Recurrent):
     size: int = setting(64, "The width of the memory.", POSITIVE, most=10_000)
     encoder: Encoder = setting(
         MLP((64,)), "The feed-forward network before the memory.", read=lambda x, _: from_table(x)
@@ -82,24 +88,43 @@ class Recurrent(Checked):
 
 
 @dataclasses.dataclass(frozen=True)
-class GRU(Recurrent):
+class GRU(_BuiltInCell):
     """An encoder, then a gated recurrent unit whose memory is cleared when an episode ends."""
 
 
 @dataclasses.dataclass(frozen=True)
-class LSTM(Recurrent):
+class LSTM(_BuiltInCell):
     """An encoder, then a long short-term memory that is cleared when an episode ends."""
 
 
 @dataclasses.dataclass(frozen=True)
-class MinGRU(Recurrent):
+class MinGRU(_BuiltInCell):
     """An encoder, then a GRU whose gate reads only its input, and so learns by a parallel scan.
 
     Feng et al. 2024, arXiv:2410.01201. Its memory is cleared when an episode ends.
     """
 
 
-Network: TypeAlias = Encoder | GRU | LSTM | MinGRU
+@dataclasses.dataclass(frozen=True)
+class Memory(Recurrent):
+    """An encoder, then any Flax cell, which starts each episode from its `initialize_carry`."""
+
+    cell: linen.RNNCellBase | nnx.RNNCellBase | Callable[[Any, nnx.Rngs], nnx.RNNCellBase] = (
+        setting(dataclasses.MISSING, "A Flax RNNCellBase, or a function that makes an NNX one.")
+    )
+    encoder: Encoder = with_default(_BuiltInCell, "encoder", MLP((64,)))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cell = self.cell
+        if isinstance(cell, type) and issubclass(cell, linen.Module):
+            raise ValueError(f"cell is the class {cell.__name__}; pass an instance of it.")
+        is_cell = isinstance(cell, linen.RNNCellBase | nnx.RNNCellBase)
+        if isinstance(cell, linen.Module | nnx.Module) and not is_cell:
+            raise ValueError(f"cell is a {type(cell).__name__}, but must derive from RNNCellBase.")
+
+
+Network: TypeAlias = Encoder | GRU | LSTM | MinGRU | Memory
 
 BUILT_IN = {network.__name__: network for network in (MLP, CNN, GRU, LSTM, MinGRU)}
 

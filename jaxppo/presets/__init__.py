@@ -18,7 +18,7 @@ _HOMES = {
     **dict.fromkeys(["sentiment", "smollm2"], "_language"),
     **dict.fromkeys(["arithmetic", "calculator", "calculator_sft"], "_language"),
     **dict.fromkeys(["dpo", "reward_model", "sft"], "_language"),
-    **dict.fromkeys(["hopper", "lunarlander", "walker2d"], "_control"),
+    **dict.fromkeys(["hopper", "locomotion", "lunarlander", "walker2d"], "_control"),
     **dict.fromkeys(["breakout", "cartpole_balance", "pong", "recall", "spread"], "_control"),
 }
 

@@ -93,6 +93,24 @@ cartpole_balance = Config(
     initial_log_std=-0.5,
 )
 
+# rsl_rl's settings for legged robots, as Isaac Lab's and mjlab's tasks have them. It needs an env.
+locomotion = Config(
+    env="",
+    total_steps=1_500 * 4_096 * 24,
+    num_envs=4_096,
+    rollout_steps=24,
+    stagger_steps=1_000,
+    epochs=5,
+    learning_rate=1e-3,
+    desired_kl=0.01,
+    max_grad_norm=1.0,
+    value_clip=0.2,
+    value_coef=1.0,
+    entropy_coef=0.005,
+    normalize_rewards=False,
+    network=MLP((512, 256, 128), "elu"),
+)
+
 recall = Config(
     env="Recall-v0",
     total_steps=204_800,

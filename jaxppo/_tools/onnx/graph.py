@@ -15,7 +15,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jaxppo._tools.onnx import rewrites
+from jaxppo._tools.onnx import complex_numbers, rewrites
+from jaxppo._tools.onnx.complex_numbers import Parts
 from jaxppo._utils.messages import require
 
 OPSET = 18
@@ -29,6 +30,7 @@ _ELEMENTWISE = {
 }
 _LOGIC = ("and", "not", "or", "xor")
 _REDUCTIONS = {f"reduce_{x}": f"Reduce{x.capitalize()}" for x in ("max", "min", "prod", "sum")}
+_SCATTERS = {"scatter": "none", "scatter-add": "add"}
 _CALLS = ("jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2")
 _NO_OPS = ("copy", "name", "optimization_barrier", "stop_gradient")
 # Runtimes lack most operators for these types, so each is computed in a wider one.
@@ -41,7 +43,7 @@ _TAKE_BOOL = (*_LOGIC, "select_n", "broadcast_in_dim", "concatenate", "reshape",
 
 
 class Graph:
-    """Builds an ONNX graph. A value is the name of a tensor, or a NumPy array for a constant."""
+    """Builds an ONNX graph. A value is a tensor's name, a constant array, or `Parts` of those."""
 
     def __init__(self, first_input: str, row_size: int) -> None:
         """Takes the batch size from an input that has `row_size` numbers in each row."""
@@ -83,7 +85,7 @@ class Graph:
 
     def _call(self, program: Any, *inputs: Any) -> list[Any]:
         jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-        values = dict(zip(jaxpr.constvars, map(np.asarray, constants), strict=True))
+        values = dict(zip(jaxpr.constvars, map(_constant, constants), strict=True))
         values |= zip(jaxpr.invars, inputs, strict=True)
 
         def read(x: Any) -> Any:
@@ -104,16 +106,32 @@ class Graph:
         if name == "dim_as_value":
             size = self.op("Squeeze", self._shape([params["dim"]]), _ints([0]))
             return [self.cast(size, eqn.outvars[0].aval.dtype)]
-        if not (any(isinstance(x, str) for x in inputs) or _has_batch(eqn.outvars[0].aval.shape)):
+        varies = any(isinstance(x, str | Parts) for x in inputs)
+        if not (varies or _has_batch(eqn.outvars[0].aval.shape)):
             outputs = eqn.primitive.bind(*inputs, **params)
-            return list(map(np.asarray, outputs if eqn.primitive.multiple_results else [outputs]))
+            return list(map(_constant, outputs if eqn.primitive.multiple_results else [outputs]))
+        if any(_is_complex(x.aval) for x in (*eqn.invars, *eqn.outvars)):
+            return self._complex(eqn, inputs)
         if function := rewrites.decompose(eqn):
             return self.trace(function, like, *inputs)
         if name == "gather":
             return self._gather(like, *inputs, **params)
+        if name in _SCATTERS:
+            return self._scatter(_SCATTERS[name], like, *inputs, **params)
         if name == "convert_element_type":
             return [self._convert(inputs[0], like[0].dtype, params["new_dtype"])]
         return self._widened(eqn, inputs)
+
+    def _complex(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        if not (function := complex_numbers.in_parts(eqn)):
+            raise _untranslatable(f"JAX's operation {eqn.primitive.name!r} on complex numbers")
+        pairs = zip(inputs, eqn.invars, strict=True)
+        values = [Parts(x.real, x.imag) if _is_complex(y.aval) else x for x, y in pairs]
+        leaves, given = jax.tree.flatten(values)
+        like = jax.tree.leaves([_like_parts(x.aval) for x in eqn.invars])
+        results = self.trace(lambda *x: function(*jax.tree.unflatten(given, x)), like, *leaves)
+        made = jax.tree.structure([_like_parts(x.aval) for x in eqn.outvars])
+        return jax.tree.unflatten(made, results)
 
     def _widened(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         def wider(x: Any) -> str | None:
@@ -239,6 +257,14 @@ class Graph:
         finish = functools.partial(rewrites.after_gather, **params)
         return self.trace(finish, [of_picked, of_inside], picked, inside)
 
+    def _scatter(self, reduction: str, like: Sequence[Any], *inputs: Any, **params: Any) -> Any:
+        prepare = functools.partial(rewrites.scatter, **params)
+        flat, places, updates = self.trace(prepare, like, *inputs)
+        places = self._as(places, np.int64)
+        written = self.op("ScatterElements", flat, places, updates, reduction=reduction)
+        without_spare = self.op("Slice", written, _ints([1]), _ints([_SLICE_END]))
+        return [self._reshape(without_spare, like[0].shape)]
+
     def _convert(self, x: str, old: Any, new: Any) -> str:
         """Casts as JAX does and ONNX may not: NaN to 0, out of range to the nearest integer."""
         if not (jax.dtypes.issubdtype(old, np.floating) and np.issubdtype(new, np.integer)):
@@ -345,8 +371,24 @@ def _live_equations(jaxpr: Any) -> list[Any]:
     return eqns[::-1]
 
 
+def _is_complex(aval: Any) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, np.complexfloating)
+
+
+def _like_parts(aval: Any) -> Any:
+    if not _is_complex(aval):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    return Parts(*[jax.ShapeDtypeStruct(aval.shape, np.finfo(aval.dtype).dtype)] * 2)
+
+
 def _has_batch(shape: Sequence[Any]) -> bool:
     return any(map(jax.export.is_symbolic_dim, shape))
+
+
+def _constant(x: Any) -> Any:
+    """Random keys stay as they are. NumPy has no such type, and they only make other constants."""
+    is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return x if is_key else np.asarray(x)
 
 
 def _ints(numbers: Any) -> np.ndarray:

@@ -175,6 +175,27 @@ def after_gather(picked: Array, inside: Array, *, dimension_numbers: Any, **para
     return jnp.moveaxis(picked, sources.tolist(), targets.tolist())
 
 
+def scatter(
+    x: Array, indices: Array, updates: Array, *, dimension_numbers: Any, mode: Any, **_: Any
+) -> tuple[Array, Array, Array]:
+    """Prepares `lax.scatter` for ONNX: the flat array, each update's place in it, and the updates.
+
+    The places are gathered from the elements' numbers. What JAX drops goes to a spare element.
+    """
+    numbers = dimension_numbers
+    window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+    single = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
+    places = lax.gather(
+        jnp.arange(1, x.size + 1, dtype="i4").reshape(x.shape),
+        indices,
+        lax.GatherDimensionNumbers(*numbers),  # The same five things, in the same order.
+        [1 if axis in single else next(window) for axis in range(x.ndim)],
+        mode="clip" if mode == lax.GatherScatterMode.CLIP else "fill",
+        fill_value=0,
+    )
+    return jnp.concatenate([jnp.zeros(1, x.dtype), x.ravel()]), places.ravel(), updates.ravel()
+
+
 _OF_FLOATS: dict[str, Callable[..., Array]] = {
     "atan2": _atan2,
     "cbrt": lambda x: jnp.sign(x) * abs(x) ** (1 / 3),
