@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from jaxppo._devices import compilation_cache
+from jaxppo._devices import compilation_cache, shared_card
 from jaxppo._utils.cache_scope import scope
 from jaxppo._utils.messages import printable_errors
 
@@ -14,6 +14,7 @@ def entry_point() -> Iterator[None]:
 
     It is one decorator, because warnings count the frames up to the user's call.
     """
+    shared_card.expect_simulator()
     before, scope.memo = scope.memo, {}
     try:
         with printable_errors(), compilation_cache.enabled():

@@ -34,6 +34,7 @@ from jaxppo._store import declarations
 from jaxppo._utils.messages import Once, counted
 from jaxppo.envs import (
     Env,
+    RslRlEnvs,
     agent_spec_of,
     describe,
     open_env,
@@ -53,6 +54,7 @@ from jaxppo.rollout import (
     JaxCollector,
     PythonCollector,
     ResetPool,
+    RslRlCollector,
     observation_checks,
     trajectory_shapes,
 )
@@ -106,15 +108,16 @@ class Config(EnvSettings):
 
 @contextlib.contextmanager
 def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator[Task[Agent]]:
-    mesh = sharding.make_mesh(config.devices, config.model_shards)
-    if config.total_steps:
-        check_devices(config, mesh)
     own_rows = config._rows // processes.count()
     with contextlib.ExitStack() as resources:
         once = Once()
         roster = stored.get("roster") if stored else None
         before = MultiAgentSpec.from_json(roster) if roster else None
         env = resources.enter_context(_open_env(config, own_rows, once, before))
+        # This starts JAX, which must know by now whether it shares a card with a simulator.
+        mesh = sharding.make_mesh(config.devices, config.model_shards)
+        if config.total_steps:
+            check_devices(config, mesh)
         _check_env(config, env, own_rows)
         if before and (agent_spec := agent_spec_of(env)):
             _check_same_groups(before, agent_spec)
@@ -174,7 +177,11 @@ class _OpenEnv:
         count, rows, time = config._rows, self.rows, config.rollout_steps
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
-            PythonCollector(
+            RslRlCollector(
+                env, self.validator, policy, time, self.mesh, stagger_steps=config.stagger_steps
+            )
+            if isinstance(env, RslRlEnvs)
+            else PythonCollector(
                 env,
                 self.validator,
                 policy,
@@ -242,17 +249,19 @@ class _OpenEnv:
             "env": describe(config.env, self.env),
             "rollout": f"{counted(config._rows, 'env')} x {counted(config.rollout_steps, 'step')}",
             "acting": acting,
+            "groups": _groups_line(config, self.env) if isinstance(self.env, RslRlEnvs) else "",
             "agents": agent_spec.describe() if agent_spec else "",
             "settings": _settings_line(config),
         }
         return {label: text for label, text in lines.items() if text}
 
     def _storage(self, policy: ActorCritic) -> Storage:
-        config, env = self.config, self.env
+        config, env, hidden = self.config, self.env, policy.settings["critic_only_keys"]
         return Storage(
             record=lambda: (
                 stored.record(policy, self._is_masked(), agent_spec_of(env), config.env_kwargs)
                 | ({"restarts": True} if restarts(env) else {})
+                | ({"critic_only_keys": list(hidden)} if isinstance(env, RslRlEnvs) else {})
             ),
             transfer=transfer.TRANSFER,
             pinned=("huge_bounds", "restarts", "roster"),
@@ -297,6 +306,12 @@ def _declared(config: EnvSettings, env: Env | PythonEnvs) -> Any:
     return {} if env is config.env else declarations.entries_of("env.made", env)
 
 
+def _groups_line(config: EnvSettings, env: RslRlEnvs) -> str:
+    hidden = env.critic_only_keys(config.critic_only_keys)
+    seen = ", ".join(name for name in env.observation_space if name not in hidden)
+    return f"the actor sees {seen}" + f", and the critic also {', '.join(hidden)}" * bool(hidden)
+
+
 def _settings_line(config: EnvSettings) -> str:
     """Lists those that no other line of the plan shows."""
     chosen = chosen_by_preset(config)
@@ -325,6 +340,13 @@ def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
         refuse_unused(config, "the env has one agent", *groups, "central_critic")
     else:
         _check_team(config, agent_spec)
+    if isinstance(env, RslRlEnvs):
+        refuse_unused(config, "a VecEnv is stepped in turns with the update", "async_rollouts")
+        if config.shared_trunk and (hidden := env.critic_only_keys(())):
+            raise ValueError(
+                f"shared_trunk is True, so the actor would see {list(hidden)}, which is for the "
+                "critic. Leave it out, or give the actor's groups alone to jaxppo.envs.RslRl."
+            )
     if config.async_rollouts and not isinstance(env, PythonEnvs):
         raise ValueError(
             "async_rollouts is True, but would have no effect: a JAX env is compiled into one "
@@ -374,6 +396,8 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     if agent_spec := agent_spec_of(env):
         make = functools.partial(policy_for, agent_spec)
     fields = {name: getattr(used, name) for name in stored.POLICY_FIELDS}
+    if isinstance(env, RslRlEnvs):
+        fields["critic_only_keys"] = env.critic_only_keys(config.critic_only_keys)
     return make(network=config.network, heads=config._heads, huge_bounds=huge_bounds, **fields)
 
 

@@ -36,6 +36,7 @@ from jaxppo._utils.messages import Once
 from jaxppo.envs import (
     Env,
     EnvLike,
+    RslRlEnvs,
     agent_spec_of,
     logged_info,
     observed_like,
@@ -139,11 +140,15 @@ def open_evaluator(
     count = min(settings.episodes, _HOST_ROWS)
     opening = open_env(env, count, once=once, kwargs=kwargs, grouping=grouping)
     with opening if made is None else contextlib.nullcontext(made) as opened:
+        if isinstance(opened, RslRlEnvs):
+            opened.observe_as(policy.observation_space)
         check_same_spaces(policy, opened)
         validator = validator_for(env, opened, once)
         _check_same_bounds(policy, opened, validator)
         if isinstance(opened, PythonEnvs):
-            play = functools.partial(score_on_host, opened, settings)
+            play: Any = functools.partial(score_on_host, opened, settings)
+            if isinstance(opened, RslRlEnvs):  # Or its seed would also be the training env's.
+                play = opened.tensors.keeping_generators()(play)
         elif agent_spec_of(opened):
             stepped = SteppedJaxEnvs(opened, min(settings.episodes, _COMPILED_ROWS))
             play = functools.partial(score_on_host, stepped, settings)

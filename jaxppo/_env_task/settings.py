@@ -15,7 +15,7 @@ from jaxppo._devices import processes, sharding
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.evaluation import MAX_EPISODES
 from jaxppo._env_task.imitation import Imitation
-from jaxppo.envs import check_env
+from jaxppo.envs import check_env, vec_env_in
 from jaxppo.method import heads_of
 from jaxppo.networks import LOG_STD, MLP, DType, Head, Network, Recurrent, check_heads, from_table
 
@@ -30,7 +30,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
     env: str | Any = setting(
         dataclasses.MISSING,
         "An env's name, or module:function for your own. In Python also a function that makes "
-        "one, a JAX env, or a vector env.",
+        "one, a JAX env, a vector env, or an rsl_rl VecEnv.",
     )
     env_kwargs: Mapping[str, Any] = setting({}, "Arguments for making the env.", private=True)
     total_steps: int = setting(
@@ -130,17 +130,17 @@ class EnvSettings(Settings[Agent], PPOSettings):
                 raise ValueError(f"agent_groups[{name!r}] is {group!r}, but must list some agents.")
         if not (isinstance(self.env, str) or callable(self.env)):
             refuse_unused(self, "the env has been made already", "env_kwargs")
-        if isinstance(self.env, VectorEnv):
-            self._check_vector_env(self.env)
+        if (batch := _batch_in(self.env)) is not None:
+            self._check_vector_env(batch)
         self._check_sizes()
 
-    def _check_vector_env(self, env: VectorEnv) -> None:
+    def _check_vector_env(self, env: Any) -> None:
         if self.num_envs not in (None, env.num_envs) and not set_aside(self, "num_envs"):
             raise ValueError(
                 f"num_envs is {self.num_envs}, but the vector env has {env.num_envs}. "
                 "Leave num_envs out."
             )
-        if self.eval_every and self.eval_env in (None, env):
+        if self.eval_every and (self.eval_env is None or _batch_in(self.eval_env) is env):
             raise ValueError(
                 "eval_every needs an eval_env of its own when env is a vector env, because "
                 "evaluating would cut the training episodes short."
@@ -170,8 +170,8 @@ class EnvSettings(Settings[Agent], PPOSettings):
 
     @property
     def _rows(self) -> int:
-        if isinstance(self.env, VectorEnv):
-            return self.env.num_envs * (self.num_processes or processes.count())
+        if (batch := _batch_in(self.env)) is not None:
+            return int(batch.num_envs) * (self.num_processes or processes.count())
         return self.num_envs or _DEFAULT_ENVS
 
     @property
@@ -199,6 +199,11 @@ class EnvSettings(Settings[Agent], PPOSettings):
         if not (self.imitation and self.imitation.kl_coef):
             return super()._terms()
         return {"reference": losses.reference_term(_REFERENCE_WEIGHT)} | super()._terms()
+
+
+def _batch_in(env: Any) -> Any:
+    """Returns the env if it has been made with its own `num_envs`, or else None."""
+    return env if isinstance(env, VectorEnv) else vec_env_in(env)
 
 
 def check_devices(config: EnvSettings, mesh: Mesh) -> None:

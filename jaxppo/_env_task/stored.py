@@ -93,6 +93,7 @@ def _stored_policy(
 ) -> ActorCritic:
     config, stored = run["config"], run["agent"]
     fields = {name: config[name] for name in POLICY_FIELDS}
+    fields["critic_only_keys"] = stored.get("critic_only_keys", fields["critic_only_keys"])
     fields["network"] = _network(config["network"], network, run["salt"])
     fields["heads"] = {k: Head(x["shape"], x["on"]) for k, x in stored.get("heads", {}).items()}
     fields["huge_bounds"] = stored.get("huge_bounds", False)

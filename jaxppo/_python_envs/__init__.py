@@ -1,6 +1,14 @@
 """Envs that Python steps. Worker processes import this package, so it must not import JAX."""
 
-from jaxppo._python_envs import api_checks, faults, infos, spaces, worker_count, worker_pool
+from jaxppo._python_envs import (
+    api_checks,
+    attributes,
+    faults,
+    infos,
+    spaces,
+    worker_count,
+    worker_pool,
+)
 from jaxppo._python_envs.batch import (
     Actor,
     EnvGroup,

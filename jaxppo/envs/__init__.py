@@ -7,6 +7,7 @@ from jaxppo.envs._gymnax import Gymnax
 from jaxppo.envs._pgx import Pgx
 from jaxppo.envs._protocol import Env, Step
 from jaxppo.envs._recall import Recall
+from jaxppo.envs._rsl_rl import RslRl
 
 # isort: split
 # For jaxppo's other packages. Only what `__all__` lists is public.
@@ -27,6 +28,8 @@ from jaxppo.envs._protocol import (
     warp_data_in,
     with_attributes,
 )
+from jaxppo.envs._rsl_rl import Packed, RslRlEnvs, vec_env_in
+from jaxppo.envs._tensors import EnvLog, without_gradients
 from jaxppo.envs._traced import traced
 
 __all__ = [
@@ -39,5 +42,6 @@ __all__ = [
     "Pendulum",
     "Pgx",
     "Recall",
+    "RslRl",
     "Step",
 ]

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import gymnasium
 from gymnasium.vector import VectorEnv
 
+from jaxppo._devices import shared_card
 from jaxppo._python_envs import (
     AgentGrouping,
     CheckedEnvs,
@@ -21,15 +22,17 @@ from jaxppo._python_envs import (
     worker_count,
     worker_pool,
 )
+from jaxppo._store import declarations
 from jaxppo._utils.cache_scope import uncached
 from jaxppo._utils.messages import Once, shown
-from jaxppo.envs import _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx
+from jaxppo.envs import _brax, _craftax, _envpool, _gymnax, _jaxmarl, _pgx, _rsl_rl
 from jaxppo.envs._names import BUILT_IN, by_name, with_kwargs
 from jaxppo.envs._protocol import Env
 
-EnvLike: TypeAlias = str | Env | Callable[..., Any] | VectorEnv
+EnvLike: TypeAlias = str | Env | Callable[..., Any] | VectorEnv | _rsl_rl.RslRl
 
 _ADAPTERS = _brax.Brax, _gymnax.Gymnax, _craftax.Craftax, _pgx.Pgx, _jaxmarl.JaxMARL
+_ADAPTERS += (_rsl_rl.RslRl,)
 # Env comes last: testing for it reads the spaces, which in an adapter can take seconds or fail.
 _READY = PythonEnvs, VectorEnv, *_ADAPTERS, Env
 _MOST_PYTHON_ENVS = 200_000
@@ -37,8 +40,12 @@ _MOST_PYTHON_ENVS = 200_000
 
 def check_env(env: Any, field: str = "env") -> None:
     """Refuses what cannot be an env, without making one."""
+    if _rsl_rl.vec_env_in(env) is not None:
+        return shared_card.allocate_on_demand()
+    shared_card.expect_simulator()
     if isinstance(env, str | VectorEnv):
         return
+    _rsl_rl.refuse_unwrapped(env)
     if isinstance(env, gymnasium.Env):
         raise ValueError(
             f"{field} is a single Gymnasium env, but several are needed. Pass its name, a vector "
@@ -55,8 +62,8 @@ def check_env(env: Any, field: str = "env") -> None:
     if not (isinstance(_adapted(env), _READY) or callable(env)):
         raise ValueError(
             f"{field} is {shown(env)}. Use a name, a function that makes an env, a Gymnasium "
-            "vector env, a gymnax or Brax-style env, or a JAX env with reset, step, "
-            "observation_space and action_space."
+            "vector env, an rsl_rl VecEnv, a gymnax or Brax-style env, or a JAX env with reset, "
+            "step, observation_space and action_space."
         )
 
 
@@ -80,15 +87,19 @@ def open_env(
     source = by_name(env, count, kwargs) if isinstance(env, str) else with_kwargs(env, kwargs)
     check_env(source)
     with contextlib.ExitStack() as resources:
-        source, asks_for_workers = _adapted(source), workers not in (0, "auto")
+        source, asks_for_workers, made = _adapted(source), workers not in (0, "auto"), list[Any]()
         if isinstance(source, type) or not isinstance(source, _READY):
             made = [] if asks_for_workers else [uncached(source)()]
-            if made and not is_one_env(made[0]) and _is_ready(made[0]):
+            if made and _rsl_rl.vec_env_in(made[0]) is not None:
+                source = _adapted(made[0])
+                resources.callback(getattr(source.env, "close", lambda: None))
+            elif made and not is_one_env(made[0]) and _is_ready(made[0]):
                 source = _adapted(made[0])
                 if isinstance(source, VectorEnv):
                     resources.callback(source.close)
             else:
                 _check_count(count)
+                _rsl_rl.refuse_unwrapped(made and made[0])
                 if workers == "auto":
                     with contextlib.closing(local_envs(source, 1, grouping, made.pop())) as probe:
                         workers = uncached(worker_count.measured)(source, probe, count, steps)
@@ -107,7 +118,12 @@ def open_env(
             source = VectorEnvs(source)
         elif isinstance(source, _jaxmarl.JaxMARL):
             source = _jaxmarl.JaxMARL(source.env, grouping)
-        if isinstance(source, PythonEnvs):
+        if isinstance(source, _rsl_rl.RslRl):
+            shared_card.allocate_on_demand()
+            simulator = _rsl_rl.RslRlEnvs(source, env if isinstance(env, str) else env_name(source))
+            simulator.declared = declarations.entries_of("env.made", source) if made else {}
+            yield simulator
+        elif isinstance(source, PythonEnvs):
             resources.callback(source.close)
             yield CheckedEnvs(source, env if isinstance(env, str) else source.name, once or Once())
         else:
@@ -170,6 +186,8 @@ def _steps_itself(env: Any) -> bool:
 
 def _adapted(env: Any) -> Any:
     """Wraps an env object of another library, which it knows without importing that library."""
+    if _rsl_rl.is_vec_env(env):
+        return _rsl_rl.RslRl(env)
     if _envpool.is_pool(env):
         return _envpool.Pool(env)
     if isinstance(env, tuple) and len(env) == 2 and _gymnax.is_gymnax(env[0]):

@@ -12,6 +12,7 @@ from jaxppo.rollout._compiled import MOST_ENDS
 from jaxppo.rollout._player import check_choice
 from jaxppo.rollout._python import env_seeds
 from jaxppo.rollout._restarts import ResetPool
+from jaxppo.rollout._rsl_rl import RslRlCollector
 from jaxppo.rollout._stepped import SteppedJaxEnvs
 from jaxppo.rollout._trajectories import trajectory_shapes
 

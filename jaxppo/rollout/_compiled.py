@@ -93,7 +93,7 @@ class JaxCollector:
         mask = jnp.ones_like(steps.terminated)
         trajectory, metrics = make_trajectory(self.policy, variables, steps, mask, first_memory)
         trajectory = trajectory.replace(info=Info(trajectory_info(steps.info)))
-        tally, episodes = _episode_metrics(by_env, state.tally, staggered)
+        tally, episodes = episode_metrics(by_env, state.tally, staggered)
         space = self.env.observation_space
         metrics |= episodes | observation_checks.out_of_bounds(space, steps.observation, mask)
         if pool_size:
@@ -121,7 +121,7 @@ class JaxCollector:
         return scan_with_memory(env, act, state.envs, state.memory, noise, keys, pool_size)
 
 
-def _episode_metrics(steps: Steps, tally: Array, staggered: Array | None) -> tuple[Array, Metrics]:
+def episode_metrics(steps: Steps, tally: Array, staggered: Array | None) -> tuple[Array, Metrics]:
     ended = steps.terminated | steps.truncated
     gains = jnp.stack([steps.reward, jnp.ones_like(steps.reward)], 1)
     sums, tally = running_returns(gains, jnp.stack([ended, ended], 1), tally)

@@ -44,6 +44,25 @@ def env_seeds(key: Array, count: int) -> list[int]:
     return (sequence.generate_state(count) >> 2).tolist()
 
 
+class MetricMeans:
+    """Averages the numbers that envs report, under a limited number of names."""
+
+    def __init__(self, warn: Callable[[str, str], None]) -> None:
+        self._warn, self._names = warn, set[str]()
+
+    def of(self, prefix: str, sums: list[dict[str, list[float]]]) -> Metrics:
+        """Takes each process's totals and counts."""
+        means: Metrics = {}
+        for name in dict.fromkeys(name for part in sums for name in part):
+            if name in self._names or len(self._names) < MOST_NAMES:
+                self._names.add(name)
+                total, count = np.sum([part[name] for part in sums if name in part], axis=0)
+                means[f"{prefix}/{name}"] = total / count
+            else:
+                self._warn("many names", _MANY_NAMES)
+        return means
+
+
 class BehaviorPolicy(NamedTuple):
     """What plays the next rollout, if that lags. Checkpoints hold these names."""
 
@@ -97,7 +116,7 @@ class PythonCollector:
     def restart(self) -> None:
         """Makes the next `collect` reset the envs, as a new collector's does."""
         self._players = [Player(envs, rows, self._policy) for envs, rows in self._groups]
-        self._logged_names = set[str]()
+        self._means = MetricMeans(self._validator.warn)
         self._gatherer = InfoGatherer(self._mesh, self._validator.warn)
         self._next: tuple[Variables, Array] | None = None
         self._ahead: list[Recording] | None = None
@@ -237,13 +256,7 @@ class PythonCollector:
 
     def _episode_metrics(self, sums: list[dict[str, list[float]]]) -> Metrics:
         metrics: Metrics = {"episode/return": np.nan, "episode/length": np.nan}
-        for name in dict.fromkeys(name for part in sums for name in part):
-            if name in self._logged_names or len(self._logged_names) < MOST_NAMES:
-                self._logged_names.add(name)
-                total, count = np.sum([part[name] for part in sums if name in part], axis=0)
-                metrics[f"episode/{name}"] = total / count
-            else:
-                self._validator.warn("many names", _MANY_NAMES)
+        metrics |= self._means.of("episode", sums)
         return metrics | {"episode/count": sum(part.get("length", [0, 0])[1] for part in sums)}
 
 

@@ -13,7 +13,7 @@ import jax
 
 from jaxppo._backends import backend
 from jaxppo._config.settings import Settings
-from jaxppo._devices import program_bytes, sharding
+from jaxppo._devices import program_bytes, sharding, shared_card
 from jaxppo._devices.entry_point import entry_point
 from jaxppo._store.folder import RunFolder
 from jaxppo.run.display import Display, plan
@@ -21,7 +21,6 @@ from jaxppo.run.folder_guard import check_usable
 from jaxppo.task import Need, Shapes, Task, optionals
 from jaxppo.types import Tree, Variables
 
-_SHARE_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 _USUAL_SHARE = 0.75
 # A language model's count of a phase's scratch has been up to 2.3 times the GPU compiler's.
 _SURE_SCRATCH = 1 / 3
@@ -209,7 +208,7 @@ def _on_cpus(task: Task) -> bool:
 
 
 def _share() -> float:
-    for name in _SHARE_VARIABLES:
+    for name in shared_card.SHARE_VARIABLES:
         text = os.environ.get(name, "").strip()
         if re.fullmatch(r"\d*\.?\d+", text) and float(text):
             return float(text)
@@ -218,7 +217,10 @@ def _share() -> float:
 
 def _about_share() -> str:
     # JAX refuses to start with both names set.
-    name = next((x for x in _SHARE_VARIABLES if os.environ.get(x)), _SHARE_VARIABLES[0])
+    name = next(
+        (x for x in shared_card.SHARE_VARIABLES if os.environ.get(x)),
+        shared_card.SHARE_VARIABLES[0],
+    )
     return f"JAX takes {_share():.0%} of a card, a share that {name} sets"
 
 
