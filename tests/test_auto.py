@@ -10,6 +10,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 from probes import tiny
 from team_envs import Opposites
+from vec_envs import Reach
 
 import jaxppo
 from jaxppo import networks, presets
@@ -43,6 +44,21 @@ def test_the_spaces_decide_and_the_env_is_closed_again():
     assert isinstance(choices.network, networks.MLP)
     assert presets.auto(lambda: Blank(Dict(eye=SCREEN))).network == networks.CNN()
     assert Blank.open_copies == 0
+
+
+def test_a_simulator_gets_locomotion_and_learns_with_it(optimised):
+    config = presets.auto(Reach(64))
+    assert config.planned_iterations == 1_500
+    sizes = {"total_steps": config.total_steps, "stagger_steps": 6, "num_envs": 64}
+    assert config == presets.locomotion.replace(env=config.env, **sizes)
+    assert presets.auto(Reach(1), devices=1).num_envs == 1
+    assert presets.auto(Reach(8), anneal_learning_rate=True).desired_kl is None
+    short = {"total_steps": 30_720, "network": networks.MLP((16,)), "devices": 1, "run_dir": "run"}
+    returns = jaxppo.train(presets.auto(Reach(64), **short)).history["episode/return"]
+    assert returns[-1] > returns[0] / 3  # Both are negative.
+    assert presets.auto(Reach(64), run_dir="run").desired_kl == 0.01
+    with pytest.raises(ValueError, match="Give one, as in --env"):
+        jaxppo.train(presets.locomotion)
 
 
 def test_the_kind_and_the_device_decide():

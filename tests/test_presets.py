@@ -18,14 +18,15 @@ from jaxppo.cli._sources import find_config
 
 SGD, TERM = optax.sgd(0.1), losses.Term(lambda now, batch: now.value)
 CRITIC = ["critic_learning_rate", "gae_lambda"]
+OF_VALUES = ["value_coef", "value_clip"]
 # A change, and those of the presets' fields that it leaves unused.
 FOR_ALL = [
-    ({"optimizer": SGD}, ["learning_rate", "critic_learning_rate"]),
+    ({"optimizer": SGD}, ["learning_rate", "critic_learning_rate", "desired_kl"]),
     ({"loss_terms": {"policy": TERM}}, ["clip"]),
-    ({"loss_terms": {"value": TERM, "entropy": None}}, ["entropy_coef"]),
+    ({"loss_terms": {"value": TERM, "entropy": None}}, ["entropy_coef", *OF_VALUES]),
     ({"advantage": lambda rows: (rows.reward, rows.value)}, ["gae_lambda"]),
     ({"eval_every": None, "coordinator": None}, []),
-    ({"learning_rate": optax.constant_schedule(0.1)}, []),
+    ({"learning_rate": optax.constant_schedule(0.1)}, ["desired_kl"]),
 ]
 FOR_ENVS = [({"shared_trunk": True}, []), ({"imitation": None}, [])]
 FOR_LANGUAGE = [
@@ -55,18 +56,20 @@ def test_only_the_unused_values_go_back_to_their_defaults(name):
         expected = written_out(preset, changes, unused)
         assert preset.replace(**changes) == expected
         if any(before[field] != getattr(expected, field) for field in unused):
-            with pytest.raises(ValueError, match="no effect"):  # All values count as the user's.
+            with pytest.raises(
+                ValueError, match="no effect|steers"
+            ):  # All values count as the user's.
                 dataclasses.replace(preset, **changes)
         else:
             assert dataclasses.replace(preset, **changes) == expected
         assert expand(preset, {n: [x] for n, x in changes.items()})[0].config == expected
         for field in (x for x in unused if before[x] != getattr(expected, x)):
             own = {field: before[field]}
-            with pytest.raises(ValueError, match=f"{field} .* no effect"):
+            with pytest.raises(ValueError, match=f"{field} (.* no effect|steers)"):
                 preset.replace(**changes, **own)
-            with pytest.raises(ValueError, match=f"{field} .* no effect"):
+            with pytest.raises(ValueError, match=f"{field} (.* no effect|steers)"):
                 preset.replace(**own).replace(**changes)
-            with pytest.raises(ValueError, match=f"{field} .* no effect"):
+            with pytest.raises(ValueError, match=f"{field} (.* no effect|steers)"):
                 expand(preset, {n: [x] for n, x in (changes | own).items()})
     assert values(preset) == before
 

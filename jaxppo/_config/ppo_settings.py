@@ -17,6 +17,7 @@ from jaxppo._config.fields import (
     Checked,
     Limit,
     refuse_unused,
+    set_aside,
     setting,
 )
 from jaxppo._config.importing import import_named
@@ -175,6 +176,10 @@ class PPOSettings(Checked):
         return {name: term for name, term in terms.items() if term is not None}
 
     def _check_desired_kl(self) -> None:
+        anneals = self.anneal_learning_rate and "anneal_learning_rate" not in self._from_preset
+        cannot = anneals or callable(self.learning_rate) or self.epochs * self.minibatches == 1
+        if cannot and set_aside(self, "desired_kl"):
+            return
         refuse_unused(self, "desired_kl steers the rate", "anneal_learning_rate")
         if callable(self.learning_rate):
             raise ValueError("desired_kl steers the rate, so learning_rate must be a number.")

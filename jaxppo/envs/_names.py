@@ -45,6 +45,8 @@ _ADAPTERS: dict[str, Callable[..., Any]] = {
 
 def by_name(name: str, count: int, kwargs: Mapping[str, Any]) -> Any:
     """Returns an env, a batch of envs, or a function that makes one of those."""
+    if not name:
+        raise ValueError('env is "". Give one, as in --env my_env:make or replace(env=...).')
     if name in BUILT_IN:
         own = {field.name for field in dataclasses.fields(BUILT_IN[name])}
         if own >= kwargs.keys() or name not in gymnasium.registry:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -11,13 +11,14 @@ from gymnasium.spaces import Box
 from gymnasium.vector import VectorEnv
 
 from jaxppo._backends import backend
-from jaxppo._config.fields import as_preset, check_names
+from jaxppo._config.fields import as_preset, check_names, chosen_by_preset
 from jaxppo._devices import processes
 from jaxppo._env_task import Config
 from jaxppo._python_envs import PythonEnvs, leaves
 from jaxppo._store.folder import RunFolder
-from jaxppo.envs import EnvLike, open_env
+from jaxppo.envs import EnvLike, RslRlEnvs, open_env
 from jaxppo.networks import CNN, DQN_SMALLEST_SIDE, MLP, from_table, has_memory, image_axes
+from jaxppo.presets._control import locomotion
 
 _FOR_ALL = {"total_steps": 999_424, "num_envs": 16, "anneal_learning_rate": True}
 # With layer normalisation, these policies often stopped exploring before they found a rare reward.
@@ -70,24 +71,28 @@ def auto(
     """
     check_names(Config, fields)
     processes.connect(*map(fields.get, ("coordinator", "num_processes", "process_id")))
-    devices = fields.get("devices") or jax.device_count()
     with open_env(env, 1, kwargs=Config(env=env, env_kwargs=env_kwargs).env_kwargs) as opened:
+        # This starts JAX, which must know by now whether it shares a card with a simulator.
+        devices = fields.get("devices") or jax.device_count()
         chosen = _for_spaces(opened.observation_space, opened.action_space)
-        if isinstance(opened, PythonEnvs):
+        if isinstance(opened, RslRlEnvs):
+            chosen = _for_simulator(opened)
+        elif isinstance(opened, PythonEnvs):
             chosen["workers"] = "auto"
         elif not backend.on_cpu() and not isinstance(chosen["network"], CNN):
             chosen |= _FOR_ACCELERATORS
             if backend.has_bfloat16():
                 chosen["dtype"] = "bfloat16"
         chosen["num_envs"] = math.lcm(chosen["num_envs"], devices)
-        if isinstance(env, VectorEnv) or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
+        is_batch = isinstance(env, VectorEnv) or isinstance(opened, RslRlEnvs)
+        if is_batch or (isinstance(opened, PythonEnvs) and _copies(opened) > 1):
             chosen["num_envs"] = _copies(opened) * processes.count()
     chosen |= {name: fields[name] for name in ("num_envs", "rollout_steps") if fields.get(name)}
     most, chosen["minibatches"] = chosen["minibatches"], 1  # One fits any rollout.
     networks = {name: fields[name] for name in ("network", "critic_network") if name in fields}
     rollout = as_preset(Config(env="", **chosen)).replace(**networks)
     chosen["minibatches"] = _fitting_minibatches(rollout, devices, most)
-    preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"))))
+    preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"), chosen)))
     return preset.replace(env=env, env_kwargs=env_kwargs, **fields)
 
 
@@ -104,17 +109,28 @@ def _copies(envs: Any) -> int:
     return envs.count // envs.num_agents
 
 
-def _kept_by_run(run_dir: Any) -> dict[str, Any]:
+def _kept_by_run(run_dir: Any, chosen: Iterable[str]) -> dict[str, Any]:
     """Returns the choices that a stored run began with. `train` reports a damaged record."""
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
         stored = RunFolder(run_dir).read()["config"]
-        plain = {x: stored[x] for x in _EVER_CHOSEN if not isinstance(stored[x], dict)}
+        names = _EVER_CHOSEN.union(chosen) - {"workers"}
+        plain = {x: stored[x] for x in names if not isinstance(stored[x], dict)}
         if not plain["total_steps"]:  # Imitation alone, which comes in the fields.
             del plain["total_steps"]
         if stored["network"].get("type") in ("MLP", "CNN"):  # Any other comes in the fields.
             plain["network"] = from_table(stored["network"])
         return plain
     return {}
+
+
+def _for_simulator(envs: RslRlEnvs) -> dict[str, Any]:
+    """Returns `locomotion`, with as many iterations for this number of envs."""
+    chosen = chosen_by_preset(as_preset(locomotion)) | {"minibatches": locomotion.minibatches}
+    del chosen["env"]
+    steps = locomotion.rollout_steps * envs.count * processes.count()
+    chosen["total_steps"] = locomotion.planned_iterations * steps
+    chosen["stagger_steps"] = int(envs.max_episode_length.max()) if envs.has_clock else 0
+    return chosen
 
 
 def _for_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:

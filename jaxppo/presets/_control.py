@@ -93,7 +93,7 @@ cartpole_balance = Config(
     initial_log_std=-0.5,
 )
 
-# rsl_rl's settings for legged robots, as Isaac Lab's and mjlab's tasks have them. It needs an env.
+# rsl_rl's settings for legged robots, as mjlab's velocity tasks have them. It needs an env.
 locomotion = Config(
     env="",
     total_steps=1_500 * 4_096 * 24,
@@ -106,7 +106,7 @@ locomotion = Config(
     max_grad_norm=1.0,
     value_clip=0.2,
     value_coef=1.0,
-    entropy_coef=0.005,
+    entropy_coef=0.01,
     normalize_rewards=False,
     network=MLP((512, 256, 128), "elu"),
 )
