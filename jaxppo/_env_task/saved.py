@@ -107,7 +107,7 @@ def check_fits(record: Mapping[str, Any], task: Task) -> None:
         shown = {x: repr(known[x]) if x in known else record["config"][x] for x in changed}
         raise ValueError(
             printable(
-                f"init_from's agent has another {' and '.join(changed)} than this config. Pass "
+                f"init_from's agent has another {', '.join(changed)} than this config. Pass "
                 f"{', '.join(f'{name}={x}' for name, x in shown.items())}."
             )
         )

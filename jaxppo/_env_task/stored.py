@@ -17,6 +17,7 @@ from jaxppo.networks import (
     BUILT_IN,
     ActorCritic,
     Head,
+    Memory,
     Network,
     Recurrent,
     from_table,
@@ -116,6 +117,7 @@ def _stored_policy(
 ) -> ActorCritic:
     config, stored = run["config"], run["agent"]
     fields = {name: config[name] for name in POLICY_FIELDS}
+    fields["critic_only_keys"] = stored.get("critic_only_keys", fields["critic_only_keys"])
     fields |= {name: network_of(name, config[name], x, run["salt"]) for name, x in networks.items()}
     fields["heads"] = {k: Head(x["shape"], x["on"]) for k, x in stored.get("heads", {}).items()}
     fields["huge_bounds"] = stored.get("huge_bounds", False)
@@ -145,6 +147,7 @@ def network_of(name: str, stored: dict[str, Any] | None, given: Any, salt: str) 
         )
     # Code may have been renamed, but other settings could fit the weights and still act wrongly.
     described = salted(describe(given), salt)
-    if kind and (kind in BUILT_IN or kind == described.get("type")) and described != stored:
+    is_comparable = kind in (*BUILT_IN, Memory.__name__, described.get("type"))
+    if kind and is_comparable and described != stored:
         raise ValueError(f"{name} is {described}, but the run used {stored}.")
     return given

@@ -304,7 +304,6 @@ def test_a_trained_policy_trains_on_without_first_getting_worse():
         **shared,
     )
     result = jaxppo.train(config)
-    print(returns, result.history["value/explained_variance"])
     assert returns[0] > -400  # A policy that has learned nothing has about -1,200.
     assert min(returns) > 1.05 * returns[0]
     assert result.history["value/explained_variance"][0] > 0.95

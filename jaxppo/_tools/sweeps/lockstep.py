@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxppo._config.fields import chosen_by_preset
 from jaxppo._config.settings import Settings
 from jaxppo._devices import sharding
 from jaxppo._store.folder import RunFolder
@@ -56,7 +57,11 @@ _Chunk = dict[AnyRun, list[Point]]
 def program_of(point: Point) -> tuple[str | None, ...]:
     """Members for which this is equal can share a program."""
     free = {*swept_coefficients(point), *_ONLY_AT_THE_START}
-    return tuple(None if path in free else text for path, text in point.labels.items())
+    labels = tuple(None if path in free else text for path, text in point.labels.items())
+    # An agent brings its networks, which count as a preset's choices.
+    return (
+        (*labels, repr(chosen_by_preset(point.config))) if "init_from" in point.labels else labels
+    )
 
 
 def swept_coefficients(point: Point) -> dict[str, Any]:
