@@ -125,6 +125,15 @@ def with_judge(iterations):
     )
 
 
+def from_saved_agent(iterations):
+    if not Path("agent").exists():  # The archive has that folder too.
+        network = networks.CNN((4,), convolutions=((2, 3, 1),), image_features=3)
+        fields = {"network": network, "critic_network": networks.MLP((3,)), "observation_clip": 5}
+        jaxppo.train(control(1, env=Pixels, run_dir="first", **fields)).agent.save("agent")
+        shutil.rmtree("first")
+    return control(iterations, env=Pixels, network=networks.MLP(), init_from="agent")
+
+
 def stage(kind, iterations, **fields):
     model = write_model("model", "llama", num_hidden_layers=1)
     return tiny_stage(kind, model, batch_size=6, passes=iterations, run_dir="run", **fields)
@@ -173,6 +182,7 @@ KINDS = {
     ),
     "layer_norm": lambda n: control(n, env="Pendulum-v1", network=networks.MLP((4,), "silu", True)),
     "mingru": lambda n: control(n, env="Pendulum-v1", network=networks.MinGRU(4), dtype="bfloat16"),
+    "saved": from_saved_agent,
     "sweep": lambda n: control(n, env="Acrobot-v1"),
     "packs": lambda n: control(n, env="Acrobot-v1"),
 }
@@ -213,6 +223,8 @@ def archive_for(kind, result):
 def store(result, archive):
     expected = {"folder": str(result.run_dir), "behaviour": behaviour(result.agent)}
     expected["losses"] = result.history["loss/total"].tolist()
+    if Path("agent").exists():
+        expected["saved"] = behaviour(jaxppo.load("agent"))
     Path("expected.json").write_text(json.dumps(expected))
     if Path("run/packs").exists():  # Its agent has unpacked it.
         shutil.rmtree(result.run_dir)

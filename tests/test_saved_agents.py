@@ -110,6 +110,33 @@ def test_a_run_takes_the_networks_and_normalisers_of_an_agent(run, saved):
         jaxppo.train(short(init_from=start, env="MountainCarContinuous-v0"))
 
 
+@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (-3, 9)])
+def test_an_agent_keeps_its_actions_in_an_env_with_other_bounds(run, bounds):
+    class Wider(jaxppo.envs.Pendulum):
+        action_space = Box(*bounds, (1,))
+
+    config = short(env=Wider(), init_from=run.agent, learning_rate=0, devices=2, model_shards=2)
+    after, key = jaxppo.train(config).agent, jax.random.key(0)
+    seen = np.tile(SEEN, (8, 1))
+    ours, theirs = (
+        x.policy.act(x.variables.replace(stats=run.agent.variables.stats), seen, key=key)[0]
+        for x in (after, run.agent)
+    )
+    np.testing.assert_allclose(np.clip(ours, -2, 2), theirs, atol=1e-5)
+
+    with short(squash_actions=True).build() as task:
+        config = short(env=Wider(), init_from=untrained(task))
+    with pytest.raises(ValueError, match=r"cannot be rescaled|needs finite bounds"):
+        jaxppo.train(config)
+
+
+def test_the_command_line_starts_from_a_saved_agent(run):
+    run.agent.save("agent")
+    flags = "--init-from agent --learning-rate 0 --total-steps 64 --num-envs 4 --rollout-steps 16"
+    assert main(["train", "Pendulum-v1", *flags.split(), "--run-dir", "next"]) == 0
+    assert_trees_close(jaxppo.load("next").params, run.agent.params)
+
+
 def test_an_agent_outranks_a_preset_and_the_agent_before_it(run):
     config = jaxppo.presets.pendulum.replace(init_from=run.agent)
     assert config.network == UNUSUAL["network"]
@@ -222,10 +249,24 @@ def test_the_normaliser_clips_where_it_is_told_and_leaves_some_keys_alone():
         short(observation_clip=2, normalize_observations=False)
 
 
+def test_an_image_with_other_bounds_is_refused():
+    def config(brightest, **fields):
+        image = Box(0, brightest, (5, 5, 1), np.uint8)
+        return short(env=lambda: HostMenu(image, Discrete(2)), **fields)
+
+    with config(255).build() as task, pytest.raises(ValueError, match="scaled in another way"):
+        jaxppo.train(config(10, init_from=untrained(task)))
+
+
 def test_each_image_can_have_a_dense_layer_of_its_own():
     space = Dict(camera=Box(0, 1, (5, 6, 1)), state=Box(-1, 1, (2,)))
     network = CNN((7,), convolutions=((2, 3, 1),), image_features=4)
-    encoder = ActorCritic(space, Discrete(2), network=network).init(jax.random.key(0)).params
-    shapes = {name: x.shape for name, x in encoder["actor"]["encoder"].items()}
+    with short(env=lambda: HostMenu(space, Box(-1, 1, (2,))), network=network).build() as task:
+        variables = (agent := untrained(task)).variables
+    shapes = {name: x.shape for name, x in variables.params["actor"]["encoder"].items()}
     assert shapes["images/0/features/kernel"] == (3 * 4 * 2, 4)
     assert shapes["layers/0/kernel"] == (4 + 2, 7)
+    seen = {"camera": np.linspace(0, 1, 30, dtype="f").reshape(1, 5, 6, 1), "state": SEEN[:1, :2]}
+    inputs = {f"observation.{key}": x for key, x in seen.items()}
+    (action,) = session_for(jaxppo.export_onnx(agent, "policy.onnx")).run(None, inputs)
+    np.testing.assert_allclose(action, agent.act(seen), rtol=1e-4)

@@ -32,6 +32,8 @@ def test_a_stored_run_opens_and_resumes(archive):
         agent = jaxppo.load(expected["folder"], which, **needs)
         if checkpoint.name == "latest":
             np.testing.assert_allclose(behaviour(agent), expected["behaviour"], atol=1e-4)
+    if kind == "saved":
+        np.testing.assert_allclose(behaviour(jaxppo.load("agent")), expected["saved"], atol=1e-4)
 
     stored = Path(expected["folder"], "metrics.jsonl").read_text()
     resumed = train(kind, 3)

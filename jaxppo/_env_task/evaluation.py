@@ -60,6 +60,10 @@ _HOST_ROWS = 16
 _COMPILED_ROWS = 1024
 _ROUNDING = 1e-5
 _MASK_IN_ENV = "Evaluate it in an env that gives masks."
+_IMAGE_LAYOUT = (
+    " An agent from from_sb3 takes images as the env in PPO.load(path, env) gives them, and with "
+    "their channels first if the model has no env."
+)
 MAX_EPISODES = 10_000_000
 
 
@@ -205,8 +209,10 @@ def check_same_space(name: str, agents: Any, envs: Any) -> None:
 
     if spaces.map_leaves(layout, agents) != spaces.map_leaves(layout, envs):
         pairs = zip(spaces.leaves(agents), spaces.leaves(envs), strict=False)
-        transposed = any(x.shape != y.shape == (*x.shape[1:], *x.shape[:1]) for x, y in pairs)
-        advice = " For from_sb3, load the model with its env: PPO.load(path, env)." * transposed
+        transposed = any(
+            x.shape != y.shape and sorted(x.shape) == sorted(y.shape) for x, y in pairs
+        )
+        advice = _IMAGE_LAYOUT * transposed
         raise ValueError(f"The agent's {name} is {agents}, but the env's is {envs}.{advice}")
 
 

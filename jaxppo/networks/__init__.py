@@ -8,7 +8,7 @@ from jaxppo.networks._specs import CNN, GRU, LSTM, MLP, Memory, MinGRU
 # For jaxppo's other packages. Only what `__all__` lists is public.
 from jaxppo._python_envs import MASK_KEY
 from jaxppo.networks import normalizer
-from jaxppo.networks._actions import HugeBounds
+from jaxppo.networks._actions import HugeBounds, make_head
 from jaxppo.networks._dependence import keys_for_acting, used_inputs
 from jaxppo.networks._feed_forward import DQN_SMALLEST_SIDE
 from jaxppo.networks._groups import KEY_LISTS, GroupPolicy, policy_for

@@ -218,6 +218,15 @@ class _BoxHead(ActionHead):
         action = jnp.clip(action, self._low, self._high).reshape(-1, *self.space.shape)
         return action if self.space.dtype.kind == "f" else jnp.round(action).astype(jnp.int32)
 
+    def rescaled(self, params: Tree, centre: Any, radius: Any) -> Tree:
+        """Converts an output layer whose Gaussian gave the actions `sample * radius + centre`."""
+        theirs, ours = (np.where(x > 0, x, 1).astype(float) for x in (radius, self.radius))
+        return {
+            "kernel": params["kernel"] * (radius / ours)[:, None],
+            "bias": (params["bias"] * np.float64(radius) + centre - self.centre) / ours,
+            "log_std": params["log_std"] + np.log(theirs / ours),
+        }
+
     def from_env(self, action: np.ndarray) -> np.ndarray:
         radius = np.where(self.radius > 0, self.radius, 1)
         unit = ((action.reshape(len(action), -1) - self.centre) / radius).astype(np.float32)

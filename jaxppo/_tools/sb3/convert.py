@@ -102,14 +102,14 @@ def _input(leaf: Any, theirs: Any, moments: Moments | None, normalize_images: bo
     if leaf.shape != theirs.shape:  # VecTransposeImage has moved the channels to the front.
         places = places.transpose(1, 2, 0)
     # Our encoding only moves and scales numbers, so encoding their places shows how.
-    moved, unit = np.float64(encode(leaf, None, np.stack([places, np.ones_like(places)])))
+    moved, unit = np.array(encode(leaf, None, np.stack([places, np.ones_like(places)])), float)
     order, scale = np.rint(moved / unit).astype(int), 1 / unit.flat[0]
     if moments:  # A mean that is large beside its spread loses digits in float32.
         lost = np.float32(moments.mean) - moments.mean
         offset = lost / np.sqrt(moments.variance + 1e-8)
         return _Input(order, scale, offset.ravel()[order])
     is_pixels = len(leaf.shape) == 3 and leaf.dtype == np.uint8
-    is_pixels = is_pixels and np.all(leaf.low == 0) and np.all(leaf.high == _MAX_PIXEL)
+    is_pixels = is_pixels and bool(np.all((leaf.low == 0) & (leaf.high == _MAX_PIXEL)))
     return _Input(order, scale / _MAX_PIXEL if normalize_images and is_pixels else scale)
 
 
@@ -167,7 +167,7 @@ def _params(branch: Branch, inputs: dict[Any, _Input]) -> dict[str, Tree]:
 
 def _image_params(name: str, cnn: NatureCNN, image: _Input) -> dict[str, np.ndarray]:
     """Moves the channels from the first axis, where torch has them, to the last."""
-    params, scale = {}, image.scale
+    params, scale = dict[str, np.ndarray](), image.scale
     for index, layer in enumerate(cnn.convolutions):
         kernel, scale = layer.weight.transpose(2, 3, 1, 0) * scale, 1.0
         params |= _named(f"{name}/layers/{index}", kernel, layer.bias)
@@ -183,10 +183,9 @@ def _named(name: str, kernel: np.ndarray, bias: np.ndarray) -> dict[str, np.ndar
 def _in_unit_box(policy: ActorCritic, head: Tree, log_std: np.ndarray) -> Tree:
     """Rescales a Gaussian over the env's actions to one in which the bounds are -1 and 1."""
     box: Any = policy.action_head
-    radius = np.where(box.radius > 0, box.radius, 1).astype(np.float64)
-    log_std = log_std - np.log(radius)
-    allowed = np.clip(log_std, MIN_LOG_STD, MAX_LOG_STD)
-    if (changed := np.flatnonzero(allowed != log_std)).size:
+    head = box.rescaled(head | {"log_std": log_std}, 0.0, 1.0)
+    log_std = head["log_std"]
+    if (changed := np.flatnonzero((log_std < MIN_LOG_STD) | (log_std > MAX_LOG_STD))).size:
         warnings.warn(
             f"With the bounds as -1 and 1, the log_std of the actions {changed} is "
             f"{log_std[changed].round(2)}, and is clipped to jaxppo's range of {MIN_LOG_STD} to "
@@ -194,8 +193,7 @@ def _in_unit_box(policy: ActorCritic, head: Tree, log_std: np.ndarray) -> Tree:
             TrainingWarning,
             stacklevel=4,
         )
-    kernel, bias = head["kernel"] / radius[:, None], (head["bias"] - box.centre) / radius
-    return {"kernel": kernel, "bias": bias, "log_std": allowed}
+    return head
 
 
 def _float32(tree: Tree) -> Tree:

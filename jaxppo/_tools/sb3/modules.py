@@ -9,7 +9,7 @@ from jaxppo._python_envs import api_checks
 _COMMON = "stable_baselines3.common"
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "GELU": "gelu", "SiLU": "silu"}
 # The options that make an activation JAX's function of that name.
-_OPTIONS = {"ELU": {"alpha": 1.0}, "GELU": {"approximate": "tanh"}}
+_OPTIONS: dict[str, dict[str, Any]] = {"ELU": {"alpha": 1.0}, "GELU": {"approximate": "tanh"}}
 _DISTRIBUTIONS = ("DiagGaussian", "Categorical", "MultiCategorical", "Bernoulli")
 # A subclass that only chooses its layers overrides none of these.
 _FORWARD_PASS = (
@@ -62,13 +62,14 @@ def as_array(tensor: Any) -> np.ndarray:
 
 
 def _check_model(model: Any) -> None:
-    algorithm = api_checks.imported(f"{_COMMON}.base_class.BaseAlgorithm")
+    algorithm: Any = api_checks.imported(f"{_COMMON}.base_class.BaseAlgorithm")
     if not isinstance(model, algorithm):
         raise TypeError(
             f"model is a {type(model).__name__}, but must be a Stable-Baselines3 model. jaxppo "
             "unpickles nothing, so load a file yourself: from_sb3(PPO.load(path))."
         )
-    policy, base = model.policy, api_checks.imported(f"{_COMMON}.policies.ActorCriticPolicy")
+    policy = model.policy
+    base: Any = api_checks.imported(f"{_COMMON}.policies.ActorCriticPolicy")
     if not isinstance(policy, base):
         refuse(
             f"{type(model).__name__}'s {type(policy).__name__}",
@@ -106,7 +107,7 @@ def _is(module: Any, path: str) -> bool:
 
 def _branch(extractor: Any, hidden: Any, head: Any) -> Branch:
     layers, activation = _stack(_parts(hidden), "Linear")
-    each = {None: extractor}
+    each: dict[str | None, Any] = {None: extractor}
     if _is(extractor, f"{_COMMON}.torch_layers.CombinedExtractor"):
         each = dict(extractor.extractors)
     extractors = {key: _extractor(x) for key, x in each.items()}

@@ -53,7 +53,7 @@ def env_observation_space(model: Any) -> Any:
     return space
 
 
-def parts_of(space: Any) -> dict[str | None, Any]:
+def parts_of(space: Any) -> dict[Any, Any]:
     return dict(space.spaces) if isinstance(space, Dict) else {None: space}
 
 
