@@ -110,24 +110,22 @@ def test_a_run_takes_the_networks_and_normalisers_of_an_agent(run, saved):
         jaxppo.train(short(init_from=start, env="MountainCarContinuous-v0"))
 
 
-@pytest.mark.parametrize("bounds", [(-np.inf, np.inf), (-3, 9)])
-def test_an_agent_keeps_its_actions_in_an_env_with_other_bounds(run, bounds):
+def test_other_action_bounds_are_refused_unless_the_actions_are_in_the_envs_units(run):
     class Wider(jaxppo.envs.Pendulum):
-        action_space = Box(*bounds, (1,))
+        action_space = Box(-3, 9, (1,))
 
-    config = short(env=Wider(), init_from=run.agent, learning_rate=0, devices=2, model_shards=2)
-    after, key = jaxppo.train(config).agent, jax.random.key(0)
-    seen = np.tile(SEEN, (8, 1))
-    ours, theirs = (
-        x.policy.act(x.variables.replace(stats=run.agent.variables.stats), seen, key=key)[0]
-        for x in (after, run.agent)
-    )
-    np.testing.assert_allclose(np.clip(ours, -2, 2), theirs, atol=1e-5)
-
-    with short(squash_actions=True).build() as task:
-        config = short(env=Wider(), init_from=untrained(task))
-    with pytest.raises(ValueError, match=r"cannot be rescaled|needs finite bounds"):
-        jaxppo.train(config)
+    with pytest.raises(ValueError, match="Give the env the agent's bounds"):
+        jaxppo.train(short(env=Wider(), init_from=run.agent))
+    with short(scale_actions=False).build() as task:
+        agent = untrained(task)
+    assert agent.policy.to_env(np.float32([[0.5], [-7]])).tolist() == [[0.5], [-2]]
+    config = short(env=Wider(), init_from=agent, learning_rate=0, devices=2, model_shards=2)
+    with pytest.warns(jaxppo.TrainingWarning, match="action_space.low was -2"):
+        after = jaxppo.load(jaxppo.train(config).run_dir)
+    assert_trees_close(after.params["actor"], agent.params["actor"])
+    assert after.policy.to_env(np.float32([[0.5], [-7]])).tolist() == [[0.5], [-3]]
+    with pytest.raises(ValueError, match="scale_actions is False, but would have no effect"):
+        short(scale_actions=False, squash_actions=True)
 
 
 def test_the_command_line_starts_from_a_saved_agent(run):

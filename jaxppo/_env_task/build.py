@@ -461,6 +461,8 @@ def _shapes(
 
 
 def _check_huge_bounds(policy: ActorCritic, validator: ObservationValidator) -> None:
+    if not policy.settings["scale_actions"]:
+        return
     meant, doubtful = HugeBounds.of(policy.action_space, policy.settings["squash_actions"])
     if doubtful.any() or (meant.any() and not policy.huge_bounds):
         validator.warn(

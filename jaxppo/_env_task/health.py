@@ -143,7 +143,7 @@ def _for_wide_policy(config: Any) -> str:
     if not ways:
         ways = [f"lower {rate_field(config)}", "check that the reward depends on the action"]
         # Clipped noise costs nothing where the best actions lie on the bounds.
-        ways += ["set squash_actions=True"] * (not config.squash_actions)
+        ways += ["set squash_actions=True"] * (config.scale_actions and not config.squash_actions)
     return either(ways)
 
 

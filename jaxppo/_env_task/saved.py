@@ -16,19 +16,19 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from jaxppo._config.description import describe
-from jaxppo._devices import sharding
 from jaxppo._env_task import stored
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.evaluation import check_same_space
 from jaxppo._python_envs import STATE_KEY, MultiAgentSpec, spaces
 from jaxppo._store.checkpoint import Checkpoint
 from jaxppo._store.digests import salted
-from jaxppo._store.folder import SAVED_AGENT, RunFolder
+from jaxppo._store.folder import RunFolder
 from jaxppo._utils import files
 from jaxppo._utils.messages import printable
-from jaxppo.networks import KEY_LISTS, ActorCritic, GroupPolicy, encode, make_head
+from jaxppo.networks import KEY_LISTS, ActorCritic, GroupPolicy, encode
 from jaxppo.task import Task, Weights
 
+TYPE = "Agent"
 MEANING = tuple(
     name
     for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)
@@ -58,7 +58,7 @@ def save(agent: Agent, path: str | os.PathLike[str]) -> Path:
 def contents(agent: Agent) -> tuple[dict[str, Any], Weights]:
     """Returns the entries of its `run.json`, and its weights."""
     policy, own, salt = agent.policy, agent._stored_entries(), secrets.token_hex(16)
-    config = {"type": SAVED_AGENT, **agent._env_settings, **_described(_fields(policy, own))}
+    config = {"type": TYPE, **agent._env_settings, **_described(_fields(policy, own))}
     config["normalize_rewards"] = bool(agent._weights.return_moments.samples > 0)
     own["inexact_env_kwargs"] = config.pop("inexact_env_kwargs", None)
     if type(policy) not in (ActorCritic, GroupPolicy):
@@ -78,7 +78,7 @@ def inherited_fields(init_from: Any) -> dict[str, Any]:
         # Opening the folder of a sweep's member that has none would unpack it.
         if init_from and not RunFolder.is_vacant(files.local_path(init_from, "init_from")):
             record = RunFolder(init_from).read()
-            if record["config"]["type"] == SAVED_AGENT:
+            if record["config"]["type"] == TYPE:
                 return _stored_fields(record)
     return {}
 
@@ -116,30 +116,20 @@ def check_fits(record: Mapping[str, Any], task: Task) -> None:
                 f"{', '.join(f'{name}={x}' for name, x in shown.items())}."
             )
         )
+    if policy.settings["scale_actions"]:
+        _check_same_bounds(theirs, policy)
 
 
-def with_same_actions(record: Mapping[str, Any], policy: Any, weights: Weights) -> Weights:
-    """Rescales the actor's output layer, if the env's actions have other bounds."""
-    theirs = record["agent"]
-    space, huge_bounds = spaces.from_json(theirs["action_space"]), theirs.get("huge_bounds", False)
-    if (space, huge_bounds) == (policy.action_space, policy.huge_bounds):
-        return weights
-    is_affine = not (policy.settings["squash_actions"] or policy.settings["state_dependent_std"])
-    if not (isinstance(space, Box) and is_affine and type(policy) is ActorCritic):
-        if not any(isinstance(x, Box) for x in spaces.leaves(space)):
-            return weights  # Only the choices' integer types differ.
+def _check_same_bounds(theirs: Mapping[str, Any], policy: ActorCritic) -> None:
+    """Scaled actions are in units of their bounds."""
+    was, now = spaces.from_json(theirs["action_space"]), policy.action_space
+    boxes = [[x for x in _sorted_leaves(space) if isinstance(x, Box)] for space in (was, now)]
+    bounds = [[(x.low.tolist(), x.high.tolist()) for x in own] for own in boxes]
+    if bounds[0] != bounds[1] or theirs.get("huge_bounds", False) != policy.huge_bounds:
         raise ValueError(
-            f"The agent's action_space is {space}, but the env's is {policy.action_space}. Its "
-            "actions cannot be rescaled, so give the env the agent's bounds."
+            f"The agent's action_space is {was}, but the env's is {now}, so the same weights would "
+            "give other actions. Give the env the agent's bounds."
         )
-    before: Any = make_head(space, 0.0, False, False, huge_bounds)
-    now: Any = policy.action_head
-    actor = weights.params["actor"]
-    head = now.rescaled(sharding.to_host(actor["head"]), before.centre, before.radius)
-    head = jax.tree.map(
-        lambda x, old: jax.device_put(np.float32(x), old.sharding), head, actor["head"]
-    )
-    return weights._replace(params=weights.params | {"actor": actor | {"head": head}})
 
 
 def _check_same_pixels(agents: Any, envs: Any) -> None:
@@ -191,9 +181,7 @@ def _check_vacant(folder: RunFolder) -> None:
     if RunFolder.is_vacant(folder.path) and not folder.holds_a_sweep():
         return
     with contextlib.suppress(OSError, ValueError):
-        if folder.read()["config"]["type"] == SAVED_AGENT and not any(
-            folder.latest.folder.glob("*")
-        ):
+        if folder.read()["config"]["type"] == TYPE and not any(folder.latest.folder.glob("*")):
             return
     raise FileExistsError(
         f"{folder.path} already holds a run, a sweep or a saved agent, or files with their names, "

@@ -29,7 +29,7 @@ from jaxppo.networks import (
     from_table,
     has_memory,
     normalizer,
-    refuse_unused_normalization,
+    refuse_unused_scaling,
 )
 
 _REFERENCE_WEIGHT = "imitation.kl_coef"
@@ -127,6 +127,9 @@ class EnvSettings(Settings[Agent], PPOSettings):
     )
     state_dependent_std: bool = setting(False, "Let the network output the log-std.")
     squash_actions: bool = setting(False, "Bound Box actions by tanh, not by clipping.")
+    scale_actions: bool = setting(
+        True, "Count a Box's bounds as -1 and 1. False: the network outputs the env's own units."
+    )
     heads: Mapping[str, Head] = setting({}, "Extra outputs of the network, by name, for terms.")
     imitation: Imitation | None = setting(None, "Demonstrations to learn from before PPO starts.")
 
@@ -140,7 +143,7 @@ class EnvSettings(Settings[Agent], PPOSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         inherit(self, saved.inherited_fields(self.init_from))
-        refuse_unused_normalization(self)
+        refuse_unused_scaling(self)
         check_env(self.env)
         check_heads(self._heads)
         if not self.total_steps and not self.imitation:

@@ -37,6 +37,7 @@ POLICY_FIELDS = (
     "initial_log_std",
     "state_dependent_std",
     "squash_actions",
+    "scale_actions",
     "critic_only_keys",
     "dtype",
 )

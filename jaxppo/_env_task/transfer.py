@@ -10,7 +10,6 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxppo._devices import layout
 from jaxppo._env_task import saved
-from jaxppo._store.folder import SAVED_AGENT
 from jaxppo._update.outliers import clip_rewards
 from jaxppo.advantages import running_returns
 from jaxppo.masked import Moments
@@ -30,11 +29,9 @@ def _adopt(
     task: Task, record: Mapping[str, Any], read: Callable[..., Weights], like: Weights
 ) -> tuple[Weights, Any]:
     """Returns the adapted weights, and any function that must then adjust the first state."""
-    if is_agent := record["config"]["type"] == SAVED_AGENT:
+    if record["config"]["type"] == saved.TYPE:
         saved.check_fits(record, task)
     weights = _with_own_heads(task, record["agent"].get("heads", {}), read, like)
-    if is_agent:
-        weights = saved.with_same_actions(record, task.policy, weights)
     was_scaled = bool(record["config"].get("normalize_rewards"))
     is_scaled = getattr(task.learner, "reward_discount", None) is not None
     if was_scaled and not is_scaled:

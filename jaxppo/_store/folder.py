@@ -22,8 +22,6 @@ from jaxppo._utils.files import local_path, write_json
 from jaxppo._utils.messages import TrainingWarning, printable
 
 FORMAT_VERSION = 3
-SAVED_AGENT = "Agent"
-"""The type of the config in the record of an agent without a run."""
 _MOST_NEIGHBOURS = 1000
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "numpy")
 

@@ -55,6 +55,7 @@ def _fill_control(record: dict[str, Any]) -> None:
         record["config"].setdefault("critic_network", None)
         record["config"].setdefault("observation_clip", 10.0)
         record["config"].setdefault("unnormalized_keys", [])
+        record["config"].setdefault("scale_actions", True)
 
 
 _FILL_DEFAULTS: tuple[Callable[[dict[str, Any]], None], ...] = (

@@ -8,7 +8,7 @@ from jaxppo.networks._specs import CNN, GRU, LSTM, MLP, Memory, MinGRU
 # For jaxppo's other packages. Only what `__all__` lists is public.
 from jaxppo._python_envs import MASK_KEY
 from jaxppo.networks import normalizer
-from jaxppo.networks._actions import HugeBounds, make_head
+from jaxppo.networks._actions import HugeBounds
 from jaxppo.networks._dependence import keys_for_acting, used_inputs
 from jaxppo.networks._feed_forward import DQN_SMALLEST_SIDE
 from jaxppo.networks._groups import KEY_LISTS, GroupPolicy, policy_for
@@ -18,8 +18,8 @@ from jaxppo.networks._settings import (
     LOG_STD,
     check_heads,
     has_memory,
-    refuse_unused_normalization,
     refuse_unused_options,
+    refuse_unused_scaling,
     unused_options,
 )
 from jaxppo.networks._specs import BUILT_IN, DType, Network, Recurrent, from_table

@@ -1,6 +1,6 @@
 """Action heads: how a network's outputs become a distribution, and a sample an env's action.
 
-A policy's own actions are flat and start at 0, and a bounded Box is [-1, 1] to it.
+A policy's own actions are flat and start at 0, and a bounded Box is [-1, 1] to it by default.
 """
 
 import abc
@@ -92,6 +92,7 @@ def make_head(
     state_dependent_std: bool,
     squash: bool,
     huge_bounds: bool = True,
+    scale: bool = True,
 ) -> ActionHead:
     """Builds the head for a space. Without `huge_bounds`, bounds from a million up are infinite."""
     sizes = [math.prod(x.shape) if isinstance(x, spaces.Box) else 0 for x in leaves(space)]
@@ -101,7 +102,7 @@ def make_head(
             f"{sum(sizes)} numbers in Boxes: {space}. Give one for each, or one number for all."
         )
     log_std = np.full(sum(sizes), initial_log_std, np.float32)
-    options = state_dependent_std, squash, huge_bounds
+    options = state_dependent_std, squash, huge_bounds, scale
     if is_nested(space):
         parts = zip(leaves(space), np.split(log_std, np.cumsum(sizes)[:-1]), strict=True)
         return _JointHead(space, [make_head(leaf, own, *options) for leaf, own in parts])
@@ -184,6 +185,7 @@ class _BoxHead(ActionHead):
         state_dependent_std: bool,
         squash: bool,
         huge_bounds: bool,
+        scale: bool,
     ) -> None:
         self.space, self.initial_log_std = space, initial_log_std
         self._state_dependent_std, self._squash = state_dependent_std, squash
@@ -194,12 +196,13 @@ class _BoxHead(ActionHead):
         self._low, self._high = (np.clip(b, -3e38, 3e38).astype(np.float32) for b in (low, high))
         bounded = (low > -_HUGE) & (high < _HUGE)
         bounded |= huge_bounds & HugeBounds.of(space, squash).literal
+        bounded &= scale
         if squash and not bounded.all():
             raise ValueError(f"squash_actions is True, which needs finite bounds, not {space}.")
         low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
         # With one bound, start at the allowed value nearest 0, or every sample might be clipped.
-        self.centre = np.clip((low + high) / 2, self._low, self._high).astype(np.float32)
-        self.radius = ((high - low) / 2).astype(np.float32)
+        self._centre = np.clip((low + high) / 2, self._low, self._high).astype(np.float32)
+        self._radius = ((high - low) / 2).astype(np.float32)
 
     def init(self) -> dict[str, Tree]:
         log_std = jnp.asarray(self.initial_log_std)
@@ -214,22 +217,13 @@ class _BoxHead(ActionHead):
         return kind(mean, jnp.broadcast_to(log_std, mean.shape))
 
     def to_env(self, action: Array) -> Array:
-        action = (jnp.tanh(action) if self._squash else action) * self.radius + self.centre
+        action = (jnp.tanh(action) if self._squash else action) * self._radius + self._centre
         action = jnp.clip(action, self._low, self._high).reshape(-1, *self.space.shape)
         return action if self.space.dtype.kind == "f" else jnp.round(action).astype(jnp.int32)
 
-    def rescaled(self, params: Tree, centre: Any, radius: Any) -> Tree:
-        """Converts an output layer whose Gaussian gave the actions `sample * radius + centre`."""
-        theirs, ours = (np.where(x > 0, x, 1).astype(float) for x in (radius, self.radius))
-        return {
-            "kernel": params["kernel"] * (radius / ours)[:, None],
-            "bias": (params["bias"] * np.float64(radius) + centre - self.centre) / ours,
-            "log_std": params["log_std"] + np.log(theirs / ours),
-        }
-
     def from_env(self, action: np.ndarray) -> np.ndarray:
-        radius = np.where(self.radius > 0, self.radius, 1)
-        unit = ((action.reshape(len(action), -1) - self.centre) / radius).astype(np.float32)
+        radius = np.where(self._radius > 0, self._radius, 1)
+        unit = ((action.reshape(len(action), -1) - self._centre) / radius).astype(np.float32)
         return np.arctanh(np.clip(unit, -0.999, 0.999)) if self._squash else unit
 
 

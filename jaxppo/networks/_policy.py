@@ -63,6 +63,7 @@ class ActorCritic:
         initial_log_std: float | Sequence[float] = 0.0,
         state_dependent_std: bool = False,
         squash_actions: bool = False,
+        scale_actions: bool = True,
         critic_only_keys: Sequence[str] = (),
         heads: Mapping[str, Head] = MappingProxyType({}),
         huge_bounds: bool = True,
@@ -71,7 +72,7 @@ class ActorCritic:
         check_supported(observation_space, action_space)
         self.observation_space, self.action_space = observation_space, action_space
         literal = HugeBounds.of(action_space, bool(squash_actions)).literal
-        self.huge_bounds = huge_bounds and bool(literal.any())
+        self.huge_bounds = huge_bounds and scale_actions and bool(literal.any())
         self._settings = settings = PolicySettings(
             network=network,
             critic_network=critic_network,
@@ -82,6 +83,7 @@ class ActorCritic:
             initial_log_std=initial_log_std,  # type: ignore[arg-type]
             state_dependent_std=state_dependent_std,
             squash_actions=squash_actions,
+            scale_actions=scale_actions,
             critic_only_keys=critic_only_keys,  # type: ignore[arg-type]
             heads=heads,
             huge_bounds=self.huge_bounds,
@@ -89,7 +91,12 @@ class ActorCritic:
         )
         refuse_unused_options(settings, action_space)
         self.action_head = make_head(
-            action_space, initial_log_std, state_dependent_std, squash_actions, self.huge_bounds
+            action_space,
+            initial_log_std,
+            state_dependent_std,
+            squash_actions,
+            self.huge_bounds,
+            scale_actions,
         )
         keys = list(observation_space) if isinstance(observation_space, spaces.Dict) else []
         self.observes_mask = MASK_KEY in keys

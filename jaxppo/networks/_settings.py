@@ -38,6 +38,7 @@ class PolicySettings(Checked):
     initial_log_std: float | tuple[float, ...] = setting(0.0, "", LOG_STD)
     state_dependent_std: bool = False
     squash_actions: bool = False
+    scale_actions: bool = True
     critic_only_keys: tuple[str, ...] = ()
     heads: Mapping[str, Head]
     huge_bounds: bool
@@ -46,14 +47,16 @@ class PolicySettings(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_heads(self.heads)
-        refuse_unused_normalization(self)
+        refuse_unused_scaling(self)
         if self.shared_trunk:
             refuse_unused(self, "with shared_trunk both see the same", "critic_only_keys")
             refuse_unused(self, "with shared_trunk there is one network", "critic_network")
 
 
-def refuse_unused_normalization(settings: Any) -> None:
-    """Refuses the normaliser's options in a `Config` or `PolicySettings` that has none."""
+def refuse_unused_scaling(settings: Any) -> None:
+    """Refuses options for scaling in a `Config` or `PolicySettings` that they would not affect."""
+    if settings.squash_actions:
+        refuse_unused(settings, "squash_actions always scales to the bounds", "scale_actions")
     if not settings.normalize_observations:
         reason = "normalize_observations is False"
         refuse_unused(settings, reason, "observation_clip", "unnormalized_keys")
@@ -67,7 +70,11 @@ def has_memory(settings: Any) -> bool:
 def unused_options(action_space: Any) -> tuple[str, ...]:
     """Names the settings that have no effect on this action space."""
     has_box = any(isinstance(leaf, spaces.Box) for leaf in leaves(action_space))
-    return () if has_box else ("initial_log_std", "state_dependent_std", "squash_actions")
+    return (
+        ()
+        if has_box
+        else ("initial_log_std", "state_dependent_std", "squash_actions", "scale_actions")
+    )
 
 
 def refuse_unused_options(settings: Any, action_space: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from jaxppo._config.run_settings import RunSettings
 from jaxppo._devices import processes
 from jaxppo._store.checkpoint import copied_into
-from jaxppo._store.folder import SAVED_AGENT, RunFolder
+from jaxppo._store.folder import RunFolder
 from jaxppo._utils.messages import TrainingWarning
 from jaxppo.run.sameness import changed_spaces, compare, declared_in
 from jaxppo.task import Task, Weights
@@ -59,8 +59,6 @@ def _read_alike(
 
 
 def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
-    if record["config"]["type"] == SAVED_AGENT:  # The task refuses whatever it cannot adapt.
-        return ""
     meaning = task.hooks.storage.transfer.meaning
     changed = compare(record, config, declared_in(config)).refused
     lines = [x for path, x in changed.items() if path.partition(".")[0] in meaning]

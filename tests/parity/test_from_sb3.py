@@ -89,9 +89,7 @@ def assert_same_policy(agent, model, seen, wrapper=None):
 
     ours = agent.policy.decide(agent.variables, seen).distribution
     if isinstance(space := agent.action_space, Box):
-        moves = (space.high > space.low).ravel()
-        std = np.exp(ours.log_std) * (space.high - space.low).ravel() / 2
-        np.testing.assert_allclose(std[:, moves], theirs.distribution.stddev[:, moves], **CLOSE)
+        np.testing.assert_allclose(np.exp(ours.log_std), theirs.distribution.stddev, **CLOSE)
         assert ((actions > space.low) & (actions < space.high)).any()
     else:
         np.testing.assert_allclose(ours.entropy(), theirs.entropy(), **CLOSE)
@@ -115,6 +113,7 @@ MODELS = {
     "elu": {"spaces": [MultiDiscrete([4, 2, 3]), MultiBinary(6)], "activation_fn": nn.ELU},
     "silu": {"spaces": [MultiBinary([2, 3]), Box(-3, 5, (2, 3))], "activation_fn": nn.SiLU},
     "gelu": {"spaces": [UNIT], "activation_fn": functools.partial(nn.GELU, approximate="tanh")},
+    "huge bounds": {"spaces": [UNIT, Box(np.float32([0, -1e8]), np.float32([1e7, 1e8]))]},
     "flat pixels": {"spaces": [pixels(7, 9, 3), Discrete(3)]},
     "flat planes": {"spaces": [Box(-2, 2, (2, 6, 6))]},
     "flat picture": {"spaces": [Box(0, 3, (16, 18), np.uint8)]},
@@ -267,17 +266,31 @@ def test_what_is_not_supported_is_refused_by_name(name):
         jaxppo.from_sb3(model)
 
 
-def test_noise_that_is_too_small_for_the_bounds_is_reported():
-    model = model_for(spaces=[UNIT, Box(np.float32([-1, -1e3]), np.float32([1, 1e3]))])
+def test_noise_beyond_our_range_is_reported():
+    model = model_for(spaces=[UNIT])
+    model.policy.log_std.data[1] = -7
     with pytest.warns(jaxppo.TrainingWarning, match=r"log_std of the actions \[1\]"):
         agent = jaxppo.from_sb3(model)
     seen = observations(UNIT)
     np.testing.assert_allclose(agent.act(seen), model.predict(seen, deterministic=True)[0], **CLOSE)
 
 
+class WidePendulum(jaxppo.envs.Pendulum):
+    """Its bounds are far wider than its torques, as a robot's often are."""
+
+    action_space = Box(-50, 50, (1,))
+
+    def step(self, state, action, key):
+        return super().step(state, action.clip(-2, 2), key)
+
+
+def widened(env):
+    return gymnasium.wrappers.TransformAction(env, lambda x: x, WidePendulum.action_space)
+
+
 def test_a_trained_policy_trains_on_without_first_getting_worse():
     torch.set_num_threads(1)
-    env = VecNormalize(make_vec_env("Pendulum-v1", 16, seed=0), gamma=0.9)
+    env = VecNormalize(make_vec_env("Pendulum-v1", 16, 0, wrapper_class=widened), gamma=0.9)
     shared = {"gamma": 0.9, "learning_rate": 1e-3}
     model = sb3.PPO("MlpPolicy", env, n_steps=200, batch_size=200, seed=0, device="cpu", **shared)
     agent = jaxppo.from_sb3(model.learn(64_000))
@@ -287,11 +300,11 @@ def test_a_trained_policy_trains_on_without_first_getting_worse():
     )
 
     def score(agent):
-        return jaxppo.evaluate(agent, "Pendulum-v1", episodes=512).mean_return
+        return jaxppo.evaluate(agent, WidePendulum(), episodes=512).mean_return
 
     returns = [score(agent)]
     config = jaxppo.Config(
-        env="Pendulum-v1",
+        env=WidePendulum(),
         init_from=agent,
         total_steps=5 * 3200,
         num_envs=16,

@@ -53,6 +53,7 @@ def from_sb3(model: Any, vec_normalize: Any = None) -> Agent:
     actor, critic = (_network(branch, inputs) for branch in branches.values())
     shared = model.policy.share_features_extractor and not any(x.hidden for x in branches.values())
     raw = [key for key, x in ours.items() if key and is_normalizable(x) and key not in moments]
+    is_box = isinstance(model.action_space, spaces.Box)
     policy = ActorCritic(
         space,
         model.action_space,
@@ -62,13 +63,15 @@ def from_sb3(model: Any, vec_normalize: Any = None) -> Agent:
         normalize_observations=bool(moments),
         observation_clip=normalization.clip,
         unnormalized_keys=raw if moments else (),
+        # Rescaled weights would act alike, but Adam's steps would grow with the bounds.
+        scale_actions=not is_box,
     )
     params = {role: _params(branch, inputs) for role, branch in branches.items()}
     if shared:
         del params["critic"]["encoder"]
-    if isinstance(model.action_space, spaces.Box):
+    if is_box:
         log_std = as_array(model.policy.log_std)
-        params["actor"]["head"] = _in_unit_box(policy, params["actor"]["head"], log_std)
+        params["actor"]["head"] = _gaussian(policy, params["actor"]["head"], log_std)
     # Rewards are divided by the returns' standard deviation there, and by their magnitude here.
     returns = _float32(normalization.returns)
     factor = normalization.reward_scale / float(returns.magnitude())
@@ -180,20 +183,17 @@ def _named(name: str, kernel: np.ndarray, bias: np.ndarray) -> dict[str, np.ndar
     return {f"{name}/kernel": kernel, f"{name}/bias": bias}
 
 
-def _in_unit_box(policy: ActorCritic, head: Tree, log_std: np.ndarray) -> Tree:
-    """Rescales a Gaussian over the env's actions to one in which the bounds are -1 and 1."""
-    box: Any = policy.action_head
-    head = box.rescaled(head | {"log_std": log_std}, 0.0, 1.0)
-    log_std = head["log_std"]
+def _gaussian(policy: ActorCritic, head: Tree, log_std: np.ndarray) -> Tree:
+    """Returns the output layer for a Box. Our outputs count from the allowed action nearest 0."""
     if (changed := np.flatnonzero((log_std < MIN_LOG_STD) | (log_std > MAX_LOG_STD))).size:
         warnings.warn(
-            f"With the bounds as -1 and 1, the log_std of the actions {changed} is "
-            f"{log_std[changed].round(2)}, and is clipped to jaxppo's range of {MIN_LOG_STD} to "
-            f"{MAX_LOG_STD}. The likeliest actions are the same, but samples are not.",
+            f"The log_std of the actions {changed} is {log_std[changed].round(2)}, and is clipped "
+            f"to jaxppo's range of {MIN_LOG_STD} to {MAX_LOG_STD}. The likeliest actions are the "
+            "same, but samples are not.",
             TrainingWarning,
             stacklevel=4,
         )
-    return head
+    return head | {"bias": policy.action_head.from_env(head["bias"][None])[0], "log_std": log_std}
 
 
 def _float32(tree: Tree) -> Tree:
