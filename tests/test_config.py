@@ -42,6 +42,7 @@ CHANGES = {
     "entropy_coef": 0.1,
     "loss_terms": {"value": None},
     "normalize_observations": False,
+    "observation_clip": 5.0,
     "normalize_rewards": False,
     "network": networks.MLP((8,), "relu"),
     "dtype": "bfloat16",
@@ -62,6 +63,7 @@ ELSEWHERE = {
     *("eval_every", "eval_env", "eval_episodes", "callbacks", "critic_only_keys", "imitation"),
     *("model_shards", "coordinator", "num_processes", "process_id", "wandb_project"),
     *("keep_every", "agent_groups", "central_critic", "accept_changes", "async_rollouts"),
+    *("unnormalized_keys", "scale_actions"),
 }
 
 
