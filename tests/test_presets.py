@@ -56,9 +56,8 @@ def test_only_the_unused_values_go_back_to_their_defaults(name):
         expected = written_out(preset, changes, unused)
         assert preset.replace(**changes) == expected
         if any(before[field] != getattr(expected, field) for field in unused):
-            with pytest.raises(
-                ValueError, match="no effect|steers"
-            ):  # All values count as the user's.
+            # All values count as the user's.
+            with pytest.raises(ValueError, match=r"no effect|steers"):
                 dataclasses.replace(preset, **changes)
         else:
             assert dataclasses.replace(preset, **changes) == expected
