@@ -83,6 +83,7 @@ TRL = Side(
     True,
 )
 NEWEST_TRL = Side("TRL", "trl_grpo", "newest-trl", (_TORCH, "trl", "psutil"), True)
+MJLAB = Side("mjlab", "mjlab_task", "mjlab", ("-e", ".", _TORCH, "mjlab"), True)
 SUPERVISED_TRL = dataclasses.replace(NEWEST_TRL, module="trl_supervised")
 
 

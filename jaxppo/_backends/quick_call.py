@@ -28,19 +28,26 @@ class _Bytes:
 
 
 def quick_call(
-    function: Callable[..., tuple[Tree, Tree]], options: dict[str, Any], *, on_cpu: bool
+    function: Callable[..., tuple[Tree, Tree]],
+    options: dict[str, Any],
+    *,
+    on_cpu: bool,
+    fetch: bool = True,
 ) -> Callable[..., tuple[Tree, Callable[[], Tree]]]:
     """For a `function(kept, *arguments)` that returns `kept` and results.
 
     A call returns `kept`, which stays on the device and is updated in place, and a function that
-    waits for the results. An accelerator works on them in the meantime.
+    waits for the results. An accelerator works on them in the meantime. Without `fetch`, that
+    function leaves them on the device too, and does not wait.
     """
     packed: Any = None
 
     def call(*arguments: Any) -> tuple[Tree, Callable[[], Tree]]:
         nonlocal packed
-        packed = packed or _shared(function, options, on_cpu, arguments)
+        packed = packed or _shared(function, options, on_cpu, fetch, arguments)
         kept, result = packed(*arguments)
+        if not fetch:
+            return kept, lambda: result
         if not on_cpu:
             result.data.copy_to_host_async()
         return kept, result.fetch
@@ -49,15 +56,23 @@ def quick_call(
 
 
 def _shared(
-    function: Callable[..., Tree], options: dict[str, Any], on_cpu: bool, example: Tree
+    function: Callable[..., Tree], options: dict[str, Any], on_cpu: bool, fetch: bool, example: Tree
 ) -> Any:
     """A `jit`, because a `programs.Shared` takes longer to call."""
     function = jax.jit(function)  # Traced once, for its text and for the program.
     traced = function.trace(*example)
     digest = programs.digest_of(traced, lowered := traced.lower())
     inputs = lowered.in_tree, *map(jax.typeof, jax.tree.leaves(example))
-    key = digest, inputs, lowered.out_tree, programs.trace_context(), on_cpu, *options.items()
-    pack = functools.partial(_pack, function, on_cpu)
+    key = (
+        digest,
+        inputs,
+        lowered.out_tree,
+        programs.trace_context(),
+        on_cpu,
+        fetch,
+        *options.items(),
+    )
+    pack = functools.partial(_pack, function, on_cpu) if fetch else function
     return programs.cached(
         digest and key, lambda: jax.jit(pack, donate_argnums=0, compiler_options=options)
     )

@@ -229,6 +229,7 @@ class _OpenEnv:
                 shapes=lambda _: shapes(),
                 needs=footprint.needs,
                 traced=True,
+                exact=isinstance(env, RslRlEnvs) and not has_reference,
                 rollout_fields="num_envs or rollout_steps",
                 model="network",
             ),
@@ -342,6 +343,9 @@ def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
         _check_team(config, agent_spec)
     if isinstance(env, RslRlEnvs):
         refuse_unused(config, "a VecEnv is stepped in turns with the update", "async_rollouts")
+        if not env.has_clock:
+            cause = "the VecEnv lacks episode_length_buf or max_episode_length"
+            refuse_unused(config, cause, "stagger_steps")
         if config.shared_trunk and (hidden := env.critic_only_keys(())):
             raise ValueError(
                 f"shared_trunk is True, so the actor would see {list(hidden)}, which is for the "

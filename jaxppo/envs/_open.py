@@ -31,8 +31,7 @@ from jaxppo.envs._protocol import Env
 
 EnvLike: TypeAlias = str | Env | Callable[..., Any] | VectorEnv | _rsl_rl.RslRl
 
-_ADAPTERS = _brax.Brax, _gymnax.Gymnax, _craftax.Craftax, _pgx.Pgx, _jaxmarl.JaxMARL
-_ADAPTERS += (_rsl_rl.RslRl,)
+_ADAPTERS = _brax.Brax, _gymnax.Gymnax, _craftax.Craftax, _pgx.Pgx, _jaxmarl.JaxMARL, _rsl_rl.RslRl
 # Env comes last: testing for it reads the spaces, which in an adapter can take seconds or fail.
 _READY = PythonEnvs, VectorEnv, *_ADAPTERS, Env
 _MOST_PYTHON_ENVS = 200_000

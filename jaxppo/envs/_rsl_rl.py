@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
@@ -91,6 +90,11 @@ class Packed(NamedTuple):
     pixels: Any = None
     """uint8 `[rows, ..., n]`, if the observation has such a part."""
 
+    def map(self, function: Callable[[Any], Any]) -> "Packed":
+        return Packed(
+            function(self.numbers), None if self.pixels is None else function(self.pixels)
+        )
+
     def observation(self, space: Dict) -> Tree:
         """Unpacks JAX or NumPy arrays, as the next two do."""
         used = [0, 0]
@@ -166,6 +170,11 @@ class RslRlEnvs(PythonEnvs):
         if isinstance(space, Dict) and set(space) <= set(self._groups):
             self._keep(space)
 
+    @property
+    def has_clock(self) -> bool:
+        """Whether the env shows how long its episodes are and may be, as `shorten` needs."""
+        return all(hasattr(self._env, x) for x in ("episode_length_buf", "max_episode_length"))
+
     def under_way(self) -> np.ndarray:
         """True for each env that is, or may be, past the start of an episode."""
         lengths = getattr(self._env, "episode_length_buf", None)
@@ -186,14 +195,14 @@ class RslRlEnvs(PythonEnvs):
 
     def shorten(self, lengths: np.ndarray) -> np.ndarray:
         """Moves the envs' clocks on, so that they time out after `lengths` steps at the latest."""
-        clock, limit = self._attribute("episode_length_buf"), self.max_episode_length
+        clock, limit = self._env.episode_length_buf, self.max_episode_length
         lengths = np.minimum(lengths, limit)
         self._env.episode_length_buf = self.tensors.copy(limit - lengths, clock.dtype)
         return np.where(lengths < limit, lengths, np.inf)
 
     @property
     def max_episode_length(self) -> np.ndarray:
-        limit = self._attribute("max_episode_length")
+        limit = self._env.max_episode_length
         return np.array(limit.tolist() if is_tensor(limit) else limit).astype(int)
 
     def advance(self, actions: Any) -> Stepped:
@@ -243,11 +252,6 @@ class RslRlEnvs(PythonEnvs):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         attributes.check_call(name.rpartition(".")[2])
         return [_call(attribute_of(self._env, name), *args, **kwargs)]
-
-    def _attribute(self, name: str) -> Any:
-        if (value := getattr(self._env, name, None)) is None:
-            raise ValueError(f"stagger_steps needs the env's {name}, which {self.name} lacks.")
-        return value
 
     def _keep(self, groups: Iterable[str]) -> None:
         kept = sorted(set(groups))
@@ -304,7 +308,7 @@ class RslRlEnvs(PythonEnvs):
 
     def _to_host(self, packed: Packed) -> Packed:
         with faults.naming(self.name):
-            return jax.tree.map(lambda x: np.array(self.tensors.to_jax(x)), packed)
+            return packed.map(lambda x: np.array(self.tensors.to_jax(x)))
 
 
 def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

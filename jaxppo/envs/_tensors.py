@@ -34,7 +34,16 @@ class Tensors:
         self._is_torch = not hasattr(example, "__array_namespace__")
         self.library = sys.modules["torch"] if self._is_torch else example.__array_namespace__()
         self.device = example.device
-        self._lent: Array | None = None
+        self.on_host = str(self.device) == "cpu"
+        """If so, arrays cross through NumPy, whose DLPack costs a fifth of JAX's."""
+        self._lent: Any = None
+
+    def jax_device(self) -> jax.Device:
+        if self.on_host:
+            with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave it out.
+                return jax.local_devices(backend="cpu")[0]
+            return jax.local_devices()[0]
+        return self.to_jax(self.copy(np.zeros(1, np.float32))).device
 
     def copy(self, x: Any, dtype: Any = None) -> Any:
         """Returns a new tensor on the env's device."""
@@ -46,8 +55,10 @@ class Tensors:
         whole = self.library.concat(flat, axis=1)
         return whole if whole.dtype == dtype else self.copy(whole, dtype)
 
-    def to_jax(self, tensor: Any) -> Array:
+    def to_jax(self, tensor: Any) -> Any:
         """Shares a compact tensor that nothing will write to. Keep it until JAX has read it."""
+        if self.on_host:
+            return np.from_dlpack(tensor)
         try:
             return jax.dlpack.from_dlpack(tensor)
         except (RuntimeError, TypeError) as error:
@@ -56,8 +67,10 @@ class Tensors:
                 f"card, install jaxppo[cuda], and let JAX see that card. ({error})"
             ) from error
 
-    def from_jax(self, array: Array) -> Any:
+    def from_jax(self, array: Array | np.ndarray) -> Any:
         """Returns a copy, which the env may keep or write to."""
+        if self.on_host:
+            return self.library.asarray(np.array(array))
         self._lent = array  # A card may still be copying it, so JAX must not reuse its memory.
         return self.library.asarray(self.library.from_dlpack(array), copy=True)
 

@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 
 from jaxppo import masked
 from jaxppo._backends import backend, compiler
+from jaxppo._backends.quick_call import quick_call
 from jaxppo._devices import processes, programs, sharding, shared_card
 from jaxppo._python_envs import ObservationValidator, naming
 from jaxppo.envs import EnvLog, Packed, RslRlEnvs, without_gradients
 from jaxppo.networks import ActorCritic, blank
+from jaxppo.rollout._actor import PackedVariables
 from jaxppo.rollout._compiled import episode_metrics
-from jaxppo.rollout._info import Info
 from jaxppo.rollout._python import MetricMeans, env_seeds
 from jaxppo.rollout._scan import Steps
 from jaxppo.rollout._stagger import first_lengths
@@ -62,21 +63,23 @@ class RslRlCollector:
         self._rows = envs.count * processes.count()
         self._own = processes.own_share(self._rows)
         with naming(envs.name):
-            self._device = envs.tensors.to_jax(envs.tensors.copy(np.zeros(1, np.float32))).device
+            self._device = envs.tensors.jax_device()
         platform, params = self._device.platform, jax.eval_shape(policy.init, jax.random.key(0))
         options = functools.partial(compiler.for_many_calls, params.params)
 
-        def on_device(function: Any, rows: int, **more: Any) -> programs.Shared:
+        def on_device(function: Any) -> Any:
             def assuming(*arguments: Tree) -> Tree:
                 with backend.assume(platform):
                     return function(policy, *arguments)
 
-            own = options(rows, on_host=platform == "cpu")
-            return programs.Shared(assuming, compiler_options=own, **more)
+            return assuming
 
         start = functools.partial(_start, time=time, rows=self._rows, own=self._own)
-        self._start = on_device(start, envs.count * time)
-        self._act = on_device(_act, envs.count, donate_argnums=0)
+        for_acting = options(envs.count, on_host=platform == "cpu")
+        self._start = programs.Shared(on_device(start), compiler_options=for_acting)
+        self._act = quick_call(
+            on_device(_act), for_acting, on_cpu=platform == "cpu", fetch=envs.tensors.on_host
+        )
         # An accelerator rounds otherwise for a step's few rows than for a minibatch.
         rescore = platform != "cpu" or not backend.on_cpu()
         self._assemble = programs.Shared(
@@ -99,12 +102,12 @@ class RslRlCollector:
         """Steps the envs, and returns the state, the rollout and its metrics."""
         named = variables.coefficients.items()
         variables = variables.replace(coefficients={k: jnp.asarray(x) for k, x in named})
-        acting = jax.device_put(sharding.local_copy((variables, key)), self._device)
+        weights, key = jax.device_put(sharding.local_copy((variables, key)), self._device)
         is_first, log = self._latest is None, EnvLog(self._envs.tensors)
         with processes.sharing_failures():
             cut = self._begin(key) if is_first else None
             with without_gradients():
-                played = self._play(*acting, log)
+                played = self._play(weights, key, log)
         if is_first:
             fresh = _Episodes(np.zeros((self._envs.count, 2), np.float32), cut)  # type: ignore[arg-type]
             self._episodes = sharding.join_rows(fresh, self._mesh)
@@ -125,7 +128,7 @@ class RslRlCollector:
         self._memory = jax.device_put(self._policy.blank_memory(envs.count), self._device)
         shared_card.warn_if_taken(self._device)
         cut = np.full(envs.count, np.inf)
-        if self._stagger_steps:
+        if self._stagger_steps and envs.has_clock:
             steps = min(self._stagger_steps, int(envs.max_episode_length.max()))
             # Shuffled, because an env's index also chooses its terrain.
             lengths = np.random.default_rng(seed).permutation(first_lengths(steps, envs.count))
@@ -137,12 +140,10 @@ class RslRlCollector:
         envs, tensors, first_memory = self._envs, self._envs.tensors, self._memory
         acting, noise = self._start(variables, key, first_memory)
         packs: list[Any] = [self._latest]
-        finals, act = [], None
+        finals, weights = [], PackedVariables.of(variables)
         for _ in range(self._time):
-            inputs = acting, variables, noise, jax.tree.map(tensors.to_jax, packs[-1])
-            act = act or self._act.program_for(*inputs)
-            acting, action = act(*inputs)
-            stepped = envs.advance(tensors.from_jax(action))
+            acting, action = self._act(acting, weights, noise, packs[-1].map(tensors.to_jax))
+            stepped = envs.advance(tensors.from_jax(action()))
             log.add(stepped.log)
             packs.append(stepped.packed)
             finals.append(stepped.final)
@@ -176,12 +177,12 @@ def _start(
 
 
 def _act(
-    policy: ActorCritic, acting: _Acting, variables: Variables, noise: Tree, packed: Packed
+    policy: ActorCritic, acting: _Acting, weights: PackedVariables, noise: Tree, packed: Packed
 ) -> tuple[_Acting, Array]:
     time, memory = acting.time, masked.zero_out(acting.memory, ~jnp.logical_or(*packed.ends))
     observation = packed.observation(policy.observation_space)
     action, choice = choose(
-        policy, variables, observation, memory, jax.tree.map(lambda x: x[time], noise)
+        policy, weights.unpacked(), observation, memory, jax.tree.map(lambda x: x[time], noise)
     )
     choices = jax.tree.map(
         lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, time, 1),
@@ -206,11 +207,13 @@ def _assemble(
     Without `lasts`, the observation before an episode's last step stands in for the one after it.
     """
     space = policy.observation_space
-    before, after = (jax.tree.map(lambda x, s=s: x[:, s], packs) for s in np.s_[:-1, 1:])
+    before, after = packs.map(lambda x: x[:, :-1]), packs.map(lambda x: x[:, 1:])
     ended = jnp.logical_or(*after.ends)
     following = jax.tree.map(functools.partial(jnp.where, ended[..., None]), lasts or before, after)
     observation, true_next = before.observation(space), following.observation(space)
-    steps = Steps(observation, choices.action, after.reward, true_next, *after.ends, {}, choices)
+    steps = Steps(
+        observation, choices.action, after.reward, true_next, *after.ends, info={}, extras=choices
+    )
     first_memory = masked.zero_out(first_memory, ~jnp.logical_or(*before.ends)[:, 0])
     trajectory, metrics = make_trajectory(
         policy, variables, steps, jnp.ones_like(ended), first_memory, rescore=rescore
@@ -220,4 +223,4 @@ def _assemble(
     is_first = jnp.arange(time) == ended.argmax(1, keepdims=True)
     tally, logged = episode_metrics(steps, episodes.tally, is_first & is_cut)
     episodes = _Episodes(tally, jnp.where(ended.any(1), jnp.inf, episodes.cut - time))
-    return episodes, trajectory.replace(info=Info({})), metrics | logged
+    return episodes, trajectory, metrics | logged

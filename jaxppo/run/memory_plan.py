@@ -13,8 +13,9 @@ import jax
 
 from jaxppo._backends import backend
 from jaxppo._config.settings import Settings
-from jaxppo._devices import program_bytes, sharding, shared_card
+from jaxppo._devices import program_bytes, sharding
 from jaxppo._devices.entry_point import entry_point
+from jaxppo._devices.shared_card import SHARE_VARIABLES
 from jaxppo._store.folder import RunFolder
 from jaxppo.run.display import Display, plan
 from jaxppo.run.folder_guard import check_usable
@@ -208,7 +209,7 @@ def _on_cpus(task: Task) -> bool:
 
 
 def _share() -> float:
-    for name in shared_card.SHARE_VARIABLES:
+    for name in SHARE_VARIABLES:
         text = os.environ.get(name, "").strip()
         if re.fullmatch(r"\d*\.?\d+", text) and float(text):
             return float(text)
@@ -218,8 +219,8 @@ def _share() -> float:
 def _about_share() -> str:
     # JAX refuses to start with both names set.
     name = next(
-        (x for x in shared_card.SHARE_VARIABLES if os.environ.get(x)),
-        shared_card.SHARE_VARIABLES[0],
+        (x for x in SHARE_VARIABLES if os.environ.get(x)),
+        SHARE_VARIABLES[0],
     )
     return f"JAX takes {_share():.0%} of a card, a share that {name} sets"
 
