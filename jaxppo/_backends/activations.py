@@ -26,7 +26,8 @@ def activate(
     x: Array, name: str, dtype: str, normalize: Callable[[Array], Array] | None = None
 ) -> Array:
     """Applies any `normalize` and then `jax.nn`'s function in float32, and rounds to `dtype`."""
-    if name in _BY_OUTPUT and not normalize and not (backend.on_cpu() and dtype == "float32"):
+    is_plain_cpu = backend.on_cpu() and dtype == "float32"
+    if name in _BY_OUTPUT and not normalize and (name == "elu" or not is_plain_cpu):
         return _keeping_output(name, dtype, x)
     # The gradient reads the input, so the product ends there, or before the bias if a norm follows.
     x = normalize(widened(_pinned(x, dtype))) if normalize else widened(stored(x, dtype))
@@ -40,6 +41,9 @@ def _pinned(x: Array, dtype: str) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _keeping_output(name: str, dtype: str, x: Array) -> Array:
+    if name == "elu" and backend.on_cpu() and dtype == "float32":
+        # XLA's expm1 takes a fifth of an update's time, and this is within 1e-7 of it.
+        return jnp.where(x > 0, x, jnp.exp(jnp.minimum(x, 0)) - 1)
     return stored(getattr(jax.nn, name)(x), dtype)
 
 
