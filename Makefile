@@ -127,11 +127,12 @@ $(BIN)/python:
 	$(INSTALL) -e ".[atari,cuda,mujoco]" torch==2.13.0 stable-baselines3 trl || \
 		$(INSTALL) -e ".[cuda]"
 	-$(INSTALL) rejax gymnax==0.0.9
+	-$(INSTALL) rsl-rl-lib torch==2.13.0
 	touch $@
 
 .venv-parity/.installed: pyproject.toml | $(TOOLS)
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets peft trl math-verify
+	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets peft trl math-verify mjlab
 	touch $@
 
 .venv-extras/.installed: pyproject.toml | $(TOOLS)

@@ -12,7 +12,7 @@ from benchmarks.accelerator.needs import ROOT, installed
 
 _PACKAGES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers", "crc32c"),
-    *("torch", "trl", "liger-kernel", "stable-baselines3", "rejax", "gymnax"),
+    *("torch", "trl", "liger-kernel", "stable-baselines3", "rejax", "gymnax", "rsl-rl-lib"),
     *("gymnasium", "mujoco", "ale-py"),
 )
 

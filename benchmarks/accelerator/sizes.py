@@ -14,7 +14,7 @@ class Training(Control):
     memory: str | None = None
     """GRU or MinGRU, after the hidden layers."""
     prefix: str = ""
-    """Of an env that the host steps: `gymnasium:` or `atari:`."""
+    """Of an env that the host steps: `gymnasium:`, `atari:` or `torch:`."""
 
     memory_size = 128
 
@@ -154,6 +154,9 @@ _CONTROL = {
     "pong": Training("Pong", envs=64, iterations=12, hidden=(512,), prefix="atari:"),
     "halfcheetah": Training("HalfCheetah-v5", envs=64, iterations=24, prefix="gymnasium:"),
     "gym-cartpole": Training("CartPole-v1", envs=8, iterations=24, prefix="gymnasium:"),
+    "vec-env": Training(
+        "Joints", 4096, 100, 24, 5, learning_rate=1e-3, hidden=(512, 256, 128), prefix="torch:"
+    ),
 }
 _ON_CARD = _CONTROL | {
     "grpo": GRPO(Shape(), 8, 8, 128, 128, new_tokens=128, peer_batch_tokens=16_384),

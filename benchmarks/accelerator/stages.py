@@ -133,6 +133,8 @@ def stages(platform):
         *pytorch("wide-large-bf16", "torch_ppo:main", 20, 10),
         timed("seeds", "jaxppo", "time_jaxppo:seeds", 50),
         *pytorch("seeds", "torch_ppo:main", 15, 10),
+        timed("vec-env", "jaxppo", "torch_env:ours", 35, "torch"),
+        timed("vec-env", "rsl_rl", "torch_env:rsl_rl", 25, "torch", "rsl-rl-lib"),
         # The rest take turns. Those that compile for longest come first, to do so together.
         timed("wide-large", "rejax", "other_peers:rejax", 60, "rejax", turn=12),
         timed("seeds", "rejax", "other_peers:rejax", 60, "rejax", turn=6),

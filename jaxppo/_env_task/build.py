@@ -174,6 +174,8 @@ class _OpenEnv:
     def around(self, policy: ActorCritic) -> tuple[Collector, TaskHooks[Agent]]:
         config, env = self.config, self.env
         _check_fits(policy, env)
+        if isinstance(env, RslRlEnvs):
+            _check_hidden(policy, env.critic_only_keys(config.critic_only_keys))
         count, rows, time = config._rows, self.rows, config.rollout_steps
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
@@ -420,6 +422,14 @@ def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
     for name in ("observation_space", "action_space"):
         if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):
             raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+
+
+def _check_hidden(policy: ActorCritic, hidden: tuple[str, ...]) -> None:
+    if shown := sorted(set(hidden) - set(policy.settings["critic_only_keys"])):
+        raise ValueError(
+            f"The policy's actor would see {shown}, which the env has for the critic. Give the "
+            f"policy critic_only_keys={hidden}, or list them for the actor in jaxppo.envs.RslRl."
+        )
 
 
 def _compiler_options(task: Task, params: Tree, runs: int) -> dict[str, Any]:
