@@ -401,10 +401,10 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     make: Any = functools.partial(ActorCritic, env.observation_space, space)
     if agent_spec := agent_spec_of(env):
         make = functools.partial(policy_for, agent_spec)
-    fields = {name: getattr(used, name) for name in stored.POLICY_FIELDS}
+    fields = {name: getattr(used, name) for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)}
     if isinstance(env, RslRlEnvs):
         fields["critic_only_keys"] = env.critic_only_keys(config.critic_only_keys)
-    return make(network=config.network, heads=config._heads, huge_bounds=huge_bounds, **fields)
+    return make(heads=config._heads, huge_bounds=huge_bounds, **fields)
 
 
 def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
