@@ -248,7 +248,7 @@ def test_a_stage_may_take_only_the_time_that_later_ones_do_not_need(left, limit)
     [
         ("", command._MINUTES),
         ("wide-large wide-large-bf16 seeds", 9.5),
-        ("gru mingru pong halfcheetah gym-cartpole", 9.5),
+        ("gru mingru pong halfcheetah gym-cartpole vec-env", 9.5),
     ],
 )
 def test_with_16_cores_every_stage_is_sure_of_its_time(words, minutes):

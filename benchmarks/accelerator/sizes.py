@@ -155,7 +155,7 @@ _CONTROL = {
     "halfcheetah": Training("HalfCheetah-v5", envs=64, iterations=24, prefix="gymnasium:"),
     "gym-cartpole": Training("CartPole-v1", envs=8, iterations=24, prefix="gymnasium:"),
     "vec-env": Training(
-        "Joints", 4096, 100, 24, 5, learning_rate=1e-3, hidden=(512, 256, 128), prefix="torch:"
+        "Joints", 4096, 24, 24, 5, learning_rate=1e-3, hidden=(512, 256, 128), prefix="torch:"
     ),
 }
 _ON_CARD = _CONTROL | {

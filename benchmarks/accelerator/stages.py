@@ -1,5 +1,6 @@
 """Every stage, in the order in which they start, and the environment that each gets."""
 
+import dataclasses
 import os
 
 from benchmarks.accelerator.runner import Stage
@@ -93,6 +94,11 @@ def stages(platform):
             sb3(workload, 2 * turn, *packages),
         ]
 
+    def on_its_own(stage):
+        """For a stage that checks that jaxppo shares the card without being told to."""
+        variables = {name: x for name, x in stage.variables.items() if name not in _SHARING}
+        return dataclasses.replace(stage, variables=variables)
+
     def grpo(name, **settings):
         return check(f"GRPO with {name}", "check_language:grpo", 130, **settings)
 
@@ -133,8 +139,6 @@ def stages(platform):
         *pytorch("wide-large-bf16", "torch_ppo:main", 20, 10),
         timed("seeds", "jaxppo", "time_jaxppo:seeds", 50),
         *pytorch("seeds", "torch_ppo:main", 15, 10),
-        timed("vec-env", "jaxppo", "torch_env:ours", 35, "torch"),
-        timed("vec-env", "rsl_rl", "torch_env:rsl_rl", 25, "torch", "rsl-rl-lib"),
         # The rest take turns. Those that compile for longest come first, to do so together.
         timed("wide-large", "rejax", "other_peers:rejax", 60, "rejax", turn=12),
         timed("seeds", "rejax", "other_peers:rejax", 60, "rejax", turn=6),
@@ -146,6 +150,8 @@ def stages(platform):
         timed("pong", "ALE alone", "other_peers:ale", 10, "ale-py", turn=7),
         *gymnasium("halfcheetah", 10, "mujoco", "imageio"),
         *gymnasium("gym-cartpole", 5),
+        on_its_own(timed("vec-env", "jaxppo", "torch_env:ours", 35, "torch", turn=3)),
+        timed("vec-env", "rsl_rl", "torch_env:rsl_rl", 25, "torch", "rsl-rl-lib", turn=4),
         sb3("wide-large", 30),
     ]
 

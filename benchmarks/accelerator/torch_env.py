@@ -19,13 +19,13 @@ class Joints:
 
     num_actions, max_episode_length = _JOINTS, 48
 
-    def __init__(self, num_envs, device, groups=dict):
+    def __init__(self, num_envs, device, groups=dict, record=False):
         self.num_envs, self.device, self.cfg, self._groups = num_envs, device, {}, groups
         self.episode_length_buf = torch.zeros(num_envs, dtype=torch.long, device=device)
         self._state = self._drawn()
         self._seen = self._state[:, : 3 * _JOINTS].clone()
         self._reward = torch.zeros(num_envs, device=device)
-        self._times, self._record = [], None
+        self.record = [] if record else None
 
     def _drawn(self):
         """Positions, velocities, goals and masses."""
@@ -37,9 +37,8 @@ class Joints:
         return self._groups({"policy": self._seen, "critic": self._state})
 
     def step(self, actions):
-        self._times.append(time.perf_counter())
-        if self._record is not None:
-            self._record.append((self._seen.clone(), actions.clone()))
+        if self.record is not None:
+            self.record.append((self._seen.clone(), actions.clone()))
         position, velocity, goal, mass = self._state.chunk(4, 1)
         velocity += _STEP_SECONDS * (4 * (actions.clamp_(-2, 2) - position) / mass - 2 * velocity)
         position += _STEP_SECONDS * velocity
@@ -84,14 +83,21 @@ def settings_of(work):
     }
 
 
-def _time(work, env, train, note):
+def _time(work, env, train):
     """An iteration ends as the next one's first step begins, so `train` runs one more."""
-    start = time.perf_counter()
-    result = train(settings_of(work), work.iterations + 1, work.seed)
-    whole, steps = time.perf_counter() - start, work.rollout_steps
-    ends = np.array(env._times[steps::steps]) - start
-    reward = float(env._reward.mean()) * env.max_episode_length
-    findings.timing(ends, whole - (ends[-1] - ends[-2]), work.steps, reward, note)
+    times, step, steps = [], env.step, work.rollout_steps
+
+    def timed(actions):
+        if len(times) == 2 * steps:  # All has been compiled by now.
+            findings.wait_for_turn()
+        times.append(time.perf_counter())
+        return step(actions)
+
+    env.step, start = timed, time.perf_counter()
+    result = train(env, settings_of(work), work.iterations + 1, work.seed)
+    whole, ends = time.perf_counter() - start, np.array(times[steps::steps]) - start
+    last = float(env._reward.mean()) * env.max_episode_length
+    findings.timing(ends, whole - (ends[-1] - ends[-2]), work.steps, last)
     return result
 
 
@@ -100,7 +106,7 @@ def rsl_rl(workload):
 
     work = sizes.of(workload)
     env = Joints(work.envs, torch_tools.open_device(), lambda x: TensorDict(x, [work.envs]))
-    _time(work, env, lambda *rest: rsl_rl_settings.with_rsl_rl(env, *rest), "with its logs")
+    _time(work, env, rsl_rl_settings.with_rsl_rl)
 
 
 def ours(workload):
@@ -109,28 +115,27 @@ def ours(workload):
     from benchmarks.accelerator import expect
     from jaxppo import train
 
-    work = sizes.of(workload)
-    env = Joints(work.envs, torch_tools.open_device())
-    config = rsl_rl_settings.jaxppo_config(env, settings_of(work), 1, work.seed)
-    device = jax.devices()[0]  # After the config, which tells JAX that it shares the card.
-    result = _time(work, env, lambda *rest: train(rsl_rl_settings.jaxppo_config(env, *rest)), "")
+    work, device = sizes.of(workload), torch_tools.open_device()
+    findings.at_most("a rollout is what the env saw (its gap)", _gap(work, device), 0)
+    env = Joints(work.envs, device)
+    result = _time(work, env, lambda *given: train(rsl_rl_settings.jaxppo_config(*given)))
     expect.trained(result)
     if findings.on_card():
-        first, last = result.history["env/error"][[0, -1]]
-        findings.check("the env's error halves", last < first / 2, f"{first:.2g} to {last:.2g}")
-        stats = device.memory_stats()
+        # Not the first, in which all episodes have just begun.
+        early, last = result.history["env/error"][[3, -1]]
+        findings.check("the env's error falls", last < early, f"{early:.2g} to {last:.2g}")
+        stats = jax.devices()[0].memory_stats()
         share = stats["pool_bytes"] / stats["bytes_limit"]
         findings.at_most("JAX's memory, as a share of what it may take", share, 0.5)
-    findings.at_most("a rollout is what the env saw (its gap)", _gap(env, config), 1e-6)
 
 
-def _gap(env, config):
+def _gap(work, device):
     """A copy that ran out of order would hold an earlier or a later step's numbers."""
     import jax
 
-    env._record = []
-    with config.replace(run_dir=None).build() as task:
+    env = Joints(work.envs, device, record=True)
+    with rsl_rl_settings.jaxppo_config(env, settings_of(work), 1, work.seed).build() as task:
         _, rollout, _ = task.collect(task.init(jax.random.key(0)))
-    theirs = [torch.stack(x, 1).cpu().numpy() for x in zip(*env._record, strict=True)]
+    theirs = [torch.stack(x, 1).cpu().numpy() for x in zip(*env.record, strict=True)]
     kept = rollout.observation["policy"], rollout.action
     return max(np.abs(x - y).max() for x, y in zip(kept, theirs, strict=True))

@@ -51,4 +51,7 @@ def _changes(record: Mapping[str, Any], config: RunSettings, task: Task) -> str:
         lines.append(changed_spaces(before, now := task.hooks.storage.record()))
         if now.get("huge_bounds") and not record["agent"].get("huge_bounds"):
             lines.append("that run did not scale its actions by such large bounds")
+        hidden = [x.get("critic_only_keys") for x in (record["agent"], now)]
+        if None not in hidden and hidden[0] != hidden[1]:
+            lines.append("the critic's own groups were {}, and are now {}".format(*hidden))
     return "; ".join(filter(None, lines))

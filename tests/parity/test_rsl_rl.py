@@ -27,11 +27,11 @@ def test_advantages_across_time_outs_are_rsl_rls(on_host, monkeypatch):
         _tensors.Tensors, "__init__", lambda x, y: start(x, y) or setattr(x, "on_host", on_host)
     )
     work = dataclasses.replace(sizes.of("vec-env"), envs=8, rollout_steps=60, hidden=(8,))
-    env = torch_env.Joints(8, torch.device("cpu"), lambda x: TensorDict(x, [8]))
-    settings, env._record = torch_env.settings_of(work), []
+    env = torch_env.Joints(8, torch.device("cpu"), lambda x: TensorDict(x, [8]), record=True)
+    settings = torch_env.settings_of(work)
     with rsl_rl_settings.jaxppo_config(env, settings, 1, 0).build() as task:
         _, rollout, _ = task.collect(task.init(jax.random.key(0)))
-    seen, actions = (torch.stack(x, 1) for x in zip(*env._record, strict=True))
+    seen, actions = (torch.stack(x, 1) for x in zip(*env.record, strict=True))
     np.testing.assert_array_equal(rollout.observation["policy"], seen)
     np.testing.assert_array_equal(rollout.action, actions)
     assert rollout.truncated.any(1).all()
