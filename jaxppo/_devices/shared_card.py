@@ -30,7 +30,7 @@ def warn_if_taken(device: jax.Device) -> None:
     is_idle = limit and stats.get("peak_bytes_in_use", 0) < limit / 2
     if is_idle and held > _NEARLY_ALL * limit and not any(map(os.environ.get, SHARE_VARIABLES)):
         warnings.warn(
-            f"JAX holds {held / 1e9:.1f} GB of {device}, which the simulator cannot use. Set "
-            f"{_PREALLOCATE}=false before anything uses JAX.",
+            f"JAX holds {held / 1e9:.1f} GB of {device}, which a simulator outside JAX cannot use. "
+            f"Set {_PREALLOCATE}=false before anything uses JAX.",
             stacklevel=1,
         )

@@ -216,7 +216,9 @@ class RslRlEnvs(PythonEnvs):
                 raise EnvFault(f"the extras are {faults.shown(extras)}, not a dict.")
             packed = self._pack(observation, reward, dones, extras.get("time_outs"))
             final = extras.get("final_obs")
-            log = extras.get("episode", extras.get("log")) or {}  # rsl_rl reads either.
+            log = extras.get("episode", extras.get("log", {}))  # rsl_rl reads either.
+            if not hasattr(log, "items"):
+                raise EnvFault(f"the log is {faults.shown(log)}, not a dict.")
             return Stepped(packed, None if final is None else self._pack(final), log)
         except EnvFault:
             with faults.naming(self.name):  # Entering it at every step would cost time.

@@ -35,7 +35,8 @@ class Tensors:
         self.library = sys.modules["torch"] if self._is_torch else example.__array_namespace__()
         self.device = example.device
         self.on_host = str(self.device) == "cpu"
-        """If so, arrays cross through NumPy, whose DLPack costs a fifth of JAX's."""
+        """If so, arrays cross through NumPy, whose DLPack is far quicker than JAX's."""
+        self._cards = [self.device] if self._is_torch and self.device.type == "cuda" else []
         self._lent: Any = None
 
     def jax_device(self) -> jax.Device:
@@ -60,7 +61,11 @@ class Tensors:
         if self.on_host:
             return np.from_dlpack(tensor)
         try:
-            return jax.dlpack.from_dlpack(tensor)
+            # torch shares only the tensors of its current card.
+            with (
+                self.library.cuda.device(*self._cards) if self._cards else contextlib.nullcontext()
+            ):
+                return jax.dlpack.from_dlpack(tensor)
         except (RuntimeError, TypeError) as error:
             raise EnvFault(
                 f"the tensors are on {self.device}, where JAX cannot read them. For an NVIDIA "
@@ -81,8 +86,7 @@ class Tensors:
             restoring.callback(random.setstate, random.getstate())
             restoring.callback(np.random.set_state, np.random.get_state())
             if self._is_torch:
-                cards = [self.device] if self.device.type == "cuda" else []
-                restoring.enter_context(self.library.random.fork_rng(cards))
+                restoring.enter_context(self.library.random.fork_rng(self._cards))
             yield
 
 

@@ -140,18 +140,18 @@ class RslRlCollector:
         envs, tensors, first_memory = self._envs, self._envs.tensors, self._memory
         acting, noise = self._start(variables, key, first_memory)
         packs: list[Any] = [self._latest]
-        finals, weights = [], PackedVariables.of(variables)
+        lasts, weights = [], PackedVariables.of(variables)
         for _ in range(self._time):
             acting, action = self._act(acting, weights, noise, packs[-1].map(tensors.to_jax))
             stepped = envs.advance(tensors.from_jax(action()))
             log.add(stepped.log)
+            # Without an episode's last observation, the one before it stands in.
+            lasts.append(stepped.final or packs[-1])
             packs.append(stepped.packed)
-            finals.append(stepped.final)
         self._latest, self._memory = packs[-1], acting.memory
-        lasts = [x or y for x, y in zip(finals, packs, strict=False)] if any(finals) else None
         # Kept, because a card may not have read them yet.
         self._stacks = [
-            x and jax.tree.map(lambda *steps: tensors.library.stack(steps, axis=1), *x)
+            jax.tree.map(lambda *steps: tensors.library.stack(steps, axis=1), *x)
             for x in (packs, lasts)
         ]
         return *jax.tree.map(tensors.to_jax, self._stacks), acting.choices, first_memory
@@ -198,18 +198,18 @@ def _assemble(
     variables: Variables,
     episodes: _Episodes,
     packs: Packed,
-    lasts: Packed | None,
+    lasts: Packed,
     choices: Choice,
     first_memory: Tree,
 ) -> tuple[_Episodes, Trajectory, Metrics]:
     """`packs` has one more step than the rollout: the one before it.
 
-    Without `lasts`, the observation before an episode's last step stands in for the one after it.
+    `lasts` has the observation from which each step bootstraps if it ends an episode.
     """
     space = policy.observation_space
     before, after = packs.map(lambda x: x[:, :-1]), packs.map(lambda x: x[:, 1:])
     ended = jnp.logical_or(*after.ends)
-    following = jax.tree.map(functools.partial(jnp.where, ended[..., None]), lasts or before, after)
+    following = jax.tree.map(functools.partial(jnp.where, ended[..., None]), lasts, after)
     observation, true_next = before.observation(space), following.observation(space)
     steps = Steps(
         observation, choices.action, after.reward, true_next, *after.ends, info={}, extras=choices
