@@ -239,6 +239,23 @@ def test_what_cannot_work_is_refused_by_its_cause(env, fields, message):
         jaxppo.train(config_for(env, **fields))
 
 
+def test_a_policy_of_your_own_may_not_show_the_actor_the_critics_group():
+    with config_for(Reach()).build() as task:
+        own = networks.ActorCritic(task.policy.observation_space, task.policy.action_space)
+        with pytest.raises(ValueError, match=r"actor would see \['critic'\]"):
+            task.replace(policy=own)
+
+
+def test_init_from_warns_if_the_actor_reads_another_group_of_the_same_size():
+    def config(actor, critic, **fields):
+        env = RslRl(Reach(groups=THREE), {"actor": [actor], "critic": [critic]})
+        return config_for(env, total_steps=64, **fields)
+
+    jaxppo.train(config("policy", "index", run_dir="first"))
+    with pytest.warns(UserWarning, match=r"own groups were \['index'\], and are now \['policy'\]"):
+        jaxppo.train(config("index", "policy", init_from="first"))
+
+
 def test_obs_groups_must_list_the_actors():
     with pytest.raises(ValueError, match="must list the groups of the actor"):
         RslRl(Reach(), {"critic": ["critic"]})
