@@ -181,6 +181,8 @@ class _OpenEnv:
     def around(self, policy: ActorCritic) -> tuple[Collector, TaskHooks[Agent]]:
         config, env = self.config, self.env
         _check_fits(policy, env)
+        if isinstance(env, RslRlEnvs):
+            _check_hidden(policy, env.critic_only_keys(config.critic_only_keys))
         count, rows, time = config._rows, self.rows, config.rollout_steps
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
@@ -239,6 +241,7 @@ class _OpenEnv:
                 shapes=lambda _: shapes(),
                 needs=footprint.needs,
                 traced=True,
+                exact=isinstance(env, RslRlEnvs) and not has_reference,
                 rollout_fields="num_envs or rollout_steps",
                 model="network",
             ),
@@ -355,6 +358,9 @@ def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
         _check_team(config, agent_spec)
     if isinstance(env, RslRlEnvs):
         refuse_unused(config, "a VecEnv is stepped in turns with the update", "async_rollouts")
+        if not env.has_clock:
+            cause = "the VecEnv lacks episode_length_buf or max_episode_length"
+            refuse_unused(config, cause, "stagger_steps")
         if config.shared_trunk and (hidden := env.critic_only_keys(())):
             raise ValueError(
                 f"shared_trunk is True, so the actor would see {list(hidden)}, which is for the "
@@ -429,6 +435,14 @@ def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
     for name in ("observation_space", "action_space"):
         if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):
             raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
+
+
+def _check_hidden(policy: ActorCritic, hidden: tuple[str, ...]) -> None:
+    if shown := sorted(set(hidden) - set(policy.settings["critic_only_keys"])):
+        raise ValueError(
+            f"The policy's actor would see {shown}, which the env has for the critic. Give the "
+            f"policy critic_only_keys={hidden}, or list them for the actor in jaxppo.envs.RslRl."
+        )
 
 
 def _compiler_options(task: Task, params: Tree, runs: int) -> dict[str, Any]:
