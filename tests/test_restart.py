@@ -58,8 +58,26 @@ class Curriculum:
         return State(state.obs, level, done.astype(float), info)
 
 
+class Restarts(Curriculum):
+    """The same by a `restart` of its own."""
+
+    rise = 1.0
+
+    def reset(self, key):
+        return State(jnp.zeros(1), 0.0, 0.0, {"level": 1.0, "time": 0})
+
+    def restart(self, state, key):
+        return self.reset(key).replace(info={"level": state.info["level"] + self.rise, "time": 0})
+
+    def step(self, state, action):
+        info = state.info | {"time": state.info["time"] + 1}
+        return State(state.obs, info["level"], (info["time"] == 2).astype(float), info)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
-@pytest.mark.parametrize("env", [Levels(), Brax(Curriculum())], ids=["own", "Playground"])
+@pytest.mark.parametrize(
+    "env", [Levels(), Brax(Curriculum()), Restarts()], ids=["own", "Playground", "Brax"]
+)
 def test_a_level_rises_from_episode_to_episode(env, platform):
     with backend.assume(platform):
         rows = first_rollout(tiny(env=env, rollout_steps=40))[0]
@@ -71,9 +89,22 @@ def test_a_staggered_truncation_restarts_too():
     assert rows.reward[0, :5].tolist() == [1, 2, 2, 3, 3]
 
 
-def test_a_callback_can_set_what_only_restart_reads():
-    config = tiny(env=Levels(), total_steps=128, callbacks=[lambda x: x.envs.set("rise", 0.0)])
+@pytest.mark.parametrize(("env", "name"), [(Levels(), "rise"), (Restarts(), "env.rise")])
+def test_a_callback_can_set_what_only_restart_reads(env, name):
+    config = tiny(env=env, total_steps=128, callbacks=[lambda x: x.envs.set(name, 0.0)])
     assert jaxppo.train(config).history["episode/return"].tolist() == [9, 18]
+
+
+def test_a_wrapper_that_a_restart_would_pass_by_is_refused():
+    class Wrapper:
+        def __init__(self, env):
+            self.env = env
+
+        def __getattr__(self, name):
+            return getattr(self.env, name)
+
+    with pytest.raises(ValueError, match="inside Wrapper has a restart, so that wrapper needs one"):
+        Brax(Wrapper(Restarts()))
 
 
 def test_an_older_run_goes_on_without_restarts():
@@ -89,7 +120,7 @@ def test_an_older_run_goes_on_without_restarts():
 
 def test_playground_for_pytorch_is_refused(monkeypatch):
     monkeypatch.setattr("importlib.metadata.version", lambda _: "1.0.0")
-    with pytest.raises(ImportError, match=r"Playground 1\.0\.0 is written for PyTorch"):
+    with pytest.raises(ImportError, match=r"Playground 1\.0\.0 .*playground>=0.2,<1.*env=vec_env"):
         first_rollout(tiny(env="playground:CartpoleBalance"))
 
 

@@ -36,13 +36,16 @@ class _EvalFlags(EvaluationSettings):
         None, "Also film episodes, to this .mp4 or .gif file. With no file: DIR/video.mp4."
     )
     video_episodes: int = setting(1, "How many episodes to film.", POSITIVE)
+    render_kwargs: Mapping[str, Any] = setting(
+        {}, "Arguments for a JAX env's render, such as Playground's camera.", private=True
+    )
     json: bool = setting(False, "Print JSON.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_local(self.video, "video")
         if self.video is None:
-            refuse_unused(self, "there is no --video", "video_episodes")
+            refuse_unused(self, "there is no --video", "video_episodes", "render_kwargs")
 
 
 def run(arguments: list[str]) -> None:
@@ -110,7 +113,7 @@ def _film(agent: Any, env: str, flags: Any, settings: dict[str, Any]) -> dict[st
         "SDL_AUDIODRIVER": "dummy",
     }
     os.environ.update(quiet | dict(os.environ))
-    options = settings | {"episodes": flags.video_episodes}
+    options = settings | {"episodes": flags.video_episodes, "render_kwargs": flags.render_kwargs}
     scores = jaxppo.record_video(agent, env, flags.video, **options)
     return {"video": flags.video, "video_returns": scores.returns.tolist()}
 

@@ -28,6 +28,13 @@ class TracedOnce:
         with layout.tracing(None):
             return self._trace(*jax.tree.map(_without_mesh, arguments))[1]
 
+    def reads_first(self, *arguments: Tree) -> bool:
+        """Says whether the function uses any array of its first argument."""
+        with layout.tracing(None):
+            jaxpr = self._trace(*jax.tree.map(_without_mesh, arguments))[0].jaxpr
+        used = {id(x) for step in jaxpr.eqns for x in step.invars} | set(map(id, jaxpr.outvars))
+        return any(id(x) in used for x in jaxpr.invars[: len(jax.tree.leaves(arguments[0]))])
+
     def _replay(self, *arguments: Tree) -> Tree:
         # Under `shard_map` or explicit sharding, the trace depends on the mesh.
         config: Any = jax.config

@@ -202,6 +202,16 @@ def test_the_curriculum_goes_on_after_its_break(monkeypatch, optimised):
     assert gravity[len(gravity) // 2] > gravity[0] + 0.0002
 
 
+@pytest.mark.filterwarnings("ignore:.*every reward has been")
+def test_the_terrain_curriculum_reaches_the_top_level(
+    on_one_device, monkeypatch, capsys, optimised
+):
+    run("terrain.py", "204800 1", monkeypatch)
+    printed = capsys.readouterr().out
+    assert numbers_after("level", printed)[0] > 9
+    assert numbers_after("success", printed)[0] > 0.8
+
+
 def test_a_population_raises_rates_that_are_too_low(monkeypatch, optimised):
     names = run("population.py", 65_536, monkeypatch)
     assert np.median(names["rates"][-1]) > 5e-5  # Their median starts at 1e-5.

@@ -1,12 +1,12 @@
 """`record_video`: records an agent's episodes."""
 
+import contextlib
 import dataclasses
 import functools
 import os
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import jax
@@ -22,17 +22,27 @@ from jaxppo._env_task import (
     score_on_host,
 )
 from jaxppo._python_envs import PolicyInput, PythonEnvs, make_registered
+from jaxppo._tools.plots import mujoco_gl
 from jaxppo._tools.plots.video_writer import VideoWriter
 from jaxppo._utils.messages import require
-from jaxppo.envs import BUILT_IN, EnvLike, env_name, open_env
+from jaxppo.envs import BUILT_IN, Brax, EnvLike, env_name, open_env
 from jaxppo.networks import image_axes
 from jaxppo.rollout import SteppedJaxEnvs
 
 _GYMNASIUM_ARGUMENTS = {"max_steps": "max_episode_steps"}
 _DEFAULT_FPS = 30
+_FRAMES_AT_ONCE = 250  # Playground's render sets OpenGL up anew for each list of states.
 _PLANE_COLOURS = np.array(
     [[66, 135, 245], [245, 166, 35], [80, 200, 120], [230, 70, 70], [170, 110, 230], [240, 240, 90]]
 )
+
+
+class _Camera(NamedTuple):
+    capture: Callable[[PolicyInput], Any]
+    """Returns the current step's picture, or what `draw` needs for it."""
+    fps: float | None = None
+    draw: Callable[[list[Any]], Iterable[Any]] | None = None
+    """Turns several captures into pictures."""
 
 
 @entry_point()
@@ -46,11 +56,13 @@ def record_video(
     deterministic: bool = EvaluationSettings.deterministic,
     max_steps: int = EvaluationSettings.max_steps,
     env_kwargs: Mapping[str, Any] = MappingProxyType({}),
+    render_kwargs: Mapping[str, Any] = MappingProxyType({}),
 ) -> Scores:
     """Writes episodes to an .mp4 or .gif file, and returns their scores.
 
     The pictures come from the env's `render`: Gymnasium's, also for a built-in env of the same
-    name, or a JAX env's `render(state)`. Without either, the image observations are recorded.
+    name, Playground's or Brax's, or a JAX env's `render(state)`. Without one, the image
+    observations are recorded. `render_kwargs`, such as Playground's `camera`, go to a JAX env's.
     The other arguments are those of `evaluate`.
     """
     settings = EvaluationSettings(episodes, seed, deterministic, max_steps)
@@ -64,22 +76,44 @@ def record_video(
         envs = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
         if envs.count > envs.num_agents:
             raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
-        frame, fps = _renderer(env, opened, envs)
+        camera = _camera(env, opened, envs, render_kwargs)
         check_same_spaces(agent.policy, envs)
-        with writer.recording(fps or _DEFAULT_FPS):
-            return score_on_host(envs, settings, agent, lambda view: writer.add(frame(view)))
+        captured: list[Any] = []
+
+        def write() -> None:
+            for picture in camera.draw(captured) if camera.draw and captured else captured:
+                writer.add(picture)
+            captured.clear()
+
+        def watch(view: PolicyInput) -> None:
+            captured.append(camera.capture(view))
+            if not camera.draw or len(captured) == _FRAMES_AT_ONCE:
+                write()
+
+        with writer.recording(camera.fps or _DEFAULT_FPS):
+            scores = score_on_host(envs, settings, agent, watch)
+            write()
+        return scores
 
 
-def _renderer(env: EnvLike, opened: Any, envs: Any) -> tuple[Callable[[PolicyInput], Any], Any]:
-    """Returns a function that draws the current step, and the env's frame rate if it has one."""
+def _camera(env: EnvLike, opened: Any, envs: Any, options: Mapping[str, Any]) -> _Camera:
+    if isinstance(opened, Brax) and hasattr(opened.env, "render"):
+        seconds = float(getattr(opened.env, "dt", 0)) * (opened.action_repeat or 1)
+        draw = functools.partial(_render_states, opened.env, options)
+        return _Camera(lambda _: opened._to_draw(envs.state), seconds and 1 / seconds, draw)
+    if envs is not opened and (render := getattr(opened, "render", None)):
+        return _Camera(lambda _: render(jax.tree.map(lambda x: x[0], envs.state), **options))
+    if options:
+        raise ValueError(
+            f"render_kwargs has {list(options)}, but would have no effect: they go to the render "
+            "of a JAX env. A Gymnasium env takes such options in env_kwargs."
+        )
     first: Any = getattr(opened, "first", None)
     if getattr(first, "render_mode", None) == "rgb_array":
-        return lambda _: _render(first), first.metadata.get("render_fps")
-    if envs is not opened and (draw := getattr(opened, "render", None)):
-        return lambda _: draw(jax.tree.map(lambda x: x[0], envs.state)), None
+        return _Camera(lambda _: _render(first), first.metadata.get("render_fps"))
     space = envs.observation_space
     if isinstance(space, gymnasium.spaces.Box) and image_axes(space):
-        return lambda view: _as_picture(space, view.observation[0]), None
+        return _Camera(lambda view: _as_picture(space, view.observation[0]))
     raise ValueError(
         f"{env_name(env)} draws no pictures, and its observations are not images. Name a "
         'Gymnasium env with the same spaces, make yours with render_mode="rgb_array", or '
@@ -104,29 +138,18 @@ def _renderable(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
 def _render(env: gymnasium.Env) -> Any:
     try:
         if hasattr(env.unwrapped, "mujoco_renderer"):
-            return _render_mujoco(env)
+            with mujoco_gl.offscreen():
+                return env.render()
         return env.render()
     except gymnasium.error.DependencyNotInstalled as error:
         require("pygame", "video")
         raise ImportError(f"Drawing this env needs a package: {error}") from None
 
 
-def _render_mujoco(env: gymnasium.Env) -> Any:
-    """Renders with EGL where there is no screen, because Gymnasium would pick GLFW and fail."""
-    chosen = {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} & {k for k, x in os.environ.items() if x}
-    use_egl = sys.platform == "linux" and not chosen
-    if use_egl:
-        os.environ["MUJOCO_GL"] = "egl"
-    try:
-        return env.render()
-    except Exception as error:  # OpenGL's bindings fail under many types.
-        raise RuntimeError(
-            f"MuJoCo could not draw: {error!r}. Without a screen it needs EGL (libegl1 and "
-            "libgl1-mesa-dri on Debian), or OSMesa and MUJOCO_GL=osmesa."
-        ) from error
-    finally:
-        if use_egl:
-            del os.environ["MUJOCO_GL"]
+def _render_states(env: Any, options: Mapping[str, Any], states: list[Any]) -> Any:
+    is_mujoco = hasattr(env, "mj_model") or hasattr(getattr(env, "sys", None), "mj_model")
+    with mujoco_gl.offscreen() if is_mujoco else contextlib.nullcontext():
+        return env.render(states, **options)
 
 
 def _as_picture(space: gymnasium.spaces.Box, image: np.ndarray) -> np.ndarray:
