@@ -113,7 +113,7 @@ def test_the_keys_are_passed_as_brax_passes_them():
     [
         (lambda m, rng: randomize(m, rng)[0]._asdict(), r"must give \(model, in_axes\)"),
         (lambda m, rng: (m, None), "nothing is random"),
-        (lambda m, rng: (randomize(m, rng)[0], None), "mass a batch axis that in_axes lacks"),
+        (lambda m, rng: (randomize(m, rng)[0], None), "mass an axis that in_axes lacks"),
         (lambda m, rng: (randomize(m, rng)[0], 0), r"gravity the shape \(\)"),
         (lambda m, rng: randomize(m, rng[:1].repeat(7, 0)), "an entry for each key"),
         (

@@ -27,7 +27,7 @@ from jaxppo.envs._protocol import (
     warp_data_in,
     with_attributes,
 )
-from jaxppo.envs._traced import traced
+from jaxppo.envs._traced import runs_under_warp, traced
 
 __all__ = [
     "Acrobot",

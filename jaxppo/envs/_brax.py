@@ -273,7 +273,7 @@ def _load(registry: Any, name: str, overrides: dict[str, Any]) -> Brax:
     if not (function is None or callable(function)):  # A stored run must not name code to run.
         raise ValueError(
             "randomization_fn must be a function. On the command line, name the env "
-            "module:function, for a function that returns jaxppo.envs.Brax(env, randomization_fn=f)."
+            "module:make, where make returns jaxppo.envs.Brax(env, randomization_fn=f)."
         )
     if own and not (function := registry.get_domain_randomizer(name)):
         raise ValueError(

@@ -83,22 +83,20 @@ class Randomizer:
                 f"randomization_fn gave a {type(result).__name__}, but must give (model, in_axes)."
             )
         model, in_axes = result
-        axes = jax.tree.broadcast(in_axes, model, is_leaf=lambda x: x is None)
-        leaves, structure = jax.tree.flatten_with_path(model)
+        fields, before = _fields(model), _fields(nominal)
+        axes = _fields(jax.tree.broadcast(in_axes, model, is_leaf=lambda x: x is None))
         batched = {}
-        for (path, x), axis in zip(leaves, structure.flatten_up_to(axes), strict=True):
-            if axis is None:
+        for name, x in fields.items():
+            if (axis := axes.get(name)) is None:
+                if jnp.ndim(x) > jnp.ndim(before.get(name, x)):
+                    raise ValueError(f"randomization_fn gave {name} an axis that in_axes lacks.")
                 continue
-            batched[_name(path)] = jnp.moveaxis(x, axis, 0) if jnp.ndim(x) else x
-            if jnp.shape(batched[_name(path)])[:1] != keys.shape[:1]:
+            batched[name] = jnp.moveaxis(x, axis, 0) if jnp.ndim(x) else x
+            if jnp.shape(batched[name])[:1] != keys.shape[:1]:
                 raise ValueError(
-                    f"randomization_fn gave {_name(path)} the shape {jnp.shape(x)}, but its axis "
-                    f"{axis} must have an entry for each key in rng, of which there are {len(keys)}."
+                    f"randomization_fn gave {name} the shape {jnp.shape(x)}, but its axis "
+                    f"{axis} must have an entry for each key in rng, which has {len(keys)}."
                 )
-        before = {_name(path): jnp.ndim(x) for path, x in jax.tree.leaves_with_path(nominal)}
-        for name, x in ((_name(path), x) for path, x in leaves):
-            if name not in batched and jnp.ndim(x) > before.get(name, jnp.ndim(x)):
-                raise ValueError(f"randomization_fn gave {name} a batch axis that in_axes lacks.")
         if not batched:
             raise ValueError("randomization_fn gave in_axes without an axis, so nothing is random.")
         return model, batched
@@ -107,6 +105,10 @@ class Randomizer:
     def _names_rng(self) -> bool:
         """Brax passes the keys as `rng=`, which a partial's other arguments may stand before."""
         return "rng" in inspect.signature(self.function).parameters
+
+
+def _fields(model: Any) -> dict[str, Any]:
+    return {_name(path): x for path, x in jax.tree.leaves_with_path(model)}
 
 
 def _name(path: Any) -> str:

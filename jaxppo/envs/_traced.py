@@ -1,5 +1,6 @@
 """Runs a JAX env's Python once in a run, however many programs hold the env."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxppo._devices import layout
 from jaxppo._utils.cache_scope import once_per_call
-from jaxppo.envs._protocol import Env, as_pair, as_step, restarts
+from jaxppo.envs._protocol import Env, as_pair, as_step, restarts, warp_data_in
 from jaxppo.types import Tree
 
 
@@ -72,3 +73,10 @@ def traced(env: Env) -> Any:
     The next call traces them again, because they may read anything.
     """
     return once_per_call(_TracedEnv, env) or env
+
+
+def runs_under_warp(env: Env) -> bool:
+    """Says whether an env's state holds Warp's data, which takes only one `vmap`."""
+    if "mujoco.mjx" not in sys.modules:
+        return False
+    return bool(warp_data_in(jax.eval_shape(lambda: traced(env).reset(jax.random.key(0)))))

@@ -135,6 +135,10 @@ def test_warps_data_is_reset_without_touching_the_contacts_of_all_envs():
         assert rows.reward[::3, :5].tolist() == [[1, 1, 2, 3, 1], [1, 2, 1, 2, 3]]
     with pytest.raises(ValueError, match=r"under Warp.*devices=1"):
         jaxppo.train(tiny(env=Counts(), devices=2))
+    members = jaxppo.sweep(
+        tiny(env=Brax(Counts(), episode_length=3), total_steps=64), {"seed": [0, 1]}
+    )
+    assert [x.history["episode/return"][0] for x in members] == [1 + 2 + 3] * 2
 
 
 def test_a_mistyped_name_gets_the_nearest():

@@ -110,18 +110,20 @@ def test_a_name_takes_a_function_or_playgrounds_own(monkeypatch):
     assert masses(domain_randomization=True) == masses(randomization_fn=docking.randomize) != [0, 1]
 
 
-def test_randomisation_keeps_the_return_on_masses_beyond_those_of_training(optimised):
+def test_randomisation_keeps_the_return_on_masses_that_training_never_met():
     returns = {name: np.array(x) for name, x in randomization.measure().items()}
-    own, unseen = returns["without"][:, :1], np.array(randomization.TESTED) > 6
+    own, masses = returns["without"][:, :1], np.array(randomization.TESTED)
+    shares = {name: x / own for name, x in returns.items()}
+    between, beyond = (masses > 2) & (masses < 4), masses == 6.5
     assert (own > 80).all()
-    assert (returns["with"] > 0.7 * own).all()
-    assert (returns["without"][:, unseen] < 0.5 * own).all()
+    assert shares["without"][:, between].mean() < 0.8 < shares["with"][:, between].min()
+    assert shares["without"][:, beyond].max() < 0.3 < 0.6 < shares["with"][:, beyond].min()
 
 
 def test_a_curriculum_resumed_after_a_kill_equals_the_unbroken_one():
     shutil.copy(kills.ROOT / "tests" / "playground_curriculum.py", "windy.py")
-    arguments = "windy:make --num-envs 4 --rollout-steps 16 --total-steps 2560 --devices 1".split()
-    arguments += "--epochs 1 --minibatches 1".split()
+    sizes = "--num-envs 4 --rollout-steps 16 --total-steps 2560 --epochs 1 --minibatches 1"
+    arguments = ["windy:make", *sizes.split(), "--devices=1"]
     kills.kill([*arguments, "--checkpoint-every", "1"], "killed", 3, 0.01)
     assert 0 < len(Path("killed/metrics.jsonl").read_text().splitlines()) < 40
     for folder in ("killed", "unbroken"):
@@ -146,7 +148,8 @@ def test_a_video_is_drawn_by_the_envs_own_render(monkeypatch):
     monkeypatch.setattr(registry, "load", lambda *_, **__: docking.Docking())
     config = tiny(env="playground:PointMass", total_steps=64, run_dir="run")
     jaxppo.train(config)
-    main("eval run --episodes 1 --video --video-episodes 3 --render-kwargs.camera side".split())
+    flags = "--episodes 1 --video --video-episodes 3 --render-kwargs.camera side"
+    main(["eval", "run", *flags.split()])
     frames, seconds = imageio_ffmpeg.count_frames_and_secs("run/video.mp4")
     assert (frames, cameras) == (len(places), {"side"})
     assert frames > 250 and seconds == pytest.approx(frames * 0.05, abs=0.2)

@@ -16,6 +16,7 @@ from jaxppo._tools.sweeps.damage import set_aside_if_damaged
 from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo._tools.sweeps.grid import Grid, Point, caption, expand
 from jaxppo._tools.sweeps.results import Member, SweepResult
+from jaxppo.envs import runs_under_warp
 from jaxppo.run import Display, read_history, train
 from jaxppo.task import Task, optionals
 
@@ -109,7 +110,8 @@ def _can_vmap(config: Settings) -> bool:
     if not isinstance(config, Config) or config.model_shards > 1 or not config.total_steps:
         return False
     with config.replace(devices=1, run_dir=None).build() as task:
-        return task.collector.traceable
+        collector: Any = getattr(task.collector, "inner", task.collector)  # Imitation wraps it.
+        return collector.traceable and not runs_under_warp(collector.env)
 
 
 def _checked_for(task: Task, points: list[Point]) -> list[Point]:
