@@ -30,7 +30,7 @@ from jaxppo.envs._protocol import (
 )
 from jaxppo.envs._rsl_rl import Packed, RslRlEnvs, vec_env_in
 from jaxppo.envs._tensors import EnvLog, without_gradients
-from jaxppo.envs._traced import traced
+from jaxppo.envs._traced import runs_under_warp, traced
 
 __all__ = [
     "Acrobot",

@@ -1,5 +1,6 @@
 """Runs a JAX env's Python once in a run, however many programs hold the env."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxppo._devices import layout
 from jaxppo._utils.cache_scope import once_per_call
-from jaxppo.envs._protocol import Env, as_pair, as_step, restarts
+from jaxppo.envs._protocol import Env, as_pair, as_step, restarts, warp_data_in
 from jaxppo.types import Tree
 
 
@@ -27,6 +28,13 @@ class TracedOnce:
     def eval_shape(self, *arguments: Tree) -> Tree:
         with layout.tracing(None):
             return self._trace(*jax.tree.map(_without_mesh, arguments))[1]
+
+    def reads_first(self, *arguments: Tree) -> bool:
+        """Says whether the function uses any array of its first argument."""
+        with layout.tracing(None):
+            jaxpr = self._trace(*jax.tree.map(_without_mesh, arguments))[0].jaxpr
+        used = {id(x) for step in jaxpr.eqns for x in step.invars} | set(map(id, jaxpr.outvars))
+        return any(id(x) in used for x in jaxpr.invars[: len(jax.tree.leaves(arguments[0]))])
 
     def _replay(self, *arguments: Tree) -> Tree:
         # Under `shard_map` or explicit sharding, the trace depends on the mesh.
@@ -65,3 +73,10 @@ def traced(env: Env) -> Any:
     The next call traces them again, because they may read anything.
     """
     return once_per_call(_TracedEnv, env) or env
+
+
+def runs_under_warp(env: Env) -> bool:
+    """Says whether an env's state holds Warp's data, which takes only one `vmap`."""
+    if "mujoco.mjx" not in sys.modules:
+        return False
+    return bool(warp_data_in(jax.eval_shape(lambda: traced(env).reset(jax.random.key(0)))))
