@@ -17,6 +17,7 @@ CLASSES = {
     "networks.GRU": networks.GRU,
     "networks.LSTM": networks.LSTM,
     "networks.MinGRU": networks.MinGRU,
+    "networks.Memory": networks.Memory,
     "networks.Head": networks.Head,
     "Imitation": jaxppo.Imitation,
     **{f"lm.{x.__name__}": x for x in (lm.RLHFConfig, lm.SFTConfig, lm.RewardConfig, lm.DPOConfig)},

@@ -89,6 +89,12 @@ def test_log_stds_go_to_the_boxes_in_order(state_dependent_std):
     np.testing.assert_allclose(np.r_[first.log_std[0], last.log_std[0]], log_stds, atol=1e-6)
 
 
+def test_runs_that_differ_only_in_log_std_start_from_their_own():
+    for log_std in (-1, [-2], 0):
+        config = tiny(env="Pendulum-v1", initial_log_std=log_std, learning_rate=0, total_steps=64)
+        assert jaxppo.train(config).agent.params["actor"]["head"]["log_std"] == np.array(log_std)
+
+
 def test_imitation_keeps_each_log_std():
     log_stds = np.linspace(-2, 0, 8)
     shown = np.random.default_rng(0).uniform(-1, 1, (256, 8)).astype("f")

@@ -45,9 +45,9 @@ CHANGES = {
     "observation_clip": 5.0,
     "normalize_rewards": False,
     "network": networks.MLP((8,), "relu"),
+    "critic_network": networks.MLP((8,), "relu"),
     "dtype": "bfloat16",
     "shared_trunk": True,
-    "initial_log_std": -1.0,
     "state_dependent_std": True,
     "squash_actions": True,
     "seed": 1,
@@ -63,7 +63,7 @@ ELSEWHERE = {
     *("eval_every", "eval_env", "eval_episodes", "callbacks", "critic_only_keys", "imitation"),
     *("model_shards", "coordinator", "num_processes", "process_id", "wandb_project"),
     *("keep_every", "agent_groups", "central_critic", "accept_changes", "async_rollouts"),
-    *("unnormalized_keys", "scale_actions"),
+    *("unnormalized_keys", "scale_actions", "initial_log_std"),
 }
 
 
