@@ -293,13 +293,14 @@ def _check_wrappers(env: Any) -> None:
             f"env holds a {_RANDOMIZING}, but jaxppo batches envs itself. Pass the env inside it "
             "and the function, with no rng bound: jaxppo.envs.Brax(env, randomization_fn=f)."
         )
-    has_restart = restarts(env)
-    for kind in reversed(wrappers):
+    for kind in wrappers:
         if kind.__name__.endswith(_REPLACED):
             raise ValueError(
                 f"env holds a {kind.__name__}, but jaxppo batches and resets envs itself. "
                 "Pass the env without it."
             )
+    has_restart = restarts(env)
+    for kind in reversed(wrappers):
         if has_restart and not restarts(kind):  # It would hand on the inner one, or hide it.
             raise ValueError(
                 f"The env inside {kind.__name__} has a restart, so that wrapper needs one too, "

@@ -110,7 +110,7 @@ def test_a_name_takes_a_function_or_playgrounds_own(monkeypatch):
     assert masses(domain_randomization=True) == masses(randomization_fn=docking.randomize) != [0, 1]
 
 
-def test_randomisation_keeps_the_return_on_masses_that_training_never_met():
+def test_randomisation_keeps_the_return_on_masses_that_training_never_met(optimised):
     returns = {name: np.array(x) for name, x in randomization.measure().items()}
     own, masses = returns["without"][:, :1], np.array(randomization.TESTED)
     shares = {name: x / own for name, x in returns.items()}

@@ -18,6 +18,8 @@ def offscreen() -> Iterator[None]:
             if sys.platform == "linux" and not any(map(os.environ.get, _SETTINGS)):
                 _use_egl(undo)
             yield
+        except (TypeError, ValueError):  # Such as for a camera that the model lacks.
+            raise
         except Exception as error:  # OpenGL's bindings fail under many types.
             raise RuntimeError(
                 f"MuJoCo could not draw: {error!r}. Without a screen it needs EGL (libegl1 and "
