@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxppo
-from benchmarks import docking, results, sides
+from benchmarks import results, sides
 from benchmarks.tables import score, table
 from jaxppo import rollout
 from jaxppo.envs import Brax
@@ -25,17 +25,21 @@ CONFIG = jaxppo.presets.cartpole_balance.replace(
 
 def measure(seeds=SEEDS):
     """Returns the greedy return of each kind of training, as `[seed][tested mass]`."""
+    from benchmarks import docking  # The tables need no Playground.
+
     task, randomize = docking.Docking(), functools.partial(docking.randomize, ranges=TRAINED)
     envs = {"without": Brax(task), "with": Brax(task, randomization_fn=randomize)}
     returns, play = {}, None
     for name, env in envs.items():
         members = jaxppo.sweep(CONFIG.replace(env=env), {"seed": list(seeds)})
-        play = play or jax.jit(functools.partial(_play, envs["with"], members[0].agent.policy))
+        play = play or jax.jit(
+            functools.partial(_play, envs["with"], docking.CART, members[0].agent.policy)
+        )
         returns[name] = [np.asarray(play(x.agent.variables)).tolist() for x in members]
     return returns
 
 
-def _play(env, policy, variables):
+def _play(env, cart, policy, variables):
     """Plays the same starts with each tested mass, all in one batch."""
 
     def act(observation, _):
@@ -46,7 +50,7 @@ def _play(env, policy, variables):
         lambda x: jnp.concatenate([x] * len(TESTED)), rollout.reset(env, key, EPISODES)
     )
     masses = envs.state.world["body_mass"]
-    masses = masses.at[:, docking.CART].set(jnp.array(TESTED).repeat(EPISODES))
+    masses = masses.at[:, cart].set(jnp.array(TESTED).repeat(EPISODES))
     envs = envs._replace(state=envs.state._replace(world={"body_mass": masses}))
     steps = rollout.scan(env, act, envs, key, env.episode_length)[1]
     in_first_episode = jnp.cumsum(steps.terminated, 1) - steps.terminated == 0
