@@ -22,9 +22,10 @@ def figures(report):
     outside = np.diff(report["ends"]) - report["simulated"][1:]
     return {
         "return": report["return"],
+        "training_return": report["training_return"],
         "simulator_seconds": sum(report["simulated"]),
         "outside_seconds": report["seconds"] - sum(report["simulated"]),
-        "seconds_each": outside[max(len(outside) // 4, 1) :].mean(),
+        "seconds_each": float(outside[max(len(outside) // 4, 1) :].mean()),
     }
 
 
@@ -56,7 +57,8 @@ def tables(record):
         return *each, f"{ours.mean() / theirs.mean():.3f}"
 
     rows = [
-        ["Return", *cells("return", score)],
+        ["Return of the last greedy policy", *cells("return", score)],
+        ["Reward for 1,000 steps, over all of training", *cells("training_return", score)],
         ["Outside the simulator, ms for a steady iteration", *cells("seconds_each", number, 1000)],
         ["Outside the simulator, s for the whole run", *cells("outside_seconds", number)],
         ["In the simulator, s", *cells("simulator_seconds", number)],

@@ -120,6 +120,12 @@ def agent():
         return task.agent(task.init(jax.random.key(0)))
 
 
+def test_a_new_critic_is_quieter_than_a_step_of_reward(agent):
+    random = np.random.default_rng(0)
+    groups = {"policy": random.normal(size=(64, 1)), "critic": random.normal(size=(64, 2))}
+    assert 0 < abs(agent.value(groups)).max() < 0.05
+
+
 def test_evaluation_counts_only_whole_episodes_of_an_env_that_cannot_be_reset(agent):
     env = Reach(4, THREE)
     env.episode_length_buf[:] = [0, 5, 2, 0]

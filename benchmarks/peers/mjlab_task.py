@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import statistics
 import time
 
 import torch
@@ -17,15 +18,16 @@ _SCORING_SEED = 1_000_000
 
 
 class Timed(RslRlVecEnvWrapper):
-    """Notes when each step began and ended."""
+    """Notes when each step began and ended, and its mean reward."""
 
     def __init__(self, env, clip_actions=None):
         super().__init__(env, clip_actions)
-        self._spans = []
+        self._spans, self._rewards = [], []
 
     def step(self, actions):
         begin = time.time()
         results = super().step(actions)
+        self._rewards.append(float(results[1].mean()))
         self._spans.append((begin, time.time()))
         return results
 
@@ -69,7 +71,9 @@ def main(work, library, torch_threads, cache=None):
     seconds, steps = time.time() - start, settings["num_steps_per_env"]
     spans = torch.tensor(env._spans, dtype=torch.float64).reshape(work.iterations, steps, 2)
     simulated = spans.diff().sum((1, 2)).tolist()
-    more = {"seconds": seconds, "simulated": simulated, "return": score(env, policy)}
+    trained = statistics.fmean(env._rewards) * env.max_episode_length
+    more = {"seconds": seconds, "simulated": simulated, "training_return": trained}
+    more["return"] = score(env, policy)
     report(start, spans[:, -1, 1].tolist(), packages, **more)
 
 

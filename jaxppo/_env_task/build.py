@@ -81,6 +81,7 @@ _SHOWN_ELSEWHERE = "env", "total_steps", "num_envs", "rollout_steps", "workers",
 _NOT_LISTED = *_SHOWN_ELSEWHERE, "env_kwargs", "eval_env"  # The last two may hold a user's texts.
 _PROGRESS = {"return": "episode/return", "length": "episode/length", "KL": "policy/kl"}
 _LINE = 70
+_SMALL_VALUE_GAIN = 0.01
 _MOST_AGENTS, _MOST_AGENT_STEPS = 5_000_000, 1_000_000_000  # As for envs of one agent.
 
 
@@ -404,6 +405,8 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     fields = {name: getattr(used, name) for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)}
     if isinstance(env, RslRlEnvs):
         fields["critic_only_keys"] = env.critic_only_keys(config.critic_only_keys)
+        # Such rewards are scaled by the time step, and a new critic's noise would drown them.
+        fields["value_gain"] = _SMALL_VALUE_GAIN
     return make(heads=config._heads, huge_bounds=huge_bounds, **fields)
 
 

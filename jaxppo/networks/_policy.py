@@ -44,8 +44,9 @@ class ActorCritic:
     """A policy for an env's spaces. It holds no weights, and its methods are pure.
 
     `Config` explains the arguments. Without `huge_bounds`, no bound of an action counts if it is a
-    million or more. To change what the policy does, in acting and in learning alike, override
-    `read_out`. Compiled programs keep what they saw of a policy, so do not change one in place.
+    million or more. `value_gain` scales the first weights of the critic's output layer. To change
+    what the policy does, in acting and in learning alike, override `read_out`. Compiled programs
+    keep what they saw of a policy, so do not change one in place.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class ActorCritic:
         heads: Mapping[str, Head] = MappingProxyType({}),
         huge_bounds: bool = True,
         dtype: DType = "float32",
+        value_gain: float = 1.0,
     ) -> None:
         check_supported(observation_space, action_space)
         self.observation_space, self.action_space = observation_space, action_space
@@ -81,6 +83,7 @@ class ActorCritic:
             heads=heads,
             huge_bounds=self.huge_bounds,
             dtype=dtype,
+            value_gain=value_gain,
         )
         refuse_unused_options(settings, action_space)
         self.action_head = make_head(
@@ -117,7 +120,7 @@ class ActorCritic:
         # A small gain makes the first policy nearly the same in every state.
         heads = {
             "actor": (self.action_head.init(), 0.01),
-            "critic": ({"bias": jnp.zeros(1, jnp.float32)}, 1.0),
+            "critic": ({"bias": jnp.zeros(1, jnp.float32)}, self._settings.value_gain),
         }
         params = {}
         kernel_key, *trunk_keys = jax.random.split(key, 3)

@@ -39,6 +39,7 @@ class PolicySettings(Checked):
     heads: Mapping[str, Head]
     huge_bounds: bool
     dtype: DType = "float32"
+    value_gain: float = setting(1.0, "", POSITIVE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
