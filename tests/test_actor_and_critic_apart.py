@@ -8,7 +8,7 @@ import pytest
 from flax import linen
 from gymnasium import spaces
 from onnx_files import session_for
-from probes import Aim, assert_same_run, assert_trees_close, box, tiny
+from probes import Aim, assert_same_run, assert_trees_close, box, first_rollout, tiny
 from team_envs import Opposites
 
 import jaxppo
@@ -68,6 +68,16 @@ def test_a_resume_keeps_the_critic():
     with pytest.raises(ValueError, match="critic_network"):
         jaxppo.train(config.replace(run_dir="broken", critic_network=MLP((5, 5), "elu")))
     assert_same_run(jaxppo.train(config.replace(run_dir="broken")), jaxppo.train(config), 0)
+
+
+def test_a_critic_whose_raw_values_are_clipped_starts_near_zero():
+    def largest_value(**fields):
+        return abs(first_rollout(tiny(env="Pendulum-v1", **fields))[0].value).max()
+
+    usual = largest_value(normalize_rewards=False)
+    assert largest_value(normalize_rewards=False, value_clip=0.2) == pytest.approx(
+        usual / 100, 1e-3
+    )
 
 
 def test_a_shared_trunk_has_one_network():

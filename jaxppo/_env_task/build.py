@@ -418,7 +418,9 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     fields = {name: getattr(used, name) for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)}
     if isinstance(env, RslRlEnvs):
         fields["critic_only_keys"] = env.critic_only_keys(config.critic_only_keys)
-        # Such rewards are scaled by the time step, and a new critic's noise would drown them.
+    # Robots' rewards are scaled by the time step. A new critic's noise would drown them, and for
+    # long if the values are clipped.
+    if isinstance(env, RslRlEnvs) or not (config.normalize_rewards or config.value_clip is None):
         fields["value_gain"] = _SMALL_VALUE_GAIN
     return make(heads=config._heads, huge_bounds=huge_bounds, **fields)
 
