@@ -50,6 +50,7 @@ def complex_arithmetic(x):
     z = lax.complex(x[..., 0], x[..., 1])
     results = [z * z[:, ::-1], z / (z + 9), jnp.exp(1j * z), z.conj() - 1, z @ (TABLE.T + 2j)]
     results += [jnp.where(z.real > 0, z, 1j).sum(1), jnp.concatenate(jnp.split(-z, 2, 2), 1)]
+    results += [z**2, jnp.square(z), (z + 9) ** -3, z.at[:, 1].add(z[:, 2])]
     return [abs(z), *(part for x in results for part in (x.real, x.imag))]
 
 

@@ -17,7 +17,7 @@ class Parts(NamedTuple):
 _LINEAR = (
     *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "select_n", "pad", "rev", "tile"),
     *("broadcast_in_dim", "reshape", "squeeze", "expand_dims", "transpose", "slice", "split"),
-    *("concatenate", "stack", "unstack", "dynamic_slice", "gather", "scatter"),
+    *("concatenate", "stack", "unstack", "dynamic_slice", "gather", "scatter", "scatter-add"),
 )
 
 
@@ -43,6 +43,8 @@ def in_parts(eqn: Any) -> Callable[..., list[Any]] | None:
 
     if name in ("mul", "dot_general"):
         return lambda a, b: [_product(on_reals, _parts(a), _parts(b))]
+    if name in ("integer_pow", "square"):
+        return lambda x: [_power(x, params.get("y", 2))]
     if name in _OTHERS:
         return lambda *inputs: [_OTHERS[name](*inputs)]
     return linear if name in _LINEAR else convert if name == "convert_element_type" else None
@@ -60,6 +62,13 @@ def _product(times: Callable[[Any, Any], Any], a: Parts, b: Parts) -> Parts:
 def _quotient(a: Parts, b: Parts) -> Parts:
     norm = b.real**2 + b.imag**2
     return _product(jnp.multiply, a, Parts(b.real / norm, -b.imag / norm))
+
+
+def _power(x: Parts, exponent: int) -> Parts:
+    result = one = _parts(jnp.ones_like(x.real))
+    for _ in range(abs(exponent)):
+        result = _product(jnp.multiply, result, x)
+    return _quotient(one, result) if exponent < 0 else result
 
 
 _OTHERS: dict[str, Callable[..., Any]] = {
