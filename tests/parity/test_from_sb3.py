@@ -185,8 +185,10 @@ def test_a_model_from_a_file_needs_the_statistics_that_it_trained_with():
     loaded, env = sb3.PPO.load("model", device="cpu"), DummyVecEnv([Noise])
     with pytest.raises(ValueError, match="trained under a VecNormalize"):
         jaxppo.from_sb3(loaded)
-    with pytest.raises(ValueError, match="has seen no observation"):
-        jaxppo.from_sb3(loaded, VecNormalize(env))
+    for missing in ("observation", "reward"):
+        (fresh := VecNormalize(env, norm_obs=missing == "observation")).reset()
+        with pytest.raises(ValueError, match=f"has seen no {missing}"):
+            jaxppo.from_sb3(loaded, fresh)
     for arguments in (["model"], [loaded, "statistics"]):
         with pytest.raises(TypeError, match=r"is a str.*load a file yourself"):
             jaxppo.from_sb3(*arguments)

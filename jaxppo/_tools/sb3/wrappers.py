@@ -31,11 +31,14 @@ def normalization_of(model: Any, given: Any) -> Normalization:
     if wrapper is not None and wrapper.norm_obs:
         each = wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {None: wrapper.obs_rms}
         keys = wrapper.norm_obs_keys if isinstance(wrapper.obs_rms, dict) else [None]
-        moments = {key: _observation_moments(model, each[key], wrapper.epsilon) for key in keys}
+        for key in keys:  # A reset alone counts an observation of each env.
+            _check_trained(model, each[key].count - wrapper.num_envs, "observation")
+        moments = {key: _observation_moments(each[key], wrapper.epsilon) for key in keys}
         clip = min(float(wrapper.clip_obs), float(np.finfo(np.float32).max))
         found = found._replace(observations=moments, clip=clip)
     if wrapper is not None and wrapper.norm_reward:
         returns = wrapper.ret_rms
+        _check_trained(model, returns.count, "reward")
         found = found._replace(
             returns=Moments(returns.mean, returns.var, returns.count),
             reward_scale=float(np.sqrt(returns.var + wrapper.epsilon)),
@@ -97,12 +100,15 @@ def _wrappers(env: Any, name: str) -> list[Any]:
     )
 
 
-def _observation_moments(model: Any, running: Any, epsilon: float) -> Moments:
-    if model.num_timesteps and running.count < 1:
+def _check_trained(model: Any, count: float, what: str) -> None:
+    if model.num_timesteps and count < 1:
         raise ValueError(
-            "The model has been trained, but its VecNormalize has seen no observation. Pass the "
-            "one that it trained with: from_sb3(model, VecNormalize.load(path, env))."
+            f"The model has been trained, but its VecNormalize has seen no {what} of a step. Pass "
+            "the one that it trained with: from_sb3(model, VecNormalize.load(path, env))."
         )
+
+
+def _observation_moments(running: Any, epsilon: float) -> Moments:
     variance = running.var + (epsilon - _OUR_EPSILON)
     if np.any(variance < 0):
         refuse(f"epsilon={epsilon} with a feature that hardly varies", "jaxppo's is 1e-8.")
