@@ -13,7 +13,7 @@ from team_envs import Opposites
 
 import jaxppo
 from jaxppo import cli
-from jaxppo.networks import GRU, MLP, ActorCritic
+from jaxppo.networks import CNN, GRU, MLP, ActorCritic
 
 KEY = jax.random.key(0)
 
@@ -68,6 +68,11 @@ def test_a_resume_keeps_the_critic():
     with pytest.raises(ValueError, match="critic_network"):
         jaxppo.train(config.replace(run_dir="broken", critic_network=MLP((5, 5), "elu")))
     assert_same_run(jaxppo.train(config.replace(run_dir="broken")), jaxppo.train(config), 0)
+
+
+def test_an_error_in_the_critics_network_names_it():
+    with pytest.raises(ValueError, match=r"In critic_network: .* holds no image"):
+        ActorCritic(box(3), box(1), critic_network=CNN())
 
 
 def test_a_shared_trunk_has_one_network():

@@ -259,11 +259,16 @@ class ActorCritic:
         example = jax.eval_shape(
             lambda: self._inputs(self._init_stats(), _observations.blank(self.observation_space, 1))
         )
-        actor, critic = self._settings.network, self._settings.critic_network
-        networks = {"actor": actor}
-        if not self._settings.shared_trunk:
-            networks["critic"] = actor if critic is None else critic
-        return {role: Trunk(x, example[role], self._settings.dtype) for role, x in networks.items()}
+        settings = self._settings
+        trunks = {"actor": Trunk(settings.network, example["actor"], settings.dtype)}
+        if settings.critic_network is not None:
+            try:
+                trunks["critic"] = Trunk(settings.critic_network, example["critic"], settings.dtype)
+            except ValueError as error:  # A trunk's own messages say "network".
+                raise ValueError(f"In critic_network: {error}") from error
+        elif not settings.shared_trunk:
+            trunks["critic"] = Trunk(settings.network, example["critic"], settings.dtype)
+        return trunks
 
     def _with_kernel(self, role: str, layer: dict[str, Tree], gain: float) -> dict[str, Tree]:
         shape = len(layer["bias"]), self._trunks.get(role, self._trunks["actor"]).size
