@@ -55,6 +55,25 @@ class Attention(linen.RNNCellBase):
         return {"ring": ring, "seen": jnp.zeros(3, bool), "index": 0}
 
 
+class Noisy(linen.RNNCellBase):
+    """It carries its own key, so that learning sees the noise that acting saw."""
+
+    def __call__(self, carry, x):
+        carry, key = jax.random.split(carry)
+        return carry, x + jax.random.normal(key, x.shape)
+
+    def initialize_carry(self, rng, input_shape):
+        return rng
+
+
+class Forgets(linen.RNNCellBase):
+    def __call__(self, carry, x):
+        return None, jnp.sin(x)
+
+    def initialize_carry(self, rng, input_shape):
+        return None
+
+
 CELLS = {
     "lstm": linen.OptimizedLSTMCell(5),
     "random start": linen.MGUCell(5, carry_init=linen.initializers.normal(1.0)),
@@ -79,9 +98,9 @@ def example(cell):
     return policy, jax.jit(policy.init)(jax.random.key(0)), rows
 
 
-@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("name", [*CELLS, "key", "no carry"])
 def test_values_and_gradients_are_those_of_the_cell_by_hand(name):
-    cell = CELLS[name]
+    cell = (CELLS | {"key": Noisy(), "no carry": Forgets()})[name]
     policy, variables, rows = example(cell)
     ended = rows.terminated | rows.truncated
 
@@ -179,6 +198,22 @@ class ComplexWeights(Grows):
         return carry, (x * self.param("w", lambda _: jnp.ones((), "complex64"))).real
 
 
+class Drops(Grows):
+    @linen.compact
+    def __call__(self, carry, x):
+        return carry, linen.Dropout(0.1, deterministic=False)(x)
+
+
+class Decodes(nnx.GRUCell):
+    def __init__(self, example, rngs):
+        super().__init__(64, 4, rngs=rngs)
+        self.attend = nnx.MultiHeadAttention(2, 64, decode=True, rngs=rngs)
+        self.attend.init_cache((1, 8, 64))
+
+    def __call__(self, carry, x):
+        return carry, self.attend(x[:, None])[:, 0]
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -192,6 +227,8 @@ class ComplexWeights(Grows):
         (lambda: Memory(Grows()), r"starts as \[1, 64\], and is \[2, 64\]"),
         (lambda: Memory(CarryOnly()), "must return its carry and one array"),
         (lambda: Memory(ComplexWeights()), "complex weights"),
+        (lambda: Memory(Drops()), "dropout deterministic=True"),
+        (lambda: Memory(Decodes), "Keep the cache in the carry"),
     ],
 )
 def test_what_is_no_cell_is_refused(make, message):

@@ -31,7 +31,7 @@ class FlaxCell(Cell):
         try:
             module = split_cell(cell, example)
             params = jax.eval_shape(module.init, jax.random.key(0))
-            first, result = jax.eval_shape(module.apply, params, None, example, True)
+            first, result = jax.eval_shape(module.apply, params, None, example, None)
         except TypeError as error:  # Python's for other arguments, and JAX's for other shapes.
             raise ValueError(
                 f"cell fails on the encoder's {inputs} features: {error}. An NNX cell gets that "
@@ -81,16 +81,22 @@ def _as_memory(carry: Tree) -> tuple[Array, ...]:
 
 
 def _flat(x: Array) -> Array:
-    x = jnp.ravel(x)
+    x = jnp.ravel(jax.random.key_data(x) if _is_key(x) else x)
     if jnp.iscomplexobj(x):
         x = jnp.concatenate([x.real, x.imag])
     return x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(jnp.float32)
 
 
 def _unflat(x: Array, like: jax.ShapeDtypeStruct) -> Array:
+    if _is_key(like):
+        return jax.random.wrap_key_data(x.reshape(*like.shape, -1))
     if jnp.iscomplexobj(like):
         x = jax.lax.complex(*jnp.split(x, 2))
     return x.reshape(like.shape).astype(like.dtype)
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _shapes(tree: Tree) -> Tree:

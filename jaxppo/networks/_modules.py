@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import errors, linen, nnx
 
 from jaxppo._backends.dense import stored
 from jaxppo.networks._feed_forward import FeedForward
@@ -46,8 +46,8 @@ def split_encoder(encoder: Any, example: Tree, dtype: str) -> PureModule:
 def split_cell(cell: Any, example: Tree) -> PureModule:
     """Returns a Flax cell as `apply(params, carry, x, fresh) -> carry, output`.
 
-    Where `fresh` is true, the cell starts from its `initialize_carry`. Without a carry, it returns
-    that first carry, and what a step makes of it.
+    Where `fresh` is true, the cell starts from its `initialize_carry`. With None for `fresh`, it
+    returns that first carry, and what a step makes of it.
     """
 
     def step(module: Any, carry: Tree, x: Array, fresh: Any) -> Any:
@@ -55,14 +55,19 @@ def split_cell(cell: Any, example: Tree) -> PureModule:
         if isinstance(module, linen.RNNCellBase):
             first = module.initialize_carry(jax.random.key(0), x.shape)
         elif isinstance(module, nnx.RNNCellBase):
+            if jax.tree.leaves(nnx.state(module, nnx.Cache)):
+                raise ValueError(
+                    "cell has an nnx.Cache, as attention with decode=True does, which would be "
+                    "forgotten after every step. Keep the cache in the carry."
+                )
             first = module.initialize_carry(x.shape, rngs=nnx.Rngs(0))
         else:
             raise ValueError(f"cell made a {type(module).__name__}, not a flax.nnx.RNNCellBase.")
-        if carry is None:
+        if fresh is None:
             return first, module(first, x)
         return module(jax.tree.map(functools.partial(jnp.where, fresh), first, carry), x)
 
-    return _split_module(cell, example, step, lambda x: (None, x, True))
+    return _split_module(cell, example, step, lambda x: (None, x, None))
 
 
 def _split_module(
@@ -88,7 +93,16 @@ def _split_module(
             )
         return params
 
-    return PureModule(init, lambda params, *x: module.apply({"params": params}, *x, method=call))
+    def apply(params: Tree, *inputs: Any) -> Any:
+        try:
+            return module.apply({"params": params}, *inputs, method=call)
+        except errors.InvalidRngError as error:
+            raise ValueError(
+                "network draws random numbers, so PPO's ratio would differ from 1 before any "
+                "learning. Give its dropout deterministic=True, or a rate of 0."
+            ) from error
+
+    return PureModule(init, apply)
 
 
 def _split_nnx(build: Callable[[nnx.Rngs], nnx.Module], call: Callable[..., Any]) -> PureModule:
