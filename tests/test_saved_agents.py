@@ -150,6 +150,33 @@ def test_an_agent_outranks_a_preset_and_the_agent_before_it(run):
         assert_trees_close(member.agent.params["actor"], start.params["actor"])
 
 
+@pytest.mark.parametrize("base", [short(), jaxppo.presets.auto("Pendulum-v1")])
+def test_what_an_agent_brought_goes_with_it(run, base):
+    config = base.replace(init_from=run.agent).replace(seed=1)
+    assert config.observation_clip == 1.5
+    for start in (None, run.run_dir):
+        assert config.replace(init_from=start) == base.replace(init_from=start, seed=1)
+    own = config.replace(observation_clip=1.5)
+    assert own.replace(init_from=None).observation_clip == 1.5
+
+
+def test_a_default_that_is_asked_for_is_not_overruled(run, capsys):
+    with pytest.raises(ValueError, match=r"observation_clip is 10, but init_from's agent has 1\.5"):
+        jaxppo.sweep(short(init_from=run.agent), {"observation_clip": [1.5, 10]})
+    run.agent.save("agent")
+    assert main(["train", "pendulum", "--init-from", "agent", "--observation-clip", "10"]) == 1
+    assert "Leave observation_clip out" in capsys.readouterr().err
+
+
+def test_auto_fits_its_minibatches_to_a_recurrent_agent(monkeypatch):
+    with short(network=GRU(4)).build() as task:
+        untrained(task).save("agent")
+    configs = [jaxppo.presets.auto("Pendulum-v1", init_from="agent", num_envs=4, devices=1)]
+    monkeypatch.setattr(jaxppo, "train", configs.append)
+    main(["train", "Pendulum-v1", "--init-from", "agent", "--num-envs", "4", "--devices", "1"])
+    assert [(x.network, x.minibatches) for x in configs] == [(GRU(4), 4)] * 2
+
+
 def test_a_resume_compares_the_agents_weights(run):
     config = short(init_from=run.agent, run_dir="next")
     other = jaxppo.train(config).agent

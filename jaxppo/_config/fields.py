@@ -73,6 +73,8 @@ class Checked:
     """The fields whose values a preset chose, and not the user."""
     _set_aside: typing.ClassVar[Mapping[str, Any]] = {}
     """The preset's values for those of them that have no effect, and hold their defaults."""
+    _displaced: typing.ClassVar[Mapping[str, Any]] = {}
+    """What the fields that `inherit` has set held before."""
     _being_made: typing.ClassVar[bool] = False
 
     def __new__(cls, *_: Any, **fields: Any) -> Self:
@@ -101,6 +103,7 @@ class Checked:
         check_names(type(self), changes)
         new: Any = object.__new__(type(self))
         vars(new).update(_from_preset=self._from_preset.difference(changes), _being_made=True)
+        vars(new)["_displaced"] = {k: x for k, x in self._displaced.items() if k not in changes}
         new.__init__(**{**fields, **self._set_aside, **changes})
         del vars(new)["_being_made"]
         return new
@@ -175,7 +178,7 @@ def as_preset(config: _Checked) -> _Checked:
 def inherit(config: Checked, values: Mapping[str, Any]) -> None:
     """Sets, in place, those of the fields that the user has left to their defaults or to a preset.
 
-    They then count as a preset's, so that a copy can inherit others.
+    They then count as a preset's, and `disinherited` undoes it.
     """
     taken = {
         name: x
@@ -184,7 +187,19 @@ def inherit(config: Checked, values: Mapping[str, Any]) -> None:
         and (name in config._from_preset or now == _default(config, name))
     }
     if taken:
-        vars(config).update(taken, _from_preset=config._from_preset.union(taken))
+        displaced = {name: getattr(config, name) for name in taken} | dict(config._displaced)
+        from_preset = config._from_preset.union(taken)
+        vars(config).update(taken, _displaced=displaced, _from_preset=from_preset)
+
+
+def disinherited(config: _Checked) -> _Checked:
+    """Returns an unchecked copy with the values that `inherit` displaced."""
+    config, before = copy.copy(config), config._displaced
+    defaults = {name for name, x in before.items() if x == _default(config, name)}
+    aside = {name: x for name, x in config._set_aside.items() if name not in before}
+    vars(config).update(before, _displaced={}, _set_aside=aside)
+    vars(config)["_from_preset"] = config._from_preset - defaults
+    return config
 
 
 def chosen_by_preset(config: Checked) -> dict[str, Any]:

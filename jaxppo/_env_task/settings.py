@@ -3,13 +3,21 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from gymnasium.vector import VectorEnv
 from jax.sharding import Mesh
 
 from jaxppo import losses
-from jaxppo._config.fields import NON_NEGATIVE, POSITIVE, inherit, refuse_unused, set_aside, setting
+from jaxppo._config.fields import (
+    NON_NEGATIVE,
+    POSITIVE,
+    disinherited,
+    inherit,
+    refuse_unused,
+    set_aside,
+    setting,
+)
 from jaxppo._config.ppo_settings import PPOSettings, check_split
 from jaxppo._config.settings import Settings
 from jaxppo._devices import processes, sharding
@@ -17,6 +25,7 @@ from jaxppo._env_task import saved
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.evaluation import MAX_EPISODES
 from jaxppo._env_task.imitation import Imitation
+from jaxppo._utils.messages import shown
 from jaxppo.envs import check_env, vec_env_in
 from jaxppo.method import heads_of
 from jaxppo.networks import (
@@ -171,6 +180,18 @@ class EnvSettings(Settings[Agent], PPOSettings):
         if (batch := _batch_in(self.env)) is not None:
             self._check_vector_env(batch)
         self._check_sizes()
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a checked copy. What an agent has brought goes when `init_from` changes."""
+        base = disinherited(self) if "init_from" in changes else self
+        new = super(EnvSettings, base).replace(**changes)
+        # A default that is asked for is the user's, as in a grid, whose labels would be false.
+        for name in sorted(changes.keys() & new._displaced.keys()):
+            raise ValueError(
+                f"{name} is {shown(changes[name])}, but init_from's agent has "
+                f"{shown(getattr(new, name))}. Leave {name} out."
+            )
+        return new
 
     def _check_vector_env(self, env: Any) -> None:
         if self.num_envs not in (None, env.num_envs) and not set_aside(self, "num_envs"):

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from jaxppo import presets
-from jaxppo._config.fields import check_names
+from jaxppo._config.fields import check_names, disinherited
 from jaxppo._config.overrides import changed_by_table, is_null, unchecked
 from jaxppo._config.settings import Settings
 from jaxppo._env_task import Config
@@ -19,7 +19,7 @@ from jaxppo._utils.messages import shown, suggest
 PRESETS = [name.replace("_", "-") for name in presets.NAMES]
 AUTO_INPUTS = (
     *("env", r"env_kwargs(\..+)?", r"(critic_)?network(\.type)?", "num_envs", "rollout_steps"),
-    *("run_dir", "devices", "coordinator", "num_processes", "process_id"),
+    *("run_dir", "init_from", "devices", "coordinator", "num_processes", "process_id"),
 )
 """Patterns for the fields that `presets.auto` needs before it can choose the others."""
 BLANK = Config(env="", minibatches=1)
@@ -85,7 +85,7 @@ def _auto(table: dict[str, Any], with_flags: Callable[[Config], Config]) -> Conf
     for name, network in inputs.items():  # A network's other keys change auto's choice.
         if name.endswith("network") and isinstance(network, dict):
             inputs[name] = {key: x for key, x in network.items() if key == "type"}
-    config = with_flags(changed_by_table(BLANK, inputs))
+    config = disinherited(with_flags(changed_by_table(BLANK, inputs)))
     fields = {name: x for name, x in vars(config).items() if x != getattr(BLANK, name)}
     if "env" not in fields:
         raise ValueError(

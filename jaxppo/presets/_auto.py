@@ -89,7 +89,7 @@ def auto(
             chosen["num_envs"] = _copies(opened) * processes.count()
     chosen |= {name: fields[name] for name in ("num_envs", "rollout_steps") if fields.get(name)}
     most, chosen["minibatches"] = chosen["minibatches"], 1  # One fits any rollout.
-    networks = {name: fields[name] for name in ("network", "critic_network") if name in fields}
+    networks = {x: fields[x] for x in ("network", "critic_network", "init_from") if x in fields}
     rollout = as_preset(Config(env="", **chosen)).replace(**networks)
     chosen["minibatches"] = _fitting_minibatches(rollout, devices, most)
     preset = as_preset(Config(env="", **chosen | _kept_by_run(fields.get("run_dir"), chosen)))
