@@ -177,6 +177,12 @@ def test_auto_fits_its_minibatches_to_a_recurrent_agent(monkeypatch):
     assert [(x.network, x.minibatches) for x in configs] == [(GRU(4), 4)] * 2
 
 
+def test_a_file_may_repeat_the_agents_network(run):
+    table = {"preset": "auto", "env": "Pendulum-v1", "init_from": str(run.agent.save("agent"))}
+    network = {"type": "MLP", "hidden": [6], "activation": "relu"}
+    assert jaxppo.Config.from_dict(table | {"network": network}).network == UNUSUAL["network"]
+
+
 def test_a_resume_compares_the_agents_weights(run):
     config = short(init_from=run.agent, run_dir="next")
     other = jaxppo.train(config).agent

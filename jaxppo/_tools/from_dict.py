@@ -85,7 +85,9 @@ def _auto(table: dict[str, Any], with_flags: Callable[[Config], Config]) -> Conf
     for name, network in inputs.items():  # A network's other keys change auto's choice.
         if name.endswith("network") and isinstance(network, dict):
             inputs[name] = {key: x for key, x in network.items() if key == "type"}
-    config = disinherited(with_flags(changed_by_table(BLANK, inputs)))
+    # It comes last, because a network's type alone need not be the agent's whole network.
+    start: Any = {key: inputs.pop(key) for key in ("init_from", "init-from") if key in inputs}
+    config = disinherited(with_flags(changed_by_table(changed_by_table(BLANK, inputs), start)))
     fields = {name: x for name, x in vars(config).items() if x != getattr(BLANK, name)}
     if "env" not in fields:
         raise ValueError(
