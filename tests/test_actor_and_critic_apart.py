@@ -13,7 +13,7 @@ from team_envs import Opposites
 
 import jaxppo
 from jaxppo import cli
-from jaxppo.networks import GRU, MLP, ActorCritic
+from jaxppo.networks import CNN, GRU, MLP, ActorCritic
 
 KEY = jax.random.key(0)
 
@@ -78,6 +78,11 @@ def test_a_critic_whose_raw_values_are_clipped_starts_near_zero():
     assert largest_value(normalize_rewards=False, value_clip=0.2) == pytest.approx(
         usual / 100, 1e-3
     )
+
+
+def test_an_error_in_the_critics_network_names_it():
+    with pytest.raises(ValueError, match=r"In critic_network: .* holds no image"):
+        ActorCritic(box(3), box(1), critic_network=CNN())
 
 
 def test_a_shared_trunk_has_one_network():
