@@ -201,6 +201,18 @@ def test_a_callback_reaches_the_env():
     assert lengths["episode/length"][0] == 6 and lengths["episode/length"][2] < 4
 
 
+def test_training_starts_new_episodes_after_an_evaluation_in_its_own_simulator(agent):
+    env = Resettable()
+    with config_for(env).build() as task:
+        state, *_ = task.collect(task.init(jax.random.key(0)))
+        jaxppo.evaluate(agent, RslRl(env), 1, max_steps=3)
+        env._history.clear()
+        with pytest.warns(UserWarning, match="an evaluation has played in the training simulator"):
+            _, rollout, metrics = task.collect(state)
+    np.testing.assert_array_equal(rollout.observation["critic"], history_of(env)[0][..., :2])
+    assert metrics["episode/length"] == 6
+
+
 def test_a_row_that_is_not_finite_is_left_out_and_located():
     class Exploding(Reach):
         def _draw(self):

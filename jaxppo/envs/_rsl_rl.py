@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _INTERFACE = "get_observations", "step", "num_envs", "num_actions"
 # The names that rsl_rl itself takes for the actor's group and the critic's, if it is told none.
 _ACTORS, _CRITIC = ("actor", "policy"), "critic"
 _RESULTS = "reward", "dones", "time_outs"
+_last_begun = weakref.WeakValueDictionary[int, "RslRlEnvs"]()
+"""Who last started episodes in each simulator, by the simulator's id."""
 
 
 def is_vec_env(env: Any) -> bool:
@@ -136,6 +139,7 @@ class RslRlEnvs(PythonEnvs):
 
     def __init__(self, source: RslRl, name: str) -> None:
         self._env, self._obs_groups, self.name = source.env, source.obs_groups, name
+        self.simulator = getattr(self._env, "unwrapped", self._env)
         self.count = int(self._env.num_envs)
         self.action_space = Box(-np.inf, np.inf, (int(self._env.num_actions),), np.float32)
         with faults.naming(name):
@@ -175,6 +179,11 @@ class RslRlEnvs(PythonEnvs):
         """Whether the env shows how long its episodes are and may be, as `shorten` needs."""
         return all(hasattr(self._env, x) for x in ("episode_length_buf", "max_episode_length"))
 
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether another has begun episodes in the simulator since this did, as `evaluate` does."""
+        return _last_begun.get(id(self.simulator)) is not self
+
     def under_way(self) -> np.ndarray:
         """True for each env that is, or may be, past the start of an episode."""
         lengths = getattr(self._env, "episode_length_buf", None)
@@ -185,6 +194,7 @@ class RslRlEnvs(PythonEnvs):
 
         rsl_rl asks an env for neither `seed` nor `reset`, so each is called only if it is there.
         """
+        _last_begun[id(self.simulator)] = self
         if callable(getattr(self._env, "seed", None)):
             _call(self._env.seed, seed)
         if reset := reset and callable(getattr(self._env, "reset", None)):

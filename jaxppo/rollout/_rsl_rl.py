@@ -23,6 +23,11 @@ from jaxppo.rollout._stagger import first_lengths
 from jaxppo.rollout._trajectories import Choice, choose, draw_noise, make_trajectory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
+_INTERRUPTED = (
+    "an evaluation has played in the training simulator, so training starts new episodes. If that "
+    "happens often, it never sees an episode's later steps. Evaluate in a second simulator."
+)
+
 
 class _Acting(NamedTuple):
     """What each step's program updates in place."""
@@ -103,6 +108,9 @@ class RslRlCollector:
         named = variables.coefficients.items()
         variables = variables.replace(coefficients={k: jnp.asarray(x) for k, x in named})
         weights, key = jax.device_put(sharding.local_copy((variables, key)), self._device)
+        if self._latest and self._envs.is_interrupted:
+            self._validator.warn("interrupted", _INTERRUPTED)
+            self._latest = None
         is_first, log = self._latest is None, EnvLog(self._envs.tensors)
         with processes.sharing_failures():
             cut = self._begin(key) if is_first else None
