@@ -114,6 +114,21 @@ def test_it_learns_resumes_evaluates_and_exports_the_actor_alone():
     np.testing.assert_allclose(actions, goals, atol=0.2)
 
 
+@pytest.mark.parametrize("devices", [1, None])
+def test_a_curriculum_that_follows_the_step_count_goes_on_after_a_resume(devices):
+    class Counting(Reach):
+        def step(self, actions):
+            self.unwrapped.common_step_counter += 1
+            return *super().step(actions)[:3], {"log": vars(self.unwrapped)}
+
+    for total_steps in (128, 256):
+        env = Counting()
+        env.unwrapped = types.SimpleNamespace(common_step_counter=100)
+        config = config_for(env, total_steps=total_steps, run_dir="run", devices=devices)
+        history = jaxppo.train(config).history
+    assert history["env/common_step_counter"].tolist() == [104.5, 112.5, 120.5, 128.5]
+
+
 @pytest.fixture(scope="module")
 def agent():
     with config_for(Reach()).build() as task:

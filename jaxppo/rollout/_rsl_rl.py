@@ -23,6 +23,7 @@ from jaxppo.rollout._stagger import first_lengths
 from jaxppo.rollout._trajectories import Choice, choose, draw_noise, make_trajectory
 from jaxppo.types import Array, Metrics, Trajectory, Tree, Variables
 
+_COUNTER = "common_step_counter"  # The curricula of Isaac Lab and mjlab follow it.
 _INTERRUPTED = (
     "an evaluation has played in the training simulator, so training starts new episodes. If that "
     "happens often, it never sees an episode's later steps. Evaluate in a second simulator."
@@ -48,7 +49,8 @@ class _Episodes(NamedTuple):
 class RslRlCollector:
     """A `Collector` that acts on the env's own device. Each rollout goes on from the last one.
 
-    A simulator cannot be saved, so the state is None, and a resumed run starts new episodes.
+    A simulator cannot be saved, so a resumed run starts new episodes. The state is the simulator's
+    `common_step_counter`, which is -1 before the first rollout, or None if it has no such number.
     """
 
     traceable = False
@@ -98,12 +100,13 @@ class RslRlCollector:
         self._latest: Packed | None = None
         self._means = MetricMeans(self._validator.warn)
 
-    def init(self, variables: Variables, key: Array) -> None:
-        return None
+    def init(self, variables: Variables, key: Array) -> Array | None:
+        has_counter = isinstance(getattr(self._envs.simulator, _COUNTER, None), int)
+        return jnp.int32(-1) if has_counter else None
 
     def collect(
-        self, variables: Variables, state: None, key: Array
-    ) -> tuple[None, Trajectory, Metrics]:
+        self, variables: Variables, state: Array | None, key: Array
+    ) -> tuple[Array | None, Trajectory, Metrics]:
         """Steps the envs, and returns the state, the rollout and its metrics."""
         named = variables.coefficients.items()
         variables = variables.replace(coefficients={k: jnp.asarray(x) for k, x in named})
@@ -113,7 +116,7 @@ class RslRlCollector:
             self._latest = None
         is_first, log = self._latest is None, EnvLog(self._envs.tensors)
         with processes.sharing_failures():
-            cut = self._begin(key) if is_first else None
+            cut = self._begin(key, state) if is_first else None
             with without_gradients():
                 played = self._play(weights, key, log)
         if is_first:
@@ -122,15 +125,19 @@ class RslRlCollector:
         played = sharding.join_rows(played, self._mesh)
         episodes, trajectory, metrics = self._assemble(variables, self._episodes, *played)
         self._episodes = jax.device_put(episodes, sharding.by_row(self._mesh))
-        return None, trajectory, metrics | self._means.of("env", processes.gather(log.sums()))
+        if state is not None:
+            state = jnp.full_like(state, getattr(self._envs.simulator, _COUNTER))
+        return state, trajectory, metrics | self._means.of("env", processes.gather(log.sums()))
 
     def _describe(self) -> str:
         is_elsewhere = self._device.platform != backend.platform()
         return f"on the {self._device.platform.upper()}, beside the env" * is_elsewhere
 
-    def _begin(self, key: Array) -> np.ndarray:
+    def _begin(self, key: Array, counter: Array | None) -> np.ndarray:
         """Starts the first episodes, and returns their `_Episodes.cut`."""
         envs, seed = self._envs, env_seeds(key, self._rows)[self._own.start]
+        if counter is not None and counter >= 0:
+            setattr(envs.simulator, _COUNTER, int(counter))
         # A needless reset would count as a failure in a terrain's curriculum.
         self._latest, under_way = envs.begin(seed, reset=bool(envs.under_way().any()))
         self._memory = jax.device_put(self._policy.blank_memory(envs.count), self._device)
