@@ -289,6 +289,17 @@ def test_init_from_warns_if_the_actor_reads_another_group_of_the_same_size():
         jaxppo.train(config("index", "policy", init_from="first"))
 
 
+def test_each_member_of_a_sweep_needs_a_simulator_of_its_own():
+    config, grid = config_for(Reach, run_dir="sweep"), {"seed": [0, 1]}
+    with config.build() as task:
+        for shared in (config.replace(env=RslRl(Reach())), task):
+            with pytest.raises(ValueError, match="Members would share one VecEnv"):
+                jaxppo.sweep(shared, grid)
+    assert not Path("sweep").exists()
+    for member in jaxppo.sweep(config, grid).members:
+        assert member.history["env/count"].tolist() == [4.5, 12.5]
+
+
 def test_obs_groups_must_list_the_actors():
     with pytest.raises(ValueError, match="must list the groups of the actor"):
         RslRl(Reach(), {"critic": ["critic"]})

@@ -16,7 +16,8 @@ from jaxppo._tools.sweeps.damage import set_aside_if_damaged
 from jaxppo._tools.sweeps.folder import SweepFolder
 from jaxppo._tools.sweeps.grid import Grid, Point, caption, expand
 from jaxppo._tools.sweeps.results import Member, SweepResult
-from jaxppo.envs import runs_under_warp
+from jaxppo.envs import runs_under_warp, vec_env_in
+from jaxppo.rollout import RslRlCollector
 from jaxppo.run import Display, read_history, train
 from jaxppo.task import Task, optionals
 
@@ -62,6 +63,7 @@ def sweep(
         raise ValueError("A sweep runs in one process. Give each host a part of the grid instead.")
     options = SweepOptions(chunk_size, folders)
     points = expand(config, grid)
+    _refuse_shared_simulator(points, task)
     if config.run_dir:
         existing = SweepFolder(config.run_dir)
         points = existing.matched(points)
@@ -94,6 +96,22 @@ def sweep(
     return result
 
 
+def _refuse_shared_simulator(points: list[Point], task: Task | None) -> None:
+    made = [vec_env_in(getattr(p.config, "env", None)) for p in points]
+    if task and isinstance(_innermost(task), RslRlCollector):
+        made = [task] * len(points)
+    ids = [id(getattr(x, "unwrapped", x)) for x in made if x is not None]
+    if len(set(ids)) < len(ids):
+        raise ValueError(
+            "Members would share one VecEnv, and each would start with the curriculum that the "
+            "last one left. Sweep a config whose env is a function that makes a new one."
+        )
+
+
+def _innermost(task: Task) -> Any:
+    return getattr(task.collector, "inner", task.collector)  # Imitation wraps it.
+
+
 def _batches(points: list[Point]) -> list[list[Point]]:
     """Returns the members in lists that train together."""
     groups: dict[tuple[str | None, ...], list[Point]] = {}
@@ -110,8 +128,7 @@ def _can_vmap(config: Settings) -> bool:
     if not isinstance(config, Config) or config.model_shards > 1 or not config.total_steps:
         return False
     with config.replace(devices=1, run_dir=None).build() as task:
-        collector: Any = getattr(task.collector, "inner", task.collector)  # Imitation wraps it.
-        return collector.traceable and not runs_under_warp(collector.env)
+        return task.collector.traceable and not runs_under_warp(_innermost(task).env)
 
 
 def _checked_for(task: Task, points: list[Point]) -> list[Point]:
