@@ -52,6 +52,7 @@ def test_a_simulator_gets_locomotion_and_learns_with_it(optimised):
     sizes = {"total_steps": config.total_steps, "stagger_steps": 6, "num_envs": 64}
     assert config == presets.locomotion.replace(env=config.env, **sizes)
     assert presets.auto(Reach(1), devices=1).num_envs == 1
+    assert presets.auto(Reach(limit=50_000_000_000)).stagger_steps == 0
     assert presets.auto(Reach(8), anneal_learning_rate=True).desired_kl is None
     short = {"total_steps": 30_720, "network": networks.MLP((16,)), "devices": 1, "run_dir": "run"}
     returns = jaxppo.train(presets.auto(Reach(64), **short)).history["episode/return"]

@@ -129,7 +129,9 @@ def _for_simulator(envs: RslRlEnvs) -> dict[str, Any]:
     del chosen["env"]
     steps = locomotion.rollout_steps * envs.count * processes.count()
     chosen["total_steps"] = locomotion.planned_iterations * steps
-    chosen["stagger_steps"] = int(envs.max_episode_length.max()) if envs.has_clock else 0
+    limit = int(envs.max_episode_length.max()) if envs.has_clock else 0
+    # A limit that the run never reaches stands for none.
+    chosen["stagger_steps"] = limit if limit <= locomotion.total_steps // locomotion._rows else 0
     return chosen
 
 
