@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 from onnx_files import session_for
+from PIL import Image, ImageSequence
 from vec_envs import Reach, Resettable
 
 import jaxppo
@@ -139,6 +140,19 @@ def test_a_new_critic_is_quieter_than_a_step_of_reward(agent):
     random = np.random.default_rng(0)
     groups = {"policy": random.normal(size=(64, 1)), "critic": random.normal(size=(64, 2))}
     assert 0 < abs(agent.value(groups)).max() < 0.05
+
+
+def test_a_video_has_the_simulators_own_pictures(agent):
+    class Drawn(Resettable):
+        render_mode = "rgb_array"
+
+        def render(self):
+            return np.full((16, 16, 3), 40 * self.episode_length_buf[0], np.uint8)
+
+    jaxppo.record_video(agent, Drawn(1, THREE), "video.gif")
+    with Image.open("video.gif") as video:
+        shades = [x.convert("L").getpixel((0, 0)) for x in ImageSequence.Iterator(video)]
+    np.testing.assert_allclose(shades, 40 * np.arange(6), atol=8)
 
 
 def test_evaluation_counts_only_whole_episodes_of_an_env_that_cannot_be_reset(agent):

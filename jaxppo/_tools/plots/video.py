@@ -25,7 +25,7 @@ from jaxppo._python_envs import PolicyInput, PythonEnvs, make_registered
 from jaxppo._tools.plots import mujoco_gl
 from jaxppo._tools.plots.video_writer import VideoWriter
 from jaxppo._utils.messages import require
-from jaxppo.envs import BUILT_IN, Brax, EnvLike, env_name, open_env
+from jaxppo.envs import BUILT_IN, Brax, EnvLike, RslRlEnvs, env_name, open_env
 from jaxppo.networks import image_axes
 from jaxppo.rollout import SteppedJaxEnvs
 
@@ -75,7 +75,9 @@ def record_video(
     with open_env(_renderable(env, kwargs), 1, kwargs=kwargs, grouping=grouping) as opened:
         envs = opened if isinstance(opened, PythonEnvs) else SteppedJaxEnvs(opened, 1)
         if envs.count > envs.num_agents:
-            raise ValueError(f"env is a batch of {envs.count}. A video needs one, or its name.")
+            raise ValueError(f"env is a batch of {envs.count}, but a video needs a single env.")
+        if isinstance(envs, RslRlEnvs):
+            envs.observe_as(agent.policy.observation_space)
         camera = _camera(env, opened, envs, render_kwargs)
         check_same_spaces(agent.policy, envs)
         captured: list[Any] = []
@@ -108,9 +110,9 @@ def _camera(env: EnvLike, opened: Any, envs: Any, options: Mapping[str, Any]) ->
             f"render_kwargs has {list(options)}, but would have no effect: they go to the render "
             "of a JAX env. A Gymnasium env takes such options in env_kwargs."
         )
-    first: Any = getattr(opened, "first", None)
+    first: Any = envs.simulator if isinstance(envs, RslRlEnvs) else getattr(opened, "first", None)
     if getattr(first, "render_mode", None) == "rgb_array":
-        return _Camera(lambda _: _render(first), first.metadata.get("render_fps"))
+        return _Camera(lambda _: _render(first), getattr(first, "metadata", {}).get("render_fps"))
     space = envs.observation_space
     if isinstance(space, gymnasium.spaces.Box) and image_axes(space):
         return _Camera(lambda view: _as_picture(space, view.observation[0]))
@@ -137,7 +139,7 @@ def _renderable(env: EnvLike, kwargs: Mapping[str, Any]) -> EnvLike:
 
 def _render(env: gymnasium.Env) -> Any:
     try:
-        if hasattr(env.unwrapped, "mujoco_renderer"):
+        if hasattr(getattr(env, "unwrapped", env), "mujoco_renderer"):
             with mujoco_gl.offscreen():
                 return env.render()
         return env.render()
