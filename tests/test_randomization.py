@@ -135,7 +135,7 @@ def test_an_env_that_would_not_see_its_world_is_refused():
         def weigh(self):
             return 1.0
 
-    with pytest.raises(ValueError, match="mass, but neither the env's reset nor its step reads"):
+    with pytest.raises(ValueError, match="mass, but the env's step does not read that"):
         first_rollout(tiny(env=Brax(KeepsACopy(), randomization_fn=randomize)))
     del (env := Scales()).sys
     with pytest.raises(ValueError, match="Scales has no attribute _mjx_model"):

@@ -221,12 +221,15 @@ class _Physics:
         # A rollout's floats are never weakly typed, and this trace is to serve it too.
         start = jax.tree.map(_as_strong_float, start)
         action = jax.ShapeDtypeStruct((self.env.action_size,), jnp.float32)
-        calls = (self.step, start, action), (self.reset, _RNG)
+        calls: list[Any] = [(self.step, start, action)]
+        # MuJoCo's reset reads the model too, which says nothing of the physics that step runs.
+        if not (self._randomizer and self._randomizer.has_mujoco_model):
+            calls.append((self.reset, _RNG))
         if world and not any(function.reads_first(world, *rest) for function, *rest in calls):
             raise ValueError(
-                f"randomization_fn changes the model's {', '.join(world)}, but neither the env's "
-                "reset nor its step reads that. They must take the model from the env at each "
-                "call, and not from a copy or through a jax.jit of their own."
+                f"randomization_fn changes the model's {', '.join(world)}, but the env's step "
+                "does not read that. It must take the model from the env at each call, and not "
+                "from a copy or through a jax.jit of its own."
             )
         return self.step.eval_shape(world, start, action)
 

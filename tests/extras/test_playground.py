@@ -1,5 +1,6 @@
 """Playground's domain randomisation, Warp and video, on real physics."""
 
+import copy
 import functools
 import shutil
 from pathlib import Path
@@ -50,6 +51,13 @@ def test_each_cart_accelerates_by_its_own_mass(impl):
     np.testing.assert_allclose(masses[:, 2], masses[:, 3], rtol=1e-5)
     assert len(np.unique(masses[:, ::2].round(3))) == 6
     assert (steps.observation[:, 2, 1] == 0).all()
+
+
+def test_physics_that_keeps_the_nominal_model_is_refused_although_reset_reads_the_world():
+    cartpole = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    cartpole.step = copy.copy(cartpole).step
+    with pytest.raises(ValueError, match="body_mass, but the env's step does not read that"):
+        push(Brax(cartpole, randomization_fn=docking.randomize), 1)
 
 
 def test_go1s_function_gives_the_model_that_playgrounds_wrapper_gives():
