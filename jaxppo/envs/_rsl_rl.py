@@ -181,7 +181,7 @@ class RslRlEnvs(PythonEnvs):
 
     @property
     def is_interrupted(self) -> bool:
-        """Whether another has begun episodes in the simulator since this did, as `evaluate` does."""
+        """Whether others have since begun episodes in the simulator, as `evaluate` does."""
         return _last_begun.get(id(self.simulator)) is not self
 
     def under_way(self) -> np.ndarray:

@@ -136,7 +136,7 @@ class RslRlCollector:
     def _begin(self, key: Array, counter: Array | None) -> np.ndarray:
         """Starts the first episodes, and returns their `_Episodes.cut`."""
         envs, seed = self._envs, env_seeds(key, self._rows)[self._own.start]
-        if counter is not None and counter >= 0:
+        if counter is not None and int(counter) >= 0:
             setattr(envs.simulator, _COUNTER, int(counter))
         # A needless reset would count as a failure in a terrain's curriculum.
         self._latest, under_way = envs.begin(seed, reset=bool(envs.under_way().any()))
