@@ -16,7 +16,7 @@ from gymnasium import spaces
 
 from jaxppo._config.fields import POSITIVE, Checked, setting
 from jaxppo._devices import programs
-from jaxppo._python_envs import like
+from jaxppo._python_envs import api_checks, like
 from jaxppo._utils.cache_scope import once_per_call
 from jaxppo._utils.messages import require, shown, suggest
 from jaxppo.envs._protocol import THIS_STEP, Step, is_warp_data, restarts, scalars_in, warp_data_in
@@ -223,7 +223,7 @@ class _Physics:
         action = jax.ShapeDtypeStruct((self.env.action_size,), jnp.float32)
         calls: list[Any] = [(self.step, start, action)]
         # MuJoCo's reset reads the model too, which says nothing of the physics that step runs.
-        if not (self._randomizer and self._randomizer.has_mujoco_model):
+        if not _holds_mujoco_data(start):
             calls.append((self.reset, _RNG))
         if world and not any(function.reads_first(world, *rest) for function, *rest in calls):
             raise ValueError(
@@ -310,6 +310,11 @@ def _check_wrappers(env: Any) -> None:
                 "which does for later episodes what its reset does for the first."
             )
         has_restart = restarts(kind)
+
+
+def _holds_mujoco_data(state: Tree) -> bool:
+    data = api_checks.imported("mujoco.mjx.Data")
+    return any(isinstance(x, data) for x in jax.tree.leaves(state, lambda x: isinstance(x, data)))
 
 
 def _as_rng(key: Array) -> Array:

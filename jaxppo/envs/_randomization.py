@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxppo._python_envs import api_checks
 from jaxppo.types import Array
 
 World = dict[str, Array]
@@ -40,11 +39,6 @@ class Randomizer:
             "_mjx_model, as Playground's envs have, or sys, as Brax's have. A wrapper must give "
             "the env inside it as `unwrapped`."
         )
-
-    @property
-    def has_mujoco_model(self) -> bool:
-        mjx_model: Any = api_checks.imported("mujoco.mjx.Model")
-        return isinstance(getattr(self.env, self.attribute), mjx_model)
 
     def draw(self, rng: Array) -> World:
         return {name: x[0] for name, x in self._randomize(rng[None])[1].items()}
