@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 from onnx_files import session_for
+from PIL import Image, ImageSequence
 from vec_envs import Reach, Resettable
 
 import jaxppo
@@ -114,6 +115,21 @@ def test_it_learns_resumes_evaluates_and_exports_the_actor_alone():
     np.testing.assert_allclose(actions, goals, atol=0.2)
 
 
+@pytest.mark.parametrize("devices", [1, None])
+def test_a_curriculum_that_follows_the_step_count_goes_on_after_a_resume(devices):
+    class Counting(Reach):
+        def step(self, actions):
+            self.unwrapped.common_step_counter += 1
+            return *super().step(actions)[:3], {"log": vars(self.unwrapped)}
+
+    for total_steps in (128, 256):
+        env = Counting()
+        env.unwrapped = types.SimpleNamespace(common_step_counter=100)
+        config = config_for(env, total_steps=total_steps, run_dir="run", devices=devices)
+        history = jaxppo.train(config).history
+    assert history["env/common_step_counter"].tolist() == [104.5, 112.5, 120.5, 128.5]
+
+
 @pytest.fixture(scope="module")
 def agent():
     with config_for(Reach()).build() as task:
@@ -124,6 +140,19 @@ def test_a_new_critic_is_quieter_than_a_step_of_reward(agent):
     random = np.random.default_rng(0)
     groups = {"policy": random.normal(size=(64, 1)), "critic": random.normal(size=(64, 2))}
     assert 0 < abs(agent.value(groups)).max() < 0.05
+
+
+def test_a_video_has_the_simulators_own_pictures(agent):
+    class Drawn(Resettable):
+        render_mode = "rgb_array"
+
+        def render(self):
+            return np.full((16, 16, 3), 40 * self.episode_length_buf[0], np.uint8)
+
+    jaxppo.record_video(agent, Drawn(1, THREE), "video.gif")
+    with Image.open("video.gif") as video:
+        shades = [x.convert("L").getpixel((0, 0)) for x in ImageSequence.Iterator(video)]
+    np.testing.assert_allclose(shades, 40 * np.arange(6), atol=8)
 
 
 def test_evaluation_counts_only_whole_episodes_of_an_env_that_cannot_be_reset(agent):
@@ -201,6 +230,18 @@ def test_a_callback_reaches_the_env():
     assert lengths["episode/length"][0] == 6 and lengths["episode/length"][2] < 4
 
 
+def test_training_starts_new_episodes_after_an_evaluation_in_its_own_simulator(agent):
+    env = Resettable()
+    with config_for(env).build() as task:
+        state, *_ = task.collect(task.init(jax.random.key(0)))
+        jaxppo.evaluate(agent, RslRl(env), 1, max_steps=3)
+        env._history.clear()
+        with pytest.warns(UserWarning, match="an evaluation has played in the training simulator"):
+            _, rollout, metrics = task.collect(state)
+    np.testing.assert_array_equal(rollout.observation["critic"], history_of(env)[0][..., :2])
+    assert metrics["episode/length"] == 6
+
+
 def test_a_row_that_is_not_finite_is_left_out_and_located():
     class Exploding(Reach):
         def _draw(self):
@@ -260,6 +301,17 @@ def test_init_from_warns_if_the_actor_reads_another_group_of_the_same_size():
     jaxppo.train(config("policy", "index", run_dir="first"))
     with pytest.warns(UserWarning, match=r"own groups were \['index'\], and are now \['policy'\]"):
         jaxppo.train(config("index", "policy", init_from="first"))
+
+
+def test_each_member_of_a_sweep_needs_a_simulator_of_its_own():
+    config, grid = config_for(Reach, run_dir="sweep"), {"seed": [0, 1]}
+    with config.build() as task:
+        for shared in (config.replace(env=RslRl(Reach())), task):
+            with pytest.raises(ValueError, match="Members would share one VecEnv"):
+                jaxppo.sweep(shared, grid)
+    assert not Path("sweep").exists()
+    for member in jaxppo.sweep(config, grid).members:
+        assert member.history["env/count"].tolist() == [4.5, 12.5]
 
 
 def test_obs_groups_must_list_the_actors():
