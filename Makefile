@@ -71,8 +71,10 @@ docs: .venv/.docs
 	@echo "Open build/site/index.html"
 
 # The peers get a venv of their own, so that the other tests prove that torch is not needed.
-parity: .venv-parity/.installed
-	.venv-parity/bin/pytest -q tests/parity
+# rsl_rl gets another: it brings torchvision, beside which a CPU build of torch breaks transformers.
+parity: .venv-parity/.installed .venv-simulator/.installed
+	.venv-parity/bin/pytest -q tests/parity --ignore tests/parity/test_rsl_rl.py
+	.venv-simulator/bin/pytest -q tests/parity/test_rsl_rl.py
 
 WHAT ?= speed
 
@@ -132,7 +134,12 @@ $(BIN)/python:
 
 .venv-parity/.installed: pyproject.toml | $(TOOLS)
 	$(PYTHON) -m venv $(@D)
-	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets peft trl math-verify mjlab
+	$(INSTALL) -e . pytest torch==2.13.0 stable-baselines3 datasets peft trl math-verify
+	touch $@
+
+.venv-simulator/.installed: pyproject.toml | $(TOOLS)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) -e . pytest torch==2.13.0 mjlab
 	touch $@
 
 .venv-extras/.installed: pyproject.toml | $(TOOLS)
