@@ -13,7 +13,7 @@ from benchmarks import results, sides
 from benchmarks.tables import number, score, table
 from benchmarks.workloads import Control
 
-WORK = Control("Mjlab-Cartpole-Balance", envs=128, iterations=60)
+WORK = Control("Mjlab-Cartpole-Balance", envs=128, iterations=250)
 LIBRARIES = "rsl_rl", "jaxppo"
 
 
