@@ -40,7 +40,8 @@ class Trunk:
         params = {"encoder": self._encoder.init(key)}
         if self.cell:
             params["memory"] = self.cell.init(jax.random.fold_in(key, 1 << 16))
-        if any(jnp.iscomplexobj(x) for x in jax.tree.leaves(_orthogonal.as_zeros(params))):
+        made = [x for x in jax.tree.leaves(params) if not isinstance(x, _orthogonal.Orthogonal)]
+        if any(map(jnp.iscomplexobj, made)):
             raise ValueError(  # Optax would step along the conjugate of their gradient.
                 "network has complex weights. Keep their real and imaginary parts as two real "
                 "arrays, and join those with jax.lax.complex when it is called."
