@@ -17,7 +17,7 @@ from jaxppo._config import description
 from jaxppo._config.fields import chosen_by_preset, refuse_unused
 from jaxppo._config.ppo_settings import make_learner, ppo_plan
 from jaxppo._devices import processes, program_bytes, sharding
-from jaxppo._env_task import footprint, health, stored, transfer
+from jaxppo._env_task import compatibility, footprint, health, stored, transfer
 from jaxppo._env_task.agent import Agent
 from jaxppo._env_task.env_access import JaxEnvAccess, PythonEnvAccess
 from jaxppo._env_task.evaluation import EvaluationSettings, Scores, open_evaluator
@@ -47,8 +47,6 @@ from jaxppo.networks import (
     CNN,
     MLP,
     ActorCritic,
-    GroupPolicy,
-    HugeBounds,
     policy_for,
     refuse_unused_options,
 )
@@ -85,7 +83,6 @@ _NOT_LISTED = *_SHOWN_ELSEWHERE, "env_kwargs", "eval_env"  # The last two may ho
 _PROGRESS = {"return": "episode/return", "length": "episode/length", "KL": "policy/kl"}
 _LINE = 70
 _SMALL_VALUE_GAIN = 0.01
-_MOST_AGENTS, _MOST_AGENT_STEPS = 5_000_000, 1_000_000_000  # As for envs of one agent.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,16 +119,16 @@ def open_task(config: EnvSettings, stored: Mapping[str, Any] | None) -> Iterator
         mesh = sharding.make_mesh(config.devices, config.model_shards)
         if config.total_steps:
             check_devices(config, mesh)
-        _check_env(config, env, own_rows)
+        compatibility.check_env(config, env, own_rows)
         if before and (agent_spec := agent_spec_of(env)):
-            _check_same_groups(before, agent_spec)
+            compatibility.check_same_groups(before, agent_spec)
         if stored and not stored.get("restarts") and restarts(env):  # It began without them.
             env = with_attributes(env, {"restart": None})
         opened = _OpenEnv(
             config, env, validator_for(config.env, env, once), once, mesh, resources, stored
         )
         policy = _policy(config, env, stored.get("huge_bounds", False) if stored else True)
-        _check_huge_bounds(policy, opened.validator)
+        compatibility.check_huge_bounds(policy, opened.validator)
         collector, hooks = opened.around(policy)
         if not config.total_steps:
             assert hooks.pretraining
@@ -181,9 +178,9 @@ class _OpenEnv:
 
     def around(self, policy: ActorCritic) -> tuple[Collector, TaskHooks[Agent]]:
         config, env = self.config, self.env
-        _check_fits(policy, env)
+        compatibility.check_fits(policy, env)
         if isinstance(env, RslRlEnvs):
-            _check_hidden(policy, env.critic_only_keys(config.critic_only_keys))
+            compatibility.check_hidden(policy, env.critic_only_keys(config.critic_only_keys))
         count, rows, time = config._rows, self.rows, config.rollout_steps
         variables = functools.cache(lambda: jax.eval_shape(lambda: policy.init(jax.random.key(0))))
         inner: Any = (
@@ -350,62 +347,6 @@ def _open_env(config: EnvSettings, count: int, once: Once, before: MultiAgentSpe
     )
 
 
-def _check_env(config: EnvSettings, env: Env | PythonEnvs, count: int) -> None:
-    """Refuses the settings that only the open env shows to be wrong."""
-    if not (agent_spec := agent_spec_of(env)):
-        groups = ["agent_groups"] * (config.agent_groups != "spaces")  # Which one agent meets.
-        refuse_unused(config, "the env has one agent", *groups, "central_critic")
-    else:
-        _check_team(config, agent_spec)
-    if isinstance(env, RslRlEnvs):
-        refuse_unused(config, "a VecEnv is stepped in turns with the update", "async_rollouts")
-        if not env.has_clock:
-            cause = "the VecEnv lacks episode_length_buf or max_episode_length"
-            refuse_unused(config, cause, "stagger_steps")
-        if config.shared_trunk and (hidden := env.critic_only_keys(())):
-            raise ValueError(
-                f"shared_trunk is True, so the actor would see {list(hidden)}, which is for the "
-                "critic. Leave it out, or give the actor's groups alone to jaxppo.envs.RslRl."
-            )
-    if config.async_rollouts and not isinstance(env, PythonEnvs):
-        raise ValueError(
-            "async_rollouts is True, but would have no effect: a JAX env is compiled into one "
-            "program with the update. It is for envs that Python steps, such as "
-            "'gymnasium:CartPole-v1'."
-        )
-    if isinstance(env, PythonEnvs) and env.count != count * env.num_agents:
-        raise ValueError(
-            f"num_envs is {count}, but the env function has made a vector env of {env.count}. "
-            f"Set num_envs to {env.count * processes.count()}."
-        )
-
-
-def _check_team(config: EnvSettings, agent_spec: MultiAgentSpec) -> None:
-    if config.imitation and not agent_spec.one_policy:
-        raise ValueError(
-            "imitation fits one policy, and the agents have several. If they have equal spaces and "
-            "are to act alike, set agent_groups='spaces'."
-        )
-    rows = config._rows * len(agent_spec.agents)
-    if rows > _MOST_AGENTS or rows * config.rollout_steps > _MOST_AGENT_STEPS:
-        raise ValueError(
-            f"num_envs x agents x rollout_steps is {config._rows:,} x {len(agent_spec.agents):,} x "
-            f"{config.rollout_steps:,}, but the limits are {_MOST_AGENTS:,} agents in all envs, "
-            f"and {_MOST_AGENT_STEPS:,} of their steps in one rollout. Lower num_envs."
-        )
-
-
-def _check_same_groups(before: MultiAgentSpec, now: MultiAgentSpec) -> None:
-    """Compares what `agent_groups` gives, since an older run stores another default for it."""
-    was, has = ({x.name: x.agents for x in agent_spec.groups} for agent_spec in (before, now))
-    if (was, before.own_heads) != (has, now.own_heads):
-        raise ValueError(
-            f"The run's agents were {before.describe()}: {was!s:.300}. Now they are "
-            f"{now.describe()}: {has!s:.300}. Restore agent_groups and the env to resume, or "
-            "choose another run_dir."
-        )
-
-
 def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> ActorCritic:
     space = env.action_space
     used = refuse_unused_options(config, space)
@@ -415,7 +356,7 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     make: Any = functools.partial(ActorCritic, env.observation_space, space)
     if agent_spec := agent_spec_of(env):
         make = functools.partial(policy_for, agent_spec)
-    fields = {name: getattr(used, name) for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)}
+    fields = {name: getattr(used, name) for name in stored.ALL_POLICY_FIELDS}
     if isinstance(env, RslRlEnvs):
         fields["critic_only_keys"] = env.critic_only_keys(config.critic_only_keys)
     # Robots' rewards are scaled by the time step. A new critic's noise would drown them, and for
@@ -423,31 +364,6 @@ def _policy(config: EnvSettings, env: Env | PythonEnvs, huge_bounds: bool) -> Ac
     if isinstance(env, RslRlEnvs) or not (config.normalize_rewards or config.value_clip is None):
         fields["value_gain"] = _SMALL_VALUE_GAIN
     return make(heads=config._heads, huge_bounds=huge_bounds, **fields)
-
-
-def _check_fits(policy: Any, env: Env | PythonEnvs) -> None:
-    if not isinstance(policy, ActorCritic):
-        raise TypeError(
-            f"policy is a {type(policy).__name__}, but an env needs a networks.ActorCritic. Derive "
-            "from that, and override read_out."
-        )
-    agent_spec = agent_spec_of(env)
-    if agent_spec and agent_spec.head_of and not isinstance(policy, GroupPolicy):
-        raise ValueError(
-            "policy would serve all agents, but each has output layers of its own. If they are to "
-            "act alike, set agent_groups='spaces'."
-        )
-    for name in ("observation_space", "action_space"):
-        if (ours := getattr(policy, name)) != (theirs := getattr(env, name)):
-            raise ValueError(f"The policy's {name} is {ours}, but the env's is {theirs}.")
-
-
-def _check_hidden(policy: ActorCritic, hidden: tuple[str, ...]) -> None:
-    if shown := sorted(set(hidden) - set(policy.settings["critic_only_keys"])):
-        raise ValueError(
-            f"The policy's actor would see {shown}, which the env has for the critic. Give the "
-            f"policy critic_only_keys={hidden}, or list them for the actor in jaxppo.envs.RslRl."
-        )
 
 
 def _compiler_options(task: Task, params: Tree, runs: int) -> dict[str, Any]:
@@ -477,26 +393,6 @@ def _shapes(
     if lags:  # The update works on a copy of the weights, the older ones and Adam's two moments.
         others["async_rollouts"] = 5 * program_bytes.tree_bytes(variables.params)
     return Shapes(variables, trajectory, others)
-
-
-def _check_huge_bounds(policy: ActorCritic, validator: ObservationValidator) -> None:
-    if not policy.settings["scale_actions"]:
-        return
-    meant, doubtful = HugeBounds.of(policy.action_space, policy.settings["squash_actions"])
-    if doubtful.any() or (meant.any() and not policy.huge_bounds):
-        validator.warn(
-            "huge bounds",
-            f"the action space {policy.action_space} has huge bounds, which are taken to mean "
-            "none: actions start near 0, and move in units of 1. If that is right, write np.inf. "
-            "If they should span the bounds, give the env actions from -1 to 1 and scale them in "
-            "it, or set squash_actions=True in a new run.",
-        )
-    if policy.huge_bounds and not policy.settings["squash_actions"]:
-        validator.warn(
-            "huge bounds are meant",
-            f"the action space {policy.action_space} has huge bounds, which are taken as meant: "
-            "actions start midway between them. If a bound stands for none, write np.inf.",
-        )
 
 
 def _metrics_of(scores: Scores) -> Metrics:

@@ -30,9 +30,7 @@ from jaxppo.task import Task, Weights
 
 TYPE = "Agent"
 MEANING = tuple(
-    name
-    for name in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)
-    if name not in ("initial_log_std", "dtype")
+    name for name in stored.ALL_POLICY_FIELDS if name not in ("initial_log_std", "dtype")
 )
 """The fields with which the same weights are another policy, if they fit at all."""
 
@@ -153,7 +151,7 @@ def _sharing(agent_spec: MultiAgentSpec) -> Any:
 
 def _fields(policy: ActorCritic, entries: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values that a config had for this policy. `entries` are those of its record."""
-    fields = {x: policy.settings[x] for x in (*stored.NETWORK_FIELDS, *stored.POLICY_FIELDS)}
+    fields = {x: policy.settings[x] for x in stored.ALL_POLICY_FIELDS}
     members = policy.members if isinstance(policy, GroupPolicy) else [policy]
     added = {STATE_KEY} if entries.get("roster", {}).get("state") else set()  # By central_critic.
     for name in KEY_LISTS:

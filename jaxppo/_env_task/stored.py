@@ -41,6 +41,7 @@ POLICY_FIELDS = (
     "critic_only_keys",
     "dtype",
 )
+ALL_POLICY_FIELDS = (*NETWORK_FIELDS, *POLICY_FIELDS)
 
 
 def record(
